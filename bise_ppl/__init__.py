@@ -1,0 +1,1 @@
+"""Reweight finished NumPyro runs to a changed model, instead of refitting."""

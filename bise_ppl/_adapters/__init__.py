@@ -1,0 +1,1 @@
+"""Where draws come from. Each adapter turns one source into the parts of a run."""

@@ -1,0 +1,33 @@
+"""The package's error and warning categories."""
+
+import difflib
+import inspect
+import os
+import warnings
+from collections.abc import Iterable
+
+
+class BiseError(ValueError):
+    """Input that cannot be used. The message names the culprit and the way out."""
+
+
+class UnreliableWarning(UserWarning):
+    """Part of a result cannot be trusted. The message says which part, and what to do."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return BiseError(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
+
+
+def warn_unreliable(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the call is."""
+    package = os.path.dirname(__file__) + os.sep
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UnreliableWarning, stacklevel=level)
