@@ -223,7 +223,7 @@ def _raise_on_fault(faults: Array, log_own: Array, targets: PyTree) -> None:
         Fault.SAMPLE: f"Action {sample} has log density {log_own[sample]} under its own θ_i, so it was not "
         "drawn from it, or it was rounded to the edge of the support. Check that `actions` and `thetas` "
         "line up, and pass the actions as drawn, before any clipping.",
-        Fault.TARGET: f"`family` has an invalid parameter, or no finite density, at {where}. Check its range.",
+        Fault.TARGET: f"`family` has an invalid parameter, or an infinite density, at {where}. Check it.",
         Fault.BALANCE: f"`balance` is not between 0 and 1 at {where}. Scale it into that range.",
         Fault.KAPPA: f"At {where}, {NOT_INTEGRABLE}",
     }

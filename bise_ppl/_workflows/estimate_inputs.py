@@ -113,12 +113,9 @@ def _as_tree(tree: PyTree, name: str, count: int) -> PyTree:
     """A pytree of arrays. A list with an entry for each sample is stacked, and other lists are branches."""
 
     def is_history(node: Any) -> bool:
-        if not isinstance(node, list):
-            return False
-        leaves = jax.tree.leaves(node)
-        if all(isinstance(leaf, numbers.Number) for leaf in leaves):
+        if is_numbers(node) or (type(node) is tuple and is_numbers(list(node))):
             return True
-        return len(node) == count and len(set(map(jax.tree.structure, node))) == 1
+        return isinstance(node, list) and len(node) == count and len(set(map(jax.tree.structure, node))) == 1
 
     def convert(node: Any) -> PyTree:
         if not is_history(node) or not node:

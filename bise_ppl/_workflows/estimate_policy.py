@@ -48,7 +48,10 @@ class Policy:
         """Eq. 9. With feedback, the product of the steps' κ as if the given states were fixed in advance."""
 
         def step(*state: PyTree) -> Array:
-            return log_kappa(self._distribution(theta, *state), self._distribution(theta_i, *state)).sum()
+            # With the family's constants left concrete, a transform that both sides share is seen as such.
+            with jax.ensure_compile_time_eval():
+                target, source = self._distribution(theta, *state), self._distribution(theta_i, *state)
+            return log_kappa(target, source).sum()
 
         return step() if states is None else jax.vmap(step)(states).sum()
 

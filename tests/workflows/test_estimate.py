@@ -117,6 +117,14 @@ def test_vector_theta_and_multivariate_actions():
     assert result["estimate"].item() == pytest.approx(formula("normalized_balanced", r, q, actions.prod(1)))
 
 
+def test_a_transform_built_inside_the_family_keeps_the_closed_form():
+    def family(theta):
+        return dist.TransformedDistribution(normal(theta), dist.transforms.AffineTransform(jnp.ones(()), 2.0))
+
+    result = estimate(family, 0.2, THETAS, 1 + 2 * ACTIONS, PAYMENTS)
+    assert result["estimate"].item() == pytest.approx(default_estimate(0.2), rel=1e-11)
+
+
 def test_discrete_actions():
     rng = np.random.default_rng(2)
     rates = rng.uniform(1, 9, 20_000)
