@@ -92,9 +92,12 @@ def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array
     def from_half(lenders: Array) -> Array:
         table = jax.lax.map(along, jax.tree.map(lambda leaf: leaf[lenders], samples.states))
         diverges = table == jnp.inf
-        table = jnp.where(diverges, 0.0, table)
+        table = jnp.where(diverges, 0.0, jnp.minimum(table, 1e15))  # Its square must fit in float32.
         nearness = jax.nn.softmax(-table[:, source[lenders]].mean(0))
-        return jnp.where(diverges.any(0), jnp.inf, nearness @ table)
+        mean = nearness @ table
+        # κ is a mean of exponentials. If their logs were normal, half the variance would be the correction.
+        # They are skewed, and too small a κ costs far more than too large a one, so take four times that.
+        return jnp.where(diverges.any(0), jnp.inf, mean + 2 * nearness @ (table - mean) ** 2)
 
     pairs = 2 * np.linspace(0, count // 2 - 1, min(REFERENCES, count // 2)).astype(int)
     from_odd_and_even = jax.lax.map(from_half, np.stack([pairs + 1, pairs]))

@@ -111,6 +111,18 @@ def test_the_gradient_of_a_feedback_policy(history):
     assert abs(slopes.mean() - truth) < 4 * slopes.std(ddof=1) / np.sqrt(15) < 0.25 * abs(truth)
 
 
+def test_feedback_error_bars_cover():
+    rng = np.random.default_rng(6)
+    gains = rng.uniform(-0.5, 2, (1000, 1000))
+
+    def one(log):
+        gains, states, actions, payments = log
+        return estimate_array(controller, 1.6, gains, actions, payments, states=states)
+
+    result = jax.lax.map(one, (gains, *roll_out(rng, gains)))
+    assert 0.89 < np.mean(abs(result.estimate - true_value(1.6)) < 1.96 * result.mcse) < 0.98
+
+
 def test_discrete_episodes_of_unequal_length():
     rng = np.random.default_rng(3)
     logits = rng.choice([-1.0, 0.0, 1.0], 20_000)
