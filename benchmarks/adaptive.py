@@ -56,7 +56,7 @@ def experiments(method):
 
 
 def measure(counts=(10, 100, 1_000), repeats=10_000) -> dict:
-    """For each rule, method and sample count: the RMS error, and the MSE over the mean bound with its error."""
+    """By rule, method and sample count: the RMS error, and the MSE over the mean bound with its error."""
     runners, figures = {method: experiments(method) for method in METHODS}, {}
     for rule in RULES:
         thetas, actions = simulate(rule, max(counts), repeats)
@@ -76,6 +76,5 @@ def measure(counts=(10, 100, 1_000), repeats=10_000) -> dict:
 if __name__ == "__main__":
     print(f"{'rule':<20}{'method':<22}{'samples':>8}{'RMS error':>11}  MSE / bound")
     for (rule, method, count), row in measure().items():
-        print(
-            f"{rule:<20}{method:<22}{count:>8}{row['rmse']:>11.3f}  {row['ratio']:.2f} ± {row['ratio_se']:.2f}"
-        )
+        ratio = f"{row['ratio']:.2f} ± {row['ratio_se']:.2f}"
+        print(f"{rule:<20}{method:<22}{count:>8}{row['rmse']:>11.3f}  {ratio}")
