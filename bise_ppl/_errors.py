@@ -11,6 +11,10 @@ class BiseError(ValueError):
     """Input that cannot be used. The message names the culprit and the way out."""
 
 
+class UnknownName(BiseError):
+    """A name that does not exist. That is a fault of the whole request, never of one target."""
+
+
 class UnreliableWarning(UserWarning):
     """Part of a result cannot be trusted. The message says which part, and what to do."""
 
@@ -21,7 +25,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
     nearest = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return BiseError(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
+    return UnknownName(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
 
 
 def warn_unreliable(message: str) -> None:

@@ -1,0 +1,112 @@
+"""Log densities as sums of terms, in which equal terms cancel before anything is evaluated.
+
+In float32 the log joint of a large data set rounds a change of prior away. Left out of both sides, the
+likelihood neither rounds nor costs.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._model.compiled import SUMMED, evaluate
+from bise_ppl._model.graph import Graph, Key
+
+Draws = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One output of a graph, times `power`: a number, or one for each target."""
+
+    graph: Graph
+    key: Key
+    power: Any = 1.0
+
+
+# Terms by their ids.
+Density = dict[str, Term]
+
+
+def total(terms: Iterable[Term]) -> Density:
+    """The sum of some terms, with equal ones merged and those that cancel left out."""
+    density: Density = {}
+    for term in terms:
+        name = term.graph.ids[term.key]
+        density[name] = (
+            replace(density[name], power=density[name].power + term.power) if name in density else term
+        )
+    return density
+
+
+def of(graph: Graph, powers: Mapping[str, Any] | None = None) -> Density:
+    """A graph's log density, with the terms of some sites raised to `powers`."""
+    powers = powers or {}
+    return total(
+        Term(graph, key, powers.get(key[1], 1.0) if key[0] == "term" else 1.0) for key in graph.keys(*SUMMED)
+    )
+
+
+def shared(densities: list[Density]) -> Density:
+    """The terms that all of `densities` have."""
+    first, *others = densities
+    return {
+        name: term
+        for name, term in first.items()
+        if all(name in other and other[name].power == term.power for other in others)
+    }
+
+
+@dataclass
+class Values:
+    """A log density `(target, draw)`, and for each target the sites at which it is NaN or too coarse."""
+
+    log_density: np.ndarray
+    undefined: dict[str, np.ndarray] = field(default_factory=dict)
+    rounding: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def term_values(
+    density: Density, draws: Draws, memory: float, settings: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """Each term at every draw, by id, without its power."""
+    found = {}
+    for graph in dict.fromkeys(term.graph for term in density.values()):
+        keys = {name: term.key for name, term in density.items() if term.graph is graph}
+        values = evaluate(graph, keys.values(), draws, memory, settings)
+        found |= {name: values[key] for name, key in keys.items()}
+    return found
+
+
+def difference(density: Density, minus: Density) -> Density:
+    """`density - minus`, without the terms that cancel."""
+    both = total([*density.values(), *(replace(term, power=-term.power) for term in minus.values())])
+    return {name: term for name, term in both.items() if name not in minus or np.any(term.power != 0)}
+
+
+def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape: tuple[int, int]) -> Values:
+    """The sum of `terms`. Where one that is in `own` is impossible so is the sum, whatever the rest give."""
+    result, impossible = Values(np.zeros(shape)), np.zeros((1, 1), bool)
+    with np.errstate(all="ignore"):
+        for name, term in terms.items():
+            value, power = np.atleast_2d(values[name]), np.reshape(term.power, (-1, 1))
+            result.log_density += power * value
+            if not np.isfinite(value).all():
+                impossible = impossible | ((value == -np.inf) & (name in own))
+                result.undefined[term.key[1]] = np.broadcast_to((~(value < np.inf)).mean(axis=1), shape[:1])
+            output = term.graph.shapes[term.key]
+            if output.dtype.kind == "f":
+                grain = np.finfo(output.dtype).eps / np.sqrt(max(output.size, 1))
+                least = np.nan_to_num(np.fmin.reduce(np.abs(value), axis=1), posinf=0)
+                result.rounding[term.key[1]] = np.broadcast_to(np.abs(power[:, 0]) * grain * least, shape[:1])
+    np.copyto(result.log_density, -np.inf, where=impossible)
+    return result
+
+
+def log_density(density: Density, minus: Density, draws: Draws, memory: float) -> np.ndarray:
+    """`density - minus` at every draw. As for a sampler, NaN counts as impossible."""
+    terms = difference(density, minus)
+    count = len(next(iter(draws.values())))
+    values = add_up(terms, term_values(terms, draws, memory), density, (1, count)).log_density[0]
+    return np.where(np.isnan(values), -np.inf, values)

@@ -1,0 +1,166 @@
+"""A run's continuous sites as one unconstrained vector, and any log density as a function of that vector."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.distributions import biject_to
+
+from bise_ppl._model import execute
+from bise_ppl._model.compiled import SUMMED, Compiled, evaluate
+from bise_ppl._model.density import Density, Draws
+from bise_ppl._model.execute import Message
+from bise_ppl._model.graph import Graph, Outputs
+from bise_ppl._model.program import ABSENT, KEY, Program
+
+POINT = "\0point"
+_GRADIENT = ("gradient", "")
+_CHEAP = 2e4
+
+
+class Space:
+    """The coordinates in which NumPyro's samplers move. Discrete sites have none, and are `held`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.held = [name for name in program.latents if program.sites[name].discrete]
+        self.free = [name for name in program.latents if name not in self.held]
+
+    def _walk(self, inputs: Mapping[str, Any], step: Callable[[Message, Any], tuple[Any, Any]]) -> Outputs:
+        """Run the model with `step(site, input)` giving each free site's value and a by-product."""
+        found = {}
+
+        def choose(site: Message) -> Any:
+            name = site["name"]
+            if name not in self.program.latents:
+                return execute.any_value(site)
+            value = execute.this_step(site, inputs[name])
+            if name in self.free:
+                value, found[name] = step(site, value)
+                numpyro.deterministic(execute.mark("found", name), found[name])
+            return value
+
+        trace = execute.execute(self.program.spec, choose)
+        found |= {name: site["value"] for name, site in execute.marked(trace, "found").items()}
+        values = {
+            ("value", name): trace[name]["value"].reshape(self.program.latents[name].shape)
+            for name in self.free
+        }
+        return values | {("found", name): found[name] for name in self.free}
+
+    @cached_property
+    def _inverse(self) -> Graph:
+        def step(site: Message, value: Any) -> tuple[Any, Any]:
+            return value, biject_to(site["fn"].support).inv(value)
+
+        return Graph(lambda inputs: self._walk(inputs, step), self.program.latents, self.program.graph.x64)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each free site's unconstrained shape."""
+        return {name: self._inverse.shapes["found", name].shape for name in self.free}
+
+    @cached_property
+    def forward(self) -> Graph:
+        """From a point and the held sites to the free sites' values and the log Jacobian."""
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+
+        def step(site: Message, free: Any) -> tuple[Any, Any]:
+            value = biject_to(site["fn"].support)(free)
+            return value, jnp.sum(execute.log_jacobian(site, free, value))
+
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            parts = zip(self.shapes.items(), jnp.split(inputs[POINT], np.cumsum(sizes)[:-1]), strict=True)
+            free = {
+                name: part.reshape(shape).astype(self.program.latents[name].dtype)
+                for (name, shape), part in parts
+            }
+            found = self._walk(inputs | free, step)
+            jacobian = sum(jnp.sum(found.pop(("found", name))) for name in self.free)
+            return found | {("extra", "(Jacobian)"): jacobian}
+
+        point = jax.ShapeDtypeStruct((sum(sizes),), np.float64 if self.program.graph.x64 else np.float32)
+        return Graph(
+            outputs,
+            {POINT: point, **{name: self.program.latents[name] for name in self.held}},
+            self.program.graph.x64,
+        )
+
+    def flatten(self, sites: Mapping[str, Any]) -> np.ndarray:
+        """Unconstrained sites `(point, ...)` as points."""
+        return np.concatenate(
+            [np.reshape(sites[name], (len(sites[name]), -1)) for name in self.free], axis=1, dtype=float
+        )
+
+    def unconstrain(self, draws: Draws, memory: float) -> np.ndarray:
+        """Draws as points. One that has rounded onto a bound goes as far out as any other, and one beyond is NaN."""
+        found = evaluate(self._inverse, self._inverse.keys("found"), draws, memory)
+        points = self.flatten({name: found["found", name] for name in self.free})
+        finite = np.where(np.isfinite(points), points, np.nan)
+        return np.clip(points, np.fmin.reduce(finite, axis=0), np.fmax.reduce(finite, axis=0))
+
+    def constrain(
+        self, points: np.ndarray, others: Draws, memory: float
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Points as draws, with the held sites and the keys of `others`, and the log Jacobian."""
+        found = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
+        return {**others, **{name: found["value", name] for name in self.free}}, found["extra", "(Jacobian)"]
+
+
+class Potential:
+    """A log density over the points of a space, Jacobian included, with its gradient."""
+
+    def __init__(self, space: Space, density: Density) -> None:
+        def log_density(point: Any, others: dict[str, Any]) -> tuple[Any, Outputs]:
+            found = space.forward.call({**others, POINT: point}, space.forward.ids)
+            draw = {**others, **{name: found.pop(("value", name)) for name in space.free}, ABSENT: False}
+            for graph in dict.fromkeys(term.graph for term in density.values()):
+                terms = sorted(
+                    (term for term in density.values() if term.graph is graph), key=lambda term: term.key
+                )
+                values = graph.call(draw, [term.key for term in terms])
+                found |= {
+                    ("term", f"{len(found) + at}"): float(term.power) * values[term.key]
+                    for at, term in enumerate(terms)
+                }
+            return sum(map(jnp.sum, found.values())), found
+
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            point = inputs[POINT]
+            try:
+                gradient, found = jax.grad(log_density, has_aux=True)(point, inputs)
+            except ValueError:
+                # A `while_loop` has forward derivatives only.
+                gradient, found = jax.jacfwd(log_density, has_aux=True)(point, inputs)
+            return found | {_GRADIENT: gradient}
+
+        inputs = {**space.forward.inputs, KEY: space.program.graph.inputs[KEY]}
+        self._graph = Graph(outputs, inputs, space.program.graph.x64)
+        self._keys = (_GRADIENT, *self._graph.keys(*SUMMED))
+        self.work = self._graph.slice(self._keys).work
+        # One batch size for every use, so that a run's check and the probe share compiled code.
+        self.batch = 256 if self.work < _CHEAP else 64
+
+    @classmethod
+    def of(cls, space: Space, density: Density) -> "Potential | None":
+        """The potential, or None where there is no continuous site or JAX has no gradient for the model."""
+        try:
+            return cls(space, density) if space.free else None
+        except (ValueError, TypeError, NotImplementedError):
+            return None
+
+    def compiled(self, others: Draws, memory: float) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+        """The log density and gradient at points, each with its own row of the held sites and keys in `others`."""
+        compiled = Compiled(self._graph, self._keys, memory, most_draws=self.batch)
+
+        def at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            gradient, *terms = compiled({POINT: points, **others}).values()
+            with np.errstate(invalid="ignore"):
+                return np.sum(terms, axis=0), gradient
+
+        return at

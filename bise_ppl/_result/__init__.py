@@ -1,0 +1,1 @@
+"""The only code that builds labels: arrays in, xarray out."""

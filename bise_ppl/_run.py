@@ -1,0 +1,158 @@
+"""One finished run: a model, its settings and its draws."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from bise_ppl._adapters import intake
+from bise_ppl._adapters import mcmc as mcmc_adapter
+from bise_ppl._adapters.recording import Recording
+from bise_ppl._health.examine import Health, examine
+from bise_ppl._model import settings as model_settings
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.graph import Graph
+from bise_ppl._model.settings import Model
+from bise_ppl._model.space import Space
+from bise_ppl.core import chains
+from bise_ppl.core.batches import Layout
+
+
+class Run:
+    """Draws of a model's latent sites, with the settings at which they were made.
+
+    Make one with a `from_` method. It keeps its own copy of the draws and the settings.
+
+    Attributes
+    ----------
+    model
+        The NumPyro model.
+    settings
+        The model's arguments by name, defaults included.
+    draws
+        The latent sites' draws, each `(chain, draw, ...)`.
+    source
+        What made the draws, such as "NUTS".
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self.program, self.draws = intake.admit(recording)
+        self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params={})
+        self.model, self.settings, self.source = (
+            recording.spec.model,
+            self.program.spec.settings,
+            recording.source,
+        )
+        self.shape: tuple[int, int] = next(iter(self.draws.values())).shape[:2]
+        self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in self.draws.items()}
+        self.space = Space(self.program)
+
+    @classmethod
+    def from_mcmc(cls, mcmc: Any, *, check: bool = True) -> "Run":
+        """The last run of a NumPyro `MCMC`, which is left as it is.
+
+        Parameters
+        ----------
+        mcmc
+            A `numpyro.infer.MCMC` that has run, with any kernel that samples its model's own posterior.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> bise.Run.from_mcmc(mcmc).settings["tau_scale"]
+        5.0
+        """
+        return cls(mcmc_adapter.record(mcmc, check))
+
+    @classmethod
+    def from_draws(
+        cls,
+        model: Model,
+        draws: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> "Run":
+        """Posterior draws from any sampler.
+
+        Parameters
+        ----------
+        model
+            The NumPyro model whose posterior was drawn from.
+        draws
+            Each latent site's draws, `(chain, draw, ...)`. Other keys are ignored.
+        settings
+            The model's arguments by name. Defaults may be left out.
+        params
+            Values for the model's `param` sites, where they were not the initial ones.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> draws = mcmc.get_samples(group_by_chain=True)
+        >>> bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": sigma}).draws["mu"].shape
+        (4, 1000)
+        """
+        spec = Spec(model, model_settings.bind(model, (), settings or {}), dict(params or {}))
+        return cls(Recording(spec, draws, "draws", check=check))
+
+    @property
+    def size(self) -> int:
+        """The number of draws in all chains."""
+        return self.shape[0] * self.shape[1]
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """The density that the draws follow, or None if it is known at those draws alone."""
+        proposal = self.recording.proposal
+        if callable(proposal):
+            return Graph(proposal, self.program.graph.inputs, self.program.graph.x64)
+        return self.program.graph if proposal is None else None
+
+    @cached_property
+    def mixing(self) -> chains.Mixing:
+        """R-hat and autocorrelation times. Draws from a proposal are independent."""
+        if self.recording.proposal is not None:
+            return chains.Mixing()
+        mixing = chains.mixing(self.draws.values())
+        return replace(mixing, typical_time=mixing.typical_time * self.shape[0] / self._distinct_chains)
+
+    @cached_property
+    def _distinct_chains(self) -> int:
+        return len(
+            {
+                b"".join(value[chain].tobytes() for value in self.draws.values())
+                for chain in range(self.shape[0])
+            }
+        )
+
+    @property
+    def layout(self) -> Layout:
+        """How the draws depend on each other."""
+        coupled = self.recording.coupled or self._distinct_chains < self.shape[0]
+        return Layout(*self.shape, self.mixing.longest_time, coupled)
+
+    @cached_property
+    def health(self) -> Health:
+        """What rule 4 of the verdict finds."""
+        return examine(self.recording, self.space, self.flat, self.mixing, self.layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Traced and compiled code stays in its process. A worker traces again, and trusts the checks made here.
+        return {"recording": self.recording, "health": self.health, "mixing": self.mixing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Run.__init__(self, state.pop("recording"))
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        show = model_settings.show
+        sites = ", ".join(f"{name}{list(value.shape[2:]) or ''}" for name, value in self.draws.items())
+        settings = ", ".join(f"{name}={show(value)}" for name, value in self.settings.items())
+        return (
+            f"Run of {show(self.model)} ({self.source}): {self.shape[0]} × {self.shape[1]} draws\n"
+            f"  latent sites: {sites}\n  settings: {settings or 'none'}"
+        )

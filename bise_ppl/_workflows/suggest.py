@@ -1,0 +1,73 @@
+"""Where one more run would help most, by the paper's effective size `Σ n / κ`.
+
+A run that does not exist has no draws to estimate κ from. But for nearby densities `log κ` is the variance of
+their log ratio, and the nearest run's draws give that. Each target keeps a *sketch* for this: its log ratio
+to each run, at a few of that run's draws.
+"""
+
+import numpy as np
+
+from bise_ppl._pool.table import Table
+from bise_ppl._workflows import verdict
+from bise_ppl._workflows.findings import Findings
+
+# Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
+GOAL = 2.5 * verdict.FEWEST
+MOST_CANDIDATES = 400
+# The faults that another run can mend.
+MENDABLE = verdict.OUT_OF_REACH | {"support", "impossible", "split"}
+
+
+def _spread(log_ratio: np.ndarray) -> np.ndarray:
+    """The variance over the last axis, plus the `log κ` of losing the draws that are not finite."""
+    finite = np.isfinite(log_ratio)
+    count = np.maximum(finite.sum(axis=-1), 1e-9)
+    values = np.where(finite, log_ratio, 0)
+    centred = np.where(finite, values - (values.sum(axis=-1) / count)[..., None], 0)
+    with np.errstate(over="ignore"):
+        return np.square(centred).sum(axis=-1) / count + np.where(
+            count < 1, np.inf, np.log(finite.shape[-1] / count)
+        )
+
+
+def nearest_run(table: Table, sketch: np.ndarray) -> int:
+    """The run whose draws are nearest to one target. A sound run comes before a faulty one."""
+    faulty = [bool(run.health.unconverged or run.health.mismatched) for run in table.runs]
+    return int(table.twins[np.lexsort((_spread(sketch), faulty))[0]])
+
+
+def needy(findings: Findings) -> np.ndarray:
+    """The unreliable targets that another run could mend."""
+    return np.array(
+        sorted(
+            target
+            for target, faults in findings.faults.items()
+            if faults.keys() & MENDABLE and "invalid" not in faults
+        ),
+        int,
+    )
+
+
+def best_target(
+    table: Table, findings: Findings, targets: np.ndarray, goal: np.ndarray | float = GOAL
+) -> int:
+    """The one of `targets` at which a run would bring most of the others up to their `goal` in effective size."""
+    chosen = np.unique(
+        np.linspace(0, len(targets) - 1, min(len(targets), MOST_CANDIDATES)).round().astype(int)
+    )
+    targets, goal = targets[chosen], np.broadcast_to(goal, len(targets))[chosen]
+    rows = np.searchsorted(findings.index, targets)
+    sketches = findings.get("log_ratio", "sketch")[rows]
+    size = float(np.median([run.size for run in table.runs] * table.r_eff))
+    gains = np.empty((len(targets), len(targets)))
+    for at, sketch in enumerate(sketches):
+        run = nearest_run(table, sketch)
+        with np.errstate(invalid="ignore"):
+            gains[at] = size * np.exp(-_spread(sketches[:, run] - sketch[run]))
+    np.fill_diagonal(gains, size)
+    have = np.minimum(np.nan_to_num(findings.get("ess")[rows]), goal / 2)
+    mended = np.minimum(gains / np.minimum(goal - have, size), 1.0) ** 4
+    # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.
+    scores = mended @ (1 / mended.sum(axis=0))
+    tied = np.flatnonzero(scores >= scores.max() * (1 - 1e-9))
+    return int(targets[tied[len(tied) // 2]])

@@ -1,0 +1,88 @@
+"""Standard errors of sums over autocorrelated draws, by batch means.
+
+An estimate's error is the sum of each draw's influence on it. Influences are summed within batches of
+consecutive draws, and the batch sums' spread gives the error. Because that is linear up to the last step,
+the error of a difference between two estimates comes from the difference of their batch sums.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_BATCHES = 128
+FEWEST_BATCHES = 12
+
+
+class Layout(NamedTuple):
+    """A run's shape, its longest autocorrelation time, and whether its chains depend on each other."""
+
+    chains: int
+    length: int
+    time: float
+    coupled: bool
+
+
+class Batches:
+    """The batches of runs whose draws are laid end to end, chain after chain.
+
+    Runs of one shape share their batches, in a *lane*. Users often fit them with one seed, which correlates
+    their draws step by step, and a shared batch takes that in.
+    """
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        of_draw: dict[int, np.ndarray] = {}
+        self._lanes: list[tuple[slice, np.ndarray, np.ndarray, float]] = []
+        self.count = 0
+        for shape in dict.fromkeys(layout[:2] for layout in layouts):
+            members = [run for run, layout in enumerate(layouts) if layout[:2] == shape]
+            time = float(np.quantile([layouts[run].time for run in members], 0.75, method="higher"))
+            coupled = any(layouts[run].coupled for run in members)
+            of_draw |= dict.fromkeys(members, self._add_lane(Layout(*shape, time, coupled)))
+        self.of_draw = np.concatenate([of_draw[run] for run in range(len(layouts))])
+
+    def _add_lane(self, layout: Layout) -> np.ndarray:
+        rows = 1 if layout.coupled else min(layout.chains, MOST_BATCHES)
+        cuts = min(MOST_BATCHES // rows, int(layout.length / (2 * layout.time)))
+        cuts = min(max(cuts, -(-FEWEST_BATCHES // rows)), layout.length)
+        batch = (
+            np.arange(layout.chains)[:, None] % rows * cuts + np.arange(layout.length) * cuts // layout.length
+        )
+        size = rows * cuts
+        # Short batches are correlated with their neighbours, so those products count too (a flat-top window).
+        linked = size >= FEWEST_BATCHES and cuts > 1 and layout.length / cuts < 10 * layout.time
+        follows = (np.arange(1, size) % cuts > 0) & linked
+        window = 3 if linked else 1
+        # Centring loses `window` batches, and Student's t widens an interval by about 1.2 / freedom.
+        factor = size / (size - window) * (1 + 1.2 * window / size) ** 2
+        fraction = np.bincount(batch.ravel()) / batch.size
+        self._lanes.append((slice(self.count, self.count + size), fraction, follows, factor))
+        self.count += size
+        return batch.ravel() + self.count - size
+
+    def error(self, sums: np.ndarray) -> np.ndarray:
+        """The standard error of a total, from its batch sums on the first axis."""
+        variance = np.zeros(sums.shape[1:])
+        for lane, fraction, follows, factor in self._lanes:
+            centred = sums[lane] - np.multiply.outer(fraction, sums[lane].sum(axis=0))
+            own = np.einsum("b...,b...->...", centred, centred)
+            if follows.any():
+                shared = np.einsum("b...,b...->...", centred[1:][follows], centred[:-1][follows])
+                own = np.maximum(own + 2 * shared, own / 2)
+            variance += factor * own
+        return np.sqrt(variance)
+
+    def sum(self, terms: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        """Batch sums `(batch, row)` of `terms` `(row, draw)`, whose draws are sorted by their `batch`."""
+        used, starts = np.unique(batch, return_index=True)
+        sums = np.zeros((self.count, len(terms)))
+        sums[used] = np.add.reduceat(terms, starts, axis=1).T
+        return sums
+
+    def dot(self, weights: np.ndarray, values: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        """Batch sums `(batch, row, column)` of `weights @ values`, with draws sorted by their `batch`."""
+        edges = np.searchsorted(batch, np.arange(self.count + 1))
+        sums = np.empty((self.count, len(weights), values.shape[1]))
+        for out, start, stop in zip(sums, edges[:-1], edges[1:], strict=True):
+            np.matmul(weights[:, start:stop], values[start:stop], out=out)
+        return sums

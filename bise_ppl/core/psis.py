@@ -1,0 +1,104 @@
+"""Pareto smoothing and the tail shape k (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp, softmax
+
+from bise_ppl._errors import BiseError
+
+SHORTEST_TAIL = 5
+# Log ratios this close together differ by rounding alone, and say nothing about a tail.
+TIE = 1e-3
+
+
+def tail_length(count: int, r_eff: float) -> int:
+    """How many of the largest weights make the tail."""
+    return math.ceil(min(0.2 * count, 3 * math.sqrt(count / r_eff)))
+
+
+def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Shape and scale of each sorted row, by Zhang and Stephens (2009), with a weak prior on the shape."""
+    length = excess.shape[-1]
+    points = 30 + math.isqrt(length)
+    quartile = excess[:, int(length / 4 + 0.5) - 1, None]
+    with np.errstate(all="ignore"):
+        theta = 1 / excess[:, -1:] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+        shapes = np.stack([np.log1p(-column[:, None] * excess).mean(axis=1) for column in theta.T], axis=1)
+        best = np.sum(theta * softmax(length * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
+        shape = np.log1p(-best[:, None] * excess).mean(axis=1)
+        return np.where(np.isnan(shape), np.inf, (length * shape + 5) / (length + 10)), -shape / best
+
+
+def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
+    """The tail shape of each row of non-negative `values`.
+
+    Where much of a tail is tied with its cutoff, as with discrete or nearly constant weights, only what
+    stands above the tie is fitted. A tail that is all ties has `k = -inf`.
+    """
+    length = tail_length(values.shape[1], r_eff)
+    if length < SHORTEST_TAIL:
+        return np.full(len(values), np.inf)
+    tail = np.sort(np.partition(values, -length - 1, axis=1)[:, -length - 1 :], axis=1)
+    excess = tail[:, 1:] - tail[:, :1]
+    shape = fit_pareto(excess)[0]
+    above = excess > TIE * tail[:, :1]
+    for row in np.flatnonzero(above.mean(axis=1) < 0.8):
+        rest = excess[row, above[row]]
+        flat = len(rest) < SHORTEST_TAIL or rest[-1] - rest[0] <= TIE * tail[row, -1]
+        shape[row] = -np.inf if flat else fit_pareto(rest[None])[0][0]
+    return shape
+
+
+def _smooth(log_weights: np.ndarray, r_eff: float) -> tuple[np.ndarray, float]:
+    smoothed = log_weights - log_weights.max()
+    length, shape = tail_length(len(smoothed), r_eff), np.inf
+    order = np.argsort(smoothed, kind="stable")
+    tail = order[len(order) - length :]
+    if length >= SHORTEST_TAIL and smoothed[tail[0]] == 0:
+        shape = -np.inf
+    elif length >= SHORTEST_TAIL:
+        cutoff = np.exp(smoothed[order[-length - 1]])
+        (shape,), (scale,) = fit_pareto(np.exp(smoothed[None, tail]) - cutoff)
+        if np.isfinite(shape):
+            levels = (np.arange(length) + 0.5) / length
+            quantiles = cutoff + scale * np.expm1(-shape * np.log1p(-levels)) / shape
+            smoothed[tail] = np.where(smoothed[tail] == -np.inf, -np.inf, np.minimum(np.log(quantiles), 0))
+    return smoothed - logsumexp(smoothed), shape
+
+
+def psis(log_weights: ArrayLike, r_eff: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    """Pareto-smooth importance weights, as the R package loo does.
+
+    Parameters
+    ----------
+    log_weights
+        Log ratios, up to a constant, with draws on the last axis. `-inf` marks an impossible draw.
+    r_eff
+        The draws' effective sample size over their number.
+
+    Returns
+    -------
+    log_weights
+        Smoothed and normalised. Impossible draws stay at `-inf`.
+    k
+        The tail shape: `-inf` for a constant tail, `inf` where there are too few draws to fit one.
+
+    Examples
+    --------
+    >>> log_weights, k = psis(-0.5 * np.log((np.arange(1000) + 0.5) / 1000))
+    >>> print(f"{k:.2f} {np.exp(log_weights).sum():.2f}")
+    0.50 1.00
+    """
+    values = np.array(log_weights, dtype=float)
+    if values.ndim == 0 or values.size == 0:
+        raise BiseError(f"log_weights needs draws on its last axis, but has shape {values.shape}.")
+    if not (values < np.inf).all():
+        raise BiseError("log_weights holds NaN or +inf. Mark an impossible draw with -inf.")
+    if (values.max(axis=-1) == -np.inf).any():
+        raise BiseError("Every one of log_weights is -inf, so no draw is left to weigh.")
+    if not 0 < r_eff < np.inf:
+        raise BiseError(f"r_eff must be a positive number, not {r_eff}.")
+    rows, shapes = zip(*(_smooth(row, r_eff) for row in values.reshape(-1, values.shape[-1])), strict=True)
+    return np.reshape(rows, values.shape), np.reshape(shapes, values.shape[:-1])[()]
