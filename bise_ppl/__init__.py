@@ -2,6 +2,7 @@
 
 from bise_ppl._errors import BiseError, UnreliableWarning
 from bise_ppl._pool.pool import Pool
+from bise_ppl._report.report import report, table
 from bise_ppl._result.arviz import to_arviz
 from bise_ppl._run import Run
 from bise_ppl._workflows.estimate import estimate, estimate_array
@@ -19,7 +20,9 @@ __all__ = [
     "expect",
     "kappa",
     "psis",
+    "report",
     "reweight",
     "sweep",
+    "table",
     "to_arviz",
 ]

@@ -1,0 +1,1 @@
+"""Results as text and as tables. Nothing here runs a model."""

@@ -1,0 +1,39 @@
+"""A result tree as a tidy table."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from bise_ppl._report.quantities import Names
+from bise_ppl._report.targets import Targets
+
+
+def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """One row for each combination of `keys` and quantity. `values` broadcast to `(*keys, quantity)`.
+
+    A key that is called like another column gains a trailing underscore, as a dim does.
+    """
+    shape, columns = (*map(len, keys.values()), len(names)), {}
+    *places, which = np.indices(shape).reshape(len(shape), -1)
+    for (name, labels), at in zip(keys.items(), places, strict=True):
+        while name in columns or name in values or name == "quantity":
+            name += "_"
+        columns[name] = labels[at]
+    columns["quantity"] = np.array(names, object)[which]
+    return pd.DataFrame(
+        columns | {name: np.broadcast_to(each, shape).flatten() for name, each in values.items()}
+    )
+
+
+def frame(targets: Targets, var_names: Names | None) -> pd.DataFrame:
+    """The statistics, the shifts if any, and every diagnostic that a target has one of."""
+    quantities = targets.sites.pick(var_names)
+    values = targets.statistics(quantities)
+    values["heavy_tailed"] = values["heavy_tailed"] == 1
+    if targets.has_base:
+        values |= targets.statistics(quantities, "shift")
+    for name, diagnostic in targets.diagnostics.data_vars.items():
+        if diagnostic.ndim == len(targets.shape):
+            values[str(name)] = diagnostic.values[..., None]
+    return tidy({axis.name: axis.values for axis in targets.axes}, [each.name for each in quantities], values)

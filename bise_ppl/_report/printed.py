@@ -1,0 +1,114 @@
+"""A result tree as a page of text."""
+
+import numpy as np
+
+from bise_ppl._report import advice, text
+from bise_ppl._report.quantities import Names, Quantity, spread
+from bise_ppl._report.targets import Targets
+
+MOST_QUANTITIES, MOST_TARGETS = 20, 9
+
+
+def _size(ess: float) -> str:
+    return f"{ess:,.0f}"
+
+
+def _shape(pareto_k: float) -> str:
+    """Any k under zero says the same thing: the weights are bounded."""
+    if np.isnan(pareto_k):
+        return text.MISSING
+    return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
+
+
+def _estimates(heading: str, values: np.ndarray, errors: np.ndarray) -> list[str]:
+    return text.numbers(heading, list(map(text.with_error, values, errors)))
+
+
+def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]]:
+    """The columns for one target: a row for each quantity."""
+    found = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
+    names = [
+        each.name + "*" * int(heavy == 1)
+        for each, heavy in zip(quantities, found["heavy_tailed"], strict=True)
+    ]
+    columns = [text.words("", names), _estimates("mean ± mcse", found["mean"], found["mcse_mean"])]
+    for name in ("sd", "q5", "q50", "q95"):
+        columns.append(text.numbers(name, list(map(text.rounded, found[name], found[f"mcse_{name}"]))))
+    if targets.has_base:
+        found = {name: np.ravel(values) for name, values in targets.statistics(quantities, "shift").items()}
+        in_sds = map(text.rounded, found["standardized_shift"], found["mcse_standardized_shift"])
+        columns.append(_estimates("shift ± mcse", found["shift"], found["mcse_shift"]))
+        columns.append(text.numbers("shift/sd", list(in_sds)))
+    return columns
+
+
+def _shown(targets: Targets) -> np.ndarray:
+    """A few targets spread over the grid, with both verdicts among them if both occur."""
+    verdicts = np.ravel(targets.reliable)[targets.order]
+    places = np.unique(np.linspace(0, len(verdicts) - 1, MOST_TARGETS).round().astype(int))
+    if len(verdicts) <= MOST_TARGETS + 3:
+        places = np.arange(len(verdicts))
+    return targets.order[np.union1d(places, np.unique(verdicts, return_index=True)[1])]
+
+
+def _of_quantity(targets: Targets, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
+    found = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
+    heading = quantity.name + "*" * bool((found["heavy_tailed"] == 1).any())
+    columns = [_estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
+    if targets.has_base:
+        found = {name: np.ravel(values) for name, values in targets.statistics([quantity], "shift").items()}
+        columns.append(_estimates("its shift", found["shift"][shown], found["mcse_shift"][shown]))
+    return columns
+
+
+def _by_target(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[list[str]]:
+    """The columns for a grid: a row for each target that is `shown`."""
+    columns = []
+    for axis, places in zip(targets.axes, np.unravel_index(shown, targets.shape), strict=True):
+        column = text.numbers if axis.numeric else text.words
+        columns.append(column(axis.name, [axis.labels[at] for at in places]))
+    for quantity in quantities:
+        columns += _of_quantity(targets, quantity, shown)
+    ess, pareto_k = (np.ravel(targets.diagnostic(name))[shown] for name in ("ess", "pareto_k"))
+    return [
+        *columns,
+        text.numbers("ess", list(map(_size, ess))),
+        text.words("k", list(map(_shape, pareto_k))),
+        text.words("verdict", np.where(np.ravel(targets.reliable)[shown], "reliable", "UNRELIABLE").tolist()),
+    ]
+
+
+def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
+    ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
+    at = f" at {targets.name(0)}" if targets.axes else ""
+    verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
+    heading = f"{verdict}{at}: {_size(ess)} effective draws, Pareto k {_shape(pareto_k)}."
+    few = spread(quantities, MOST_QUANTITIES)
+    omitted = [f"{len(few)} of {len(quantities):,} quantities"] * (len(few) < len(quantities))
+    return heading, text.side_by_side(_by_quantity(targets, few)), omitted
+
+
+def _many_targets(targets: Targets, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
+    size, failed, shown = targets.reliable.size, int((~targets.reliable).sum()), _shown(targets)
+    verdict = f"{failed:,} UNRELIABLE" if failed else "all reliable"
+    over = text.listed([axis.name for axis in targets.axes])
+    heading = f"{size:,} targets over {over}, {verdict}. Posterior means ± Monte Carlo errors:"
+    for most in range(min(len(quantities), 6), 0, -1):
+        lines = text.side_by_side(_by_target(targets, spread(quantities, most), shown))
+        if max(map(len, lines)) <= text.WIDTH:
+            break
+    omitted = [f"{len(shown)} of {size:,} targets"] * (len(shown) < size)
+    return heading, lines, omitted + [f"{most} of {len(quantities):,} quantities"] * (most < len(quantities))
+
+
+def page(targets: Targets, var_names: Names | None) -> str:
+    """The report. Its remarks and advice cover every target and chosen quantity, shown or not."""
+    quantities = targets.sites.pick(var_names)
+    heading, lines, omitted = (_one_target if targets.reliable.size == 1 else _many_targets)(
+        targets, quantities
+    )
+    if omitted:
+        lines.append(f"({' and '.join(omitted)}; table() has them all)")
+    tails = (targets.statistics(quantities)["heavy_tailed"] == 1).reshape(-1, len(quantities)).any(axis=0)
+    heavy = [each.name for each, tail in zip(quantities, tails, strict=True) if tail]
+    return text.page(heading, lines, advice.remarks(targets, heavy), advice.advice(targets, heavy))

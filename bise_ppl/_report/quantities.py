@@ -1,0 +1,109 @@
+"""One way to name a quantity: a site such as "tau", or an element such as "theta[0]" or "theta[Choate]"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._result.labels import legal
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """One number in each draw: the element of `site` at `index`."""
+
+    name: str
+    site: str
+    index: tuple[int, ...]
+
+    def of(self, group: xr.Dataset | xr.DataTree) -> np.ndarray:
+        """Its values in any group, since a site's own dims always come last."""
+        return group[self.site].values[(..., *self.index)]
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The variables of `group`, whose own dims follow `leading` others."""
+
+    group: xr.Dataset
+    leading: int
+
+    def _labels(self, site: str) -> list[np.ndarray]:
+        return [self.group[dim].values for dim in self.group[site].dims[self.leading :]]
+
+    @cached_property
+    def elements(self) -> dict[str, list[Quantity]]:
+        """Each site's quantities, named by their labels as ArviZ names them."""
+        found = {}
+        for site in map(str, self.group.data_vars):
+            labels = [list(map(str, each)) for each in self._labels(site)]
+            indices = np.ndindex(*map(len, labels))
+            found[site] = [
+                Quantity(f"{site}[{', '.join(words)}]" if labels else site, site, index)
+                for words, index in zip(product(*labels), indices, strict=True)
+            ]
+        return found
+
+    def _by_position(self, site: str, words: list[str]) -> list[Quantity]:
+        """Positions stand in for labels unless those are numbers, when "theta[1]" could mean either."""
+        axes, index = self._labels(site), []
+        for word, labels in zip(words, axes, strict=False):
+            known = list(map(str, labels))
+            if word in known:
+                index.append(known.index(word))
+            elif word.isdecimal() and labels.dtype.kind not in "iuf":
+                index.append(int(word))
+        return [
+            each for each in self.elements[site] if len(words) == len(axes) and each.index == tuple(index)
+        ]
+
+    def _named(self, name: object) -> list[Quantity]:
+        if not isinstance(name, str):
+            raise BiseError(f'A quantity is named by a string, such as "tau" or "theta[0]", not {name!r}.')
+        if legal(name) in self.elements:
+            return self.elements[legal(name)]
+        for site in self.elements:
+            if legal(name).startswith(f"{site}[") and name.endswith("]"):
+                inner = name[len(site) + 1 : -1]
+                found = [each for each in self.elements[site] if each.name == f"{site}[{inner}]"]
+                found = found or self._by_position(site, [word.strip() for word in inner.split(",")])
+                if not found:
+                    raise unknown_name("quantity", name, [each.name for each in self.elements[site]])
+                return found
+        raise unknown_name("quantity", name, self.elements)
+
+    def pick(self, var_names: Names | None) -> list[Quantity]:
+        """The quantities that `var_names` names, in its order. `None` is all of them."""
+        if var_names is None:
+            found = [each for elements in self.elements.values() for each in elements]
+        else:
+            names = var_names if np.iterable(var_names) and not isinstance(var_names, str) else [var_names]
+            found = list(dict.fromkeys(each for name in names for each in self._named(name)))
+        if not found:
+            raise BiseError(f"No quantity is chosen. Name some of: {', '.join(self.elements) or 'none'}.")
+        return found
+
+    def one(self, var_name: str | None) -> Quantity:
+        """The quantity that `var_name` names. `None` will do where there is only one."""
+        found = self.pick(var_name)
+        if len(found) > 1:
+            examples = " or ".join(repr(each.name) for each in spread(found, 2))
+            among = "The result" if var_name is None else repr(var_name)
+            raise BiseError(f"{among} has {len(found)} quantities. Name one, such as {examples}.")
+        return found[0]
+
+
+def spread(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
+    """At most `most` quantities, in their order, taken from each site in turn so that none crowds out the rest."""
+    seen: dict[str, int] = {}
+    turns = []
+    for each in quantities:
+        turns.append(seen.setdefault(each.site, 0))
+        seen[each.site] += 1
+    return [quantities[at] for at in np.sort(np.argsort(turns, kind="stable")[:most])]

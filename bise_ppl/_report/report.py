@@ -1,0 +1,59 @@
+"""The public calls: any result as a short page of text, or as a tidy table."""
+
+import pandas as pd
+import xarray as xr
+
+from bise_ppl._report import frames, printed
+from bise_ppl._report.quantities import Names
+from bise_ppl._report.targets import Targets
+
+
+def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> None:
+    """Print a result as a short table, and one sentence on what to do.
+
+    Numbers are rounded by their Monte Carlo errors. A long result shows a few targets and quantities, but the
+    remarks and the advice cover them all.
+
+    Parameters
+    ----------
+    result
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives` or `influence`.
+    var_names
+        Sites, or elements such as `"theta[0]"`. The default is all of them.
+
+    Examples
+    --------
+    >>> bise.report(bise.reweight(mcmc, {"tau_scale": 2.0}), var_names=["mu", "tau"])  # doctest: +ELLIPSIS
+    Reliable: ... effective draws, Pareto k ...
+    The target passed every check, so no refit is needed.
+    """
+    print(printed.page(Targets(result), var_names))
+
+
+def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> pd.DataFrame:
+    """A result as a tidy table, with one row for each target and quantity.
+
+    Parameters
+    ----------
+    result
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives` or `influence`.
+    var_names
+        Sites, or elements such as `"theta[0]"`. The default is all of them.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The grid's settings, `quantity`, the statistics, the shifts if there is a base, and the target's
+        diagnostics, `reliable` and `reason` among them. Nothing is rounded.
+
+    Examples
+    --------
+    >>> study = bise.sweep(mcmc, {"tau_scale": [2.0, 4.0]})
+    >>> bise.table(study, var_names=["tau", "theta[0]"])[["tau_scale", "quantity", "reliable"]]
+       tau_scale  quantity  reliable
+    0        2.0       tau      True
+    1        2.0  theta[0]      True
+    2        4.0       tau      True
+    3        4.0  theta[0]      True
+    """
+    return frames.frame(Targets(result), var_names)

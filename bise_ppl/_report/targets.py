@@ -1,0 +1,118 @@
+"""A result tree, read by position: a dim's name may differ from group to group, and its place never does."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._report.quantities import Quantity, Sites
+
+
+def labels(values: np.ndarray) -> list[str]:
+    """Labels as text, with as many digits as it takes to tell them apart."""
+    if values.dtype.kind != "f":
+        return list(map(str, values))
+    for digits in range(3, 18):
+        texts = [f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}" for value in values]
+        if len(set(texts)) == len(np.unique(values)):
+            break
+    return texts
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dim of the grid."""
+
+    name: str
+    values: np.ndarray
+
+    @property
+    def numeric(self) -> bool:
+        """Whether the values are numbers, and so have an order of their own."""
+        return self.values.dtype.kind in "iuf"
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The positions in reading order: numbers ascending, and names as given."""
+        return np.argsort(self.values, kind="stable") if self.numeric else np.arange(len(self.values))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The values as text."""
+        return labels(self.values)
+
+
+class Targets:
+    """What `reweight`, `sweep` or `expect` returned. Arrays come with the grid's shape."""
+
+    def __init__(self, result: Any) -> None:
+        if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= result.children.keys():
+            hint = " Pass the second of the pair that explore() returns." * isinstance(result, tuple)
+            raise BiseError(
+                f"Expected a whole result of reweight(), sweep() or expect(), not a {type(result).__name__}.{hint}"
+            )
+        self.tree = result
+        self.diagnostics = result["diagnostics"].to_dataset()
+        self.reliable = self.diagnostics["reliable"].values.astype(bool)
+        self.shape = self.reliable.shape
+        self.sites = Sites(result["summary"].to_dataset(), len(self.shape) + 1)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """The grid's dims, under the settings' own names."""
+        found = []
+        for dim in map(str, self.diagnostics["reliable"].dims):
+            clashes = dim.endswith("_") and dim[:-1] in self.diagnostics.data_vars
+            found.append(Axis(dim[:-1] if clashes else dim, self.diagnostics[dim].values))
+        return found
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the targets were compared with a base."""
+        return "shift" in self.tree.children
+
+    def diagnostic(self, name: str) -> np.ndarray:
+        """One diagnostic."""
+        return self.diagnostics[name].values
+
+    def trusted(self, group: str) -> np.ndarray:
+        """Which targets have a reliable entry in `group`. A shift also rests on the base."""
+        return (
+            self.reliable & self.diagnostic("base_reliable").astype(bool)
+            if group == "shift"
+            else self.reliable
+        )
+
+    def statistics(self, quantities: list[Quantity], group: str = "summary") -> dict[str, np.ndarray]:
+        """Each statistic of a group, `(*grid, quantity)`."""
+        data = self.tree[group].to_dataset()
+        arrays = {site: data[site].values for site in {each.site for each in quantities}}
+        values = np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
+        dim = data[quantities[0].site].dims[len(self.shape)]
+        return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
+
+    def runs_along(self, axis: Axis) -> np.ndarray:
+        """Where each run lies on an axis. NaN for a run that lies nowhere on it."""
+        name = f"run_{axis.name}"
+        known = name in self.diagnostics.coords and axis.numeric
+        return self.diagnostic(name) if known else np.full(self.diagnostics["share"].shape[-1], np.nan)
+
+    def name(self, target: int) -> str:
+        """A target, numbered in C order, by its settings."""
+        places = zip(self.axes, np.unravel_index(target, self.shape), strict=True)
+        return ", ".join(f"{axis.name} = {axis.labels[at]}" for axis, at in places)
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The targets in reading order."""
+        numbers = np.arange(self.reliable.size).reshape(self.shape)
+        return np.ravel(numbers[np.ix_(*(axis.order for axis in self.axes))])
+
+
+def stretches(mask: np.ndarray) -> list[tuple[int, int]]:
+    """The first and last position of each unbroken stretch of True."""
+    edges = np.flatnonzero(np.diff(np.r_[0, mask.astype(int), 0]))
+    return list(zip(edges[::2].tolist(), (edges[1::2] - 1).tolist(), strict=True))
