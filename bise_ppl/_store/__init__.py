@@ -1,0 +1,1 @@
+"""Runs, pools and results as netCDF files, which hold data and never code."""

@@ -1,0 +1,50 @@
+"""Arrays of any type as netCDF variables, with a description from which each comes back as it was."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._model import fingerprint
+
+# HDF5 is slow with many variables, so arrays of fewer numbers than this go into their description.
+_INLINE = 64
+
+
+class Unstorable(Exception):
+    """A value that a file cannot hold."""
+
+
+def _is_native(dtype: np.dtype) -> bool:
+    return dtype.isnative and (dtype.kind in "iu" or dtype in (np.float32, np.float64))
+
+
+class Arrays:
+    """The arrays of one file. Equal ones, such as the data of a pool's runs, are held once."""
+
+    def __init__(self, stored: xr.Dataset | None = None) -> None:
+        self.variables: dict[Any, xr.Variable] = {} if stored is None else dict(stored.variables)
+        self._names: dict[str, str] = {}
+
+    def put(self, array: np.ndarray) -> dict[str, Any]:
+        """Keep an array that holds no objects, and describe it."""
+        if array.dtype.names or not array.dtype.itemsize:
+            raise Unstorable(f"an array of {array.dtype}")
+        # NumPy knows JAX's own types, such as bfloat16, only by name.
+        dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
+        found: dict[str, Any] = {"dtype": dtype, "shape": list(array.shape)}
+        if not _is_native(array.dtype):
+            array = np.frombuffer(array.tobytes(), np.uint8)
+        if array.size < _INLINE:
+            return found | {"values": array.ravel().tolist()}
+        name = self._names.setdefault(fingerprint.of_array(array), f"array_{len(self._names)}")
+        self.variables[name] = xr.Variable([f"{name}_dim_{axis}" for axis in range(array.ndim)], array)
+        return found | {"variable": name}
+
+    def get(self, found: dict[str, Any]) -> np.ndarray:
+        """The array that `put` described."""
+        dtype = np.dtype(found["dtype"])
+        values = found["values"] if "values" in found else self.variables[found["variable"]].values
+        if _is_native(dtype):
+            return np.asarray(values, dtype).reshape(found["shape"])
+        return np.frombuffer(bytearray(np.asarray(values, np.uint8)), dtype).reshape(found["shape"])

@@ -1,0 +1,79 @@
+"""The netCDF file itself: written whole or not at all, and read only if it is whole and of a known format."""
+
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+
+FORMAT_VERSION = 1
+_LIBRARY = "bise_ppl"
+
+
+def _checksums(group: xr.Dataset) -> dict[str, dict[str, bool]]:
+    return {
+        str(name): {"fletcher32": True}
+        for name, variable in group.variables.items()
+        if variable.ndim and variable.size and variable.dtype.kind in "fiu"
+    }
+
+
+def _replace(path: Path, contents: memoryview) -> None:
+    """Put a new file in the place of `path` in one step, once all of it is on the disk."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with open(temporary, "xb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
+    """Write groups, by their paths, as a file that holds a `kind` of object."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
+    tree = xr.DataTree.from_dict(dict(groups))
+    tree.attrs |= {"library": _LIBRARY, "format_version": FORMAT_VERSION, "kind": kind}
+    # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
+    contents = io.BytesIO()
+    encoding = {node.path: _checksums(node.to_dataset(inherit=False)) for node in tree.subtree}
+    tree.to_netcdf(contents, engine="h5netcdf", encoding=encoding)
+    _replace(path.resolve(), contents.getbuffer())
+
+
+def damaged(path: Path, error: Exception) -> BiseError:
+    """The error for a file that cannot be read to its end."""
+    return BiseError(
+        f"{path} is truncated, damaged or not a netCDF file ({error}). Restore it from a copy, or save it again."
+    )
+
+
+def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
+    """The kind of object in a file, and its groups by their paths, in memory."""
+    with open(path, "rb") as file:
+        try:
+            with xr.open_datatree(file, engine="h5netcdf") as tree:
+                attrs = tree.load().attrs
+                groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            raise damaged(path, error) from error
+    if attrs.get("library") != _LIBRARY:
+        raise BiseError(
+            f"{path} was not written by save(). Read ArviZ's files with Run.from_arviz(model, path)."
+        )
+    if attrs.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise BiseError(
+            f"{path} has format version {attrs.get('format_version')}, which is newer than this release reads "
+            f"(up to {FORMAT_VERSION}). Upgrade bise_ppl."
+        )
+    return str(attrs.get("kind")), groups

@@ -1,0 +1,61 @@
+"""Results as groups that any netCDF reader opens, with what netCDF cannot hold put into one attribute."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._store.arrays import Arrays
+from bise_ppl._store.values import decode, encode
+
+_EXACT = "bise_exact"
+
+
+def _escaped(name: Any) -> str:
+    """A name that netCDF takes: one with no "/"."""
+    return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in str(name))
+
+
+def _attrs(attrs: Mapping[Any, Any], arrays: Arrays, **more: Any) -> dict[str, str]:
+    exact = {"attrs": dict(attrs), **more}
+    return {_EXACT: json.dumps(encode(exact, arrays))} if attrs or more else {}
+
+
+def _exact(attrs: Mapping[Any, Any], arrays: Arrays) -> dict[str, Any]:
+    return decode(json.loads(attrs[_EXACT]), arrays) if _EXACT in attrs else {"attrs": {}}
+
+
+def _plain_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
+    values, more = variable.values, dict[str, Any]()
+    if values.dtype.kind in "OU" and all(isinstance(item, str) for item in values.flat):
+        values, more = values.astype(str), {"dtype": values.dtype.str}
+    elif values.dtype.kind not in "fiubM" or values.dtype == np.float16:
+        values, more = np.vectorize(str, otypes=[str])(values), {"values": values}
+    return xr.Variable(list(map(_escaped, variable.dims)), values, _attrs(variable.attrs, arrays, **more))
+
+
+def _exact_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
+    exact = _exact(variable.attrs, arrays)
+    values = exact["values"] if "values" in exact else np.asarray(variable.values, exact.get("dtype"))
+    return xr.Variable([unquote(str(dim)) for dim in variable.dims], values, exact["attrs"])
+
+
+def to_group(dataset: xr.Dataset, arrays: Arrays) -> xr.Dataset:
+    """One group of a result, as netCDF can hold it."""
+    variables, coords = (
+        {_escaped(name): _plain_variable(part[name].variable, arrays) for name in part}
+        for part in (dataset.data_vars, dataset.coords)
+    )
+    return xr.Dataset(variables, coords, _attrs(dataset.attrs, arrays))
+
+
+def from_group(group: xr.Dataset, arrays: Arrays) -> xr.Dataset:
+    """The dataset that `to_group` was given."""
+    variables, coords = (
+        {unquote(str(name)): _exact_variable(part[name].variable, arrays) for name in part}
+        for part in (group.data_vars, group.coords)
+    )
+    return xr.Dataset(variables, coords, _exact(group.attrs, arrays)["attrs"])

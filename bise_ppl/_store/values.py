@@ -1,0 +1,169 @@
+"""Python values as JSON and arrays, and back.
+
+Anything but None, a bool, a number or a string becomes `{kind: contents}`. Reading builds only the types that
+this file lists: nothing that a file names is imported or called.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import Transform
+
+from bise_ppl._errors import BiseError
+from bise_ppl._store.arrays import Arrays, Unstorable
+
+_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+
+
+def _numpyro_classes() -> dict[str, type]:
+    found: dict[str, type] = {}
+    pending: list[type] = [Distribution, Transform, Constraint]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if kind.__module__.startswith("numpyro.distributions."):
+            found[kind.__name__] = kind
+    return found
+
+
+def _numpyro_object(name: str, attributes: dict[str, Any]) -> Any:
+    kind: Any = _numpyro_classes().get(name)
+    if kind is None:
+        raise BiseError(f"it holds a {name!r}, which is no distribution, transform or constraint of NumPyro")
+    found = kind.__new__(kind)
+    # A constraint such as `real` has one instance for the whole process, which a file must not alter.
+    if found is not kind.__new__(kind):
+        vars(found).update(attributes)
+    return found
+
+
+def _jax_array(array: np.ndarray) -> jax.Array:
+    with jax.enable_x64(True):
+        return jax.device_put(array)
+
+
+def _objects(shape: tuple[int, ...], items: list[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _column(column: Any) -> Any:
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+
+
+def _frame(index: pd.Index, names: pd.Index, columns: list[Any]) -> pd.DataFrame:
+    series = {at: pd.Series(column, index, column.dtype) for at, column in enumerate(columns)}
+    return pd.DataFrame(series, index).set_axis(names, axis=1)
+
+
+def _pandas_parts(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, pd.DataFrame):
+        return "frame", value.index, value.columns, [_column(column) for _, column in value.items()]
+    if isinstance(value, pd.Series):
+        return "series", _column(value), value.index, value.name
+    if isinstance(value, pd.MultiIndex):
+        return "levels", [value.get_level_values(level) for level in range(value.nlevels)]
+    if isinstance(value, pd.Index):
+        return "index", _column(value), value.name
+    if isinstance(value, pd.Categorical):
+        return "categorical", value.codes, value.categories, value.ordered
+    if isinstance(value, pd.api.extensions.ExtensionArray):
+        return "column", np.where(value.isna(), None, value.astype(object)).tolist(), str(value.dtype)
+    if isinstance(value, pd.Timestamp):
+        return "time", value.isoformat()
+    return None
+
+
+def _xarray_parts(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, xr.Variable):
+        return "variable", value.dims, value.values
+    if isinstance(value, xr.DataArray):
+        return "data_array", value.variable, dict(value.coords.variables), value.name
+    if isinstance(value, xr.Dataset):
+        return "dataset", dict(value.data_vars.variables), dict(value.coords.variables)
+    return None
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    """A value's kind, and the simpler values from which `_BUILDERS` makes it."""
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return "key", np.asarray(jax.random.key_data(value)), str(jax.random.key_impl(value))
+        return "jax", np.asarray(value)
+    if isinstance(value, np.generic):
+        return "scalar", np.asarray(value)
+    if type(value) is np.ndarray:
+        return "objects", value.shape, value.ravel().tolist()
+    if type(value) in (range, slice):
+        return type(value).__name__, value.start, value.stop, value.step
+    if isinstance(value, Distribution | Transform | Constraint):
+        if _numpyro_classes().get(type(value).__name__) is type(value):
+            kept = {name: item for name, item in vars(value).items() if not isinstance(item, weakref.ref)}
+            return "numpyro", type(value).__name__, kept
+    elif found := _pandas_parts(value) or _xarray_parts(value):
+        return found
+    raise Unstorable(f"a {type(value).__name__}")
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "key": lambda data, impl: jax.random.wrap_key_data(data, impl=impl),
+    "jax": _jax_array,
+    "scalar": lambda array: array[()],
+    "objects": _objects,
+    "range": range,
+    "slice": slice,
+    "numpyro": _numpyro_object,
+    "frame": _frame,
+    "series": lambda column, index, name: pd.Series(column, index, column.dtype, name),
+    "levels": pd.MultiIndex.from_arrays,
+    "index": lambda column, name: pd.Index(column, column.dtype, name=name, tupleize_cols=False),
+    "categorical": pd.Categorical.from_codes,
+    "column": pd.array,
+    "time": pd.Timestamp,
+    "variable": xr.Variable,
+    "data_array": lambda variable, coords, name: xr.DataArray(variable, coords, name=name),
+    "dataset": xr.Dataset,
+}
+
+
+def encode(value: Any, arrays: Arrays) -> Any:
+    """`value` as what JSON can hold, with its larger arrays put in `arrays`. It may be `Unstorable`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in _CONTAINERS.values():
+        return {type(value).__name__: [encode(item, arrays) for item in value]}
+    if type(value) in (dict, OrderedDict):
+        return {"dict": [[encode(key, arrays), encode(item, arrays)] for key, item in value.items()]}
+    if type(value) in (np.ndarray, np.memmap) and value.dtype != object:
+        return {"array": arrays.put(np.asarray(value))}
+    kind, *parts = _parts(value)
+    return {kind: [encode(part, arrays) for part in parts]}
+
+
+def decode(found: Any, arrays: Arrays) -> Any:
+    """The value that `encode` gave `found` for."""
+    if not isinstance(found, dict):
+        return found
+    ((kind, contents),) = found.items()
+    if kind == "array":
+        return arrays.get(contents)
+    if kind == "dict":
+        return {decode(key, arrays): decode(item, arrays) for key, item in contents}
+    parts = [decode(part, arrays) for part in contents]
+    return _CONTAINERS[kind](parts) if kind in _CONTAINERS else _BUILDERS[kind](*parts)
+
+
+def is_storable(value: Any) -> bool:
+    """Whether a file can hold `value`."""
+    try:
+        encode(value, Arrays())
+    except Unstorable:
+        return False
+    return True
