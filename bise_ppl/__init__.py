@@ -1,6 +1,13 @@
 """Reweight finished NumPyro runs to a changed model, with error bars and a verdict, instead of refitting."""
 
 from bise_ppl._errors import BiseError, UnreliableWarning
+from bise_ppl._plots.densities import plot_densities
+from bise_ppl._plots.evidence import plot_evidence
+from bise_ppl._plots.forest import plot_forest
+from bise_ppl._plots.maps import plot_map
+from bise_ppl._plots.ranking import plot_ranking
+from bise_ppl._plots.shares import plot_shares
+from bise_ppl._plots.sweep import plot_sweep
 from bise_ppl._pool.pool import Pool
 from bise_ppl._report.report import report, table
 from bise_ppl._result.arviz import to_arviz
@@ -21,6 +28,13 @@ __all__ = [
     "expect",
     "kappa",
     "load",
+    "plot_densities",
+    "plot_evidence",
+    "plot_forest",
+    "plot_map",
+    "plot_ranking",
+    "plot_shares",
+    "plot_sweep",
     "psis",
     "report",
     "reweight",

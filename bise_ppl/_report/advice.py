@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from bise_ppl._report.targets import Targets, stretches
-from bise_ppl._report.text import count, listed
+from bise_ppl._report.text import UNPROBED, count, listed
 
 MOST_KINDS = 3
 
@@ -17,7 +17,7 @@ def where(targets: Targets, chosen: np.ndarray) -> str:
     if len(found) == 1:
         return targets.name(found[0])
     if len(found) == chosen.size:
-        return "every target"
+        return f"all {len(found):,} targets"
     if len(varied) > 1:
         return f"{count(len(found), 'target')}, such as {targets.name(found[0])}"
     (axis,) = varied
@@ -99,9 +99,7 @@ def remarks(targets: Targets, heavy: list[str]) -> list[str]:
     if heavy:
         lines.append(f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}.")
     if len(unprobed := _unprobed(targets)):
-        lines.append(
-            f"The probe did not look{_at(targets, unprobed)}, so mass that no draw reached could be missing."
-        )
+        lines.append(f"Not probed{_at(targets, unprobed)}: {UNPROBED}.")
     if len(moved := np.flatnonzero(targets.diagnostic("moment_matched"))):
         lines.append(f"Moment matching moved the draws{_at(targets, moved)}.")
     return lines + _notes(targets)
@@ -125,4 +123,5 @@ def advice(targets: Targets, heavy: list[str]) -> str:
         return "The weights look sound; to check for missing mass too, set probe= to a number of gradients."
     if heavy:
         return f"Quote quantiles rather than means for {listed(heavy)}; the rest can be used as it stands."
-    return f"{'Every target' if targets.reliable.size > 1 else 'The target'} passed every check, so no refit is needed."
+    which = "All targets" if targets.reliable.size > 1 else "The target"
+    return f"{which} passed every check, so no refit is needed."

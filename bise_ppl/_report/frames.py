@@ -1,4 +1,4 @@
-"""A result tree as a tidy table."""
+"""Results as tidy tables."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bise_ppl._report.quantities import Names
+from bise_ppl._report.study import Study
 from bise_ppl._report.targets import Targets
 
 
@@ -26,7 +27,7 @@ def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, 
     )
 
 
-def frame(targets: Targets, var_names: Names | None) -> pd.DataFrame:
+def of_targets(targets: Targets, var_names: Names | None) -> pd.DataFrame:
     """The statistics, the shifts if any, and every diagnostic that a target has one of."""
     quantities = targets.sites.pick(var_names)
     values = targets.statistics(quantities)
@@ -37,3 +38,10 @@ def frame(targets: Targets, var_names: Names | None) -> pd.DataFrame:
         if diagnostic.ndim == len(targets.shape):
             values[str(name)] = diagnostic.values[..., None]
     return tidy({axis.name: axis.values for axis in targets.axes}, [each.name for each in quantities], values)
+
+
+def of_study(study: Study, var_names: Names | None) -> pd.DataFrame:
+    """The statistics, and all that is known about each row."""
+    quantities = study.sites.pick(var_names)
+    values = study.statistics(quantities) | {name: each[:, None] for name, each in study.columns.items()}
+    return tidy({study.kind: study.names}, [each.name for each in quantities], values)

@@ -20,10 +20,6 @@ def _shape(pareto_k: float) -> str:
     return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
 
 
-def _estimates(heading: str, values: np.ndarray, errors: np.ndarray) -> list[str]:
-    return text.numbers(heading, list(map(text.with_error, values, errors)))
-
-
 def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]]:
     """The columns for one target: a row for each quantity."""
     found = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
@@ -31,13 +27,13 @@ def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]
         each.name + "*" * int(heavy == 1)
         for each, heavy in zip(quantities, found["heavy_tailed"], strict=True)
     ]
-    columns = [text.words("", names), _estimates("mean ± mcse", found["mean"], found["mcse_mean"])]
+    columns = [text.words("", names), text.estimates("mean ± mcse", found["mean"], found["mcse_mean"])]
     for name in ("sd", "q5", "q50", "q95"):
         columns.append(text.numbers(name, list(map(text.rounded, found[name], found[f"mcse_{name}"]))))
     if targets.has_base:
         found = {name: np.ravel(values) for name, values in targets.statistics(quantities, "shift").items()}
         in_sds = map(text.rounded, found["standardized_shift"], found["mcse_standardized_shift"])
-        columns.append(_estimates("shift ± mcse", found["shift"], found["mcse_shift"]))
+        columns.append(text.estimates("shift ± mcse", found["shift"], found["mcse_shift"]))
         columns.append(text.numbers("shift/sd", list(in_sds)))
     return columns
 
@@ -54,10 +50,10 @@ def _shown(targets: Targets) -> np.ndarray:
 def _of_quantity(targets: Targets, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
     found = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
     heading = quantity.name + "*" * bool((found["heavy_tailed"] == 1).any())
-    columns = [_estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
+    columns = [text.estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
     if targets.has_base:
         found = {name: np.ravel(values) for name, values in targets.statistics([quantity], "shift").items()}
-        columns.append(_estimates("its shift", found["shift"][shown], found["mcse_shift"][shown]))
+        columns.append(text.estimates("its shift", found["shift"][shown], found["mcse_shift"][shown]))
     return columns
 
 
@@ -74,7 +70,7 @@ def _by_target(targets: Targets, quantities: list[Quantity], shown: np.ndarray) 
         *columns,
         text.numbers("ess", list(map(_size, ess))),
         text.words("k", list(map(_shape, pareto_k))),
-        text.words("verdict", np.where(np.ravel(targets.reliable)[shown], "reliable", "UNRELIABLE").tolist()),
+        text.verdicts(np.ravel(targets.reliable)[shown]),
     ]
 
 

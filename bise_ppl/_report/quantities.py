@@ -22,9 +22,11 @@ class Quantity:
     site: str
     index: tuple[int, ...]
 
-    def of(self, group: xr.Dataset | xr.DataTree) -> np.ndarray:
-        """Its values in any group, since a site's own dims always come last."""
-        return group[self.site].values[(..., *self.index)]
+
+def stacked(group: xr.Dataset | xr.DataTree, quantities: Sequence[Quantity]) -> np.ndarray:
+    """Some quantities' values, along a last axis. A site's own dims come last in every group."""
+    arrays = {site: group[site].values for site in {each.site for each in quantities}}
+    return np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
 
 
 @dataclass(frozen=True)
@@ -89,18 +91,23 @@ class Sites:
             raise BiseError(f"No quantity is chosen. Name some of: {', '.join(self.elements) or 'none'}.")
         return found
 
+    def of_one(self, var_name: str | None) -> list[Quantity]:
+        """The quantities of the one site or element that `var_name` names. `None` will do for a lone site."""
+        if var_name is None and len(self.elements) > 1:
+            raise BiseError(f"The result has several sites. Name one of: {', '.join(self.elements)}.")
+        return self.pick(None if var_name is None else [var_name])
+
     def one(self, var_name: str | None) -> Quantity:
         """The quantity that `var_name` names. `None` will do where there is only one."""
-        found = self.pick(var_name)
+        found = self.of_one(var_name)
         if len(found) > 1:
             examples = " or ".join(repr(each.name) for each in spread(found, 2))
-            among = "The result" if var_name is None else repr(var_name)
-            raise BiseError(f"{among} has {len(found)} quantities. Name one, such as {examples}.")
+            raise BiseError(f"{found[0].site!r} has {len(found)} elements. Name one, such as {examples}.")
         return found[0]
 
 
 def spread(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
-    """At most `most` quantities, in their order, taken from each site in turn so that none crowds out the rest."""
+    """At most `most` quantities, in their order. Sites take turns, so that none crowds out the rest."""
     seen: dict[str, int] = {}
     turns = []
     for each in quantities:

@@ -3,8 +3,9 @@
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import frames, printed
+from bise_ppl._report import frames, printed, ranked
 from bise_ppl._report.quantities import Names
+from bise_ppl._report.study import Study
 from bise_ppl._report.targets import Targets
 
 
@@ -27,7 +28,10 @@ def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) 
     Reliable: ... effective draws, Pareto k ...
     The target passed every check, so no refit is needed.
     """
-    print(printed.page(Targets(result), var_names))
+    if not isinstance(result, xr.Dataset):
+        print(printed.page(Targets(result), var_names))
+    else:
+        print(ranked.page(Study(result), var_names))
 
 
 def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> pd.DataFrame:
@@ -56,4 +60,6 @@ def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -
     2        4.0       tau      True
     3        4.0  theta[0]      True
     """
-    return frames.frame(Targets(result), var_names)
+    if isinstance(result, xr.Dataset):
+        return frames.of_study(Study(result), var_names)
+    return frames.of_targets(Targets(result), var_names)

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.quantities import Quantity, Sites
+from bise_ppl._report.quantities import Quantity, Sites, stacked
 
 
 def labels(values: np.ndarray) -> list[str]:
@@ -39,6 +39,11 @@ class Axis:
         """The positions in reading order: numbers ascending, and names as given."""
         return np.argsort(self.values, kind="stable") if self.numeric else np.arange(len(self.values))
 
+    @property
+    def prefix(self) -> str:
+        """What goes before a label. An alternative's name stands alone."""
+        return "" if self.name == "alternative" and not self.numeric else f"{self.name} = "
+
     @cached_property
     def labels(self) -> list[str]:
         """The values as text."""
@@ -52,7 +57,8 @@ class Targets:
         if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= result.children.keys():
             hint = " Pass the second of the pair that explore() returns." * isinstance(result, tuple)
             raise BiseError(
-                f"Expected a whole result of reweight(), sweep() or expect(), not a {type(result).__name__}.{hint}"
+                "Expected a whole result of reweight(), sweep() or expect(), "
+                f"not a {type(result).__name__}.{hint}"
             )
         self.tree = result
         self.diagnostics = result["diagnostics"].to_dataset()
@@ -89,8 +95,7 @@ class Targets:
     def statistics(self, quantities: list[Quantity], group: str = "summary") -> dict[str, np.ndarray]:
         """Each statistic of a group, `(*grid, quantity)`."""
         data = self.tree[group].to_dataset()
-        arrays = {site: data[site].values for site in {each.site for each in quantities}}
-        values = np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
+        values = stacked(data, quantities)
         dim = data[quantities[0].site].dims[len(self.shape)]
         return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
 
@@ -100,10 +105,16 @@ class Targets:
         known = name in self.diagnostics.coords and axis.numeric
         return self.diagnostic(name) if known else np.full(self.diagnostics["share"].shape[-1], np.nan)
 
-    def name(self, target: int) -> str:
-        """A target, numbered in C order, by its settings."""
-        places = zip(self.axes, np.unravel_index(target, self.shape), strict=True)
-        return ", ".join(f"{axis.name} = {axis.labels[at]}" for axis, at in places)
+    def name(self, target: int, dims: list[int] | None = None) -> str:
+        """A target, numbered in C order, by its place along all the grid's dims or some of them."""
+        places = np.unravel_index(target, self.shape) if self.shape else ()
+        dims = list(range(len(self.shape))) if dims is None else dims
+        return ", ".join(self.axes[dim].prefix + self.axes[dim].labels[places[dim]] for dim in dims)
+
+    @property
+    def varied(self) -> list[int]:
+        """The grid's dims that have several values."""
+        return [dim for dim, size in enumerate(self.shape) if size > 1]
 
     @cached_property
     def order(self) -> np.ndarray:

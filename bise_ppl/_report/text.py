@@ -2,10 +2,11 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 WIDTH = 100
 MISSING = "-"
+UNPROBED = "the probe did not look for mass that no draw reached"
 
 
 def _last_place(error: float) -> int:
@@ -34,9 +35,9 @@ def with_error(value: float, error: float) -> str:
     return f"{rounded(value, error)} ± {rounded(error, error)}" if math.isfinite(value) else MISSING
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
+def count(number: int, noun: str) -> str:
     """Such as "1 target" or "1,000 targets"."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
@@ -66,6 +67,16 @@ def words(heading: str, cells: Sequence[str]) -> list[str]:
     """A column of text."""
     cells = [cell if len(cell) <= 40 else f"{cell[:25]}...{cell[-12:]}" for cell in [heading, *cells]]
     return [cell.ljust(max(map(len, cells))) for cell in cells]
+
+
+def estimates(heading: str, values: Iterable[float], errors: Iterable[float]) -> list[str]:
+    """A column of numbers with their errors."""
+    return numbers(heading, list(map(with_error, values, errors)))
+
+
+def verdicts(reliable: Iterable[bool]) -> list[str]:
+    """A column in which a failure stands out."""
+    return words("verdict", ["reliable" if each else "UNRELIABLE" for each in reliable])
 
 
 def side_by_side(columns: Sequence[Sequence[str]]) -> list[str]:

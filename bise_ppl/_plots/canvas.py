@@ -1,0 +1,129 @@
+"""What all figures share: their axes, their text, their legend, and the look of what is unreliable."""
+
+import re
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bise_ppl._errors import BiseError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A middle grey shows on light and dark styles, and in print.
+GREY = "0.5"
+HATCHED: dict[str, Any] = {
+    "facecolor": "none",
+    "edgecolor": (0.5, 0.5, 0.5, 0.45),
+    "hatch": "///",
+    "linewidth": 0,
+}
+UNRELIABLE, POSTERIOR = "unreliable", "90% posterior interval"
+ERRORS, MOST_INSIDE = 2, 7
+MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
+_TEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\^{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+}
+
+
+def setting(name: Any) -> Any:
+    """A value from the user's style."""
+    import matplotlib
+
+    return matplotlib.rcParams[name]
+
+
+def axes(ax: "Axes | None", rows: int = 0) -> "Axes":
+    """The user's axes, or new ones of the style's size. A figure of `rows` is as tall as they need."""
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+
+    if ax is None:
+        width, height = setting("figure.figsize")
+        height = (rows * 2.2 + 9) * setting("font.size") / 72 if rows else height
+        return plt.subplots(figsize=(width, height), layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise BiseError(f"ax must be one Matplotlib Axes, such as axes[0], not a {type(ax).__name__}.")
+    return ax
+
+
+def plain(text: str) -> str:
+    """A user's words, escaped so that they are drawn as typed and never as mathematics."""
+    if setting("text.usetex"):
+        return re.sub(r"[\\~^<>$_%&#{}]", lambda found: _TEX.get(found[0], "\\" + found[0]), text)
+    return text.replace("$", r"\$") if setting("text.parse_math") else text
+
+
+def entry(text: str) -> str:
+    """An artist's label. Matplotlib leaves one that starts with "_" out of legends, so a space goes first."""
+    return " " * text.startswith("_") + plain(text)
+
+
+def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
+    """Where a legend goes to be clear of the data. Only a figure that lays itself out has room for it."""
+    from matplotlib.font_manager import FontProperties
+
+    if ax.figure.figure.get_layout_engine() is None:
+        return {"frameon": True}
+    if place == "right":
+        return {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+    ticks, label, own = (
+        FontProperties(size=size).get_size_in_points()
+        for size in (setting("xtick.labelsize"), setting("axes.labelsize"), "small")
+    )
+    if any(text.get_rotation() for text in ax.get_xticklabels()):
+        return {"frameon": True}
+    gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / own
+    columns = 2 if entries == 4 else 3
+    return {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "borderaxespad": gap,
+        "ncols": columns,
+        "frameon": False,
+    }
+
+
+def legend(ax: "Axes", *, below: bool = False) -> None:
+    """A legend with one entry for each label on the axes, those of earlier calls included, and curves first."""
+    entries: dict[str, Any] = {}
+    for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+        entries.setdefault(label, handle)
+    labels = sorted(entries, key=lambda label: entries[label].get_gid() != "estimate")
+    if labels:
+        outside = below or len(labels) > MOST_INSIDE
+        place = _outside(ax, "below" if below else "right", len(labels)) if outside else {}
+        for text in ax.legend(
+            [entries[each] for each in labels], labels, fontsize="small", **place
+        ).get_texts():
+            text.set_text(re.sub("^ _", "_", text.get_text()))
+
+
+def check_threshold(threshold: float | None) -> None:
+    """Refuse a threshold that has no place on an axis."""
+    number = np.asarray(threshold).tolist()
+    if threshold is not None and not (isinstance(number, Real) and np.isfinite(float(number))):
+        raise BiseError(f"threshold must be one finite number, not {threshold!r}.")
+
+
+def threshold_style(threshold: float) -> dict[str, Any]:
+    """The look of a threshold's line."""
+    return {
+        "color": setting("text.color"),
+        "linestyle": "--",
+        "linewidth": 1,
+        "label": f"threshold {threshold:g}",
+    }
+
+
+def within_reach(doubtful: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Unreliable values as they may count towards an axis's limits: a wild one must not flatten the rest."""
+    doubtful, trusted = doubtful[np.isfinite(doubtful)], trusted[np.isfinite(trusted)]
+    if not trusted.size or not np.ptp(trusted):
+        return doubtful
+    return np.clip(doubtful, trusted.min() - np.ptp(trusted), trusted.max() + np.ptp(trusted))

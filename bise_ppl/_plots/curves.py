@@ -1,0 +1,134 @@
+"""Estimates along one dim of a grid. What is unreliable is dotted, has no bands, and lies on hatching."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._plots import canvas
+from bise_ppl._plots.estimates import Estimates
+from bise_ppl._plots.scales import Scale
+from bise_ppl._report.targets import Targets, stretches
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_CURVES = 10
+# On a grid this coarse, the line between two targets is a guess, so the targets are marked.
+FEW_TARGETS = 12
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A grid as curves: the `scale` that they run along, and each one's name and targets."""
+
+    scale: Scale
+    names: list[str]
+    members: np.ndarray
+
+    @classmethod
+    def of(cls, targets: Targets) -> "Layout":
+        """Curves run along the longest numeric dim, and there is one for each combination of the others."""
+        axes = targets.axes
+        if targets.reliable.size < 2:
+            raise BiseError(
+                "A curve needs a sweep of several targets. For one, use plot_forest() or report()."
+            )
+        along = max(
+            range(len(axes)),
+            key=lambda at: (axes[at].numeric and len(axes[at].values) > 1, len(axes[at].values)),
+        )
+        members = np.moveaxis(targets.order.reshape(targets.shape), along, -1).reshape(
+            -1, targets.shape[along]
+        )
+        others = [at for at in targets.varied if at != along]
+        return cls(Scale(axes[along]), [targets.name(each[0], others) for each in members], members)
+
+    def check(self, each: int, remedy: str) -> None:
+        """Refuse more curves than colours can tell apart."""
+        if len(self.members) * each > MOST_CURVES:
+            raise BiseError(
+                f"That would be {len(self.members) * each} curves, and {MOST_CURVES} fit. {remedy}"
+            )
+
+
+def _band(
+    ax: "Axes", x: np.ndarray, ends: tuple[np.ndarray, np.ndarray], alone: np.ndarray, **look: Any
+) -> None:
+    """A band where targets have neighbours to join, and a bar at each that stands `alone`."""
+    low, high = ends
+    known = np.isfinite(low) & np.isfinite(high)
+    if (known & ~alone).any():
+        ax.fill_between(x, low, high, where=known & ~alone, linewidth=0, **look)
+    if (bars := known & alone).any():
+        ax.vlines(x[bars], low[bars], high[bars], linewidth=8, capstyle="butt", **look)
+
+
+def _doubtful(ax: "Axes", scale: Scale, found: Estimates, color: Any) -> None:
+    from matplotlib.lines import Line2D
+
+    # The dots reach back to the last reliable target.
+    near = np.convolve(~found.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~found.trusted
+    marked = ~found.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
+    style = ":" if scale.continuous else "none"
+    line = Line2D(scale.places, np.where(near, found.value, np.nan), color=color, linestyle=style, alpha=0.8)
+    line.set(marker="x", markevery=marked.tolist(), markeredgewidth=1, gid="unreliable")
+    ax.add_artist(line)
+    trusted = np.stack([found.value, found.low, found.high])[:, found.trusted]
+    reach = canvas.within_reach(found.value[~found.trusted], trusted)
+    ax.update_datalim(np.c_[np.full(len(reach), scale.places[0]), reach])
+
+
+def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = None) -> Any:
+    """Draw one curve with its bands, and return its colour."""
+    x, shown = scale.places, found.trusted & np.isfinite(found.value)
+    joined = scale.continuous & (np.convolve(shown, [1, 0, 1])[1:-1] > 0)
+    value, alone = np.where(shown, found.value, np.nan), shown & ~joined
+    marked = shown if len(x) <= FEW_TARGETS else alone
+    look: dict[str, Any] = {
+        "linestyle": "-" if scale.continuous else "none",
+        "marker": "o" if marked.any() else "",
+    }
+    (line,) = ax.plot(x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate", **look)
+    line.set_label(canvas.entry(label))
+    color, reach = line.get_color(), canvas.ERRORS * found.error
+    interval = np.where(shown, found.low, np.nan), found.high
+    _band(ax, x, interval, alone, color=color, alpha=0.15, label=canvas.POSTERIOR, gid="posterior")
+    _band(
+        ax,
+        x,
+        (value - reach, value + reach),
+        alone,
+        color=color,
+        alpha=0.4,
+        label=canvas.MONTE_CARLO,
+        gid="mcse",
+    )
+    if not found.trusted.all():
+        _doubtful(ax, scale, found, color)
+    return color
+
+
+def mark_runs(ax: "Axes", places: np.ndarray, **look: Any) -> None:
+    """Triangles on the foot of the axes."""
+    if len(places):
+        foot = {"transform": ax.get_xaxis_transform(), "clip_on": False, "zorder": 5, "gid": "runs"}
+        ax.plot(places, np.zeros(len(places)), linestyle="none", marker="^", markersize=8, **foot, **look)
+
+
+def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str) -> None:
+    """Hatch the stretches where no curve is trusted, mark the runs, and label the axes."""
+    trusted, edges = np.array([each.trusted for each in curves]), scale.edges
+    for first, last in stretches(~trusted.any(axis=0)):
+        ax.axvspan(edges[first], edges[last + 1], label=canvas.UNRELIABLE, zorder=0.6, **canvas.HATCHED)
+    if trusted.any(axis=0).all() and not trusted.all():
+        ax.plot(
+            [], [], color=canvas.GREY, linestyle=":", marker="x", markeredgewidth=1, label=canvas.UNRELIABLE
+        )
+    mark_runs(ax, runs[scale.holds(runs)], color=canvas.setting("text.color"), label="runs")
+    if not scale.continuous:
+        ax.set_xlim(edges[0], edges[-1])
+    ax.autoscale_view()
+    ax.set_ylabel(canvas.plain(title))
+    canvas.legend(ax)

@@ -1,0 +1,57 @@
+"""The evidence along a sweep."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._plots import canvas, curves, maps
+from bise_ppl._plots.estimates import Estimates
+from bise_ppl._report.targets import Targets
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
+    """The log evidence along a sweep, with its Monte Carlo error. Two long dims give a map.
+
+    It is measured against the base if the sweep has one, and otherwise against the first run.
+
+    Parameters
+    ----------
+    result
+        From `sweep`, or from `expect` with a grid.
+    ax
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> study = bise.sweep(mcmc, {"tau_scale": np.geomspace(1, 10, 20)}, var_names="tau")
+    >>> bise.plot_evidence(study).get_ylabel()
+    'log evidence ratio'
+    """
+    targets = Targets(result)
+    layout = curves.Layout.of(targets)
+    name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
+    if targets.has_base:
+        name, title, against = "log_bayes_factor", "log Bayes factor", "against the base"
+    value, trusted = targets.diagnostic(name), targets.trusted("shift" if targets.has_base else "summary")
+    if np.isnan(value).all():
+        raise BiseError(f"No target has a {title} {against}: no overlap links them. Add runs in between.")
+    found = Estimates.bare(value, targets.diagnostic(f"mcse_{name}"), trusted & ~np.isnan(value))
+    if len(targets.varied) == 2 and len(layout.members) > curves.MOST_CURVES:
+        return maps.draw(ax, targets, found, title)
+
+    layout.check(1, "Take a part with result.isel().")
+    ax, parts = canvas.axes(ax), [found.take(members) for members in layout.members]
+    layout.scale.apply(ax, "x")
+    for part, label in zip(parts, layout.names, strict=True):
+        curves.draw(ax, layout.scale, part, label or against)
+    curves.finish(ax, layout.scale, parts, targets.runs_along(layout.scale.axis), title)
+    return ax

@@ -1,0 +1,72 @@
+"""The settings or observations that matter most."""
+
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._plots import canvas, rows
+from bise_ppl._plots.estimates import Estimates
+from bise_ppl._report.study import Study
+from bise_ppl._report.text import count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_ranking(
+    result: xr.Dataset, var_name: str | None = None, *, top: int = 15, ax: "Axes | None" = None
+) -> "Axes":
+    """The settings or observations that move a quantity most, in posterior sds, with Monte Carlo errors.
+
+    An unreliable row is a grey cross with no bar, and its label says so. A row with no derivative at all might
+    belong anywhere, so the axis's label counts those that are cut off.
+
+    Parameters
+    ----------
+    result
+        From `derivatives` or `influence`.
+    var_name
+        A site, or an element such as `"theta[0]"`. The default is all of them. Of several quantities, each row
+        shows the one that it moves most.
+    top
+        How many rows to draw.
+    ax
+        Where to draw. The default is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> ax = bise.plot_ranking(bise.derivatives(mcmc, var_names="mu"))
+    >>> [text.get_text() for text in ax.get_yticklabels()]
+    ['mu_scale', 'tau_scale']
+    """
+    study = Study(result)
+    if study.kind == "component":
+        raise BiseError("A ranking needs derivatives() or influence(). Read a sensitivity() with report().")
+    if not isinstance(top, Integral) or top < 1:
+        raise BiseError(f"top must be a whole number, 1 or more, not {top!r}.")
+    quantities = study.sites.pick(var_name)
+    order, moved, statistics = study.ranking(quantities)
+    value = statistics["standardized"]
+    trusted = study.columns["reliable"][order].astype(bool) & np.isfinite(value)
+    names = [
+        name + f" on {quantity.name}" * bool(len(quantities) > 1 and np.isfinite(each))
+        for name, quantity, each in zip(study.names[order].tolist(), moved, value, strict=True)
+    ][:top]
+    found = Estimates.bare(value, statistics["mcse_standardized"], trusted).take(np.arange(len(names)))
+
+    ax = canvas.axes(ax, len(names))
+    ax.axvline(0, color=canvas.setting("text.color"), linewidth=0.8)
+    rows.draw(
+        ax, names, found, "for one step up" if study.kind == "setting" else "for one more unit of weight"
+    )
+    title = f"shift in {quantities[0].name if len(quantities) == 1 else 'the mean'}, in posterior sds"
+    hidden = int((~trusted[top:]).sum()) * bool(trusted.any())
+    rows.finish(ax, len(names), title + f"\n({count(hidden, 'unreliable row')} not shown)" * (hidden > 0))
+    return ax

@@ -1,0 +1,78 @@
+"""A dim of the grid as an axis of a figure."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from bise_ppl._plots import canvas
+from bise_ppl._report.targets import Axis
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _unevenness(values: np.ndarray) -> float:
+    steps = np.diff(values)
+    return float(steps.std() / steps.mean())
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Where the values of `axis` lie, in reading order. Names, and numbers with an infinity, are evenly spaced."""
+
+    axis: Axis
+
+    @cached_property
+    def continuous(self) -> bool:
+        """Whether there is anything between two values."""
+        return self.axis.numeric and bool(np.isfinite(self.axis.values).all())
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The values' coordinates, ascending."""
+        order = self.axis.order
+        return (self.axis.values[order] if self.continuous else np.arange(len(order))).astype(float)
+
+    @cached_property
+    def log(self) -> bool:
+        """Whether the values are nearer to a geometric series than to an arithmetic one."""
+        values = np.unique(self.places)
+        if len(values) < 3 or values[0] <= 0 or values[-1] < 3 * values[0]:
+            return False
+        return _unevenness(np.log(values)) < _unevenness(values)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """The bounds of each value's cell, which reaches halfway to its neighbours."""
+        places = np.log(self.places) if self.log else self.places
+        steps = np.diff(places) if len(places) > 1 else np.ones(1)
+        edges = np.r_[places[0] - steps[0] / 2, (places[1:] + places[:-1]) / 2, places[-1] + steps[-1] / 2]
+        return np.exp(edges) if self.log else edges
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Which of some values of the setting lie on the axis."""
+        return self.continuous & (values >= self.edges[0]) & (values <= self.edges[-1])
+
+    def apply(self, ax: "Axes", which: Literal["x", "y"]) -> None:
+        """Give one axis of `ax` this scale, its name and its ticks."""
+        from matplotlib import ticker
+
+        drawn = ax.xaxis if which == "x" else ax.yaxis
+        drawn.set_label_text(canvas.plain(self.axis.name))
+        if not self.continuous:
+            names = [canvas.plain(self.axis.labels[at]) for at in self.axis.order]
+            crowded = which == "x" and len(names) * max(map(len, names)) > 50
+            slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+            drawn.set_ticks(self.places, names, **slant)
+        elif self.log:
+            (ax.set_xscale if which == "x" else ax.set_yscale)("log")
+            decades = np.log10(self.places[-1] / self.places[0])
+            if decades < 2.5:
+                drawn.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            if decades < 5:
+                drawn.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+                drawn.set_minor_formatter(ticker.NullFormatter())
+        elif self.axis.values.dtype.kind in "iu":
+            drawn.set_major_locator(ticker.MaxNLocator("auto", integer=True))

@@ -1,0 +1,59 @@
+"""Derivatives or influence as a page of text."""
+
+import numpy as np
+
+from bise_ppl._report import text
+from bise_ppl._report.quantities import Names
+from bise_ppl._report.study import Study
+
+MOST_ROWS, MOST_REASONS = 10, 3
+
+
+def _reasons(study: Study) -> list[str]:
+    reasons = study.columns["reason"].astype(str)
+    kinds = [reason for reason in dict.fromkeys(reasons) if reason]
+    lines = [
+        f"Unreliable for {text.listed(study.names[reasons == reason].tolist())}. {reason}"
+        for reason in kinds[:MOST_REASONS]
+    ]
+    rest = len(kinds) - MOST_REASONS
+    return lines + [f"table() gives {text.count(rest, 'more reason')}."] * (rest > 0)
+
+
+def _advice(study: Study, row: int, quantity: str, shift: float, error: float) -> str:
+    reliable, name = study.columns["reliable"].astype(bool), study.names[row]
+    if not reliable.any():
+        return "Do not use these numbers: mend the fault above first."
+    if not reliable.all():
+        return f"Do not use the {text.count(int((~reliable).sum()), 'unreliable row')}, whose true rank is unknown."
+    if not abs(shift) > 2 * error:
+        return "Even the first effect is within its Monte Carlo error, so do not read the order as a ranking."
+    size = f"{quantity} by about {text.rounded(abs(shift), max(error, abs(shift) / 10))} posterior sds"
+    if study.kind == "observation":
+        return f"Check {name} first: leaving it out would {'lower' if shift > 0 else 'raise'} {size}."
+    return f"Sweep {name} first: one step up would {'raise' if shift > 0 else 'lower'} {size}."
+
+
+def page(study: Study, var_names: Names | None) -> str:
+    """The rows that move the chosen quantities most."""
+    order, moved, found = study.ranking(study.sites.pick(var_names))
+    top, about = order[:MOST_ROWS], study.columns
+    columns = [text.words(study.kind, study.names[top].tolist())]
+    columns += [
+        text.numbers(name, [f"{each:.4g}" for each in about[name][top]])
+        for name in ("at", "step")
+        if name in about
+    ]
+    known = np.isfinite(found["derivative"])
+    columns.append(
+        text.words("moves most", [moved[at].name if known[at] else text.MISSING for at in range(len(top))])
+    )
+    for name, heading in (("derivative", "derivative"), ("standardized", "in posterior sds")):
+        columns.append(text.estimates(heading, found[name][:MOST_ROWS], found[f"mcse_{name}"][:MOST_ROWS]))
+    lines = text.side_by_side([*columns, text.verdicts(about["reliable"][top])])
+    if len(top) < len(order):
+        lines.append(f"({len(top)} of {len(order):,} {study.kind}s; table() has them all)")
+    by = "each setting" if study.kind == "setting" else "each observation's weight"
+    advice = _advice(study, top[0], moved[0].name, found["standardized"][0], found["mcse_standardized"][0])
+    heading = f"Derivatives of posterior means by {by}, largest first, ± Monte Carlo errors:"
+    return text.page(heading, lines, [*_reasons(study), *study.remarks], advice)
