@@ -13,6 +13,8 @@ from bise_ppl._report.report import report, table
 from bise_ppl._result.arviz import to_arviz
 from bise_ppl._run import Run
 from bise_ppl._store.files import load, save
+from bise_ppl._studies.derivatives import derivatives
+from bise_ppl._studies.influence import influence
 from bise_ppl._workflows.estimate import estimate, estimate_array
 from bise_ppl._workflows.reweight import expect, reweight, sweep
 from bise_ppl.core.kappa import kappa
@@ -23,9 +25,11 @@ __all__ = [
     "Pool",
     "Run",
     "UnreliableWarning",
+    "derivatives",
     "estimate",
     "estimate_array",
     "expect",
+    "influence",
     "kappa",
     "load",
     "plot_densities",

@@ -1,0 +1,1 @@
+"""What a sensitivity study reads off runs and sweeps."""

@@ -1,0 +1,130 @@
+"""Slopes of the log density and of the quantities at every draw, from the model with its settings traced."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._model.compiled import Compiled, evaluate
+from bise_ppl._model.graph import Graph, Key, Outputs
+from bise_ppl._model.program import setting_input, term_keys
+from bise_ppl._pool.table import SAMPLED, take
+from bise_ppl._studies.focus import Focus
+from bise_ppl._studies.knobs import DENSITY, Knob, Slopes
+from bise_ppl._workflows import inherit
+from bise_ppl._workflows.targets import Block
+from bise_ppl.core.summaries import resample
+
+
+class Traced:
+    """A target with `knobs` as inputs. Making one raises whatever the model or JAX does."""
+
+    def __init__(self, focus: Focus, knobs: Sequence[Knob]) -> None:
+        self.focus = focus
+        examples = {knob.name: knob.value.reshape(knob.shape) for knob in knobs}
+        self.inputs = {setting_input(name): value[None] for name, value in examples.items()}
+        with jax.enable_x64(focus.program.graph.x64):
+            self.program = inherit.program_of(focus.table, focus.change, examples)
+        self.quantities = focus.analysis.quantities(Block(np.zeros(1, int), self.program, self.inputs))
+        self._gradient = self._gradient_of(term_keys(self.program.graph))
+        self._jacobians = {name: self._jacobian_of(name) for name in self.inputs}
+
+    @classmethod
+    def of(cls, focus: Focus, knobs: Sequence[Knob]) -> "Traced | None":
+        """The traced target, or None if it cannot be traced or differentiated."""
+        try:
+            return cls(focus, knobs)
+        except Exception:
+            return None
+
+    def _gradient_of(self, keys: list[Key]) -> Graph:
+        graph = self.program.graph
+        keys = [key for key in keys if not graph.reads(key).isdisjoint(self.inputs)]
+
+        def total(settings: dict[str, Any], draw: dict[str, Any]) -> Any:
+            return sum((jnp.sum(term) for term in graph.call(draw | settings, keys).values()), 0.0)
+
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            found = jax.grad(total)({name: inputs[name] for name in self.inputs}, inputs)
+            return {("score", name): jnp.ravel(value) for name, value in found.items()}
+
+        return Graph(outputs, graph.inputs, graph.x64)
+
+    def _jacobian_of(self, name: str) -> Graph:
+        graph, dtype = self.quantities.graph, self.inputs[name].dtype
+        keys = [("value", each) for each in self.focus.values if name in graph.reads(("value", each))]
+
+        def values(draw: dict[str, Any], setting: Any) -> Outputs:
+            found = graph.call(draw | {name: setting.reshape(draw[name].shape)}, keys)
+            return {key: jnp.ravel(value).astype(dtype) for key, value in found.items()}
+
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            found = jax.jacfwd(partial(values, inputs))(jnp.ravel(inputs[name])) if keys else {}
+            return {key: value.T for key, value in found.items()}
+
+        return Graph(outputs, graph.inputs, graph.x64)
+
+    def _at_draws(self, graph: Graph) -> Outputs:
+        focus = self.focus
+        found = evaluate(graph, graph.shapes, focus.draws, focus.table.memory, self.inputs)
+        return {key: value.reshape(focus.count, *graph.shapes[key].shape) for key, value in found.items()}
+
+    @cached_property
+    def _scores(self) -> Outputs:
+        return self._at_draws(self._gradient)
+
+    def size(self, knob: Knob) -> int:
+        """The number of slopes that a setting has at one draw."""
+        return knob.value.size + sum(
+            each.size for each in self._jacobians[setting_input(knob.name)].shapes.values()
+        )
+
+    def slopes(self, knob: Knob) -> Slopes:
+        """`(draw, element of the setting, element)`, for the log density and each quantity that reads it."""
+        name = setting_input(knob.name)
+        direct = {key[1]: value for key, value in self._at_draws(self._jacobians[name]).items()}
+        return {DENSITY: self._scores["score", name][..., None], **direct}
+
+    @cached_property
+    def _prior_gradient(self) -> tuple[Graph, Compiled]:
+        graph = self._gradient_of(
+            [key for key in self.program.graph.keys("term") if key[1] in self.program.latents]
+        )
+        return graph, Compiled(
+            graph,
+            graph.shapes,
+            self.focus.table.memory,
+            settings=self.inputs,
+            most_draws=SAMPLED,
+            most_targets=1,
+        )
+
+    def widths(self, knob: Knob) -> np.ndarray:
+        """For each element that locates a prior, that prior's width, from its curvature. NaN for the others."""
+        name, (graph, compiled) = setting_input(knob.name), self._prior_gradient
+        widths = np.full(knob.value.size, np.nan)
+        if name not in graph.reads(("score", name)):
+            return widths
+        few = take(
+            self.focus.draws, resample(self.focus.weights.values[0], SAMPLED, np.random.default_rng(0))
+        )
+
+        def score(element: int, offset: float) -> np.ndarray:
+            value = knob.value.copy()
+            value[element] += offset
+            found = compiled(few, self.inputs | {name: value.reshape(1, *knob.shape)})
+            return found["score", name][0, :, element].astype(float)
+
+        with np.errstate(all="ignore"):
+            for element, value in enumerate(knob.value):
+                middle = score(element, 0.0)
+                step = abs(value) / 2 or 0.01 / max(1.0, np.abs(middle).mean())
+                curvatures = np.r_[middle - score(element, step), score(element, -step) - middle] / step
+                typical = np.median(curvatures)
+                # Only the mean of a normal has one curvature wherever it and the draw lie.
+                if typical > 0 and (value == 0 or np.allclose(curvatures, typical, rtol=0.02, atol=0)):
+                    widths[element] = typical**-0.5
+        return widths

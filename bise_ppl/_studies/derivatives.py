@@ -1,0 +1,203 @@
+"""Derivatives of posterior means with respect to the model's settings."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.settings import Model, leaves
+from bise_ppl._pool.pool import Runs
+from bise_ppl._studies import knobs, secants
+from bise_ppl._studies.autodiff import Traced
+from bise_ppl._studies.focus import Dims, Focus, Names
+from bise_ppl._studies.knobs import DENSITY, Knob, NoDerivative, NotContinuous, Slopes
+from bise_ppl._workflows import verdict
+from bise_ppl._workflows.analysis import Options
+from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.quantities import Function
+from bise_ppl.core import response
+from bise_ppl.core.estimators import Method
+from bise_ppl.core.psis import pareto_k
+
+
+@dataclass
+class _Attempt:
+    """One way to a setting's slopes, with the elements of each output at which the model refuted them."""
+
+    how: str
+    steps: np.ndarray
+    slopes: Slopes = field(default_factory=dict)
+    refuted: Slopes = field(default_factory=dict)
+    trouble: str = ""
+
+    @property
+    def failures(self) -> float:
+        return np.inf if DENSITY in self.refuted else sum(int(each.sum()) for each in self.refuted.values())
+
+
+def _own_size(knob: Knob) -> np.ndarray:
+    return np.where(knob.value == 0, 1.0, np.abs(knob.value)).astype(float)
+
+
+def _check_room(focus: Focus, name: str, slopes: int) -> None:
+    if (size := 32 * focus.count * slopes) > focus.table.memory:
+        raise BiseError(
+            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.table.memory:.2g}. Use fewer "
+            "settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
+        )
+
+
+def _attempts(focus: Focus, knob: Knob, together: Traced | None) -> Iterator[_Attempt]:
+    """Autodiff with the other settings traced too, then without them, then finite differences."""
+    steps = _own_size(knob)
+    for alone in (False, True):
+        if (traced := Traced.of(focus, [knob]) if alone else together) is not None:
+            _check_room(focus, knob.name, traced.size(knob))
+            widths = traced.widths(knob)
+            steps = np.where(np.isfinite(widths), widths, steps)
+            yield _Attempt("autodiff", steps, traced.slopes(knob))
+    if knob.value.size <= knobs.LARGEST:
+        yield _Attempt("finite difference", steps, secants.finite_slopes(focus, knob, steps))
+
+
+def _best_attempt(focus: Focus, knob: Knob, together: Traced | None) -> _Attempt:
+    best = None
+    # Uneven parts, so that the errors of two elements cannot cancel.
+    parts = np.r_[1.0, np.random.default_rng(0).uniform(0.5, 1, knob.value.size - 1)]
+    for attempt in _attempts(focus, knob, together):
+        attempt.refuted = secants.Line(focus, knob, attempt.steps * parts).refuted(attempt.slopes)
+        best = attempt if best is None or attempt.failures < best.failures else best
+        if not best.failures:
+            break
+    if best is None:
+        raise NoDerivative("JAX cannot differentiate it, and it has too many elements for finite differences")
+    if best.failures == np.inf:
+        # A whole number that JAX cannot trace either is a size or a switch.
+        kind = NotContinuous if knob.whole and best.how != "autodiff" else NoDerivative
+        raise kind("the log density is not smooth in it")
+    if best.refuted:
+        best.trouble = f"{', '.join(map(repr, sorted(best.refuted)))} is not smooth in it"
+    elif _is_heavy(focus, best.slopes[DENSITY][..., 0]):
+        best.trouble = "the slope of the log density has a heavy tail, so the errors mean little"
+    return best
+
+
+def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
+    weights = focus.weights
+    scores = np.where(weights.values > 0, scores.T, np.zeros(1))
+    scores -= scores @ weights.values.T
+    spread = np.sqrt(np.square(scores) @ weights.values.T)
+    sizes = (weights.reach.weights * np.hypot(spread, scores))[spread[:, 0] > 0]
+    # A lone large term, and not just a steep tail, is what spoils an error bar.
+    lone = sizes.max(axis=1) > 0.02 * sizes.sum(axis=1)
+    shapes = pareto_k(sizes[lone], float(weights.mixture.r_eff.mean()))
+    return bool(verdict.fails_tail(shapes, weights.ess).any())
+
+
+def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _Attempt) -> None:
+    for name, values in focus.values.items() if found.slopes else ():
+        table = response.responses(
+            focus.weights, found.slopes[DENSITY][..., 0], values, found.slopes.get(name), focus.table.memory
+        )
+        table[:, response.STATISTICS.index("standardized") :] *= found.steps[:, None, None]
+        arrays[name][rows] = np.where(found.refuted.get(name, False), np.nan, table)
+
+
+def _found(focus: Focus, chosen: list[Knob], named: bool) -> Iterator[tuple[Knob, _Attempt]]:
+    """Each setting's slopes, or why it has none. Counts and sizes are passed over, unless they were `named`."""
+    # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
+    shared = chosen
+    if (together := Traced.of(focus, shared)) is None:
+        shared = [knob for knob in chosen if not knob.whole]
+        together = Traced.of(focus, shared) if 0 < len(shared) < len(chosen) else None
+    names = {knob.name for knob in shared}
+    for knob in chosen:
+        try:
+            with np.errstate(all="ignore"):
+                found = _best_attempt(focus, knob, together if knob.name in names else None)
+        except NoDerivative as error:
+            if isinstance(error, NotContinuous) and knob.whole and not named:
+                continue
+            found = _Attempt("none", _own_size(knob), trouble=str(error))
+        yield knob, found
+
+
+def derivatives(
+    runs: Runs,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    wrt: Names | None = None,
+    var_names: Names | None = None,
+    fn: Function | None = None,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    method: Method = "normalized_balanced",
+    probe: bool | int = True,
+    seed: int = 0,
+    dims: Dims | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """The derivative of every posterior mean with respect to every continuous setting, ranked.
+
+    Each is `Cov(f, d log p) + E[d f]`, with slopes from autodiff that are checked against the concrete model.
+    Where autodiff fails, a checked finite difference stands in. Where the model jumps, or a bound of its
+    support moves, the result is NaN with a reason. The parameters not listed here are those of `reweight`.
+
+    Parameters
+    ----------
+    settings
+        The target at which to take the derivatives. The default is the runs' own.
+    wrt
+        The settings to vary. The default is every number and small array, in nested dicts too, except data.
+    fn
+        A function of one draw, as for `expect`, whose mean takes the place of the sites'.
+
+    Returns
+    -------
+    xarray.Dataset
+        One variable a site, with the dims `setting`, most important first, and `statistic`: `derivative`,
+        `standardized` and their `mcse_`. `standardized` is the shift in posterior sds for the natural change
+        `step`: one prior sd for the mean of a normal prior, and otherwise the setting's own size, as if it
+        were doubled. A setting at 0 gets the width of the prior that it locates, or else 1. The coordinates
+        `at`, `step`, `how`, `reliable` and `reason` are by setting, and the attribute `left_out` lists the
+        settings that were not varied.
+
+    Warns
+    -----
+    UnreliableWarning
+        If the target is unreliable, or some derivative is missing or cannot be trusted.
+
+    Examples
+    --------
+    >>> found = bise.derivatives(mcmc, var_names="mu")
+    >>> found["setting"].values.tolist()
+    ['mu_scale', 'tau_scale']
+    >>> round(float(found["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
+    0.75
+    """
+    options = Options(method, fn=fn, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    chosen = knobs.chosen(focus, wrt)
+    size = sum(knob.value.size for knob in chosen)
+    arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
+    columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
+    for knob, found in _found(focus, chosen, wrt is not None):
+        _fill(focus, arrays, slice(len(names), len(names) + knob.value.size), found)
+        names += knob.labels
+        troubles[knob.name] = found.trouble and f"No sound derivative for {knob.name!r}: {found.trouble}."
+        reason = f"{focus.reason} {troubles[knob.name]}".strip()
+        row = (np.ravel(knob.given).astype(float), found.steps, found.how, not reason, reason)
+        for column, entry in zip(columns.values(), row, strict=True):
+            column += np.broadcast_to(entry, knob.value.size).tolist()
+    if not names:
+        raise BiseError(
+            "The model has no continuous setting but its data. Make a hyperparameter an argument of the model, "
+            "name data in wrt, or use sensitivity()."
+        )
+    focus.warn(*troubles.values(), "Take a shift with sweep(..., base=) instead." * any(troubles.values()))
+    left_out = [name for name, _ in leaves(focus.program.spec.settings) if name not in troubles]
+    arrays = {name: array[: len(names)] for name, array in arrays.items()}
+    return focus.ranked(arrays, "setting", names, columns).assign_attrs(left_out=", ".join(left_out))

@@ -1,0 +1,115 @@
+"""Derivatives of posterior means with respect to each observation's weight."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.compiled import evaluate
+from bise_ppl._model.graph import Graph, Outputs
+from bise_ppl._model.settings import Model
+from bise_ppl._pool.pool import Runs
+from bise_ppl._studies.focus import Dims, Focus, Names
+from bise_ppl._workflows.analysis import Options
+from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.quantities import Function
+from bise_ppl.core import response
+from bise_ppl.core.estimators import Method
+
+_START, _WINDOW = "\0start", ("window", "")
+
+
+def _row_labels(focus: Focus, site: str) -> list[str]:
+    """A name for each of a site's rows, such as "y[3]", with the user's `coords` where there are any."""
+    shape = focus.program.graph.shapes["term", site].shape
+    own = focus.program.sites[site].shape
+    dims = (
+        focus.labels.site_dims(site, len(own)) if shape and own[: len(shape)] == shape else [""] * len(shape)
+    )
+    axes = []
+    for dim, size in zip(dims, shape, strict=False):
+        labels = [str(label) for label in np.asarray(focus.labels.coords.get(dim, ()))]
+        axes.append(labels if len(set(labels)) == size else list(map(str, range(size))))
+    return [f"{site}[{', '.join(index)}]" if index else site for index in product(*axes)]
+
+
+def _log_likelihoods(focus: Focus, sites: list[str], rows: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Every row's log likelihood at every draw, `(draw, row)`, in windows that fit the memory budget."""
+    graph, memory = focus.program.graph, focus.table.memory
+    width = int(np.clip(memory / 8 / (focus.count * (8 if graph.x64 else 4)), 1, rows))
+
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        terms = graph.call(inputs, [("term", site) for site in sites]).values()
+        joined = jnp.pad(jnp.concatenate([jnp.ravel(term) for term in terms]), (0, -rows % width))
+        return {_WINDOW: jax.lax.dynamic_slice_in_dim(joined, inputs[_START], width)}
+
+    window = Graph(outputs, {**graph.inputs, _START: jax.ShapeDtypeStruct((), np.int32)}, graph.x64)
+    for start in range(0, rows, width):
+        found = evaluate(window, [_WINDOW], focus.draws, memory, {_START: np.array([start])})[_WINDOW]
+        yield slice(start, start + width), found.reshape(focus.count, width)[:, : rows - start]
+
+
+def influence(
+    runs: Runs,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    likelihood_sites: Names | None = None,
+    var_names: Names | None = None,
+    fn: Function | None = None,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    method: Method = "normalized_balanced",
+    probe: bool | int = True,
+    seed: int = 0,
+    dims: Dims | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """The derivative of every posterior mean with respect to each observation's weight, ranked.
+
+    A weight multiplies one row's log likelihood, so the derivative is `Cov(f, log likelihood of the row)`.
+    To first order, dropping the row moves a mean by minus that. The parameters that are not listed here are
+    those of `derivatives`.
+
+    Parameters
+    ----------
+    likelihood_sites
+        The sites whose rows to weigh. The default is every observed site and `factor`. A row is one event,
+        so a site under `to_event`, or one whose discrete parents are summed out, counts as a single row.
+
+    Returns
+    -------
+    xarray.Dataset
+        As from `derivatives`, with the dim `observation`, most influential first. `standardized` is the
+        derivative in posterior sds. The coordinates `reliable` and `reason` are the target's verdict.
+
+    Warns
+    -----
+    UnreliableWarning
+        If the target is unreliable.
+
+    Examples
+    --------
+    >>> found = bise.influence(mcmc, var_names="mu")
+    >>> found["mu"].dims
+    ('observation', 'statistic')
+    >>> str(found["observation"].values[0])
+    'y[6]'
+    """
+    options = Options(method, fn=fn, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    sites = focus.terms("likelihood" if likelihood_sites is None else likelihood_sites, "likelihood_sites")
+    rows = sum(focus.program.graph.shapes["term", site].size for site in sites)
+    if not rows:
+        raise BiseError("The model has no observations at these settings. Give it its data in settings.")
+    arrays = focus.blank(rows, "observations")
+    for span, scores in _log_likelihoods(focus, sites, rows):
+        for name, values in focus.values.items():
+            arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.table.memory)
+    focus.warn()
+    names = [label for site in sites for label in _row_labels(focus, site)]
+    return focus.ranked(arrays, "observation", names, {"reliable": not focus.reason, "reason": focus.reason})

@@ -1,0 +1,139 @@
+"""Slopes held against finite differences of the concrete model.
+
+Autodiff is blind to a jump, and a traced setting may take another branch than a plain number does. Neither
+raises an error, so no slope is used until the model as the user wrote it has confirmed it, draw by draw.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl._studies import knobs
+from bise_ppl._studies.focus import Focus
+from bise_ppl._studies.knobs import DENSITY, Knob, NotContinuous, Slopes
+
+# The first step changes the setting by at most this part of its natural change, and the log density and
+# the quantities by about as many nats and sds. Enough draws then cross a jump for it to show.
+REACH = 0.03
+# A kink or a sharp bend spoils a long step alone, so shorter ones follow.
+SHORTER = (1, 1 / 5, 1 / 25, 1 / 125)
+TOLERANCE = 0.01
+
+
+@dataclass
+class Line:
+    """A setting moved along `direction`, which has a natural change in some of its elements."""
+
+    focus: Focus
+    knob: Knob
+    direction: np.ndarray
+
+    def __post_init__(self) -> None:
+        weights = self.focus.weights.values[0]
+        # The draws that the estimates rest on. Far from them, a step need not be small.
+        self._rows = np.flatnonzero(weights > 1e-3 / len(weights))
+        self._weights = weights[self._rows] / weights[self._rows].sum()
+
+    def _kept(self, name: str, slopes: Slopes) -> np.ndarray:
+        """One output's slopes at the draws that count. A constant in the log density changes nothing."""
+        if name not in slopes:
+            return np.zeros((len(self._rows), 1))
+        kept = slopes[name][self._rows].astype(float)
+        return kept - np.median(kept) if name == DENSITY else kept
+
+    def along(self, slopes: Slopes, offset: np.ndarray) -> Slopes:
+        """The changes that slopes by element foretell for an offset of the setting."""
+        return {name: np.einsum("deq,e->dq", each, offset) for name, each in slopes.items()}
+
+    def reach(self, changes: Slopes) -> float:
+        """How far to step, given the changes for a whole `direction`."""
+        rates = [0.0]
+        for name in changes:
+            rate = self._weights @ np.abs(self._kept(name, changes))
+            if name != DENSITY:
+                values = self._kept(name, self.focus.values)
+                rate = rate / (self._weights @ np.abs(values - self._weights @ values))
+            rates += rate[np.isfinite(rate)].tolist()
+        # Where nothing seems to move, only a long step can show a jump.
+        return REACH / max(1.0, *rates) if any(rates) else 0.5
+
+    def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
+        """The offset that `step` rounds to, and the change for it on each side at which the model is valid."""
+        value, sides = self.knob.value, []
+        # Rounded away from zero, the offset is exact on both sides.
+        offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
+        for sign in (1, -1) if offset.any() else ():
+            if (found := knobs.difference(self.focus, self.knob, value + sign * offset)) is not None:
+                sides.append({name: sign * change for name, change in found.items()})
+        return offset.astype(float), sides
+
+    def _rounding(self, name: str) -> np.ndarray | float:
+        grain = float(np.finfo(self.knob.value.dtype).eps)
+        if name == DENSITY:
+            return 100 * grain
+        return 4 * grain * (self._weights @ np.abs(self._kept(name, self.focus.values)))
+
+    def compare(self, foretold: Slopes, sides: list[Slopes]) -> tuple[Slopes, Slopes]:
+        """Which elements of each output jump at some draw, and which differ from `foretold` on the whole."""
+        jumps, differs = {}, {}
+        for name in set(foretold).union(*sides):
+            expected, rounding = self._kept(name, foretold), self._rounding(name)
+            errors = np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
+            size = self._weights @ np.abs(expected)
+            jumps[name] = ~(
+                np.abs(errors).max(axis=(0, 1)) <= 3 * np.abs(expected).max(axis=0) + 30 * rounding
+            )
+            # Curvature cancels between the sides. So does a corner at the setting's own value, but that is large.
+            differs[name] = ~(self._weights @ np.abs(errors.mean(axis=0)) <= TOLERANCE * size + rounding)
+            differs[name] |= ~((self._weights @ np.abs(errors)).max(axis=0) <= size / 4 + 4 * rounding)
+            if name != DENSITY:
+                values = self._kept(name, self.focus.values)
+                # A count or an indicator can only jump, even if no draw lies near enough to show it.
+                jumps[name] |= (values == np.round(values)).all(axis=0) & (size == 0)
+                defined = np.isfinite(values).all(axis=0)
+                jumps[name], differs[name] = jumps[name] & defined, differs[name] & defined
+        return jumps, differs
+
+    def refuted(self, slopes: Slopes) -> Slopes:
+        """For each output that the concrete model does not confirm, the elements at which it does not."""
+        reach = self.reach(self.along(slopes, self.direction))
+        jumped: Slopes = {}
+        pending: Slopes | None = None
+        for factor in SHORTER:
+            offset, sides = self.sides(reach * factor)
+            if not sides:
+                continue
+            jumps, differs = self.compare(self.along(slopes, offset), sides)
+            if pending is None:
+                jumped, pending = jumps, differs
+            for name in pending.keys() & jumps.keys():
+                jumped[name] = jumped[name] | (jumps[name] & pending[name])
+                pending[name] = pending[name] & differs[name] & ~jumped[name]
+            if jumped[DENSITY].any() or not any(each.any() for each in pending.values()):
+                break
+        if pending is None:
+            raise NotContinuous("the model does not run at nearby values")
+        return {name: failed for name in pending if (failed := jumped[name] | pending[name]).any()}
+
+    def secant(self, step: float) -> Slopes:
+        """Slopes `(draw, element)` by a finite difference, where `direction` moves one element."""
+        offset, sides = self.sides(step)
+        if not sides:
+            raise NotContinuous("the model does not run at nearby values")
+        return {
+            name: np.asarray(sum(side.get(name, 0.0) for side in sides)) / (len(sides) * offset.sum())
+            for name in set().union(*sides)
+        }
+
+
+def finite_slopes(focus: Focus, knob: Knob, steps: np.ndarray) -> Slopes:
+    """What `Traced.slopes` gives, by differences over a shorter step than `Line.refuted` starts with."""
+    found: Slopes = {}
+    for element, step in enumerate(steps):
+        line = Line(focus, knob, np.where(np.arange(len(steps)) == element, step, 0.0))
+        pilot = {name: slope * step for name, slope in line.secant(REACH / 10).items()}
+        for name, slope in line.secant(min(line.reach(pilot), REACH) / 10).items():
+            if name not in found:
+                found[name] = np.zeros((focus.count, len(steps), slope.shape[1]))
+            found[name][:, element] = slope
+    return found
