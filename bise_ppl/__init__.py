@@ -14,7 +14,10 @@ from bise_ppl._result.arviz import to_arviz
 from bise_ppl._run import Run
 from bise_ppl._store.files import load, save
 from bise_ppl._studies.derivatives import derivatives
+from bise_ppl._studies.empirical_bayes import empirical_bayes
 from bise_ppl._studies.influence import influence
+from bise_ppl._studies.sensitivity import sensitivity
+from bise_ppl._studies.tipping import tipping_point
 from bise_ppl._workflows.estimate import estimate, estimate_array
 from bise_ppl._workflows.reweight import expect, reweight, sweep
 from bise_ppl.core.kappa import kappa
@@ -26,6 +29,7 @@ __all__ = [
     "Run",
     "UnreliableWarning",
     "derivatives",
+    "empirical_bayes",
     "estimate",
     "estimate_array",
     "expect",
@@ -43,7 +47,9 @@ __all__ = [
     "report",
     "reweight",
     "save",
+    "sensitivity",
     "sweep",
     "table",
+    "tipping_point",
     "to_arviz",
 ]

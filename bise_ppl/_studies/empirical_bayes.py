@@ -1,0 +1,136 @@
+"""The settings that maximise the evidence."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.settings import show
+from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl.core import curves
+
+# A difference in log evidence under this many standard errors may be noise.
+_ERRORS = 2.0
+Place = tuple[int, ...]
+
+
+def _evidence(diagnostics: xr.Dataset, grid: xr.DataArray) -> str:
+    """The field to maximise. Bayes factors serve where no overlap links the targets to the first run."""
+    for dim in (str(dim) for dim in grid.dims):
+        if dim.endswith("_power") and np.all(diagnostics.get(f"run_{dim}", np.nan) == 1):
+            raise BiseError(
+                f"A density raised to a power is not normalised, so there is no evidence to maximise along {dim!r}. "
+                "Sweep the prior's own settings, or select one power with result.sel()."
+            )
+    names = [name for name in ("log_evidence_ratio", "log_bayes_factor") if name in diagnostics]
+    return max(names, key=lambda name: int((np.isfinite(diagnostics[name]) & grid).sum()))
+
+
+def _window(usable: np.ndarray, best: Place, numeric: list[int]) -> tuple[slice, ...]:
+    """The usable block around `best`, of up to five points along each numeric axis."""
+    window = [slice(at, at + 1) for at in best]
+    for reach in (1, 2):
+        for axis in numeric:
+            for side in (-1, 1):
+                old, edge = window[axis], best[axis] + side * reach
+                window[axis] = slice(min(old.start, edge), max(old.stop, edge + 1))
+                if not 0 <= edge < usable.shape[axis] or not usable[tuple(window)].all():
+                    window[axis] = old
+    return tuple(window)
+
+
+def _edges(usable: np.ndarray, axis: int) -> dict[str, np.ndarray]:
+    """The usable targets beyond which nothing is known along an axis, by what stops it."""
+    rows = np.moveaxis(usable, axis, 0)
+    ends, brinks = np.zeros_like(rows), np.zeros_like(rows)
+    ends[[0, -1]] = True
+    brinks[1:] |= ~rows[:-1]
+    brinks[:-1] |= ~rows[1:]
+    found = {"the grid in {}, so widen the grid": ends, "the runs' reach in {}, so add a run there": brinks}
+    return {text: np.moveaxis(mask, 0, axis) & usable for text, mask in found.items()}
+
+
+def _doubts(
+    values: np.ndarray, errors: np.ndarray, usable: np.ndarray, best: Place, dims: dict[int, str]
+) -> list[str]:
+    """Why the maximum may lie elsewhere. `dims` are the numeric axes that have more than one value."""
+    edges = {
+        text.format(dim): mask for axis, dim in dims.items() for text, mask in _edges(usable, axis).items()
+    }
+    if doubts := [f"That is at the edge of {text}." for text, mask in edges.items() if mask[best]]:
+        return doubts
+    # Errors are against the first run, and largely shared: what sets two targets apart is their difference.
+    close = values >= values[best] - _ERRORS * np.abs(errors - errors[best])
+    doubts = [
+        f"The evidence is as high, within its error, at the edge of {text}."
+        for text, mask in edges.items()
+        if (mask & close).any()
+    ]
+    if (~usable & (values > values[best])).any():
+        doubts.append("The evidence may be higher at some unreliable targets, so add a run there.")
+    elif not dims and not usable.all():
+        doubts.append("Some targets are unreliable, and could not be compared.")
+    return doubts
+
+
+def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
+    """The settings that maximise the evidence over a sweep's grid.
+
+    Only reliable targets are read. Numeric settings are refined between the grid's points, by a polynomial
+    through the nearest five along each dim. Any other dim, such as `alternative`, gives its best label.
+
+    Parameters
+    ----------
+    result
+        From `sweep`, over one or more settings. The priors that they change must be normalised.
+
+    Returns
+    -------
+    xarray.Dataset
+        The best value of each grid dim, under its name, the `log_evidence_ratio` there with its `mcse_`,
+        `at_edge` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or outside
+        what the runs reach reliably.
+
+    Examples
+    --------
+    >>> study = bise.sweep(mcmc, {"tau_scale": np.geomspace(2, 5, 10)}, var_names="tau")
+    >>> print(bise.empirical_bayes(study)["message"].item())
+    The evidence is highest at tau_scale = 2.0. That is at the edge of the grid in tau_scale, so widen the grid.
+    """
+    grid = grid_of(result, "empirical_bayes")
+    diagnostics, dims = result["diagnostics"].to_dataset(), [str(dim) for dim in grid.dims]
+    field = _evidence(diagnostics, grid)
+    scales = {axis: Scale.of(grid[dim]) for axis, dim in enumerate(dims) if is_numeric(grid[dim])}
+    diagnostics = diagnostics.isel({dims[axis]: scale.index for axis, scale in scales.items()})
+    values, errors, reliable = (diagnostics[name].values for name in (field, f"mcse_{field}", "reliable"))
+    usable = reliable & np.isfinite(values)
+    if not usable.any():
+        raise BiseError(
+            "No target has a reliable evidence. Add a run within the grid, or if no overlap links the grid to "
+            "the first run, put a nearer run first."
+        )
+    best = tuple(map(int, np.unravel_index(np.where(usable, values, -np.inf).argmax(), values.shape)))
+    window = _window(usable, best, list(scales))
+    points = [
+        scales[axis].points if axis in scales else np.zeros(size) for axis, size in enumerate(values.shape)
+    ]
+    place, height = curves.peak(
+        [row[part] for row, part in zip(points, window, strict=True)],
+        values[window].astype(float),
+        [row[at] for row, at in zip(points, best, strict=True)],
+    )
+    found: dict[str, Any] = {
+        dim: scales[axis].value(place[axis]) if axis in scales else diagnostics[dim].values[best[axis]]
+        for axis, dim in enumerate(dims)
+    }
+    varied = {axis: dims[axis] for axis, scale in scales.items() if len(scale.values) > 1}
+    doubts = _doubts(values, errors, usable, best, varied)
+    where = ", ".join(f"{dim} = {show(value)}" for dim, value in found.items())
+    fields = {
+        field: height,
+        f"mcse_{field}": float(errors[best]),
+        "at_edge": bool(doubts),
+        "message": " ".join([f"The evidence is highest at {where}.", *doubts]),
+    }
+    return xr.Dataset({dim + "_" * (dim in fields): value for dim, value in found.items()} | fields)

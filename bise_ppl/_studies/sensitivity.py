@@ -1,0 +1,139 @@
+"""Power-scaling sensitivity to the prior and to the likelihood, with a diagnosis for each site."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.compiled import evaluate
+from bise_ppl._model.settings import Model, show
+from bise_ppl._pool.pool import Runs
+from bise_ppl._studies.focus import Dims, Focus, Names, labelled
+from bise_ppl._workflows import verdict
+from bise_ppl._workflows.analysis import Options
+from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.quantities import Function
+from bise_ppl.core import power_scaling
+from bise_ppl.core.estimators import Method
+
+_CHUNK_BYTES = 2**26
+
+
+def _components(
+    focus: Focus, prior_sites: Names | None, likelihood_sites: Names | None
+) -> dict[str, list[str]]:
+    """The sites of each component. One that is named for either leaves the other's default."""
+    given = {"prior": prior_sites, "likelihood": likelihood_sites}
+    named = {part: focus.terms(sites, f"{part}_sites") for part, sites in given.items() if sites is not None}
+    taken = [site for sites in named.values() for site in sites]
+    for site in (site for site in taken if taken.count(site) > 1):
+        raise BiseError(f"The site {site!r} is in both prior_sites and likelihood_sites. Put it in one.")
+    return {
+        part: named.get(part, [site for site in focus.program.component(part) if site not in taken])
+        for part in given
+    }
+
+
+def _log_density(focus: Focus, sites: list[str]) -> np.ndarray:
+    terms = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.table.memory)
+    return sum(terms.values(), np.zeros(focus.count))
+
+
+def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
+    """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
+    left = np.square(weights).sum() / np.square(scaled).sum(axis=-1).max()
+    if left > 0.5 or left * ess > verdict.FEWEST:
+        return ""
+    return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."
+
+
+def _diagnose(site: xr.DataArray, threshold: float) -> tuple[Any, np.ndarray]:
+    prior, likelihood = site.values
+    cases = [np.isnan(prior + likelihood), prior < threshold, likelihood < threshold]
+    return site.dims[1:], np.select(cases, ["undefined", "ok", "weak likelihood"], "prior-data conflict")
+
+
+def sensitivity(
+    runs: Runs,
+    *,
+    prior_sites: Names | None = None,
+    likelihood_sites: Names | None = None,
+    settings: Mapping[str, Any] | None = None,
+    var_names: Names | None = None,
+    fn: Function | None = None,
+    threshold: float = 0.05,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    method: Method = "normalized_balanced",
+    probe: bool | int = True,
+    seed: int = 0,
+    dims: Dims | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """How far each site's posterior moves when the prior, or the likelihood, is raised to a power near 1.
+
+    This is the diagnostic of Kallioinen et al. (2024), as in priorsense and `arviz.psense`. The parameters
+    that are not listed here are those of `derivatives`.
+
+    Parameters
+    ----------
+    prior_sites
+        The sites that make the prior. The default is the latent sites that depend on no other latent site.
+    likelihood_sites
+        The sites that make the likelihood. The default is every observed site and `factor`.
+    settings
+        The posterior to diagnose. The default is the runs' own.
+    threshold
+        The sensitivity from which a component counts as mattering.
+
+    Returns
+    -------
+    xarray.Dataset
+        One variable a site, with the dim `component`: `"prior"` and `"likelihood"`. A coordinate such as
+        `mu_diagnosis` says `"prior-data conflict"` where both matter, `"weak likelihood"` where the prior
+        alone does, and else `"ok"`. The coordinates `reliable` and `reason` are the target's verdict.
+
+    Warns
+    -----
+    UnreliableWarning
+        If a run is unsound, or the runs do not reach the target.
+
+    Examples
+    --------
+    >>> found = bise.sensitivity(mcmc, prior_sites=["mu", "tau"])
+    >>> found["mu"].dims, found["mu_diagnosis"].item()
+    (('component',), 'prior-data conflict')
+    """
+    if not isinstance(threshold, Real) or not 0 < float(threshold) < np.inf:
+        raise BiseError(f"threshold must be a positive number, such as 0.05, not {show(threshold)}.")
+    options = Options(method, fn=fn, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    components = _components(focus, prior_sites, likelihood_sites)
+    kept = focus.weights.values[0] > 0
+    weights, r_eff = focus.weights.values[0, kept], float(focus.weights.mixture.r_eff.mean())
+    scaled = np.stack(
+        [
+            power_scaling.scaled_weights(weights, _log_density(focus, sites)[kept], r_eff)
+            for sites in components.values()
+        ]
+    )
+    size = max(focus.table.runs[number].size for number in focus.weights.mixture.runs)
+    width = max(1, int(min(_CHUNK_BYTES, focus.table.memory / 4) / (100 * focus.count)))
+    arrays = {}
+    with np.errstate(invalid="ignore"):
+        for name, values in focus.values.items():
+            chunks = (values[kept, start : start + width] for start in range(0, values.shape[1], width))
+            arrays[name] = np.hstack(
+                [power_scaling.sensitivities(weights, scaled, chunk, size) for chunk in chunks]
+            )
+    coarse = _too_coarse(weights, scaled, focus.weights.ess[0])
+    focus.warn(coarse)
+    found = focus.dataset(arrays, {"component": list(components)})
+    diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in found.items()}
+    reason = f"{focus.reason} {coarse}".strip()
+    return labelled(found, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
+        {f"{part}_sites": ", ".join(sites) for part, sites in components.items()}
+    )

@@ -1,0 +1,201 @@
+"""The value of a setting at which a conclusion changes."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import ndtri
+
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._model.settings import show
+from bise_ppl._result.labels import legal
+from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl.core import curves
+from bise_ppl.core.curves import Crossing
+
+_FIELDS = ("value", "lower", "upper", "crossings", "reliable_from", "reliable_to", "message")
+_VERBS = {1: "rises above", -1: "falls below", 0: "touches"}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads curves along one dim. `home` is where on it the first run lies, or NaN."""
+
+    dim: str
+    scale: Scale
+    home: float
+    subject: str
+    threshold: float
+    prob: float
+
+    def _shown(self, point: float) -> str:
+        return show(self.scale.value(point))
+
+    def _clause(self, crossing: Crossing) -> str:
+        start = f"{_VERBS[crossing.direction]} {show(self.threshold)}"
+        lower = self._shown(crossing.lower) if np.isfinite(crossing.lower) else "below the reliable range"
+        upper = self._shown(crossing.upper) if np.isfinite(crossing.upper) else "beyond the reliable range"
+        if np.isnan(crossing.root):
+            return (
+                f"{start} among unreliable targets, from {self.dim} = {lower} to {upper}, so add a run there"
+            )
+        interval = f"{100 * self.prob:g}% interval: from {lower} to {upper}"
+        return f"{start} at {self.dim} = {self._shown(crossing.root)} ({interval})"
+
+    def _range(self, usable: np.ndarray) -> str:
+        ends = [
+            (self.scale.values[part][0], self.scale.values[part][-1]) for part in curves.stretches(usable)
+        ]
+        spans = [" to ".join(dict.fromkeys(map(show, pair))) for pair in ends]
+        return f"the reliable range, {self.dim} = {' and '.join(spans)}"
+
+    def _without_crossing(self, excess: np.ndarray, margin: np.ndarray, usable: np.ndarray) -> str:
+        if not usable.any():
+            return f"{self.subject} has no reliable value on this grid. Add a run there, or use explore()."
+        text = f"{self.subject} does not cross {show(self.threshold)} within {self._range(usable)}."
+        side = {1: "above", -1: "below", 0: "at"}[int(np.sign(excess[usable][0]))]
+        near = self.scale.values[usable & (np.abs(excess) <= margin)]
+        doubt = f", but comes within its error of it at {self.dim} = {show(near[0])}" if len(near) else ""
+        return f"{text} It stays {side} it{doubt}."
+
+    def _nearest(self, found: list[Crossing]) -> Crossing:
+        def distance(crossing: Crossing) -> float:
+            lower, upper = self.scale.value(crossing.lower), self.scale.value(crossing.upper)
+            if self.scale.logarithmic and self.home > 0:
+                return max(crossing.lower - np.log(self.home), np.log(self.home) - crossing.upper)
+            return max(lower - self.home, self.home - upper)
+
+        return min(found, key=distance) if np.isfinite(self.home) else found[0]
+
+    def read(
+        self, values: np.ndarray, errors: np.ndarray, reliable: np.ndarray, heavy: np.ndarray
+    ) -> tuple[Any, ...]:
+        """`_FIELDS` for one curve."""
+        excess, margin = values.astype(float) - self.threshold, ndtri((1 + self.prob) / 2) * errors
+        usable = reliable & np.isfinite(excess + margin)
+        found = curves.crossings(self.scale.points, excess, margin, usable)
+        place = [np.nan] * 3
+        if found:
+            root, *bounds, _ = self._nearest(found)
+            place = [self.scale.value(point) if np.isfinite(point) else point for point in (root, *bounds)]
+            message = f"{self.subject} {', and '.join(map(self._clause, found))}."
+            message += f" Nothing is known outside {self._range(usable)}." * (not usable.all())
+        else:
+            message = self._without_crossing(excess, margin, usable)
+        message += " Its tail is heavy, so a quantile is safer." * bool(heavy[usable].any())
+        ends = self.scale.values[usable][[0, -1]] if usable.any() else [np.nan] * 2
+        return *place, len(found), *ends, message
+
+
+def _axis(grid: xr.DataArray, dim: str | None) -> int:
+    numeric = [str(name) for name in grid.dims if is_numeric(grid[name])]
+    if dim is not None:
+        for name in {legal(str(dim)), f"{legal(str(dim))}_"} & set(numeric):
+            return grid.dims.index(name)
+        raise unknown_name("numeric grid dim", dim, numeric)
+    if not numeric:
+        raise BiseError("A tipping point needs a grid of numbers, and this one has only labels.")
+    if len(numeric) > 1:
+        raise BiseError(f"The grid has the numeric dims {numeric}. Say with dim= which one to follow.")
+    return grid.dims.index(numeric[0])
+
+
+def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> list[xr.DataArray]:
+    """A statistic, its error, and where it rests on a heavy tail, each with the `rank` grid dims first."""
+    choices = {}
+    for group in (result[name].to_dataset() for name in ("summary", "shift") if name in result.children):
+        if legal(str(var_name)) not in group.data_vars:
+            raise unknown_name("site", var_name, map(str, group.data_vars))
+        site = group[legal(str(var_name))]
+        labels = site[site.dims[rank]].values.tolist()
+        choices |= {name: site for name in labels if f"mcse_{name}" in labels}
+    if statistic not in choices:
+        raise unknown_name("statistic", statistic, choices)
+    site, summary = choices[statistic], choices["mean"]
+    heavy = (summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0) & (
+        not statistic.startswith("q")
+    )
+    return [
+        *(site.sel({site.dims[rank]: name}, drop=True) for name in (statistic, f"mcse_{statistic}")),
+        heavy,
+    ]
+
+
+def tipping_point(
+    result: xr.DataTree,
+    var_name: str,
+    threshold: float,
+    *,
+    statistic: str = "mean",
+    dim: str | None = None,
+    prob: float = 0.95,
+) -> xr.Dataset:
+    """The value of a setting at which a quantity crosses a threshold, with an interval.
+
+    Only reliable targets are read. The interval holds the values at which the threshold lies within the
+    quantity's Monte Carlo error, widened by the doubt in interpolating between the grid's points.
+
+    Parameters
+    ----------
+    result
+        From `sweep`, or from `expect` with a grid.
+    var_name
+        The quantity. For `expect` it is `"value"`, or a key that `fn` returns.
+    threshold
+        The level at which the conclusion changes.
+    statistic
+        `"mean"`, `"sd"`, `"q5"`, `"q50"` or `"q95"`, or with a base `"shift"` or `"standardized_shift"`.
+    dim
+        The grid dim to follow, if more than one is numeric.
+    prob
+        The interval's probability.
+
+    Returns
+    -------
+    xarray.Dataset
+        Over the other grid dims and the site's own: `value`, `lower` and `upper`, the number of `crossings`,
+        the ends of the reliable range, `reliable_from` and `reliable_to`, and a `message`. Of several
+        crossings, the message lists all, and `value` is the one nearest the first run. It is NaN where there
+        is none, or where it falls among unreliable targets. A bound that the range does not reach is infinite.
+
+    Examples
+    --------
+    >>> study = bise.sweep(mcmc, {"mu_scale": np.linspace(2, 5, 16)}, var_names="mu")
+    >>> found = bise.tipping_point(study, "mu", 3.0)
+    >>> print(found["message"].item())  # doctest: +ELLIPSIS
+    The mean of 'mu' rises above 3.0 at mu_scale = 3... (95% interval: from 3... to 3...).
+    """
+    grid = grid_of(result, "tipping_point")
+    if np.ndim(threshold) or np.asarray(threshold).dtype.kind not in "fiu" or not np.isfinite(threshold):
+        raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
+    if not isinstance(prob, Real) or not 0 < float(prob) < 1:
+        raise BiseError(f"prob must lie between 0 and 1, such as 0.95, not {show(prob)}.")
+    axis, diagnostics = _axis(grid, dim), result["diagnostics"].to_dataset()
+    values, errors, heavy = _quantity(result, var_name, statistic, grid.ndim)
+    reliable = grid.values & (diagnostics["base_reliable"].values if statistic.endswith("shift") else True)
+    reliable = np.broadcast_to(reliable.reshape(grid.shape + (1,) * (values.ndim - grid.ndim)), values.shape)
+    name = str(grid.dims[axis])
+    home = float(np.ravel(diagnostics.get(f"run_{name}", np.nan))[0])
+    subject = f"The {statistic} of {var_name!r}"
+    reader = _Reader(name, Scale.of(grid[name]), home, subject, float(threshold), prob)
+    arrays = [
+        np.moveaxis(np.asarray(each), axis, -1)[..., reader.scale.index]
+        for each in (values, errors, reliable, heavy)
+    ]
+    rest = values.isel({values.dims[axis]: 0}, drop=True)
+    rows = [reader.read(*(array[at] for array in arrays)) for at in np.ndindex(rest.shape)]
+    rest = rest.rename({taken: f"{taken}_" for taken in _FIELDS if taken in rest.coords})
+    fields = {
+        field: (rest.dims, np.reshape(column, rest.shape))
+        for field, column in zip(_FIELDS, zip(*rows, strict=True), strict=True)
+    }
+    attrs = {
+        "dim": name,
+        "var_name": var_name,
+        "statistic": statistic,
+        "threshold": float(threshold),
+        "prob": prob,
+    }
+    return xr.Dataset(fields, rest.coords, attrs)

@@ -1,0 +1,46 @@
+"""Power-scaling sensitivity (Kallioinen, Paananen, Bürkner and Vehtari, 2024), for weighted draws."""
+
+import numpy as np
+from scipy.special import rel_entr, softmax
+
+from bise_ppl.core.psis import psis
+
+POWERS = (0.99, 1.01)
+
+
+def scaled_weights(weights: np.ndarray, log_component: np.ndarray, r_eff: float) -> np.ndarray:
+    """Positive `weights` with one component of the density raised to each of `POWERS`, `(power, draw)`."""
+    log_ratios = np.multiply.outer(np.subtract(POWERS, 1), log_component)
+    # Smoothing treats the draws alike. Among unequal weights it would fit a tail to draws that do not count.
+    if np.allclose(weights, weights[0], rtol=1e-6, atol=0):
+        return np.exp(psis(log_ratios, r_eff)[0])
+    return softmax(np.log(weights) + log_ratios, axis=1)
+
+
+def _distance(first: np.ndarray, second: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """The cumulative Jensen-Shannon distance of two step functions that rise from 0 to 1, in [0, 1]."""
+    middle = (first + second) / 2
+    divergence = np.sum(gaps * (rel_entr(first, middle) + rel_entr(second, middle)), axis=0) / np.log(2)
+    bound = np.sum(gaps * (first + second), axis=0)
+    return np.sqrt(np.maximum(divergence, 0) / np.where(bound == 0, 1, bound))
+
+
+def sensitivities(weights: np.ndarray, scaled: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """The distance that each quantity `(draw, quantity)` moves for a unit of `log2 power`.
+
+    `scaled` is `(component, power, draw)`. The distance's bound grows with the range of the draws, so the
+    range is cut to what `size` plain draws would span. Without that, a wide run would hide any sensitivity.
+    """
+    order = np.argsort(values, axis=0)
+    gaps = np.diff(np.take_along_axis(values, order, axis=0).astype(float), axis=0)
+
+    def tails(of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.cumsum(of[order], axis=0)[:-1], np.cumsum(of[order[::-1]], axis=0)[-2::-1]
+
+    own = tails(weights)
+    gaps = np.where(np.minimum(*own) > 0.5 / size, gaps, 0)
+    found = np.empty((*scaled.shape[:2], values.shape[1]))
+    for at in np.ndindex(scaled.shape[:2]):
+        found[at] = np.maximum(*(_distance(*pair, gaps) for pair in zip(own, tails(scaled[at]), strict=True)))
+    found = np.mean(found / np.abs(np.log2(POWERS))[:, None], axis=1)
+    return np.where(np.isfinite(values).all(axis=0), found, np.nan)
