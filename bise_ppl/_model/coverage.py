@@ -1,6 +1,7 @@
 """Whether a target's support lies inside a run's. No draw can speak for anything outside it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,18 +10,104 @@ from bise_ppl._model import supports
 from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.density import Draws
 from bise_ppl._model.graph import Graph, Key
-from bise_ppl._model.program import Program
+from bise_ppl._model.program import ABSENT, KEY, Program
 
-# The sign that turns each role into something that grows as the support does.
-_ROLES = {"lower": -1, "upper": 1, "possible": 1}
+# A discrete value that a run never drew is outside its support, in effect, if a target makes it this many
+# times likelier. Chances under the second number are rounding.
+_LIKELIER, _LEAST_CHANCE = 100, 1e-6
+# A bound in the likelihood holds the posterior back if the draws come within this many sds of it.
+_TOUCHING = 0.5
 
 
-def _rows(
-    graph: Graph, key: Key, draws: Draws, memory: float, settings: Mapping[str, np.ndarray]
-) -> np.ndarray:
-    """An output as `(target or 1, draw, ...)`, signed by its role."""
-    value = evaluate(graph, [key], draws, memory, settings)[key].astype(float) * _ROLES[key[0]]
-    return value[None] if graph.reads(key).isdisjoint(settings) else value
+def _exceeds(has: np.ndarray, had: np.ndarray) -> np.ndarray:
+    """For each target, whether it passes the run anywhere. One side alone may be rounded to float32."""
+    wider = (has > had) & ~np.isclose(has, had, rtol=1e-6, atol=0)
+    return wider.reshape(len(wider), -1).any(axis=1)
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Targets against a run whose draws follow `bounds`. Each test gives a bool for each target, or one."""
+
+    target: Program
+    run: Program
+    bounds: Graph
+    draws: Draws
+    memory: float
+    settings: Mapping[str, np.ndarray]
+
+    def wider(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Sites, each with the targets that one test finds wider there."""
+        for name in self.run.latents.keys() & set(self.target.named("latent")):
+            if not supports.contains(self.run.sites[name].support, self.target.sites[name].support):
+                yield name, np.array([True])
+                continue
+            for key, sign in ((("lower", name), -1), (("upper", name), 1)):
+                if self._differs(key):
+                    had, has = self._on_shared_values(name, *self._both(key))
+                    yield name, _exceeds(sign * has, sign * had)
+            if self._differs(("possible", name)):
+                yield name, self._likelier(name)
+            if self._differs(("form", name)):
+                yield name, np.array([True])
+        for key in self.bounds.keys("room below", "room above"):
+            if not self.bounds.reads(key).isdisjoint(self.run.latents) and self._differs(key):
+                yield key[1], self._roomier(key)
+
+    def _source(self, key: Key) -> Graph:
+        return self.bounds if key in self.bounds.ids else self.run.graph
+
+    def _differs(self, key: Key) -> bool:
+        ids = self._source(key).ids
+        return key in ids and ids[key] != self.target.graph.ids.get(key)
+
+    def _rows(self, graph: Graph, key: Key, settings: Mapping[str, np.ndarray]) -> np.ndarray:
+        """An output as `(target or 1, draw, ...)`."""
+        value = evaluate(graph, [key], self.draws, self.memory, settings)[key].astype(float)
+        return value[None] if graph.reads(key).isdisjoint(settings) else value
+
+    def _both(self, key: Key) -> tuple[np.ndarray, np.ndarray]:
+        return self._rows(self._source(key), key, {}), self._rows(self.target.graph, key, self.settings)
+
+    def _on_shared_values(self, name: str, had: np.ndarray, has: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Arrays that broadcast against a site in the run and in the target, made to line up."""
+        shapes = self.run.sites[name].shape, self.target.sites[name].shape
+        had, has = (
+            np.expand_dims(side, tuple(range(2, 4 + len(shape) - side.ndim)))
+            for side, shape in zip((had, has), shapes, strict=True)
+        )
+        plan = self.target.resized.get(name)
+        for axis, source in enumerate(() if plan is None else plan.sources, 2):
+            had = had if had.shape[axis] == 1 else had.take(source[source >= 0], axis)
+            has = has if has.shape[axis] == 1 else has.compress(source >= 0, axis)
+        return had, has
+
+    def _likelier(self, name: str) -> np.ndarray:
+        """Which targets give a real chance to a discrete value that the run rules out, or all but."""
+        key, site = ("possible", name), self.run.sites[name]
+        had = self._rows(self._source(key), key, {})
+        if key in self.target.graph.ids:
+            has = self._rows(self.target.graph, key, self.settings)
+        else:
+            has = np.full((1, 1, had.shape[-1]), 1 / had.shape[-1])
+        drawn = np.flip(self.draws[name], 1) if site.flipped else self.draws[name]
+        wider = np.array([False])
+        for value in range(min(had.shape[-1], has.shape[-1])):
+            old, new = self._on_shared_values(name, had[..., value], has[..., value])
+            seen = self._on_shared_values(name, (drawn == value)[None], has[..., value])[0].any(axis=1)
+            rare = ~seen & (new.mean(axis=1) > np.maximum(_LIKELIER * old.mean(axis=1), _LEAST_CHANCE))
+            rare = rare | ((old == 0) & (new > _LEAST_CHANCE)).any(axis=1)
+            wider = wider | rare.reshape(len(rare), -1).any(axis=1)
+        return wider
+
+    def _roomier(self, key: Key) -> np.ndarray:
+        """Which targets loosen a bound that the data put on the latent sites, as `Uniform(0, theta)` does."""
+        had = self._rows(self.bounds, key, {})
+        if not np.isfinite(had).all() or had.min() >= _TOUCHING * had.std():
+            return np.array([False])
+        if key not in self.target.graph.ids:
+            return np.array([True])
+        return _exceeds(self._rows(self.target.graph, key, self.settings), had + 1e-4 * had.std())
 
 
 def widened(
@@ -31,55 +118,35 @@ def widened(
     memory: float,
     settings: Mapping[str, np.ndarray],
 ) -> dict[str, np.ndarray]:
-    """For each site at which a target's support passes the run's `bounds` at one of `draws`, which targets do."""
-    found = {}
-    for name in run.latents.keys() & set(target.named("latent")):
-        if not supports.contains(run.sites[name].support, target.sites[name].support):
-            found[name] = np.array([True])
-            continue
-        for key in ((role, name) for role in _ROLES):
-            source = bounds if key in bounds.ids else run.graph
-            if key not in source.ids or source.ids[key] == target.graph.ids.get(key):
-                continue
-            had = _rows(source, key, draws, memory, {})
-            has = (
-                _rows(target.graph, key, draws, memory, settings)
-                if key in target.graph.ids
-                else np.ones_like(had)
-            )
-            if key[0] == "possible" and had.shape[2:] != has.shape[2:]:
-                had = had.min(axis=tuple(range(2, had.ndim)))
-            if run.sites[name].shape != target.sites[name].shape:
-                had, has = (side.max(axis=tuple(range(2, side.ndim))) for side in (had, has))
-            rank = max(had.ndim, has.ndim)
-            had, has = (np.expand_dims(side, tuple(range(2, 2 + rank - side.ndim))) for side in (had, has))
-            # A bound may be rounded to float32 on one side alone.
-            wider = (has > had) & ~np.isclose(has, had, rtol=1e-6, atol=0)
-            found[name] = found.get(name, np.array([False])) | wider.reshape(len(wider), -1).any(axis=1)
+    """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do."""
+    found: dict[str, np.ndarray] = {}
+    for name, wider in _Comparison(target, run, bounds, draws, memory, settings).wider():
+        found[name] = found.get(name, np.array([False])) | wider
     return {name: wider for name, wider in found.items() if wider.any()}
 
 
 def used_values(program: Program) -> dict[str, np.ndarray]:
-    """For each `obs_mask` site, which values stand for missing data, in the site's shape."""
-    used = {}
-    for key in program.graph.keys("used"):
-        if not program.graph.reads(key):
-            mask, shape = (
-                evaluate(program.graph, [key], {"": np.zeros(1)})[key][0],
-                program.sites[key[1]].shape,
-            )
-            used[key[1]] = np.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
+    """For each `obs_mask` site whose mask is fixed, which values stand for missing data, in its shape."""
+    used, graph = {}, program.graph
+    for key in graph.keys("used"):
+        if graph.reads(key) <= {*program.latents, ABSENT, KEY}:
+            # All that leaves a `scan` seems to read the draw, so two made-up draws show whether this does.
+            inputs = {name: graph.inputs[name].shape for name in {ABSENT, *graph.reads(key)}}
+            draws = {name: np.stack([np.zeros(shape), np.ones(shape)]) for name, shape in inputs.items()}
+            (mask, other), shape = evaluate(graph, [key], draws)[key], program.sites[key[1]].shape
+            if np.array_equal(mask, other):
+                used[key[1]] = np.broadcast_to(mask[(..., *[None] * (len(shape) - mask.ndim))], shape)
     return used
 
 
 def check_masks(target: Program, run: Program) -> None:
-    """Refuse a changed `obs_mask`. The run's placeholders for observed values have no proper distribution."""
-    keys = {*target.graph.keys("used"), *run.graph.keys("used")}
-    if any(target.graph.ids.get(key) != run.graph.ids.get(key) for key in keys):
-        had, has = used_values(run), used_values(target)
-        for name in had:
-            if not np.array_equal(had[name], has.get(name, np.zeros(0))):
-                site = name.removesuffix("_unobserved")
-                raise BiseError(
-                    f"the obs_mask of {site!r} differs from the runs', and a changed mask needs a refit"
-                )
+    """Refuse a changed `obs_mask`. The placeholders for observed values have no proper distribution."""
+    keys = sorted({*target.graph.keys("used"), *run.graph.keys("used")})
+    changed = [key for key in keys if target.graph.ids.get(key) != run.graph.ids.get(key)]
+    had, has = (used_values(run), used_values(target)) if changed else ({}, {})
+    for name in (name for _, name in changed if name in had or name in has):
+        if name not in had or name not in has or not np.array_equal(had[name], has[name]):
+            site = name.removesuffix("_unobserved")
+            raise BiseError(
+                f"the obs_mask of {site!r} differs from the runs', and a changed mask needs a refit"
+            )

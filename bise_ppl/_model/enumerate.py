@@ -1,32 +1,61 @@
 """The joint density of the sites that enumerated discrete sites reach, with those summed out."""
 
 import importlib.util
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from numpyro import handlers
+
 from bise_ppl._errors import BiseError
-from bise_ppl._model import execute, sites
-from bise_ppl._model.execute import Chooser, Message, Spec
+from bise_ppl._model import execute, private
+from bise_ppl._model.execute import Chooser, Message, Spec, Trace
+from bise_ppl._model.graph import Outputs
+from bise_ppl._model.sites import Site
 
 
-def marginal_log_density(
-    spec: Spec, choose: Chooser, found: dict[str, sites.Site], apart: Collection[str], nesting: int
-) -> Any:
-    """The log density of every site not in `apart`, summed over the enumerated ones, as the samplers find it."""
-    if importlib.util.find_spec("funsor") is None:
-        raise BiseError(
-            "the model's discrete sites have no draws, and summing them out needs `pip install funsor`"
-        )
-    from numpyro import handlers
-    from numpyro.contrib.funsor import config_enumerate, enum, log_density
+@dataclass(frozen=True)
+class Joint:
+    """One term, `name`, that stands for those of the sites `joined` once `hidden` are summed out."""
 
-    def continuous(site: Message) -> Any:
-        return None if found[site["name"]].kind == "enumerated" else choose(site)
+    name: str
+    hidden: Collection[str]
+    joined: Collection[str]
 
-    def silence(site: Message) -> None:
-        if site["type"] == "sample" and site["name"] in apart:
-            site["fn"], site["scale"] = site["fn"].mask(False), None
+    @classmethod
+    def of(cls, hidden: list[str], joined: Collection[str], sites: Mapping[str, Site]) -> "Joint":
+        """The joint term, named after its observed sites."""
+        if importlib.util.find_spec("funsor") is None:
+            raise BiseError(
+                "the model's discrete sites have no draws, and summing them out needs `pip install funsor`"
+            )
+        observed = [name for name, site in sites.items() if name in joined and site.kind != "latent"]
+        return cls("+".join(observed or hidden), hidden, joined)
 
-    model = handlers.substitute(execute.handled(spec, continuous), substitute_fn=silence)
-    model = enum(config_enumerate(model), -nesting - 1)
-    return execute.run(lambda *args, **kwargs: log_density(model, args, kwargs, {})[0], spec)
+    def put_in(self, outputs: Outputs, spec: Spec, trace: Trace, choose: Chooser) -> Outputs:
+        """`outputs` with this term in the place of those that it stands for."""
+        # The sites of a `scan` are summed step by step, so none of them can be left out.
+        apart = {
+            name
+            for name, site in trace.items()
+            if name not in self.joined and not private.left_control_flow(site)
+        }
+        frames = [frame for site in trace.values() for frame in site.get("cond_indep_stack", ())]
+        nesting = -min((frame.dim for frame in frames if frame.dim is not None), default=0)
+        kept = {key: value for key, value in outputs.items() if key[0] != "term" or key[1] in apart}
+        return kept | {("term", self.name): self._log_density(spec, choose, apart, nesting)}
+
+    def _log_density(self, spec: Spec, choose: Chooser, apart: Collection[str], nesting: int) -> Any:
+        """The log density of every site not in `apart`, found as the samplers find it."""
+        from numpyro.contrib.funsor import config_enumerate, enum, log_density
+
+        def continuous(site: Message) -> Any:
+            return None if site["name"] in self.hidden else choose(site)
+
+        def silence(site: Message) -> None:
+            if site["type"] == "sample" and site["name"] in apart:
+                site["fn"], site["scale"] = site["fn"].mask(False), None
+
+        model = handlers.substitute(execute.handled(spec, continuous), substitute_fn=silence)
+        model = enum(config_enumerate(model), -nesting - 1)
+        return execute.run(lambda *args, **kwargs: log_density(model, args, kwargs, {})[0], spec)

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from numpyro import distributions as dist
 from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
 
 from bise_ppl._model import supports
 
@@ -18,6 +19,28 @@ def scan_step(site: dict[str, Any]) -> Any:
 def left_control_flow(site: dict[str, Any]) -> bool:
     """Whether a traced site was inside `scan` or `cond`."""
     return bool(site.get("_control_flow_done"))
+
+
+def flow_kind(message: dict[str, Any]) -> str:
+    """What a "control_flow" message runs: "scan", "reverse scan" or "cond"."""
+    if message["fn"] is not scan_wrapper:
+        return "cond"
+    *_, reverse = message["args"]
+    return "reverse scan" if reverse else "scan"
+
+
+def replays(trace: dict[str, dict[str, Any]]) -> bool:
+    """Whether the samplers run this model again to turn their positions into draws."""
+    for site in trace.values():
+        if site["type"] == "deterministic":
+            return True
+        if site["type"] == "sample" and not site["is_observed"]:
+            support = site["fn"].support
+            if isinstance(support, dist.constraints.greater_than | dist.constraints.interval):
+                bounds = support.lower_bound, getattr(support, "upper_bound", 0)
+                if not all(isinstance(bound, int | float) for bound in bounds):
+                    return True
+    return False
 
 
 def is_markov_copy(name: str) -> bool:
@@ -35,6 +58,16 @@ def array_mask(fn: Any) -> Any:
         and layer.event_dim == fn.event_dim
     ]
     return jnp.stack(masks).all(axis=0) if masks else None
+
+
+def elements_on(fn: Any) -> Any:
+    """Which elements of a distribution's value count: a bool, or an array that broadcasts against it."""
+    on: Any = True
+    for layer in supports.layers(fn):
+        if isinstance(layer, dist.MaskedDistribution):
+            mask = layer._mask
+            on &= mask if isinstance(mask, bool) else mask[(..., *[None] * layer.event_dim)]
+    return on
 
 
 def has_run(mcmc: Any) -> bool:

@@ -1,8 +1,7 @@
 """A model at its settings, traced into a graph from one draw to every site's density and value."""
 
-import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,21 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import execute, private, resize, settings, sites
-from bise_ppl._model.enumerate import marginal_log_density
-from bise_ppl._model.execute import Message, Spec
+from bise_ppl._model import execute
+from bise_ppl._model.enumerate import Joint
+from bise_ppl._model.execute import Spec
 from bise_ppl._model.graph import Graph, Key, Outputs
+from bise_ppl._model.resize import Resize
 from bise_ppl._model.sites import Site
+from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
 
-# Inputs beside the latent sites: a draw's own random key, and a stand-in for any value that no draw gives.
-KEY, ABSENT = "\0key", "\0absent"
-_KEY_TYPE = jax.ShapeDtypeStruct((2,), np.uint32)
-Shapes = Mapping[str, jax.ShapeDtypeStruct]
-
-
-def setting_input(name: str) -> str:
-    """The graph's input for a traced setting. A site may have the same name as a setting."""
-    return f"\0setting {name}"
+__all__ = [
+    "ABSENT",
+    "KEY",
+    "Program",
+    "Shapes",
+    "explain",
+    "random_params",
+    "setting_input",
+    "term_keys",
+    "trace",
+]
 
 
 def explain(error: Exception) -> str:
@@ -41,6 +44,8 @@ class Program:
     latents: Shapes
     sites: dict[str, Site]
     graph: Graph
+    # How the draws fill the sites that have another shape here.
+    resized: Mapping[str, Resize | None] = field(default_factory=dict)
 
     def named(self, *kinds: str) -> list[str]:
         """The sites of some kinds, in the model's order."""
@@ -68,114 +73,6 @@ class Program:
         raise unknown_name("site", name, [*terms, "prior", "likelihood"])
 
 
-class _Tracer:
-    """Traces one model at the draws of `latents`, whether or not its own latent sites have their shapes."""
-
-    def __init__(
-        self, spec: Spec, latents: Shapes, x64: bool, traced: Mapping[str, Any], plain: bool
-    ) -> None:
-        self.spec, self.latents, self.x64, self.traced, self.plain = spec, latents, x64, traced, plain
-        self.sites: dict[str, Site] = {}
-        self.resized: dict[str, resize.Resize | None] = {}
-        self.lost: dict[str, np.ndarray] = {}
-        self.source = spec
-        self.joined: list[str] = []
-
-    def graph(self) -> Graph:
-        inputs = {setting_input(name): jax.typeof(value) for name, value in self.traced.items()}
-        return Graph(
-            self._outputs,
-            {**self.latents, **inputs, KEY: _KEY_TYPE, ABSENT: jax.ShapeDtypeStruct((), bool)},
-            self.x64,
-        )
-
-    def _value(self, site: Message, inputs: Mapping[str, Any]) -> Any:
-        name, step = site["name"], private.scan_step(site)
-        if name in self.resized:
-            resize.check_proper(site)
-            key = jax.random.fold_in(
-                jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32"),
-                np.uint32(zlib.crc32(name.encode())),
-            )
-            value = site["fn"].sample(
-                key if step is None else jax.random.fold_in(key, step), site["kwargs"]["sample_shape"]
-            )
-            if (plan := self.resized[name]) is not None:
-                old = execute.this_step(site, plan.padded(inputs[name]))
-                value = (
-                    jnp.where(execute.this_step(site, plan.fresh), value, old) if plan.fresh.any() else old
-                )
-            return value
-        if name in self.latents and self.latents[name].shape[step is not None :] == execute.shape_of(site):
-            return execute.this_step(site, inputs[name])
-        value = execute.any_value(site)
-        return jnp.where(inputs[ABSENT], value, value)
-
-    def _outputs(self, inputs: dict[str, Any]) -> Outputs:
-        spec, given = self.spec, {}
-        for name in self.traced:
-            spec = replace(spec, settings=settings.assign(spec.settings, name, inputs[setting_input(name)]))
-
-        def choose(site: Message) -> Any:
-            value = self._value(site, inputs)
-            execute.add_jacobian(site, value)
-            return value
-
-        trace = execute.execute(spec, choose)
-        self.sites = self.sites or sites.describe(trace)
-        self.order = {name: private.left_control_flow(site) for name, site in trace.items()}
-        for name in self.latents.keys() & self.sites.keys() - self.resized.keys():
-            # `scan` stacks the values again, which hides that they are the draw's own.
-            if self.sites[name].kind == "latent" and self.sites[name].shape == self.latents[name].shape:
-                given[name] = trace[name] | {"value": inputs[name]}
-        outputs = sites.outputs(trace | given, self.sites, plain=self.plain)
-        for name, plan in self.resized.items():
-            fresh = np.ones(self.sites[name].shape, bool) if plan is None else plan.fresh
-            outputs["extra", f"{name} (new values)"] = -resize.conditional_log_prob(trace[name], fresh)
-        if self.lost:
-            before = execute.execute(
-                self.source,
-                lambda site: (
-                    execute.this_step(site, inputs[site["name"]])
-                    if site["name"] in inputs
-                    else execute.any_value(site)
-                ),
-            )
-            for name, lost in self.lost.items():
-                resize.check_proper(before[name])
-                outputs["extra", f"{name} (lost values)"] = resize.conditional_log_prob(before[name], lost)
-        if self.joined:
-            apart = [name for name in trace if name not in self.joined and not self.order[name]]
-            inside = [name for name in trace if name not in apart]
-            nesting = -min(
-                (frame.dim for site in trace.values() for frame in site.get("cond_indep_stack", ())),
-                default=0,
-            )
-            joint = marginal_log_density(
-                spec, lambda site: self._value(site, inputs), self.sites, apart, nesting
-            )
-            outputs = {
-                key: value for key, value in outputs.items() if key[0] != "term" or key[1] not in inside
-            }
-            outputs["term", self.joint_name] = joint
-        return outputs
-
-    def enumerate(self, hidden: list[str], draft: Graph) -> None:
-        """Sum out `hidden`. What they reach in `draft` becomes one term, named after its observed sites."""
-        reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
-        self.joined = [name for role, name in reached if role == "term"]
-        observed = [name for name in self.sites if name in self.joined and self.sites[name].kind != "latent"]
-        self.joint_name = "+".join(observed or hidden)
-        for name in (name for role, name in reached if role == "value"):
-            self.sites[name] = replace(self.sites[name], kind="enumerated")
-        self.sites.setdefault(self.joint_name, Site("factor"))
-        self.sites[self.joint_name] = (
-            self.sites[self.joint_name]
-            if observed == []
-            else replace(self.sites[self.joint_name], kind="factor")
-        )
-
-
 def trace(
     spec: Spec,
     latents: Shapes,
@@ -190,35 +87,77 @@ def trace(
     `source` is the program that made the draws, if this one may have other latent values. `traced` gives
     example values of the settings that become inputs of the graph. `plain` is as in `sites.outputs`.
     """
-    tracer = _Tracer(spec, latents, x64, traced or {}, plain)
+    tracer = Tracer(spec, latents, x64, traced or {}, plain)
     graph = tracer.graph()
     own = {name: site for name, site in tracer.sites.items() if site.kind == "latent"}
     for name in spec.priors.keys() - own.keys():
         raise _not_latent(name, tracer.sites)
     hidden = [name for name, site in own.items() if name not in latents and site.enumerable]
+    _orient(tracer, source)
     if source is not None:
-        tracer.source = source.spec
-        for name in latents.keys() - own.keys():
-            if name in tracer.sites:
-                raise BiseError(
-                    f"the site {name!r} is latent in the runs but {tracer.sites[name].kind} here; that needs a refit"
-                )
-            tracer.lost[name] = np.ones(latents[name].shape, bool)
-        for name, site in own.items():
-            if name not in latents and name not in hidden:
-                tracer.resized[name] = None
-            elif name in latents and site.shape != latents[name].shape:
-                plan = resize.Resize.between(
-                    name, latents[name].shape, site.shape, source.spec.settings, spec.settings
-                )
-                tracer.resized[name] = plan
-                tracer.lost |= {name: plan.lost} if plan.lost.any() else {}
-        if tracer.resized or tracer.lost:
-            graph = tracer.graph()
-    if hidden and latents:
-        tracer.enumerate(hidden, graph)
+        _plan_resizing(tracer, source, [name for name in own if name not in hidden])
+    if tracer.flipped or tracer.resized or tracer.lost:
         graph = tracer.graph()
-    return Program(spec, latents, tracer.sites, graph)
+    _check_served(tracer)
+    if hidden and latents:
+        _plan_enumeration(tracer, hidden, graph)
+        graph = tracer.graph()
+    return Program(spec, latents, tracer.sites, graph, tracer.resized)
+
+
+def _orient(tracer: Tracer, source: Program | None) -> None:
+    """The order of a reverse scan's draws is set by the model that made them."""
+    makers = tracer.sites if source is None else source.sites
+    tracer.flipped = {name for name in tracer.latents if name in makers and makers[name].flipped}
+    for name in tracer.latents.keys() & tracer.sites.keys():
+        tracer.sites[name] = replace(tracer.sites[name], flipped=name in tracer.flipped)
+
+
+def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
+    """Find the values of the sites `needed` that the draws lack, and those of the draws that are not."""
+    latents, tracer.source = tracer.latents, source.spec
+    for name in (name for name in latents if name not in needed):
+        if name in tracer.sites:
+            kind = tracer.sites[name].kind
+            raise BiseError(f"the site {name!r} is latent in the runs but {kind} here; that needs a refit")
+        tracer.lost[name] = np.ones(latents[name].shape, bool)
+    for name in needed:
+        shape = tracer.sites[name].shape
+        if name not in latents:
+            tracer.resized[name] = None
+        elif shape != latents[name].shape:
+            plan = Resize.between(
+                name, latents[name].shape, shape, source.spec.settings, tracer.spec.settings
+            )
+            tracer.resized[name] = plan
+            tracer.lost |= {name: plan.lost} if plan.lost.any() else {}
+
+
+def _check_served(tracer: Tracer) -> None:
+    """Refuse a site that had another name or shape when it ran than the trace shows."""
+    for name, site in tracer.sites.items():
+        drawn = name in tracer.latents and tracer.latents[name].shape == site.shape
+        if site.kind == "latent" and (drawn or name in tracer.resized) and name not in tracer.served:
+            raise BiseError(
+                f"the latent site {name!r} cannot be given its draws. Put a scope inside scan or cond, "
+                "not around it, and sample outside a cond that is inside a scan"
+            )
+
+
+def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
+    """Sum out `hidden`. The terms that they reach in `draft` become one, and the values have no posterior."""
+    reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
+    for name in (name for name in tracer.resized if ("value", name) in reached):
+        raise BiseError(
+            f"the site {name!r} gains values that depend on {hidden[0]!r}, which is summed out; "
+            "that needs a refit"
+        )
+    joint = Joint.of(hidden, [name for role, name in reached if role == "term"], tracer.sites)
+    for name in (name for role, name in reached if role == "value"):
+        tracer.sites[name] = replace(tracer.sites[name], kind="enumerated")
+    if joint.name not in hidden:
+        tracer.sites[joint.name] = replace(tracer.sites.get(joint.name, Site("factor")), kind="factor")
+    tracer.joint = joint
 
 
 def _not_latent(name: str, found: dict[str, Site]) -> BiseError:
@@ -243,7 +182,7 @@ def random_params(spec: Spec, x64: bool) -> list[str]:
         }
         return {("param", name): sum(map(jnp.sum, values), 0.0) for name, values in leaves.items()}
 
-    graph = Graph(outputs, {KEY: _KEY_TYPE}, x64)
+    graph = Graph(outputs, {KEY: KEY_TYPE}, x64)
     return [key[1] for key in graph.keys("param") if graph.reads(key)]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro import distributions as dist
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model import settings, supports
@@ -100,13 +101,16 @@ def conditional_log_prob(site: Message, which: np.ndarray) -> Any:
     event = tuple(range(which.ndim - fn.event_dim, which.ndim))
     if (which.any(axis=event) != which.all(axis=event)).any():
         raise BiseError(
-            f"the latent site {site['name']!r} changes size, and {type(fn).__name__} draws its values jointly; "
-            "that needs a refit"
+            f"the latent site {site['name']!r} changes size, and {type(fn).__name__} draws its values "
+            "jointly; that needs a refit"
         )
-    return jnp.where(which.any(axis=event), fn.log_prob(site["value"]), 0.0)
+    return jnp.where(which.any(axis=event), fn.log_prob(supports.onto_support(fn, site["value"])), 0.0)
 
 
 def check_proper(site: Message) -> None:
     """Refuse a site that changes size and has no prior to draw from."""
-    if type(supports.base(site["fn"])).__name__ == "ImproperUniform":
-        raise BiseError(f"the latent site {site['name']!r} gains or loses values, and its prior is improper")
+    if isinstance(supports.base(site["fn"]), dist.ImproperUniform):
+        raise BiseError(
+            f"the latent site {site['name']!r} gains or loses values, and its prior is improper; "
+            "that needs a refit"
+        )

@@ -1,9 +1,11 @@
 """A model's arguments by name, however they were passed."""
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,15 +22,30 @@ _ARRAYS = (np.ndarray, jax.Array)
 _LABELLED = (pd.Series, pd.DataFrame, pd.Index, xr.DataArray)
 
 
+def _names_its_arguments(function: Any) -> bool:
+    """Whether a decorator has arguments of its own, which need not be those of the model inside it."""
+    if not inspect.isfunction(function):
+        return False
+    kinds = {p.kind for p in inspect.signature(function, follow_wrapped=False).parameters.values()}
+    return Parameter.VAR_KEYWORD not in kinds and Parameter.VAR_POSITIONAL not in kinds
+
+
 def _parameters(model: Model) -> dict[str, Parameter]:
     if not callable(model):
         raise BiseError(f"The model must be a NumPyro model function, not a {type(model).__name__}.")
-    return dict(inspect.signature(model).parameters)
+    model = inspect.unwrap(model, stop=lambda each: inspect.ismethod(each) or _names_its_arguments(each))
+    follow = not _names_its_arguments(model)
+    return dict(inspect.signature(model, follow_wrapped=follow).parameters)
 
 
 def takes_any_name(model: Model) -> bool:
     """Whether the model has `**kwargs`."""
     return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in _parameters(model).values())
+
+
+def defaults_of(model: Model) -> dict[str, Any]:
+    """The settings that the model's signature gives defaults."""
+    return {name: p.default for name, p in _parameters(model).items() if p.default is not p.empty}
 
 
 def names_of(model: Model) -> list[str]:
@@ -72,12 +89,16 @@ def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settin
     return snapshot(settings | {name: value for name, value in given.items() if name not in settings})
 
 
+def _own_containers(value: Any) -> Any:
+    """New dicts and lists around the same contents, for a model that changes them, as `options.pop` does."""
+    if type(value) is dict:
+        return {key: _own_containers(item) for key, item in value.items()}
+    return list(value) if type(value) is list else value
+
+
 def call(model: Model, settings: Settings, parameters_of: Model) -> Any:
     """Call `model` with `settings`, which name the parameters of `parameters_of`."""
-    # A model may change its arguments, as with `options.pop(...)`.
-    kwargs = {
-        name: copy.copy(value) if type(value) in (dict, list) else value for name, value in settings.items()
-    }
+    kwargs = _own_containers(dict(settings))
     parameters = _parameters(parameters_of).values()
     extra = next((kwargs.pop(p.name) for p in parameters if p.kind is p.VAR_POSITIONAL), ())
     positional = (
@@ -99,10 +120,15 @@ def unlabelled(value: Any, *, frames: bool = True) -> Any:
     return value
 
 
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether two settings are equal, be they numbers, arrays, containers or distributions."""
     if first is second:
         return True
+    first, second = (jax.random.key_data(each) if _is_key(each) else each for each in (first, second))
     if isinstance(first, pd.DataFrame | xr.Dataset):
         return bool(first.equals(second))
     if isinstance(first, _ARRAYS + _LABELLED) or isinstance(second, _ARRAYS + _LABELLED):
@@ -124,6 +150,8 @@ def same(first: Any, second: Any) -> bool:
 
 def show(value: Any) -> str:
     """A setting in a few characters."""
+    if _is_key(value):
+        return f"key{jax.random.key_data(value).tolist()}"
     if isinstance(value, _ARRAYS + _LABELLED) and np.ndim(value):
         return f"array{np.shape(value)}"
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
@@ -135,20 +163,46 @@ def show(value: Any) -> str:
     return text if len(text) <= 40 else text[:37] + "..."
 
 
+def fields(value: Any) -> Settings | None:
+    """The settings inside a dict, a dataclass, a named tuple or a namespace. None for anything else."""
+    if isinstance(value, dict):
+        return dict(value) if all(isinstance(key, str) for key in value) else None
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+
+
+def _with_field(holder: Any, name: str, value: Any) -> Any:
+    if isinstance(holder, tuple):
+        return holder._replace(**{name: value})  # type: ignore[attr-defined]
+    if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
+        return dataclasses.replace(holder, **{name: value})
+    holder = copy.copy(holder)
+    (holder if isinstance(holder, dict) else vars(holder))[name] = value
+    return holder
+
+
 def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting, with those in nested dicts under dotted names such as `"hyper.scale"`."""
+    """Every setting, with those inside others under dotted names such as `"hyper.scale"`."""
     for name, value in settings.items():
-        if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
-            yield from leaves(value, f"{prefix}{name}.")
+        if inner := fields(value):
+            yield from leaves(inner, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def assign(settings: Settings, name: str, value: Any) -> Settings:
-    """A copy of `settings` with one of them, named plainly or with dots, replaced or added."""
+def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Settings:
+    """A copy of `settings` with one of them, named plainly or with dots, replaced. A dict may gain a key."""
     outer, _, inner = name.partition(".")
-    if name not in settings and inner and isinstance(settings.get(outer), dict):
-        return settings | {outer: assign(settings[outer], inner, value)}
+    if name not in settings and inner and (held := fields(settings.get(outer))) is not None:
+        holder, prefix = settings[outer], f"{prefix}{outer}."
+        key = inner if inner in held or inner.partition(".")[0] not in held else inner.partition(".")[0]
+        changed = assign(held, inner, value, prefix)
+        if changed.keys() != held.keys() and ("." in inner or not isinstance(holder, dict)):
+            raise unknown_name("setting", prefix + inner, dict(leaves(held, prefix)))
+        return settings | {outer: _with_field(holder, key, changed[key])}
     if isinstance(settings.get(name), _ARRAYS) and isinstance(value, (list, tuple, *_LABELLED)):
         value = np.asarray(value)
     return settings | {name: value}

@@ -12,8 +12,7 @@ from bise_ppl._model import execute, private, supports
 from bise_ppl._model.execute import Message, Trace
 from bise_ppl._model.graph import Outputs
 
-# The log probability under which a discrete value is impossible. NumPyro clamps a probability of 0.
-_NEVER = -80.0
+_FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Site:
     """A site of kind "latent", "observed", "factor", "deterministic", "enumerated" or "param".
 
     `plates` names each axis that a plate covers, and `support` is the kind of a latent site's support.
+    A `backward` site is in a reverse `scan`. The samplers hold its steps last first, and where they hand
+    them over like that its draws are `flipped`.
     """
 
     kind: str
@@ -30,50 +31,72 @@ class Site:
     support: str = ""
     discrete: bool = False
     enumerable: bool = False
+    backward: bool = False
+    flipped: bool = False
+
+    def reorder(self, value: Any) -> Any:
+        """A draw in the order of the model's trace, or the other way round."""
+        return value[::-1] if self.flipped else value
 
 
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic | int | float) and (
         jnp.issubdtype(jnp.result_type(value), jnp.floating)
         or jnp.issubdtype(jnp.result_type(value), jnp.integer)
-        or jnp.result_type(value) == bool
+        or jnp.issubdtype(jnp.result_type(value), jnp.bool_)
     )
 
 
 def _plates(site: Message, shape: tuple[int, ...]) -> tuple[str | None, ...]:
     frames = [frame for frame in site.get("cond_indep_stack", ()) if frame.dim is not None]
     # A deterministic site does not say how long its event is: take the shortest at which its plates fit.
-    for event in [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape)):
+    events = range(len(shape))
+    for event in [site["fn"].event_dim, *events] if site["type"] == "sample" else events:
         axes = {len(shape) - event + frame.dim: frame for frame in frames}
         if all(axis >= 0 and shape[axis] == frame.size for axis, frame in axes.items()):
             return tuple(axes[axis].name if axis in axes else None for axis in range(len(shape)))
     return (None,) * len(shape)
 
 
+def _describe_sample(site: Message, replays: bool) -> Site:
+    fn, value = site["fn"], site["value"]
+    shape = jnp.shape(value)
+    if site["is_observed"]:
+        kind = "factor" if isinstance(supports.base(fn), dist.Unit) else "observed"
+        return Site(kind, shape, None, _plates(site, shape))
+    return Site(
+        "latent",
+        shape,
+        jnp.result_type(value),
+        _plates(site, shape),
+        support=supports.describe(fn.support).kind,
+        discrete=fn.support.is_discrete,
+        enumerable=bool(fn.has_enumerate_support),
+        backward=execute.is_backward(site),
+        flipped=execute.is_backward(site) and not replays,
+    )
+
+
 def describe(trace: Trace) -> dict[str, Site]:
     """The model's own sites, in order."""
-    sites = {}
+    trace = {name: site for name, site in trace.items() if execute.MARK not in name}
+    sites, replays = {}, private.replays(trace)
     for name, site in trace.items():
         value = site["value"]
         if site["type"] == "param":
             sites[name] = Site("param")
-        elif site["type"] == "sample" and execute.MARK not in name:
-            fn, shape = site["fn"], jnp.shape(value)
-            kind = "factor" if isinstance(supports.base(fn), dist.Unit) else "observed"
-            if site["is_observed"]:
-                sites[name] = Site(kind, shape, None, _plates(site, shape))
-            else:
-                support = (
-                    supports.describe(fn.support).kind,
-                    fn.support.is_discrete,
-                    bool(fn.has_enumerate_support),
-                )
-                sites[name] = Site("latent", shape, jnp.result_type(value), _plates(site, shape), *support)
-        elif site["type"] == "deterministic" and _is_numeric(value) and execute.MARK not in name:
-            sites[name] = Site(
-                "deterministic", jnp.shape(value), jnp.result_type(value), _plates(site, jnp.shape(value))
-            )
+        elif site["type"] == "sample":
+            sites[name] = _describe_sample(site, replays)
+        elif site["type"] == "deterministic" and _is_numeric(value):
+            shape = jnp.shape(value)
+            sites[name] = Site("deterministic", shape, jnp.result_type(value), _plates(site, shape))
     return sites
+
+
+def _in_force(site: Message) -> Any:
+    """The elements that must lie in the support. A masked latent one must: the samplers keep it there."""
+    free = site["is_observed"] or execute.missing_data(site) is not None
+    return private.elements_on(site["fn"]) if free else True
 
 
 def log_prob(site: Message, *, plain: bool = False) -> Any:
@@ -82,29 +105,66 @@ def log_prob(site: Message, *, plain: bool = False) -> Any:
     With `plain`, it is the density from which the site is drawn, which no `scale` or `mask` touches.
     """
     fn, value = supports.base(site["fn"]) if plain else site["fn"], site["value"]
-    density = fn.log_prob(value)
-    masked = supports.is_masked(fn)
-    if not isinstance(supports.base(fn), dist.Unit) and not (masked and site["is_observed"]):
-        if (outside := supports.is_outside(fn, value, private.left_control_flow(site))) is not False:
+    density = fn.log_prob(value if site["is_observed"] else supports.onto_support(fn, value))
+    if not isinstance(supports.base(fn), dist.Unit):
+        where = True if plain else _in_force(site)
+        if (outside := supports.is_outside(fn, value, execute.is_stacked(site), where)) is not False:
             density = jnp.where(outside, -jnp.inf, density)
-        if not masked and (invalid := supports.is_invalid(site["name"], fn)) is not False:
-            density = jnp.where(invalid, jnp.nan, density)
+        on = private.elements_on(fn)
+        if on is not False and (invalid := supports.is_invalid(site["name"], fn)) is not False:
+            density = jnp.where(invalid if on is True else invalid & jnp.any(on), jnp.nan, density)
     return density if plain or site["scale"] is None else site["scale"] * density
 
 
+def _chances(fn: Any) -> Any:
+    """The probability of each value, along a last axis. `log_prob` would clamp a probability of 0."""
+    if isinstance(fn, dist.BernoulliLogits):
+        return jax.nn.sigmoid(jnp.stack([-fn.logits, fn.logits], axis=-1).astype(float))
+    if isinstance(fn, dist.BernoulliProbs):
+        return jnp.stack([1 - fn.probs, fn.probs], axis=-1)
+    return fn.probs
+
+
 def _support(name: str, site: Message) -> Outputs:
-    fn, value = site["fn"], site["value"]
-    _, lower, upper = supports.support_of(fn, value, private.left_control_flow(site))
+    fn = site["fn"]
+    kind, lower, upper = supports.support_of(fn, site["value"], execute.is_stacked(site))
     outputs = {
         ("lower", name): -np.inf if lower is None else lower,
         ("upper", name): np.inf if upper is None else upper,
     }
-    inner = supports.base(fn)
-    if isinstance(
-        inner, dist.CategoricalProbs | dist.BernoulliProbs | dist.CategoricalLogits | dist.BernoulliLogits
-    ):
-        outputs["possible", name] = inner.log_prob(inner.enumerate_support()) > _NEVER
+    if isinstance(supports.base(fn), _FINITE):
+        outputs["possible", name] = _chances(supports.base(fn))
+    if kind not in ("interval", "integer") and (parameters := jax.tree.leaves(fn.support)):
+        outputs["form", name] = jnp.concatenate([jnp.ravel(leaf) for leaf in parameters])
     return outputs
+
+
+def _room(name: str, site: Message) -> Outputs:
+    """How near the data come to each computed bound. One that depends on latent sites bounds those."""
+    value, found = site["value"], {}
+    _, lower, upper = supports.support_of(site["fn"], value, execute.is_stacked(site))
+    for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
+        if isinstance(bound, jax.core.Tracer):
+            room = jnp.where(_in_force(site), sign * (jnp.asarray(value, float) - bound), jnp.inf)
+            found[role, name] = jnp.min(room, initial=jnp.inf)
+    return found
+
+
+def _of_site(name: str, site: Site, traced: Message, plain: bool) -> Outputs:
+    found: Outputs = {}
+    if site.kind in ("latent", "deterministic"):
+        found["value", name] = site.reorder(traced["value"])
+    if site.kind == "latent" or (site.kind in ("observed", "factor") and not plain):
+        found["term", name] = log_prob(traced, plain=plain)
+    if site.kind == "observed":
+        found["observed", name] = traced["value"]
+        found |= {} if plain else _room(name, traced)
+    if site.kind == "latent":
+        found |= _support(name, traced)
+    if site.kind in ("latent", "enumerated") and traced["type"] == "sample":
+        missing = execute.missing_data(traced)
+        found |= {} if missing is None else {("used", name): missing}
+    return found
 
 
 def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Outputs:
@@ -112,19 +172,14 @@ def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Out
 
     - `term`: a sample site's log density. `extra`: a part of the density that no power applies to.
     - `value`: a latent or deterministic site. `observed`: an observed one.
-    - `lower`, `upper`, `possible`: a latent site's support.
+    - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
+      few. `form`: the parameters of a support that bounds do not describe.
+    - `room below`, `room above`: the least distance from an observed site's data to a computed bound.
     - `used`: which values of an `obs_mask` site stand for missing data. The rest are placeholders.
     """
     found: Outputs = {}
-    for name, site in sites.items():
-        if site.kind in ("latent", "deterministic", "observed"):
-            found["observed" if site.kind == "observed" else "value", name] = trace[name]["value"]
-        if site.kind == "latent" or (site.kind in ("observed", "factor") and not plain):
-            found["term", name] = log_prob(trace[name], plain=plain)
-        if site.kind == "latent":
-            found |= _support(name, trace[name])
-            if name.endswith("_unobserved") and (mask := private.array_mask(trace[name]["fn"])) is not None:
-                found["used", name] = mask
+    for name in (name for name in sites if name in trace):
+        found |= _of_site(name, sites[name], trace[name], plain)
     for name, factor in execute.marked(trace, "jacobian").items():
         if not plain and (factor["scale"] is not None or supports.is_masked(factor["fn"])):
             # The sampler's density has the handled Jacobian. Back in the site's own coordinates, one leaves.

@@ -32,12 +32,15 @@ class Space:
         self.free = [name for name in program.latents if name not in self.held]
 
     def _walk(self, inputs: Mapping[str, Any], step: Callable[[Message, Any], tuple[Any, Any]]) -> Outputs:
-        """Run the model with `step(site, input)` giving each free site's value and a by-product."""
-        found = {}
+        """Run the model with `step(site, input)` giving each free site's value and a by-product.
+
+        The inputs and the by-products are in the order of the model's trace, and the values in the draws'.
+        """
+        program, found = self.program, {}
 
         def choose(site: Message) -> Any:
             name = site["name"]
-            if name not in self.program.latents:
+            if name not in program.latents:
                 return execute.any_value(site)
             value = execute.this_step(site, inputs[name])
             if name in self.free:
@@ -45,20 +48,30 @@ class Space:
                 numpyro.deterministic(execute.mark("found", name), found[name])
             return value
 
-        trace = execute.execute(self.program.spec, choose)
+        trace = execute.execute(program.spec, choose)
         found |= {name: site["value"] for name, site in execute.marked(trace, "found").items()}
-        values = {
-            ("value", name): trace[name]["value"].reshape(self.program.latents[name].shape)
-            for name in self.free
+        values = {name: trace[name]["value"].reshape(program.latents[name].shape) for name in self.free}
+        return {("value", name): program.sites[name].reorder(value) for name, value in values.items()} | {
+            ("found", name): found[name] for name in self.free
         }
-        return values | {("found", name): found[name] for name in self.free}
+
+    def _reordered(self, inputs: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+        return {name: self.program.sites[name].reorder(inputs[name]) for name in names}
+
+    def _by_step(self, name: str, value: Any) -> Any:
+        """From the trace's order to the samplers', or back. Theirs is the order in which `scan` steps."""
+        return value[::-1] if self.program.sites[name].backward else value
 
     @cached_property
     def _inverse(self) -> Graph:
         def step(site: Message, value: Any) -> tuple[Any, Any]:
-            return value, biject_to(site["fn"].support).inv(value)
+            return value, biject_to(site["fn"].support).inv(execute.without_placeholders(site, value))
 
-        return Graph(lambda inputs: self._walk(inputs, step), self.program.latents, self.program.graph.x64)
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            found = self._walk(self._reordered(inputs, list(inputs)), step)
+            return {("found", name): self._by_step(name, found["found", name]) for name in self.free}
+
+        return Graph(outputs, self.program.latents, self.program.graph.x64)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -77,10 +90,10 @@ class Space:
         def outputs(inputs: dict[str, Any]) -> Outputs:
             parts = zip(self.shapes.items(), jnp.split(inputs[POINT], np.cumsum(sizes)[:-1]), strict=True)
             free = {
-                name: part.reshape(shape).astype(self.program.latents[name].dtype)
+                name: self._by_step(name, part.reshape(shape).astype(self.program.latents[name].dtype))
                 for (name, shape), part in parts
             }
-            found = self._walk(inputs | free, step)
+            found = self._walk(self._reordered(inputs, self.held) | free, step)
             jacobian = sum(jnp.sum(found.pop(("found", name))) for name in self.free)
             return found | {("extra", "(Jacobian)"): jacobian}
 
@@ -98,7 +111,7 @@ class Space:
         )
 
     def unconstrain(self, draws: Draws, memory: float) -> np.ndarray:
-        """Draws as points. One that has rounded onto a bound goes as far out as any other, and one beyond is NaN."""
+        """Draws as points. One rounded onto a bound goes as far out as any, and one beyond it is NaN."""
         found = evaluate(self._inverse, self._inverse.keys("found"), draws, memory)
         points = self.flatten({name: found["found", name] for name in self.free})
         finite = np.where(np.isfinite(points), points, np.nan)
@@ -155,7 +168,7 @@ class Potential:
             return None
 
     def compiled(self, others: Draws, memory: float) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        """The log density and gradient at points, each with its own row of the held sites and keys in `others`."""
+        """The log density and gradient at points, each with its row of `others`: held sites and keys."""
         compiled = Compiled(self._graph, self._keys, memory, most_draws=self.batch)
 
         def at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

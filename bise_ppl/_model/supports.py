@@ -7,15 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
-from numpyro.distributions import constraints
+from numpyro.distributions import constraints, transforms
 
 from bise_ppl._errors import BiseError
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+# A censored value is a limit, which may lie anywhere.
+_CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution, dist.IntervalCensoredDistribution)
+_MONOTONE = (
+    transforms.AffineTransform,
+    transforms.ExpTransform,
+    transforms.PowerTransform,
+    transforms.SigmoidTransform,
+    transforms.SoftplusTransform,
+)
+# How far a stored draw may be from a constraint such as "sums to one", for the digits that a file keeps.
+_STORED_DIGITS = 1e-3
+# A sum of probabilities may round to a little over one.
+_ROUNDING = 1e-6
 
 
 class Support(NamedTuple):
-    """A support's bounds, or None where there is none, and its kind: two of one kind differ in bounds alone."""
+    """A support's kind, and its bounds or None. Two of one kind differ in their bounds alone."""
 
     kind: str
     lower: Any
@@ -64,46 +77,97 @@ def is_masked(fn: Any) -> bool:
     return any(isinstance(layer, dist.MaskedDistribution) for layer in layers(fn))
 
 
+def _true_support(fn: Any) -> Support:
+    """The declared support, or the narrower one of a bounded distribution that was shifted or bent."""
+    declared, inner = describe(fn.support), base(fn)
+    if isinstance(inner, _CENSORED):
+        return declared._replace(lower=None, upper=None)
+    if type(inner) is not dist.TransformedDistribution or not all(
+        isinstance(transform, _MONOTONE) for transform in inner.transforms
+    ):
+        return declared
+    kind, lower, upper = _true_support(inner.base_dist)
+    if kind != "interval" or (lower is None and upper is None):
+        return declared
+    ends = [-np.inf if lower is None else lower, np.inf if upper is None else upper]
+    for transform in inner.transforms:
+        ends = [transform(jnp.asarray(end, float)) for end in ends]
+    return Support(kind, jnp.minimum(*ends), jnp.maximum(*ends))
+
+
 def support_of(fn: Any, value: Any, stacked: bool) -> Support:
     """A site's support, with bounds that broadcast against its value. `scan` stacks them on a first axis."""
-    kind, *bounds = describe(fn.support)
+    if not stacked:
+        return _true_support(fn)
+    kind, *bounds = _true_support(fn) if isinstance(base(fn), _CENSORED) else describe(fn.support)
     for at, bound in enumerate(bounds):
-        if stacked and bound is not None and 0 < jnp.ndim(bound) < jnp.ndim(value):
+        if bound is not None and 0 < jnp.ndim(bound) < jnp.ndim(value):
             bounds[at] = jnp.expand_dims(bound, tuple(range(1, 1 + jnp.ndim(value) - jnp.ndim(bound))))
     return Support(kind, *bounds)
 
 
-def _outside(support: Support, value: Any) -> Any:
+def _outside(support: Support, value: Any, slack: float = 0.0) -> Any:
     """Bounds count as inside, since float32 rounds onto them."""
     below = support.lower is not None and value < support.lower
-    return below | (support.upper is not None and value > support.upper)
+    return below | (support.upper is not None and value > (support.upper + slack if slack else support.upper))
 
 
-def is_outside(fn: Any, value: Any, stacked: bool) -> Any:
-    """Which of a site's events lie outside its support: an array, or plain False if none can."""
-    support = support_of(fn, value, stacked)
-    outside = _outside(support, jnp.asarray(value))
+def is_outside(fn: Any, value: Any, stacked: bool, where: Any = True) -> Any:
+    """Which of a site's events have an element `where` outside the support. Plain False if none can."""
+    support, value = support_of(fn, value, stacked), jnp.asarray(value)
+    outside = _outside(support, value)
     if support.kind == "ordered":
         outside |= (jnp.diff(value, axis=-1) < 0).any(axis=-1, keepdims=True)
-    return outside is not False and jnp.any(outside, axis=tuple(range(-fn.event_dim, 0)))
+    if outside is False or where is False:
+        return False
+    return jnp.any(outside if where is True else outside & where, axis=tuple(range(-fn.event_dim, 0)))
+
+
+def onto_support(fn: Any, value: Any) -> Any:
+    """`value` put back on a support with an equality, from which rounding has moved it.
+
+    NumPyro's validation calls a float32 or six-digit draw of such a site impossible once it is in float64.
+    """
+    kind = describe(fn.support).kind
+    if kind == "simplex":
+        exact = value / value.sum(axis=-1, keepdims=True)
+    elif kind == "CorrCholesky":
+        exact = value / jnp.linalg.norm(value, axis=-1, keepdims=True)
+    elif kind == "ZeroSum":
+        exact = value
+        for axis in range(-base(fn).event_dim, 0):
+            exact = exact - exact.mean(axis=axis, keepdims=True)
+    else:
+        return value
+    return jnp.where(jnp.abs(exact - value) <= _STORED_DIGITS * (1 + jnp.abs(value)), exact, value)
+
+
+def _parameters(fn: Any) -> Iterator[tuple[str, Support, Any]]:
+    """The parameters of a distribution and of those inside it, each with its description and its range."""
+    for parameter, constraint in fn.arg_constraints.items():
+        value = vars(fn).get(parameter)
+        if value is not None and not constraints.is_dependent(constraint):
+            yield f"the {parameter} of {type(fn).__name__}", describe(constraint), value
+    for held in vars(fn).values():
+        for part in held if isinstance(held, list | tuple) else [held]:
+            if isinstance(part, dist.Distribution):
+                yield from _parameters(part)
 
 
 def is_invalid(name: str, fn: Any) -> Any:
-    """Whether a traced parameter is out of range. A known one that is out of range is refused."""
+    """Whether a traced parameter is out of range. A known one that is out of range is refused.
+
+    Under a mask only the parameters that all events share are held to that: the others may be padding.
+    """
     invalid: Any = False
-    while fn is not None:
-        for parameter, constraint in fn.arg_constraints.items():
-            value = vars(fn).get(parameter)
-            if value is None or constraints.is_dependent(constraint):
-                continue
-            if not isinstance(value, jax.core.Tracer):
-                if np.any(_outside(describe(constraint), np.asarray(value))):
-                    raise BiseError(
-                        f"the {parameter} of {type(fn).__name__} at the site {name!r} is out of range"
-                    )
-            elif (outside := _outside(describe(constraint), value)) is not False:
-                invalid |= outside.any()
-        fn = getattr(fn, "base_dist", None)
+    for what, allowed, value in _parameters(fn):
+        if is_masked(fn) and np.size(value) > 1:
+            continue
+        if isinstance(value, jax.core.Tracer):
+            outside = _outside(allowed, value, _ROUNDING)
+            invalid = invalid if outside is False else invalid | outside.any()
+        elif np.any(_outside(allowed, np.asarray(value), _ROUNDING)):
+            raise BiseError(f"{what} at the site {name!r} is out of range")
     return invalid
 
 

@@ -23,7 +23,7 @@ def _free(name: str, taken: set[str]) -> str:
 
 @dataclass(frozen=True)
 class Labels:
-    """The dims of a result: those of its `grid`, and each site's, from its `plates` or from the user's `dims`."""
+    """The dims of a result: those of its `grid`, and each site's, from its `plates` or the user's `dims`."""
 
     grid: Mapping[str, np.ndarray] = field(default_factory=dict)
     plates: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
@@ -38,17 +38,20 @@ class Labels:
             for dim, size in zip(self.site_dims(name, len(shape)), shape, strict=True):
                 if dim in self.coords and len(self.coords[dim]) != size:
                     raise BiseError(
-                        f"coords gives {len(self.coords[dim])} labels for {dim!r}, but {name!r} has {size} along it."
+                        f"coords gives {len(self.coords[dim])} labels for {dim!r}, "
+                        f"but {name!r} has {size} along it."
                     )
 
     def site_dims(self, name: str, rank: int) -> list[str]:
         """A site's dims. As in `arviz.from_numpyro`, `dims` that are too few name the last axes."""
         given = self.dims.get(name, self.dims.get(legal(name), ()))
         given = [given] if isinstance(given, str) else list(given)
+        # A site's log density lacks the axes of its event.
+        own, rank = rank, max(rank, len(self.plates.get(name, ())))
         if len(given) > rank:
             raise BiseError(f"dims names {len(given)} dims for {name!r}, which has {rank}.")
         plates = [*self.plates.get(name, ()), *[None] * rank][: rank - len(given)]
-        return [legal(dim or f"{name}_dim_{axis}") for axis, dim in enumerate([*plates, *given])]
+        return [legal(dim or f"{name}_dim_{axis}") for axis, dim in enumerate([*plates, *given][:own])]
 
     def dataset(
         self, arrays: Mapping[str, np.ndarray], leading: Mapping[str, Any] | None = None

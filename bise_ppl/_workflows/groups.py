@@ -1,10 +1,8 @@
 """The groups of a result that hold draws: the resample that ArviZ reads, and what goes with it."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +12,7 @@ from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.density import Draws
 from bise_ppl._model.graph import Graph, Outputs
 from bise_ppl._model.program import Program
+from bise_ppl._model.tracer import KEY_TYPE, site_key
 
 OF_THE_MODEL = ("posterior_predictive", "log_likelihood", "log_prior", "observed_data")
 GROUPS = ("posterior", "weights", *OF_THE_MODEL)
@@ -30,11 +29,11 @@ def check(groups: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in GROUPS if name in names)
 
 
-def _replica(site: execute.Message, key: Any) -> Any:
+def _replica(site: execute.Message, noise: Any) -> Any:
     fn, shape = site["fn"], jnp.shape(site["value"])
     batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
     try:
-        return fn.expand(batch).sample(jax.random.fold_in(key, np.uint32(zlib.crc32(site["name"].encode()))))
+        return fn.expand(batch).sample(site_key(noise, site["name"]))
     except NotImplementedError as error:
         name = type(supports.base(fn)).__name__
         raise BiseError(
@@ -51,22 +50,18 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     observed, latent = program.named("observed"), program.named("latent")
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
-        values = program.graph.call(inputs, [("value", name) for name in latent])
-        trace = execute.execute(
-            program.spec, lambda site: execute.this_step(site, values["value", site["name"]])
-        )
-        key = jax.random.wrap_key_data(inputs[_NOISE], impl="threefry2x32")
+        found = program.graph.call(inputs, [("value", name) for name in latent])
+        values = {name: program.sites[name].reorder(found["value", name]) for name in latent}
+        trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
         makers = {
-            "posterior_predictive": (observed, lambda site: _replica(site, key)),
+            "posterior_predictive": (observed, lambda site: _replica(site, inputs[_NOISE])),
             "log_likelihood": (observed or program.named("factor"), sites.log_prob),
             "log_prior": (latent, sites.log_prob),
             "observed_data": (observed, lambda site: jnp.asarray(site["value"])),
         }
         return {(group, name): makers[group][1](trace[name]) for group in groups for name in makers[group][0]}
 
-    return Graph(
-        outputs, {**program.graph.inputs, _NOISE: jax.ShapeDtypeStruct((2,), np.uint32)}, program.graph.x64
-    )
+    return Graph(outputs, {**program.graph.inputs, _NOISE: KEY_TYPE}, program.graph.x64)
 
 
 def of_the_model(

@@ -1,7 +1,6 @@
 """A change applied to the runs' model: what it leaves out is inherited, and what it gets wrong is refused."""
 
 import functools
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,23 +17,18 @@ from bise_ppl._workflows.design import Change
 def _for_model(table: Table, model: Model, given: set[str]) -> Settings:
     """The runs' settings that another model takes, beside its own defaults."""
     run = table.runs[0]
-    old, new = (inspect.signature(each).parameters for each in (run.model, model))
+    old, new, names = settings.defaults_of(run.model), settings.defaults_of(model), settings.names_of(model)
     inherited = {
-        name: value for name, value in run.settings.items() if name in new or settings.takes_any_name(model)
+        name: value for name, value in run.settings.items() if name in names or settings.takes_any_name(model)
     }
     bound = model.keywords if isinstance(model, functools.partial) else {}
     for name in inherited.keys() & old.keys() & new.keys() - given - bound.keys():
-        at_default = settings.same(inherited[name], old[name].default)
-        if (
-            at_default
-            and new[name].default is not new[name].empty
-            and not settings.same(inherited[name], new[name].default)
-        ):
+        if settings.same(inherited[name], old[name]) and not settings.same(inherited[name], new[name]):
             raise BiseError(
-                f"The runs left {name!r} at its default, {settings.show(inherited[name])}, and the new model's default "
-                f"is {settings.show(new[name].default)}. Say in the settings which you mean."
+                f"The runs left {name!r} at its default, {settings.show(old[name])}, and the new model's "
+                f"default is {settings.show(new[name])}. Say in the settings which you mean."
             )
-    return settings.bind(model, (), dict.fromkeys(given & new.keys()) | inherited | bound)
+    return settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
 
 
 def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
@@ -42,7 +36,7 @@ def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
     spec, model = table.program.spec, change.model or table.program.spec.model
     values = spec.settings if change.model is None else _for_model(table, model, set(change.settings))
     for name, value in change.settings.items():
-        nested = isinstance(values.get(name.partition(".")[0]), dict)
+        nested = settings.fields(values.get(name.partition(".")[0])) is not None
         if name not in values and not nested and not settings.takes_any_name(model):
             raise unknown_name("setting", name, dict(settings.leaves(values)))
         values = settings.assign(values, name, settings.fill(value, values.get(name)) if fill else value)
@@ -57,19 +51,55 @@ def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
     return Spec(model, values, spec.params, change.priors)
 
 
+def _trace(table: Table, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
+    source = table.program
+    return program.trace(spec, source.latents, source.graph.x64, source=source, traced=traced)
+
+
+def _same_model(
+    table: Table, spec: Spec, found: Program, traced: Mapping[str, Any] | None = None
+) -> bool | None:
+    """Whether `spec` computes what `found` does, or None if it cannot run."""
+    try:
+        return _trace(table, spec, traced).graph.ids == found.graph.ids
+    except Exception:
+        return None
+
+
+def _check_whole_dicts(
+    table: Table, change: Change, found: Program, traced: Mapping[str, Any] | None
+) -> None:
+    """Refuse a dict whose missing keys could mean the runs' values or the model's own, as with `.get`."""
+    if not any(isinstance(value, dict) and value for value in change.settings.values()):
+        return
+    filled, given = spec_of(table, change, fill=True), dict(settings.leaves(found.spec.settings))
+    emptied = tuple(f"{name}." for name, value in given.items() if isinstance(value, dict))
+    missing = [
+        name
+        for name, _ in settings.leaves(filled.settings)
+        if name not in given and not name.startswith(emptied)
+    ]
+    if missing and _same_model(table, filled, found, traced) is False:
+        outer = missing[0].rpartition(".")[0]
+        raise BiseError(
+            f"the dict {outer!r} leaves out {missing[0]!r}, which could mean the runs' value or the model's "
+            f"default. Give every key, or change single keys by their dotted names, as in '{outer}.key'"
+        )
+
+
 def program_of(table: Table, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
     """The target, traced for the pool's draws. What the model raises passes through."""
     source = table.program
-
-    def trace(spec: Spec) -> Program:
-        return program.trace(spec, source.latents, source.graph.x64, source=source, traced=traced)
-
     try:
-        found = trace(spec_of(table, change))
+        found = _trace(table, spec_of(table, change), traced)
     except (LookupError, TypeError, AttributeError):
         # A dict may have left out keys that the model needs, or pandas data may have reached JAX.
         spec = spec_of(table, change, fill=True)
-        found = trace(replace(spec, settings=settings.unlabelled(spec.settings, frames=False)))
+        found = _trace(
+            table, replace(spec, settings=settings.unlabelled(spec.settings, frames=False)), traced
+        )
+    else:
+        _check_whole_dicts(table, change, found, traced)
     if change.model is not None:
         for name in sorted(set(found.named("latent")) ^ set(source.named("latent"))):
             raise BiseError(
@@ -87,19 +117,18 @@ def _without(values: Settings, names: list[str], prefix: str = "") -> Settings:
     }
 
 
+def _is_idle(table: Table, target: Program, name: str) -> bool:
+    """Whether the model is the same without a setting, and with a value that it could not use."""
+    values = target.spec.settings
+    others = _without(values, [name]), settings.assign(values, name, object())
+    return all(_same_model(table, replace(target.spec, settings=other), target) for other in others)
+
+
 def idle_names(table: Table, target: Program) -> list[str]:
-    """Keys of `**kwargs` or of a dict that the runs did not have and that change nothing: misspellings, likely."""
+    """Keys of `**kwargs` or of a dict that the runs lacked and the model ignores: misspellings, likely."""
     known = [name for run in table.runs for name, _ in settings.leaves(run.settings)]
-    new = [
-        name
-        for name, _ in settings.leaves(target.spec.settings)
-        if name not in known + settings.names_of(target.spec.model)
-    ]
-    if not new:
-        return []
-    bare = replace(target.spec, settings=_without(target.spec.settings, new))
-    try:
-        ids = program.trace(bare, target.latents, target.graph.x64, source=table.program).graph.ids
-    except Exception:
-        return []
-    return new if ids == target.graph.ids else []
+    known += settings.names_of(target.spec.model)
+    new = [name for name, _ in settings.leaves(target.spec.settings) if name not in known]
+    # The fields of a dataclass or a named tuple cannot be misspelt.
+    kept = dict(settings.leaves(_without(target.spec.settings, new)))
+    return [name for name in new if name not in kept and _is_idle(table, target, name)]

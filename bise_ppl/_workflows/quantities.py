@@ -1,7 +1,7 @@
 """What is summarised under a target: the model's sites, or a user's function of a draw."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -33,11 +33,15 @@ def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[
 
 @dataclass(frozen=True)
 class Quantities:
-    """The "value" outputs of `graph` called `names`. `used` is as in `coverage.used_values`."""
+    """The "value" outputs of `graph` called `names`. `used` is as in `coverage.used_values`.
+
+    `errors` collects what a user's function raises when compiled code calls it.
+    """
 
     graph: Graph
     names: list[str]
     used: Mapping[str, np.ndarray]
+    errors: list[Exception] = field(default_factory=list)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """One quantity's shape."""
@@ -48,6 +52,8 @@ class Quantities:
     ) -> dict[str, np.ndarray]:
         """Quantities `(draw, ...)` under one target, whose traced settings are `inputs`."""
         found = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
+        if self.errors:
+            raise _refusal(self.errors[0]) from self.errors[0]
         values = {}
         for name in names:
             value = found["value", name]
@@ -66,64 +72,93 @@ def of_sites(program: Program, names: Sequence[str] | None) -> Quantities:
     )
 
 
-def _named(result: Any) -> dict[str, Any]:
-    if result is None:
-        raise TypeError("it returned None")
-    return (
-        {str(name): value for name, value in result.items()}
-        if isinstance(result, Mapping)
-        else {"value": result}
-    )
+def _refusal(error: Exception) -> BiseError:
+    if isinstance(error, BiseError):
+        return error
+    reason = explain(error).removeprefix("the model ")
+    return BiseError(f"fn must take one draw, as a dict, and return numbers or a dict of them. It {reason}.")
+
+
+class _Draw(dict[str, Any]):
+    """One draw, in which a site under a `scope` answers to its name in a result too."""
+
+    def __missing__(self, name: str) -> Any:
+        return self[chosen(list(self), [name])[0]]
 
 
 def _as_floats(result: Any, convert: Callable[..., Any], dtype: Any) -> Outputs:
-    return {("value", name): convert(value, dtype) for name, value in _named(result).items()}
+    named = result if isinstance(result, Mapping) else {"value": result}
+    if not named or any(value is None for value in named.values()):
+        raise TypeError("nothing was returned")
+    arrays = {("value", str(name)): convert(value) for name, value in named.items()}
+    if any(value.dtype.kind in "cOSU" for value in arrays.values()):
+        raise TypeError("what was returned is not real numbers")
+    return {key: value.astype(dtype) for key, value in arrays.items()}
+
+
+def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    found = program.graph.call(inputs, program.graph.keys("value"))
+    return {name: found["value", name] for name in program.quantities}
+
+
+def _traced(program: Program, fn: Function) -> Quantities | None:
+    """`fn` as a graph, or None if JAX cannot trace it or it is not the same function twice."""
+    graph, names = program.graph, []
+
+    def trace() -> Graph:
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            found = _as_floats(fn(_Draw(_values(program, inputs))), jnp.asarray, float)
+            names[:] = [name for _, name in found]
+            return found
+
+        return Graph(outputs, graph.inputs, graph.x64)
+
+    try:
+        first, second = trace(), trace()
+    except Exception:
+        return None
+    # Tracing would freeze what `fn` takes from NumPy's generators.
+    return Quantities(first, names, {}) if first.ids == second.ids else None
 
 
 def of_function(
     program: Program, fn: Function, example: Draws, memory: float, inputs: Mapping[str, np.ndarray]
 ) -> Quantities:
     """What `fn` returns for a draw. One that JAX cannot trace is called draw by draw, on NumPy arrays."""
-    graph, keys, names = program.graph, program.graph.keys("value"), []
-    dtype = np.float64 if graph.x64 else np.float32
-
-    def draw_of(values: dict[str, Any]) -> dict[str, Any]:
-        return {key[1]: value for key, value in graph.call(values, keys).items()}
-
-    def traced(values: dict[str, Any]) -> Outputs:
-        outputs = _as_floats(fn(draw_of(values)), jnp.asarray, dtype)
-        names[:] = [name for _, name in outputs]
-        return outputs
+    if (found := _traced(program, fn)) is not None:
+        return found
+    graph = program.graph
+    errors: list[Exception] = []
 
     def on_host(draw: dict[str, Any]) -> Outputs:
-        return _as_floats(
-            fn({name: np.asarray(value)[()] for name, value in draw.items()}), np.asarray, dtype
-        )
+        result = fn(_Draw({name: np.array(value)[()] for name, value in draw.items()}))
+        return _as_floats(result, np.asarray, np.float64 if graph.x64 else np.float32)
 
+    first = of_sites(program, None).at(program.quantities, example, memory, inputs)
     try:
-        return Quantities(Graph(traced, graph.inputs, graph.x64), names, {})
-    except Exception:
-        first = of_sites(program, None).at(program.quantities, example, memory, inputs)
-    try:
-        shapes = on_host({name: value[0] for name, value in first.items()})
-    except KeyError as error:
-        raise unknown_name("site", error.args[0], program.quantities) from error
+        like = on_host({name: value[0] for name, value in first.items()})
     except Exception as error:
-        reason = explain(error).removeprefix("the model ")
-        raise BiseError(
-            f"fn must take one draw, as a dict, and return numbers or a dict of them. It {reason}."
-        ) from error
+        raise _refusal(error) from error
 
-    def called(values: dict[str, Any]) -> Outputs:
-        return _host_call(on_host, shapes, draw_of(values))
+    def guarded(draw: dict[str, Any]) -> Outputs:
+        try:
+            found = like if errors else on_host(draw)
+            if {key: found[key].shape for key in found} != {key: like[key].shape for key in like}:
+                raise TypeError("the keys or shapes returned differ from draw to draw")
+        except Exception as error:
+            errors.append(error)
+        return like if errors else found
 
-    return Quantities(Graph(called, graph.inputs, graph.x64), [name for _, name in shapes], {})
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        return _host_call(guarded, like, _values(program, inputs))
+
+    return Quantities(Graph(outputs, graph.inputs, graph.x64), [name for _, name in like], {}, errors)
 
 
 def _host_call(
     function: Callable[[dict[str, Any]], Outputs], example: Outputs, draw: dict[str, Any]
 ) -> Outputs:
-    """`function(draw)` from inside compiled code. Values cross as bytes, since JAX's threads would narrow float64."""
+    """`function(draw)` from compiled code. Values cross as bytes, as JAX's threads narrow float64."""
 
     def raw(data: dict[str, Any]) -> Outputs:
         values = {

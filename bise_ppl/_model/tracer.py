@@ -1,0 +1,148 @@
+"""One pass of a model over a draw: where each latent value comes from, and what the graph puts out."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._model import execute, private, resize, settings, sites
+from bise_ppl._model.enumerate import Joint
+from bise_ppl._model.execute import Message, Spec, Trace
+from bise_ppl._model.graph import Graph, Outputs
+from bise_ppl._model.resize import Resize
+from bise_ppl._model.sites import Site
+
+# Inputs beside the latent sites: a draw's own random key, and a stand-in for any value that no draw gives.
+KEY, ABSENT = "\0key", "\0absent"
+KEY_TYPE = jax.ShapeDtypeStruct((2,), np.uint32)
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
+Inputs = Mapping[str, Any]
+
+
+def setting_input(name: str) -> str:
+    """The graph's input for a traced setting. A site may have the same name as a setting."""
+    return f"\0setting {name}"
+
+
+def site_key(data: Any, name: str) -> Any:
+    """A random key of a site's own, from the raw key of a draw."""
+    key = jax.random.wrap_key_data(data, impl="threefry2x32")
+    return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+
+
+@dataclass
+class Tracer:
+    """Traces a model at draws with the shapes of `latents`.
+
+    The first `graph()` finds the model's `sites`. The fields after those say how the model differs from the
+    one that made the draws, and once they are set `graph()` is called again.
+    """
+
+    spec: Spec
+    latents: Shapes
+    x64: bool
+    traced: Inputs
+    plain: bool
+    sites: dict[str, Site] = field(default_factory=dict)
+    # The sites whose draws hold their steps last first.
+    flipped: set[str] = field(default_factory=set)
+    # The sites that change shape, and with None those that are new.
+    resized: dict[str, Resize | None] = field(default_factory=dict)
+    # The values that the draws have and this model lacks, and the model that gives them a prior.
+    lost: dict[str, np.ndarray] = field(default_factory=dict)
+    source: Spec | None = None
+    joint: Joint | None = None
+    # The sites that took their values from the draw, as they all should.
+    served: set[str] = field(default_factory=set)
+
+    def graph(self) -> Graph:
+        """The model as a function of a draw, its key and the traced settings."""
+        inputs = {setting_input(name): jax.typeof(value) for name, value in self.traced.items()}
+        inputs |= {**self.latents, KEY: KEY_TYPE, ABSENT: jax.ShapeDtypeStruct((), bool)}
+        return Graph(self._outputs, inputs, self.x64)
+
+    def _outputs(self, inputs: Inputs) -> Outputs:
+        spec, draw = self._spec_at(inputs), {**inputs, **{name: inputs[name][::-1] for name in self.flipped}}
+        trace = self._execute(spec, draw)
+        self.sites = self.sites or sites.describe(trace)
+        whole = self._whole_sites()
+        # `scan` stacks the values again, which hides that they are the draw's own.
+        trace |= {name: trace[name] | {"value": draw[name]} for name in whole}
+        outputs = sites.outputs(trace, self.sites, plain=self.plain)
+        outputs |= {("value", name): inputs[name] for name in whole}
+        outputs |= self._new_values(trace) | self._lost_values(draw)
+        if self.joint is not None:
+            outputs = self.joint.put_in(outputs, spec, trace, lambda site: self._value(site, draw))
+        return outputs
+
+    def _spec_at(self, inputs: Inputs) -> Spec:
+        values = self.spec.settings
+        for name in self.traced:
+            values = settings.assign(values, name, inputs[setting_input(name)])
+        return replace(self.spec, settings=values)
+
+    def _execute(self, spec: Spec, draw: Inputs) -> Trace:
+        def choose(site: Message) -> Any:
+            value = self._value(site, draw)
+            execute.add_jacobian(site, value)
+            return value
+
+        return execute.execute(spec, choose)
+
+    def _whole_sites(self) -> list[str]:
+        """The latent sites that are the draw's own, unchanged."""
+        own = {name: site.shape for name, site in self.sites.items() if site.kind == "latent"}
+        return [name for name, value in self.latents.items() if own.get(name) == value.shape]
+
+    def _value(self, site: Message, draw: Inputs) -> Any:
+        """A latent site's value: the draw's, a resized one, or a stand-in that shows in what reads it."""
+        name, in_scan = site["name"], private.scan_step(site) is not None
+        if name in self.resized:
+            self.served.add(name)
+            return self._resized_value(site, draw)
+        if name in self.latents and self.latents[name].shape[in_scan:] == execute.shape_of(site):
+            self.served.add(name)
+            return execute.this_step(site, draw[name])
+        value = execute.any_value(site)
+        return jnp.where(draw[ABSENT], value, value)
+
+    def _resized_value(self, site: Message, draw: Inputs) -> Any:
+        """The draw's values where they have a place, and elsewhere new ones from the conditional prior."""
+        name, step = site["name"], private.scan_step(site)
+        plan = self.resized[name]
+        old = None if plan is None else execute.this_step(site, plan.padded(draw[name]))
+        if plan is not None and not plan.fresh.any():
+            return old
+        resize.check_proper(site)
+        key = site_key(draw[KEY], name)
+        key = key if step is None else jax.random.fold_in(key, step)
+        new = site["fn"].sample(key, site["kwargs"]["sample_shape"])
+        return new if plan is None else jnp.where(execute.this_step(site, plan.fresh), new, old)
+
+    def _new_values(self, trace: Trace) -> Outputs:
+        """The runs count as having drawn these from the conditional prior, so that density divides."""
+        outputs = {}
+        for name, plan in self.resized.items():
+            fresh = np.ones(self.sites[name].shape, bool) if plan is None else plan.fresh
+            if fresh.any():
+                outputs["extra", f"{name} (new values)"] = -resize.conditional_log_prob(trace[name], fresh)
+        return outputs
+
+    def _lost_values(self, draw: Inputs) -> Outputs:
+        """The target is given the runs' conditional prior for these, which integrates to one."""
+        if not self.lost or self.source is None:
+            return {}
+
+        def choose(site: Message) -> Any:
+            name = site["name"]
+            return execute.this_step(site, draw[name]) if name in draw else execute.any_value(site)
+
+        before, outputs = execute.execute(self.source, choose), {}
+        for name, lost in self.lost.items():
+            resize.check_proper(before[name])
+            outputs["extra", f"{name} (lost values)"] = resize.conditional_log_prob(before[name], lost)
+        return outputs
