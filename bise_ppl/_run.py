@@ -1,16 +1,17 @@
 """One finished run: a model, its settings and its draws."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from bise_ppl._adapters import intake
+from bise_ppl._adapters import draws as draws_adapter
+from bise_ppl._adapters import intake, labelled, prior
 from bise_ppl._adapters import mcmc as mcmc_adapter
+from bise_ppl._adapters import svi as svi_adapter
 from bise_ppl._adapters.recording import Recording
 from bise_ppl._health.examine import Health, examine
 from bise_ppl._model import settings as model_settings
-from bise_ppl._model.execute import Spec
 from bise_ppl._model.graph import Graph
 from bise_ppl._model.settings import Model
 from bise_ppl._model.space import Space
@@ -37,7 +38,7 @@ class Run:
 
     def __init__(self, recording: Recording) -> None:
         self.program, self.draws = intake.admit(recording)
-        self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params={})
+        self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
         self.model, self.settings, self.source = (
             recording.spec.model,
             self.program.spec.settings,
@@ -82,7 +83,8 @@ class Run:
         model
             The NumPyro model whose posterior was drawn from.
         draws
-            Each latent site's draws, `(chain, draw, ...)`. Other keys are ignored.
+            Each latent site's draws, `(chain, draw, ...)`. Other keys are ignored. Or a data frame with
+            columns such as `theta[1]` or `theta.1`, and columns for the chain and the draw.
         settings
             The model's arguments by name. Defaults may be left out.
         params
@@ -96,8 +98,120 @@ class Run:
         >>> bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": sigma}).draws["mu"].shape
         (4, 1000)
         """
-        spec = Spec(model, model_settings.bind(model, (), settings or {}), dict(params or {}))
-        return cls(Recording(spec, draws, "draws", check=check))
+        return cls(draws_adapter.record(intake.spec_of(model, settings, params), draws, check))
+
+    @classmethod
+    def from_arviz(
+        cls,
+        model: Model,
+        data: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        names: Mapping[str, str] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        params: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> "Run":
+        """Posterior draws that ArviZ holds, from NumPyro, PyMC or Stan, with their labels and divergences.
+
+        Parameters
+        ----------
+        model
+            A NumPyro model with the posterior that was drawn from.
+        data
+            A `DataTree`, an `InferenceData` or the path of a netCDF file, with a `posterior` group.
+        settings
+            The model's arguments by name. Defaults may be left out.
+        names
+            Maps a site of the model to its variable in `data`, where the two differ.
+        dims
+            Maps a site to its dims in `data`, in the order of the model's axes. It is needed only where
+            neither the plates' names nor the dims' lengths give that order.
+        params
+            Values for the model's `param` sites, where they were not the initial ones.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> import arviz as az
+        >>> _ = az.from_numpyro(mcmc, log_likelihood=False).to_netcdf("fit.nc")
+        >>> bise.Run.from_arviz(eight_schools, "fit.nc", {"y": y, "sigma": sigma}).draws["z"].shape
+        (4, 1000, 8)
+        """
+        return cls(
+            labelled.record(intake.spec_of(model, settings, params), data, names or {}, dims or {}, check)
+        )
+
+    @classmethod
+    def from_svi(
+        cls,
+        svi: Any,
+        result: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        num_draws: int = 4000,
+        seed: int = 0,
+    ) -> "Run":
+        """Draws from a fitted guide. They are weighed by the guide's density, so reweighting also corrects it.
+
+        Parameters
+        ----------
+        svi
+            The `numpyro.infer.SVI`, with an automatic guide or a hand-written one.
+        result
+            What `svi.run` returned, or its state, or its params. The model keeps any params that it learned.
+        settings
+            The model's arguments by name. Defaults and the static arguments of `svi` may be left out. After
+            a fit to subsamples, give the settings at which the model takes all the data.
+        num_draws
+            How many independent draws to make.
+        seed
+            The seed for those draws.
+
+        Examples
+        --------
+        >>> import jax, numpyro
+        >>> guide = numpyro.infer.autoguide.AutoNormal(eight_schools)
+        >>> svi = numpyro.infer.SVI(eight_schools, guide, numpyro.optim.Adam(0.02), numpyro.infer.Trace_ELBO())
+        >>> fit = svi.run(jax.random.key(0), 1000, y, sigma, progress_bar=False)
+        >>> bise.Run.from_svi(svi, fit, {"y": y, "sigma": sigma}).draws["z"].shape
+        (1, 4000, 8)
+        """
+        return cls(svi_adapter.record(svi, result, settings, num_draws, seed))
+
+    @classmethod
+    def from_prior(
+        cls,
+        model: Model,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        num_draws: int = 4000,
+        seed: int = 0,
+    ) -> "Run":
+        """Draws from the prior. As a pool's first run, it makes `log_evidence_ratio` the log evidence itself.
+
+        Parameters
+        ----------
+        model
+            A NumPyro model with proper priors.
+        settings
+            The model's arguments by name, data included. Defaults may be left out.
+        params
+            Values for the model's `param` sites, where they are not the initial ones.
+        num_draws
+            How many independent draws to make.
+        seed
+            The seed for those draws.
+
+        Examples
+        --------
+        >>> prior = bise.Run.from_prior(eight_schools, {"y": y, "sigma": sigma})
+        >>> round(float(bise.reweight(prior)["diagnostics"]["log_evidence_ratio"]))
+        -31
+        """
+        return cls(prior.record(intake.spec_of(model, settings, params), num_draws, seed))
 
     @property
     def size(self) -> int:

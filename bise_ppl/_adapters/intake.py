@@ -1,6 +1,6 @@
 """Holding a recording against its model: which draws are latent, and whether they can be used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,17 @@ from bise_ppl._model import coverage, program, settings
 from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import ABSENT, Program
+from bise_ppl._model.settings import Model
 
 SHORTEST_CHAIN = 4
+
+
+def spec_of(model: Model, given: Any, params: Any = None) -> Spec:
+    """A model with a copy of the settings and params that the user states."""
+    for name, value in (("settings", given), ("params", params)):
+        if not isinstance(value, Mapping | None):
+            raise BiseError(f"The {name} must map names to values, not be a {type(value).__name__}.")
+    return Spec(model, settings.bind(model, (), given or {}), settings.snapshot(dict(params or {})))
 
 
 def _attempts(spec: Spec, draws: Mapping[str, Any]) -> Iterator[tuple[Spec, bool]]:
@@ -38,19 +47,16 @@ def survey(spec: Spec, draws: Mapping[str, Any]) -> Program:
     raise BiseError(f"The model cannot run at these settings: {program.explain(errors[-1])}.") from errors[-1]
 
 
-def _with_params(found: Program, sampler_params: Mapping[str, Any]) -> Spec:
+def _with_params(found: Program, sampler_params: Callable[[], Mapping[str, Any]]) -> Spec:
     spec = found.spec
     random = program.random_params(spec, found.graph.x64) if found.named("param") else []
-    for name in random:
-        if (
-            any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sampler_params.get(name)))
-            or name not in sampler_params
-        ):
-            raise BiseError(
-                f"The param site {name!r} starts at a random value, and the one that the sampler used is not known. "
-                "Give it with Run.from_draws(..., params=), or fix it with numpyro.handlers.substitute and refit."
-            )
-    return replace(spec, params={**spec.params, **{name: sampler_params[name] for name in random}})
+    held = sampler_params() if random else {}
+    for name in (name for name in random if name not in held):
+        raise BiseError(
+            f"The param site {name!r} starts at a random value, and the draws were not all made at one that is "
+            "known. Give it with params=, or fix it with numpyro.handlers.substitute and refit."
+        )
+    return replace(spec, params={**spec.params, **{name: held[name] for name in random}})
 
 
 def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -85,6 +91,24 @@ def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndar
     return latent
 
 
+def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
+    """Refuse `(draw, chain)`. Its autocorrelation would go unseen, and every error bar would be too small."""
+    for name, value in draws.items():
+        chains, length = value.shape[:2]
+        if chains > length and value.size:
+            centred = value - value.mean(axis=0, dtype=float)
+            with np.errstate(all="ignore"):
+                sizes = np.sqrt(
+                    np.sum(centred[1:] ** 2, axis=(0, 1)) * np.sum(centred[:-1] ** 2, axis=(0, 1))
+                )
+                correlation = np.nan_to_num(np.sum(centred[1:] * centred[:-1], axis=(0, 1)) / sizes).mean()
+            if correlation > 5 / np.sqrt(chains):
+                raise BiseError(
+                    f"The draws of {name!r} look like {length} chains of {chains}, since each row follows the last. "
+                    "Swap their first two axes, to (chain, draw, ...)."
+                )
+
+
 def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
     """The recording's model traced for its draws, and a copy of the latent draws."""
     if not isinstance(recording.draws, Mapping):
@@ -106,6 +130,8 @@ def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
         if found.sites[name].discrete and (value != np.round(value)).any():
             raise BiseError(f"The site {name!r} is discrete, but its draws are not whole numbers.")
         value.flags.writeable = False
+    if not recording.coupled:
+        _check_axes(draws)
     latents = {name: jax.ShapeDtypeStruct(found.sites[name].shape, found.sites[name].dtype) for name in draws}
     try:
         return program.trace(_with_params(found, recording.sampler_params), latents, found.graph.x64), draws

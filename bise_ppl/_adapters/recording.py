@@ -38,8 +38,8 @@ class Recording:
     coupled: bool = False
     # Whether to test that the draws are the model's.
     check: bool = True
-    # The `param` values at which the sampler held the model. Those that start at random are kept.
-    sampler_params: Mapping[str, Any] = field(default_factory=dict)
+    # Finds the `param` values at which the sampler held the model. It is asked only if some start at random.
+    sampler_params: Callable[[], Mapping[str, Any]] = dict
     # Default labels for results, as `arviz.from_numpyro` takes them.
     dims: Mapping[str, list[str]] = field(default_factory=dict)
     coords: Mapping[str, Any] = field(default_factory=dict)

@@ -107,6 +107,7 @@ def load(
     model: Model | None = None,
     *,
     settings: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    guide: Any = None,
 ) -> Any:
     """Read what `save` wrote. Nothing in the file is run.
 
@@ -118,6 +119,9 @@ def load(
         The model of a run or a pool, which must give the log densities that it gave. A result needs none.
     settings
         The settings that no file can hold, such as functions: one mapping, or a list with one for each run.
+    guide
+        The guide of an SVI run, or a list with an item for each run, where no file can hold it: a flow, or a
+        hand-written guide whose sites depend on each other. A run on its own loads without it, but is not probed.
 
     Returns
     -------
@@ -145,5 +149,8 @@ def load(
         )
     given = _for_each("settings", settings, len(stored))
     _check_wanted(given, stored)
-    found = [runs.restore(run, model, own or {}) for run, own in zip(stored, given, strict=True)]
+    found = [
+        runs.restore(run, model, own or {}, own_guide, len(stored) > 1)
+        for run, own, own_guide in zip(stored, given, _for_each("guide", guide, len(stored)), strict=True)
+    ]
     return found[0] if kind == "run" else Pool(found, memory=contents["memory"])

@@ -13,6 +13,7 @@ from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Model, Settings
 from bise_ppl._run import Run
+from bise_ppl._store import proposals
 from bise_ppl._store.values import is_storable
 
 _CHECKED_DRAWS = 8
@@ -51,7 +52,7 @@ def describe(run: Run) -> dict[str, Any]:
         "settings": kept,
         "absent": absent,
         "params": dict(recording.spec.params),
-        "proposal": None,
+        "proposal": proposals.describe(run),
         "diverging": recording.diverging,
         "last_state": recording.last_state and vars(recording.last_state),
         "coupled": recording.coupled,
@@ -95,7 +96,7 @@ def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
     ]
 
 
-def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any]) -> Run:
+def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any], guide: Any, pooled: bool) -> Run:
     """The run that `describe` was given, if `model` is still its model."""
     values = _settings(stored, given)
     mismatch = f"The model does not match the one that was saved ({stored['model']})"
@@ -114,4 +115,4 @@ def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any]) -> R
         raise BiseError(f"{mismatch}: it has no latent site {lost[0]!r}. {way_out}")
     if changed := _changed_sites(run, stored):
         raise BiseError(f"{mismatch}: its log density differs at {', '.join(changed)}. {way_out}")
-    return run
+    return run if stored["proposal"] is None else proposals.restore(stored["proposal"], run, guide, pooled)
