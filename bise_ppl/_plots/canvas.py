@@ -90,7 +90,7 @@ def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
 
 
 def legend(ax: "Axes", *, below: bool = False) -> None:
-    """A legend with one entry for each label on the axes, those of earlier calls included, and curves first."""
+    """One entry for each label on the axes, those of earlier calls included, with the curves first."""
     entries: dict[str, Any] = {}
     for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
         entries.setdefault(label, handle)

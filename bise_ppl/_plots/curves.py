@@ -71,7 +71,7 @@ def _doubtful(ax: "Axes", scale: Scale, found: Estimates, color: Any) -> None:
     # The dots reach back to the last reliable target.
     near = np.convolve(~found.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~found.trusted
     marked = ~found.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
-    style = ":" if scale.continuous else "none"
+    style: Any = ":" if scale.continuous else "none"
     line = Line2D(scale.places, np.where(near, found.value, np.nan), color=color, linestyle=style, alpha=0.8)
     line.set(marker="x", markevery=marked.tolist(), markeredgewidth=1, gid="unreliable")
     ax.add_artist(line)
@@ -94,7 +94,9 @@ def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = No
     line.set_label(canvas.entry(label))
     color, reach = line.get_color(), canvas.ERRORS * found.error
     interval = np.where(shown, found.low, np.nan), found.high
-    _band(ax, x, interval, alone, color=color, alpha=0.15, label=canvas.POSTERIOR, gid="posterior")
+    _band(
+        ax, x, interval, alone, color=color, alpha=0.15, label=canvas.plain(canvas.POSTERIOR), gid="posterior"
+    )
     _band(
         ax,
         x,
@@ -113,7 +115,12 @@ def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = No
 def mark_runs(ax: "Axes", places: np.ndarray, **look: Any) -> None:
     """Triangles on the foot of the axes."""
     if len(places):
-        foot = {"transform": ax.get_xaxis_transform(), "clip_on": False, "zorder": 5, "gid": "runs"}
+        foot: dict[str, Any] = {
+            "transform": ax.get_xaxis_transform(),
+            "clip_on": False,
+            "zorder": 5,
+            "gid": "runs",
+        }
         ax.plot(places, np.zeros(len(places)), linestyle="none", marker="^", markersize=8, **foot, **look)
 
 

@@ -41,7 +41,11 @@ def _samples(result: xr.DataTree, var_name: str | None, label: str) -> list[Samp
                 f"That would be {len(chosen)} curves, and {MOST_CURVES} fit. Take a part with result.isel()."
             )
         chosen = chosen[np.linspace(0, len(chosen) - 1, SPREAD_OVER).round().astype(int)]
-    draws = stacked(result["posterior"], [quantity]).reshape(targets.reliable.size, -1)[chosen].astype(float)
+    draws = (
+        stacked(result["posterior"].to_dataset(), [quantity])
+        .reshape(targets.reliable.size, -1)[chosen]
+        .astype(float)
+    )
     names = [", ".join(filter(None, [label, targets.name(target)])) for target in chosen]
     verdicts = np.ravel(targets.diagnostic("ess"))[chosen], np.ravel(targets.reliable)[chosen]
     return [

@@ -48,7 +48,7 @@ def _is_event(found: dict[str, np.ndarray]) -> bool:
 
 
 def of(targets: Targets, quantity: Quantity, statistic: str, interval: bool = False) -> Estimates:
-    """One statistic of one quantity. A heavy tail leaves moments with no error bar, so they are not trusted."""
+    """One statistic of one quantity. Under a heavy tail, moments have no error bar and are not trusted."""
     if not isinstance(statistic, str) or statistic not in STATISTICS:
         raise unknown_name("statistic", statistic, STATISTICS)
     group = STATISTICS[statistic][0]

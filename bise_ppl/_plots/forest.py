@@ -52,8 +52,8 @@ def plot_forest(
     quantities = targets.sites.of_one(var_name)
     if (size := len(quantities) * targets.reliable.size) > MOST_ROWS:
         raise BiseError(
-            f"That would be {size} rows, and {MOST_ROWS} fit. Name one element, take a part with result.isel(), "
-            "or use plot_sweep()."
+            f"That would be {size} rows, and {MOST_ROWS} fit. Name one element, take a part with "
+            "result.isel(), or use plot_sweep()."
         )
     canvas.check_threshold(threshold)
     parts = [estimates.of(targets, each, statistic, interval).take(targets.order) for each in quantities]

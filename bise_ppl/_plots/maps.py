@@ -1,6 +1,6 @@
 """A quantity over two settings."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -25,14 +25,19 @@ def _contour(ax: "Axes", x: Scale, y: Scale, values: np.ma.MaskedArray, threshol
         ax.contour(x.places, y.places, values, [threshold], **lines).set(gid="threshold", path_effects=[halo])
         ax.plot([], [], **look)
     else:
-        ax.plot([], [], **look | {"linestyle": "none", "label": f"{look['label']} is not crossed"})
+        ax.plot([], [], color="none", label=f"{look['label']} is not crossed")
 
 
 def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: Targets) -> None:
     across, up = targets.runs_along(x.axis), targets.runs_along(y.axis)
     if (inside := x.holds(across) & y.holds(up)).any():
         # Black on white shows on any colour map.
-        look = {"color": "white", "markeredgecolor": "black", "markeredgewidth": 1, "markersize": 8}
+        look: dict[str, Any] = {
+            "color": "white",
+            "markeredgecolor": "black",
+            "markeredgewidth": 1,
+            "markersize": 8,
+        }
         ax.plot(across[inside], up[inside], "^", clip_on=False, zorder=5, label="runs", gid="runs", **look)
 
 

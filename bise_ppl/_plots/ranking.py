@@ -21,16 +21,16 @@ def plot_ranking(
 ) -> "Axes":
     """The settings or observations that move a quantity most, in posterior sds, with Monte Carlo errors.
 
-    An unreliable row is a grey cross with no bar, and its label says so. A row with no derivative at all might
-    belong anywhere, so the axis's label counts those that are cut off.
+    An unreliable row is a grey cross with no bar, and its label says so. A row with no derivative might
+    belong anywhere, so the axis's label counts the unreliable rows that are cut off.
 
     Parameters
     ----------
     result
         From `derivatives` or `influence`.
     var_name
-        A site, or an element such as `"theta[0]"`. The default is all of them. Of several quantities, each row
-        shows the one that it moves most.
+        A site, or an element such as `"theta[0]"`. The default is all of them. Of several quantities, each
+        row shows the one that it moves most.
     top
         How many rows to draw.
     ax

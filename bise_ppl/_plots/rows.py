@@ -1,6 +1,6 @@
 """Estimates one under another, each with its name. What is unreliable is a grey cross, and is called so."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,11 +19,17 @@ def draw(ax: "Axes", names: list[str], found: Estimates, label: str) -> None:
     value, reach = found.value[good], canvas.ERRORS * found.error[good]
     (points,) = ax.plot(value, rows[good], "o", markersize=5, zorder=3, gid="estimate")
     if good.any():
-        points.set_label(label)
-        thick = {"linewidth": 9, "alpha": 0.4, "capstyle": "butt", "label": canvas.MONTE_CARLO, "gid": "mcse"}
+        points.set_label(canvas.entry(label))
+        thick: dict[str, Any] = {
+            "linewidth": 9,
+            "alpha": 0.4,
+            "capstyle": "butt",
+            "label": canvas.MONTE_CARLO,
+            "gid": "mcse",
+        }
         ax.hlines(rows[good], value - reach, value + reach, color=points.get_color(), **thick)
     if np.isfinite(found.low[good]).any():
-        thin = {"linewidth": 1.5, "label": canvas.POSTERIOR, "gid": "posterior"}
+        thin: dict[str, Any] = {"linewidth": 1.5, "label": canvas.plain(canvas.POSTERIOR), "gid": "posterior"}
         ax.hlines(rows[good], found.low[good], found.high[good], color=points.get_color(), **thin)
     if not good.all():
         crosses = Line2D(found.value[~good], rows[~good], color=canvas.GREY, linestyle="none", marker="x")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def _unevenness(values: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Scale:
-    """Where the values of `axis` lie, in reading order. Names, and numbers with an infinity, are evenly spaced."""
+    """Where the values of `axis` lie. Names, and numbers with an infinity among them, are evenly spaced."""
 
     axis: Axis
 
@@ -64,7 +64,9 @@ class Scale:
         if not self.continuous:
             names = [canvas.plain(self.axis.labels[at]) for at in self.axis.order]
             crowded = which == "x" and len(names) * max(map(len, names)) > 50
-            slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+            slant: dict[str, Any] = (
+                {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+            )
             drawn.set_ticks(self.places, names, **slant)
         elif self.log:
             (ax.set_xscale if which == "x" else ax.set_yscale)("log")

@@ -32,8 +32,8 @@ def plot_sweep(
     result
         From `sweep`, or from `expect` with a grid.
     var_name
-        A site, or an element such as `"theta[0]"`. A site with several elements gives a curve for each. It can
-        be left out where the result has one site.
+        A site, or an element such as `"theta[0]"`. A site with several elements gives a curve for each. It
+        can be left out where the result has one site.
     statistic
         `"mean"`, `"sd"`, `"q5"`, `"q50"` or `"q95"`; with a base, also `"shift"` or `"standardized_shift"`.
     threshold

@@ -43,5 +43,10 @@ def of_targets(targets: Targets, var_names: Names | None) -> pd.DataFrame:
 def of_study(study: Study, var_names: Names | None) -> pd.DataFrame:
     """The statistics, and all that is known about each row."""
     quantities = study.sites.pick(var_names)
+    names = [each.name for each in quantities]
+    if study.kind == "component":
+        values, diagnoses = study.sensitivities(quantities)
+        verdict = {name: each[0] for name, each in study.columns.items()}
+        return tidy({}, names, values | {"diagnosis": diagnoses} | verdict)
     values = study.statistics(quantities) | {name: each[:, None] for name, each in study.columns.items()}
-    return tidy({study.kind: study.names}, [each.name for each in quantities], values)
+    return tidy({study.kind: study.names}, names, values)

@@ -23,7 +23,7 @@ class Quantity:
     index: tuple[int, ...]
 
 
-def stacked(group: xr.Dataset | xr.DataTree, quantities: Sequence[Quantity]) -> np.ndarray:
+def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
     """Some quantities' values, along a last axis. A site's own dims come last in every group."""
     arrays = {site: group[site].values for site in {each.site for each in quantities}}
     return np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)

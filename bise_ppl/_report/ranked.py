@@ -23,12 +23,13 @@ def _reasons(study: Study) -> list[str]:
 def _advice(study: Study, row: int, quantity: str, shift: float, error: float) -> str:
     reliable, name = study.columns["reliable"].astype(bool), study.names[row]
     if not reliable.any():
-        return "Do not use these numbers: mend the fault above first."
+        return text.MEND_FIRST
     if not reliable.all():
-        return f"Do not use the {text.count(int((~reliable).sum()), 'unreliable row')}, whose true rank is unknown."
+        which = text.count(int((~reliable).sum()), "unreliable row")
+        return f"Do not use the {which}, whose true rank is unknown."
     if not abs(shift) > 2 * error:
         return "Even the first effect is within its Monte Carlo error, so do not read the order as a ranking."
-    size = f"{quantity} by about {text.rounded(abs(shift), max(error, abs(shift) / 10))} posterior sds"
+    size = f"{quantity} by about {text.rounded(abs(shift), max(error, abs(shift) / 5))} posterior sds"
     if study.kind == "observation":
         return f"Check {name} first: leaving it out would {'lower' if shift > 0 else 'raise'} {size}."
     return f"Sweep {name} first: one step up would {'raise' if shift > 0 else 'lower'} {size}."

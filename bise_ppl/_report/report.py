@@ -3,7 +3,7 @@
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import frames, printed, ranked
+from bise_ppl._report import diagnoses, frames, printed, ranked
 from bise_ppl._report.quantities import Names
 from bise_ppl._report.study import Study
 from bise_ppl._report.targets import Targets
@@ -31,7 +31,8 @@ def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) 
     if not isinstance(result, xr.Dataset):
         print(printed.page(Targets(result), var_names))
     else:
-        print(ranked.page(Study(result), var_names))
+        study = Study(result)
+        print((diagnoses if study.kind == "component" else ranked).page(study, var_names))
 
 
 def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> pd.DataFrame:
@@ -48,7 +49,9 @@ def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -
     -------
     pandas.DataFrame
         The grid's settings, `quantity`, the statistics, the shifts if there is a base, and the target's
-        diagnostics, `reliable` and `reason` among them. Nothing is rounded.
+        diagnostics, `reliable` and `reason` among them. Nothing is rounded. For `derivatives` and
+        `influence` a setting or an observation stands in the target's place, and `sensitivity` has a row for
+        each quantity.
 
     Examples
     --------

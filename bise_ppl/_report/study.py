@@ -21,10 +21,12 @@ class Study:
         dims = [str(dim) for dim in variables[0].dims] if variables else []
         self.kind = dims[0].rstrip("_") if dims else ""
         leading = _LEADING.get(self.kind, 0)
+        if not leading and variables and "message" in result:
+            raise BiseError('This result is a sentence already. Print result["message"].item().')
         if not leading or [dim.rstrip("_") for dim in dims[1:leading]] != ["statistic"][: leading - 1]:
             raise BiseError(
-                "Expected a result of sensitivity(), derivatives() or influence() with all its dims, not this "
-                f"{type(result).__name__}. Of a tree, pass the whole and not one group."
+                "Expected a result of sensitivity(), derivatives() or influence() with all its dims, not "
+                f"this {type(result).__name__}. Of a tree, pass the whole and not one group."
             )
         self.data, self.dims = result, dims[:leading]
         self.names = result[dims[0]].values.astype(str)
@@ -36,7 +38,9 @@ class Study:
         return {
             str(name).rstrip("_"): np.broadcast_to(coordinate.values, len(self.names))
             for name, coordinate in self.data.coords.items()
-            if name not in self.data.dims and coordinate.dims in ((), (self.dims[0],))
+            if name not in self.data.dims
+            and coordinate.dims in ((), (self.dims[0],))
+            and "_diagnosis" not in str(name)
         }
 
     @property
@@ -45,11 +49,20 @@ class Study:
         note, probed = self.data.attrs.get("note"), self.columns.get("probed", np.ones(1))
         return [f"Note: {note}."] * bool(note) + [f"Not probed: {UNPROBED}."] * (not probed.all())
 
+    def sensitivities(self, quantities: list[Quantity]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Each component's sensitivity, and the diagnosis, by quantity."""
+        diagnoses = {}
+        for site in {each.site for each in quantities}:
+            name = f"{site}_diagnosis"
+            while name in self.data.data_vars:
+                name += "_"
+            diagnoses[site] = self.data[name].values
+        values = dict(zip(self.names.tolist(), stacked(self.data, quantities), strict=True))
+        return values, np.array([diagnoses[each.site][each.index] for each in quantities], str)
+
     def statistics(self, quantities: list[Quantity]) -> dict[str, np.ndarray]:
-        """Each statistic, `(row, quantity)`."""
+        """Each statistic of a derivative, `(row, quantity)`."""
         values = stacked(self.data, quantities)
-        if self.kind == "component":
-            return {"sensitivity": values}
         return {str(name): values[:, at] for at, name in enumerate(self.data[self.dims[1]].values)}
 
     def ranking(self, quantities: list[Quantity]) -> tuple[np.ndarray, list[Quantity], dict[str, np.ndarray]]:

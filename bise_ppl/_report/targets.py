@@ -9,6 +9,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._report.quantities import Quantity, Sites, stacked
+from bise_ppl.core.summaries import STATISTICS
 
 
 def labels(values: np.ndarray) -> list[str]:
@@ -64,7 +65,15 @@ class Targets:
         self.diagnostics = result["diagnostics"].to_dataset()
         self.reliable = self.diagnostics["reliable"].values.astype(bool)
         self.shape = self.reliable.shape
-        self.sites = Sites(result["summary"].to_dataset(), len(self.shape) + 1)
+        summary, rank = result["summary"].to_dataset(), len(self.shape)
+        for site in summary.values():
+            if site.shape[: rank + 1] != (*self.shape, len(STATISTICS)) or not str(
+                site.dims[rank]
+            ).startswith("statistic"):
+                raise BiseError(
+                    "Expected a result with all its statistics, and the same targets in each group."
+                )
+        self.sites = Sites(summary, rank + 1)
 
     @cached_property
     def axes(self) -> list[Axis]:

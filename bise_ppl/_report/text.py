@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 WIDTH = 100
 MISSING = "-"
+MEND_FIRST = "Do not use these numbers: mend the fault above first."
 UNPROBED = "the probe did not look for mass that no draw reached"
 
 

@@ -1,0 +1,57 @@
+"""Power-scaling sensitivities as a page of text."""
+
+import numpy as np
+
+from bise_ppl._report import text
+from bise_ppl._report.quantities import Names, spread
+from bise_ppl._report.study import Study
+
+MOST_QUANTITIES = 20
+# For each diagnosis that calls for action, the gravest first: the advice.
+ADVICE = {
+    "prior-data conflict": "Prior and data both pull on {}: sweep the prior to see what changes.",
+    "weak likelihood": "The data say little about {}: justify the prior, or report a sweep of it.",
+    "undefined": "The sensitivity of {} is undefined: look for values that are constant or not finite.",
+}
+
+
+def _advice(names: np.ndarray, diagnoses: np.ndarray, reliable: bool) -> str:
+    if not reliable:
+        return text.MEND_FIRST
+    for diagnosis, sentence in ADVICE.items():
+        if (diagnoses == diagnosis).any():
+            return sentence.format(text.listed(names[diagnoses == diagnosis].tolist()))
+    return "No quantity is sensitive to small changes in the prior."
+
+
+def page(study: Study, var_names: Names | None) -> str:
+    """Each quantity's sensitivities. Where there are too many, those with a diagnosis come first."""
+    quantities = study.sites.pick(var_names)
+    found, diagnoses = study.sensitivities(quantities)
+    names, flagged = np.array([each.name for each in quantities]), diagnoses != "ok"
+    few = spread([each for each, flag in zip(quantities, flagged, strict=True) if flag], MOST_QUANTITIES)
+    few += spread(
+        [each for each, flag in zip(quantities, flagged, strict=True) if not flag], MOST_QUANTITIES - len(few)
+    )
+    shown = np.isin(names, [each.name for each in few])
+    columns = [
+        text.numbers(name, [text.rounded(each, 0.005) for each in row[shown]]) for name, row in found.items()
+    ]
+    lines = text.side_by_side(
+        [text.words("", names[shown].tolist()), *columns, text.words("diagnosis", diagnoses[shown].tolist())]
+    )
+    if not shown.all():
+        lines.append(
+            f"({len(few)} of {len(names):,} quantities, {flagged.sum():,} not ok; table() has them all)"
+        )
+    reliable, reason = bool(study.columns["reliable"][0]), str(study.columns["reason"][0])
+    scaled = [
+        f"The {part} is {text.listed(sites.split(', '))}." if sites else f"No site is in the {part}."
+        for part in found
+        if (sites := study.data.attrs.get(f"{part}_sites")) is not None
+    ]
+    heading = (
+        "UNRELIABLE. " * (not reliable) + "Sensitivity to raising the prior, or the likelihood, to a power:"
+    )
+    remarks = [*filter(None, [" ".join(scaled), reason]), *study.remarks]
+    return text.page(heading, lines, remarks, _advice(names, diagnoses, reliable))

@@ -1,0 +1,110 @@
+"""Results for reports and figures. Each is made once, from exact draws, and must not be changed."""
+
+import warnings
+from functools import cache, wraps
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import bise_ppl as bise
+from tests.problems import Schools, normal_run
+
+SCHOOLS = ["Choate", "Deerfield", "St. Paul's, NH", "_Exeter", "$5 to $6", "f", "g", "h"]
+# Unsorted. The runs at 0 and 1 reach neither end.
+LOCS = np.random.default_rng(0).permutation(np.arange(-6, 7.1, 0.25))
+ALTERNATIVES = {
+    "_as fitted": {},
+    r"from $\nope to $2": {"loc": 0.5},
+    "far": {"loc": 9.0},
+    "broken": {"scale": -1.0},
+}
+
+
+def once(make):
+    @cache
+    @wraps(make)
+    def quietly():
+        with warnings.catch_warnings(action="ignore", category=bise.UnreliableWarning):
+            return make()
+
+    return quietly
+
+
+def changed(result, group, name, index, value):
+    """A copy of a result with some values replaced."""
+    result = result.copy(deep=True)
+    result[group][name].values[index] = value
+    return result
+
+
+@once
+def normals():
+    return bise.Pool([normal_run(0.0, shape=(2, 1000)), normal_run(1.0, seed=1, shape=(2, 1000))])
+
+
+@once
+def schools():
+    return bise.Pool(Schools().run(shape=(2, 1000)))
+
+
+@once
+def one():
+    return bise.reweight(schools(), {"tau_scale": 2.0}, base={}, coords={"school": SCHOOLS})
+
+
+@once
+def geometric():
+    return bise.sweep(schools(), {"tau_scale": np.geomspace(1, 10, 30)}, groups="posterior", probe=False)
+
+
+@once
+def line():
+    return bise.sweep(normals(), {"loc": LOCS}, base={"loc": 0.0}, probe=False)
+
+
+@once
+def plane():
+    grid = {"loc": np.linspace(3, -3, 40), "scale": np.geomspace(0.4, 2.5, 25)}
+    return bise.sweep(normals(), grid, probe=False)
+
+
+@once
+def named():
+    run = normals().runs[0]
+    return bise.sweep(run, alternatives=ALTERNATIVES, base="_as fitted", groups="posterior", probe=False)
+
+
+@once
+def event():
+    grid = {"loc": np.linspace(0, 1, 5)}
+    return bise.expect(normals(), lambda draw: draw["x"] > 0, grid=grid, groups="posterior", probe=False)
+
+
+def _clashing(mean=0.0, count=2):
+    x = numpyro.sample("mean", dist.Normal(mean))
+    numpyro.deterministic("statistic", x * np.arange(1.0, count + 1))
+    numpyro.deterministic("run", 1 / x**2)
+
+
+@once
+def clashing():
+    """Sites named like dims and columns. `run` has a heavy tail, and `statistic` changes its length."""
+    draws = {"mean": np.random.default_rng(0).normal(size=(2, 1000))}
+    run = bise.Run.from_draws(_clashing, draws, {})
+    return bise.sweep(run, {"mean": [0.0, 0.2, 0.4], "count": [2, 3]}, probe=False)
+
+
+@once
+def derivatives():
+    return bise.derivatives(schools(), probe=False)
+
+
+@once
+def influence():
+    return bise.influence(schools(), probe=False, coords={"school": SCHOOLS})
+
+
+@once
+def sensitivity():
+    return bise.sensitivity(schools(), prior_sites=["mu", "tau"], probe=False)

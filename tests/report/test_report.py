@@ -1,0 +1,171 @@
+import re
+
+import numpy as np
+import pytest
+
+import bise_ppl as bise
+from tests.report import results
+from tests.report.results import changed
+
+
+@pytest.fixture
+def printed(capsys):
+    def run(result, **options):
+        assert bise.report(result, **options) is None
+        return capsys.readouterr().out
+
+    return run
+
+
+def prose(page):
+    return " ".join(page.split())
+
+
+def advice(page):
+    return page.splitlines()[-1]
+
+
+def numbers(page, start):
+    (line,) = (line for line in page.splitlines() if line.lstrip().startswith(start + " "))
+    return [float(each) for each in re.findall(r"(?<= )-?[\d.]+(?= |$)", line.lstrip())]
+
+
+def test_one_target_shows_its_numbers_and_needs_no_refit(printed):
+    result = results.one()
+    page = printed(result)
+    tau, shift = result["summary"]["tau"], result["shift"]["tau"]
+    expected = [*tau.sel(statistic=["mean", "mcse_mean", "sd", "q5", "q50", "q95"]).values, *shift.values[:3]]
+    np.testing.assert_allclose(numbers(page, "tau"), expected, atol=0.05)
+    assert page.startswith(f"Reliable: {float(result['diagnostics']['ess']):,.0f} effective draws")
+    assert advice(page) == "The target passed every check, so no refit is needed."
+    assert "probe" not in page
+
+
+def test_an_unreliable_target_says_why_and_what_to_do(printed):
+    page = printed(results.named().sel(alternative="far"))
+    assert page.startswith("UNRELIABLE")
+    assert "too few effective draws" in prose(page)
+    assert advice(page).startswith("Do not use these numbers: add a run")
+
+
+def test_a_sweep_gives_each_unreliable_stretch(printed):
+    result = results.line()
+    page, reliable = printed(result), result["diagnostics"]["reliable"].values
+    low, high = results.LOCS[reliable].min(), results.LOCS[reliable].max()
+    assert f"loc = -6 to {low - 0.25:g} and {high + 0.25:g} to 7" in prose(page)
+    assert advice(page).startswith(f"Do not use the {(~reliable).sum()} unreliable targets")
+    rows = [line.split() for line in page.splitlines() if line.endswith(("  reliable", "  UNRELIABLE"))]
+    shown = [float(row[0]) for row in rows]
+    assert shown == sorted(shown)
+    assert [row[-1] == "reliable" for row in rows] == [low <= loc <= high for loc in shown]
+    for row in rows:
+        mean, error = result["summary"]["x"].sel(loc=float(row[0]), statistic=["mean", "mcse_mean"]).values
+        assert abs(float(row[1]) - mean) < error
+
+
+def test_one_failure_among_many_is_shown(printed):
+    result = changed(results.geometric(), "diagnostics", "reliable", 1, False)
+    result = changed(result, "diagnostics", "reason", 1, "It broke (at x. y). Mend it.")
+    page = printed(result)
+    assert re.search(r"^ +1\.08 .*UNRELIABLE$", page, re.MULTILINE)
+    assert advice(page) == "Do not use the 1 unreliable target: mend it."
+
+
+def test_each_kind_of_fault_has_its_remedy(printed):
+    page = prose(printed(results.named()))
+    assert "Unreliable at far: " in page
+    assert "Unreliable at broken: the target is invalid" in page
+    assert "add a run" in page
+    assert "Correct its settings" in page
+
+
+def test_it_says_when_the_probe_did_not_look(printed):
+    page = printed(results.event())
+    assert "Not probed at all 5 targets: the probe did not look" in prose(page)
+    assert "probe=" in advice(page)
+
+
+def test_a_heavy_tail_is_marked_and_changes_the_advice(printed):
+    result = changed(results.clashing(), "diagnostics", "probed", ..., True)
+    page = printed(result)
+    assert "* Heavy tail, so the mean and sd have no valid error bar: run." in page
+    assert advice(page).startswith("Quote quantiles rather than means for run")
+    assert "run*" in printed(result, var_names="run")
+    assert "eavy" not in printed(result, var_names="mean")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "remark"),
+    [
+        ("note", "run 0 has 3 divergent transitions", "Note: run 0 has 3 divergent transitions."),
+        ("moment_matched", True, "Moment matching moved the draws."),
+        ("base_reliable", False, "Do not use the shifts"),
+    ],
+)
+def test_other_diagnostics_are_passed_on(printed, name, value, remark):
+    assert remark not in printed(results.one())
+    assert remark in printed(changed(results.one(), "diagnostics", name, ..., value))
+
+
+def test_a_thousand_targets_stay_short(printed):
+    lines = printed(results.plane()).splitlines()
+    assert len(lines) < 26
+    assert max(map(len, lines)) <= 110
+
+
+def test_a_thousand_quantities_stay_short_and_hide_nothing(printed):
+    result = results.one().isel(school=np.arange(500) % 8)
+    result = result.map_over_datasets(
+        lambda group: group.assign_coords(school=np.arange(500)) if "school" in group.dims else group
+    )
+    page = printed(changed(result, "summary", "theta", (-1, 499), 1))
+    assert len(page.splitlines()) < 30
+    assert "(20 of 1,002 quantities" in page
+    assert "theta[0] " in page
+    assert "theta[499]" in advice(page)
+
+
+def test_derivatives_are_ranked_for_the_quantities_chosen(printed):
+    found = results.derivatives()
+    assert advice(printed(found, var_names="mu")).startswith(
+        "Sweep mu_scale first: one step up would raise mu"
+    )
+    page = printed(found, var_names="tau")
+    assert advice(page).startswith("Sweep tau_scale first: one step up would raise tau")
+    expected = [5, 5, *found["tau"].sel(setting="tau_scale").values]
+    np.testing.assert_allclose(numbers(page, "tau_scale"), expected, atol=0.01)
+
+
+def test_leaving_out_a_high_observation_lowers_the_mean(printed):
+    page = printed(results.influence(), var_names="theta[Choate]")
+    assert advice(page).startswith("Check y[Choate] first: leaving it out would lower theta[Choate]")
+
+
+def test_a_missing_derivative_is_not_passed_over(printed):
+    found = results.derivatives().copy(deep=True)
+    found["mu"][0] = np.nan
+    found = found.assign_coords(reliable=("setting", [False, True]), reason=("setting", ["It jumps.", ""]))
+    page = printed(found, var_names="mu")
+    assert f"Unreliable for {found['setting'].values[0]}. It jumps." in page
+    assert advice(page).startswith("Do not use the 1 unreliable row")
+
+
+def test_a_sensitivity_names_the_conflicts(printed):
+    found = results.sensitivity()
+    page = printed(found, var_names=["mu", "z[1]"])
+    np.testing.assert_allclose(numbers(page, "mu"), found["mu"], atol=0.0005)
+    assert "The prior is mu and tau. The likelihood is y." in page
+    assert advice(page).startswith("Prior and data both pull on mu:")
+    assert advice(printed(found, var_names="z[1]")).startswith("No quantity is sensitive")
+    page = printed(found.assign_coords(reliable=False, reason="It broke.", probed=False))
+    assert page.startswith("UNRELIABLE")
+    assert "It broke.\nNot probed" in page
+    assert advice(page).startswith("Do not use")
+
+
+def test_a_long_sensitivity_shows_the_one_that_is_not_ok(printed):
+    found = results.sensitivity()[["z"]].isel(school=np.zeros(1000, int))
+    diagnoses = np.where(np.arange(1000) == 700, "weak likelihood", "ok")
+    page = printed(found.assign_coords(school=np.arange(1000), z_diagnosis=("school", diagnoses)))
+    assert len(page.splitlines()) < 32
+    assert re.search(r"^z\[700\] .* weak likelihood$", page, re.MULTILINE)
