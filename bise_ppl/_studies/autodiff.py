@@ -103,7 +103,7 @@ class Traced:
         )
 
     def widths(self, knob: Knob) -> np.ndarray:
-        """For each element that locates a prior, that prior's width, from its curvature. NaN for the others."""
+        """For each element that locates a prior, that prior's width by its curvature, else NaN."""
         name, (graph, compiled) = setting_input(knob.name), self._prior_gradient
         widths = np.full(knob.value.size, np.nan)
         if name not in graph.reads(("score", name)):

@@ -45,8 +45,8 @@ def _own_size(knob: Knob) -> np.ndarray:
 def _check_room(focus: Focus, name: str, slopes: int) -> None:
     if (size := 32 * focus.count * slopes) > focus.table.memory:
         raise BiseError(
-            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.table.memory:.2g}. Use fewer "
-            "settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
+            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.table.memory:.2g}. "
+            "Use fewer settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
         )
 
 
@@ -89,10 +89,10 @@ def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
     weights = focus.weights
     scores = np.where(weights.values > 0, scores.T, np.zeros(1))
     scores -= scores @ weights.values.T
-    spread = np.sqrt(np.square(scores) @ weights.values.T)
+    spread = np.abs(scores) @ weights.values.T
     sizes = (weights.reach.weights * np.hypot(spread, scores))[spread[:, 0] > 0]
-    # A lone large term, and not just a steep tail, is what spoils an error bar.
-    lone = sizes.max(axis=1) > 0.02 * sizes.sum(axis=1)
+    # A fit alone is misled by a score with few values. An error bar is spoilt where one term dominates it.
+    lone = np.square(sizes).max(axis=1) > 0.1 * np.square(sizes).sum(axis=1)
     shapes = pareto_k(sizes[lone], float(weights.mixture.r_eff.mean()))
     return bool(verdict.fails_tail(shapes, weights.ess).any())
 
@@ -107,7 +107,7 @@ def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _A
 
 
 def _found(focus: Focus, chosen: list[Knob], named: bool) -> Iterator[tuple[Knob, _Attempt]]:
-    """Each setting's slopes, or why it has none. Counts and sizes are passed over, unless they were `named`."""
+    """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
     # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
     shared = chosen
     if (together := Traced.of(focus, shared)) is None:
@@ -194,8 +194,8 @@ def derivatives(
             column += np.broadcast_to(entry, knob.value.size).tolist()
     if not names:
         raise BiseError(
-            "The model has no continuous setting but its data. Make a hyperparameter an argument of the model, "
-            "name data in wrt, or use sensitivity()."
+            "The model has no continuous setting but its data. Make a hyperparameter an argument of the "
+            "model, name data in wrt, or use sensitivity()."
         )
     focus.warn(*troubles.values(), "Take a shift with sweep(..., base=) instead." * any(troubles.values()))
     left_out = [name for name, _ in leaves(focus.program.spec.settings) if name not in troubles]

@@ -20,7 +20,7 @@ def _evidence(diagnostics: xr.Dataset, grid: xr.DataArray) -> str:
     for dim in (str(dim) for dim in grid.dims):
         if dim.endswith("_power") and np.all(diagnostics.get(f"run_{dim}", np.nan) == 1):
             raise BiseError(
-                f"A density raised to a power is not normalised, so there is no evidence to maximise along {dim!r}. "
+                f"A density raised to a power is not normalised, so {dim!r} has no evidence to maximise. "
                 "Sweep the prior's own settings, or select one power with result.sel()."
             )
     names = [name for name in ("log_evidence_ratio", "log_bayes_factor") if name in diagnostics]
@@ -52,7 +52,7 @@ def _edges(usable: np.ndarray, axis: int) -> dict[str, np.ndarray]:
 
 
 def _doubts(
-    values: np.ndarray, errors: np.ndarray, usable: np.ndarray, best: Place, dims: dict[int, str]
+    values: np.ndarray, usable: np.ndarray, close: np.ndarray, best: Place, dims: dict[int, str]
 ) -> list[str]:
     """Why the maximum may lie elsewhere. `dims` are the numeric axes that have more than one value."""
     edges = {
@@ -60,8 +60,6 @@ def _doubts(
     }
     if doubts := [f"That is at the edge of {text}." for text, mask in edges.items() if mask[best]]:
         return doubts
-    # Errors are against the first run, and largely shared: what sets two targets apart is their difference.
-    close = values >= values[best] - _ERRORS * np.abs(errors - errors[best])
     doubts = [
         f"The evidence is as high, within its error, at the edge of {text}."
         for text, mask in edges.items()
@@ -72,6 +70,12 @@ def _doubts(
     elif not dims and not usable.all():
         doubts.append("Some targets are unreliable, and could not be compared.")
     return doubts
+
+
+def _bounds(scale: Scale, close: np.ndarray, axis: int) -> tuple[float, float]:
+    """The grid's values on either side of all the `close` targets. Beyond its ends they are infinite."""
+    at, padded = np.nonzero(close)[axis], np.r_[-np.inf, scale.values, np.inf]
+    return float(padded[at.min()]), float(padded[at.max() + 2])
 
 
 def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
@@ -90,13 +94,15 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     xarray.Dataset
         The best value of each grid dim, under its name, the `log_evidence_ratio` there with its `mcse_`,
         `at_edge` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or outside
-        what the runs reach reliably.
+        what the runs reach reliably. Fields such as `scale_lower` and `scale_upper` enclose the targets
+        whose evidence is within Monte Carlo error of the highest.
 
     Examples
     --------
     >>> study = bise.sweep(mcmc, {"tau_scale": np.geomspace(2, 5, 10)}, var_names="tau")
-    >>> print(bise.empirical_bayes(study)["message"].item())
-    The evidence is highest at tau_scale = 2.0. That is at the edge of the grid in tau_scale, so widen the grid.
+    >>> best = bise.empirical_bayes(study)
+    >>> float(best["tau_scale"]), bool(best["at_edge"])
+    (2.0, True)
     """
     grid = grid_of(result, "empirical_bayes")
     diagnostics, dims = result["diagnostics"].to_dataset(), [str(dim) for dim in grid.dims]
@@ -125,9 +131,14 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
         for axis, dim in enumerate(dims)
     }
     varied = {axis: dims[axis] for axis, scale in scales.items() if len(scale.values) > 1}
-    doubts = _doubts(values, errors, usable, best, varied)
+    # Shared draws make the error of a difference smaller than this, so it errs on the wide side.
+    close = usable & (values >= values[best] - _ERRORS * np.hypot(errors, errors[best]))
+    doubts = _doubts(values, usable, close, best, varied)
     where = ", ".join(f"{dim} = {show(value)}" for dim, value in found.items())
-    fields = {
+    fields: dict[str, Any] = {}
+    for axis, dim in varied.items():
+        fields[f"{dim}_lower"], fields[f"{dim}_upper"] = _bounds(scales[axis], close, axis)
+    fields |= {
         field: height,
         f"mcse_{field}": float(errors[best]),
         "at_edge": bool(doubts),

@@ -112,7 +112,7 @@ class Focus:
     def ranked(
         self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Mapping[str, Any]
     ) -> xr.Dataset:
-        """Responses, with the change that moves any quantity most first. `coords` are by change, or single."""
+        """Responses, with the change that moves any quantity most first. `coords` may be by change."""
         at = response.STATISTICS.index("standardized")
         largest = np.fmax.reduce([np.fmax.reduce(np.abs(array[:, at]), axis=1) for array in arrays.values()])
         order = np.argsort(-largest, kind="stable")

@@ -73,7 +73,7 @@ def _knob(name: str, given: Any, dtype: Any) -> Knob | None:
 
 
 def moved(focus: Focus, knob: Knob, value: np.ndarray) -> Program | None:
-    """The concrete model with one setting at `value`, or None if it does not run there with the same sites."""
+    """The concrete model with one setting at `value`, if it runs there with the same sites."""
     try:
         found = inherit.program_of(focus.table, focus.change.then(Change({knob.name: knob.like(value)})))
     except Exception:
@@ -86,10 +86,14 @@ def _is_data(focus: Focus, knob: Knob) -> bool:
     """Whether a setting is observed, or is large, or has a row for each row of a likelihood that reads it."""
     if knob.value.size > LARGEST:
         return True
-    graph, likelihood = focus.program.graph, focus.program.component("likelihood")
-    observed = [key for key in graph.keys("observed") if graph.shapes[key].shape == knob.shape]
-    rows = [("term", site) for site in likelihood if graph.shapes["term", site].shape[:1] == knob.shape[:1]]
-    keys = observed + rows * bool(knob.shape)
+    program, graph = focus.program, focus.program.graph
+    likelihood = [("term", site) for site in program.component("likelihood")]
+    # Where discrete sites are summed out the likelihood is one number, and only the sites show its rows.
+    shapes = [graph.shapes[key].shape for key in likelihood]
+    shapes += [program.sites[site].shape for site in program.named("observed", "factor", "enumerated")]
+    keys = [key for key in graph.keys("observed") if graph.shapes[key].shape == knob.shape]
+    if knob.shape and knob.shape[:1] in {shape[:1] for shape in shapes}:
+        keys += likelihood
     if not keys:
         return False
     found = moved(focus, knob, knob.value * 0.999 + 1e-4)
@@ -128,7 +132,7 @@ def _check_support(focus: Focus, other: Program) -> None:
 
 
 def difference(focus: Focus, knob: Knob, value: np.ndarray) -> Slopes | None:
-    """What changes when a setting goes to `value`, by how much at each draw. None where the model is invalid."""
+    """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
     other, memory = moved(focus, knob, value), focus.table.memory
     if other is None:
         return None

@@ -58,7 +58,7 @@ class Line:
         return REACH / max(1.0, *rates) if any(rates) else 0.5
 
     def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
-        """The offset that `step` rounds to, and the change for it on each side at which the model is valid."""
+        """The offset that `step` rounds to, and the change for it on each side where the model runs."""
         value, sides = self.knob.value, []
         # Rounded away from zero, the offset is exact on both sides.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
@@ -79,12 +79,14 @@ class Line:
         for name in set(foretold).union(*sides):
             expected, rounding = self._kept(name, foretold), self._rounding(name)
             errors = np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
-            size = self._weights @ np.abs(expected)
-            jumps[name] = ~(
-                np.abs(errors).max(axis=(0, 1)) <= 3 * np.abs(expected).max(axis=0) + 30 * rounding
-            )
-            # Curvature cancels between the sides. So does a corner at the setting's own value, but that is large.
-            differs[name] = ~(self._weights @ np.abs(errors.mean(axis=0)) <= TOLERANCE * size + rounding)
+            # Curvature cancels between the sides. So does a corner at the setting's own value, tested last.
+            size, central = self._weights @ np.abs(expected), np.abs(errors.mean(axis=0))
+            # A kink may turn a slope round, even one that is the same at every draw. A jump does far more.
+            steepest = np.abs(expected).max(axis=0)
+            if name == DENSITY and not steepest.any():
+                steepest = np.abs(foretold[name][self._rows]).max(axis=0)
+            jumps[name] = ~(central.max(axis=0) <= 2 * steepest + 30 * rounding)
+            differs[name] = ~(self._weights @ central <= TOLERANCE * size + rounding)
             differs[name] |= ~((self._weights @ np.abs(errors)).max(axis=0) <= size / 4 + 4 * rounding)
             if name != DENSITY:
                 values = self._kept(name, self.focus.values)

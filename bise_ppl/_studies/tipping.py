@@ -157,8 +157,8 @@ def tipping_point(
     xarray.Dataset
         Over the other grid dims and the site's own: `value`, `lower` and `upper`, the number of `crossings`,
         the ends of the reliable range, `reliable_from` and `reliable_to`, and a `message`. Of several
-        crossings, the message lists all, and `value` is the one nearest the first run. It is NaN where there
-        is none, or where it falls among unreliable targets. A bound that the range does not reach is infinite.
+        crossings, the message lists all, and `value` is the one nearest the first run. It is NaN where
+        there is none, or where it falls among unreliable targets. A bound beyond the range is infinite.
 
     Examples
     --------

@@ -12,7 +12,7 @@ _PARTS = 32
 
 
 class Crossing(NamedTuple):
-    """A root and its interval. The root is NaN if it lies in a gap, and a bound that nothing sets is infinite."""
+    """A root, NaN if it lies in a gap, and its interval. A bound that nothing sets is infinite."""
 
     root: float
     lower: float
