@@ -12,15 +12,13 @@ import numpyro
 from numpyro.distributions import biject_to
 
 from bise_ppl._model import execute
-from bise_ppl._model.compiled import SUMMED, Compiled, evaluate
-from bise_ppl._model.density import Density, Draws
+from bise_ppl._model.compiled import evaluate
+from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Message
 from bise_ppl._model.graph import Graph, Outputs
-from bise_ppl._model.program import ABSENT, KEY, Program
+from bise_ppl._model.program import Program
 
 POINT = "\0point"
-_GRADIENT = ("gradient", "")
-_CHEAP = 2e4
 
 
 class Space:
@@ -123,57 +121,3 @@ class Space:
         """Points as draws, with the held sites and the keys of `others`, and the log Jacobian."""
         found = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
         return {**others, **{name: found["value", name] for name in self.free}}, found["extra", "(Jacobian)"]
-
-
-class Potential:
-    """A log density over the points of a space, Jacobian included, with its gradient."""
-
-    def __init__(self, space: Space, density: Density) -> None:
-        def log_density(point: Any, others: dict[str, Any]) -> tuple[Any, Outputs]:
-            found = space.forward.call({**others, POINT: point}, space.forward.ids)
-            draw = {**others, **{name: found.pop(("value", name)) for name in space.free}, ABSENT: False}
-            for graph in dict.fromkeys(term.graph for term in density.values()):
-                terms = sorted(
-                    (term for term in density.values() if term.graph is graph), key=lambda term: term.key
-                )
-                values = graph.call(draw, [term.key for term in terms])
-                found |= {
-                    ("term", f"{len(found) + at}"): float(term.power) * values[term.key]
-                    for at, term in enumerate(terms)
-                }
-            return sum(map(jnp.sum, found.values())), found
-
-        def outputs(inputs: dict[str, Any]) -> Outputs:
-            point = inputs[POINT]
-            try:
-                gradient, found = jax.grad(log_density, has_aux=True)(point, inputs)
-            except ValueError:
-                # A `while_loop` has forward derivatives only.
-                gradient, found = jax.jacfwd(log_density, has_aux=True)(point, inputs)
-            return found | {_GRADIENT: gradient}
-
-        inputs = {**space.forward.inputs, KEY: space.program.graph.inputs[KEY]}
-        self._graph = Graph(outputs, inputs, space.program.graph.x64)
-        self._keys = (_GRADIENT, *self._graph.keys(*SUMMED))
-        self.work = self._graph.slice(self._keys).work
-        # One batch size for every use, so that a run's check and the probe share compiled code.
-        self.batch = 256 if self.work < _CHEAP else 64
-
-    @classmethod
-    def of(cls, space: Space, density: Density) -> "Potential | None":
-        """The potential, or None where there is no continuous site or JAX has no gradient for the model."""
-        try:
-            return cls(space, density) if space.free else None
-        except (ValueError, TypeError, NotImplementedError):
-            return None
-
-    def compiled(self, others: Draws, memory: float) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        """The log density and gradient at points, each with its row of `others`: held sites and keys."""
-        compiled = Compiled(self._graph, self._keys, memory, most_draws=self.batch)
-
-        def at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            gradient, *terms = compiled({POINT: points, **others}).values()
-            with np.errstate(invalid="ignore"):
-                return np.sum(terms, axis=0), gradient
-
-        return at
