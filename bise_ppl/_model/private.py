@@ -82,10 +82,10 @@ def arguments(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def sampler_params(kernel: Any) -> dict[str, Any]:
     """The values at which HMC or NUTS held the model's `param` sites, or none for another kernel."""
-    step = getattr(kernel, "_sample_fn", None)
-    potential = (
-        inspect.getclosurevars(step).nonlocals.get("potential_fn_gen") if inspect.isfunction(step) else None
-    )
+    # A kernel keeps the potential of its first run, whatever it is run on later.
+    start = getattr(kernel, "_init_fn", None)
+    held = inspect.getclosurevars(start).nonlocals if inspect.isfunction(start) else {}
+    potential = held.get("potential_fn_gen")
     model = potential.args[0].args[0] if potential else None
     while model is not None and not isinstance(model, handlers.substitute):
         model = getattr(model, "fn", None)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpyro.distributions import Distribution
 
 from bise_ppl._errors import BiseError, unknown_name
 
@@ -157,7 +158,7 @@ def show(value: Any) -> str:
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
     if isinstance(value, float):
         return repr(float(f"{value:.4g}"))
-    if hasattr(value, "log_prob") and hasattr(value, "get_args"):
+    if isinstance(value, Distribution):
         return f"{type(value).__name__}({', '.join(map(show, value.get_args().values()))})"
     text = getattr(value, "__name__", None) or repr(value)
     return text if len(text) <= 40 else text[:37] + "..."

@@ -104,7 +104,7 @@ def log_prob(site: Message, *, plain: bool = False) -> Any:
 
     With `plain`, it is the density from which the site is drawn, which no `scale` or `mask` touches.
     """
-    fn, value = supports.base(site["fn"]) if plain else site["fn"], site["value"]
+    fn, value = supports.base(site["fn"]) if plain else site["fn"], jnp.asarray(site["value"])
     density = fn.log_prob(value if site["is_observed"] else supports.onto_support(fn, value))
     if not isinstance(supports.base(fn), dist.Unit):
         where = True if plain else _in_force(site)

@@ -1,0 +1,61 @@
+"""A change of prior for a float32 model of many rows: the answer against float64, the time, and the memory.
+
+Usage: python benchmarks/many_rows.py [rows]
+"""
+
+import json
+import resource
+import sys
+import time
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import bise_ppl as bise
+
+NOISE = 1000.0
+
+
+def model(x, y, scale=2.0):
+    slope = numpyro.sample("slope", dist.Normal(0.0, scale))
+    with numpyro.plate("row", len(y)):
+        numpyro.sample("y", dist.Normal(slope * x, NOISE), obs=y)
+
+
+def posterior(x, y, scale):
+    """The slope's mean and sd, in closed form and in float64."""
+    x, y = np.float64(x), np.float64(y)
+    precision = scale**-2 + x @ x / NOISE**2
+    return x @ y / NOISE**2 / precision, precision**-0.5
+
+
+def main(rows):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=rows).astype(np.float32)
+    y = (2 * x + NOISE * rng.normal(size=rows)).astype(np.float32)
+    slope = rng.normal(*posterior(x, y, 2.0), (4, 1000)).astype(np.float32)
+
+    start = time.perf_counter()
+    result = bise.reweight(bise.Run.from_draws(model, {"slope": slope}, {"x": x, "y": y}), {"scale": 1.0})
+    seconds = time.perf_counter() - start
+
+    weights = np.exp(-(np.float64(slope) ** 2) * (1 - 1 / 4) / 2)
+    summary = result["summary"]["slope"]
+    found = {
+        "mean": float(summary.sel(statistic="mean")),
+        "mcse": float(summary.sel(statistic="mcse_mean")),
+        "float64 mean": float(np.average(slope, weights=weights)),
+        "true mean": float(posterior(x, y, 1.0)[0]),
+        "reliable": bool(result["diagnostics"]["reliable"]),
+        "probed": bool(result["diagnostics"]["probed"]),
+        "seconds": seconds,
+        "cpu seconds": time.process_time(),
+        "peak bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024),
+    }
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 2_000_000)

@@ -1,0 +1,25 @@
+"""Every idiom gives the true answer, and its draws pass the checks against its model."""
+
+import numpy as np
+import pytest
+
+import bise_ppl as bise
+from tests.model.gallery import CASES
+from tests.problems import diagnostic, stat
+
+# The probe compiles once more, so it runs where unconstrained space is most unlike the sites' own.
+PROBED = ("missing_positive_data", "reverse_scan", "support_from_another_site", "sampled_discrete_sites")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_the_truth(name):
+    case = CASES[name]()
+    run = bise.Run.from_draws(case.model, case.draws, case.settings)
+    result = bise.reweight(run, case.change, probe=name in PROBED)
+    assert diagnostic(result, "reliable")
+    assert "not be checked" not in diagnostic(result, "note")
+    for site, truth in case.means.items():
+        error = stat(result, site, "mcse_mean")
+        np.testing.assert_array_less(error, case.within)
+        # Some elements are constants, which have no error but rounding.
+        np.testing.assert_array_less(np.abs(stat(result, site) - truth), 4 * error + 1e-6)
