@@ -189,7 +189,13 @@ def derivatives(
         names += knob.labels
         troubles[knob.name] = found.trouble and f"No sound derivative for {knob.name!r}: {found.trouble}."
         reason = f"{focus.reason} {troubles[knob.name]}".strip()
-        row = (np.ravel(knob.given).astype(float), found.steps, found.how, not reason, reason)
+        row: tuple[Any, ...] = (
+            np.ravel(knob.given).astype(float),
+            found.steps,
+            found.how,
+            not reason,
+            reason,
+        )
         for column, entry in zip(columns.values(), row, strict=True):
             column += np.broadcast_to(entry, knob.value.size).tolist()
     if not names:

@@ -113,8 +113,8 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     usable = reliable & np.isfinite(values)
     if not usable.any():
         raise BiseError(
-            "No target has a reliable evidence. Add a run within the grid, or if no overlap links the grid to "
-            "the first run, put a nearer run first."
+            "No target has a reliable evidence. Add a run within the grid, or if no overlap links the grid "
+            "to the first run, put a nearer run first."
         )
     best = tuple(map(int, np.unravel_index(np.where(usable, values, -np.inf).argmax(), values.shape)))
     window = _window(usable, best, list(scales))

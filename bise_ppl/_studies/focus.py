@@ -105,9 +105,9 @@ class Focus:
             name: array.reshape(1, *array.shape[:-1], *self.shapes[name]) for name, array in arrays.items()
         }
         notes = [*self._findings.notes.get(0, ()), *self._request.remarks]
-        return self.labels.dataset(shaped, leading).assign_attrs(
-            method=self.analysis.options.method, note="; ".join(notes)
-        )
+        found = self.labels.dataset(shaped, leading)
+        found.attrs = {"method": self.analysis.options.method, "note": "; ".join(notes)}
+        return labelled(found, {"probed": bool(self._findings.get("probed")[0] == 1)})
 
     def ranked(
         self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Mapping[str, Any]
@@ -127,6 +127,6 @@ class Focus:
 
     def warn(self, *more: str) -> None:
         """Warn once, if the target is unreliable or there is `more` to say."""
-        own = [verdict.warning(self._request.design, self._findings, "")] if self.reason else []
+        own = [f"The target is unreliable: {self.reason[0].lower()}{self.reason[1:]}"] if self.reason else []
         if messages := [*own, *filter(None, more)]:
             warn_unreliable(" ".join(messages))

@@ -109,7 +109,7 @@ def chosen(focus: Focus, wrt: Names | None) -> list[Knob]:
     knobs = {name: knob for name, value in given.items() if (knob := _knob(name, value, dtype))}
     if wrt is None:
         return [knob for knob in knobs.values() if not _is_data(focus, knob)]
-    found = {}
+    found: dict[str, Knob] = {}
     for wanted in listed(wrt, "wrt"):
         names = [name for name in given if f"{name}.".startswith(f"{wanted}.")]
         if not names:

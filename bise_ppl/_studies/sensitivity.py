@@ -112,14 +112,12 @@ def sensitivity(
     options = Options(method, fn=fn, probe=probe, seed=seed)
     focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
     components = _components(focus, prior_sites, likelihood_sites)
-    kept = focus.weights.values[0] > 0
-    weights, r_eff = focus.weights.values[0, kept], float(focus.weights.mixture.r_eff.mean())
-    scaled = np.stack(
-        [
-            power_scaling.scaled_weights(weights, _log_density(focus, sites)[kept], r_eff)
-            for sites in components.values()
-        ]
-    )
+    # The draws with weight, in the order in which they were drawn.
+    kept = np.argsort(focus.weights.mixture.index)
+    kept = kept[focus.weights.values[0, kept] > 0]
+    weights = focus.weights.values[0, kept]
+    log_densities = (_log_density(focus, sites)[kept] for sites in components.values())
+    scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_densities])
     size = max(focus.table.runs[number].size for number in focus.weights.mixture.runs)
     width = max(1, int(min(_CHUNK_BYTES, focus.table.memory / 4) / (100 * focus.count)))
     arrays = {}

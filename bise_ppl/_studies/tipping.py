@@ -1,6 +1,7 @@
 """The value of a setting at which a conclusion changes."""
 
 from dataclasses import dataclass
+from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -102,13 +103,27 @@ def _axis(grid: xr.DataArray, dim: str | None) -> int:
     return grid.dims.index(numeric[0])
 
 
+def _site(group: xr.Dataset, name: str, leading: int) -> xr.DataArray:
+    """A whole site, or the element that a name such as "theta[0]" picks by its labels."""
+    if name in group.data_vars:
+        return group[name]
+    stem = name.rpartition("[")[0]
+    if stem not in group.data_vars:
+        raise unknown_name("site", name, map(str, group.data_vars))
+    site, dims = group[stem], group[stem].dims[leading:]
+    labels = product(*(map(str, site[dim].values) for dim in dims))
+    indices = zip(labels, np.ndindex(site.shape[leading:]), strict=True)
+    elements = {f"{stem}[{', '.join(words)}]": index for words, index in indices}
+    if name not in elements:
+        raise unknown_name("quantity", name, elements)
+    return site.isel(dict(zip(dims, elements[name], strict=True)), drop=True)
+
+
 def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> list[xr.DataArray]:
     """A statistic, its error, and where it rests on a heavy tail, each with the `rank` grid dims first."""
-    choices = {}
+    choices: dict[str, xr.DataArray] = {}
     for group in (result[name].to_dataset() for name in ("summary", "shift") if name in result.children):
-        if legal(str(var_name)) not in group.data_vars:
-            raise unknown_name("site", var_name, map(str, group.data_vars))
-        site = group[legal(str(var_name))]
+        site = _site(group, legal(str(var_name)), rank + 1)
         labels = site[site.dims[rank]].values.tolist()
         choices |= {name: site for name in labels if f"mcse_{name}" in labels}
     if statistic not in choices:
@@ -142,7 +157,7 @@ def tipping_point(
     result
         From `sweep`, or from `expect` with a grid.
     var_name
-        The quantity. For `expect` it is `"value"`, or a key that `fn` returns.
+        A site, or an element such as `"theta[0]"`. For `expect` it is `"value"`, or a key that `fn` returns.
     threshold
         The level at which the conclusion changes.
     statistic

@@ -1,6 +1,7 @@
 """Power-scaling sensitivity (Kallioinen, Paananen, Bürkner and Vehtari, 2024), for weighted draws."""
 
 import numpy as np
+from numpyro.diagnostics import effective_sample_size
 from scipy.special import rel_entr, softmax
 
 from bise_ppl.core.psis import psis
@@ -8,12 +9,22 @@ from bise_ppl.core.psis import psis
 POWERS = (0.99, 1.01)
 
 
-def scaled_weights(weights: np.ndarray, log_component: np.ndarray, r_eff: float) -> np.ndarray:
+def _tail_efficiency(values: np.ndarray) -> float:
+    """The relative effective size of the outer 5% of `values`, which sets how long a tail is smoothed."""
+    halves = values[: len(values) // 2 * 2].reshape(2, -1, 1)
+    with np.errstate(all="ignore"):
+        sizes = effective_sample_size((halves <= np.quantile(values, [0.05, 0.95])).astype(float))
+    length = 3 * np.sqrt(len(values) * (halves.size / sizes.min() if (sizes > 0).all() else 1.0))
+    # `psis` rounds that length up, and ArviZ down. In a heavy tail one draw shows in the third digit.
+    return float(9 * len(values) / (np.floor(length) - 0.5) ** 2)
+
+
+def scaled_weights(weights: np.ndarray, log_component: np.ndarray) -> np.ndarray:
     """Positive `weights` with one component of the density raised to each of `POWERS`, `(power, draw)`."""
     log_ratios = np.multiply.outer(np.subtract(POWERS, 1), log_component)
     # Smoothing treats the draws alike. Among unequal weights it would fit a tail to draws that do not count.
     if np.allclose(weights, weights[0], rtol=1e-6, atol=0):
-        return np.exp(psis(log_ratios, r_eff)[0])
+        return np.exp(psis(log_ratios, _tail_efficiency(log_component))[0])
     return softmax(np.log(weights) + log_ratios, axis=1)
 
 

@@ -37,6 +37,7 @@ def test_every_setting_matches_the_closed_form_and_is_ranked(tmp_path):
     assert found["mu"].dims == ("setting", "statistic")
     assert found.attrs["left_out"] == "y"
     assert found["reliable"].all()
+    assert not found["probed"]
     assert set(found["how"].values) == {"autodiff"}
     for name in at:
         one = found.sel(setting=name)
@@ -173,7 +174,7 @@ def special(a):
     ("model", "reason"),
     [
         (bounded, "bound of the support"),
-        (bounded_by_data, "smooth"),
+        (bounded_by_data, "bound of the support"),
         (stepped, "smooth"),
         (special, "smooth"),
     ],

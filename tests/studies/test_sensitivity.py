@@ -1,20 +1,27 @@
 from functools import partial
 
 import arviz as az
+import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import xarray as xr
+from numpyro.infer import SVI, Trace_ELBO
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import SIGMA, Schools, Y
+from tests.problems import SIGMA, Schools, Y, normal_run
 from tests.studies import conjugate
 
 sensitivity = partial(bise.sensitivity, probe=False)
 
 
-@pytest.mark.skipif(not hasattr(az, "psense_summary"), reason="ArviZ 0.23 has no psense")
-@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated:FutureWarning")
+needs_psense = pytest.mark.skipif(not hasattr(az, "psense_summary"), reason="ArviZ 0.23 has no psense")
+pytestmark = pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated:FutureWarning")
+
+
+@needs_psense
 @pytest.mark.parametrize(("tau_scale", "shape"), [(5.0, (4, 1000)), (25.0, (2, 250))])
 def test_agrees_with_arviz_on_the_same_draws(tau_scale, shape):
     problem = Schools(tau_scale)
@@ -33,6 +40,18 @@ def test_agrees_with_arviz_on_the_same_draws(tau_scale, shape):
         for group, names in (("prior", sites), ("likelihood", None)):
             for name, expected in az.psense(tree, group=group, group_var_names=names).items():
                 np.testing.assert_allclose(found[name].sel(component=group), expected, atol=0.005, rtol=0)
+
+
+@needs_psense
+def test_agrees_with_arviz_on_slow_chains_whose_weights_have_a_heavy_tail():
+    def model():
+        numpyro.factor("pull", -10 * numpyro.sample("x", dist.Normal()) ** 4)
+
+    for seed in range(10):
+        x = normal_run(scale=0.5, seed=seed, shape=(4, 500), rho=0.6).draws["x"]
+        found = sensitivity(bise.Run.from_draws(model, {"x": x}, check=False))
+        tree = az.from_dict({"posterior": {"x": x}, "log_likelihood": {"pull": -10 * x**4}})
+        assert abs(found["x"].sel(component="likelihood") - az.psense(tree, group="likelihood")["x"]) < 0.005
 
 
 def exact(size=4000, **settings):
@@ -79,6 +98,16 @@ def test_prior_draws_are_weighed_to_the_posterior():
     run = bise.Run.from_prior(conjugate.model, {"y": conjugate.Y, "scale": 3.0})
     found = sensitivity(run, var_names="mu")
     np.testing.assert_allclose(found["mu"], exact(run.size, scale=3.0), rtol=0.15)
+
+
+def test_a_guide_that_is_too_wide_is_corrected():
+    def guide(y, loc=0.0, scale=1.0, noise=2.0):
+        numpyro.sample("mu", dist.Normal(numpyro.param("centre", 0.0), 2.0))
+
+    svi = SVI(conjugate.model, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+    fitted = svi.run(jax.random.key(0), 2, conjugate.Y, progress_bar=False)
+    found = sensitivity(bise.Run.from_svi(svi, fitted, {"y": conjugate.Y}))
+    np.testing.assert_allclose(found["mu"], exact(), rtol=0.15)
 
 
 def test_an_unsound_run_warns():

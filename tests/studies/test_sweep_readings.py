@@ -146,12 +146,14 @@ def test_a_vector_site_named_like_the_grid():
     found = bise.tipping_point(tree(X, np.outer(X, [1, 2, 0.1]), site="x"), "x", 5, dim="x")
     np.testing.assert_allclose(found["value"], [5, 2.5, np.nan])
     assert found["value"].dims == ("part",)
+    assert bise.tipping_point(tree(X, np.outer(X, [1, 2])), "f[1]", 5)["value"].item() == pytest.approx(2.5)
 
 
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
         ((tree(X), "g", 0), {}, "Unknown site"),
+        ((tree(X, np.outer(X, [1, 2])), "f[2]", 0), {}, "Unknown quantity"),
         ((tree(X), "f", "a"), {}, "threshold must"),
         ((tree(X), "f", 0), {"statistic": "men"}, "Did you mean 'mean'"),
         ((tree(X), "f", 0), {"prob": 95}, "prob must"),
