@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._model.compiled import Compiled, evaluate
+from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.graph import Graph, Key, Outputs
 from bise_ppl._model.program import setting_input, term_keys
 from bise_ppl._pool.table import SAMPLED, take
@@ -89,22 +89,13 @@ class Traced:
         return {DENSITY: self._scores["score", name][..., None], **direct}
 
     @cached_property
-    def _prior_gradient(self) -> tuple[Graph, Compiled]:
-        graph = self._gradient_of(
-            [key for key in self.program.graph.keys("term") if key[1] in self.program.latents]
-        )
-        return graph, Compiled(
-            graph,
-            graph.shapes,
-            self.focus.table.memory,
-            settings=self.inputs,
-            most_draws=SAMPLED,
-            most_targets=1,
-        )
+    def _prior_gradient(self) -> Graph:
+        terms = self.program.graph.keys("term")
+        return self._gradient_of([key for key in terms if key[1] in self.program.latents])
 
     def widths(self, knob: Knob) -> np.ndarray:
         """For each element that locates a prior, that prior's width by its curvature, else NaN."""
-        name, (graph, compiled) = setting_input(knob.name), self._prior_gradient
+        name, graph = setting_input(knob.name), self._prior_gradient
         widths = np.full(knob.value.size, np.nan)
         if name not in graph.reads(("score", name)):
             return widths
@@ -115,7 +106,8 @@ class Traced:
         def score(element: int, offset: float) -> np.ndarray:
             value = knob.value.copy()
             value[element] += offset
-            found = compiled(few, self.inputs | {name: value.reshape(1, *knob.shape)})
+            inputs = self.inputs | {name: value.reshape(1, *knob.shape)}
+            found = evaluate(graph, graph.shapes, few, self.focus.table.memory, inputs)
             return found["score", name][0, :, element].astype(float)
 
         with np.errstate(all="ignore"):
