@@ -1,8 +1,9 @@
 """What all figures share: their axes, their text, their legend, and the look of what is unreliable."""
 
 import re
+from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -38,14 +39,23 @@ def setting(name: Any) -> Any:
     return matplotlib.rcParams[name]
 
 
-def axes(ax: "Axes | None", rows: int = 0) -> "Axes":
-    """The user's axes, or new ones of the style's size. A figure of `rows` is as tall as they need."""
+def _points(size: Any) -> float:
+    from matplotlib.font_manager import FontProperties
+
+    return FontProperties(size=size).get_size_in_points()
+
+
+def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
+    """The user's axes, or new ones of the style's size. A figure of named `rows` is as large as they need."""
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
 
     if ax is None:
         width, height = setting("figure.figsize")
-        height = (rows * 2.2 + 9) * setting("font.size") / 72 if rows else height
+        if rows:
+            line, tick = _points("medium") / 72, _points(setting("ytick.labelsize")) / 72
+            width = max(width, 0.6 * tick * max(map(len, rows)) + 36 * line)
+            height = 1.9 * tick * len(rows) + 9 * line
         return plt.subplots(figsize=(width, height), layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise BiseError(f"ax must be one Matplotlib Axes, such as axes[0], not a {type(ax).__name__}.")
@@ -66,16 +76,11 @@ def entry(text: str) -> str:
 
 def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
     """Where a legend goes to be clear of the data. Only a figure that lays itself out has room for it."""
-    from matplotlib.font_manager import FontProperties
-
     if ax.figure.figure.get_layout_engine() is None:
         return {"frameon": True}
     if place == "right":
         return {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    ticks, label, own = (
-        FontProperties(size=size).get_size_in_points()
-        for size in (setting("xtick.labelsize"), setting("axes.labelsize"), "small")
-    )
+    ticks, label, own = map(_points, (setting("xtick.labelsize"), setting("axes.labelsize"), "small"))
     if any(text.get_rotation() for text in ax.get_xticklabels()):
         return {"frameon": True}
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / own
@@ -89,17 +94,17 @@ def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
     }
 
 
-def legend(ax: "Axes", *, below: bool = False) -> None:
+def legend(ax: "Axes", place: Literal["inside", "right", "below"] = "inside") -> None:
     """One entry for each label on the axes, those of earlier calls included, with the curves first."""
     entries: dict[str, Any] = {}
     for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
         entries.setdefault(label, handle)
     labels = sorted(entries, key=lambda label: entries[label].get_gid() != "estimate")
     if labels:
-        outside = below or len(labels) > MOST_INSIDE
-        place = _outside(ax, "below" if below else "right", len(labels)) if outside else {}
+        place = "right" if place == "inside" and len(labels) > MOST_INSIDE else place
+        options = {} if place == "inside" else _outside(ax, place, len(labels))
         for text in ax.legend(
-            [entries[each] for each in labels], labels, fontsize="small", **place
+            [entries[each] for each in labels], labels, fontsize="small", **options
         ).get_texts():
             text.set_text(re.sub("^ _", "_", text.get_text()))
 

@@ -103,7 +103,7 @@ def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = No
         (value - reach, value + reach),
         alone,
         color=color,
-        alpha=0.4,
+        alpha=0.35,
         label=canvas.MONTE_CARLO,
         gid="mcse",
     )
@@ -113,15 +113,14 @@ def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = No
 
 
 def mark_runs(ax: "Axes", places: np.ndarray, **look: Any) -> None:
-    """Triangles on the foot of the axes."""
+    """Triangles that stand on the foot of the axes, clear of the ticks' labels."""
+    from matplotlib.transforms import offset_copy
+
     if len(places):
-        foot: dict[str, Any] = {
-            "transform": ax.get_xaxis_transform(),
-            "clip_on": False,
-            "zorder": 5,
-            "gid": "runs",
-        }
-        ax.plot(places, np.zeros(len(places)), linestyle="none", marker="^", markersize=8, **foot, **look)
+        foot = offset_copy(ax.get_xaxis_transform(), ax.figure.figure, y=6, units="points")
+        ax.plot(
+            places, np.zeros(len(places)), "^", markersize=8, transform=foot, zorder=4, gid="runs", **look
+        )
 
 
 def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str) -> None:
@@ -138,4 +137,4 @@ def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, 
         ax.set_xlim(edges[0], edges[-1])
     ax.autoscale_view()
     ax.set_ylabel(canvas.plain(title))
-    canvas.legend(ax)
+    canvas.legend(ax, "inside" if scale.continuous else "right")

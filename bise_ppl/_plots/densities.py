@@ -59,8 +59,6 @@ def _density(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     draws = sample.draws
     low, first, third, high = np.quantile(draws, [0.02, 0.25, 0.75, 0.98])
     span = (high - low) or np.ptp(draws)
-    if not span:
-        return np.repeat(draws[0], 2), np.zeros(2)
     # A heavy tail would leave the bulk a few bins.
     ends = max(draws.min(), low - span / 2), min(draws.max(), high + span / 2)
     counts, edges = np.histogram(draws, BINS, ends)
@@ -81,6 +79,26 @@ def _discrete_values(samples: list[Sample]) -> np.ndarray | None:
     values = np.unique(np.concatenate([each.draws for each in samples]))
     constant = all(each.reliable and not np.ptp(each.draws) for each in samples if len(each.draws))
     return values if len(values) <= MOST_VALUES and (constant or (values % 1 == 0).all()) else None
+
+
+def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None) -> float:
+    """Draw one posterior, as a density or as the probabilities of `values`, and return its height."""
+    name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
+    look: dict[str, Any] = {"linestyle": "-" if sample.reliable else ":", "label": canvas.entry(name)}
+    if not len(sample.draws):
+        ax.plot([], [], **look)
+        return 0.0
+    if values is not None:
+        x, y = _masses(sample, values)
+        look["marker"] = "o" if sample.reliable else "x"
+    elif np.ptp(sample.draws):
+        x, y = _density(sample)
+    else:
+        # A point mass has no density. It is a line as tall as the axes.
+        ax.plot(sample.draws[[0, 0]], [0, 1], transform=ax.get_xaxis_transform(), **look)
+        return 0.0
+    ax.plot(x, y, **look)
+    return float(y.max())
 
 
 def plot_densities(
@@ -118,17 +136,12 @@ def plot_densities(
         result = {f"result {at}": each for at, each in enumerate(result)}
     named: dict[str, Any] = result if isinstance(result, dict) and result else {"": result}
     samples = [sample for label, each in named.items() for sample in _samples(each, var_name, str(label))]
-    values, ax, peaks = _discrete_values(samples), canvas.axes(ax), []
-    for sample in samples:
-        x, y = np.empty((2, 0))
-        if len(sample.draws):
-            x, y = _density(sample) if values is None else _masses(sample, values)
-        name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
-        style, marker = ("-", "o") if sample.reliable else (":", "x")
-        ax.plot(x, y, linestyle=style, marker=marker * (values is not None), label=canvas.entry(name))
-        peaks += [y.max()] if sample.reliable and len(y) else []
+    values, ax = _discrete_values(samples), canvas.axes(ax)
+    earlier = ax.get_ylim()[1] if ax.has_data() else 0
+    heights = [_draw(ax, sample, values) for sample in samples]
+    peak = max(height * sample.reliable for height, sample in zip(heights, samples, strict=True))
     # A few repeated draws make a spike, which must not flatten the reliable curves.
-    ax.set_ylim(0, min(ax.get_ylim()[1], 1.5 * max(peaks, default=np.inf)) or None)
+    ax.set_ylim(0, max(earlier, min(1.05 * max(heights), 1.5 * peak or np.inf)) or None)
     if values is not None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel=canvas.plain(samples[0].subject), ylabel="density" if values is None else "probability")

@@ -66,7 +66,7 @@ def plot_forest(
         for target in targets.order
     ]
 
-    ax = canvas.axes(ax, size)
+    ax = canvas.axes(ax, names)
     rows.draw(ax, names, found, estimates.title(statistic, ""))
     if threshold is not None:
         ax.axvline(threshold, **canvas.threshold_style(threshold))

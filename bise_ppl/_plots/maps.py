@@ -68,7 +68,7 @@ def draw(
     _mark_runs(ax, x, y, targets)
     ax.grid(False)
     ax.set(xlim=x.edges[[0, -1]], ylim=y.edges[[0, -1]])
-    canvas.legend(ax, below=True)
+    canvas.legend(ax, "below")
     return ax
 
 

@@ -61,7 +61,7 @@ def plot_ranking(
     ][:top]
     found = Estimates.bare(value, statistics["mcse_standardized"], trusted).take(np.arange(len(names)))
 
-    ax = canvas.axes(ax, len(names))
+    ax = canvas.axes(ax, names)
     ax.axvline(0, color=canvas.setting("text.color"), linewidth=0.8)
     rows.draw(
         ax, names, found, "for one step up" if study.kind == "setting" else "for one more unit of weight"

@@ -51,4 +51,4 @@ def finish(ax: "Axes", rows: int, title: str) -> None:
     """Put the first row on top, and label the axes."""
     ax.set_ylim(rows - 0.4, -0.6)
     ax.set_xlabel(canvas.plain(title))
-    canvas.legend(ax, below=True)
+    canvas.legend(ax, "below")

@@ -78,7 +78,7 @@ def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
     verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
-    heading = f"{verdict}{at}: {_size(ess)} effective draws, Pareto k {_shape(pareto_k)}."
+    heading = f"{verdict}{at}: {text.count(round(ess), 'effective draw')}, Pareto k {_shape(pareto_k)}."
     few = spread(quantities, MOST_QUANTITIES)
     omitted = [f"{len(few)} of {len(quantities):,} quantities"] * (len(few) < len(quantities))
     return heading, text.side_by_side(_by_quantity(targets, few)), omitted

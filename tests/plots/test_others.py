@@ -87,6 +87,18 @@ def test_several_results_and_a_long_sweep_are_overlaid():
     )
 
 
+def test_a_point_mass_is_a_vertical_line():
+    ax = bise.plot_densities(changed(results.named(), "posterior", "x", 1, 0.25))
+    assert ax.lines[1].get_xydata().tolist() == [[0.25, 0], [0.25, 1]]
+    assert ax.get_ylim()[1] < 0.7
+
+
+def test_a_later_density_leaves_room_for_an_earlier_one():
+    ax = bise.plot_densities(results.one(), "tau")
+    bise.plot_densities(results.one(), "mu", ax=ax)
+    assert ax.get_ylim()[1] > ax.lines[0].get_ydata().max() > 2 * ax.lines[1].get_ydata().max()
+
+
 def test_a_discrete_quantity_is_drawn_as_probabilities():
     ax = bise.plot_densities(results.event())
     assert ax.get_ylabel() == "probability"
