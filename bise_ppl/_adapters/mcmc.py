@@ -56,6 +56,9 @@ def _sampler_params(mcmc: Any) -> dict[str, Any]:
 
     state = mcmc.last_state
     if mcmc.num_chains > 1 and mcmc.chain_method != "vectorized":
+        # Parallel chains each draw their own values, and so do those of BarkerMH.
+        if mcmc.chain_method != "sequential" or isinstance(mcmc.sampler, infer.BarkerMH):
+            return {}
         state = jax.tree.map(lambda value: value[0], state)
     args, kwargs = private.arguments(mcmc)
     try:
@@ -63,7 +66,7 @@ def _sampler_params(mcmc: Any) -> dict[str, Any]:
             jax.eval_shape(lambda state: mcmc.sampler.sample(state, args, kwargs), state)
         found = {name: jax.tree.map(np.array, values) for name, values in seen.items()}
     except (TypeError, AssertionError, jax.errors.UnexpectedTracerError):
-        # Parallel chains each draw their own values, and an unpickled kernel has forgotten them.
+        # An unpickled kernel has forgotten them.
         return {}
     return {
         name: first

@@ -17,7 +17,8 @@ from bise_ppl._model.program import Program
 
 def proposal(found: Program) -> Proposal:
     """The density of drawing a model's latent sites in turn."""
-    return Proposal((found.spec,), coverage.used_values(found))
+    flipped = tuple(name for name, site in found.sites.items() if site.flipped)
+    return Proposal((found.spec,), coverage.used_values(found), flipped=flipped)
 
 
 def _is_improper(fn: Any) -> bool:

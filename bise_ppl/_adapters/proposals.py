@@ -17,7 +17,7 @@ from bise_ppl._model import execute, private, sites, supports
 from bise_ppl._model.execute import Message, Spec
 from bise_ppl._model.graph import Graph, Outputs
 
-_ROLES = ("term", "lower", "upper", "possible")
+_ROLES = ("term", "lower", "upper", "possible", "form")
 _BATCH = 256
 
 
@@ -83,12 +83,17 @@ class Proposal:
     """Independent `parts`: joint distributions, and models whose latent sites are drawn in turn.
 
     `used` marks the values of `obs_mask` sites that stand for missing data. The rest have no density.
+    `flipped` are the sites of a reverse `scan` whose draws run the other way from their trace.
     `params` are those of the guide that the parts were made from, if any.
     """
 
     parts: tuple[Spec | Joint, ...]
     used: Mapping[str, np.ndarray] = field(default_factory=dict)
     params: Mapping[str, Any] = field(default_factory=dict)
+    flipped: tuple[str, ...] = ()
+
+    def _reordered(self, draw: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value[::-1] if name in self.flipped else value for name, value in draw.items()}
 
     def sample(self, key: Any) -> dict[str, Any]:
         """One draw of every site."""
@@ -99,11 +104,12 @@ class Proposal:
             else:
                 trace = execute.execute(part, sampler(own))
                 draw |= {name: site["value"] for name, site in latent(trace).items()}
-        return draw
+        return self._reordered(draw)
 
     def __call__(self, draw: Mapping[str, Any]) -> Outputs:
         """The log density at a draw, by site, and the supports."""
         found: Outputs = {}
+        draw = self._reordered(draw)
         for part in self.parts:
             found |= part.outputs(draw) if isinstance(part, Joint) else _outputs(part, draw)
         for name, used in self.used.items():

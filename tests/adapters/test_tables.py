@@ -1,0 +1,149 @@
+"""Draws from ArviZ, data frames and plain arrays, in any order."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+
+import bise_ppl as bise
+from tests.problems import SIGMA, Schools, Y, assert_matches, eight_schools, normal
+
+LOC = np.arange(4.0).reshape(2, 2)
+RNG = np.random.default_rng(0)
+DRAWS = {"a": np.float32(RNG.normal(size=(2, 300))), "m": np.float32(RNG.normal(LOC, size=(2, 300, 2, 2)))}
+
+
+def plated():
+    numpyro.sample("a", dist.Normal())
+    with numpyro.plate("row", 2, dim=-2), numpyro.plate("column", 2, dim=-1):
+        numpyro.sample("m", dist.Normal(LOC))
+
+
+def bare():
+    numpyro.sample("a", dist.Normal())
+    numpyro.sample("m", dist.Normal(LOC))
+
+
+def tree(dims=("row", "column"), **groups):
+    """The draws with every axis reversed."""
+    posterior = xr.Dataset(
+        {"a": (("chain", "draw"), DRAWS["a"]), "m": (("chain", "draw", *dims), DRAWS["m"])},
+        {dims[0]: ["top", "bottom"]},
+    )
+    return xr.DataTree.from_dict({"posterior": posterior.transpose(*dims[::-1], "draw", "chain"), **groups})
+
+
+def assert_same_draws(run):
+    assert run.draws.keys() == DRAWS.keys()
+    for name, value in DRAWS.items():
+        np.testing.assert_array_equal(run.draws[name], value)
+
+
+def test_dims_are_matched_by_name():
+    assert_same_draws(bise.Run.from_arviz(plated, tree()))
+    assert_same_draws(bise.Run.from_arviz(bare, tree(("m_dim_0", "m_dim_1"))))
+    assert_same_draws(bise.Run.from_arviz(bare, tree(("i", "m_dim_1"))))
+    assert_same_draws(bise.Run.from_arviz(bare, tree(), dims={"m": ["row", "column"]}))
+    assert_same_draws(bise.Run.from_draws(plated, tree()["posterior"].to_dataset()))
+    assert_same_draws(bise.Run.from_draws(plated, dict(tree()["posterior"].data_vars)))
+    with pytest.raises(bise.BiseError, match=r"ambiguous.*dims="):
+        bise.Run.from_arviz(bare, tree())
+
+
+def test_names_map_sites_to_variables():
+    data = xr.DataTree.from_dict({"posterior": tree()["posterior"].to_dataset().rename(a="alpha")})
+    assert_same_draws(bise.Run.from_arviz(plated, data, names={"a": "alpha"}))
+    for names, message in [(None, "latent site 'a'.*names="), ({"alpha": "a"}, "write"), ({"a": "alfa"}, "'alpha'")]:
+        with pytest.raises(bise.BiseError, match=message):
+            bise.Run.from_arviz(plated, data, names=names)
+
+
+def test_a_file_gives_its_labels_and_divergences(tmp_path):
+    stats = xr.Dataset({"diverging": (("chain", "draw"), np.arange(600).reshape(2, 300) < 30)})
+    tree(sample_stats=stats).to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
+    run = bise.Run.from_arviz(plated, tmp_path / "fit.nc")
+    assert_same_draws(run)
+    with pytest.warns(bise.UnreliableWarning, match="30 divergent"):
+        result = bise.reweight(run, probe=False)
+    assert float(result["summary"]["m"].sel(statistic="mean", row="bottom", column=1)) == pytest.approx(3, abs=0.17)
+    (tmp_path / "fit.nc").write_bytes((tmp_path / "fit.nc").read_bytes()[:2000])
+    with pytest.raises(bise.BiseError, match="truncated"):
+        bise.Run.from_arviz(plated, tmp_path / "fit.nc")
+
+
+def test_what_the_installed_arviz_makes_is_read():
+    import arviz
+
+    old = arviz.__version__.startswith("0.")
+    data = arviz.from_dict(posterior=DRAWS) if old else arviz.from_dict({"posterior": DRAWS})
+    assert_same_draws(bise.Run.from_arviz(bare, data))
+    assert_same_draws(bise.Run.from_draws(bare, data.to_dataframe() if old else arviz.dataset_to_dataframe(
+        data.posterior.to_dataset()).rename(columns=lambda name: name.replace(", ", ","))))
+
+
+def frame(pattern="m[{},{}]", first=1, chain="chain__", draw="iter__"):
+    columns = {pattern.format(i + first, j + first): DRAWS["m"][..., i, j].ravel() for i, j in np.ndindex(2, 2)}
+    columns |= {"a": DRAWS["a"].ravel(), "lp__": 0.0, chain: np.repeat([1, 2], 300), draw: np.tile(range(300), 2)}
+    shuffled = pd.DataFrame(columns).sample(frac=1, random_state=0).sample(frac=1, axis=1, random_state=0)
+    return shuffled.reset_index(drop=True)
+
+
+@pytest.mark.parametrize(
+    "style",
+    [(), ("m.{}.{}", 1, ".chain", ".iteration"), ("m.{}.{}.", 1, ".chain", ".draw"), ("m[{}, {}]", 0, "chain", "draw")],
+)
+def test_a_frame_is_read_in_any_order(style):
+    assert_same_draws(bise.Run.from_draws(bare, frame(*style)))
+
+
+def test_a_frame_may_have_its_chains_in_the_index_and_a_mapping_may_have_stan_names():
+    assert_same_draws(bise.Run.from_draws(bare, frame().set_index(["chain__", "iter__"])))
+    columns = {f"m[{i + 1},{j + 1}]": DRAWS["m"][..., i, j] for i, j in np.ndindex(2, 2)}
+    assert_same_draws(bise.Run.from_draws(bare, columns | {"a": DRAWS["a"]}))
+
+
+def test_a_frame_gives_its_divergences():
+    assert "600 divergent" in bise.Run.from_draws(bare, frame().assign(divergent__=1.0)).health.unconverged[0]
+
+
+@pytest.mark.parametrize(
+    ("draws", "message"),
+    [
+        (frame().drop(columns="m[2,1]"), r"m\[2, 1\] is missing"),
+        (frame().assign(**{"m[3,1]": 0.0}), r"m\[3, 1\] does not belong"),
+        (frame().drop(columns="a"), "latent site 'a'"),
+        (frame().iloc[1:], r"\[299, 300\] draws"),
+        (frame().drop(columns="chain__"), "its own chain and draw"),
+        (frame().assign(**{".log_weight": 0.0}), "weighted"),
+        ({"a": DRAWS["a"]}, "latent site 'm'"),
+        (DRAWS | {"m": DRAWS["m"][..., 0]}, r"'m' have shape \(2, 300, 2\)"),
+        ({name: value[0] for name, value in DRAWS.items()}, "grouped by chain"),
+        (DRAWS | {"a": np.where(DRAWS["a"] > 2, np.nan, 0)}, "'a' hold .* NaN"),
+        ([1, 2], "must map each site"),
+    ],
+)
+def test_bad_draws_are_refused_by_name(draws, message):
+    with pytest.raises(bise.BiseError, match=message):
+        bise.Run.from_draws(bare, draws)
+
+
+def test_swapped_chain_and_draw_axes_are_refused_but_many_short_chains_are_not():
+    noise = np.random.default_rng(0).normal(size=(2000, 8))
+    assert bise.Run.from_draws(normal, {"x": noise}).shape == (2000, 8)
+    with pytest.raises(bise.BiseError, match="Swap"):
+        bise.Run.from_draws(normal, {"x": (noise + np.roll(noise, 1, axis=0)) / np.sqrt(2)})
+
+
+def test_labelled_data_work_and_later_changes_do_not_reach_the_run():
+    draws, y = Schools().draws(0), pd.Series(Y.copy(), index=list("abcdefgh"))
+    run = bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": xr.DataArray(SIGMA)})
+    y[:], draws["mu"][:] = 0.0, 0.0
+    assert_matches(bise.reweight(run, {"tau_scale": 2.0}, probe=False), "mu", Schools(2.0).mean["mu"], within=0.1)
+
+
+def test_wrongly_stated_settings_are_flagged():
+    run = bise.Run.from_draws(eight_schools, Schools().draws(0), {"y": Y, "sigma": SIGMA, "mu_scale": 3.0})
+    with pytest.warns(bise.UnreliableWarning, match="not their model's"):
+        bise.reweight(run, probe=False)

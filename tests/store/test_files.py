@@ -1,0 +1,190 @@
+"""Saving and loading."""
+
+import errno
+import os
+from pathlib import Path
+
+import h5netcdf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+from numpyro.infer import autoguide
+
+import bise_ppl as bise
+from tests.adapters import conjugate
+from tests.adapters.conjugate import SETTINGS, svi_of
+from tests.problems import assert_matches, diagnostic, eight_schools, normal, normal_run, stat
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+DRAWS = {"a/x": np.float32(np.random.default_rng(0).normal(size=(2, 100)))}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "kept.nc"
+
+
+def scoped(value=None, link=abs, options=None):
+    numpyro.sample("a/x", dist.Normal(link(0.0), 1.0))
+
+
+def assert_same_result(saved, loaded, change):
+    xr.testing.assert_identical(*(bise.reweight(runs, change, probe=False) for runs in (saved, loaded)))
+
+
+def test_a_run_of_nuts_keeps_what_its_verdict_needs(mcmc, path):
+    run = bise.Run.from_mcmc(mcmc)
+    bise.save(mcmc, path)
+    loaded = bise.load(path, eight_schools)
+    assert_same_result(run, loaded, {"tau_scale": 2.0})
+    np.testing.assert_equal(vars(loaded.recording.last_state), vars(run.recording.last_state))
+    np.testing.assert_array_equal(loaded.recording.diverging, mcmc.get_extra_fields(True)["diverging"])
+
+
+def test_a_pool_of_every_source_comes_back(path):
+    guides = [
+        (autoguide.AutoNormal(conjugate.model), conjugate.NORMAL),
+        (autoguide.AutoMultivariateNormal(conjugate.model), conjugate.JOINT),
+        (conjugate.mean_field_guide, {"loc": 0.3}),
+    ]
+    runs = [bise.Run.from_svi(svi_of(guide), params, SETTINGS, num_draws=500) for guide, params in guides]
+    pool = bise.Pool([bise.Run.from_prior(conjugate.model, SETTINGS), *runs, conjugate.exact_run()], memory=1e8)
+    bise.save(pool, path)
+    loaded = bise.load(path, conjugate.model)
+    assert loaded.memory == 1e8
+    assert_same_result(pool, loaded, {"scale": 0.7})
+
+
+def test_a_guide_that_no_file_holds_is_asked_for_where_it_matters(path):
+    guide = conjugate.dependent_guide
+    run = bise.Run.from_svi(svi_of(guide), {"loc": 0.3}, SETTINGS)
+    bise.save(run, path)
+    conjugate.assert_right(bise.load(path, conjugate.model))
+    assert_same_result(run, bise.load(path, conjugate.model, guide=guide), {"scale": 0.7})
+    with pytest.raises(bise.BiseError, match="guide does not match"):
+        bise.load(path, conjugate.model, guide=conjugate.mean_field_guide)
+    bise.save([run, conjugate.exact_run()], path)
+    with pytest.raises(bise.BiseError, match="guide="):
+        bise.load(path, conjugate.model)
+
+
+def test_settings_of_every_kind_come_back_as_they_were(path):
+    plain = [None, "µ/", True, 2**70, -np.inf, (2, (3,)), {1: {"a.b": []}}, range(3), np.float32(0.1)]
+    arrays = [np.arange(200).reshape(2, 100), np.arange(99) > 4, np.array(["a", "bc"]), np.zeros((0, 3))]
+    arrays += [np.array([None, "a"]), np.array(["2020-01-01"], "M8[D]"), jnp.ones(70, jnp.bfloat16), np.array(np.nan)]
+    frame = pd.DataFrame(
+        {"x": [0.5, 1.0], "g": pd.Categorical(["b", "a"]), "s": ["u", None], "n": pd.array([1, None])},
+        pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["k", None]),
+    ).assign(t=pd.to_datetime(["2020-01-01", "2020-06-01"]).tz_localize("UTC"))
+    labelled = xr.DataArray([1.0, 2.0], {"school": ["a", "b"]}, name="y")
+    priors = [
+        dist.TransformedDistribution(dist.Normal(), dist.transforms.ExpTransform().inv.inv).expand([2]).to_event(),
+        dist.TruncatedNormal(0.0, 2.0, low=-1.0),
+        dist.ImproperUniform(dist.constraints.positive, (), ()),
+    ]
+    value = [plain, arrays, frame, frame["g"], labelled.to_dataset(), labelled, jax.random.key(3), priors]
+    bise.save(bise.Run.from_draws(scoped, DRAWS, {"value": value}), path)
+    found = bise.load(path, scoped).settings["value"]
+    assert repr(found[0]) == repr(plain)
+    for new, old in zip(found[1], arrays, strict=True):
+        assert type(new) is type(old)
+        np.testing.assert_array_equal(np.asarray(new), np.asarray(old), strict=True)
+    pd.testing.assert_frame_equal(found[2], frame)
+    pd.testing.assert_series_equal(found[3], frame["g"])
+    xr.testing.assert_identical(found[4], value[4])
+    xr.testing.assert_identical(found[5], labelled)
+    assert found[6] == value[6]
+    for new, old in zip(found[7], priors, strict=True):
+        np.testing.assert_array_equal(new.log_prob(np.array([0.5, 2.0])), old.log_prob(np.array([0.5, 2.0])))
+
+
+def test_a_function_among_the_settings_is_given_back_at_load(path):
+    given = {"link": lambda x: x, "options": {"size": 3, "check": callable}}
+    bise.save(bise.Run.from_draws(scoped, DRAWS, given), path)
+    assert bise.load(path, scoped, settings=given).settings["options"] == given["options"]
+    for settings, message in [
+        (None, r"'link'.*settings="),
+        ({"link": abs}, "'options.check'"),
+        (given | {"value": 1}, "not 'value'"),
+        (given | {"link": np.exp}, "differs at 'a/x'"),
+    ]:
+        with pytest.raises(bise.BiseError, match=message):
+            bise.load(path, scoped, settings=settings)
+
+
+def test_results_come_back_identical(path):
+    run = normal_run()
+    tree = bise.sweep(run, {"loc": [0.0, 0.1]}, alternatives={"": {}, "a/b": {"scale": 0.9}}, probe=False)
+    tree.attrs |= {"none": None, "flag": True, "kind": {"a": 1}}
+    odd = xr.Dataset({"a/b": ("c/d", [True, False], {"unit": None})}, {"c/d": np.array([None, 1.5]), "why": ""})
+    for result in (tree, bise.reweight(run, {"loc": 0.1}, probe=False), odd):
+        bise.save(result, path)
+        xr.testing.assert_identical(bise.load(path), result)
+
+
+def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    bise.save(xr.Dataset({"a": 1}), path)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        bise.save(xr.Dataset({"a": 2}), path)
+    assert bise.load(path)["a"] == 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_damaged_file_is_refused(path):
+    run = normal_run()
+    bise.save(run, path)
+    whole = path.read_bytes()
+    at = whole.index(run.draws["x"].tobytes()[:16])
+    for contents in (b"", whole[:100], whole[:-10], whole[:at] + bytes(8) + whole[at + 8 :]):
+        path.write_bytes(contents)
+        with pytest.raises(bise.BiseError, match="truncated, damaged"):
+            bise.load(path, normal)
+
+
+def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path):
+    bise.save(bise.Run.from_draws(scoped, DRAWS, {"value": dist.Normal()}), path)
+    for name, change, message in [
+        ("contents", lambda text: text.replace('"Normal"', '"Path"'), "no distribution"),
+        ("format_version", lambda version: version + 1, "newer.*Upgrade"),
+        ("library", lambda _: "other", "from_arviz"),
+    ]:
+        with h5netcdf.File(path, "a") as file:
+            file.attrs[name] = change(file.attrs[name])
+        with pytest.raises(bise.BiseError, match=message):
+            bise.load(path, scoped)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (None, "needs its model.*normal"),
+        (lambda loc, scale, size: normal(loc, 1.05 * scale), "does not match.*differs at 'x'"),
+        (lambda loc, scale, size: (normal(), numpyro.factor("more", -1.0)), "differs at 'more'"),
+        (lambda loc, scale, size: numpyro.sample("z", dist.Normal()), "does not match.*'z'"),
+        (lambda loc: normal(loc), "does not match.*setting"),
+    ],
+)
+def test_a_missing_or_changed_model_is_refused(model, message):
+    with pytest.raises(bise.BiseError, match=message):
+        bise.load(FORMAT_1 / "run.nc", model)
+
+
+def test_files_of_the_first_format_open():
+    """Never write these files again: they stand for those that users hold."""
+    run, pool = (bise.load(FORMAT_1 / name, normal) for name in ("run.nc", "pool.nc"))
+    assert (run.settings, run.shape) == ({"loc": 0.0, "scale": 1.0, "size": ()}, (2, 500))
+    assert [each.source for each in pool] == ["draws", "prior", "SVI, AutoNormal", "SVI, AutoDiagonalNormal"]
+    assert_matches(bise.reweight(run, {"loc": 0.3}, probe=False), "x", 0.3, within=0.06)
+    assert_matches(bise.reweight(pool, {"loc": 0.3, "scale": 1.0}, probe=False), "x", 0.3, within=0.04)
+    result = bise.load(FORMAT_1 / "result.nc")
+    assert diagnostic(result, "reliable").tolist() == [True, True]
+    np.testing.assert_allclose(stat(result, "x"), result["summary"]["loc"], atol=0.2)
