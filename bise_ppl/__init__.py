@@ -19,6 +19,8 @@ from bise_ppl._studies.influence import influence
 from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.tipping import tipping_point
 from bise_ppl._workflows.estimate import estimate, estimate_array
+from bise_ppl._workflows.explore import explore
+from bise_ppl._workflows.next_run import next_run
 from bise_ppl._workflows.reweight import expect, reweight, sweep
 from bise_ppl.core.kappa import kappa
 from bise_ppl.core.psis import psis
@@ -33,9 +35,11 @@ __all__ = [
     "estimate",
     "estimate_array",
     "expect",
+    "explore",
     "influence",
     "kappa",
     "load",
+    "next_run",
     "plot_densities",
     "plot_evidence",
     "plot_forest",

@@ -1,4 +1,4 @@
-"""Models with known answers, and cheap ways to get runs of them. Nothing here uses the package's mathematics."""
+"""Models with known answers, and cheap ways to get runs of them. No truth here comes from the package."""
 
 from pathlib import Path
 
@@ -30,10 +30,10 @@ def eight_schools(y, sigma, tau_scale=5.0, mu_scale=5.0):
 class Schools:
     """The eight-schools posterior by quadrature over tau, with mu and theta integrated out."""
 
-    def __init__(self, tau_scale=5.0, mu_scale=5.0, y=Y, sigma=SIGMA, log_prior=None):
+    def __init__(self, tau_scale=5.0, mu_scale=5.0, y=Y, sigma=SIGMA, log_prior=None, points=20001):
         self.y, self.sigma = y, sigma
         self.settings = {"y": y, "sigma": sigma, "tau_scale": tau_scale, "mu_scale": mu_scale}
-        self.tau, step = np.geomspace(1e-7, 1e4, 20001), np.log(1e11) / 20000
+        self.tau, step = np.geomspace(1e-7, 1e4, points), np.log(1e11) / (points - 1)
         variance = sigma**2 + self.tau[:, None] ** 2
         self.precision = 1 / mu_scale**2 + (1 / variance).sum(1)
         self.mu = (y / variance).sum(1) / self.precision

@@ -9,8 +9,8 @@ from bise_ppl._health import identity
 from bise_ppl._model import coverage, density
 from bise_ppl._model.compiled import DEFAULT_MEMORY
 from bise_ppl._model.density import Draws
-from bise_ppl._model.program import KEY
-from bise_ppl._model.space import Potential, Space
+from bise_ppl._model.potential import Potential
+from bise_ppl._model.space import Space
 from bise_ppl.core.batches import Layout
 from bise_ppl.core.chains import Mixing
 
@@ -34,21 +34,20 @@ def _energy_differs(state: LastState, space: Space, draws: Draws, log_density: i
         return True
     position = dict(state.position)
     for name, used in coverage.used_values(space.program).items():
-        position[name] = position[name] * used[(..., *map(slice, space.shapes[name]))]
+        position[name] = position[name] * used[tuple(map(slice, space.shapes[name]))]
     scale = np.nan_to_num(space.unconstrain(draws, DEFAULT_MEMORY).std(axis=0))
     gradient = None if state.gradient is None else space.flatten(state.gradient)
     return identity.energy_differs(state, space.flatten(position), gradient, scale, log_density)
 
 
 def _check_identity(health: Health, recording: Recording, space: Space, draws: Draws, layout: Layout) -> None:
-    potential = Potential.of(space, density.of(space.program.graph))
+    potential = Potential.of(space, density.of(space.program.graph), DEFAULT_MEMORY)
     if potential is None:
         health.notes.append("could not be checked against its model, which has no gradient")
         return
 
     def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        others = {name: draws[name][rows] for name in space.held} | {KEY: np.zeros((len(rows), 2), np.uint32)}
-        return potential.compiled(others, DEFAULT_MEMORY)(points)
+        return potential.at({name: draws[name][rows] for name in space.held}, points)
 
     if recording.last_state is not None:
         early = {name: value[:1024] for name, value in draws.items()}
@@ -58,7 +57,7 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
     wanted = np.clip(SCORE_WORK / potential.work, FEWEST_SCORED, MOST_SCORED)
     thin = int(np.clip(layout.chains * layout.length / wanted, 1, layout.length // 4))
     rows = np.arange(layout.chains * layout.length).reshape(layout[:2])[:, ::thin]
-    thinned = Layout(*rows.shape, max(1.0, layout.time / thin), layout.coupled)
+    thinned = Layout(len(rows), rows.shape[1], max(1.0, layout.time / thin), layout.coupled)
     points = space.unconstrain({name: value[rows.ravel()] for name, value in draws.items()}, DEFAULT_MEMORY)
     if np.isnan(points).any():
         health.mismatched.append("has draws outside its model's support")

@@ -32,7 +32,7 @@ class Options:
     baseline: Any = 0.0
     names: Sequence[str] | None = None
     fn: Function | None = None
-    groups: tuple[str, ...] = ()
+    groups: Sequence[str] = ()
     moment_match: bool = False
     probe: bool | int = True
     seed: int = 0

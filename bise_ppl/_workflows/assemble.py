@@ -43,9 +43,10 @@ def _diagnostics(analysis: Analysis, findings: Findings, labels: Labels) -> xr.D
     if base is not None:
         arrays |= {name: findings.get(name) for name in ("log_bayes_factor", "mcse_log_bayes_factor")}
         arrays["base_reliable"] = np.repeat(base.reliable, len(targets))
-    by_run = {
-        name: findings.get(name).reshape(len(targets), -1) * np.ones(runs) for name in ("log_kappa", "share")
-    }
+    by_run = {}
+    for name, unused in (("log_kappa", np.inf), ("share", 0.0)):
+        values = findings.get(name).reshape(len(targets), -1) * np.ones(runs)
+        by_run[name] = np.where(np.isnan(values), unused, values)
     found = Labels(labels.grid, dict.fromkeys(by_run, ("run",))).dataset(arrays | by_run)
     return found.assign_coords(
         {name: (found["share"].dims[-1], values) for name, values in _run_values(analysis).items()}

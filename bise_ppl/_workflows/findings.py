@@ -37,7 +37,10 @@ class Findings:
                 if name in stored:
                     grown[tuple(map(slice, old.shape))] = old
                 stored[name] = grown
-            stored[name][(rows, *map(slice, values.shape[1:]))] = values
+            if values.shape[1:] != stored[name].shape[1:]:
+                stored[name][rows] = np.nan
+            corner: Any = (rows, *map(slice, values.shape[1:]))
+            stored[name][corner] = values
 
     def get(self, name: str, group: str = "diagnostics") -> np.ndarray:
         """One array, with a row for every target."""

@@ -6,14 +6,16 @@ that pass the largest target-to-pool ratio of any draw are counted.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
 
 from bise_ppl._model import density, settings
 from bise_ppl._model.density import Density, Draws
+from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
-from bise_ppl._model.space import Potential, Space
+from bise_ppl._model.space import Space
 from bise_ppl._pool.table import take
 from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.findings import Findings
@@ -39,7 +41,7 @@ class Outcome:
 
 def _plan(potential: Potential, probe: bool | int) -> tuple[int, int]:
     """The particles and steps that the budget pays for."""
-    particles = potential.batch
+    particles = potential.particles
     if probe is not True:
         particles = particles if probe >= particles * hmc.LEAPS * FEWEST_STEPS else FEWEST_PARTICLES
         return particles, probe // (particles * hmc.LEAPS)
@@ -62,7 +64,7 @@ def look(
     It is asked at moved particles, as draws and as points of `space`, that started from `rows` of `draws`.
     """
     table, reach = analysis.table, weights.reach
-    potential = Potential.of(space, target) if analysis.options.probe else None
+    potential = Potential.of(space, target, table.memory) if analysis.options.probe else None
     particles, steps = (0, 0) if potential is None else _plan(potential, analysis.options.probe)
     if potential is None or steps < FEWEST_STEPS:
         return Outcome()
@@ -87,7 +89,9 @@ def look(
         {name: start[name][inside] for name in start if name not in space.free},
     )
     metric = hmc.Metric(spread[np.isfinite(spread).all(axis=1)])
-    points, moved = hmc.move(potential.compiled(others, table.memory), points, metric, steps, rng)
+    points, moved = hmc.move(
+        partial(potential.leap, others, metric), points, potential.at(others, points)[0], steps, rng
+    )
     ends = space.constrain(points, others, table.memory)[0]
     with np.errstate(invalid="ignore"):
         log_ratio = density.log_density(target, table.common, ends, table.memory) - log_source(

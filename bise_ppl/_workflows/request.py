@@ -217,25 +217,20 @@ class Request:
             self._apply(moment_match.match, moved, "Moving draws", 4)
             moment_match.keep_better(findings, moved)
 
-    def result(self, findings: Findings, *, warn: bool = True) -> xr.DataTree:
-        """The labelled result, with one warning if any of it is unreliable."""
+    def result(self, findings: Findings, remarks: Sequence[str] = ()) -> xr.DataTree:
+        """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
         base, messages = self.analysis.options.base, []
-        for remark in self.remarks:
+        for remark in [*self.remarks, *remarks]:
             findings.note(findings.index, remark)
         if findings.faults:
             needy = suggest.needy(findings)
-            best = (
-                self.design.where(np.array([suggest.best_target(self.table, findings, needy)]))
-                if len(needy)
-                else ""
-            )
+            best = np.array([suggest.best_target(self.table, findings, needy)] if len(needy) else [], int)
             messages.append(verdict.warning(self.design, findings, best))
         if base is not None and base.faults:
-            messages.append(
-                f"The base target is unreliable, and so is every shift from it. {verdict.reason(base.faults[0])}"
-            )
-        if messages and warn:
+            reason = verdict.reason(base.faults[0])
+            messages.append(f"The base target is unreliable, and so is every shift from it. {reason}")
+        messages += [f"{remark[0].upper()}{remark[1:]}." for remark in remarks]
+        if messages:
             warn_unreliable(" ".join(messages))
-        return assemble.tree(
-            self.analysis, findings, replace(self.labels, plates=findings.plates), self.shapes
-        )
+        labels = replace(self.labels, plates=findings.plates)
+        return assemble.tree(self.analysis, findings, labels, self.shapes)

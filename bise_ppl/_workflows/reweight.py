@@ -11,15 +11,12 @@ from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._pool.pool import Runs, as_pool
 from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change, Design
+from bise_ppl._workflows.groups import check as check_groups
 from bise_ppl._workflows.quantities import Function
 from bise_ppl._workflows.request import Request
 from bise_ppl.core.estimators import Method
 
 Names = str | Sequence[str]
-
-
-def _tuple(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def reweight(
@@ -95,7 +92,7 @@ def reweight(
     2
     """
     design = Design(Change.of(settings, priors, model, powers))
-    wanted = ("posterior", "weights", *_tuple(groups))
+    wanted = ("posterior", "weights", *check_groups(groups))
     options = Options(method, baseline, groups=wanted, moment_match=moment_match, probe=probe, seed=seed)
     request = Request(as_pool(runs).table, design, options, var_names, base, dims, coords)
     return request.result(request.findings())
@@ -166,12 +163,10 @@ def sweep(
         model=model,
         powers=powers,
     )
-    options = Options(
-        method, baseline, groups=_tuple(groups), moment_match=moment_match, probe=probe, seed=seed
-    )
-    workers = None if client is None else _dask.Workers(client)
-    request = Request(table, design, options, var_names, base, dims, coords, progress_bar, workers)
-    return request.result(request.findings())
+    options = Options(method, baseline, groups=groups, moment_match=moment_match, probe=probe, seed=seed)
+    with _dask.workers_of(client) as workers:
+        request = Request(table, design, options, var_names, base, dims, coords, progress_bar, workers)
+        return request.result(request.findings())
 
 
 def expect(
@@ -233,8 +228,8 @@ def expect(
         powers=powers,
     )
     options = Options(
-        method, baseline, fn=fn, groups=_tuple(groups), moment_match=moment_match, probe=probe, seed=seed
+        method, baseline, fn=fn, groups=groups, moment_match=moment_match, probe=probe, seed=seed
     )
-    workers = None if client is None else _dask.Workers(client)
-    request = Request(table, design, options, None, base, dims, coords, progress_bar, workers)
-    return request.result(request.findings())
+    with _dask.workers_of(client) as workers:
+        request = Request(table, design, options, None, base, dims, coords, progress_bar, workers)
+        return request.result(request.findings())

@@ -5,6 +5,8 @@ their log ratio, and the nearest run's draws give that. Each target keeps a *ske
 to each run, at a few of that run's draws.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bise_ppl._pool.table import Table
@@ -12,49 +14,54 @@ from bise_ppl._workflows import verdict
 from bise_ppl._workflows.findings import Findings
 
 # Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
-GOAL = 2.5 * verdict.FEWEST
-MOST_CANDIDATES = 400
+GOAL = 3.0 * verdict.FEWEST
+MOST_CANDIDATES = 256
 # The faults that another run can mend.
-MENDABLE = verdict.OUT_OF_REACH | {"support", "impossible", "split"}
+MENDABLE = verdict.OUT_OF_REACH | {"support", "impossible", "split", "imprecise"}
 
 
-def _spread(log_ratio: np.ndarray) -> np.ndarray:
-    """The variance over the last axis, plus the `log κ` of losing the draws that are not finite."""
+def spread(length: int, most: int) -> np.ndarray:
+    """At most `most` evenly spaced positions in a sequence, with both its ends."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+def _log_kappa(log_ratio: np.ndarray) -> np.ndarray:
+    """The variance over the last axis, plus the cost of losing the draws that are not finite."""
     finite = np.isfinite(log_ratio)
     count = np.maximum(finite.sum(axis=-1), 1e-9)
     values = np.where(finite, log_ratio, 0)
     centred = np.where(finite, values - (values.sum(axis=-1) / count)[..., None], 0)
+    loss = np.where(count < 1, np.inf, np.log(finite.shape[-1] / count))
     with np.errstate(over="ignore"):
-        return np.square(centred).sum(axis=-1) / count + np.where(
-            count < 1, np.inf, np.log(finite.shape[-1] / count)
-        )
+        return np.square(centred).sum(axis=-1) / count + loss
 
 
 def nearest_run(table: Table, sketch: np.ndarray) -> int:
     """The run whose draws are nearest to one target. A sound run comes before a faulty one."""
     faulty = [bool(run.health.unconverged or run.health.mismatched) for run in table.runs]
-    return int(table.twins[np.lexsort((_spread(sketch), faulty))[0]])
+    return int(table.twins[np.lexsort(np.stack([_log_kappa(sketch), faulty]))[0]])
 
 
 def needy(findings: Findings) -> np.ndarray:
     """The unreliable targets that another run could mend."""
-    return np.array(
-        sorted(
-            target
-            for target, faults in findings.faults.items()
-            if faults.keys() & MENDABLE and "invalid" not in faults
-        ),
-        int,
+    faults = findings.faults.items()
+    return np.sort([t for t, rules in faults if rules.keys() & MENDABLE and "invalid" not in rules]).astype(
+        int
     )
 
 
 def best_target(
-    table: Table, findings: Findings, targets: np.ndarray, goal: np.ndarray | float = GOAL
+    table: Table,
+    findings: Findings,
+    targets: np.ndarray,
+    goal: np.ndarray | float = GOAL,
+    urgent: np.ndarray | Sequence[int] = (),
 ) -> int:
-    """The one of `targets` at which a run would bring most of the others up to their `goal` in effective size."""
-    chosen = np.unique(
-        np.linspace(0, len(targets) - 1, min(len(targets), MOST_CANDIDATES)).round().astype(int)
-    )
+    """The one of `targets` at which a run would bring most of them up to their `goal` in effective size.
+
+    If some are `urgent`, it is the best of those that would mend one of these.
+    """
+    chosen = np.union1d(spread(len(targets), MOST_CANDIDATES), np.flatnonzero(np.isin(targets, urgent))[:32])
     targets, goal = targets[chosen], np.broadcast_to(goal, len(targets))[chosen]
     rows = np.searchsorted(findings.index, targets)
     sketches = findings.get("log_ratio", "sketch")[rows]
@@ -63,11 +70,13 @@ def best_target(
     for at, sketch in enumerate(sketches):
         run = nearest_run(table, sketch)
         with np.errstate(invalid="ignore"):
-            gains[at] = size * np.exp(-_spread(sketches[:, run] - sketch[run]))
+            gains[at] = size * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, size)
     have = np.minimum(np.nan_to_num(findings.get("ess")[rows]), goal / 2)
     mended = np.minimum(gains / np.minimum(goal - have, size), 1.0) ** 4
     # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.
     scores = mended @ (1 / mended.sum(axis=0))
+    if (pressing := np.isin(targets, urgent)).any():
+        scores *= mended[:, pressing].max(axis=1)
     tied = np.flatnonzero(scores >= scores.max() * (1 - 1e-9))
     return int(targets[tied[len(tied) // 2]])

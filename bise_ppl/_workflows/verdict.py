@@ -48,6 +48,7 @@ RULES = {
         "the probe found target mass that no draw reached",
         "Add a run at the target, or use explore()",
     ),
+    "imprecise": ("a standard error is over the one asked for", "Allow more runs, or longer ones"),
     "quantity": (
         "a quantity has a heavy tail, so its mean has no error bar",
         "Ask for a bounded function or a logarithm",
@@ -129,12 +130,11 @@ def reason(faults: Mapping[str, str]) -> str:
     return text[:1].upper() + text[1:]
 
 
-def warning(design: Design, findings: Findings, next_run: str) -> str:
-    """One message for all the unreliable targets of a request."""
+def warning(design: Design, findings: Findings, next_run: np.ndarray) -> str:
+    """One message for all the unreliable targets. `next_run` holds the best target to run at, if any."""
     failed = np.array(sorted(findings.faults))
-    advice = f" One more run would help most at {next_run}." if next_run else ""
     if not design.axes:
-        return f"The target is unreliable: {_sentences(_root_causes(findings.faults[0]))}{advice}"
+        return f"The target is unreliable: {_sentences(_root_causes(findings.faults[0]))}"
     causes = [_root_causes(findings.faults[target]) for target in failed]
     counts = Counter(rule for faults in causes for rule in faults)
     examples = {
@@ -144,5 +144,6 @@ def warning(design: Design, findings: Findings, next_run: str) -> str:
         rule: ", ".join(filter(None, [f"{count} of them" * (count < len(failed)), examples.get(rule)]))
         for rule, count in counts.items()
     }
+    advice = f" One more run would help most at {design.where(next_run)}." if len(next_run) else ""
     where = f" ({design.where(failed)})" if design.where(failed) else ""
     return f"{len(failed)} of {design.size} targets are unreliable{where}: {_sentences(details)}{advice}"

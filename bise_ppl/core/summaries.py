@@ -47,22 +47,21 @@ class Summary:
     pareto_k: np.ndarray
 
 
-def _own_k(weights: Weights, columns: Columns, mean: np.ndarray, sd: np.ndarray, every: bool) -> np.ndarray:
-    """The tail shape of `w |d|` `(target, quantity)`. Unless `every`, only where it could be heavy."""
-    shapes = np.full(mean.shape, -np.inf)
-    wanted = (columns.own_k > HEAVY_K / 2) & (
-        columns.own_k + np.maximum(weights.pareto_k, 0)[:, None] > HEAVY_K
-    )
-    wanted = (wanted | every) & (sd > 0)
+def _own_k(weights: Weights, columns: Columns, found: np.ndarray, sd: np.ndarray, every: bool) -> np.ndarray:
+    """The tail shape of `w |d|` `(target, quantity)`, given the quantiles `found` of `d`.
+
+    Unless `every`, it is fitted only where the quantity's own tail could make it heavy.
+    """
+    shapes = np.full(sd.shape, -np.inf)
+    together = columns.own_k + np.maximum(weights.pareto_k, 0)[:, None]
+    wanted = (every | ((columns.own_k > HEAVY_K / 2) & (together > HEAVY_K))) & (sd > 0) & ~columns.two_valued
+    # One outlier can swell the mean and the sd until they hide the tail, so quantiles stand in for them.
+    centre, scale = found[1], (found[2] - found[0]) / 4
     for column in np.flatnonzero(wanted.any(axis=0)):
         rows = np.flatnonzero(wanted[:, column])
         # The hypotenuse keeps the weights' own tail in, as a self-normalised estimate does.
-        size = np.hypot(sd[rows, column, None], columns.values[:, column] - mean[rows, column, None])
-        if columns.two_valued[column]:
-            size = np.ones_like(size)
-        shapes[rows, column] = pareto_k(
-            weights.reach.weights[rows] * size, float(weights.mixture.r_eff.mean())
-        )
+        size = np.hypot(scale[rows, column, None], columns.values[:, column] - centre[rows, column, None])
+        shapes[rows, column] = pareto_k(weights.reach.weights[rows] * size, weights.mixture.r_eff.mean())
     return shapes
 
 
@@ -92,7 +91,7 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, every
             np.ascontiguousarray(weights.values.T), columns.values, columns.order, LEVELS, stretch
         )
 
-        shapes = _own_k(weights, columns, first.value + columns.centre, sd, every_k)
+        shapes = _own_k(weights, columns, found, sd, every_k)
         means = weights.about(first, baseline - columns.centre)
         if means is not first:
             mean_error = weights.error(means.influence)

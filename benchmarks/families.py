@@ -1,0 +1,182 @@
+"""Posteriors with known answers, for the calibration study. SciPy and quadrature give every truth.
+
+A family maps a position, in rough posterior standard deviations, and a width to a model's settings.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import stats
+from scipy.special import logsumexp
+
+from tests import problems
+
+LEVELS = {"q5": 0.05, "q50": 0.5, "q95": 0.95}
+
+
+def normal(a, b, size):
+    numpyro.sample("x", dist.Normal(a, b).expand([size]))
+
+
+def skewed(a, b, size):
+    numpyro.sample("x", dist.Gamma(a, b).expand([size]))
+
+
+def heavy_tailed(a, b, size):
+    numpyro.sample("x", dist.StudentT(6.0, a, b).expand([size]))
+
+
+def bounded(a, b, size):
+    numpyro.sample("x", dist.Beta(a, b).expand([size]))
+
+
+def two_mode(a, b, size):
+    x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (size,), ()))
+    modes = [dist.Normal(a + side, b).log_prob(x) for side in (-1.6, 1.6)]
+    numpyro.factor("modes", jnp.logaddexp(modes[0] + np.log(0.7), modes[1] + np.log(0.3)))
+
+
+class TwoModes:
+    """0.7 N(a - 1.6, b) + 0.3 N(a + 1.6, b), with the methods of a SciPy distribution that the study uses."""
+
+    def __init__(self, a, b):
+        self.a, self.b = a, b
+        self.grid = np.linspace(a - 1.6 - 8 * b, a + 1.6 + 8 * b, 8001)
+        self.levels = 0.7 * stats.norm.cdf(self.grid, a - 1.6, b) + 0.3 * stats.norm.cdf(
+            self.grid, a + 1.6, b
+        )
+
+    def logpdf(self, x):
+        low, high = (stats.norm.logpdf(x, self.a + side, self.b) for side in (-1.6, 1.6))
+        return np.logaddexp(low + np.log(0.7), high + np.log(0.3))
+
+    def ppf(self, level):
+        return np.interp(level, self.levels, self.grid)
+
+    def mean(self):
+        return self.a - 0.4 * 1.6
+
+    def std(self):
+        return np.sqrt(self.b**2 + 0.21 * 3.2**2)
+
+
+def _chains(rng, shape, rho):
+    """Standard normal AR(1) chains."""
+    noise = rng.normal(size=shape)
+    for step in range(1, shape[1] if rho else 0):
+        noise[:, step] = rho * noise[:, step - 1] + np.sqrt(1 - rho**2) * noise[:, step]
+    return noise
+
+
+class Product:
+    """`size` independent copies of one distribution. The study reads the first."""
+
+    site = "x"
+
+    def __init__(self, model, parameters, reference, points, sizes):
+        self.name, self.model, self.sizes = model.__name__.replace("_", "-"), model, sizes
+        self.parameters, self.reference, self.points = parameters, reference, points
+
+    def settings(self, position, log_width, size):
+        a, b = self.parameters(position / np.sqrt(size), np.exp(log_width / np.sqrt(size)))
+        return {"a": float(a), "b": float(b), "size": size}
+
+    def of(self, settings):
+        return self.reference(settings["a"], settings["b"])
+
+    def draws(self, settings, rng, shape, rho):
+        return {"x": self.of(settings).ppf(stats.norm.cdf(_chains(rng, (*shape, settings["size"]), rho)))}
+
+    def truth(self, settings):
+        exact = self.of(settings)
+        quantiles = {name: exact.ppf(level) for name, level in LEVELS.items()}
+        return {"mean": exact.mean(), "sd": exact.std(), **quantiles, "evidence": 0.0}
+
+    def log_kappa(self, target, source):
+        with np.errstate(all="ignore"):
+            terms = 2 * self.of(target).logpdf(self.points) - self.of(source).logpdf(self.points)
+            terms += np.log(np.gradient(self.points))
+        diverges = max(terms[0], terms[-1]) > terms.max() - 5
+        return np.inf if diverges else target["size"] * logsumexp(terms)
+
+
+class Hierarchical:
+    """Eight schools, over the scales of both priors. The study reads tau."""
+
+    name, site, sizes, model = "hierarchical", "tau", (10,), staticmethod(problems.eight_schools)
+
+    def settings(self, position, log_width, size):
+        scales = {
+            "tau_scale": float(3 * np.exp(1.2 * position)),
+            "mu_scale": float(5 * np.exp(1.5 * log_width)),
+        }
+        return {"y": problems.Y, "sigma": problems.SIGMA, **scales}
+
+    def of(self, settings):
+        return problems.Schools(settings["tau_scale"], settings["mu_scale"], points=4001)
+
+    def draws(self, settings, rng, shape, rho):
+        """Exact draws, each kept for another step with chance `rho`, as a Metropolis chain would."""
+        exact = problems.Schools(settings["tau_scale"], settings["mu_scale"]).draws(
+            rng.integers(2**31), shape
+        )
+        source = np.maximum.accumulate(
+            np.where(rng.uniform(size=shape) < rho, 0, np.arange(shape[1])), axis=1
+        )
+        return {name: value[np.arange(shape[0])[:, None], source] for name, value in exact.items()}
+
+    def truth(self, settings):
+        exact = self.of(settings)
+        levels = np.cumsum(exact.p) - exact.p / 2
+        quantiles = {name: np.interp(level, levels, exact.tau) for name, level in LEVELS.items()}
+        return {"mean": exact.mean["tau"], "sd": exact.sd["tau"], **quantiles, "evidence": exact.log_evidence}
+
+    def log_kappa(self, target, source):
+        """`p_target² / p_source` is the same model with other priors, so its evidence gives κ."""
+        scale = (2 / target["mu_scale"] ** 2 - 1 / source["mu_scale"] ** 2 + 0j) ** -0.5
+        priors = [stats.halfcauchy(0, each["tau_scale"]).logpdf for each in (target, source)]
+        if scale.imag:
+            return self._log_kappa_by_draws(target, source, priors)
+        square = problems.Schools(
+            1, scale.real, log_prior=lambda tau: 2 * priors[0](tau) - priors[1](tau), points=4001
+        )
+        constant = np.log(scale.real * source["mu_scale"] / target["mu_scale"] ** 2)
+        return (
+            square.log_evidence + constant + self.of(source).log_evidence - 2 * self.of(target).log_evidence
+        )
+
+    def _log_kappa_by_draws(self, target, source, priors):
+        """The same where that prior is improper: the mean ratio over many exact draws of the target."""
+        exact = self.of(target)
+        draws = exact.draws(0, (1, 20000))
+        ratio = priors[0](draws["tau"]) - priors[1](draws["tau"])
+        ratio += stats.norm.logpdf(draws["mu"], 0, target["mu_scale"]) - stats.norm.logpdf(
+            draws["mu"], 0, source["mu_scale"]
+        )
+        return logsumexp(ratio) - np.log(ratio.size) + self.of(source).log_evidence - exact.log_evidence
+
+
+def _gamma(position, width):
+    shape = 3 / width**2
+    return shape, shape / np.exp(0.55 * position)
+
+
+def _beta(position, width):
+    mean = 1 / (1 + np.exp(0.6 - 0.6 * position))
+    return 12 * mean / width**2, 12 * (1 - mean) / width**2
+
+
+_LINE = np.sinh(np.linspace(-7, 7, 4001))
+FAMILIES = [
+    Product(normal, lambda position, width: (position, width), stats.norm, _LINE, (1, 5, 50)),
+    Product(
+        skewed, _gamma, lambda a, b: stats.gamma(a, scale=1 / b), np.geomspace(1e-12, 1e4, 4001), (1, 10)
+    ),
+    Product(
+        heavy_tailed, lambda position, width: (position, width), lambda a, b: stats.t(6, a, b), _LINE, (1, 10)
+    ),
+    Product(bounded, _beta, stats.beta, 1 / (1 + np.exp(-np.linspace(-28, 28, 4001))), (1, 20)),
+    Hierarchical(),
+    Product(two_mode, lambda position, width: (position, width), TwoModes, _LINE, (1, 2)),
+]

@@ -1,0 +1,45 @@
+"""The settings at which to run next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._pool.pool import Runs, as_pool
+from bise_ppl._workflows import suggest
+from bise_ppl._workflows.analysis import Options
+from bise_ppl._workflows.design import Design
+from bise_ppl._workflows.request import Request
+
+
+def next_run(
+    runs: Runs,
+    grid: Mapping[str, Any],
+    *,
+    settings: Mapping[str, Any] | None = None,
+    probe: bool | int = True,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """The point of a grid at which one more run would help most.
+
+    That is where it would lift the most unreliable targets to a good effective size, the paper's `Σ 1/κ`. If
+    every target is reliable, it is the one with the smallest effective size. The parameters are those of
+    `sweep`.
+
+    Returns
+    -------
+    dict
+        A value for each setting of the grid.
+
+    Examples
+    --------
+    >>> bise.next_run(mcmc, {"tau_scale": [0.001, 1.0, 5.0]})
+    {'tau_scale': 0.001}
+    """
+    table, design = as_pool(runs).table, Design.of((), grid, settings=settings)
+    findings = Request(table, design, Options(probe=probe, seed=seed), var_names=()).findings()
+    if len(needy := suggest.needy(findings)):
+        target = suggest.best_target(table, findings, needy)
+    else:
+        target = int(np.nanargmin(findings.get("ess")))
+    return {name: design.change(target).settings[name] for name in grid}
