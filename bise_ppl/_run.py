@@ -153,7 +153,7 @@ class Run:
         num_draws: int = 4000,
         seed: int = 0,
     ) -> "Run":
-        """Draws from a fitted guide. They are weighed by the guide's density, so reweighting also corrects it.
+        """Draws from a fitted guide. The guide is their density, so reweighting also corrects it.
 
         Parameters
         ----------
@@ -172,8 +172,9 @@ class Run:
         Examples
         --------
         >>> import jax, numpyro
-        >>> guide = numpyro.infer.autoguide.AutoNormal(eight_schools)
-        >>> svi = numpyro.infer.SVI(eight_schools, guide, numpyro.optim.Adam(0.02), numpyro.infer.Trace_ELBO())
+        >>> from numpyro.infer import SVI, Trace_ELBO, autoguide
+        >>> guide = autoguide.AutoNormal(eight_schools)
+        >>> svi = SVI(eight_schools, guide, numpyro.optim.Adam(0.02), Trace_ELBO())
         >>> fit = svi.run(jax.random.key(0), 1000, y, sigma, progress_bar=False)
         >>> bise.Run.from_svi(svi, fit, {"y": y, "sigma": sigma}).draws["z"].shape
         (1, 4000, 8)
@@ -255,7 +256,7 @@ class Run:
         return examine(self.recording, self.space, self.flat, self.mixing, self.layout)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Traced and compiled code stays in its process. A worker traces again, and trusts the checks made here.
+        # Traced and compiled code stays in its process. A worker traces again, and trusts our checks.
         return {"recording": self.recording, "health": self.health, "mixing": self.mixing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

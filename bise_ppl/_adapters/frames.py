@@ -30,6 +30,11 @@ def _label(column: Any) -> str:
     return str(column[0])
 
 
+def _is_pair(label: Any) -> bool:
+    """ArviZ may label a row with a plain tuple of its chain and draw."""
+    return isinstance(label, tuple) and len(label) == 2
+
+
 def _site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) -> np.ndarray | None:
     """A site's columns as one array. They count from 1, as Stan's do, or from 0, as ArviZ's do."""
     pattern, found = re.compile(re.escape(name) + _INDICES), {}
@@ -43,14 +48,15 @@ def _site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) -> np.n
     if odd := sorted(set(wanted) ^ found.keys(), key=lambda index: (not index, index)):
         trouble = "does not belong" if odd[0] in found else "is missing"
         raise BiseError(
-            f"The site {name!r} has shape {shape}, but the column {name}{list(odd[0])} {trouble}. Check the settings."
+            f"The site {name!r} has shape {shape}, but the column {name}{list(odd[0])} {trouble}. "
+            "Check the settings."
         )
     stacked = np.stack([found[index] for index in wanted], axis=-1)
     return stacked.reshape(*stacked.shape[:-1], *shape)
 
 
 def gather(found: Program, columns: Mapping[str, Any]) -> dict[str, Any]:
-    """`columns` with those of each latent site joined. With none for a site, its absence is reported later."""
+    """`columns` with those of each latent site joined. A site that has none is reported later."""
     sites = {name: _site(name, found.sites[name].shape, columns) for name in found.named("latent")}
     return {name: value for name, value in sites.items() if value is not None} or dict(columns)
 
@@ -79,6 +85,8 @@ def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None
 
 def record(spec: Spec, frame: pd.DataFrame, check: bool) -> Recording:
     """The draws in `frame`, whatever the order of its rows and columns."""
+    if frame.index.name is None and frame.index.nlevels == 1 and all(map(_is_pair, frame.index)):
+        frame = frame.set_axis(pd.MultiIndex.from_tuples(frame.index, names=["chain", "draw"]))
     columns = {str(name): frame.index.get_level_values(name).to_numpy() for name in frame.index.names if name}
     seen = set()
     for name, column in frame.items():

@@ -33,7 +33,7 @@ def _call_as_model(guide: Any, model: settings.Model, values: settings.Settings)
 
 
 def spec_of(guide: Any, model: Spec, params: Mapping[str, Any]) -> Spec:
-    """The guide at the model's settings. SVI calls both alike, so an argument goes by name or else by position."""
+    """The guide at the model's settings. SVI calls both alike: by name, or else by position."""
     if not callable(guide):
         raise BiseError(f"The guide must be a function or an AutoGuide, not a {type(guide).__name__}.")
     ours, theirs = (inspect.signature(each).parameters for each in (guide, model.model))
@@ -136,8 +136,8 @@ def _hand_written(spec: Spec, found: Program) -> Spec | None:
         kind, needed = supports.describe(site["fn"].support).kind, found.sites[name].support
         if not supports.contains(kind, needed):
             raise BiseError(
-                f"The guide's support for {name!r} is of the kind {kind!r} and the model's is {needed!r}, so their "
-                "densities cannot be compared. Draw it from a distribution on the model's support."
+                f"The guide's support for {name!r} is of the kind {kind!r} and the model's is {needed!r}, "
+                "so their densities cannot be compared. Draw it from a distribution on the model's support."
             )
     return spec
 
@@ -170,6 +170,7 @@ def prepare(guide: Any, found: Program, params: Mapping[str, Any]) -> tuple[Any,
     for name in used:
         if None in parts or any(isinstance(part, Joint) and name in part.shapes for part in parts):
             raise BiseError(
-                f"This guide ties the placeholders in {name!r}, which obs_mask adds, to the other sites. Use AutoNormal."
+                f"This guide ties the placeholders in {name!r}, which obs_mask adds, to the other sites. "
+                "Use AutoNormal."
             )
     return guide, None if None in parts else Proposal(scored, used, params)

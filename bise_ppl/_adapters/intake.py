@@ -53,8 +53,8 @@ def _with_params(found: Program, sampler_params: Callable[[], Mapping[str, Any]]
     held = sampler_params() if random else {}
     for name in (name for name in random if name not in held):
         raise BiseError(
-            f"The param site {name!r} starts at a random value, and the draws were not all made at one that is "
-            "known. Give it with params=, or fix it with numpyro.handlers.substitute and refit."
+            f"The param site {name!r} starts at a random value, and the draws were not all made at one "
+            "that is known. Give it with params=, or fix it with numpyro.handlers.substitute and refit."
         )
     return replace(spec, params={**spec.params, **{name: held[name] for name in random}})
 
@@ -67,7 +67,8 @@ def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndar
             if site.enumerable:
                 continue
             raise BiseError(
-                f"There are no draws of the latent site {name!r}, only of {', '.join(map(repr, draws)) or 'nothing'}. "
+                f"There are no draws of the latent site {name!r}, only of "
+                f"{', '.join(map(repr, draws)) or 'nothing'}. "
                 "Every latent site is needed, also one that `reparam` adds or that extra_fields leaves out."
             )
         value = np.asarray(draws[name])
@@ -104,8 +105,8 @@ def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
                 correlation = np.nan_to_num(np.sum(centred[1:] * centred[:-1], axis=(0, 1)) / sizes).mean()
             if correlation > 5 / np.sqrt(chains):
                 raise BiseError(
-                    f"The draws of {name!r} look like {length} chains of {chains}, since each row follows the last. "
-                    "Swap their first two axes, to (chain, draw, ...)."
+                    f"The draws of {name!r} look like {length} chains of {chains}, since each row "
+                    "follows the last. Swap their first two axes, to (chain, draw, ...)."
                 )
 
 

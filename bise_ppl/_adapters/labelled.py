@@ -89,14 +89,14 @@ def _order(name: str, site: Site, array: xr.DataArray, given: Any) -> list[str]:
     way_out = f"List its dims in the model's order, with Run.from_arviz(..., dims={{{name!r}: [...]}})."
     if not orders:
         raise BiseError(
-            f"The draws of {name!r} have the dims { ({dim: array.sizes[dim] for dim in own}) }, which do not match "
-            f"the site's shape, {site.shape}. Check the settings. {way_out if len(own) > 1 else ''}".strip()
+            f"The draws of {name!r} have the dims {own}, of lengths {[array.sizes[dim] for dim in own]}, "
+            f"which do not match the site's shape, {site.shape}. Check the settings, and the dims' names."
         )
     first, *others = (array.transpose(*_SAMPLE, *order).values for order in orders)
     if not all(np.array_equal(first, other, equal_nan=True) for other in others):
         raise BiseError(
-            f"The order of the dims {own} of {name!r} is ambiguous: they are equally long, and no plates have "
-            f"their names. {way_out}"
+            f"The order of the dims {own} of {name!r} is ambiguous: they are equally long, and no "
+            f"plates have their names. {way_out}"
         )
     return list(orders[0])
 

@@ -19,7 +19,7 @@ _WAY_OUT = "write the density as a NumPyro model and pass the draws to Run.from_
 def _last_state(mcmc: Any) -> LastState | None:
     """Only a kernel that moves every site by itself stores the energy of the whole model."""
     state = mcmc.last_state
-    # The user's own postprocess_fn stands between the state and the draws, so the one says nothing of the other.
+    # The user's own postprocess_fn may have made draws that have nothing to do with the state.
     if not isinstance(mcmc.sampler, infer.HMC | infer.SA | infer.BarkerMH) or mcmc.postprocess_fn is not None:
         return None
     parts = (state.z, state.potential_energy, getattr(state, "z_grad", None))

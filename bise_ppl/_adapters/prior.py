@@ -32,7 +32,8 @@ def _marked_for_enumeration(found: Program) -> list[str]:
     def choose(site: Message) -> Any:
         if _is_improper(site["fn"]):
             raise BiseError(
-                f"The prior of {site['name']!r} is improper, so it has no draws. Give it a proper prior, or use MCMC."
+                f"The prior of {site['name']!r} is improper, so it has no draws. "
+                "Give it a proper prior, or use MCMC."
             )
         if site["infer"].get("enumerate") == "parallel":
             marked.append(site["name"])
@@ -52,7 +53,7 @@ def record(spec: Spec, count: int, seed: int) -> Recording:
     marked, prior = set(_marked_for_enumeration(found)), proposal(found)
     draws = proposals.draw_many(prior.sample, count, seed, found.graph.x64)
     if marked:
-        # Summed out, as they are in the MCMC runs of the same pool, unless the other sites were drawn given them.
+        # They are summed out, as in the MCMC runs of the same pool, unless other sites depend on them.
         graph = Graph(
             prior, {name: np.asarray(value[0, 0]) for name, value in draws.items()}, found.graph.x64
         )

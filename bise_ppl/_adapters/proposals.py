@@ -129,7 +129,7 @@ def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
 
 
 def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
-    """The setting at which `independent` is `spec`, or None if its density `graph` ties its sites together."""
+    """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
     with jax.enable_x64(graph.x64):
         found = latent(execute.execute(spec, execute.any_value))
     for name, site in found.items():

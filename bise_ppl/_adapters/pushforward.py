@@ -1,4 +1,4 @@
-"""Guides that draw auxiliary values and map them to the model's sites. They can score only their own draws."""
+"""Guides that draw auxiliary values and map them to the model's sites. They score only their own draws."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -66,8 +66,8 @@ class _Map:
         real = all(supports.is_real(site["fn"].support) for site in self.auxiliary.values())
         if not real or jax.eval_shape(self, self.start)[0].size != self.start.size:
             raise BiseError(
-                f"The guide draws {', '.join(map(repr, self.auxiliary))}, which the model lacks, so its density over "
-                f"the model's sites is not known. {_DIRECTLY}"
+                f"The guide draws {', '.join(map(repr, self.auxiliary))}, which the model lacks, "
+                f"so its density over the model's sites is not known. {_DIRECTLY}"
             )
         jacobian, stated = jax.jit(jax.jacfwd(self, has_aux=True))(self.start)
         if not np.isclose(np.linalg.slogdet(np.asarray(jacobian, float))[1], stated, rtol=1e-3, atol=1e-3):

@@ -12,7 +12,7 @@ from bise_ppl._model.graph import Outputs
 
 @dataclass(frozen=True)
 class LastState:
-    """Where each chain ended, in unconstrained coordinates `(chain, ...)`, with the sampler's own energy there."""
+    """Where each chain ended, in unconstrained coordinates `(chain, ...)`, and the sampler's energy."""
 
     position: Mapping[str, np.ndarray]
     energy: np.ndarray

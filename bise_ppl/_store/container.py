@@ -54,7 +54,8 @@ def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
 def damaged(path: Path, error: Exception) -> BiseError:
     """The error for a file that cannot be read to its end."""
     return BiseError(
-        f"{path} is truncated, damaged or not a netCDF file ({error}). Restore it from a copy, or save it again."
+        f"{path} is truncated, damaged or not a netCDF file ({error}). "
+        "Restore it from a copy, or save it again."
     )
 
 
@@ -73,7 +74,7 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
         )
     if attrs.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise BiseError(
-            f"{path} has format version {attrs.get('format_version')}, which is newer than this release reads "
-            f"(up to {FORMAT_VERSION}). Upgrade bise_ppl."
+            f"{path} has format version {attrs.get('format_version')}, which is newer than "
+            f"this release reads (up to {FORMAT_VERSION}). Upgrade bise_ppl."
         )
     return str(attrs.get("kind")), groups

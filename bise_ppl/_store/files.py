@@ -45,8 +45,8 @@ def _to_groups(obj: Any, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]:
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write a run, a pool or a result to a netCDF file.
 
-    A crash or a full disk leaves any earlier file at `path` whole. The file holds no code, so `load` needs the
-    model again, and any setting that is not data, such as a function.
+    A crash or a full disk leaves any earlier file at `path` whole. The file holds no code, so `load` needs
+    the model again, and any setting that is not data, such as a function.
 
     Parameters
     ----------
@@ -97,8 +97,8 @@ def _check_wanted(given: Sequence[Any], stored: list[dict[str, Any]]) -> None:
     for name in (name for each in given for name in each or ()):
         if not any(f"{other}.".startswith(f"{name}.") for other in absent):
             raise BiseError(
-                f"load takes back only the settings that the file lacks ({', '.join(sorted(absent)) or 'none'}), "
-                f"not {name!r}. Change a setting with reweight."
+                f"load takes back only the settings that the file lacks "
+                f"({', '.join(sorted(absent)) or 'none'}), not {name!r}. Change a setting with reweight."
             )
 
 
@@ -121,7 +121,8 @@ def load(
         The settings that no file can hold, such as functions: one mapping, or a list with one for each run.
     guide
         The guide of an SVI run, or a list with an item for each run, where no file can hold it: a flow, or a
-        hand-written guide whose sites depend on each other. A run on its own loads without it, but is not probed.
+        hand-written guide whose sites depend on each other. A run on its own loads without it, but is
+        then not probed.
 
     Returns
     -------

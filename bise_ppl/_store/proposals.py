@@ -1,4 +1,4 @@
-"""The density of a run that is not a posterior's: as distributions where it can be, and always at its own draws."""
+"""The density of a prior or a guide: as distributions where it can be, and otherwise at its own draws."""
 
 from dataclasses import replace
 from typing import Any

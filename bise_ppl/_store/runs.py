@@ -1,4 +1,4 @@
-"""A run as plain values, and back. The model is not among them, so a few of its log densities stand for it."""
+"""A run as plain values, and back. The model is not among them, so a few log densities stand for it."""
 
 import inspect
 from collections.abc import Mapping

@@ -31,8 +31,13 @@ def log_evidence(scale=1.0):
 
 def exact_run(scale=1.0, seed=0):
     rng, shape = np.random.default_rng(seed), (4, 1000)
-    draws = {"x": rng.normal(mean(scale), (3 + scale**-2) ** -0.5, shape), "s": rng.lognormal(0, 0.5**0.5, shape)}
-    return bise.Run.from_draws(model, {name: np.float32(value) for name, value in draws.items()}, {"y": Y, "scale": scale})
+    draws = {
+        "x": rng.normal(mean(scale), (3 + scale**-2) ** -0.5, shape),
+        "s": rng.lognormal(0, 0.5**0.5, shape),
+    }
+    return bise.Run.from_draws(
+        model, {name: np.float32(value) for name, value in draws.items()}, {"y": Y, "scale": scale}
+    )
 
 
 def svi_of(guide, of=model, **static):

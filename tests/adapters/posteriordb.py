@@ -67,7 +67,10 @@ CASES = {
 
 def data_of(name):
     data = json.loads((FOLDER / f"{name}.data.json").read_text())
-    return {key: np.array(data[key], float) if isinstance(data[key], list) else data[key] for key in CASES[name][1]}
+    return {
+        key: np.array(data[key], float) if isinstance(data[key], list) else data[key]
+        for key in CASES[name][1]
+    }
 
 
 def stan_run(name):
@@ -80,4 +83,6 @@ def stan_run(name):
 def for_nuts(name):
     """The model in a form that NUTS samples well."""
     model = CASES[name][0]
-    return numpyro.handlers.reparam(model, {"theta": LocScaleReparam(0)}) if name == "eight_schools" else model
+    return (
+        numpyro.handlers.reparam(model, {"theta": LocScaleReparam(0)}) if name == "eight_schools" else model
+    )

@@ -23,7 +23,10 @@ def test_eight_schools_agrees_with_quadrature():
 def test_kilpisjarvi_agrees_with_quadrature():
     data = posteriordb.data_of("kilpisjarvi") | posteriordb.CASES["kilpisjarvi"][2]
     design = np.stack([np.ones_like(data["x"]), data["x"]], axis=1)
-    centre, spread = np.array([data["pmualpha"], data["pmubeta"]]), np.array([data["psalpha"], data["psbeta"]])
+    centre, spread = (
+        np.array([data["pmualpha"], data["pmubeta"]]),
+        np.array([data["psalpha"], data["psbeta"]]),
+    )
     left, singular, right = np.linalg.svd(design * spread)
     residual, sigma = left.T @ (data["y"] - design @ centre), np.linspace(0.5, 2.5, 2001)
     variance = np.pad(singular**2, (0, len(residual) - 2)) + sigma[:, None] ** 2
@@ -31,7 +34,11 @@ def test_kilpisjarvi_agrees_with_quadrature():
     mass /= mass.sum()
     alpha, beta = centre + spread * (mass @ (singular * residual[:2] / variance[:, :2]) @ right)
     result = reweighted("kilpisjarvi")
-    for site, truth, within in [("alpha", alpha, 0.5), ("beta", beta, 1.3e-4), ("sigma", mass @ sigma, 0.002)]:
+    for site, truth, within in [
+        ("alpha", alpha, 0.5),
+        ("beta", beta, 1.3e-4),
+        ("sigma", mass @ sigma, 0.002),
+    ]:
         assert_matches(result, site, truth, within=within)
 
 

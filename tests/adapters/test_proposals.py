@@ -116,7 +116,9 @@ def test_a_guide_with_no_usable_density_is_refused(guide, params, message):
         bise.Run.from_svi(svi_of(guide), params, SETTINGS)
 
 
-@pytest.mark.parametrize("flat", [dist.ImproperUniform(dist.constraints.real, (), ()), dist.Normal().mask(False)])
+@pytest.mark.parametrize(
+    "flat", [dist.ImproperUniform(dist.constraints.real, (), ()), dist.Normal().mask(False)]
+)
 def test_an_improper_prior_is_refused(flat):
     with pytest.raises(bise.BiseError, match="prior of 'x' is improper"):
         bise.Run.from_prior(lambda: numpyro.sample("x", flat))
@@ -149,7 +151,9 @@ def test_the_placeholders_of_missing_data_do_not_enter_the_weights():
         with numpyro.plate("row", 3):
             numpyro.sample("y", dist.Normal(x, 1.0), obs=Y, obs_mask=np.array([True, False, True]))
 
-    assert_matches(bise.reweight(bise.Run.from_prior(gappy), probe=False), "x", (Y[0] + Y[2]) / 3, within=0.02)
+    assert_matches(
+        bise.reweight(bise.Run.from_prior(gappy), probe=False), "x", (Y[0] + Y[2]) / 3, within=0.02
+    )
 
 
 def test_a_prior_leaves_out_the_sites_that_nuts_would_enumerate():

@@ -55,7 +55,11 @@ def test_dims_are_matched_by_name():
 def test_names_map_sites_to_variables():
     data = xr.DataTree.from_dict({"posterior": tree()["posterior"].to_dataset().rename(a="alpha")})
     assert_same_draws(bise.Run.from_arviz(plated, data, names={"a": "alpha"}))
-    for names, message in [(None, "latent site 'a'.*names="), ({"alpha": "a"}, "write"), ({"a": "alfa"}, "'alpha'")]:
+    for names, message in [
+        (None, "latent site 'a'.*names="),
+        ({"alpha": "a"}, "write"),
+        ({"a": "alfa"}, "'alpha'"),
+    ]:
         with pytest.raises(bise.BiseError, match=message):
             bise.Run.from_arviz(plated, data, names=names)
 
@@ -67,7 +71,9 @@ def test_a_file_gives_its_labels_and_divergences(tmp_path):
     assert_same_draws(run)
     with pytest.warns(bise.UnreliableWarning, match="30 divergent"):
         result = bise.reweight(run, probe=False)
-    assert float(result["summary"]["m"].sel(statistic="mean", row="bottom", column=1)) == pytest.approx(3, abs=0.17)
+    assert float(result["summary"]["m"].sel(statistic="mean", row="bottom", column=1)) == pytest.approx(
+        3, abs=0.17
+    )
     (tmp_path / "fit.nc").write_bytes((tmp_path / "fit.nc").read_bytes()[:2000])
     with pytest.raises(bise.BiseError, match="truncated"):
         bise.Run.from_arviz(plated, tmp_path / "fit.nc")
@@ -79,20 +85,40 @@ def test_what_the_installed_arviz_makes_is_read():
     old = arviz.__version__.startswith("0.")
     data = arviz.from_dict(posterior=DRAWS) if old else arviz.from_dict({"posterior": DRAWS})
     assert_same_draws(bise.Run.from_arviz(bare, data))
-    assert_same_draws(bise.Run.from_draws(bare, data.to_dataframe() if old else arviz.dataset_to_dataframe(
-        data.posterior.to_dataset()).rename(columns=lambda name: name.replace(", ", ","))))
+    assert_same_draws(
+        bise.Run.from_draws(
+            bare,
+            data.to_dataframe()
+            if old
+            else arviz.dataset_to_dataframe(data.posterior.to_dataset()).rename(
+                columns=lambda name: name.replace(", ", ",")
+            ),
+        )
+    )
 
 
 def frame(pattern="m[{},{}]", first=1, chain="chain__", draw="iter__"):
-    columns = {pattern.format(i + first, j + first): DRAWS["m"][..., i, j].ravel() for i, j in np.ndindex(2, 2)}
-    columns |= {"a": DRAWS["a"].ravel(), "lp__": 0.0, chain: np.repeat([1, 2], 300), draw: np.tile(range(300), 2)}
+    columns = {
+        pattern.format(i + first, j + first): DRAWS["m"][..., i, j].ravel() for i, j in np.ndindex(2, 2)
+    }
+    columns |= {
+        "a": DRAWS["a"].ravel(),
+        "lp__": 0.0,
+        chain: np.repeat([1, 2], 300),
+        draw: np.tile(range(300), 2),
+    }
     shuffled = pd.DataFrame(columns).sample(frac=1, random_state=0).sample(frac=1, axis=1, random_state=0)
     return shuffled.reset_index(drop=True)
 
 
 @pytest.mark.parametrize(
     "style",
-    [(), ("m.{}.{}", 1, ".chain", ".iteration"), ("m.{}.{}.", 1, ".chain", ".draw"), ("m[{}, {}]", 0, "chain", "draw")],
+    [
+        (),
+        ("m.{}.{}", 1, ".chain", ".iteration"),
+        ("m.{}.{}.", 1, ".chain", ".draw"),
+        ("m[{}, {}]", 0, "chain", "draw"),
+    ],
 )
 def test_a_frame_is_read_in_any_order(style):
     assert_same_draws(bise.Run.from_draws(bare, frame(*style)))
@@ -140,7 +166,9 @@ def test_labelled_data_work_and_later_changes_do_not_reach_the_run():
     draws, y = Schools().draws(0), pd.Series(Y.copy(), index=list("abcdefgh"))
     run = bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": xr.DataArray(SIGMA)})
     y[:], draws["mu"][:] = 0.0, 0.0
-    assert_matches(bise.reweight(run, {"tau_scale": 2.0}, probe=False), "mu", Schools(2.0).mean["mu"], within=0.1)
+    assert_matches(
+        bise.reweight(run, {"tau_scale": 2.0}, probe=False), "mu", Schools(2.0).mean["mu"], within=0.1
+    )
 
 
 def test_wrongly_stated_settings_are_flagged():

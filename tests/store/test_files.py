@@ -53,7 +53,9 @@ def test_a_pool_of_every_source_comes_back(path):
         (conjugate.mean_field_guide, {"loc": 0.3}),
     ]
     runs = [bise.Run.from_svi(svi_of(guide), params, SETTINGS, num_draws=500) for guide, params in guides]
-    pool = bise.Pool([bise.Run.from_prior(conjugate.model, SETTINGS), *runs, conjugate.exact_run()], memory=1e8)
+    pool = bise.Pool(
+        [bise.Run.from_prior(conjugate.model, SETTINGS), *runs, conjugate.exact_run()], memory=1e8
+    )
     bise.save(pool, path)
     loaded = bise.load(path, conjugate.model)
     assert loaded.memory == 1e8
@@ -76,14 +78,21 @@ def test_a_guide_that_no_file_holds_is_asked_for_where_it_matters(path):
 def test_settings_of_every_kind_come_back_as_they_were(path):
     plain = [None, "µ/", True, 2**70, -np.inf, (2, (3,)), {1: {"a.b": []}}, range(3), np.float32(0.1)]
     arrays = [np.arange(200).reshape(2, 100), np.arange(99) > 4, np.array(["a", "bc"]), np.zeros((0, 3))]
-    arrays += [np.array([None, "a"]), np.array(["2020-01-01"], "M8[D]"), jnp.ones(70, jnp.bfloat16), np.array(np.nan)]
+    arrays += [
+        np.array([None, "a"]),
+        np.array(["2020-01-01"], "M8[D]"),
+        jnp.ones(70, jnp.bfloat16),
+        np.array(np.nan),
+    ]
     frame = pd.DataFrame(
         {"x": [0.5, 1.0], "g": pd.Categorical(["b", "a"]), "s": ["u", None], "n": pd.array([1, None])},
         pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["k", None]),
     ).assign(t=pd.to_datetime(["2020-01-01", "2020-06-01"]).tz_localize("UTC"))
     labelled = xr.DataArray([1.0, 2.0], {"school": ["a", "b"]}, name="y")
     priors = [
-        dist.TransformedDistribution(dist.Normal(), dist.transforms.ExpTransform().inv.inv).expand([2]).to_event(),
+        dist.TransformedDistribution(dist.Normal(), dist.transforms.ExpTransform().inv.inv)
+        .expand([2])
+        .to_event(),
         dist.TruncatedNormal(0.0, 2.0, low=-1.0),
         dist.ImproperUniform(dist.constraints.positive, (), ()),
     ]
@@ -121,7 +130,9 @@ def test_results_come_back_identical(path):
     run = normal_run()
     tree = bise.sweep(run, {"loc": [0.0, 0.1]}, alternatives={"": {}, "a/b": {"scale": 0.9}}, probe=False)
     tree.attrs |= {"none": None, "flag": True, "kind": {"a": 1}}
-    odd = xr.Dataset({"a/b": ("c/d", [True, False], {"unit": None})}, {"c/d": np.array([None, 1.5]), "why": ""})
+    odd = xr.Dataset(
+        {"a/b": ("c/d", [True, False], {"unit": None})}, {"c/d": np.array([None, 1.5]), "why": ""}
+    )
     for result in (tree, bise.reweight(run, {"loc": 0.1}, probe=False), odd):
         bise.save(result, path)
         xr.testing.assert_identical(bise.load(path), result)
