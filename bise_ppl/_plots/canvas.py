@@ -102,7 +102,9 @@ def legend(ax: "Axes", place: Literal["inside", "right", "below"] = "inside") ->
     labels = sorted(entries, key=lambda label: entries[label].get_gid() != "estimate")
     if labels:
         place = "right" if place == "inside" and len(labels) > MOST_INSIDE else place
-        options = {} if place == "inside" else _outside(ax, place, len(labels))
+        # Words cannot be read on hatching, whatever the style says of frames.
+        inside = {"frameon": True} if UNRELIABLE in labels else {}
+        options = inside if place == "inside" else _outside(ax, place, len(labels))
         for text in ax.legend(
             [entries[each] for each in labels], labels, fontsize="small", **options
         ).get_texts():

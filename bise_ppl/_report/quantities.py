@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -25,7 +26,7 @@ class Quantity:
 
 def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
     """Some quantities' values, along a last axis. A site's own dims come last in every group."""
-    arrays = {site: group[site].values for site in {each.site for each in quantities}}
+    arrays: dict[str, Any] = {site: group[site].values for site in {each.site for each in quantities}}
     return np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
 
 

@@ -127,6 +127,7 @@ def test_a_quantity_with_no_mean_is_heavy_tailed_at_every_target():
 def test_a_sensitivity_has_a_row_for_each_quantity():
     found = results.sensitivity()
     frame = bise.table(found, var_names=["theta", "mu"])
-    assert list(frame.columns[:5]) == ["quantity", "prior", "likelihood", "diagnosis", "reliable"]
+    assert list(frame.columns[:4]) == ["quantity", "prior", "likelihood", "diagnosis"]
+    assert set(frame.columns[4:]) == {"reliable", "reason", "probed"}
     np.testing.assert_array_equal(frame[["prior", "likelihood"]].T, np.c_[found["theta"], found["mu"]])
     assert frame["diagnosis"].tolist() == [*found["theta_diagnosis"].values, found["mu_diagnosis"].item()]
