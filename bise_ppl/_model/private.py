@@ -1,11 +1,9 @@
 """Every use of NumPyro's private names. One test file holds them all to NumPyro's behaviour."""
 
-import inspect
 from typing import Any
 
 import jax.numpy as jnp
 from numpyro import distributions as dist
-from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 
 from bise_ppl._model import supports
@@ -78,15 +76,3 @@ def has_run(mcmc: Any) -> bool:
 def arguments(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What an `MCMC` last passed to its model. These are the user's own objects, not copies."""
     return mcmc._args, mcmc._kwargs
-
-
-def sampler_params(kernel: Any) -> dict[str, Any]:
-    """The values at which HMC or NUTS held the model's `param` sites, or none for another kernel."""
-    # A kernel keeps the potential of its first run, whatever it is run on later.
-    start = getattr(kernel, "_init_fn", None)
-    held = inspect.getclosurevars(start).nonlocals if inspect.isfunction(start) else {}
-    potential = held.get("potential_fn_gen")
-    model = potential.args[0].args[0] if potential else None
-    while model is not None and not isinstance(model, handlers.substitute):
-        model = getattr(model, "fn", None)
-    return {} if model is None else dict(model.data)

@@ -37,7 +37,9 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
     ]
     if rows[0][:has] != rows[1][:had]:
         source[:] = -1
-        for _, old_start, old_stop, start, stop in difflib.SequenceMatcher(None, *rows).get_opcodes():
+        for _, old_start, old_stop, start, stop in difflib.SequenceMatcher(
+            a=rows[0], b=rows[1]
+        ).get_opcodes():
             paired = min(old_stop - old_start, stop - start)
             source[start : start + paired] = old_start + np.arange(paired)
     return source

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from types import SimpleNamespace
@@ -136,14 +137,13 @@ def same(first: Any, second: Any) -> bool:
         one, other = np.asarray(first), np.asarray(second)
         if {one.dtype.kind, other.dtype.kind} <= set("fiub"):
             # The same data, held once by NumPy and once by JAX, differ in precision alone.
-            single = np.float32 in (one.dtype, other.dtype)
-            return np.array_equal(
-                *(a.astype(np.float32) if single else a for a in (one, other)), equal_nan=True
-            )
+            if np.float32 in (one.dtype, other.dtype):
+                one, other = one.astype(np.float32), other.astype(np.float32)
+            return np.array_equal(one, other, equal_nan=True)
         return np.array_equal(one, other)
     (ones, structure), (others, other_structure) = jax.tree.flatten(first), jax.tree.flatten(second)
     if not (jax.tree_util.treedef_is_leaf(structure) and jax.tree_util.treedef_is_leaf(other_structure)):
-        return bool(structure == other_structure) and all(map(same, ones, others))
+        return operator.eq(structure, other_structure) and all(map(same, ones, others))
     if type(first) is type(second) and hasattr(first, "__dict__") and not callable(first):
         return same(vars(first), vars(second))
     return bool(first == second) or (first != first and second != second)

@@ -114,7 +114,7 @@ class Tracer:
         """The draw's values where they have a place, and elsewhere new ones from the conditional prior."""
         name, step = site["name"], private.scan_step(site)
         plan = self.resized[name]
-        old = None if plan is None else execute.this_step(site, plan.padded(draw[name]))
+        old: Any = None if plan is None else execute.this_step(site, plan.padded(draw[name]))
         if plan is not None and not plan.fresh.any():
             return old
         resize.check_proper(site)

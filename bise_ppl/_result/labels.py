@@ -63,7 +63,8 @@ class Labels:
         names: dict[str, str] = {}
         for name in sorted(arrays, key=lambda name: "/" in name):
             names[name] = _free(legal(name), set(names.values()))
-        taken, coords = set(names.values()), {}
+        taken = set(names.values())
+        coords: dict[str, np.ndarray] = {}
         for dim, labels in [*self.grid.items(), *(leading or {}).items()]:
             coords[_free(legal(dim), taken | coords.keys())] = np.asarray(labels)
         front, grid_shape = list(coords), [len(labels) for labels in self.grid.values()]

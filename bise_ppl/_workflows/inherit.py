@@ -31,8 +31,20 @@ def _for_model(table: Table, model: Model, given: set[str]) -> Settings:
     return settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
 
 
+def _check_params(table: Table) -> None:
+    """No change sets a `param`, so the runs must agree on them."""
+    names = table.program.named("param")
+    held = [{name: run.program.spec.params.get(name) for name in names} for run in table.runs]
+    for name in settings.differing(held):
+        raise BiseError(
+            f"The runs hold the param site {name!r} at different values, so the target's is unknown. "
+            "Pool only runs that agree on it, or make it an argument of the model."
+        )
+
+
 def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
+    _check_params(table)
     spec, model = table.program.spec, change.model or table.program.spec.model
     values = spec.settings if change.model is None else _for_model(table, model, set(change.settings))
     for name, value in change.settings.items():

@@ -103,7 +103,8 @@ def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _traced(program: Program, fn: Function) -> Quantities | None:
     """`fn` as a graph, or None if JAX cannot trace it or it is not the same function twice."""
-    graph, names = program.graph, []
+    graph = program.graph
+    names: list[str] = []
 
     def trace() -> Graph:
         def outputs(inputs: dict[str, Any]) -> Outputs:

@@ -8,7 +8,7 @@ import pytest
 from numpyro import deterministic, handlers, param, plate, prng_key, sample
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.contrib.funsor import config_enumerate, enum
-from numpyro.infer import HMC, MCMC, SA
+from numpyro.infer import HMC, MCMC
 from numpyro.infer.util import initialize_model
 from numpyro.primitives import Messenger
 
@@ -92,9 +92,11 @@ def everything(counts, *, weight):
     """The idioms under which the samplers' density is not the product of the sites' own."""
     noise = param("noise", lambda key: 1 + jax.random.uniform(key))
     with handlers.scale(scale=weight):
-        rate = sample("rate", dist.Gamma(2.0, 1.0))
-        top = cond(True, *[lambda _: sample("top", dist.Gamma(3.0, 1.0))] * 2, 0)
-        scan(lambda _, count: (None, sample("step", dist.Gamma(count, rate))), None, counts, reverse=True)
+        rate = sample("rate", dist.HalfNormal())
+        top = cond(True, *[lambda _: sample("top", dist.HalfNormal(3.0))] * 2, 0)
+        scan(
+            lambda _, count: (None, sample("step", dist.HalfNormal(count * rate))), None, counts, reverse=True
+        )
     with plate("row", 4):
         with handlers.mask(mask=COUNTS > 1):
             level = sample("level", dist.LogNormal(jax.random.normal(prng_key())))
@@ -120,11 +122,15 @@ def test_the_energy_of_a_real_run_is_ours():
     args, kwargs = private.arguments(mcmc)
     assert args[0] is counts
     assert kwargs == {"weight": 0.5}
-    assert 1 < private.sampler_params(mcmc.sampler)["noise"] < 2
     assert not bise.Run.from_mcmc(mcmc).health.mismatched
     counts += 1
     assert bise.Run.from_mcmc(mcmc).health.mismatched
 
 
-def test_another_kernel_has_no_params_to_give():
-    assert private.sampler_params(SA(everything)) == {}
+def test_draws_that_numpyro_constrained_with_stale_bounds_are_flagged():
+    # NumPyro misses a bound that varies under `to_event`, and converts every draw with the first it saw.
+    def model():
+        sample("x", dist.Uniform(0, sample("top", dist.HalfNormal())).expand([2]).to_event(1))
+
+    kernel = HMC(model, step_size=0.5, num_steps=1, trajectory_length=None, adapt_step_size=False)
+    assert bise.Run.from_mcmc(short_run(kernel)).health.mismatched

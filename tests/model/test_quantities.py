@@ -92,6 +92,8 @@ def test_the_groups_are_the_targets():
     assert abs(noise.var() - 1) < 4 * np.sqrt(2 / noise.size)
 
 
+# ArviZ 0.23 draws with a call that Matplotlib has deprecated.
+@pytest.mark.filterwarnings("ignore:Passing a dict or None as alias_mapping")
 def test_arviz_cross_validates_and_checks_the_result():
     import arviz as az
     import matplotlib.pyplot as plt

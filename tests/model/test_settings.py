@@ -158,6 +158,15 @@ def test_runs_that_differ_in_a_field_or_a_key_need_it_set():
     assert_matches(reweight(runs, {"config.scale": 0.5}), "x", truth(), within=0.01)
 
 
+def test_runs_that_differ_in_a_param_are_refused():
+    def model():
+        plain(Y, numpyro.param("scale", 1.0))
+
+    other = bise.Run.from_draws(model, {"x": location(Y, 2, 2).draws()[..., 0]}, params={"scale": 2.0})
+    with pytest.raises(ValueError, match="param site 'scale' at different values"):
+        reweight([run_of(model, DRAWS), other])
+
+
 def test_data_changed_after_the_run_do_not_reach_it():
     y = Y.copy()
     run = run_of(plain, DRAWS, y=y)
