@@ -60,7 +60,9 @@ def score(family, pool, targets, result, /, **labels):
     diagnostics, first = result["diagnostics"], family.truth(pool[0].settings)
 
     def read(group, statistic):
-        return result[group][family.site].sel(statistic=statistic).values.reshape(len(targets), -1)[:, 0]
+        # Targets share their draws. Reading another element for each keeps their errors further apart.
+        values = result[group][family.site].sel(statistic=statistic).values.reshape(len(targets), -1)
+        return values[np.arange(len(targets)), np.arange(len(targets)) % values.shape[1]]
 
     truths = pd.DataFrame(map(family.truth, targets))
     rows = {

@@ -70,7 +70,7 @@ def _chains(rng, shape, rho):
 
 
 class Product:
-    """`size` independent copies of one distribution. The study reads the first."""
+    """`size` independent copies of one distribution."""
 
     site = "x"
 

@@ -99,3 +99,28 @@ def assert_matches(result, name, truth, *, within, statistic="mean", truth_error
     np.testing.assert_array_less(
         np.abs(stat(result, name, statistic) - truth), 4 * np.hypot(error, truth_error)
     )
+
+
+# The example of the priorsense package (Kallioinen, Paananen, Bürkner and Vehtari).
+CONFLICT = np.array(
+    [9.5, 10.2, 9.1, 9.1, 10.3, 10.9, 11.7, 10.3, 9.6, 8.6, 9.1, 11.1, 9.3, 10.5, 9.7, 10.3, 10.0]
+)
+CONFLICT = np.r_[CONFLICT, 9.8, 9.6, 8.3, 10.2, 9.8, 10.0, 10.0, 9.1]
+
+
+def conflict(y):
+    mu = numpyro.sample("mu", dist.Normal(0.0, 1.0))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(2.5))
+    numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+
+def conflict_run(seed):
+    """Exact draws of `conflict`: sigma by quadrature, with mu integrated out, then mu given sigma."""
+    rng, sigma, n = np.random.default_rng(seed), np.geomspace(0.2, 30, 20001), len(CONFLICT)
+    precision = 1 + n / sigma**2
+    mu = CONFLICT.sum() / sigma**2 / precision
+    log_p = -(n - 1) * np.log(sigma) - (CONFLICT**2).sum() / (2 * sigma**2) - sigma**2 / 12.5
+    log_p += mu**2 * precision / 2 - np.log(precision) / 2
+    at = rng.choice(len(sigma), (4, 1000), p=np.exp(log_p) / np.exp(log_p).sum())
+    draws = {"mu": np.float32(rng.normal(mu[at], precision[at] ** -0.5)), "sigma": np.float32(sigma[at])}
+    return bise.Run.from_draws(conflict, draws, {"y": CONFLICT})

@@ -29,15 +29,37 @@ class Health:
     notes: list[str] = field(default_factory=list)
 
 
-def _energy_differs(state: LastState, space: Space, draws: Draws, log_density: identity.LogDensity) -> bool:
-    if {name: value.shape[1:] for name, value in state.position.items()} != space.shapes:
-        return True
+def _last_points(state: LastState, space: Space) -> np.ndarray:
+    """Where the chains ended, with the placeholders of `obs_mask`, which drift without bound, set to 0."""
     position = dict(state.position)
     for name, used in coverage.used_values(space.program).items():
         position[name] = position[name] * used[tuple(map(slice, space.shapes[name]))]
-    scale = np.nan_to_num(space.unconstrain(draws, DEFAULT_MEMORY).std(axis=0))
+    return space.flatten(position)
+
+
+def _ends_elsewhere(points: np.ndarray, space: Space, last: Draws) -> bool:
+    """Whether the last draws are not where the sampler was. NumPyro can constrain with stale bounds."""
+    ends, used = space.constrain(points, last, DEFAULT_MEMORY)[0], coverage.used_values(space.program)
+    gaps = ((np.abs(ends[name] - last[name]) * used.get(name, 1), np.abs(last[name])) for name in space.free)
+    return any((gap > 1e-3 * size + 1e-4 * size.max() + 1e-6).any() for gap, size in gaps if gap.size)
+
+
+def _check_last_state(
+    state: LastState, space: Space, draws: Draws, length: int, log_density: identity.LogDensity
+) -> list[str]:
+    if {name: value.shape[1:] for name, value in state.position.items()} != space.shapes:
+        return ["ended at a state whose shapes its model and settings no longer give"]
+    points = _last_points(state, space)
+    early = space.unconstrain({name: value[:1024] for name, value in draws.items()}, DEFAULT_MEMORY)
     gradient = None if state.gradient is None else space.flatten(state.gradient)
-    return identity.energy_differs(state, space.flatten(position), gradient, scale, log_density)
+    if identity.energy_differs(state, points, gradient, np.nan_to_num(early.std(axis=0)), log_density):
+        return ["ended at an energy that its model and settings no longer give"]
+    if _ends_elsewhere(points, space, {name: value[length - 1 :: length] for name, value in draws.items()}):
+        return [
+            "has draws that are not where its sampler was; where a bound depends on another site, NumPyro "
+            "may need a deterministic site in the model to compute it afresh"
+        ]
+    return []
 
 
 def _check_identity(health: Health, recording: Recording, space: Space, draws: Draws, layout: Layout) -> None:
@@ -50,9 +72,7 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
         return potential.at({name: draws[name][rows] for name in space.held}, points)
 
     if recording.last_state is not None:
-        early = {name: value[:1024] for name, value in draws.items()}
-        if _energy_differs(recording.last_state, space, early, log_density):
-            health.mismatched.append("ended at an energy that its model and settings no longer give")
+        health.mismatched += _check_last_state(recording.last_state, space, draws, layout.length, log_density)
         return
     wanted = np.clip(SCORE_WORK / potential.work, FEWEST_SCORED, MOST_SCORED)
     thin = int(np.clip(layout.chains * layout.length / wanted, 1, layout.length // 4))

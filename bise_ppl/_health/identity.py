@@ -12,7 +12,8 @@ from bise_ppl.core.hmc import Metric
 # Points, and the rows of the run that they stand for, to log densities and gradients.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-FALSE_ALARM = 2e-4
+# Far under the 1% that is acceptable, since the statistics are skewed and a real mismatch is seldom slight.
+FALSE_ALARM = 1e-5
 _JITTERS = 7
 
 

@@ -51,6 +51,25 @@ def _plan(potential: Potential, probe: bool | int) -> tuple[int, int]:
     )
 
 
+def _metric(analysis: Analysis, space: Space, weights: Weights, draws: Draws) -> hmc.Metric:
+    """From a resample, mixed with plain draws of the leading run so that few weights cannot flatten it."""
+    leading = weights.mixture.owner == weights.share[0].argmax()
+    rows = resample(weights.reach.weights[0] + 0.3 * leading / leading.sum(), 2048, np.random.default_rng(0))
+    points = space.unconstrain(take(draws, rows), analysis.table.memory)
+    return hmc.Metric(points[np.isfinite(points).all(axis=1)])
+
+
+def _broken_rule(weights: Weights, log_ratio: np.ndarray, standard: np.ndarray) -> str | None:
+    reach, r_eff = weights.reach, weights.mixture.r_eff.mean()
+    excess = (
+        np.where(np.isnan(log_ratio), -np.inf, log_ratio) - reach.log_evidence[0] - reach.log_weights.max()
+    )
+    if (excess == np.inf).mean() > 0.01:
+        return "support"
+    many = hmc.is_unseen(excess, reach.weights.max(), weights.pareto_k[0], r_eff)
+    return "unseen" if many or hmc.is_material(excess, standard, weights.ess[0]) else None
+
+
 def look(
     analysis: Analysis,
     space: Space,
@@ -63,51 +82,28 @@ def look(
 
     It is asked at moved particles, as draws and as points of `space`, that started from `rows` of `draws`.
     """
-    table, reach = analysis.table, weights.reach
-    potential = Potential.of(space, target, table.memory) if analysis.options.probe else None
+    table, memory = analysis.table, analysis.table.memory
+    potential = Potential.of(space, target, memory) if analysis.options.probe else None
     particles, steps = (0, 0) if potential is None else _plan(potential, analysis.options.probe)
     if potential is None or steps < FEWEST_STEPS:
         return Outcome()
     rng = np.random.default_rng([analysis.options.seed, 2])
-    # The metric comes from a larger resample, mixed with plain draws so that few weights cannot flatten it.
-    even = (
-        reach.weights[0]
-        + 0.3
-        * (weights.mixture.owner == weights.share[0].argmax())
-        / weights.mixture.counts[weights.share[0].argmax()]
-    )
-    spread = space.unconstrain(take(draws, resample(even, 2048, rng)), table.memory)
-    rows = resample(reach.weights[0], particles, rng)
-    start = take(draws, rows)
-    points = space.unconstrain(start, table.memory)
-    inside = np.isfinite(points).all(axis=1)
+    rows = resample(weights.reach.weights[0], particles, rng)
+    start = space.unconstrain(take(draws, rows), memory)
+    inside = np.isfinite(start).all(axis=1)
     if inside.mean() < 0.5:
         return Outcome()
-    rows, points, others = (
-        rows[inside],
-        points[inside],
-        {name: start[name][inside] for name in start if name not in space.free},
-    )
-    metric = hmc.Metric(spread[np.isfinite(spread).all(axis=1)])
+    rows, start = rows[inside], start[inside]
+    others = {name: value[rows] for name, value in draws.items() if name not in space.free}
+    metric = _metric(analysis, space, weights, draws)
     points, moved = hmc.move(
-        partial(potential.leap, others, metric), points, potential.at(others, points)[0], steps, rng
+        partial(potential.leap, others, metric), start, potential.at(others, start)[0], steps, rng
     )
-    ends = space.constrain(points, others, table.memory)[0]
+    ends = space.constrain(points, others, memory)[0]
     with np.errstate(invalid="ignore"):
-        log_ratio = density.log_density(target, table.common, ends, table.memory) - log_source(
-            ends, points, rows
-        )
-    excess = np.nan_to_num(
-        log_ratio - reach.log_evidence[0] - reach.log_weights.max(),
-        nan=-np.inf,
-        posinf=np.inf,
-        neginf=-np.inf,
-    )
-    rule = None
-    if (excess == np.inf).mean() > 0.01:
-        rule = "support"
-    elif hmc.is_unseen(excess, reach.weights.max(), weights.pareto_k[0], float(weights.mixture.r_eff.mean())):
-        rule = "unseen"
+        log_ratio = density.log_density(target, table.common, ends, memory) - log_source(ends, points, rows)
+    standard = (points - start.mean(axis=0)) / np.where(metric.scale > 0, metric.scale, np.inf)
+    rule = _broken_rule(weights, log_ratio, standard)
     drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.values())
     return Outcome(rule, rule is not None or (moved > 0.5 and not space.held and not drew_new_values))
 

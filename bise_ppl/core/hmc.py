@@ -13,6 +13,8 @@ FULL_METRIC = 200
 # How far past the draws' largest log ratio a particle must go, at each level of the test.
 MARGINS = np.array([0.05, 1.0, 3.0, 8.0])
 FALSE_ALARM = 0.004
+# In units of sd / √ess: how far unseen mass may move a mean.
+MOST_BIAS = 4.0
 
 
 class Metric:
@@ -77,3 +79,14 @@ def is_unseen(excess: np.ndarray, top_weight: float, pareto_k: float, r_eff: flo
     expected = len(excess) * beyond * np.exp(-MARGINS * (1 - shape) / shape)
     counts = (excess[:, None] > MARGINS).sum(axis=0)
     return bool(((expected / (1 + expected)) ** counts < FALSE_ALARM).any())
+
+
+def is_material(excess: np.ndarray, standard: np.ndarray, ess: float) -> bool:
+    """Whether the particles past the largest ratio, be they few, lie so far out that they would move a mean.
+
+    `standard` holds the particles in posterior standard deviations from the mean. Their sum is cut by its own
+    standard error, so that a single particle proves nothing.
+    """
+    beyond = standard[excess > MARGINS[0]]
+    bias = (np.abs(beyond.sum(axis=0)) - np.linalg.norm(beyond, axis=0)) / len(excess)
+    return bool(bias.max() * np.sqrt(ess) > MOST_BIAS)

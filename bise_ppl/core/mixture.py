@@ -133,7 +133,7 @@ class Weights:
     @cached_property
     def widening(self) -> np.ndarray:
         """Few effective weights hide their own variance, so errors are widened by this factor."""
-        return 1 + 2 / np.sqrt(np.maximum(self.ess, 1.0))
+        return 1 + 3 / np.sqrt(np.maximum(self.ess, 1.0))
 
     @cached_property
     def mass(self) -> np.ndarray:

@@ -101,7 +101,8 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, every
             np.where(columns.two_valued, columns.high - columns.low, 0) / np.maximum(weights.ess, 1)[:, None]
         )
         mean_error = np.hypot(mean_error, grain)
-        sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)
+        # Squares are more skewed than values, so their error is widened once more.
+        sd_error = np.where(sd > 0, variance_error / (2 * sd), 0) * weights.widening[:, None]
 
     table = np.stack([means.value, sd, *found, mean_error, sd_error, *errors, shapes > HEAVY_K], axis=1)
     if columns.undefined is not None:

@@ -1,0 +1,44 @@
+# Every target sets up what it needs, in $(VENV). Choose the interpreter with `make test PYTHON=python3.12`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs notebooks package benchmarks calibration
+
+demo: $(VENV)/.base
+	$(BIN)/python -m bise_ppl.demo
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+
+notebooks: $(VENV)/.dev
+	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter-execute --timeout=600
+
+package: $(VENV)/.dev
+	.ci/package $(BIN)/python
+
+benchmarks: $(VENV)/.test
+	$(BIN)/python -m benchmarks
+
+calibration: $(VENV)/.test
+	$(BIN)/python -m benchmarks.calibration
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,44 @@
+"""How small can the probe be, and still catch the known cases?
+
+    python -m benchmarks.unseen_mass
+
+The model has a prior in conflict with its data. Two of its power-scaled targets have much of their mass where
+no draw lands, and two are sound. The table counts the seeds, of 20, for which each is flagged.
+"""
+
+import warnings
+
+import pandas as pd
+
+import bise_ppl as bise
+from bise_ppl._workflows import probe
+from bise_ppl.core.hmc import LEAPS
+from tests.problems import conflict_run
+
+TARGETS = {
+    "prior^0.5 (sound)": {"powers": {"prior": 0.5}},
+    "likelihood^1.25 (sound)": {"powers": {"likelihood": 1.25}},
+    "prior^1.25 (unsound)": {"powers": {"prior": 1.25}},
+    "likelihood^0.8 (unsound)": {"powers": {"likelihood": 0.8}},
+}
+
+
+def flagged(pools, gradients=True):
+    """For each target, the number of pools for which it is unreliable."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", bise.UnreliableWarning)
+        studies = [
+            bise.sweep(pool, alternatives=TARGETS, probe=gradients, progress_bar=False, seed=at)
+            for at, pool in enumerate(pools)
+        ]
+    return sum((~study["diagnostics"]["reliable"]).to_series() for study in studies)
+
+
+if __name__ == "__main__":
+    pools = [bise.Pool(conflict_run(seed)) for seed in range(20)]
+    sizes = [(32, 8), (32, 30), (256, 4), (256, 10), (256, 20), (256, probe.MOST_STEPS)]
+    rows = {"no probe": flagged(pools, False)}
+    rows |= {
+        f"{count} particles, {steps} steps": flagged(pools, count * steps * LEAPS) for count, steps in sizes
+    }
+    print(pd.DataFrame(rows).T.to_string())

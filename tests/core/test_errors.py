@@ -1,0 +1,42 @@
+"""Batch means and weighted quantiles, against known variances and NumPy."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+from bise_ppl.core import chains
+from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.quantiles import quantiles
+
+
+def ar1(rho, shape, seed=0):
+    noise = np.random.default_rng(seed).normal(size=(shape[0], shape[1] + 200, *shape[2:]))
+    return lfilter([np.sqrt(1 - rho**2)], [1, -rho], noise, axis=1)[:, 200:]
+
+
+@pytest.mark.parametrize("rho", [-0.3, 0.0, 0.5, 0.9])
+def test_the_error_of_a_mean_allows_for_autocorrelation(rho):
+    draws, time = ar1(rho, (4, 1000, 300)), (1 + rho) / (1 - rho)
+    batches = Batches([Layout(4, 1000, max(time, 1), False)])
+    errors = batches.error(batches.sum(draws.reshape(4000, -1).T / 4000, batches.of_draw))
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(np.sqrt(time / 4000), rel=0.06)
+
+
+def test_autocorrelation_times_and_rhat():
+    mixed = chains.mixing([ar1(0.6, (4, 1000, 30))])
+    assert mixed.typical_time == pytest.approx(4, rel=0.1)
+    assert mixed.rhat < 1.02
+    apart = ar1(0.0, (4, 1000, 500))
+    apart[0, :, 321] += 1
+    assert chains.mixing([apart]).rhat > 1.05
+
+
+def test_quantiles_are_numpys_weighted_ones():
+    rng = np.random.default_rng(0)
+    values = np.c_[rng.normal(size=1001), rng.poisson(3, 1001)]
+    weights = rng.gamma(0.3, size=(1001, 5)) * (rng.uniform(size=(1001, 5)) < 0.7)
+    weights /= weights.sum(axis=0)
+    found, _ = quantiles(weights, values, np.argsort(values.T), (0.05, 0.5, 0.95), np.ones((5, 2)))
+    for row in range(5):
+        exact = np.quantile(values, (0.05, 0.5, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
+        np.testing.assert_array_equal(found[:, row], exact)

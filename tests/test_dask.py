@@ -1,0 +1,66 @@
+"""A cluster of processes on the loopback address gives the local results."""
+
+import os
+import signal
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+
+import bise_ppl as bise
+from bise_ppl._workflows.findings import Findings
+
+distributed = pytest.importorskip("dask.distributed")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0, "silence_logs": 50}
+    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(2, 1, processes=True, scheduler_kwargs=scheduler, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+def notebook_run():
+    # No worker can import this model, just as none can import one from a notebook.
+    def model(loc):
+        numpyro.sample("x", dist.Normal(loc))
+
+    return bise.Run.from_draws(
+        model, {"x": np.float32(np.random.default_rng(0).normal(size=(4, 1000)))}, {"loc": 0.0}
+    )
+
+
+def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypatch):
+    run, grid = notebook_run(), {"loc": [0.0, 1.0, 6.0]}
+    options = {"moment_match": False, "seed": 3, "progress_bar": False}
+    (pool, local), (remote_pool, remote) = (
+        bise.explore(run, grid, client=c, **options) for c in (None, client)
+    )
+    assert len(pool) == len(remote_pool) == 2
+    xr.testing.assert_allclose(local["summary"].dataset, remote["summary"].dataset)
+
+    victims, update = [next(iter(client.run(os.getpid).values()))], Findings.update
+
+    def kill_after_the_first_block(*args):
+        while victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+        update(*args)
+
+    grid = {"loc": np.r_[np.linspace(-1, 1, 1000), 20.0]}
+    local = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0})
+    monkeypatch.setattr(Findings, "update", kill_after_the_first_block)
+    remote = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, client=client)
+    assert not victims
+    for group in ("summary", "shift", "diagnostics"):
+        xr.testing.assert_allclose(local[group].dataset, remote[group].dataset)
+
+
+def test_a_client_that_is_none_is_refused():
+    with pytest.raises(ValueError, match=r"dask\.distributed\.Client"):
+        bise.sweep(notebook_run(), {"loc": [0.0]}, client="localhost")

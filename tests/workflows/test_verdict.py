@@ -1,0 +1,189 @@
+"""Awkward pools and targets give the right answer, or say why they cannot."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import bise_ppl as bise
+from benchmarks import calibration, unseen_mass
+from benchmarks.families import FAMILIES
+from bise_ppl._adapters.recording import Recording
+from tests.problems import assert_matches, conflict_run, diagnostic, normal, normal_run, stat
+
+
+def unreliable(message, *args, call=bise.reweight, **kwargs):
+    with pytest.warns(bise.UnreliableWarning, match=message):
+        result = call(*args, **kwargs)
+    assert not diagnostic(result, "reliable").any()
+    return result
+
+
+def standard_run(model, **settings):
+    return bise.Run.from_draws(model, normal_run().draws, settings)
+
+
+def test_mass_that_no_draw_reached_is_flagged_and_sound_targets_are_not():
+    counts = unseen_mass.flagged([bise.Pool(conflict_run(seed)) for seed in range(20)])
+    assert (counts[:2] <= 1).all()
+    assert (counts[2:] >= 19).all()
+
+
+def test_without_the_probe_the_result_says_so():
+    run = conflict_run(0)
+    for probe in (False, 10):
+        result = bise.reweight(run, powers={"prior": 0.5}, probe=probe)
+        assert not diagnostic(result, "probed")
+        assert_matches(result, "mu", 9.709, within=0.01)
+
+
+def test_a_sweep_fails_the_stretch_beyond_a_failed_probe():
+    powers = np.linspace(0.6, 1.3, 71)
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        study = bise.sweep(conflict_run(0), powers={"prior": powers})
+    reliable = diagnostic(study, "reliable")
+    assert reliable[powers <= 1.0].all()
+    assert not reliable[powers >= 1.24].any()
+
+
+def test_a_slice_of_the_calibration_study():
+    rows = calibration.study(
+        16, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
+    )
+    for _, own in rows.groupby("method"):
+        found = calibration.judge(own, own["reliable"])
+        assert 50 < found["passed"] < 95
+        assert found["passed, true size over 400"] >= 95
+        assert found["over 4 errors"] < 2
+        assert 0.7 < np.sqrt(np.mean(own["mean"][own["reliable"]] ** 2)) < 1.25
+
+
+def test_runs_that_share_no_mass_each_serve_their_own_targets():
+    pool = bise.Pool([normal_run(), normal_run(50.0, seed=1)])
+    study = bise.sweep(pool, {"loc": [0.5, 49.5]})
+    assert_matches(study, "x", [0.5, 49.5], within=0.03)
+    np.testing.assert_allclose(diagnostic(study, "share"), np.eye(2))
+    assert np.isnan(diagnostic(study, "log_evidence_ratio")).tolist() == [False, True]
+    assert "unused" in diagnostic(study, "note")[0]
+    assert "No overlap" in repr(pool)
+
+
+def test_a_target_with_a_mode_in_each_of_two_groups_is_flagged():
+    both = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(np.array([0.0, 50.0])))
+    unreliable("share no mass", [normal_run(), normal_run(50.0, seed=1)], {"loc": 0.0}, priors={"x": both})
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[:2, ::2]])
+def test_the_same_draws_twice_do_not_shrink_the_error(part):
+    run = normal_run()
+    again = bise.Run.from_draws(normal, {"x": run.draws["x"][part]})
+    once, twice = (bise.reweight(runs, {"loc": 0.5}) for runs in (run, [run, again]))
+    np.testing.assert_allclose(twice["summary"]["x"], once["summary"]["x"])
+    assert diagnostic(twice, "ess") == pytest.approx(diagnostic(once, "ess"))
+
+
+def test_runs_with_one_seed_do_not_shrink_the_error():
+    pooled = bise.reweight([normal_run(0.01 * at) for at in range(4)], {"loc": 0.0})
+    assert stat(pooled, "x", "mcse_mean") == pytest.approx(4000**-0.5, rel=0.2)
+
+
+def test_copies_of_one_chain_count_once():
+    result = bise.reweight(bise.Run.from_draws(normal, {"x": np.tile(normal_run().draws["x"][:1], (4, 1))}))
+    assert stat(result, "x", "mcse_mean") == pytest.approx(1000**-0.5, rel=0.25)
+    assert diagnostic(result, "ess") < 1100
+
+
+@pytest.mark.parametrize("method", ["normalized_balanced", "mixture"])
+def test_runs_of_very_different_lengths(method):
+    runs = [normal_run(shape=(1, 50)), normal_run(1.0, seed=1, shape=(2, 10000))]
+    assert_matches(bise.reweight(runs, {"loc": 0.2}, method=method), "x", 0.2, within=0.02)
+
+
+def test_a_short_run_alone_is_too_few():
+    unreliable("too few effective draws", normal_run(shape=(1, 50)))
+
+
+def test_a_stuck_chain():
+    x = normal_run().draws["x"].copy()
+    x[0] = 0.3
+    unreliable("run 0 has an R-hat", bise.Run.from_draws(normal, {"x": x}))
+    unreliable("stuck", bise.Run.from_draws(normal, {"x": np.zeros((4, 1000))}))
+
+
+def test_divergences_fail_a_run_only_where_it_carries_weight():
+    def diverging(run, fraction):
+        marks = np.arange(4000).reshape(4, -1) < 4000 * fraction
+        return bise.Run(Recording(run.program.spec, run.draws, "NUTS", diverging=marks))
+
+    unreliable("80 divergent transitions", diverging(normal_run(), 0.02))
+    mild = bise.reweight(
+        [diverging(normal_run(), 0.002), diverging(normal_run(4.0, seed=1), 0.5)], {"loc": 0.0}
+    )
+    assert diagnostic(mild, "reliable")
+    assert "8 divergent transitions" in diagnostic(mild, "note")
+
+
+@pytest.mark.parametrize("stated", [{"loc": 0.15}, {"scale": 1.15}])
+def test_draws_of_other_settings_are_flagged(stated):
+    unreliable("not their model's", standard_run(normal, **stated))
+
+
+def cut(edge=-np.inf, beyond=-np.inf):
+    x = numpyro.sample("x", dist.Normal())
+    numpyro.factor("cut", jnp.where(x > edge, 0.0, beyond))
+
+
+def test_impossible_draws_get_no_weight():
+    assert_matches(bise.reweight(standard_run(cut), {"edge": 0.0}), "x", np.sqrt(2 / np.pi), within=0.02)
+
+
+def test_a_target_that_is_impossible_at_every_draw():
+    result = unreliable("impossible at every draw", standard_run(cut), {"edge": 10.0})
+    assert np.isnan(stat(result, "x"))
+
+
+@pytest.mark.parametrize("beyond", [np.nan, np.inf])
+def test_undefined_densities_are_named(beyond):
+    unreliable("NaN or \\+inf at some draws.*'cut'", standard_run(cut), {"edge": -2.0, "beyond": beyond})
+
+
+def test_a_hidden_bound_raises_no_false_alarm_and_its_removal_is_flagged():
+    run = bise.Run.from_draws(cut, {"x": np.abs(normal_run().draws["x"])}, {"edge": 0.0})
+    assert_matches(bise.reweight(run, {"edge": 0.5}), "x", stats.truncnorm.mean(0.5, np.inf), within=0.02)
+    unreliable("support is wider", run, {"edge": -1.0})
+
+
+def test_fifty_runs():
+    pool = bise.Pool([normal_run(0.5 * at, seed=at, shape=(2, 200)) for at in range(50)])
+    study = bise.sweep(pool, {"loc": [3.3, 20.1]}, method="mixture")
+    assert_matches(study, "x", [3.3, 20.1], within=0.04)
+    error = diagnostic(study, "mcse_log_evidence_ratio")
+    np.testing.assert_array_less(np.abs(diagnostic(study, "log_evidence_ratio")), 4 * error)
+    np.testing.assert_array_less(error, 0.25)
+
+
+def test_a_thousand_dimensions():
+    run = normal_run(size=(1000,))
+    result = bise.reweight(run, {"loc": 0.02})
+    assert diagnostic(result, "reliable")
+    assert np.std((stat(result, "x") - 0.02) / stat(result, "x", "mcse_mean")) == pytest.approx(0.95, abs=0.1)
+    unreliable("too few", run, {"loc": 0.2})
+
+
+def test_a_heavy_tailed_quantity_is_flagged_where_the_weights_are_sound():
+    def model():
+        numpyro.deterministic("ratio", 1 / numpyro.sample("x", dist.Normal()))
+
+    result = bise.reweight(standard_run(model))
+    assert diagnostic(result, "reliable")
+    assert [stat(result, name, "heavy_tailed") for name in ("x", "ratio")] == [0, 1]
+    own = unreliable("quantity has a heavy tail", normal_run(), lambda draw: 1 / draw["x"], call=bise.expect)
+    assert diagnostic(own, "pareto_k") > 0.7
+
+
+def test_an_event_that_no_draw_saw_has_an_error():
+    result = bise.expect(normal_run(), lambda draw: draw["x"] > 4.2)
+    assert stat(result, "value") == 0
+    assert stats.norm.sf(4.2) < stat(result, "value", "mcse_mean") < 1e-3
