@@ -225,7 +225,7 @@ class Analysis:
         start = 0
         for columns in self._columns(block, weights, draws, list(shapes)):
             span = slice(start, start := start + len(columns.centre))
-            summary = summaries.summarize(weights, columns, baseline[span], every_k=options.fn is not None)
+            summary = summaries.summarize(weights, columns, baseline[span], asked=options.fn is not None)
             parts["summary"].append(summary.table)
             parts["own_k"].append(summary.pareto_k)
             if options.is_base:

@@ -5,6 +5,7 @@ fitted to the other half, and the verdict, with its probe, judges draws that no 
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -27,76 +28,70 @@ def candidates(findings: Findings) -> np.ndarray:
     )
 
 
+class _Mover:
+    """One run's draws on their way to one target. Densities here are whole, and include the Jacobian."""
+
+    def __init__(self, analysis: Analysis, block: Block, number: int) -> None:
+        table, run = analysis.table, analysis.table.runs[number]
+        self.table, self.number, self.space = table, number, run.space
+        self.source, self.target = table.densities[number], block.density
+        rows = table.rows(number)
+        late = np.arange(run.size) % run.shape[1] >= run.shape[1] // 2
+        # A mixture keeps its draws sorted by batch.
+        order = np.argsort(table.batches.of_draw[rows], kind="stable")
+        order = order[table.usable[rows[order]]]
+        self.rows, self.late = rows[order], late[order]
+        draws = take(analysis.targets.draws, self.rows)
+        self.others = {name: value for name, value in draws.items() if name not in run.space.free}
+        self.points = run.space.unconstrain(draws, table.memory)
+        # A guide that cannot score new draws has no terms, and its recorded density stands in for them.
+        recorded = 0.0 if self.source else table.own_log_density[self.rows]
+        self.log_source = self.log_density(self.source, self.points, self.others) + recorded
+        kept = np.isfinite(self.log_source)
+        self.maps = [self._fit(np.flatnonzero(kept & half)) for half in (self.late, ~self.late)]
+        self.moved = np.where(self.late[:, None], self.maps[1](self.points), self.maps[0](self.points))
+        self.log_det = np.where(self.late, self.maps[1].log_det, self.maps[0].log_det)
+
+    def log_density(self, terms: density.Density, points: np.ndarray, others: Draws) -> np.ndarray:
+        draws, log_jacobian = self.space.constrain(points, others, self.table.memory)
+        total = density.log_density(terms, {}, draws, self.table.memory) + log_jacobian
+        return np.where(np.isfinite(total), total, -np.inf)
+
+    def _fit(self, rows: np.ndarray) -> affine.Affine:
+        log_target = partial(self.log_density, self.target, others=take(self.others, rows))
+        return affine.match(self.points[rows], self.log_source[rows], log_target)
+
+    def reach(self, covers: np.ndarray) -> Reach:
+        """The moved draws as a pool of one. Its density is divided out already, so it is flat."""
+        table, runs, count = self.table, np.array([self.number]), len(self.rows)
+        flat = np.zeros((1, count))
+        mixture = Mixture(
+            runs, self.rows, flat, np.zeros(count, int), table.r_eff[runs], table.batches, np.zeros(1)
+        )
+        log_target = self.log_density(self.target, self.moved, self.others) + self.log_det
+        log_ratio = np.full((1, table.size), -np.inf)
+        log_ratio[0, self.rows] = log_target - np.where(self.log_source > -np.inf, self.log_source, np.inf)
+        return Reach(mixture, log_ratio, covers)
+
+    def log_mixture(self, draws: Draws, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """What the weights divide by, at new points, in the half of the draws from which each started."""
+        others = {name: draws[name] for name in self.others}
+        before = np.where(self.late[starts, None], self.maps[1].invert(points), self.maps[0].invert(points))
+        log_moved = self.log_density(self.source, before, others) - self.log_det[starts]
+        return np.log(len(self.rows)) + log_moved - self.log_density(self.table.common, points, others)
+
+
 def _match(analysis: Analysis, findings: Findings, block: Block, number: int) -> None:
-    table, memory = analysis.table, analysis.table.memory
-    run, space, target = table.runs[number], table.runs[number].space, block.density
-    rows = table.rows(number)
-    half = (np.arange(run.size) % run.shape[1] >= run.shape[1] // 2)[table.usable[rows]]
-    rows = rows[table.usable[rows]]
-    draws = take(analysis.targets.draws, rows)
-    others = {name: value for name, value in draws.items() if name not in space.free}
-    points = space.unconstrain(draws, memory)
-    if not np.isfinite(points).all():
-        return
-
-    def log_density(terms: density.Density, points: np.ndarray, others: Draws) -> np.ndarray:
-        """At moved points no term cancels, so this is the whole density, with its Jacobian."""
-        moved, log_jacobian = space.constrain(points, others, memory)
-        return np.nan_to_num(
-            density.log_density(terms, {}, moved, memory) + log_jacobian,
-            nan=-np.inf,
-            posinf=-np.inf,
-            neginf=-np.inf,
-        )
-
-    source = table.densities[number]
-    log_source = (
-        log_density(source, points, others)
-        if source
-        else table.own_log_density[rows] + space.constrain(points, others, memory)[1]
-    )
-    kept = np.isfinite(log_source)
-    maps = []
-    for fitted in (np.flatnonzero(half & kept), np.flatnonzero(~half & kept)):
-        own = take(others, fitted)
-        maps.append(
-            affine.match(points[fitted], log_source[fitted], lambda at, own=own: log_density(target, at, own))
-        )
-    moved = np.where(half[:, None], maps[1](points), maps[0](points))
-    log_det = np.where(half, maps[1].log_det, maps[0].log_det)
-    log_ratio = np.full((1, table.size), -np.inf)
-    log_ratio[0, rows[kept]] = (log_density(target, moved, others) + log_det)[kept] - log_source[kept]
-
-    # The moved draws are a pool of one, whose density is divided out already.
-    owner = np.zeros(len(rows), int)
-    mixture = Mixture(
-        np.array([number]),
-        rows,
-        np.zeros((1, len(rows))),
-        owner,
-        table.r_eff[[number]],
-        table.batches,
-        np.zeros(1),
-    )
-    reach = Reach(mixture, log_ratio, analysis.covers(block)[0])
+    mover = _Mover(analysis, block, number)
+    reach = mover.reach(analysis.covers(block)[0])
     if not reach.possible[0]:
         return
-    order = np.searchsorted(rows, mixture.index)
-    weights, moved_draws = (
-        Weights(reach, analysis.options.method),
-        take(space.constrain(moved, others, memory)[0], order),
-    )
-    analysis.record(findings, block, weights, moved_draws)
-
-    def log_moved(draws: Draws, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """The density of the moved draws, on the scale of `Table`, in the half from which each particle came."""
-        own, held = order[starts], {name: draws[name] for name in others}
-        before = np.where(half[own, None], maps[1].invert(points), maps[0].invert(points))
-        return log_density(source, before, held) - log_det[own] - log_density(table.common, points, held)
-
+    weights = Weights(reach, analysis.options.method)
+    draws = mover.space.constrain(mover.moved, mover.others, analysis.table.memory)[0]
+    analysis.record(findings, block, weights, draws)
     outcome = probe.Outcome()
-    if findings.reliable[np.searchsorted(findings.index, block.index[0])] and source:
-        outcome = probe.look(analysis, space, target, weights, moved_draws, log_moved)
+    if block.index[0] not in findings.faults and mover.source:
+        outcome = probe.look(analysis, mover.space, mover.target, weights, draws, mover.log_mixture)
     if outcome.rule:
         findings.fail(block.index, outcome.rule)
     findings.put(block.index, "diagnostics", {"moment_matched": True, "probed": outcome.complete})

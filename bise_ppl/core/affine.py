@@ -90,7 +90,7 @@ def match(
     uneven to show that, the mean log ratio, which is minus a divergence from the target.
     """
     best = Affine(np.zeros(points.shape[1]), np.ones(points.shape[1]))
-    log_ratio = log_target(points) - log_source
+    log_ratio = log_target(points) - log_source if len(points) else np.array([-np.inf])
     for _ in range(MOST_ROUNDS):
         size = _size(log_ratio)
         if not 0 < size < 0.9 * len(points):

@@ -136,6 +136,16 @@ class Weights:
         return 1 + 3 / np.sqrt(np.maximum(self.ess, 1.0))
 
     @cached_property
+    def squares(self) -> np.ndarray:
+        """The squared weights."""
+        return np.square(self.values)
+
+    @cached_property
+    def by_draw(self) -> np.ndarray:
+        """The weights and their squares `(2, draw, target)`, laid out for gathering draws."""
+        return np.stack([self.values.T, self.squares.T], out=np.empty((2, *self.values.T.shape)))
+
+    @cached_property
     def mass(self) -> np.ndarray:
         """The weight in each batch, `(batch, target)`."""
         return self.mixture.batches.sum(self.values, self.mixture.batch)

@@ -19,13 +19,14 @@ def _interpolate(level: np.ndarray, mass: np.ndarray, edges: np.ndarray) -> np.n
 
 
 def quantiles(
-    weights: np.ndarray, values: np.ndarray, order: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
+    by_draw: np.ndarray, values: np.ndarray, order: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Quantiles `(level, row, quantity)` of `values` `(draw, quantity)`, and their standard errors.
 
-    `weights` is `(draw, row)`, and `order` `(quantity, draw)` sorts each quantity. `stretch` `(row, quantity)`
-    is the error of a sum over these draws, relative to that of a sum over independent ones.
+    `by_draw` holds the weights `(draw, row)` and their squares, and `order` `(quantity, draw)` sorts each
+    quantity. `stretch` `(row, quantity)` is the error of a sum over these draws against independent ones.
     """
+    weights = by_draw[0]
     (size, count), rows = order.shape, weights.shape[1]
     width = math.isqrt(count)
     starts = np.arange(0, count, width)
@@ -35,7 +36,7 @@ def quantiles(
     )
     mass, squares = np.zeros((2, size, len(starts) + 1, rows))
     np.cumsum((blocks @ weights).reshape(size, -1, rows), axis=1, out=mass[:, 1:])
-    np.cumsum((blocks @ np.square(weights)).reshape(size, -1, rows), axis=1, out=squares[:, 1:])
+    np.cumsum((blocks @ by_draw[1]).reshape(size, -1, rows), axis=1, out=squares[:, 1:])
     quantity, row = np.arange(size)[:, None], np.arange(rows)
     edges = values[order[:, np.r_[starts, count - 1]], quantity].astype(float)
 

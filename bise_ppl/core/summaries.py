@@ -32,6 +32,14 @@ class Columns:
         self.low, self.centre, self.high = ends.astype(float)
         self.two_valued = ((self.values == self.low) | (self.values == self.high)).all(axis=0)
 
+    def powers(self) -> np.ndarray:
+        """The first four powers of the centred values, side by side."""
+        powers = np.empty((len(self.values), 4, len(self.centre)))
+        np.subtract(self.values, self.centre, out=powers[:, 0])
+        for degree in range(1, 4):
+            np.multiply(powers[:, degree - 1], powers[:, 0], out=powers[:, degree])
+        return powers.reshape(len(powers), -1)
+
     @cached_property
     def own_k(self) -> np.ndarray:
         """Each quantity's tail shape without weights."""
@@ -65,64 +73,58 @@ def _own_k(weights: Weights, columns: Columns, found: np.ndarray, sd: np.ndarray
     return shapes
 
 
-def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, every_k: bool = False) -> Summary:
-    """Every statistic of every quantity under every row of `weights`."""
+def _stretch(
+    weights: Weights, powers: np.ndarray, mean: np.ndarray, variance: np.ndarray, errors: np.ndarray
+) -> np.ndarray:
+    """How much the `errors` of the mean and the variance exceed those that independent draws would give.
+
+    Quantiles borrow the larger factor, as batch sums of their own would cost more than all the rest.
+    """
+    s0 = weights.squares.sum(axis=1, keepdims=True)
+    s1, s2, s3, s4 = np.split(weights.squares @ powers, 4, axis=1)
+    second = s2 - mean * (2 * s1 - mean * s0)
+    fourth = s4 - mean * (4 * s3 - mean * (6 * s2 - mean * (4 * s1 - mean * s0)))
+    independent = np.sqrt([second, fourth - variance * (2 * second - variance * s0)])
+    ratio = np.nan_to_num(errors / independent, nan=1.0, posinf=1.0).max(axis=0)
+    return np.maximum(ratio, weights.widening[:, None])
+
+
+def _grain(columns: Columns, asked: bool) -> np.ndarray:
+    """The step of each quantity that is an event. One that was `asked` for may have happened never or always."""
+    step = np.where(columns.two_valued, columns.high - columns.low, 0)
+    return np.where(asked & (columns.low == columns.high) & np.isin(columns.low, (0, 1)), 1.0, step)
+
+
+def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked: bool = False) -> Summary:
+    """Every statistic of every quantity under every row of `weights`.
+
+    Quantities that the user `asked` for by a function each get their own k.
+    """
     size = len(columns.centre)
     with np.errstate(all="ignore"):
-        centred = columns.values - columns.centre
-        moments = weights.means(np.concatenate([centred, np.square(centred)], axis=1))
+        powers = columns.powers()
+        moments = weights.means(powers[:, : 2 * size])
         first = Means(moments.value[:, :size], moments.influence[..., :size])
         variance = np.maximum(moments.value[:, size:] - np.square(first.value), 0)
+        moments.influence[..., size:] -= 2 * first.value * first.influence
+        errors = np.stack(np.split(weights.error(moments.influence), 2, axis=1))
+        stretch = _stretch(weights, powers, first.value, variance, errors)
+        found, quantile_errors = quantiles(weights.by_draw, columns.values, columns.order, LEVELS, stretch)
         sd = np.sqrt(variance)
-        variance_error = weights.error(moments.influence[..., size:] - 2 * first.value * first.influence)
-        mean_error = weights.error(first.influence)
-
-        # A quantile's error borrows its allowance for autocorrelation from the mean and the variance.
-        squared = np.square(weights.values)
-        powers = [squared.sum(axis=1, keepdims=True), *(squared @ power for power in _powers(centred))]
-        m, v = first.value, variance
-        about = [_central(powers, m, degree) for degree in (2, 4)]
-        stretch = np.fmax(
-            mean_error / np.sqrt(about[0]),
-            variance_error / np.sqrt(about[1] - 2 * v * about[0] + v * v * powers[0]),
-        )
-        stretch = np.fmax(np.nan_to_num(stretch, nan=1.0, posinf=1.0), weights.widening[:, None])
-        found, errors = quantiles(
-            np.ascontiguousarray(weights.values.T), columns.values, columns.order, LEVELS, stretch
-        )
-
-        shapes = _own_k(weights, columns, found, sd, every_k)
+        shapes = _own_k(weights, columns, found, sd, asked)
         means = weights.about(first, baseline - columns.centre)
-        if means is not first:
-            mean_error = weights.error(means.influence)
-        means = Means(means.value + columns.centre, means.influence)
+        mean_error = errors[0] if means is first else weights.error(means.influence)
         # An event that few draws saw has an error of about one effective draw, however still it looks.
-        grain = (
-            np.where(columns.two_valued, columns.high - columns.low, 0) / np.maximum(weights.ess, 1)[:, None]
-        )
-        mean_error = np.hypot(mean_error, grain)
+        mean_error = np.hypot(mean_error, _grain(columns, asked) / np.maximum(weights.ess, 1)[:, None])
         # Squares are more skewed than values, so their error is widened once more.
-        sd_error = np.where(sd > 0, variance_error / (2 * sd), 0) * weights.widening[:, None]
+        sd_error = np.where(sd > 0, errors[1] / (2 * sd), 0) * weights.widening[:, None]
 
-    table = np.stack([means.value, sd, *found, mean_error, sd_error, *errors, shapes > HEAVY_K], axis=1)
+    mean = means.value + columns.centre
+    table = np.stack([mean, sd, *found, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1)
     if columns.undefined is not None:
         undefined = weights.values @ columns.undefined > 0
-        table[np.broadcast_to(undefined[:, None], table.shape)] = means.value[undefined] = np.nan
-    return Summary(table, means, shapes)
-
-
-def _powers(values: np.ndarray) -> list[np.ndarray]:
-    square = np.square(values)
-    return [values, square, square * values, np.square(square)]
-
-
-def _central(sums: list[np.ndarray], mean: np.ndarray, degree: int) -> np.ndarray:
-    """`Σ v (x - mean)^degree` from the `Σ v x^j`, by the binomial theorem."""
-    factors = (1, 2, 1) if degree == 2 else (1, 4, 6, 4, 1)
-    total = np.zeros_like(mean)
-    for factor, term in zip(factors, sums, strict=False):
-        total = total * -mean + factor * term
-    return total
+        table[np.broadcast_to(undefined[:, None], table.shape)] = mean[undefined] = np.nan
+    return Summary(table, Means(mean, means.influence), shapes)
 
 
 def shifts(weights: Weights, means: Means, base: Means, base_sd: np.ndarray) -> np.ndarray:

@@ -97,9 +97,10 @@ def test_explore_on_two_settings_of_a_hierarchical_model():
     grid = {"tau_scale": np.geomspace(0.02, 50, 10), "mu_scale": np.geomspace(0.05, 30, 10)}
     pool, study = bise.explore(Schools().run(), grid, fit=exact, moment_match=False, var_names=["mu", "tau"])
     assert 1 < len(pool) <= 10
-    truths = [[Schools(tau, mu, points=2001).mean for mu in grid["mu_scale"]] for tau in grid["tau_scale"]]
+    truths = [[Schools(tau, mu, points=2001) for mu in grid["mu_scale"]] for tau in grid["tau_scale"]]
     for name in ("mu", "tau"):
-        assert_matches(study, name, [[each[name] for each in row] for row in truths], within=0.8)
+        mean, sd = np.array([[[each.mean[name], each.sd[name]] for each in row] for row in truths]).T
+        assert_matches(study, name, mean.T, within=sd.T / 2)
 
 
 def test_explore_reaches_a_standard_error():
