@@ -63,7 +63,7 @@ class Joint:
     def outputs(self, draw: Mapping[str, Any]) -> Outputs:
         """The log density at a draw, and the bounds of each site."""
         found: Outputs = {}
-        free, jacobian, outside = [], 0.0, False
+        free, jacobian, outside = [], jnp.asarray(0.0), jnp.asarray(False)
         for name in self.shapes:
             transform, (_, lower, upper) = (
                 biject_to(self.supports[name]),
@@ -97,7 +97,7 @@ class Proposal:
 
     def sample(self, key: Any) -> dict[str, Any]:
         """One draw of every site."""
-        draw = {}
+        draw: dict[str, Any] = {}
         for part, own in zip(self.parts, jax.random.split(key, len(self.parts)), strict=True):
             if isinstance(part, Joint):
                 draw |= part.sample(own)

@@ -50,7 +50,7 @@ class _Map:
         """The values, and the log Jacobian of this map that the `log_density` of each `Delta` implies."""
         trace = _at(self.guide, self.held | self.unravel(point), proposals.sampler(jax.random.key(0)))
         model = _at(self.model.spec, _values(trace), execute.any_value)
-        free, stated = [], 0.0
+        free, stated = [], jnp.asarray(0.0)
         for name in self.points:
             value = trace[name]["value"]
             free.append(biject_to(model[name]["fn"].support).inv(value))

@@ -84,7 +84,7 @@ def _settings(stored: dict[str, Any], given: Mapping[str, Any]) -> Settings:
 
 def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
     had, has = stored["log_density"], _log_densities(run, stored["rows"])
-    pairs = {repr(site): (had[site], has[site]) for site in had if site in has}
+    pairs: dict[str, Any] = {repr(site): (had[site], has[site]) for site in had if site in has}
     # A term may be renamed or split without a change to the density.
     if others := sorted(had.keys() ^ has.keys()):
         totals = [sum(side.get(site, 0.0) for site in others) for side in (had, has)]

@@ -75,7 +75,7 @@ def _pandas_parts(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, pd.Categorical):
         return "categorical", value.codes, value.categories, value.ordered
     if isinstance(value, pd.api.extensions.ExtensionArray):
-        return "column", np.where(value.isna(), None, value.astype(object)).tolist(), str(value.dtype)
+        return "column", value.to_numpy(object, na_value=None).tolist(), str(value.dtype)
     if isinstance(value, pd.Timestamp):
         return "time", value.isoformat()
     return None
