@@ -79,6 +79,8 @@ def test_a_file_gives_its_labels_and_divergences(tmp_path):
         bise.Run.from_arviz(plated, tmp_path / "fit.nc")
 
 
+# ArviZ 0.23 makes its frame with a call that pandas deprecates.
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 def test_what_the_installed_arviz_makes_is_read():
     import arviz
 
