@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from bise_ppl.core import estimators, normalizers
 from bise_ppl.core.batches import Batches
@@ -38,6 +39,7 @@ class Mixture:
         self.runs, self.index, self.owner, self.r_eff = runs, index[order], owner[order], r_eff
         self.batches, self.batch = batches, batches.of_draw[self.index]
         self.counts = np.bincount(owner)
+        self.members = sparse.csr_array((np.ones(len(owner)), (self.owner, np.arange(len(owner)))))
         log_density = log_density[:, order]
         self.log_z = normalizers.solve(log_density, self.counts, guess)
         self.log_density, self.parts = normalizers.mix(log_density, self.counts, self.log_z)
@@ -63,13 +65,15 @@ class Reach:
 
     def __init__(self, mixture: Mixture, log_target: np.ndarray, covers: np.ndarray) -> None:
         self.mixture = mixture
-        log_ratio = log_target[:, mixture.index] - mixture.log_density
+        log_ratio = log_target.take(mixture.index, axis=1)
+        log_ratio -= mixture.log_density
         peak = log_ratio.max(axis=1, keepdims=True)
         self.possible = peak[:, 0] > -np.inf
         log_ratio[~self.possible] = peak[~self.possible] = 0.0
-        self.weights = np.exp(log_ratio - peak)
+        self.weights = log_ratio - peak
+        np.exp(self.weights, out=self.weights)
         total = self.weights.sum(axis=1, keepdims=True)
-        self.weights /= total
+        self.weights *= 1 / total
         self.log_evidence = (peak + np.log(total))[:, 0]
         self.log_weights = np.subtract(log_ratio, self.log_evidence[:, None], out=log_ratio)
         # Eq. 9. With `a = φ_i / Σ n φ`, the ratio `φ_target / φ_i` is `weights / a`, and `odds` is `1 / a`.
@@ -127,8 +131,7 @@ class Weights:
     @cached_property
     def share(self) -> np.ndarray:
         """The weight that each run's draws carry, `(target, run)`."""
-        count = len(self.mixture.runs)
-        return np.stack([np.bincount(self.mixture.owner, row, count) for row in self.values])
+        return (self.mixture.members @ self.by_draw[0]).T
 
     @cached_property
     def widening(self) -> np.ndarray:
@@ -141,9 +144,10 @@ class Weights:
         return np.square(self.values)
 
     @cached_property
-    def by_draw(self) -> np.ndarray:
-        """The weights and their squares `(2, draw, target)`, laid out for gathering draws."""
-        return np.stack([self.values.T, self.squares.T], out=np.empty((2, *self.values.T.shape)))
+    def by_draw(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights as `(draw, target)`, for gathering draws, and their squares, which float32 serves."""
+        weights = np.ascontiguousarray(self.values.T)
+        return weights, np.square(weights, dtype=np.float32)
 
     @cached_property
     def mass(self) -> np.ndarray:
@@ -154,7 +158,8 @@ class Weights:
     def evidence_influence(self) -> np.ndarray:
         """Each batch's influence on the log evidence, directly and through the constants."""
         mixture, weights = self.mixture, self.reach.weights
-        return mixture.batches.sum(weights, mixture.batch) + mixture.drift @ (mixture.parts @ weights.T)
+        direct = self.mass if self.values is weights else mixture.batches.sum(weights, mixture.batch)
+        return direct + mixture.drift[:, 1:] @ (mixture.parts[1:] @ weights.T)
 
     def means(self, values: np.ndarray) -> Means:
         """Self-normalised means of `values` `(draw, quantity)`."""

@@ -24,7 +24,9 @@ def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     points = 30 + math.isqrt(length)
     quartile = excess[:, int(length / 4 + 0.5) - 1, None]
     with np.errstate(all="ignore"):
-        theta = 1 / excess[:, -1:] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+        theta = 1 / excess[:, -1:] + (1 - np.sqrt(points / np.arange(0.5, points, dtype=excess.dtype))) / (
+            3 * quartile
+        )
         shapes = np.stack([np.log1p(-column[:, None] * excess).mean(axis=1) for column in theta.T], axis=1)
         best = np.sum(theta * softmax(length * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
         shape = np.log1p(-best[:, None] * excess).mean(axis=1)
@@ -42,7 +44,9 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
         return np.full(len(values), np.inf)
     tail = np.sort(np.partition(values, -length - 1, axis=1)[:, -length - 1 :], axis=1)
     excess = tail[:, 1:] - tail[:, :1]
-    shape = fit_pareto(excess)[0]
+    # The verdict needs two digits of k, and the fit's many logarithms are much faster in float32.
+    with np.errstate(all="ignore"):
+        shape = fit_pareto((excess / excess[:, -1:]).astype(np.float32))[0].astype(float)
     above = excess > TIE * tail[:, :1]
     for row in np.flatnonzero(above.mean(axis=1) < 0.8):
         rest = excess[row, above[row]]

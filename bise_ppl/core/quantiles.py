@@ -10,50 +10,78 @@ import numpy as np
 from scipy import sparse
 
 
-def _interpolate(level: np.ndarray, mass: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The value at `level` `(quantity, row)`, between the `edges` of blocks with cumulative `mass`."""
-    block = np.clip((mass < level[:, None]).sum(axis=1), 1, mass.shape[1] - 1)
-    low, high = (np.take_along_axis(mass, at[:, None], 1)[:, 0] for at in (block - 1, block))
-    left, right = (np.take_along_axis(edges, at, 1) for at in (block - 1, block))
-    return left + (right - left) * np.clip((level - low) / np.maximum(high - low, 1e-300), 0, 1)
+class Ranked:
+    """Quantities `(draw, quantity)` in sorted order, in blocks of `width` draws."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        count, size = values.shape
+        self.values, self.width = values, max(1, math.isqrt(count) // 2)
+        order = np.argsort(np.ascontiguousarray(values.T), axis=1).astype(np.int32)
+        starts = np.arange(0, count, self.width)
+        self._pointers = np.r_[(np.arange(size)[:, None] * count + starts).ravel(), order.size].astype(
+            np.int32
+        )
+        self.order = order
+        self.edges = values[order[:, np.r_[starts, count - 1]], np.arange(size)[:, None]].astype(float)
+
+    def cumulative(self, weights: np.ndarray) -> np.ndarray:
+        """The sum of `weights` `(draw, row)` under each edge, `(edge, quantity, row)`."""
+        ones = np.ones(self.order.size, weights.dtype)
+        blocks = sparse.csr_array(
+            (ones, self.order.ravel(), self._pointers), (len(self._pointers) - 1, len(weights))
+        )
+        sums = (blocks @ weights).reshape(len(self.order), -1, weights.shape[1])
+        total = np.zeros((sums.shape[1] + 1, len(self.order), weights.shape[1]), weights.dtype)
+        # NumPy's own cumsum is several times slower along a leading axis.
+        for block in range(sums.shape[1]):
+            np.add(total[block], sums[:, block], out=total[block + 1])
+        return total
+
+
+def _at(cumulative: np.ndarray, edge: np.ndarray) -> np.ndarray:
+    """`cumulative` `(edge, quantity, row)` at edges `(level, quantity, row)`."""
+    cells = np.arange(cumulative[0].size).reshape(cumulative.shape[1:])
+    return cumulative.take(edge * cells.size + cells)
+
+
+def _locate(mass: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The block in which the cumulative `mass` reaches each `level`, by bisection, and how far through it."""
+    block, last = np.zeros(np.broadcast_shapes(level.shape, mass.shape[1:]), np.intp), len(mass) - 2
+    for bit in reversed(range(last.bit_length())):
+        trial = np.minimum(block + 2**bit, last)
+        block = np.where(_at(mass, trial) < level, trial, block)
+    low, high = _at(mass, block), _at(mass, block + 1)
+    return block, np.clip((level - low) / np.maximum(high - low, 1e-300), 0, 1)
 
 
 def quantiles(
-    by_draw: np.ndarray, values: np.ndarray, order: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
+    ranked: Ranked, weights: np.ndarray, squares: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Quantiles `(level, row, quantity)` of `values` `(draw, quantity)`, and their standard errors.
+    """Quantiles `(level, row, quantity)` under `weights` `(draw, row)`, and their standard errors.
 
-    `by_draw` holds the weights `(draw, row)` and their squares, and `order` `(quantity, draw)` sorts each
-    quantity. `stretch` `(row, quantity)` is the error of a sum over these draws against independent ones.
+    `stretch` `(row, quantity)` is the error of a sum over these draws against one over independent draws.
     """
-    weights = by_draw[0]
-    (size, count), rows = order.shape, weights.shape[1]
-    width = math.isqrt(count)
-    starts = np.arange(0, count, width)
-    pointers = np.r_[(np.arange(size)[:, None] * count + starts).ravel(), order.size]
-    blocks = sparse.csr_array(
-        (np.ones(order.size), order.ravel(), pointers), shape=(len(pointers) - 1, count)
-    )
-    mass, squares = np.zeros((2, size, len(starts) + 1, rows))
-    np.cumsum((blocks @ weights).reshape(size, -1, rows), axis=1, out=mass[:, 1:])
-    np.cumsum((blocks @ by_draw[1]).reshape(size, -1, rows), axis=1, out=squares[:, 1:])
-    quantity, row = np.arange(size)[:, None], np.arange(rows)
-    edges = values[order[:, np.r_[starts, count - 1]], quantity].astype(float)
+    (size, count), rows = ranked.order.shape, weights.shape[1]
+    level, quantity = np.reshape(levels, (-1, 1, 1)), np.arange(size)[:, None]
+    mass = ranked.cumulative(weights)
+    block, part = _locate(mass, level)
 
-    found, errors = np.empty((2, len(levels), rows, size))
-    for at, level in enumerate(levels):
-        block = np.minimum((mass[:, 1:] < level).sum(axis=1), len(starts) - 1)
-        draws = order[quantity[..., None], np.minimum(starts[block][..., None] + np.arange(width), count - 1)]
-        inside = weights[draws, row[:, None]]
-        under = np.cumsum(inside, axis=-1) < (level - mass[quantity, block, row])[..., None]
-        chosen = np.minimum(under.sum(axis=-1), width - 1)
-        found[at] = values[draws[quantity, row, chosen], quantity].T
-        # The error of the distribution function at the quantile, read back through its inverse.
-        below = squares[quantity, block, row] + np.einsum("qrd,qrd->qr", inside * under, inside)
-        spread = np.sqrt((1 - level) ** 2 * below + level**2 * np.abs(squares[:, -1] - below)) * stretch.T
-        low, high = np.maximum(level - 2 * spread, level / 4), np.minimum(level + 2 * spread, (3 + level) / 4)
-        slope = (_interpolate(high, mass, edges) - _interpolate(low, mass, edges)) / np.maximum(
-            high - low, 1e-300
-        )
-        errors[at] = (slope * spread).T
-    return found, errors
+    # Step through the block, counting the draws that leave the mass short of the level.
+    first, wanting = quantity * count + block * ranked.width, level - _at(mass, block)
+    last, short = quantity * count + count - 1, np.zeros_like(block)
+    for step in range(ranked.width - 1):
+        wanting -= weights.take(ranked.order.take(np.minimum(first + step, last)) * rows + np.arange(rows))
+        short += wanting > 0
+    found = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
+
+    # The error of the distribution function at the quantile, read back through its inverse.
+    summed = ranked.cumulative(squares)
+    below = (1 - part) * _at(summed, block) + part * _at(summed, block + 1)
+    spread = np.sqrt((1 - level) ** 2 * below + level**2 * np.abs(summed[-1] - below)) * stretch.T
+    ends = np.stack(
+        [np.maximum(level - 2 * spread, level / 4), np.minimum(level + 2 * spread, (3 + level) / 4)]
+    )
+    block, part = _locate(mass, ends)
+    low, high = (1 - part) * ranked.edges[quantity, block] + part * ranked.edges[quantity, block + 1]
+    errors = spread * (high - low) / np.maximum(ends[1] - ends[0], 1e-300)
+    return found.swapaxes(1, 2), errors.swapaxes(1, 2)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bise_ppl.core.mixture import Means, Weights
 from bise_ppl.core.psis import pareto_k
-from bise_ppl.core.quantiles import quantiles
+from bise_ppl.core.quantiles import Ranked, quantiles
 
 LEVELS = (0.05, 0.5, 0.95)
 STATISTICS = (
@@ -27,8 +27,8 @@ class Columns:
         finite = np.isfinite(values)
         self.undefined = None if finite.all() else ~finite
         self.values = values if self.undefined is None else np.where(finite, values, 0)
-        self.order = np.argsort(np.ascontiguousarray(self.values.T), axis=1).astype(np.int32)
-        ends = self.values[self.order[:, [0, len(values) // 2, -1]].T, np.arange(values.shape[1])]
+        self.ranked = Ranked(self.values)
+        ends = self.values[self.ranked.order[:, [0, len(values) // 2, -1]].T, np.arange(values.shape[1])]
         self.low, self.centre, self.high = ends.astype(float)
         self.two_valued = ((self.values == self.low) | (self.values == self.high)).all(axis=0)
 
@@ -109,7 +109,7 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked
         moments.influence[..., size:] -= 2 * first.value * first.influence
         errors = np.stack(np.split(weights.error(moments.influence), 2, axis=1))
         stretch = _stretch(weights, powers, first.value, variance, errors)
-        found, quantile_errors = quantiles(weights.by_draw, columns.values, columns.order, LEVELS, stretch)
+        found, quantile_errors = quantiles(columns.ranked, *weights.by_draw, LEVELS, stretch)
         sd = np.sqrt(variance)
         shapes = _own_k(weights, columns, found, sd, asked)
         means = weights.about(first, baseline - columns.centre)

@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 
 from bise_ppl.core import chains
 from bise_ppl.core.batches import Batches, Layout
-from bise_ppl.core.quantiles import quantiles
+from bise_ppl.core.quantiles import Ranked, quantiles
 
 
 def ar1(rho, shape, seed=0):
@@ -36,9 +36,7 @@ def test_quantiles_are_numpys_weighted_ones():
     values = np.c_[rng.normal(size=1001), rng.poisson(3, 1001)]
     weights = rng.gamma(0.3, size=(1001, 5)) * (rng.uniform(size=(1001, 5)) < 0.7)
     weights /= weights.sum(axis=0)
-    found, _ = quantiles(
-        np.stack([weights, weights**2]), values, np.argsort(values.T), (0.05, 0.5, 0.95), np.ones((5, 2))
-    )
+    found, _ = quantiles(Ranked(values), weights, weights**2, (0.05, 0.5, 0.95), np.ones((5, 2)))
     for row in range(5):
         exact = np.quantile(values, (0.05, 0.5, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
         np.testing.assert_array_equal(found[:, row], exact)
