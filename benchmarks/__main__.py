@@ -26,6 +26,7 @@ TIMINGS = {
 RATIOS = [
     ("refits", "cold"),
     ("refits, jit_model_args", "cold"),
+    ("refits, all under jit", "cold"),
     ("loop", "warm"),
     ("refit", "cold"),
     ("pymbar, cold", "cold"),

@@ -2,7 +2,7 @@
 
     python -m benchmarks.calibration [--path weights|moment_match|explore] [--pools N] [--seed S]
 
-Each pool is a random family, dimension, set of runs and kind of draws. Its targets range from next to a run to
+Each pool is a random family, dimension, set of runs and kind of draws. Its targets range from near to
 hopeless. Thresholds were set on seed 0; the manual reports seed 1.
 """
 
@@ -50,7 +50,7 @@ def make_run(family, size, kind, rng, settings):
 
 
 def true_size(family, pool, target):
-    """The paper's effective size with the true κ. The autocorrelation of NUTS draws is known only from them."""
+    """The paper's effective size with the true κ. Only its draws show a run's autocorrelation."""
     sizes = [run.size / run.mixing.typical_time for run in pool]
     return sizes @ np.exp([-family.log_kappa(target, run.settings) for run in pool])
 

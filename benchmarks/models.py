@@ -1,4 +1,4 @@
-"""The models of the timings. Each takes `scale`, which sets a prior, and has a range over which to sweep it."""
+"""The models of the timings. Each takes `scale`, which sets a prior, and has a range to sweep it over."""
 
 import jax.numpy as jnp
 import numpy as np

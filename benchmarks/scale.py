@@ -1,7 +1,7 @@
 """Time and peak memory as one size at a time grows tenfold. Each call expects a fresh process.
 
-The model is a linear regression, whose posterior can be drawn exactly. The sweep is of the prior's scale, or of
-the noise, which makes every target evaluate the likelihood.
+The model is a linear regression, whose posterior can be drawn exactly. The sweep is of the prior's scale, or
+of the noise, which makes every target evaluate the likelihood.
 """
 
 import resource

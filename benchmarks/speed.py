@@ -1,8 +1,10 @@
-"""Reweighting beside what users would do otherwise. Each function expects a fresh process, and returns seconds.
+"""Reweighting beside what users would do otherwise. Each function expects a fresh process.
 
 A refit costs the same at every target, and so does a turn of the loop, so a few are timed and scaled up.
 """
 
+import contextlib
+import io
 import time
 
 import arviz
@@ -27,14 +29,31 @@ def timed(function, *args, **kwargs):
 
 
 def _mcmc(model, **options):
+    # The progress bar stays on, as it is by default. Without it NumPyro compiles again for every chain.
     sampling = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4, "chain_method": "sequential"}
-    return MCMC(NUTS(model, target_accept_prob=0.9), progress_bar=False, **sampling, **options)
+    return MCMC(NUTS(model, target_accept_prob=0.9), **sampling, **options)
 
 
 def _fit(mcmc, data, scale):
-    mcmc.run(jax.random.key(0), **data, scale=scale)
+    with contextlib.redirect_stderr(io.StringIO()):
+        mcmc.run(jax.random.key(0), **data, scale=scale)
     jax.block_until_ready(mcmc.get_samples())
     return mcmc
+
+
+def _jitted_refit(model, data, scale):
+    """The time for four chains once the whole sampler is compiled, with the scale as its argument."""
+
+    @jax.jit
+    def chain(key, scale):
+        mcmc = MCMC(
+            NUTS(model, target_accept_prob=0.9), num_warmup=1000, num_samples=1000, progress_bar=False
+        )
+        mcmc.run(key, **data, scale=scale)
+        return mcmc.get_samples()
+
+    jax.block_until_ready(chain(jax.random.key(0), scale))
+    return timed(lambda: jax.block_until_ready([chain(jax.random.key(seed), scale) for seed in range(4)]))[0]
 
 
 def _psis(log_ratio):
@@ -88,6 +107,7 @@ def sweep(case):
         "warm": warm,
         "refits": TARGETS * refit,
         "refits, jit_model_args": TARGETS * timed(_fit, reused, data, 2 * source)[0],
+        "refits, all under jit": TARGETS * _jitted_refit(model, data, 2 * source),
         "loop": _loop(model, data, mcmc, source, scales),
         "reliable and probed": int((study["diagnostics"]["reliable"] & study["diagnostics"]["probed"]).sum()),
         "median ess": float(study["diagnostics"]["ess"].median()),
@@ -109,7 +129,7 @@ def one_target(case):
 
 
 def pool():
-    """A pool of 20 runs, and 100 means from it. Ours evaluates the densities too, and pymbar is handed them."""
+    """A pool of 20 runs, and 100 means from it. We evaluate the densities too; pymbar is handed them."""
     locs, targets = np.arange(20) * 0.7, np.linspace(0, 13, 100)
     runs = [normal_run(loc, seed=seed) for seed, loc in enumerate(locs)]
     found = {"cold": timed(bise.Pool, runs)[0]}

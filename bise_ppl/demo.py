@@ -49,7 +49,7 @@ def _main() -> None:
     refitted = time.perf_counter()
     print(f"{'mean':<6}{'reweighted':>14}{'refit':>14}")
     for name in ("mu", "tau"):
-        mean, error = result["summary"][name].sel(statistic=["mean", "mcse_mean"]).values
+        mean, error = result["summary"].dataset[name].sel(statistic=["mean", "mcse_mean"]).values
         draws = np.asarray(refit[name])
         refit_error = draws.std() / np.sqrt(effective_sample_size(draws))
         print(f"{name:<6}{mean:7.2f} ± {error:.2f}{draws.mean():7.2f} ± {refit_error:.2f}")

@@ -50,7 +50,7 @@ def _deviation(terms: np.ndarray, batches: Batches) -> np.ndarray:
 
 
 def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_density: LogDensity) -> bool:
-    """Whether the score at `points`, which are `rows` of a run with `layout`, shows them not to be the model's.
+    """Whether the score at `points`, `rows` of a run with `layout`, shows that they are not the model's.
 
     Under the posterior the gradient `g` has mean 0, and `(u - E u) g` has mean -1. That fails for a density
     with a jump or a hidden bound, so the worst statistic is confirmed by one that holds for any density: a

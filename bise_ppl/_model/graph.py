@@ -86,7 +86,7 @@ class Graph:
         def identify(var: Any) -> str:
             if not isinstance(var, Literal):
                 return ids[var]
-            return self._keep(var, var.val) if var.aval.shape else fingerprint.of_literal(var)
+            return self._keep(var, var.val) if np.ndim(var.val) else fingerprint.of_literal(var)
 
         for equation, operation in zip(body.eqns, self._operations, strict=True):
             result = fingerprint.digest(operation, *map(identify, equation.invars))
@@ -127,7 +127,7 @@ class Graph:
         """An output's value, if it takes no computing."""
         var = self._outputs[key]
         if isinstance(var, Literal):
-            return np.asarray(var.val, var.aval.dtype)
+            return np.asarray(var.val, self.shapes[key].dtype)
         return np.asarray(self._constants[id(var)]) if id(var) in self._constants else None
 
     def call(self, inputs: Mapping[str, Any], keys: Iterable[Key]) -> Outputs:

@@ -95,9 +95,8 @@ class Pool:
 
     def __repr__(self) -> str:
         table = self.table
-        lines = [
-            f"Pool of {len(self)} run{'s' * (len(self) > 1)} of {settings.show(self[0].model)}, {table.size} draws"
-        ]
+        count = f"{len(self)} run{'s' * (len(self) > 1)}"
+        lines = [f"Pool of {count} of {settings.show(self[0].model)}, {table.size} draws"]
         for number, run in enumerate(self.runs[:20]):
             parts = [f"{name}={settings.show(values[number])}" for name, values in table.differing.items()]
             parts.append(f"{run.shape[0]} × {run.shape[1]} ({run.source})")

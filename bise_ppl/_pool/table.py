@@ -33,8 +33,8 @@ def _check_same_model(first: Run, run: Run, number: int) -> None:
         name = next(name for name in [*had, *has] if had.get(name) != has.get(name))
         one, other = (f"has shape {shapes[name]}" if name in shapes else "is absent" for shapes in (had, has))
         raise BiseError(
-            f"Runs 0 and {number} are of different models: the latent site {name!r} {one} in run 0 and {other} "
-            f"in run {number}. Pool only runs with the same latent sites."
+            f"Runs 0 and {number} are of different models: the latent site {name!r} {one} in run 0 "
+            f"and {other} in run {number}. Pool only runs with the same latent sites."
         )
     if run.model == first.model:
         return
@@ -54,7 +54,8 @@ def _check_same_model(first: Run, run: Run, number: int) -> None:
 
 def _twins(runs: Sequence[Run]) -> np.ndarray:
     """For each run, the longest one whose draws it repeats, or itself. A repeat must not count twice."""
-    twins, seen = np.arange(len(runs)), {}
+    twins = np.arange(len(runs))
+    seen: dict[int, set[bytes]] = {}
     for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
         run = runs[number]
         rows = np.concatenate(
@@ -96,11 +97,11 @@ class Table:
         log_density = np.stack([self._log_density(number) for number in range(len(runs))])
         self.own_log_density = log_density[self.owner, np.arange(self.size)]
         self.usable = np.isfinite(self.own_log_density)
-        for number in np.flatnonzero(
-            np.bincount(self.owner, ~self.usable) > MOST_IMPOSSIBLE * np.bincount(self.owner)
-        ):
+        impossible = np.bincount(self.owner, ~self.usable) / np.bincount(self.owner)
+        if impossible.max() > MOST_IMPOSSIBLE:
             raise BiseError(
-                f"Many draws of run {number} are impossible under its own model and settings. Check both."
+                f"{impossible.max():.0%} of the draws of run {impossible.argmax()} are impossible under its "
+                "own model and settings. Check both."
             )
         self.mixtures = self._mix(log_density)
         # Work on the quantities that the last request summarised, by mixture, for the next one to reuse.
@@ -161,7 +162,7 @@ class Table:
         ]
 
     def _part(self, log_density: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The usable rows of `runs`, those runs' densities there, and the rows' owners counted within `runs`."""
+        """The usable rows of `runs`, those runs' densities there, and the rows' owners among `runs`."""
         index = np.flatnonzero(np.isin(self.owner, runs) & self.usable)
         return index, log_density[np.ix_(runs, index)], np.searchsorted(runs, self.owner[index])
 
@@ -172,7 +173,7 @@ class Table:
         return mixture, int(np.searchsorted(mixture.runs, twin))
 
     def anchor(self, mixture: Mixture) -> tuple[float, np.ndarray]:
-        """The first run's log constant on a mixture's scale, and its batch influence. NaN if nothing links them."""
+        """The first run's log constant on a mixture's scale, and its batch influence. NaN if unlinked."""
         home, position = self.place(0)
         if home is not mixture:
             return np.nan, np.full(self.batches.count, np.nan)

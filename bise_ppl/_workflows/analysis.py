@@ -1,8 +1,8 @@
 """The one path from targets to findings: evaluate, weigh, judge, summarise."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,34 +11,14 @@ import numpy as np
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program, explain
 from bise_ppl._pool.table import Table, take
-from bise_ppl._workflows import groups, quantities, verdict
+from bise_ppl._workflows import groups, quantities, summarize, verdict
 from bise_ppl._workflows.design import Design
 from bise_ppl._workflows.findings import Findings
-from bise_ppl._workflows.quantities import Function, Quantities
-from bise_ppl._workflows.targets import Block, Invalid, Targets
+from bise_ppl._workflows.options import Options
+from bise_ppl._workflows.quantities import Quantities
+from bise_ppl._workflows.targets import LARGEST_BLOCK, Block, Invalid, Targets
 from bise_ppl.core import summaries
-from bise_ppl.core.mixture import Means, Mixture, Reach, Weights
-from bise_ppl.core.summaries import Columns
-
-# Quantities are summarised in chunks whose working arrays stay near the cache.
-_CHUNK_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class Options:
-    """How to analyse. `names` are the sites to summarise, or None for all, and `fn` takes their place."""
-
-    method: str = "normalized_balanced"
-    baseline: Any = 0.0
-    names: Sequence[str] | None = None
-    fn: Function | None = None
-    groups: Sequence[str] = ()
-    moment_match: bool = False
-    probe: bool | int = True
-    seed: int = 0
-    # The findings of the target from which shifts are taken, and whether this request is for that target.
-    base: Findings | None = None
-    is_base: bool = False
+from bise_ppl.core.mixture import Mixture, Reach, Weights
 
 
 @dataclass
@@ -94,7 +74,7 @@ class Analysis:
             yield len(block.index)
 
     def covers(self, block: Block) -> tuple[np.ndarray, str]:
-        """Whether each run's support covers each target's, `(target, run)`, and the sites where some do not."""
+        """Whether each run's support covers each target's, `(target, run)`, and where some do not."""
         rows = self.table.sampled.ravel()
         wider = verdict.wider_sites(self.table, block, take(self.targets.draws, rows))
         covers = np.ones((len(block.index), len(wider)), bool)
@@ -110,11 +90,8 @@ class Analysis:
         verdict.judge_density(findings, block, values)
         log_target = values.log_density
         with np.errstate(invalid="ignore"):
-            findings.put(
-                index,
-                "sketch",
-                {"log_ratio": log_target[:, table.sampled] - table.own_log_density[table.sampled]},
-            )
+            sketch = log_target[:, table.sampled] - table.own_log_density[table.sampled]
+        findings.put(index, "sketch", {"log_ratio": sketch})
         covers, sites = self.covers(block)
         reaches = [Reach(mixture, log_target, covers) for mixture in table.mixtures]
         sizes = np.stack([np.where(reach.possible, reach.size(-reach.log_kappa), -1) for reach in reaches])
@@ -158,10 +135,8 @@ class Analysis:
         log_evidence = weights.reach.log_evidence + home.log_z[position]
         influence = weights.evidence_influence + home.drift[:, position, None]
         anchor, drift = table.anchor(home)
-        log_kappa, share = (
-            np.full((len(index), len(table.runs)), np.inf),
-            np.zeros((len(index), len(table.runs))),
-        )
+        share = np.zeros((len(index), len(table.runs)))
+        log_kappa = np.full_like(share, np.inf)
         log_kappa[:, mixture.runs], share[:, mixture.runs] = weights.reach.log_kappa, weights.share
         found = {
             "ess": weights.ess,
@@ -184,82 +159,24 @@ class Analysis:
         if unused := sorted(set(table.twins.tolist()) - set(home.runs.tolist())):
             findings.note(index, f"no overlap links the runs {unused} to those in use, so they are unused")
 
-    def _columns(self, block: Block, weights: Weights, draws: Draws, names: list[str]) -> list[Columns]:
-        """The quantities `names`, side by side and in chunks. The pool keeps the last that it sorted."""
-        table, mixture, found = self.table, weights.mixture, self.quantities(block)
-        keys = [("value", name) for name in names]
-        fixed = mixture in table.mixtures and all(
-            found.graph.reads(key) <= table.draws.keys() for key in keys
-        )
-        identity = [found.graph.ids[key] for key in keys]
-        if fixed and table.columns.get(mixture, [None])[0] == identity:
-            return table.columns[mixture][1]
-        count = len(mixture.index)
-        values = [
-            value.reshape(count, -1) for value in found.at(names, draws, table.memory, block.inputs).values()
-        ]
-        joined = np.concatenate(values, axis=1, dtype=np.result_type(np.float32, *values))
-        rows = 128 if self.design.size > 1 else 1
-        column_bytes = rows * (48 * table.batches.count + 64 * math.isqrt(count)) + 64 * count
-        width = max(1, int(min(_CHUNK_BYTES, table.memory / 8) // column_bytes))
-        chunks = [Columns(joined[:, start : start + width]) for start in range(0, joined.shape[1], width)]
-        if fixed:
-            table.columns[mixture] = identity, chunks
-        return chunks
-
     def _summarize(
         self, findings: Findings, block: Block, weights: Weights, draws: Draws, names: list[str]
     ) -> None:
-        options, index, found = self.options, block.index, self.quantities(block)
+        found = self.quantities(block)
         shapes = {name: found.shape(name) for name in names if math.prod(found.shape(name))}
         if not shapes:
             return
-        baseline = np.concatenate(
-            [
-                np.broadcast_to(_baseline(options.baseline, name), shape).ravel()
-                for name, shape in shapes.items()
-            ]
-        )
-        base = None if options.base is None else _base_columns(options.base, shapes, self.table.batches.count)
-        parts: dict[str, list[np.ndarray]] = {"summary": [], "own_k": [], "influence": [], "shift": []}
-        start = 0
-        for columns in self._columns(block, weights, draws, list(shapes)):
-            span = slice(start, start := start + len(columns.centre))
-            summary = summaries.summarize(weights, columns, baseline[span], asked=options.fn is not None)
-            parts["summary"].append(summary.table)
-            parts["own_k"].append(summary.pareto_k)
-            if options.is_base:
-                parts["influence"].append(summary.means.influence.swapaxes(0, 1))
-            if base is not None:
-                against = Means(base[None, 0, span], base[2:, None, span])
-                parts["shift"].append(summaries.shifts(weights, summary.means, against, base[1, span]))
-        joined = {
-            group: _by_site(np.concatenate(chunks, axis=-1), shapes)
-            for group, chunks in parts.items()
-            if chunks
-        }
-        for name, own_k in joined.pop("own_k").items():
-            worst = own_k.reshape(len(index), -1).max(axis=1)
-            if options.fn is None:
-                findings.note(
-                    index[worst > summaries.HEAVY_K],
-                    f"{name!r} has a heavy tail: quote its quantiles, not its mean",
-                )
-                continue
-            heavy = verdict.fails_tail(worst, weights.ess) & ~verdict.fails_tail(
-                weights.pareto_k, weights.ess
-            )
-            heavy |= joined["summary"][name][:, -1].reshape(len(index), -1).max(axis=1) > 0
-            findings.fail(index[heavy], "quantity", repr(name))
-            findings.fail(
-                index[np.isnan(joined["summary"][name][:, 0]).reshape(len(index), -1).any(axis=1)],
-                "quantity",
-                f"{name!r} is NaN or infinite at some draws",
-            )
-            rows = np.searchsorted(findings.index, index)
-            findings.put(index, "diagnostics", {"own_k": np.fmax(worst, findings.get("own_k")[rows])})
-        for group, arrays in joined.items():
-            findings.put(index, group, arrays)
+        found, rows = replace(found, names=list(shapes)), LARGEST_BLOCK if self.design.size > 1 else 1
+        chunks = summarize.columns(self.table, weights.mixture, found, draws, block.inputs, rows)
+        arrays = summarize.summarize(self.options, weights, chunks, shapes)
+        for name, own_k in arrays.pop("own_k").items():
+            worst = own_k.reshape(len(block.index), -1).max(axis=1)
+            if self.options.fn is None:
+                verdict.note_heavy_site(findings, block.index, name, worst)
+            else:
+                verdict.judge_expectation(findings, block.index, name, worst, arrays["summary"][name][:, 0])
+        for group, by_site in arrays.items():
+            findings.put(block.index, group, by_site)
 
     def _add_groups(self, findings: Findings, block: Block, weights: Weights, draws: Draws) -> None:
         wanted, index, shape = self.options.groups, block.index, self.resample_shape
@@ -268,6 +185,8 @@ class Analysis:
             with np.errstate(divide="ignore"):
                 log_weight[0, weights.mixture.index] = np.log(weights.values[0])
             findings.put(index, "weights", {"log_weight": log_weight})
+            if weights.mixture not in self.table.mixtures:
+                findings.note(index, "the weights are for the moved draws, and do not apply to the runs' own")
         rng = np.random.default_rng([self.options.seed, 1])
         resample = take(draws, summaries.resample(weights.values[0], math.prod(shape), rng))
         found: dict[str, Any] = {}
@@ -285,26 +204,3 @@ class Analysis:
                 group,
                 {name: value.reshape((*front, *value.shape[1:])) for name, value in arrays.items()},
             )
-
-
-def _baseline(baseline: Any, name: str) -> Any:
-    return baseline.get(name, 0.0) if isinstance(baseline, dict) else baseline
-
-
-def _by_site(joined: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    parts = np.split(joined, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=-1)
-    return {
-        name: part.reshape(*part.shape[:-1], *shape)
-        for (name, shape), part in zip(shapes.items(), parts, strict=True)
-    }
-
-
-def _base_columns(base: Findings, shapes: dict[str, tuple[int, ...]], batches: int) -> np.ndarray:
-    """The base target's mean, sd and batch influences as rows. NaN for a site that has another shape there."""
-    columns = []
-    for name, shape in shapes.items():
-        summary, influence = base.get(name, "summary")[0], base.get(name, "influence")[0]
-        fits = summary.ndim and summary.shape[1:] == shape
-        rows = np.concatenate([summary[:2], influence]) if fits else np.full((2 + batches, *shape), np.nan)
-        columns.append(rows.reshape(len(rows), -1))
-    return np.concatenate(columns, axis=1)

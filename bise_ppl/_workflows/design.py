@@ -11,6 +11,7 @@ import numpy as np
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model, show
+from bise_ppl.core.curves import stretches
 
 # No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
 MOST_TARGETS = 10**8
@@ -59,7 +60,7 @@ class Change:
 
     @classmethod
     def read(cls, change: Any, own_names: Sequence[str]) -> "Change":
-        """A dict of settings, or of `reweight`'s arguments, or of both. The model's `own_names` are settings."""
+        """A dict of settings, or `reweight`'s arguments, or both. The model's `own_names` are settings."""
         change = _mapping(change, "A change", '{"scale": 2.0} or {"priors": {"tau": dist.HalfNormal(3)}}')
         explicit = "settings" in change and "settings" not in own_names
         parts = {
@@ -117,6 +118,25 @@ class Axis:
         """Whether the values are plain numbers, which label themselves."""
         return self.labels.dtype.kind in "fi"
 
+    def where(self, positions: np.ndarray) -> str:
+        """Some positions in a few words, or none if they are all over the axis."""
+        labels = np.unique(self.labels)
+        chosen = np.isin(labels, self.labels[positions])
+        if chosen.all() and len(labels) > 1:
+            return ""
+        if not self.numeric:
+            return f"{self.dim} = {', '.join(map(show, labels[chosen]))}" if chosen.sum() <= 3 else ""
+        parts = []
+        for span in stretches(chosen):
+            low, high = show(labels[span][0]), show(labels[span][-1])
+            if low == high:
+                parts.append(f"{self.dim} = {low}")
+            elif span.start == 0 or span.stop == len(labels):
+                parts.append(f"{self.dim} <= {high}" if span.start == 0 else f"{self.dim} >= {low}")
+            else:
+                parts.append(f"{self.dim} between {low} and {high}")
+        return " or ".join(parts) if len(parts) <= 3 else f"{len(parts)} stretches of {self.dim}"
+
     def change(self, position: int) -> Change:
         """What one position on the axis changes."""
         value = self.values[position]
@@ -128,7 +148,7 @@ class Axis:
 def _length(name: str, values: Any) -> int:
     if isinstance(values, str | set) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
         raise BiseError(
-            f"The grid must give {name!r} a list of values, not {show(values)}. Put a fixed value in settings=."
+            f"The grid must give {name!r} a list of values, not {show(values)}. One value goes in settings=."
         )
     if not len(values):
         raise BiseError(f"The grid gives {name!r} no values.")
@@ -214,20 +234,5 @@ class Design:
 
     def where(self, index: np.ndarray) -> str:
         """Where some targets are, in a few words, such as "scale >= 41.2"."""
-        parts = []
-        for axis, positions in zip(self.axes, self.positions(index).T, strict=True):
-            chosen = np.unique(axis.labels[positions])
-            if (
-                len(chosen) <= 3
-                and (len(chosen) == 1 or len(chosen) < len(axis.labels))
-                and (len(chosen) == 1 or not axis.numeric)
-            ):
-                parts.append(f"{axis.dim} = {', '.join(map(show, chosen))}")
-            elif axis.numeric and len(rest := np.setdiff1d(axis.labels, chosen)):
-                low, high = chosen[chosen < rest[0]], chosen[chosen > rest[-1]]
-                ends = [f"{axis.dim} <= {show(value)}" for value in low[-1:]] + [
-                    f"{axis.dim} >= {show(value)}" for value in high[:1]
-                ]
-                between = f"{axis.dim} between {show(chosen[0])} and {show(chosen[-1])}"
-                parts.append(" or ".join(ends) if len(low) + len(high) == len(chosen) else between)
-        return ", ".join(parts)
+        axes = zip(self.axes, self.positions(index).T, strict=True)
+        return ", ".join(filter(None, (axis.where(positions) for axis, positions in axes)))

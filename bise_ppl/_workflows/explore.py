@@ -21,9 +21,9 @@ from bise_ppl._store import files
 from bise_ppl._store.runs import _storable_settings
 from bise_ppl._workflows import moment_match as matching
 from bise_ppl._workflows import refit, suggest
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Design
 from bise_ppl._workflows.findings import Findings
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.request import Request
 from bise_ppl.core import summaries
 from bise_ppl.core.estimators import Method
@@ -54,7 +54,7 @@ class _Explorer:
         return len(self.pool) + len(self.failures) < self.max_runs and len(self.failures) < MOST_FAILURES
 
     def assess(self, *, final: bool) -> tuple[Findings, np.ndarray]:
-        """The findings for the pool as it stands, and the targets on which moment matching has just failed."""
+        """The findings for the pool as it stands, and the targets that moment matching has just failed."""
         self.request = replace(self.request, table=self.pool.table)
         findings, failed = self.request.findings(), np.zeros(0, int)
         if self.moment_match:
@@ -209,8 +209,8 @@ def explore(
     mcse
         The largest standard error to accept for a mean: a number, or a dict of them by site.
     fit
-        Your own way to refit. It takes a dict of all the settings, and returns an `MCMC` that has run, a `Run`,
-        or a dict of draws.
+        Your own way to refit. It takes a dict of all the settings, and returns an `MCMC` that has run, a
+        `Run`, or a dict of draws.
     path
         A file to which the pool is saved after each run. A second call with the same runs resumes from it.
 
@@ -258,4 +258,6 @@ def explore(
     remarks += explorer.remarks()
     if len(suggest.needy(findings)) and len(explorer.pool) + len(explorer.failures) >= max_runs:
         remarks.append(f"the budget of max_runs={max_runs} is spent")
+    elif len(explorer.failures) >= MOST_FAILURES:
+        remarks.append(f"after {MOST_FAILURES} such refits no more were tried: pass a better one as fit=")
     return explorer.pool, explorer.request.result(findings, remarks)

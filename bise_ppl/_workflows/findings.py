@@ -9,7 +9,7 @@ import numpy as np
 class Findings:
     """Arrays by group and name, with a row for each target in the sorted `index`, and each target's faults.
 
-    A row that was never filled is NaN. So is the padding of a site that is shorter in one target than another.
+    A row that was never filled is NaN. So is the padding of a site that is shorter in some targets.
     """
 
     def __init__(self, index: np.ndarray) -> None:

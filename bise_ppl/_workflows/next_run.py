@@ -7,9 +7,10 @@ import numpy as np
 
 from bise_ppl._pool.pool import Runs, as_pool
 from bise_ppl._workflows import suggest
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Design
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.request import Request
+from bise_ppl.core.estimators import Method
 
 
 def next_run(
@@ -17,6 +18,7 @@ def next_run(
     grid: Mapping[str, Any],
     *,
     settings: Mapping[str, Any] | None = None,
+    method: Method = "normalized_balanced",
     probe: bool | int = True,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def next_run(
     {'tau_scale': 0.001}
     """
     table, design = as_pool(runs).table, Design.of((), grid, settings=settings)
-    findings = Request(table, design, Options(probe=probe, seed=seed), var_names=()).findings()
+    findings = Request(table, design, Options(method, probe=probe, seed=seed), var_names=()).findings()
     if len(needy := suggest.needy(findings)):
         target = suggest.best_target(table, findings, needy)
     else:

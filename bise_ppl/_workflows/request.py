@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,14 @@ from bise_ppl import _dask
 from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
 from bise_ppl._model import settings
 from bise_ppl._model.program import Program
-from bise_ppl._pool.table import SAMPLED, Table
+from bise_ppl._pool.table import Table
 from bise_ppl._result.labels import Labels
-from bise_ppl._workflows import assemble, groups, moment_match, probe, quantities, suggest, verdict
-from bise_ppl._workflows.analysis import Analysis, Options
+from bise_ppl._workflows import assemble, groups, limits, moment_match, probe, quantities, suggest, verdict
+from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.design import Change, Design
 from bise_ppl._workflows.findings import Findings
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.targets import LARGEST_BLOCK, Block
-from bise_ppl.core import estimators, summaries
 
 Step = Callable[[Analysis, Findings], Iterator[int]]
 
@@ -31,20 +30,6 @@ def _on_worker(analysis: Analysis, step: Step, index: np.ndarray) -> Findings:
     for _ in step(analysis, findings):
         pass
     return findings
-
-
-def _check_options(options: Options) -> None:
-    estimators.check_method(options.method)
-    if not isinstance(options.seed, Integral) or options.seed < 0:
-        raise BiseError(f"seed must be a whole number, 0 or more, not {settings.show(options.seed)}.")
-    if not isinstance(options.probe, Integral) or options.probe < 0:
-        raise BiseError(
-            f"probe must be True, False or a number of gradients, not {settings.show(options.probe)}."
-        )
-
-
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.3g} GB" if size < 1e12 else f"{size / 1e9:,.0f} GB"
 
 
 @dataclass
@@ -62,108 +47,56 @@ class Request:
     workers: _dask.Workers | None = None
 
     def __post_init__(self) -> None:
-        _check_options(self.options)
         self.remarks: list[str] = []
-        self.analysis = Analysis(
-            self.table, self.design, replace(self.options, groups=groups.check(self.options.groups))
-        )
-        self._check_size(0)
+        options = replace(self.options, groups=groups.check(self.options.groups))
+        self.analysis = Analysis(self.table, self.design, options)
+        limits.check_result(self.analysis)
         first = self.analysis.targets.check()
-        self._choose_sites(first)
+        if options.fn is None:
+            self.analysis.options = replace(options, names=self._sites(first))
         found = self.analysis.quantities(Block(np.zeros(1, int), first))
-        self.shapes = shapes = {name: found.shape(name) for name in found.names}
-        self._check_size(sum(map(math.prod, shapes.values())), first)
-        self._check_baseline(shapes)
-        shapes = {
-            name: site.shape for name, site in first.sites.items() if site.kind not in ("param", "factor")
-        } | shapes
-        recording = self.table.runs[0].recording
-        own = Labels(
-            {}, {name: site.plates for name, site in first.sites.items()}, self.dims or {}, self.coords or {}
-        )
-        if all(axis.numeric for axis in self.design.axes):
-            own.check(shapes)
-        self.labels = Labels(
-            {axis.dim: axis.labels for axis in self.design.axes},
-            dims={**recording.dims, **own.dims},
-            coords={**recording.coords, **own.coords},
-        )
+        self.shapes = {name: found.shape(name) for name in found.names}
+        elements = sum(map(math.prod, self.shapes.values()))
+        limits.check_result(self.analysis, elements, first, shifts=self.base is not None)
+        options.check_baseline(self.shapes)
+        self.labels = self._labels(first)
 
-    def _choose_sites(self, first: Program) -> None:
+    def _sites(self, first: Program) -> list[str] | None:
         """Those that `var_names` picks, or all but the deterministic sites that cannot fit the budget."""
-        if self.options.fn is not None:
-            return
         known = list(dict.fromkeys([*first.quantities, *self.table.program.quantities]))
         names = quantities.chosen(known, self.var_names)
-        room, left_out = self.table.memory / 2, []
-        sites = {
-            name: first.sites[name]
-            for name in names
-            if name in first.sites and first.sites[name].kind == "deterministic"
-        }
-        for name in sorted(sites, key=lambda name: math.prod(sites[name].shape)):
-            # Its values, their sorted order, and a resample.
-            size = (
-                4
-                * self.table.size
-                * math.prod(sites[name].shape)
-                * max(np.dtype(sites[name].dtype).itemsize, 4)
-            )
-            room -= size
-            if room < 0:
-                trouble = f"{name!r} needs {_gigabytes(size)} for all its draws, and the budget is {_gigabytes(self.table.memory)}"
-                if self.var_names is not None:
-                    raise BiseError(
-                        f"The site {trouble}. Summarise a part with expect(), or raise Pool(runs, memory=)."
-                    )
-                left_out.append(name)
-                self.remarks.append(f"{trouble}, so it is left out")
-        if left_out or self.var_names is not None:
-            self.analysis.options = replace(
-                self.analysis.options, names=[name for name in names if name not in left_out]
-            )
-
-    def _check_size(self, elements: int, first: Program | None = None) -> None:
-        table, wanted = self.table, self.analysis.options.groups
-        draws = math.prod(self.analysis.resample_shape)
-        statistics = len(summaries.STATISTICS) + len(summaries.SHIFTS) * (self.base is not None)
-        each = 400 + 8 * (
-            len(table.runs) * (SAMPLED + 2) + elements * statistics + table.size * ("weights" in wanted)
-        )
-        # One resample is the size of a run, which the user holds already.
-        each += 4 * draws * elements * ("posterior" in wanted and self.design.size > 1)
-        if first is not None and (more := [group for group in wanted if group in groups.OF_THE_MODEL[:3]]):
-            each += draws * sum(
-                value.size * value.dtype.itemsize for value in groups.model_graph(first, more).shapes.values()
-            )
-        if self.design.size * each > table.memory:
-            raise BiseError(
-                f"The result for {self.design.size:,} targets needs at least {_gigabytes(self.design.size * each)}, and the "
-                f"budget is {_gigabytes(table.memory)}. Use a coarser grid, fewer var_names or fewer groups, or raise "
-                "Pool(runs, memory=)."
-            )
-
-    def _check_baseline(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        given = self.options.baseline
-        for name, value in (given if isinstance(given, dict) else dict.fromkeys(shapes, given)).items():
-            if name not in shapes:
-                raise unknown_name("site", name, shapes)
-            try:
-                if not np.isfinite(np.broadcast_to(value, shapes[name])).all():
-                    raise ValueError
-            except (TypeError, ValueError):
+        left_out = limits.too_large(self.table, first, names)
+        for name, why in left_out.items():
+            if self.var_names is not None:
                 raise BiseError(
-                    f"The baseline for {name!r} must be finite numbers that fit its shape, {shapes[name]}."
-                ) from None
+                    f"The site {name!r} {why}. Summarise a part with expect(), or {limits.RAISE_IT}."
+                )
+            self.remarks.append(f"{name!r} {why}, so it is left out")
+        return (
+            [name for name in names if name not in left_out]
+            if left_out or self.var_names is not None
+            else None
+        )
+
+    def _labels(self, first: Program) -> Labels:
+        """The user's `dims` and `coords`, over those that came with the first run."""
+        sites = {name: site for name, site in first.sites.items() if site.kind not in ("param", "factor")}
+        own = Labels(
+            {}, {name: site.plates for name, site in sites.items()}, self.dims or {}, self.coords or {}
+        )
+        # Along any other axis the sites may change size, and labels then apply where they fit.
+        if all(axis.numeric for axis in self.design.axes):
+            own.check({name: site.shape for name, site in sites.items()} | self.shapes)
+        recording, grid = self.table.runs[0].recording, {axis.dim: axis.labels for axis in self.design.axes}
+        return Labels(grid, dims={**recording.dims, **own.dims}, coords={**recording.coords, **own.coords})
 
     def _base_findings(self) -> Findings:
         base, axes = self.base, self.design.axes
         if isinstance(base, str):
-            named = (
-                dict(zip(axes[-1].labels, axes[-1].values, strict=True))
-                if axes and axes[-1].kind == "alternative"
-                else {}
-            )
+            last = [axis for axis in axes if axis.kind == "alternative"]
+            named = {
+                label: change for axis in last for label, change in zip(axis.labels, axis.values, strict=True)
+            }
             if base not in named:
                 raise unknown_name("alternative", base, map(str, named))
             change = named[base]
@@ -175,15 +108,14 @@ class Request:
         return Request(self.table, design, options, options.names).findings()
 
     def _apply(self, step: Step, findings: Findings, label: str, block: int | None = None) -> None:
-        """Take `findings` through a step: on the workers if there are any and it comes in blocks, else here."""
-        with tqdm(
-            desc=label,
-            total=len(findings.index),
-            unit="target",
-            delay=2,
-            leave=False,
-            disable=not self.progress_bar,
-        ) as bar:
+        """Take `findings` through a step: on the workers, if there are any and it comes in blocks."""
+        style: dict[str, Any] = {
+            "unit": "target",
+            "delay": 2,
+            "leave": False,
+            "disable": not self.progress_bar,
+        }
+        with tqdm(desc=label, total=len(findings.index), **style) as bar:
             if self.workers is None or block is None:
                 for count in step(self.analysis, findings):
                     bar.update(count)

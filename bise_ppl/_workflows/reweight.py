@@ -9,9 +9,9 @@ from bise_ppl import _dask
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._pool.pool import Runs, as_pool
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change, Design
 from bise_ppl._workflows.groups import check as check_groups
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.quantities import Function
 from bise_ppl._workflows.request import Request
 from bise_ppl.core.estimators import Method

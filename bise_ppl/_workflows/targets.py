@@ -170,7 +170,7 @@ class Targets:
         return Block(index, found, inputs, powers)
 
     def _trace(self, member: int, traced: tuple[int, ...]) -> Program | None:
-        """The program with the `traced` axes as inputs, if it agrees with the concrete one across their range."""
+        """The program with the `traced` axes as inputs, if it agrees with the concrete one across them."""
         axes, position = self.design.axes, self.design.positions(np.array([member]))[0]
         examples = {axes[at].key: axes[at].labels[0].item() for at in traced}
         try:

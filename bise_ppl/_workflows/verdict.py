@@ -12,6 +12,7 @@ from bise_ppl._workflows.design import Design
 from bise_ppl._workflows.findings import Findings
 from bise_ppl._workflows.targets import Block
 from bise_ppl.core.mixture import Weights
+from bise_ppl.core.summaries import HEAVY_K
 
 FINITE_K, USABLE_K = 0.5, 0.7
 FEWEST, MANY = 100, 400
@@ -22,7 +23,7 @@ RIVAL_SIZE = 30
 # In nats: more rounding than this in a log density shows in the estimates.
 COARSEST = 0.1
 
-_NEARER = "Add a run nearer the target, or use moment_match=True or explore()"
+_NEARER = "Try moment_match=True, or add a run nearer the target, as explore() does for a grid"
 # For each rule: what is wrong, and what to do.
 RULES = {
     "invalid": ("the target is invalid", "Correct its settings"),
@@ -46,7 +47,7 @@ RULES = {
     "size": ("too few effective draws", _NEARER),
     "unseen": (
         "the probe found target mass that no draw reached",
-        "Add a run at the target, or use explore()",
+        "Add a run at the target, as explore() does for a grid",
     ),
     "imprecise": ("a standard error is over the one asked for", "Allow more runs, or longer ones"),
     "quantity": (
@@ -107,6 +108,22 @@ def judge_weights(findings: Findings, table: Table, index: np.ndarray, weights: 
                 )
         for text in health.notes:
             findings.note(index[share > NEGLIGIBLE_SHARE], f"run {number} {text}")
+
+
+def note_heavy_site(findings: Findings, index: np.ndarray, name: str, own_k: np.ndarray) -> None:
+    """A site with a heavy tail is flagged on its own. It says nothing against the target's other sites."""
+    findings.note(index[own_k > HEAVY_K], f"{name!r} has a heavy tail: quote its quantiles, not its mean")
+
+
+def judge_expectation(
+    findings: Findings, index: np.ndarray, name: str, own_k: np.ndarray, mean: np.ndarray
+) -> None:
+    """The mean of the user's function is the whole answer, so a tail that spoils it fails the target."""
+    findings.fail(index[own_k > HEAVY_K], "quantity", repr(name))
+    undefined = np.isnan(mean).reshape(len(index), -1).any(axis=1)
+    findings.fail(index[undefined], "quantity", f"{name!r} is NaN or infinite at some draws")
+    before = findings.get("own_k")[np.searchsorted(findings.index, index)]
+    findings.put(index, "diagnostics", {"own_k": np.fmax(own_k, before)})
 
 
 def _sentences(details: Mapping[str, str]) -> str:

@@ -60,7 +60,7 @@ class Mixture:
 class Reach:
     """How well a mixture reaches each row of `log_target`, `(target, pooled draw)`.
 
-    `covers` `(target, pooled run)` is false where the target's support is wider than a run's, so κ is infinite.
+    `covers` `(target, pooled run)` is false where the target's support is the wider, so κ is infinite.
     """
 
     def __init__(self, mixture: Mixture, log_target: np.ndarray, covers: np.ndarray) -> None:

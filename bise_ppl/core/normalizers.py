@@ -65,7 +65,7 @@ def curvature(parts: np.ndarray) -> np.ndarray:
 
 
 def solve(log_density: np.ndarray, counts: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    """`log(Z_i / Z_0)` for connected runs, by Newton's method on `Σ_n log Σ_i n_i p_i / Z_i + Σ n_i log Z_i`."""
+    """`log(Z_i / Z_0)` for connected runs, by Newton on `Σ_n log Σ_i n_i p_i / Z_i + Σ n_i log Z_i`."""
     log_z = guess - guess[0]
     log_mixture, parts = mix(log_density, counts, log_z)
     for _ in range(200):

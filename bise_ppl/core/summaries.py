@@ -90,7 +90,7 @@ def _stretch(
 
 
 def _grain(columns: Columns, asked: bool) -> np.ndarray:
-    """The step of each quantity that is an event. One that was `asked` for may have happened never or always."""
+    """The step of each quantity that is an event. One `asked` for may have happened never or always."""
     step = np.where(columns.two_valued, columns.high - columns.low, 0)
     return np.where(asked & (columns.low == columns.high) & np.isin(columns.low, (0, 1)), 1.0, step)
 
