@@ -27,7 +27,7 @@ def _log_densities(run: Run, rows: np.ndarray) -> dict[str, np.ndarray]:
     return {site: value for (_, site), value in found.items()}
 
 
-def _storable_settings(run: Run) -> tuple[Settings, list[str]]:
+def storable_settings(run: Run) -> tuple[Settings, list[str]]:
     """The settings with None for those that no file can hold, and the dotted names of those."""
     parameters, kept, absent = inspect.signature(run.model).parameters, dict(run.settings), []
     for name, value in settings.leaves(run.settings):
@@ -44,7 +44,7 @@ def _storable_settings(run: Run) -> tuple[Settings, list[str]]:
 def describe(run: Run) -> dict[str, Any]:
     """All that a file keeps of a run."""
     recording, rows = run.recording, np.linspace(0, run.size - 1, _CHECKED_DRAWS).astype(int)
-    kept, absent = _storable_settings(run)
+    kept, absent = storable_settings(run)
     return {
         "model": settings.show(run.model),
         "source": run.source,

@@ -18,7 +18,7 @@ from bise_ppl._model.program import Program, explain
 from bise_ppl._pool.pool import Pool, Runs, as_pool
 from bise_ppl._run import Run
 from bise_ppl._store import files
-from bise_ppl._store.runs import _storable_settings
+from bise_ppl._store.runs import storable_settings
 from bise_ppl._workflows import moment_match as matching
 from bise_ppl._workflows import refit, suggest
 from bise_ppl._workflows.design import Design
@@ -143,7 +143,7 @@ def _resumed(pool: Pool, path: Path) -> Pool:
     """`pool` with the runs that an earlier call saved to `path`."""
     own = dict(model_settings.leaves(pool[0].settings))
     saved = files.load(
-        path, pool[0].model, settings={name: own[name] for name in _storable_settings(pool[0])[1]}
+        path, pool[0].model, settings={name: own[name] for name in storable_settings(pool[0])[1]}
     )
     mine = len(pool)
     if (
