@@ -23,12 +23,12 @@ TARGETS = {
 }
 
 
-def flagged(pools, gradients=True):
+def flagged(pools, **options):
     """For each target, the number of pools for which it is unreliable."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", bise.UnreliableWarning)
         studies = [
-            bise.sweep(pool, alternatives=TARGETS, probe=gradients, progress_bar=False, seed=at)
+            bise.sweep(pool, alternatives=TARGETS, progress_bar=False, seed=at, **options)
             for at, pool in enumerate(pools)
         ]
     return sum((~study["diagnostics"]["reliable"]).to_series() for study in studies)
@@ -37,8 +37,10 @@ def flagged(pools, gradients=True):
 if __name__ == "__main__":
     pools = [bise.Pool(conflict_run(seed)) for seed in range(20)]
     sizes = [(32, 8), (32, 30), (256, 4), (256, 10), (256, 20), (256, probe.MOST_STEPS)]
-    rows = {"no probe": flagged(pools, False)}
+    rows = {"no probe": flagged(pools, probe=False)}
     rows |= {
-        f"{count} particles, {steps} steps": flagged(pools, count * steps * LEAPS) for count, steps in sizes
+        f"{count} particles, {steps} steps": flagged(pools, probe=count * steps * LEAPS)
+        for count, steps in sizes
     }
+    rows["the default, after moment matching"] = flagged(pools, moment_match=True)
     print(pd.DataFrame(rows).T.to_string())

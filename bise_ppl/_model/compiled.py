@@ -21,6 +21,8 @@ _PARTIAL = 128
 # A CPU is fastest when a batch stays near its cache, however much memory there is.
 _CPU_BATCH_BYTES = 2**27
 _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
+# For a graph of fewer bytes than this, a call costs more than its work, so batches are longer.
+_TINY = 1024
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 
 
@@ -89,7 +91,9 @@ class Compiled:
         self._function = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
         self._constants = part.constants
         self._targets = batch_size(part.size, memory, most_targets) if self._settings else 1
-        self._draws = batch_size(part.size * self._targets, memory, _MOST_DRAWS)
+        self._draws = batch_size(
+            part.size * self._targets, memory, _MOST_DRAWS * (4 if part.size < _TINY else 1)
+        )
 
     def _rows(self, arrays: Mapping[str, Any], names: Iterable[str], start: int, size: int) -> dict[str, Any]:
         return {name: rows(arrays[name], start, size, self._graph.inputs[name].dtype) for name in names}

@@ -52,20 +52,31 @@ def _check_same_model(first: Run, run: Run, number: int) -> None:
         )
 
 
+def _marks(run: Run) -> np.ndarray:
+    """A number for each draw, the same for equal draws."""
+    values = [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)]
+    bits = np.concatenate(values, axis=1, dtype=np.float32).view(np.uint32)
+    return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
+
+
 def _twins(runs: Sequence[Run]) -> np.ndarray:
     """For each run, the longest one whose draws it repeats, or itself. A repeat must not count twice."""
-    twins = np.arange(len(runs))
-    seen: dict[int, set[bytes]] = {}
-    for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
-        run = runs[number]
-        rows = np.concatenate(
-            [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)], 1, dtype=np.float32
+    twins, marks = np.arange(len(runs)), list(map(_marks, runs))
+    ordered = list(map(np.sort, marks))
+
+    def repeats(number: int, other: int) -> bool:
+        if not runs[number].space.free:
+            # Discrete draws coincide by chance, so there only the whole sequence tells.
+            return np.array_equal(marks[number], marks[other])
+        some = marks[number][:: max(1, runs[number].size // 200)]
+        return bool(
+            np.mean(ordered[other].take(np.searchsorted(ordered[other], some), mode="clip") == some) > 0.1
         )
-        # Discrete draws coincide by chance, so there only the whole sequence tells.
-        marks = {row.tobytes() for row in rows} if run.space.free else {rows.tobytes()}
-        twins[number] = next((other for other in seen if len(marks & seen[other]) > 0.1 * len(marks)), number)
-        if twins[number] == number:
-            seen[number] = marks
+
+    distinct: list[int] = []
+    for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
+        twins[number] = next((other for other in distinct if repeats(number, other)), number)
+        distinct += [number] * int(twins[number] == number)
     return twins
 
 
@@ -164,7 +175,12 @@ class Table:
     def _part(self, log_density: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The usable rows of `runs`, those runs' densities there, and the rows' owners among `runs`."""
         index = np.flatnonzero(np.isin(self.owner, runs) & self.usable)
-        return index, log_density[np.ix_(runs, index)], np.searchsorted(runs, self.owner[index])
+        whole = len(runs) == len(log_density) and len(index) == self.size
+        return (
+            index,
+            log_density if whole else log_density[np.ix_(runs, index)],
+            np.searchsorted(runs, self.owner[index]),
+        )
 
     def place(self, number: int) -> tuple[Mixture, int]:
         """The mixture that holds a run's draws, and the run's position in it."""

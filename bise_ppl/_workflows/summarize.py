@@ -48,7 +48,7 @@ def columns(
     arrays = [
         value.reshape(count, -1) for value in found.at(found.names, draws, table.memory, inputs).values()
     ]
-    if not keep or sum(array.nbytes + 4 * array.size for array in arrays) > table.memory / 2:
+    if not keep or sum(array.nbytes + 6 * array.size for array in arrays) > table.memory / 2:
         return _chunks(arrays, width)
     table.columns[mixture] = identity, list(_chunks(arrays, width))
     return table.columns[mixture][1]

@@ -40,7 +40,7 @@ class Mixture:
         self.batches, self.batch = batches, batches.of_draw[self.index]
         self.counts = np.bincount(owner)
         self.members = sparse.csr_array((np.ones(len(owner)), (self.owner, np.arange(len(owner)))))
-        log_density = log_density[:, order]
+        log_density = log_density.take(order, axis=1)
         self.log_z = normalizers.solve(log_density, self.counts, guess)
         self.log_density, self.parts = normalizers.mix(log_density, self.counts, self.log_z)
         log_density -= self.log_z[:, None]

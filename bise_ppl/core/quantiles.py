@@ -16,25 +16,26 @@ class Ranked:
     def __init__(self, values: np.ndarray) -> None:
         count, size = values.shape
         self.values, self.width = values, max(1, math.isqrt(count) // 2)
-        order = np.argsort(np.ascontiguousarray(values.T), axis=1).astype(np.int32)
-        starts = np.arange(0, count, self.width)
-        self._pointers = np.r_[(np.arange(size)[:, None] * count + starts).ravel(), order.size].astype(
-            np.int32
-        )
-        self.order = order
-        self.edges = values[order[:, np.r_[starts, count - 1]], np.arange(size)[:, None]].astype(float)
+        self.order = np.argsort(np.ascontiguousarray(values.T), axis=1).astype(np.int32)
+        quantity = np.arange(size)[:, None]
+        self.edges = values[self.order[:, np.r_[0 : count : self.width, count - 1]], quantity].astype(float)
+        blocks = np.empty((size, count), np.uint16)
+        blocks[quantity, self.order] = np.arange(count) // self.width
+        self._blocks = np.ascontiguousarray(blocks.T)
 
     def cumulative(self, weights: np.ndarray) -> np.ndarray:
         """The sum of `weights` `(draw, row)` under each edge, `(edge, quantity, row)`."""
-        ones = np.ones(self.order.size, weights.dtype)
-        blocks = sparse.csr_array(
-            (ones, self.order.ravel(), self._pointers), (len(self._pointers) - 1, len(weights))
+        (count, size), edges = self.values.shape, self.edges.shape[1]
+        # By columns, the product reads the weights once and in order, and adds into sums that fit the cache.
+        cells = ((self._blocks + np.int32(1)) * np.int32(size) + np.arange(size, dtype=np.int32)).ravel()
+        pointers = np.arange(0, cells.size + 1, size, dtype=np.int32)
+        members = sparse.csc_array(
+            (np.ones(cells.size, weights.dtype), cells, pointers), (edges * size, count)
         )
-        sums = (blocks @ weights).reshape(len(self.order), -1, weights.shape[1])
-        total = np.zeros((sums.shape[1] + 1, len(self.order), weights.shape[1]), weights.dtype)
+        total = (members @ weights).reshape(edges, size, -1)
         # NumPy's own cumsum is several times slower along a leading axis.
-        for block in range(sums.shape[1]):
-            np.add(total[block], sums[:, block], out=total[block + 1])
+        for edge in range(1, edges):
+            total[edge] += total[edge - 1]
         return total
 
 

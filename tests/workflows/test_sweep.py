@@ -2,6 +2,7 @@ import time
 
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
@@ -9,6 +10,7 @@ from scipy import stats
 import bise_ppl as bise
 from bise_ppl._model import compiled
 from bise_ppl._workflows import probe
+from bise_ppl._workflows.design import Design
 from tests.problems import Schools, assert_matches, diagnostic, normal_run, stat
 
 
@@ -143,3 +145,23 @@ def test_a_long_sweep_shows_its_progress_unless_told_not_to(capsys, monkeypatch,
     monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
     bise.sweep(normal_run(), {"loc": np.linspace(0, 1, 200)}, progress_bar=shown)
     assert ("Reweighting" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.parametrize(
+    ("chosen", "words"),
+    [([0, 1, 8, 9], "x <= 1 or x >= 8"), ([2, 3, 6], "x between 2 and 3 or x = 6"), (range(10), "")],
+)
+def test_a_warning_names_each_bad_stretch_by_itself(chosen, words):
+    assert Design.of((), {"x": range(10)}).where(np.array(chosen)) == words
+
+
+def test_a_deterministic_site_too_large_for_the_budget_is_left_out_or_refused():
+    def model(loc=0.0):
+        numpyro.deterministic("wide", numpyro.sample("x", dist.Normal(loc)) * np.arange(1e6))
+
+    run = bise.Run.from_draws(model, normal_run().draws)
+    result = bise.reweight(run, {"loc": 0.3})
+    assert list(result["summary"]) == ["x"]
+    assert "'wide' needs" in diagnostic(result, "note")
+    with pytest.raises(ValueError, match=r"'wide' needs .* GB, and the budget is 2 GB"):
+        bise.reweight(run, var_names="wide")
