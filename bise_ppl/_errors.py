@@ -1,10 +1,15 @@
 """The package's error and warning categories."""
 
 import difflib
+import functools
 import inspect
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class BiseError(ValueError):
@@ -22,10 +27,25 @@ class UnreliableWarning(UserWarning):
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {each.casefold(): each for each in names}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return UnknownName(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
+
+
+def refuses_loose_settings(function: Callable[P, R]) -> Callable[P, R]:
+    """Explain the likeliest first mistake: settings as keywords, which is how `mcmc.run` takes them."""
+    options = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs.keys() - options.keys():
+            advice = f"A setting of the model goes in a dict, as {{{name!r}: ...}}."
+            raise BiseError(f"{unknown_name('option', name, options)} {advice}")
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def warn_unreliable(message: str) -> None:

@@ -162,6 +162,9 @@ def handled(spec: Spec, choose: Chooser, key: Any = None) -> settings.Model:
             raise BiseError(
                 f"the plate {name!r} subsamples, so the model has no single density; use subsample_size=None"
             )
+        if site["type"] == "plate" and site["args"][0] != int(site["args"][0]):
+            # NumPyro would round the size up, and scale every term in the plate.
+            raise BiseError(f"the plate {name!r} has the size {site['args'][0]}, which is not a whole number")
         if site["type"] in ("param", "mutable"):
             return spec.params.get(name)
         if site["type"] != "sample" or private.is_markov_copy(name):

@@ -25,7 +25,8 @@ def _as_runs(runs: Runs) -> list[Run]:
         return [run for item in runs for run in _as_runs(item)]
     raise BiseError(
         f"Expected an MCMC, a Run, a Pool or a list of them, not a {type(runs).__name__}. "
-        "Make a Run of other draws with Run.from_draws, Run.from_arviz or Run.from_svi."
+        "Open a saved file with load(path, model). Make a Run of other draws with "
+        "Run.from_draws, Run.from_arviz or Run.from_svi."
     )
 
 

@@ -12,7 +12,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from bise_ppl import _dask
-from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._errors import BiseError, refuses_loose_settings, unknown_name
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.program import Program, explain
 from bise_ppl._pool.pool import Pool, Runs, as_pool
@@ -170,6 +170,7 @@ def _wanted_errors(mcse: Any, names: Sequence[str]) -> dict[str, float]:
     return wanted
 
 
+@refuses_loose_settings
 def explore(
     runs: Runs,
     grid: Mapping[str, Any],

@@ -144,3 +144,18 @@ def idle_names(table: Table, target: Program) -> list[str]:
     # The fields of a dataclass or a named tuple cannot be misspelt.
     kept = dict(settings.leaves(_without(target.spec.settings, new)))
     return [name for name in new if name not in kept and _is_idle(table, target, name)]
+
+
+def rows_left_behind(table: Table, change: Change) -> str:
+    """Advice where the target gives some arrays a new length and inherits others of the old one."""
+    old, new = (
+        {
+            name: value.shape[0]
+            for name, value in settings.leaves(spec.settings)
+            if getattr(value, "shape", ())
+        }
+        for spec in (table.program.spec, spec_of(table, change))
+    )
+    resized = {old[name] for name in old if new.get(name, old[name]) != old[name]}
+    stale = [name for name in old if new.get(name) == old[name] and old[name] in resized]
+    return f" Give the new rows of {', '.join(map(repr, stale))} too." if stale else ""

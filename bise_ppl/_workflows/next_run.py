@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bise_ppl._errors import refuses_loose_settings
 from bise_ppl._pool.pool import Runs, as_pool
 from bise_ppl._workflows import suggest
 from bise_ppl._workflows.design import Design
@@ -13,6 +14,7 @@ from bise_ppl._workflows.request import Request
 from bise_ppl.core.estimators import Method
 
 
+@refuses_loose_settings
 def next_run(
     runs: Runs,
     grid: Mapping[str, Any],

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from bise_ppl import _dask
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._pool.pool import Runs, as_pool
 from bise_ppl._workflows.design import Change, Design
@@ -19,6 +19,7 @@ from bise_ppl.core.estimators import Method
 Names = str | Sequence[str]
 
 
+@refuses_loose_settings
 def reweight(
     runs: Runs,
     settings: Mapping[str, Any] | None = None,
@@ -98,6 +99,7 @@ def reweight(
     return request.result(request.findings())
 
 
+@refuses_loose_settings
 def sweep(
     runs: Runs,
     grid: Mapping[str, Any] | None = None,
@@ -169,6 +171,7 @@ def sweep(
         return request.result(request.findings())
 
 
+@refuses_loose_settings
 def expect(
     runs: Runs,
     fn: Function,

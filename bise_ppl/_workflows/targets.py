@@ -84,7 +84,8 @@ class Targets:
             (found for found in map(self.program, order) if isinstance(found, Program)), self.program(0)
         )
         if isinstance(found, Exception):
-            raise BiseError(f"The target is invalid: {program.explain(found)}.") from found
+            advice = inherit.rows_left_behind(self.table, design.change(0))
+            raise BiseError(f"The target is invalid: {program.explain(found)}.{advice}") from found
         return found
 
     def _check_spelling(self, ends: list[int]) -> None:

@@ -163,4 +163,5 @@ def warning(design: Design, findings: Findings, next_run: np.ndarray) -> str:
     }
     advice = f" One more run would help most at {design.where(next_run)}." if len(next_run) else ""
     where = f" ({design.where(failed)})" if design.where(failed) else ""
-    return f"{len(failed)} of {design.size} targets are unreliable{where}: {_sentences(details)}{advice}"
+    verb = "is" if len(failed) == 1 else "are"
+    return f"{len(failed)} of {design.size} targets {verb} unreliable{where}: {_sentences(details)}{advice}"

@@ -130,6 +130,9 @@ def test_an_unreliable_target_warns_once_at_the_users_line_with_a_remedy():
         ({"settings": {"tau_scale": 1.0}, "var_names": "taus"}, "Did you mean 'tau'"),
         ({"settings": {"tau_scale": 1.0}, "baseline": [1, 2]}, "baseline"),
         ({"settings": {"tau_scale": 1.0}, "seed": "a"}, "seed"),
+        ({"tau_scale": 1.0}, r"goes in a dict, as \{'tau_scale'"),
+        ({"settings": {"TAU_SCALE": 1.0}}, "Did you mean 'tau_scale'"),
+        ({"settings": {"tau_scale": 1.0, "y": np.zeros(9)}}, "new rows of 'sigma' too"),
         ({"settings": 2.0}, "settings must be a dict"),
     ],
 )
@@ -178,3 +181,13 @@ def test_a_target_equal_to_its_source_gives_the_plain_summary():
     assert [stat(result, "x"), stat(result, "x", "sd")] == pytest.approx([x.mean(), x.std()])
     assert diagnostic(result, "pareto_k") == -np.inf
     np.testing.assert_array_equal(result["posterior"]["x"], x)
+
+
+def test_a_plate_of_a_fractional_size_is_refused():
+    def model(count):
+        with numpyro.plate("group", count):
+            numpyro.sample("x", dist.Normal())
+
+    run = bise.Run.from_draws(model, normal_run(size=(8,)).draws, {"count": 8})
+    with pytest.raises(ValueError, match="not a whole number"):
+        bise.reweight(run, {"count": 7.5})
