@@ -10,6 +10,7 @@ from bise_ppl._adapters import intake, labelled, prior
 from bise_ppl._adapters import mcmc as mcmc_adapter
 from bise_ppl._adapters import svi as svi_adapter
 from bise_ppl._adapters.recording import Recording
+from bise_ppl._errors import BiseError
 from bise_ppl._health.examine import Health, examine
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.graph import Graph
@@ -37,6 +38,8 @@ class Run:
     """
 
     def __init__(self, recording: Recording) -> None:
+        if not isinstance(recording, Recording):
+            raise BiseError("Make a Run with Run.from_mcmc, from_svi, from_prior, from_arviz or from_draws.")
         self.program, self.draws = intake.admit(recording)
         self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
         self.model, self.settings, self.source = (

@@ -59,6 +59,13 @@ def _with_params(found: Program, sampler_params: Callable[[], Mapping[str, Any]]
     return replace(spec, params={**spec.params, **{name: held[name] for name in random}})
 
 
+def missing_data(found: Program) -> str:
+    """A hint for a site with no draws: with `y=None`, what was observed in the fit looks latent."""
+    empty = [name for name, value in found.spec.settings.items() if value is None]
+    hint = f" If it was observed, give its data in settings, where these are None: {', '.join(empty)}."
+    return hint if empty else ""
+
+
 def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
     latent: dict[str, np.ndarray] = {}
     for name in found.named("latent"):
@@ -70,6 +77,7 @@ def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndar
                 f"There are no draws of the latent site {name!r}, only of "
                 f"{', '.join(map(repr, draws)) or 'nothing'}. "
                 "Every latent site is needed, also one that `reparam` adds or that extra_fields leaves out."
+                + missing_data(found)
             )
         value = np.asarray(draws[name])
         first = next(iter(latent.values()), value).shape[:2]

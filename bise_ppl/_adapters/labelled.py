@@ -119,6 +119,7 @@ def _variables(found: Program, posterior: xr.Dataset, names: Mapping[str, str]) 
             raise BiseError(
                 f"There are no draws of the latent site {site!r}, only of {', '.join(map(repr, stored))}. "
                 f"If it has another name there, say so with Run.from_arviz(..., names={{{site!r}: ...}})."
+                + intake.missing_data(found)
             )
     return {site: posterior[variable] for site, variable in chosen.items() if variable in stored}
 

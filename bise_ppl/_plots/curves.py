@@ -9,7 +9,8 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
-from bise_ppl._report.targets import Targets, stretches
+from bise_ppl._report.targets import Targets
+from bise_ppl.core.curves import stretches
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -126,8 +127,8 @@ def mark_runs(ax: "Axes", places: np.ndarray, **look: Any) -> None:
 def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str) -> None:
     """Hatch the stretches where no curve is trusted, mark the runs, and label the axes."""
     trusted, edges = np.array([each.trusted for each in curves]), scale.edges
-    for first, last in stretches(~trusted.any(axis=0)):
-        ax.axvspan(edges[first], edges[last + 1], label=canvas.UNRELIABLE, zorder=0.6, **canvas.HATCHED)
+    for part in stretches(~trusted.any(axis=0)):
+        ax.axvspan(edges[part.start], edges[part.stop], label=canvas.UNRELIABLE, zorder=0.6, **canvas.HATCHED)
     if trusted.any(axis=0).all() and not trusted.all():
         ax.plot(
             [], [], color=canvas.GREY, linestyle=":", marker="x", markeredgewidth=1, label=canvas.UNRELIABLE

@@ -10,8 +10,8 @@ from scipy.ndimage import gaussian_filter1d
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.curves import MOST_CURVES
-from bise_ppl._report.quantities import stacked
 from bise_ppl._report.targets import Targets
+from bise_ppl._result.quantities import stacked
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

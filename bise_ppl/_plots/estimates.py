@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._report.quantities import Quantity
+from bise_ppl._errors import BiseError
 from bise_ppl._report.targets import Targets
+from bise_ppl._result.quantities import Quantity, unknown_statistic
 
 # For each statistic: its group, and its name on an axis.
 STATISTICS = {
@@ -50,7 +50,7 @@ def _is_event(found: dict[str, np.ndarray]) -> bool:
 def of(targets: Targets, quantity: Quantity, statistic: str, interval: bool = False) -> Estimates:
     """One statistic of one quantity. Under a heavy tail, moments have no error bar and are not trusted."""
     if not isinstance(statistic, str) or statistic not in STATISTICS:
-        raise unknown_name("statistic", statistic, STATISTICS)
+        raise unknown_statistic(statistic, STATISTICS)
     group = STATISTICS[statistic][0]
     if group == "shift" and not targets.has_base:
         raise BiseError(

@@ -5,8 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from bise_ppl._report.targets import Targets, stretches
+from bise_ppl._report.targets import Targets
 from bise_ppl._report.text import UNPROBED, count, listed
+from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
 
@@ -24,7 +25,7 @@ def where(targets: Targets, chosen: np.ndarray) -> str:
     texts, mask = np.array(axis.labels)[axis.order], np.ravel(chosen)[axis.order]
     if not axis.numeric:
         return f"{axis.name} = {listed(texts[mask].tolist())}"
-    spans = [texts[low] + f" to {texts[high]}" * (high > low) for low, high in stretches(mask)]
+    spans = [" to ".join(dict.fromkeys(texts[part][[0, -1]])) for part in stretches(mask)]
     return f"{axis.name} = {listed(spans)}"
 
 

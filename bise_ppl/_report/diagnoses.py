@@ -3,8 +3,8 @@
 import numpy as np
 
 from bise_ppl._report import text
-from bise_ppl._report.quantities import Names, spread
 from bise_ppl._report.study import Study
+from bise_ppl._result.quantities import Names, spread
 
 MOST_QUANTITIES = 20
 # For each diagnosis that calls for action, the gravest first: the advice.
@@ -22,6 +22,19 @@ def _advice(names: np.ndarray, diagnoses: np.ndarray, reliable: bool) -> str:
         if (diagnoses == diagnosis).any():
             return sentence.format(text.listed(names[diagnoses == diagnosis].tolist()))
     return "No quantity is sensitive to small changes in the prior."
+
+
+def _non_centred(study: Study) -> str:
+    """A caution where the prior mixes arrays with hyperparameters. A result cannot say what they are."""
+    prior, elements = study.data.attrs.get("prior_sites", "").split(", "), study.sites.elements
+    arrays = [site for site in prior if len(elements.get(site, ())) > 1]
+    if not 0 < len(arrays) < len(prior):
+        return ""
+    rest = [site for site in prior if site not in arrays]
+    return (
+        "The standard normals of a non-centred model raise false alarms. If that describes "
+        f"{text.listed(arrays)}, pass prior_sites={rest}."
+    )
 
 
 def page(study: Study, var_names: Names | None) -> str:
@@ -46,12 +59,13 @@ def page(study: Study, var_names: Names | None) -> str:
         )
     reliable, reason = bool(study.columns["reliable"][0]), str(study.columns["reason"][0])
     scaled = [
-        f"The {part} is {text.listed(sites.split(', '))}." if sites else f"No site is in the {part}."
+        f"The {part} is {text.listed(sites.split(', '), 8)}." if sites else f"No site is in the {part}."
         for part in found
         if (sites := study.data.attrs.get(f"{part}_sites")) is not None
     ]
     heading = (
         "UNRELIABLE. " * (not reliable) + "Sensitivity to raising the prior, or the likelihood, to a power:"
     )
-    remarks = [*filter(None, [" ".join(scaled), reason]), *study.remarks]
+    caution = _non_centred(study) if flagged.any() else ""
+    remarks = [*filter(None, [" ".join(scaled), caution, reason]), *study.remarks]
     return text.page(heading, lines, remarks, _advice(names, diagnoses, reliable))

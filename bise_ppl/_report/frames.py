@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from bise_ppl._report.quantities import Names
 from bise_ppl._report.study import Study
 from bise_ppl._report.targets import Targets
+from bise_ppl._result.quantities import Names
 
 
 def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, np.ndarray]) -> pd.DataFrame:

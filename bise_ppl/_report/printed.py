@@ -3,8 +3,8 @@
 import numpy as np
 
 from bise_ppl._report import advice, text
-from bise_ppl._report.quantities import Names, Quantity, spread
 from bise_ppl._report.targets import Targets
+from bise_ppl._result.quantities import Names, Quantity, spread
 
 MOST_QUANTITIES, MOST_TARGETS = 20, 9
 
@@ -20,6 +20,13 @@ def _shape(pareto_k: float) -> str:
     return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
 
 
+def _shifts(targets: Targets, quantities: list[Quantity]) -> dict[str, np.ndarray]:
+    """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
+    found = targets.statistics(quantities, "shift")
+    same = np.hypot(found["standardized_shift"], found["mcse_standardized_shift"]) < 1e-12
+    return {name: np.where(same, 0.0, values).ravel() for name, values in found.items()}
+
+
 def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]]:
     """The columns for one target: a row for each quantity."""
     found = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
@@ -31,7 +38,7 @@ def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]
     for name in ("sd", "q5", "q50", "q95"):
         columns.append(text.numbers(name, list(map(text.rounded, found[name], found[f"mcse_{name}"]))))
     if targets.has_base:
-        found = {name: np.ravel(values) for name, values in targets.statistics(quantities, "shift").items()}
+        found = _shifts(targets, quantities)
         in_sds = map(text.rounded, found["standardized_shift"], found["mcse_standardized_shift"])
         columns.append(text.estimates("shift ± mcse", found["shift"], found["mcse_shift"]))
         columns.append(text.numbers("shift/sd", list(in_sds)))
@@ -52,7 +59,7 @@ def _of_quantity(targets: Targets, quantity: Quantity, shown: np.ndarray) -> lis
     heading = quantity.name + "*" * bool((found["heavy_tailed"] == 1).any())
     columns = [text.estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
     if targets.has_base:
-        found = {name: np.ravel(values) for name, values in targets.statistics([quantity], "shift").items()}
+        found = _shifts(targets, [quantity])
         columns.append(text.estimates("its shift", found["shift"][shown], found["mcse_shift"][shown]))
     return columns
 
@@ -78,20 +85,33 @@ def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
     verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
-    heading = f"{verdict}{at}: {text.count(round(ess), 'effective draw')}, Pareto k {_shape(pareto_k)}."
+    tail = "below zero" if pareto_k < 0 else "unknown" if np.isnan(pareto_k) else _shape(pareto_k)
+    heading = f"{verdict}{at}: {text.count(round(ess), 'effective draw')}, Pareto k {tail}."
     few = spread(quantities, MOST_QUANTITIES)
     omitted = [f"{len(few)} of {len(quantities):,} quantities"] * (len(few) < len(quantities))
     return heading, text.side_by_side(_by_quantity(targets, few)), omitted
 
 
-def _many_targets(targets: Targets, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
+def _tables(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
+    """As many quantities side by side as fit the page, and the rest in tables below."""
+    for most in range(len(quantities), 0, -1):
+        lines = text.side_by_side(_by_target(targets, quantities[:most], shown))
+        if max(map(len, lines)) <= text.WIDTH:
+            break
+    return [*lines, "", *_tables(targets, quantities[most:], shown)] if quantities[most:] else lines
+
+
+def _many_targets(
+    targets: Targets, quantities: list[Quantity], named: bool
+) -> tuple[str, list[str], list[str]]:
     size, failed, shown = targets.reliable.size, int((~targets.reliable).sum()), _shown(targets)
     verdict = f"{failed:,} UNRELIABLE" if failed else "all reliable"
     over = text.listed([axis.name for axis in targets.axes])
     heading = f"{size:,} targets over {over}, {verdict}. Posterior means ± Monte Carlo errors:"
     for most in range(min(len(quantities), 6), 0, -1):
-        lines = text.side_by_side(_by_target(targets, spread(quantities, most), shown))
-        if max(map(len, lines)) <= text.WIDTH:
+        lines = _tables(targets, spread(quantities, most), shown)
+        # A few quantities that were asked for are all shown. Otherwise one table is enough.
+        if "" not in lines or (named and most == len(quantities)):
             break
     omitted = [f"{len(shown)} of {size:,} targets"] * (len(shown) < size)
     return heading, lines, omitted + [f"{most} of {len(quantities):,} quantities"] * (most < len(quantities))
@@ -100,9 +120,10 @@ def _many_targets(targets: Targets, quantities: list[Quantity]) -> tuple[str, li
 def page(targets: Targets, var_names: Names | None) -> str:
     """The report. Its remarks and advice cover every target and chosen quantity, shown or not."""
     quantities = targets.sites.pick(var_names)
-    heading, lines, omitted = (_one_target if targets.reliable.size == 1 else _many_targets)(
-        targets, quantities
-    )
+    if targets.reliable.size == 1:
+        heading, lines, omitted = _one_target(targets, quantities)
+    else:
+        heading, lines, omitted = _many_targets(targets, quantities, var_names is not None)
     if omitted:
         lines.append(f"({' and '.join(omitted)}; table() has them all)")
     tails = (targets.statistics(quantities)["heavy_tailed"] == 1).reshape(-1, len(quantities)).any(axis=0)

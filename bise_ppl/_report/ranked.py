@@ -3,8 +3,8 @@
 import numpy as np
 
 from bise_ppl._report import text
-from bise_ppl._report.quantities import Names
 from bise_ppl._report.study import Study
+from bise_ppl._result.quantities import Names
 
 MOST_ROWS, MOST_REASONS = 10, 3
 

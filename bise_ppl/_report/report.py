@@ -3,13 +3,13 @@
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import diagnoses, frames, printed, ranked
-from bise_ppl._report.quantities import Names
+from bise_ppl._report import diagnoses, frames, printed, ranked, readings
 from bise_ppl._report.study import Study
 from bise_ppl._report.targets import Targets
+from bise_ppl._result.quantities import Names
 
 
-def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> None:
+def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> None:
     """Print a result as a short table, and one sentence on what to do.
 
     Numbers are rounded by their Monte Carlo errors. A long result shows a few targets and quantities, but the
@@ -18,7 +18,8 @@ def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) 
     Parameters
     ----------
     result
-        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives` or `influence`.
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point` or
+        `empirical_bayes`.
     var_names
         Sites, or elements such as `"theta[0]"`. The default is all of them.
 
@@ -30,18 +31,21 @@ def report(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) 
     """
     if not isinstance(result, xr.Dataset):
         print(printed.page(Targets(result), var_names))
+    elif readings.is_reading(result):
+        print(readings.page(result, var_names))
     else:
         study = Study(result)
         print((diagnoses if study.kind == "component" else ranked).page(study, var_names))
 
 
-def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -> pd.DataFrame:
+def table(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> pd.DataFrame:
     """A result as a tidy table, with one row for each target and quantity.
 
     Parameters
     ----------
     result
-        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives` or `influence`.
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point` or
+        `empirical_bayes`.
     var_names
         Sites, or elements such as `"theta[0]"`. The default is all of them.
 
@@ -63,6 +67,8 @@ def table(result: xr.DataTree | xr.Dataset, *, var_names: Names | None = None) -
     2        4.0       tau      True
     3        4.0  theta[0]      True
     """
-    if isinstance(result, xr.Dataset):
-        return frames.of_study(Study(result), var_names)
-    return frames.of_targets(Targets(result), var_names)
+    if not isinstance(result, xr.Dataset):
+        return frames.of_targets(Targets(result), var_names)
+    if readings.is_reading(result):
+        return readings.frame(result, var_names)
+    return frames.of_study(Study(result), var_names)

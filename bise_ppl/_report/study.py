@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.quantities import Quantity, Sites, stacked
 from bise_ppl._report.text import UNPROBED
+from bise_ppl._result.quantities import Quantity, Sites, stacked
 
 # For each kind of row, how many dims come before a site's own.
 _LEADING = {"component": 1, "setting": 2, "observation": 2}
@@ -21,8 +21,6 @@ class Study:
         dims = [str(dim) for dim in variables[0].dims] if variables else []
         self.kind = dims[0].rstrip("_") if dims else ""
         leading = _LEADING.get(self.kind, 0)
-        if not leading and variables and "message" in result:
-            raise BiseError('This result is a sentence already. Print result["message"].item().')
         if not leading or [dim.rstrip("_") for dim in dims[1:leading]] != ["statistic"][: leading - 1]:
             raise BiseError(
                 "Expected a result of sensitivity(), derivatives() or influence() with all its dims, not "

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.quantities import Quantity, Sites, stacked
+from bise_ppl._result.quantities import Quantity, Sites, stacked
 from bise_ppl.core.summaries import STATISTICS
 
 
@@ -130,9 +130,3 @@ class Targets:
         """The targets in reading order."""
         numbers = np.arange(self.reliable.size).reshape(self.shape)
         return np.ravel(numbers[np.ix_(*(axis.order for axis in self.axes))])
-
-
-def stretches(mask: np.ndarray) -> list[tuple[int, int]]:
-    """The first and last position of each unbroken stretch of True."""
-    edges = np.flatnonzero(np.diff(np.r_[0, mask.astype(int), 0]))
-    return list(zip(edges[::2].tolist(), (edges[1::2] - 1).tolist(), strict=True))

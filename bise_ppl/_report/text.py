@@ -85,8 +85,17 @@ def side_by_side(columns: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
+def wrapped(sentence: str) -> str:
+    """A sentence within the page's width, with its later lines indented."""
+    return textwrap.fill(sentence, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
 def page(heading: str, lines: Sequence[str], remarks: Sequence[str], advice: str) -> str:
     """A heading, a table, remarks on it, and one sentence of advice."""
-    remarks = [textwrap.fill(each, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for each in remarks]
-    parts = [textwrap.fill(heading, WIDTH), "\n".join(lines), "\n".join(remarks), advice]
+    parts = [
+        textwrap.fill(heading, WIDTH),
+        "\n".join(lines),
+        "\n".join(map(wrapped, remarks)),
+        wrapped(advice),
+    ]
     return "\n\n".join(filter(None, parts))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from string import whitespace
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -14,9 +15,9 @@ from bise_ppl._store.values import decode, encode
 _EXACT = "bise_exact"
 
 
-def _escaped(name: Any) -> str:
-    """A name that netCDF takes: one with no "/"."""
-    return "".join(quote(letter, safe="") if letter in "/%" else letter for letter in str(name))
+def _escaped(name: Any, more: str = "") -> str:
+    """A name that netCDF takes: one with no "/", nor any of `more`."""
+    return "".join(quote(letter, safe="") if letter in f"/%{more}" else letter for letter in str(name))
 
 
 def _attrs(attrs: Mapping[Any, Any], arrays: Arrays, **more: Any) -> dict[str, str]:
@@ -45,10 +46,12 @@ def _exact_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
 
 def to_group(dataset: xr.Dataset, arrays: Arrays) -> xr.Dataset:
     """One group of a result, as netCDF can hold it."""
-    variables, coords = (
-        {_escaped(name): _plain_variable(part[name].variable, arrays) for name in part}
-        for part in (dataset.data_vars, dataset.coords)
-    )
+    variables = {_escaped(name): _plain_variable(each.variable, arrays) for name, each in dataset.items()}
+    # netCDF lists the coordinates that are not dims in one string, with spaces between them.
+    coords = {
+        _escaped(name, "" if name in dataset.dims else whitespace): _plain_variable(each.variable, arrays)
+        for name, each in dataset.coords.items()
+    }
     return xr.Dataset(variables, coords, _attrs(dataset.attrs, arrays))
 
 

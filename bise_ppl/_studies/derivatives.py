@@ -60,6 +60,8 @@ def _attempts(focus: Focus, knob: Knob, together: Traced | None) -> Iterator[_At
             steps = np.where(np.isfinite(widths), widths, steps)
             yield _Attempt("autodiff", steps, traced.slopes(knob))
     if knob.value.size <= knobs.LARGEST:
+        if traced is None and knobs.is_size(focus, knob):
+            raise NotContinuous("the model does not run at nearby values, since it is a size")
         yield _Attempt("finite difference", steps, secants.finite_slopes(focus, knob, steps))
 
 

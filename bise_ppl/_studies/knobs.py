@@ -82,6 +82,17 @@ def moved(focus: Focus, knob: Knob, value: np.ndarray) -> Program | None:
     return found if shapes[0] == shapes[1] else None
 
 
+def is_size(focus: Focus, knob: Knob) -> bool:
+    """Whether a setting holds a whole number that the model's shapes rest on.
+
+    A small step cannot tell: NumPyro takes a plate of 7.99 as 8 elements, with their densities scaled.
+    """
+    units = np.eye(knob.value.size, dtype=knob.value.dtype)[knob.value == np.round(knob.value)]
+    return any(
+        all(moved(focus, knob, knob.value + sign * unit) is None for sign in (1, -1)) for unit in units
+    )
+
+
 def _is_data(focus: Focus, knob: Knob) -> bool:
     """Whether a setting is observed, or is large, or has a row for each row of a likelihood that reads it."""
     if knob.value.size > LARGEST:

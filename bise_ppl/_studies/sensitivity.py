@@ -58,10 +58,10 @@ def _diagnose(site: xr.DataArray, threshold: float) -> tuple[Any, np.ndarray]:
 
 def sensitivity(
     runs: Runs,
+    settings: Mapping[str, Any] | None = None,
     *,
     prior_sites: Names | None = None,
     likelihood_sites: Names | None = None,
-    settings: Mapping[str, Any] | None = None,
     var_names: Names | None = None,
     fn: Function | None = None,
     threshold: float = 0.05,
@@ -80,12 +80,12 @@ def sensitivity(
 
     Parameters
     ----------
+    settings
+        The posterior to diagnose. The default is the runs' own.
     prior_sites
         The sites that make the prior. The default is the latent sites that depend on no other latent site.
     likelihood_sites
         The sites that make the likelihood. The default is every observed site and `factor`.
-    settings
-        The posterior to diagnose. The default is the runs' own.
     threshold
         The sensitivity from which a component counts as mattering.
 

@@ -1,7 +1,6 @@
 """The value of a setting at which a conclusion changes."""
 
 from dataclasses import dataclass
-from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -12,6 +11,7 @@ from scipy.special import ndtri
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import legal
+from bise_ppl._result.quantities import Sites, unknown_statistic
 from bise_ppl._studies.grids import Scale, grid_of, is_numeric
 from bise_ppl.core import curves
 from bise_ppl.core.curves import Crossing
@@ -103,31 +103,15 @@ def _axis(grid: xr.DataArray, dim: str | None) -> int:
     return grid.dims.index(numeric[0])
 
 
-def _site(group: xr.Dataset, name: str, leading: int) -> xr.DataArray:
-    """A whole site, or the element that a name such as "theta[0]" picks by its labels."""
-    if name in group.data_vars:
-        return group[name]
-    stem = name.rpartition("[")[0]
-    if stem not in group.data_vars:
-        raise unknown_name("site", name, map(str, group.data_vars))
-    site, dims = group[stem], group[stem].dims[leading:]
-    labels = product(*(map(str, site[dim].values) for dim in dims))
-    indices = zip(labels, np.ndindex(site.shape[leading:]), strict=True)
-    elements = {f"{stem}[{', '.join(words)}]": index for words, index in indices}
-    if name not in elements:
-        raise unknown_name("quantity", name, elements)
-    return site.isel(dict(zip(dims, elements[name], strict=True)), drop=True)
-
-
 def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> list[xr.DataArray]:
     """A statistic, its error, and where it rests on a heavy tail, each with the `rank` grid dims first."""
     choices: dict[str, xr.DataArray] = {}
     for group in (result[name].to_dataset() for name in ("summary", "shift") if name in result.children):
-        site = _site(group, legal(str(var_name)), rank + 1)
+        site = Sites(group, rank + 1).array(var_name)
         labels = site[site.dims[rank]].values.tolist()
         choices |= {name: site for name in labels if f"mcse_{name}" in labels}
     if statistic not in choices:
-        raise unknown_name("statistic", statistic, choices)
+        raise unknown_statistic(statistic, choices)
     site, summary = choices[statistic], choices["mean"]
     heavy = (summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0) & (
         not statistic.startswith("q")
@@ -179,7 +163,7 @@ def tipping_point(
     --------
     >>> study = bise.sweep(mcmc, {"mu_scale": np.linspace(2, 5, 16)}, var_names="mu")
     >>> found = bise.tipping_point(study, "mu", 3.0)
-    >>> print(found["message"].item())  # doctest: +ELLIPSIS
+    >>> bise.report(found)  # doctest: +ELLIPSIS
     The mean of 'mu' rises above 3.0 at mu_scale = 3... (95% interval: from 3... to 3...).
     """
     grid = grid_of(result, "tipping_point")

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
-from numpyro.infer import autoguide
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_feasible
 
 import bise_ppl as bise
 from tests.adapters import conjugate
@@ -165,3 +165,16 @@ def test_a_prior_leaves_out_the_sites_that_nuts_would_enumerate():
     run = bise.Run.from_prior(mixture)
     assert list(run.draws) == ["x"]
     assert_matches(bise.reweight(run, probe=False), "x", 0.0, within=0.03)
+
+
+def test_reweighting_corrects_an_annealed_guide():
+    def one_row(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y)
+
+    guide = autoguide.AutoDAIS(one_row, K=2, init_scale=1.0, init_loc_fn=init_to_feasible)
+    svi = SVI(one_row, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+    run = bise.Run.from_svi(svi, svi.init(jax.random.key(0), 1.0), {"y": 1.0})
+    result = bise.reweight(run)
+    assert abs(stat(result, "x", "mean") - 0.5) < 4 * stat(result, "x", "mcse_mean") < 0.1
+    assert abs(stat(result, "x", "sd") - 0.5**0.5) < 4 * stat(result, "x", "mcse_sd") < 0.1
+    assert not diagnostic(result, "probed")

@@ -177,3 +177,17 @@ def test_wrongly_stated_settings_are_flagged():
     run = bise.Run.from_draws(eight_schools, Schools().draws(0), {"y": Y, "sigma": SIGMA, "mu_scale": 3.0})
     with pytest.warns(bise.UnreliableWarning, match="not their model's"):
         bise.reweight(run, probe=False)
+
+
+def test_data_left_at_none_are_named():
+    def model(y=None):
+        numpyro.sample("obs", dist.Normal(numpyro.sample("a", dist.Normal())), obs=y)
+
+    for make, draws in ((bise.Run.from_draws, DRAWS), (bise.Run.from_arviz, tree())):
+        with pytest.raises(bise.BiseError, match="give its data in settings, where these are None: y"):
+            make(model, draws)
+
+
+def test_a_run_is_made_only_by_its_methods():
+    with pytest.raises(bise.BiseError, match="from_mcmc"):
+        bise.Run(DRAWS)

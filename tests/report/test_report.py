@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
+from tests.problems import Schools
 from tests.report import results
 from tests.report.results import changed
 
@@ -22,7 +23,7 @@ def prose(page):
 
 
 def advice(page):
-    return page.splitlines()[-1]
+    return prose(page.split("\n\n")[-1])
 
 
 def numbers(page, start):
@@ -45,7 +46,7 @@ def test_an_unreliable_target_says_why_and_what_to_do(printed):
     page = printed(results.named().sel(alternative="far"))
     assert page.startswith("UNRELIABLE")
     assert "too few effective draws" in prose(page)
-    assert advice(page).startswith("Do not use these numbers: add a run")
+    assert re.match("Do not use these numbers: .*add a run", advice(page))
 
 
 def test_a_sweep_gives_each_unreliable_stretch(printed):
@@ -169,3 +170,34 @@ def test_a_long_sensitivity_shows_the_one_that_is_not_ok(printed):
     page = printed(found.assign_coords(school=np.arange(1000), z_diagnosis=("school", diagnoses)))
     assert len(page.splitlines()) < 32
     assert re.search(r"^z\[700\] .* weak likelihood$", page, re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def schools():
+    grid, names = {"mu_scale": [3.0, 4.0, 5.0]}, list("ABCDEFGH")
+    return bise.sweep(Schools().run(), grid, base={}, coords={"school": names}, probe=False)
+
+
+def test_a_few_named_quantities_are_all_shown_within_the_page(schools, capsys):
+    names = ["mu", "tau", "theta[A]", "theta[B]", "theta[C]"]
+    bise.report(schools, names)
+    page = capsys.readouterr().out
+    assert [word for word in page.split() if word in names] == names
+    assert max(map(len, page.splitlines())) <= 100
+    assert not re.search(r"\de-\d", page)
+
+
+def test_a_negative_pareto_k_is_in_words(schools, printed):
+    one = schools.isel(mu_scale=[0])
+    assert one["diagnostics"]["pareto_k"] < 0
+    assert printed(one).splitlines()[0].endswith("Pareto k below zero.")
+
+
+def test_readings_are_reported_and_tabled(schools, printed):
+    whole, one = bise.tipping_point(schools, "theta", 4.5), bise.tipping_point(schools, "theta[1]", 4.5)
+    assert 3 < one["value"] == whole["value"].sel(school="B") < 5
+    for reading in (one, bise.empirical_bayes(schools)):
+        assert prose(printed(reading)) == reading["message"].item()
+        assert bise.table(reading)["message"].tolist() == [reading["message"].item()]
+    assert f"At school = B: {whole['message'].values[1]}" in prose(printed(whole))
+    assert bise.table(whole).set_index("school").loc["B", "value"] == one["value"]

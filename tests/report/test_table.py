@@ -111,7 +111,7 @@ def test_refusals_name_the_way_out(call):
         (result["summary"], None, "whole result"),
         (result["summary"].to_dataset(), None, "pass the whole"),
         (result.isel(statistic=0), None, "all its statistics"),
-        (bise.empirical_bayes(results.geometric()), None, "message"),
+        (bise.empirical_bayes(results.geometric()), "x", "Leave out var_names"),
         ((None, result), None, "second of the pair"),
         (results.derivatives().isel(statistic=0), None, "all its dims"),
     ]:

@@ -246,3 +246,20 @@ def test_a_model_without_continuous_settings_is_refused():
         derivatives(run_of(model, y=Y[0]))
     with pytest.raises(bise.BiseError, match="'kind' is not made of finite numbers"):
         derivatives(run_of(model, y=Y[0]), wrt="kind")
+
+
+@pytest.mark.parametrize(("groups", "rows"), [(3, 4), (1, 1)])
+def test_the_size_of_a_plate_has_no_derivative(groups, rows):
+    def model(y, groups, rows, scale):
+        with numpyro.plate("group", groups):
+            x = numpyro.sample("x", dist.Normal(0, float(scale)))
+        with numpyro.plate("row", rows):
+            numpyro.sample("y", dist.Normal(x[0], 10), obs=y)
+
+    x = np.random.default_rng(1).normal(size=(2, 200, groups))
+    run = run_of(model, x, y=np.zeros(rows), groups=groups, rows=rows, scale=1)
+    found = derivatives(run)
+    assert found["setting"].values.tolist() == ["scale"]
+    assert found.attrs["left_out"] == "y, groups, rows"
+    with pytest.warns(bise.UnreliableWarning, match="it is a size"):
+        assert derivatives(run, wrt="groups")["x"].isnull().all()

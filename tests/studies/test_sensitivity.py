@@ -136,3 +136,24 @@ def test_vector_sites_have_a_diagnosis_for_each_element_and_constants_do_not_mov
 def test_bad_input_is_refused(options, message):
     with pytest.raises(bise.BiseError, match=message):
         sensitivity(conjugate.run(), **options)
+
+
+def test_settings_come_second():
+    run = conjugate.run()
+    found = sensitivity(run, {"scale": 0.8})
+    xr.testing.assert_identical(found, sensitivity(run, settings={"scale": 0.8}))
+    assert not found.equals(sensitivity(run))
+
+
+def test_the_report_says_how_to_leave_out_standard_normals(capsys):
+    run = Schools().run(0, (2, 250))
+    bise.report(sensitivity(run))
+    assert "describes z, pass prior_sites=['mu', 'tau']" in " ".join(capsys.readouterr().out.split())
+    bise.report(sensitivity(run, prior_sites=["mu", "tau"]))
+    assert "false alarms" not in capsys.readouterr().out
+
+
+def test_a_site_with_a_space_in_its_name_keeps_its_diagnosis_in_a_file(tmp_path):
+    found = sensitivity(conjugate.run(), fn=lambda draw: {"odds ratio": draw["mu"]})
+    bise.save(found, tmp_path / "found.nc")
+    xr.testing.assert_identical(bise.load(tmp_path / "found.nc"), found)

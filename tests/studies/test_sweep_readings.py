@@ -152,10 +152,11 @@ def test_a_vector_site_named_like_the_grid():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((tree(X), "g", 0), {}, "Unknown site"),
+        ((tree(X), "g", 0), {}, "Unknown quantity"),
         ((tree(X, np.outer(X, [1, 2])), "f[2]", 0), {}, "Unknown quantity"),
         ((tree(X), "f", "a"), {}, "threshold must"),
         ((tree(X), "f", 0), {"statistic": "men"}, "Did you mean 'mean'"),
+        ((tree(X), "f", 0), {"statistic": "median"}, "called 'q50'"),
         ((tree(X), "f", 0), {"prob": 95}, "prob must"),
         ((tree(X), "f", 0), {"dim": "y"}, "Unknown numeric grid dim"),
         ((tree(["a", "b"]), "f", 0), {}, "only labels"),

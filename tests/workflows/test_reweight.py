@@ -113,11 +113,11 @@ def test_errors_allow_for_autocorrelation():
 
 
 def test_an_unreliable_target_warns_once_at_the_users_line_with_a_remedy():
-    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*Add a run") as caught:
+    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*add a run") as caught:
         result = bise.reweight(normal_run(), {"loc": 5.0})
     assert [warning.filename for warning in caught] == [__file__]
     assert not diagnostic(result, "reliable")
-    assert "Add a run" in diagnostic(result, "reason")
+    assert "add a run" in diagnostic(result, "reason")
 
 
 @pytest.mark.parametrize(

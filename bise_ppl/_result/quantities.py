@@ -1,6 +1,6 @@
 """One way to name a quantity: a site such as "tau", or an element such as "theta[0]" or "theta[Choate]"."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._errors import BiseError, UnknownName, unknown_name
 from bise_ppl._result.labels import legal
 
 Names = str | Sequence[str]
@@ -22,6 +22,13 @@ class Quantity:
     name: str
     site: str
     index: tuple[int, ...]
+
+
+def unknown_statistic(name: str, known: Iterable[str]) -> BiseError:
+    """The error for a statistic that a result lacks. By spelling alone, "median" would lead to "mean"."""
+    if name == "median":
+        return UnknownName("Unknown statistic 'median'. It is called 'q50'.")
+    return unknown_name("statistic", name, known)
 
 
 def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
@@ -97,6 +104,14 @@ class Sites:
         if var_name is None and len(self.elements) > 1:
             raise BiseError(f"The result has several sites. Name one of: {', '.join(self.elements)}.")
         return self.pick(None if var_name is None else [var_name])
+
+    def array(self, var_name: str) -> xr.DataArray:
+        """A whole site with its own dims, or one element without them."""
+        first = self.of_one(var_name)[0]
+        site = self.group[first.site]
+        if legal(var_name) == first.site:
+            return site
+        return site.isel(dict(zip(site.dims[self.leading :], first.index, strict=True)), drop=True)
 
     def one(self, var_name: str | None) -> Quantity:
         """The quantity that `var_name` names. `None` will do where there is only one."""
