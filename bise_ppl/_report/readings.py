@@ -19,7 +19,7 @@ def frame(result: xr.Dataset, var_names: Names | None) -> pd.DataFrame:
         raise BiseError("This result has no quantities to choose from. Leave out var_names.")
     if result.dims:
         return result.to_dataframe(result["message"].dims).reset_index()
-    return pd.DataFrame({name: [each.item()] for name, each in result.variables.items()})
+    return pd.DataFrame({name: [result[name].item()] for name in result.variables})
 
 
 def page(result: xr.Dataset, var_names: Names | None) -> str:

@@ -15,8 +15,8 @@ from bise_ppl._studies.autodiff import Traced
 from bise_ppl._studies.focus import Dims, Focus, Names
 from bise_ppl._studies.knobs import DENSITY, Knob, NoDerivative, NotContinuous, Slopes
 from bise_ppl._workflows import verdict
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.quantities import Function
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method

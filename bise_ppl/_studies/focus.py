@@ -12,9 +12,9 @@ from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import settings
 from bise_ppl._pool.pool import Runs, as_pool
 from bise_ppl._workflows import verdict
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change, Design
 from bise_ppl._workflows.findings import Findings
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.request import Request
 from bise_ppl._workflows.targets import Block
 from bise_ppl.core import response

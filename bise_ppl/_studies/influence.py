@@ -15,8 +15,8 @@ from bise_ppl._model.graph import Graph, Outputs
 from bise_ppl._model.settings import Model
 from bise_ppl._pool.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.quantities import Function
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method

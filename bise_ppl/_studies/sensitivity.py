@@ -13,8 +13,8 @@ from bise_ppl._model.settings import Model, show
 from bise_ppl._pool.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names, labelled
 from bise_ppl._workflows import verdict
-from bise_ppl._workflows.analysis import Options
 from bise_ppl._workflows.design import Change
+from bise_ppl._workflows.options import Options
 from bise_ppl._workflows.quantities import Function
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method
