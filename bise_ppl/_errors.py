@@ -27,7 +27,8 @@ class UnreliableWarning(UserWarning):
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     names = sorted(known)
-    folded = {each.casefold(): each for each in names}
+    folded = {each.rpartition(".")[2].casefold(): each for each in names}
+    folded |= {each.casefold(): each for each in names}
     nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

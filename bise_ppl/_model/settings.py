@@ -16,6 +16,7 @@ import xarray as xr
 from numpyro.distributions import Distribution
 
 from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._model import elements
 
 Model = Callable[..., Any]
 Settings = dict[str, Any]
@@ -194,8 +195,19 @@ def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{name}", value
 
 
+def look_up(settings: Settings, name: str) -> Any:
+    """The setting or the element called `name`, or None."""
+    flat = dict(leaves(settings))
+    if name in flat or np.size(array := flat.get(elements.whole(name), ())) == 0:
+        return flat.get(name)
+    return np.asarray(array)[elements.position(name, array)]
+
+
 def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Settings:
-    """A copy of `settings` with one of them, named plainly or with dots, replaced. A dict may gain a key."""
+    """A copy of `settings` with one of them, or one element, replaced. A dict may gain a key."""
+    flat, whole = dict(leaves(settings)), elements.whole(name)
+    if name not in flat and whole != name and whole in flat:
+        return assign(settings, whole, elements.replaced(prefix + name, flat[whole], value), prefix)
     outer, _, inner = name.partition(".")
     if name not in settings and inner and (held := fields(settings.get(outer))) is not None:
         holder, prefix = settings[outer], f"{prefix}{outer}."

@@ -25,9 +25,11 @@ def _advice(names: np.ndarray, diagnoses: np.ndarray, reliable: bool) -> str:
 
 
 def _non_centred(study: Study) -> str:
-    """A caution where the prior mixes arrays with hyperparameters. A result cannot say what they are."""
-    prior, elements = study.data.attrs.get("prior_sites", "").split(", "), study.sites.elements
-    arrays = [site for site in prior if len(elements.get(site, ())) > 1]
+    """A caution where the prior mixes arrays of standard normals with other sites."""
+    prior, standard = (
+        study.data.attrs.get(f"{part}_sites", "").split(", ") for part in ("prior", "standard")
+    )
+    arrays = [site for site in prior if site in standard]
     if not 0 < len(arrays) < len(prior):
         return ""
     rest = [site for site in prior if site not in arrays]

@@ -1,17 +1,16 @@
 """The settings that can be turned a little, and what the concrete model does when they are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import coverage, density, settings
+from bise_ppl._model import coverage, density, elements, settings
 from bise_ppl._model.program import Program
 from bise_ppl._pool.table import SAMPLED, take
 from bise_ppl._studies.focus import Focus, Names, listed
 from bise_ppl._workflows import inherit
-from bise_ppl._workflows.design import Change
 from bise_ppl._workflows.targets import Block
 
 # An array with more elements than this is data.
@@ -74,8 +73,10 @@ def _knob(name: str, given: Any, dtype: Any) -> Knob | None:
 
 def moved(focus: Focus, knob: Knob, value: np.ndarray) -> Program | None:
     """The concrete model with one setting at `value`, if it runs there with the same sites."""
+    others = {name: each for name, each in focus.change.settings.items() if elements.whole(name) != knob.name}
+    change = replace(focus.change, settings=others | {knob.name: knob.like(value)})
     try:
-        found = inherit.program_of(focus.table, focus.change.then(Change({knob.name: knob.like(value)})))
+        found = inherit.program_of(focus.table, change)
     except Exception:
         return None
     shapes = [{name: site.shape for name, site in each.sites.items()} for each in (found, focus.program)]
@@ -123,6 +124,7 @@ def chosen(focus: Focus, wrt: Names | None) -> list[Knob]:
     found: dict[str, Knob] = {}
     for wanted in listed(wrt, "wrt"):
         names = [name for name in given if f"{name}.".startswith(f"{wanted}.")]
+        names = names or [name for name in given if name == elements.whole(wanted)]
         if not names:
             raise unknown_name("setting", wanted, given)
         if knobs.keys().isdisjoint(names):

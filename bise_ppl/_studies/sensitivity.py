@@ -42,6 +42,16 @@ def _log_density(focus: Focus, sites: list[str]) -> np.ndarray:
     return sum(terms.values(), np.zeros(focus.count))
 
 
+def _is_standard_normal(focus: Focus, site: str) -> bool:
+    """Whether a site is an array of standard normals, as in a non-centred model."""
+    values = np.reshape(focus.draws.get(site, ()), (focus.count, -1))
+    if values.shape[1] < 2:
+        return False
+    return np.allclose(
+        _log_density(focus, [site]), -(values**2 + np.log(2 * np.pi)).sum(axis=1) / 2, rtol=1e-4
+    )
+
+
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
     """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
     left = np.square(weights).sum() / np.square(scaled).sum(axis=-1).max()
@@ -132,6 +142,7 @@ def sensitivity(
     found = focus.dataset(arrays, {"component": list(components)})
     diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in found.items()}
     reason = f"{focus.reason} {coarse}".strip()
+    standard = [site for site in components["prior"] if _is_standard_normal(focus, site)]
     return labelled(found, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
-        {f"{part}_sites": ", ".join(sites) for part, sites in components.items()}
+        {f"{part}_sites": ", ".join(sites) for part, sites in (components | {"standard": standard}).items()}
     )

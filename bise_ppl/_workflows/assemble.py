@@ -1,11 +1,8 @@
 """Findings as the tree that users get."""
 
-from numbers import Real
-
 import numpy as np
 import xarray as xr
 
-from bise_ppl._model import settings
 from bise_ppl._result.labels import Labels, legal
 from bise_ppl._workflows import verdict
 from bise_ppl._workflows.analysis import Analysis
@@ -15,16 +12,11 @@ from bise_ppl.core import summaries
 
 def _run_values(analysis: Analysis) -> dict[str, list[float]]:
     """Where the runs lie on each numeric axis, for figures."""
-    runs = [dict(settings.leaves(run.settings)) for run in analysis.table.runs]
-    found = {}
-    for axis in (axis for axis in analysis.design.axes if axis.numeric):
-        values = [
-            1.0 if axis.kind == "power" else np.asarray(run.get(axis.key), object).tolist() for run in runs
-        ]
-        found[f"run_{legal(axis.dim)}"] = [
-            float(value) if isinstance(value, Real) else np.nan for value in values
-        ]
-    return found
+    return {
+        f"run_{legal(axis.dim)}": [axis.place_of(run.settings) for run in analysis.table.runs]
+        for axis in analysis.design.axes
+        if axis.numeric
+    }
 
 
 def _diagnostics(analysis: Analysis, findings: Findings, labels: Labels) -> xr.Dataset:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model.settings import Model, show
+from bise_ppl._model.settings import Model, Settings, look_up, show
 from bise_ppl.core.curves import stretches
 
 # No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
@@ -117,6 +117,11 @@ class Axis:
     def numeric(self) -> bool:
         """Whether the values are plain numbers, which label themselves."""
         return self.labels.dtype.kind in "fi"
+
+    def place_of(self, settings: Settings) -> float:
+        """Where a run lies on a numeric axis. NaN unless its setting is one number, or repeats one."""
+        values = np.ravel(1.0 if self.kind == "power" else look_up(settings, self.key))
+        return float(values[0]) if values.dtype.kind in "fiub" and len(np.unique(values)) == 1 else np.nan
 
     def where(self, positions: np.ndarray) -> str:
         """Some positions in a few words, or none if they are all over the axis."""

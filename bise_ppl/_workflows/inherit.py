@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import coverage, program, settings
+from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._model import coverage, elements, program, settings
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
@@ -42,22 +42,40 @@ def _check_params(table: Table) -> None:
         )
 
 
+def _check_new_name(table: Table, model: Model, name: str, values: Settings) -> None:
+    """Only `**kwargs` can take a setting that the runs lacked."""
+    if settings.takes_any_name(model):
+        return
+    error = unknown_name("setting", name, dict(settings.leaves(values)))
+    if name in table.program.named("latent"):
+        raise UnknownName(f"{error} To give the site {name!r} a new prior, use priors={{{name!r}: ...}}.")
+    raise error
+
+
+def _settles(change: Change, name: str, row: list[Any]) -> bool:
+    """Whether `change` sets all in which the runs' values of `name`, `row`, differ."""
+    given = [*dict(settings.leaves(change.settings)), *getattr(change.model, "keywords", ())]
+    if any(f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in given):
+        return True
+    for element in (other for other in given if elements.whole(other) == name):
+        row = [elements.replaced(element, value, 0) for value in row]
+    return all(settings.same(row[0], value) for value in row)
+
+
 def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
     _check_params(table)
     spec, model = table.program.spec, change.model or table.program.spec.model
     values = spec.settings if change.model is None else _for_model(table, model, set(change.settings))
-    for name, value in change.settings.items():
+    # A dict or an array has a shorter name than its parts, and goes first so that it does not undo them.
+    for name, value in sorted(change.settings.items(), key=lambda item: len(item[0])):
         nested = settings.fields(values.get(name.partition(".")[0])) is not None
-        if name not in values and not nested and not settings.takes_any_name(model):
-            raise unknown_name("setting", name, dict(settings.leaves(values)))
+        if values.keys().isdisjoint([name, elements.whole(name)]) and not nested:
+            _check_new_name(table, model, name, values)
         values = settings.assign(values, name, settings.fill(value, values.get(name)) if fill else value)
-    given = [*dict(settings.leaves(change.settings)), *getattr(change.model, "keywords", ())]
     for name, row in table.differing.items():
         needed = change.model is None or name.partition(".")[0] in values
-        if needed and not any(
-            f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in given
-        ):
+        if needed and not _settles(change, name, row):
             shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
             raise BiseError(f"The runs differ in {name!r} ({shown}), so the target must set it.")
     return Spec(model, values, spec.params, change.priors)

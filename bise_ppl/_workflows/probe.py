@@ -7,11 +7,10 @@ that pass the largest target-to-pool ratio of any draw are counted.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 
 import numpy as np
 
-from bise_ppl._model import density, settings
+from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
@@ -142,18 +141,9 @@ def _cells(analysis: Analysis, findings: Findings) -> Iterator[tuple[np.ndarray,
         return
     positions, served_by = design.positions(index), findings.get("share")[findings.reliable].argmax(axis=1)
     sides, steps = positions.copy(), np.zeros_like(positions)
-    run_settings = [dict(settings.leaves(run.settings)) for run in analysis.table.runs]
     for at, axis in ((at, axis) for at, axis in enumerate(design.axes) if axis.numeric):
-        origins = [
-            1.0 if axis.kind == "power" else np.asarray(each.get(axis.key)).reshape(-1)[:1].tolist()
-            for each in run_settings
-        ]
-        origins = [
-            np.ravel(origin)[0]
-            if np.size(origin) and isinstance(np.ravel(origin)[0], Real)
-            else np.median(axis.labels)
-            for origin in origins
-        ]
+        places = np.array([axis.place_of(run.settings) for run in analysis.table.runs])
+        origins = np.where(np.isnan(places), np.median(axis.labels), places)
         values = np.sort(axis.labels)
         offset = (
             np.searchsorted(values, axis.labels[positions[:, at]])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import coverage
+from bise_ppl._model import coverage, elements
 from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.density import Draws
 from bise_ppl._model.graph import Graph, Outputs
@@ -20,11 +20,12 @@ Function = Callable[[dict[str, Any]], Any]
 
 
 def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[str]:
-    """The sites that `var_names` picks. A site under a `scope` answers to its name in a result too."""
+    """The sites that `var_names` picks, by their own names, their names in a result, or an element's."""
     if var_names is None:
         return list(known)
     spellings = {legal(name): name for name in known} | {name: name for name in known}
-    wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+    given = [var_names] if isinstance(var_names, str) else list(var_names)
+    wanted = [name if name in spellings else elements.whole(str(name)) for name in given]
     for name in wanted:
         if name not in spellings:
             raise unknown_name("site", name, known)

@@ -100,23 +100,26 @@ class Refitter:
     def _fit_traced(self, spec: Spec, start: Any, seed: int) -> Recording:
         chains = self.sampler.options["num_chains"]
         together = chains if self.sampler.options["chain_method"] == "vectorized" else 1
-        flat = dict(settings.leaves(spec.settings))
-        values = {name: flat.pop(name) for name in self.traced}
+        values = {name: settings.look_up(spec.settings, name) for name in self.traced}
+
+        def given(values: Settings) -> Settings:
+            found = spec.settings
+            for name, value in values.items():
+                found = settings.assign(found, name, value)
+            return found
 
         def sample(key: Any, start: Any, values: Settings) -> Any:
-            traced = spec.settings
-            for name, value in values.items():
-                traced = settings.assign(traced, name, value)
             options = {"num_chains": together, "chain_method": "vectorized" if together > 1 else "sequential"}
-            mcmc = self.sampler.run(replace(spec, settings=traced), key, start, **options)
+            mcmc = self.sampler.run(replace(spec, settings=given(values)), key, start, **options)
             state = mcmc.last_state
             last = state.z, state.potential_energy, getattr(state, "z_grad", None)
             last = last if together > 1 else jax.tree.map(lambda value: value[None], last)
             draws = mcmc.get_samples(group_by_chain=True)
             return {name: draws[name] for name in start}, mcmc.get_extra_fields(True).get("diverging"), last
 
-        if self._compiled is None or not settings.same(self._compiled[0], flat):
-            self._compiled = flat, jax.jit(sample)
+        fixed = dict(settings.leaves(given(dict.fromkeys(values, 0.0))))
+        if self._compiled is None or not settings.same(self._compiled[0], fixed):
+            self._compiled = fixed, jax.jit(sample)
         parts = [
             self._compiled[1](
                 jax.random.fold_in(jax.random.key(seed), at),

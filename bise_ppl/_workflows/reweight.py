@@ -68,7 +68,8 @@ def reweight(
     seed
         Seeds the resample, the probe and any new latent values.
     var_names
-        The sites to summarise. The default is every latent and deterministic site.
+        The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
+        latent and deterministic site.
     groups
         More groups, from `"posterior_predictive"`, `"log_likelihood"`, `"log_prior"` and `"observed_data"`.
     dims, coords

@@ -153,6 +153,15 @@ def test_the_report_says_how_to_leave_out_standard_normals(capsys):
     assert "false alarms" not in capsys.readouterr().out
 
 
+def test_other_arrays_are_not_taken_for_standard_normals(capsys):
+    def model():
+        numpyro.sample("tau", dist.Exponential(np.ones(2)))
+        numpyro.sample("z", dist.Normal(np.zeros(3)))
+
+    bise.report(sensitivity(bise.Run.from_prior(model)), "tau")
+    assert "describes z, pass prior_sites=['tau']" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_site_with_a_space_in_its_name_keeps_its_diagnosis_in_a_file(tmp_path):
     found = sensitivity(conjugate.run(), fn=lambda draw: {"odds ratio": draw["mu"]})
     bise.save(found, tmp_path / "found.nc")
