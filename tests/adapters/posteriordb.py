@@ -40,6 +40,8 @@ def garch(y, sigma1, alpha0_prior=None):
     alpha0 = numpyro.sample("alpha0", alpha0_prior or flat(dist.constraints.positive))
     alpha1 = numpyro.sample("alpha1", flat(dist.constraints.unit_interval))
     beta1 = numpyro.sample("beta1", flat(dist.constraints.interval(0.0, 1 - alpha1)))
+    # Without a deterministic site, NumPyro converts every draw of beta1 with the first bound that it saw.
+    numpyro.deterministic("persistence", alpha1 + beta1)
 
     def step(variance, last):
         return alpha0 + alpha1 * (last - mu) ** 2 + beta1 * variance, variance

@@ -127,10 +127,18 @@ def test_the_energy_of_a_real_run_is_ours():
     assert bise.Run.from_mcmc(mcmc).health.mismatched
 
 
-def test_draws_that_numpyro_constrained_with_stale_bounds_are_flagged():
-    # NumPyro misses a bound that varies under `to_event`, and converts every draw with the first it saw.
+@pytest.mark.parametrize(
+    "below",
+    [
+        lambda top: dist.Uniform(0, top).expand([2]).to_event(1),
+        lambda top: dist.ImproperUniform(dist.constraints.interval(0, top), (), ()),
+    ],
+    ids=["to_event", "improper"],
+)
+def test_draws_that_numpyro_constrained_with_stale_bounds_are_flagged(below):
+    # NumPyro misses these bounds that vary, and converts every draw with the first it saw.
     def model():
-        sample("x", dist.Uniform(0, sample("top", dist.HalfNormal())).expand([2]).to_event(1))
+        sample("x", below(sample("top", dist.HalfNormal())))
 
     kernel = HMC(model, step_size=0.5, num_steps=1, trajectory_length=None, adapt_step_size=False)
     assert bise.Run.from_mcmc(short_run(kernel)).health.mismatched
