@@ -31,6 +31,7 @@ RATIOS = [
     ("refit", "cold"),
     ("pymbar, cold", "cold"),
     ("pymbar, warm", "warm"),
+    ("pymbar, warm", "constants alone"),
 ]
 
 

@@ -17,6 +17,7 @@ from scipy.special import logsumexp
 
 import bise_ppl as bise
 from benchmarks.models import CASES
+from bise_ppl.core import normalizers
 from tests.problems import normal_run
 
 TARGETS = 1000
@@ -128,6 +129,11 @@ def one_target(case):
     return {"cold": cold, "warm": warm, "refit": timed(_fit, _mcmc(model), data, 0.5 * source)[0]}
 
 
+def _constants(log_density, counts):
+    [(_, guess)] = normalizers.connect(log_density, np.repeat(np.arange(len(counts)), counts))
+    return normalizers.solve(log_density, counts, guess)
+
+
 def pool():
     """A pool of 20 runs, and 100 means from it. We evaluate the densities too; pymbar is handed them."""
     locs, targets = np.arange(20) * 0.7, np.linspace(0, 13, 100)
@@ -141,12 +147,15 @@ def pool():
         bise.sweep, pooled, {"loc": targets + 0.01}, method="mixture", progress_bar=False
     )[0]
 
+    x = np.concatenate([run.draws["x"].ravel() for run in runs])
+    energies, counts = (x - locs[:, None]) ** 2 / 2, np.full(20, 4000)
+    found["constants alone"], log_z = timed(_constants, -energies, counts)
+
     # This import turns on float64 for the whole process, so it comes last.
     import pymbar
 
-    x = np.concatenate([run.draws["x"].ravel() for run in runs])
-    energies, counts = (x - locs[:, None]) ** 2 / 2, np.full(20, 4000)
     found["pymbar, cold"] = timed(pymbar.MBAR, energies, counts)[0]
     found["pymbar, warm"], solved = timed(pymbar.MBAR, energies, counts)
     found["pymbar, means"] = timed(solved.compute_expectations, x, (x - targets[:, None]) ** 2 / 2)[0]
+    np.testing.assert_allclose(log_z, -solved.f_k, atol=1e-5)
     return found
