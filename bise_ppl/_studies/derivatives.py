@@ -17,6 +17,7 @@ from bise_ppl._studies.knobs import DENSITY, Knob, NoDerivative, NotContinuous, 
 from bise_ppl._workflows import verdict
 from bise_ppl._workflows.design import Change
 from bise_ppl._workflows.options import Options
+from bise_ppl._workflows.progress import progress
 from bise_ppl._workflows.quantities import Function
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
@@ -108,7 +109,7 @@ def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _A
         arrays[name][rows] = np.where(found.refuted.get(name, False), np.nan, table)
 
 
-def _found(focus: Focus, chosen: list[Knob], named: bool) -> Iterator[tuple[Knob, _Attempt]]:
+def _found(focus: Focus, chosen: list[Knob], named: bool, shown: bool) -> Iterator[tuple[Knob, _Attempt]]:
     """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
     # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
     shared = chosen
@@ -116,15 +117,18 @@ def _found(focus: Focus, chosen: list[Knob], named: bool) -> Iterator[tuple[Knob
         shared = [knob for knob in chosen if not knob.whole]
         together = Traced.of(focus, shared) if 0 < len(shared) < len(chosen) else None
     names = {knob.name for knob in shared}
-    for knob in chosen:
-        try:
-            with np.errstate(all="ignore"):
-                found = _best_attempt(focus, knob, together if knob.name in names else None)
-        except NoDerivative as error:
-            if isinstance(error, NotContinuous) and knob.whole and not named:
-                continue
-            found = _Attempt("none", _own_size(knob), trouble=str(error))
-        yield knob, found
+    with progress("Differentiating", len(chosen), "setting", shown) as bar:
+        for knob in chosen:
+            try:
+                with np.errstate(all="ignore"):
+                    found = _best_attempt(focus, knob, together if knob.name in names else None)
+            except NoDerivative as error:
+                if isinstance(error, NotContinuous) and knob.whole and not named:
+                    continue
+                found = _Attempt("none", _own_size(knob), trouble=str(error))
+            finally:
+                bar.update()
+            yield knob, found
 
 
 def derivatives(
@@ -141,6 +145,7 @@ def derivatives(
     seed: int = 0,
     dims: Dims | None = None,
     coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """The derivative of every posterior mean with respect to every continuous setting, ranked.
 
@@ -156,6 +161,8 @@ def derivatives(
         The settings to vary. The default is every number and small array, in nested dicts too, except data.
     fn
         A function of one draw, as for `expect`, whose mean takes the place of the sites'.
+    progress_bar
+        Whether work that lasts more than two seconds shows its progress.
 
     Returns
     -------
@@ -186,7 +193,7 @@ def derivatives(
     size = sum(knob.value.size for knob in chosen)
     arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
     columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
-    for knob, found in _found(focus, chosen, wrt is not None):
+    for knob, found in _found(focus, chosen, wrt is not None, progress_bar):
         _fill(focus, arrays, slice(len(names), len(names) + knob.value.size), found)
         names += knob.labels
         troubles[knob.name] = found.trouble and f"No sound derivative for {knob.name!r}: {found.trouble}."

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
 from bise_ppl import _dask
 from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
@@ -20,6 +19,7 @@ from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.design import Change, Design
 from bise_ppl._workflows.findings import Findings
 from bise_ppl._workflows.options import Options
+from bise_ppl._workflows.progress import progress
 from bise_ppl._workflows.targets import LARGEST_BLOCK, Block
 
 Step = Callable[[Analysis, Findings], Iterator[int]]
@@ -109,13 +109,7 @@ class Request:
 
     def _apply(self, step: Step, findings: Findings, label: str, block: int | None = None) -> None:
         """Take `findings` through a step: on the workers, if there are any and it comes in blocks."""
-        style: dict[str, Any] = {
-            "unit": "target",
-            "delay": 2,
-            "leave": False,
-            "disable": not self.progress_bar,
-        }
-        with tqdm(desc=label, total=len(findings.index), **style) as bar:
+        with progress(label, len(findings.index), "target", self.progress_bar) as bar:
             if self.workers is None or block is None:
                 for count in step(self.analysis, findings):
                     bar.update(count)

@@ -1,3 +1,4 @@
+import time
 from functools import partial
 
 import jax
@@ -263,3 +264,14 @@ def test_the_size_of_a_plate_has_no_derivative(groups, rows):
     assert found.attrs["left_out"] == "y, groups, rows"
     with pytest.warns(bise.UnreliableWarning, match="it is a size"):
         assert derivatives(run, wrt="groups")["x"].isnull().all()
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_long_work_shows_its_progress_unless_told_not_to(capsys, monkeypatch, shown):
+    def model(loc=0.0):
+        numpyro.sample("x", dist.Normal(loc))
+
+    clock = iter(np.arange(0, 1e6, 3.0) + time.time())
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+    derivatives(run_of(model), progress_bar=shown)
+    assert ("Differentiating" in capsys.readouterr().err) == shown
