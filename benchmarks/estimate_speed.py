@@ -1,16 +1,17 @@
 """Time `estimate` on 1,000 θ by 100,000 samples, beside the same formula in plain NumPy.
 
-Run it as `python benchmarks/estimate_speed.py`. The work is done in a fresh process, so that the first call
+Run it as `python -m benchmarks.estimate_speed`. The work is done in a fresh process, so that the first call
 pays for compilation and the peak memory is this job's alone.
 """
 
 import json
-import resource
 import subprocess
 import sys
 import time
 
 import numpy as np
+
+from benchmarks.memory import peak_bytes
 
 
 def plain_numpy(grid, thetas, actions, payments):
@@ -58,17 +59,9 @@ def measure_here(targets, samples):
     }
 
 
-def peak_bytes():
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, ru_maxrss starts from the size of the parent process.
-    with open("/proc/self/status") as status:
-        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-
-
 def measure(targets=1_000, samples=100_000) -> dict:
     """Wall and CPU seconds of a cold call, a warm call and NumPy, their ratios, and the peak memory in GB."""
-    command = [sys.executable, __file__, str(targets), str(samples)]
+    command = [sys.executable, "-m", "benchmarks.estimate_speed", str(targets), str(samples)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

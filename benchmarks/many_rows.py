@@ -1,10 +1,9 @@
 """A change of prior for a float32 model of many rows: the answer against float64, the time, and the memory.
 
-Usage: python benchmarks/many_rows.py [rows]
+Usage: python -m benchmarks.many_rows [rows]
 """
 
 import json
-import resource
 import sys
 import time
 
@@ -13,6 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import bise_ppl as bise
+from benchmarks.memory import peak_bytes
 
 NOISE = 1000.0
 
@@ -51,8 +51,7 @@ def main(rows):
         "probed": bool(result["diagnostics"]["probed"]),
         "seconds": seconds,
         "cpu seconds": time.process_time(),
-        "peak bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if sys.platform == "darwin" else 1024),
+        "peak bytes": peak_bytes(),
     }
     print(json.dumps(found))
 

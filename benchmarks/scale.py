@@ -4,7 +4,6 @@ The model is a linear regression, whose posterior can be drawn exactly. The swee
 of the noise, which makes every target evaluate the likelihood.
 """
 
-import resource
 import time
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import bise_ppl as bise
+from benchmarks.memory import peak_bytes
 
 USUAL = {"draws": 4000, "rows": 10_000, "targets": 1000, "latent values": 100, "runs": 2}
 
@@ -39,6 +39,6 @@ def measure(grown=None, setting="scale"):
     )
     return {
         "seconds": time.perf_counter() - start,
-        "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        "peak GB": peak_bytes() / 1e9,
         "reliable": float(study["diagnostics"]["reliable"].mean()),
     }

@@ -20,7 +20,7 @@ def narrow():
     """NUTS on eight schools at tau_scale=0.5."""
     from tests.problems import SIGMA, Y, eight_schools, fit
 
-    return fit(eight_schools, Y, SIGMA, tau_scale=0.5, seed=1)
+    return fit(eight_schools, Y, SIGMA, tau_scale=0.5, seed=2)
 
 
 @pytest.fixture(autouse=True)

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "many_rows.py"
+ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="peak memory is read with the resource module")
 def test_a_change_of_prior_gives_the_float64_answer_in_under_two_gigabytes():
-    done = subprocess.run([sys.executable, SCRIPT], capture_output=True, text=True, check=True, timeout=600)
+    command = [sys.executable, "-m", "benchmarks.many_rows"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=600)
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["reliable"]
     assert found["mean"] == pytest.approx(found["float64 mean"], abs=1e-5)
