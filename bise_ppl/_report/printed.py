@@ -1,5 +1,7 @@
 """A result tree as a page of text."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from bise_ppl._report import advice, text
@@ -92,12 +94,18 @@ def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list
     return heading, text.side_by_side(_by_quantity(targets, few)), omitted
 
 
-def _tables(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
-    """As many quantities side by side as fit the page, and the rest in tables below."""
-    for most in range(len(quantities), 0, -1):
-        lines = text.side_by_side(_by_target(targets, quantities[:most], shown))
+def _widest(targets: Targets, choices: Iterable[list[Quantity]], shown: np.ndarray) -> tuple[list[str], int]:
+    """The table of the first choice that fits the page, or else of the last, and its number of quantities."""
+    for chosen in choices:
+        lines = text.side_by_side(_by_target(targets, chosen, shown))
         if max(map(len, lines)) <= text.WIDTH:
             break
+    return lines, len(chosen)
+
+
+def _tables(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
+    """As many quantities side by side as fit the page, and the rest in tables below."""
+    lines, most = _widest(targets, (quantities[:end] for end in range(len(quantities), 0, -1)), shown)
     return [*lines, "", *_tables(targets, quantities[most:], shown)] if quantities[most:] else lines
 
 
@@ -108,11 +116,12 @@ def _many_targets(
     verdict = f"{failed:,} UNRELIABLE" if failed else "all reliable"
     over = text.listed([axis.name for axis in targets.axes])
     heading = f"{size:,} targets over {over}, {verdict}. Posterior means ± Monte Carlo errors:"
-    for most in range(min(len(quantities), 6), 0, -1):
-        lines = _tables(targets, spread(quantities, most), shown)
-        # A few quantities that were asked for are all shown. Otherwise one table is enough.
-        if "" not in lines or (named and most == len(quantities)):
-            break
+    most = min(len(quantities), 6)
+    # A few quantities that were asked for are all shown. Otherwise one table is enough.
+    if named and most == len(quantities):
+        lines = _tables(targets, quantities, shown)
+    else:
+        lines, most = _widest(targets, (spread(quantities, few) for few in range(most, 0, -1)), shown)
     omitted = [f"{len(shown)} of {size:,} targets"] * (len(shown) < size)
     return heading, lines, omitted + [f"{most} of {len(quantities):,} quantities"] * (most < len(quantities))
 
