@@ -205,8 +205,8 @@ def look_up(settings: Settings, name: str) -> Any:
 
 def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Settings:
     """A copy of `settings` with one of them, or one element, replaced. A dict may gain a key."""
-    flat, whole = dict(leaves(settings)), elements.whole(name)
-    if name not in flat and whole != name and whole in flat:
+    whole = elements.whole(name)
+    if whole != name and whole in (flat := dict(leaves(settings))) and name not in flat:
         return assign(settings, whole, elements.replaced(prefix + name, flat[whole], value), prefix)
     outer, _, inner = name.partition(".")
     if name not in settings and inner and (held := fields(settings.get(outer))) is not None:

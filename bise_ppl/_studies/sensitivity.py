@@ -37,19 +37,18 @@ def _components(
     }
 
 
-def _log_density(focus: Focus, sites: list[str]) -> np.ndarray:
-    terms = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.table.memory)
-    return sum(terms.values(), np.zeros(focus.count))
+def _terms(focus: Focus, sites: list[str]) -> dict[str, np.ndarray]:
+    """Each site's log density at every draw."""
+    found = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.table.memory)
+    return {site: found["term", site] for site in sites}
 
 
-def _is_standard_normal(focus: Focus, site: str) -> bool:
+def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> bool:
     """Whether a site is an array of standard normals, as in a non-centred model."""
     values = np.reshape(focus.draws.get(site, ()), (focus.count, -1))
     if values.shape[1] < 2:
         return False
-    return np.allclose(
-        _log_density(focus, [site]), -(values**2 + np.log(2 * np.pi)).sum(axis=1) / 2, rtol=1e-4
-    )
+    return np.allclose(log_density, -(values**2 + np.log(2 * np.pi)).sum(axis=1) / 2, rtol=1e-4)
 
 
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
@@ -126,7 +125,8 @@ def sensitivity(
     kept = np.argsort(focus.weights.mixture.index)
     kept = kept[focus.weights.values[0, kept] > 0]
     weights = focus.weights.values[0, kept]
-    log_densities = (_log_density(focus, sites)[kept] for sites in components.values())
+    terms = {part: _terms(focus, sites) for part, sites in components.items()}
+    log_densities = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
     scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_densities])
     size = max(focus.table.runs[number].size for number in focus.weights.mixture.runs)
     width = max(1, int(min(_CHUNK_BYTES, focus.table.memory / 4) / (100 * focus.count)))
@@ -142,7 +142,7 @@ def sensitivity(
     found = focus.dataset(arrays, {"component": list(components)})
     diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in found.items()}
     reason = f"{focus.reason} {coarse}".strip()
-    standard = [site for site in components["prior"] if _is_standard_normal(focus, site)]
+    standard = [site for site, term in terms["prior"].items() if _is_standard_normal(focus, site, term)]
     return labelled(found, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
         {f"{part}_sites": ", ".join(sites) for part, sites in (components | {"standard": standard}).items()}
     )
