@@ -1,5 +1,7 @@
 """Fits that many tests share, and the names that docstring examples take as given."""
 
+import time
+
 import matplotlib
 import numpy as np
 import pytest
@@ -21,6 +23,13 @@ def narrow():
     from tests.problems import SIGMA, Y, eight_schools, fit
 
     return fit(eight_schools, Y, SIGMA, tau_scale=0.5, seed=2)
+
+
+@pytest.fixture
+def slow_work(monkeypatch):
+    """Three seconds pass whenever a progress bar reads the clock."""
+    clock = iter(np.arange(0, 1e6, 3.0) + time.time())
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,3 @@
-import time
 from functools import partial
 
 import jax
@@ -267,11 +266,9 @@ def test_the_size_of_a_plate_has_no_derivative(groups, rows):
 
 
 @pytest.mark.parametrize("shown", [True, False])
-def test_long_work_shows_its_progress_unless_told_not_to(capsys, monkeypatch, shown):
+def test_long_work_shows_its_progress_unless_told_not_to(capsys, slow_work, shown):
     def model(loc=0.0):
         numpyro.sample("x", dist.Normal(loc))
 
-    clock = iter(np.arange(0, 1e6, 3.0) + time.time())
-    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
     derivatives(run_of(model), progress_bar=shown)
     assert ("Differentiating" in capsys.readouterr().err) == shown

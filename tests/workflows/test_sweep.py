@@ -1,5 +1,3 @@
-import time
-
 import jax
 import numpy as np
 import numpyro
@@ -140,9 +138,7 @@ def test_bad_grids_are_refused(pool, grid, message):
 
 
 @pytest.mark.parametrize("shown", [True, False])
-def test_a_long_sweep_shows_its_progress_unless_told_not_to(capsys, monkeypatch, shown):
-    clock = iter(np.arange(0, 1e6, 3.0) + time.time())
-    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+def test_a_long_sweep_shows_its_progress_unless_told_not_to(capsys, slow_work, shown):
     bise.sweep(normal_run(), {"loc": np.linspace(0, 1, 200)}, progress_bar=shown)
     assert ("Reweighting" in capsys.readouterr().err) == shown
 
