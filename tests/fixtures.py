@@ -1,12 +1,12 @@
-"""Fits that many tests share, and the names that docstring examples take as given."""
+"""What tests and docstring examples share: fits, given names, and the closing of figures."""
 
 import time
 
-import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-matplotlib.use("Agg")
+plt.switch_backend("Agg")
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +30,13 @@ def slow_work(monkeypatch):
     """Three seconds pass whenever a progress bar reads the clock."""
     clock = iter(np.arange(0, 1e6, 3.0) + time.time())
     monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    """Workers take tests in any order, so none may leave a figure to the next."""
+    yield
+    plt.close("all")
 
 
 @pytest.fixture(autouse=True)

@@ -107,7 +107,6 @@ def test_arviz_cross_validates_and_checks_the_result():
     assert (loo.elpd_loo if old else loo.elpd) == pytest.approx(truth, abs=0.05)
     az.plot_ppc(data, num_pp_samples=3) if old else az.plot_ppc_dist(data, num_samples=3, kind="ecdf")
     assert plt.gcf().axes[0].lines
-    plt.close("all")
 
 
 @pytest.mark.parametrize("name", ["random_walk_in_scan", "reverse_scan"])

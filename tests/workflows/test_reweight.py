@@ -1,7 +1,6 @@
 """The main job: finished runs, a changed model, and an answer that ArviZ reads."""
 
 import arviz as az
-import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -98,7 +97,6 @@ def test_arviz_reads_the_result(pool):
     assert float(az.summary(data).loc["tau", "mean"]) == pytest.approx(stat(result, "tau"), abs=0.15)
     az.plot_forest(data, var_names=["theta"])
     az.plot_trace(data, var_names=["mu"])
-    plt.close("all")
 
 
 def test_arviz_does_not_overrate_the_resample():
