@@ -22,6 +22,8 @@ class Findings:
 
     def put(self, targets: np.ndarray, group: str, arrays: Mapping[str, Any]) -> None:
         """Store the rows of some targets."""
+        if not len(targets):
+            return
         stored, rows = self.groups.setdefault(group, {}), np.searchsorted(self.index, targets)
         for name, values in arrays.items():
             values = np.asarray(values)

@@ -91,7 +91,7 @@ def _match(analysis: Analysis, findings: Findings, block: Block, number: int) ->
     analysis.record(findings, block, weights, draws)
     outcome = probe.Outcome()
     if block.index[0] not in findings.faults and mover.source:
-        outcome = probe.look(analysis, mover.space, mover.target, weights, draws, mover.log_mixture)
+        outcome = probe.look(analysis, mover.space, block, weights, draws, mover.log_mixture)
     if outcome.rule:
         findings.fail(block.index, outcome.rule)
     findings.put(block.index, "diagnostics", {"moment_matched": True, "probed": outcome.complete})

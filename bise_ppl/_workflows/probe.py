@@ -4,18 +4,19 @@ Weights cannot show such mass. So particles are resampled from the draws and mov
 that pass the largest target-to-pool ratio of any draw are counted.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from bise_ppl._model import density
-from bise_ppl._model.density import Density, Draws
+from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
 from bise_ppl._model.space import Space
-from bise_ppl._pool.table import take
+from bise_ppl._pool.table import Table, take
+from bise_ppl._workflows import scouts
 from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.findings import Findings
 from bise_ppl._workflows.targets import Block
@@ -28,6 +29,10 @@ from bise_ppl.core.summaries import resample
 MOST_STEPS, FEWEST_STEPS = 40, 4
 WORK, MOST_WORK = 1.5e9, 2e10
 FEWEST_PARTICLES = 32
+
+# The density that the weights divide by. It is asked at moved particles: as draws, as points of the space,
+# and with the rows of the draws from which they started.
+LogSource = Callable[[Draws, np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -58,31 +63,77 @@ def _metric(analysis: Analysis, space: Space, weights: Weights, draws: Draws) ->
     return hmc.Metric(points[np.isfinite(points).all(axis=1)])
 
 
-def _broken_rule(weights: Weights, log_ratio: np.ndarray, standard: np.ndarray) -> str | None:
-    reach, r_eff = weights.reach, weights.mixture.r_eff.mean()
-    excess = (
-        np.where(np.isnan(log_ratio), -np.inf, log_ratio) - reach.log_evidence[0] - reach.log_weights.max()
-    )
-    if (excess == np.inf).mean() > 0.01:
-        return "support"
-    many = hmc.is_unseen(excess, reach.weights.max(), weights.pareto_k[0], r_eff)
-    return "unseen" if many or hmc.is_material(excess, standard, weights.ess[0]) else None
+@dataclass(frozen=True)
+class _Search:
+    """One target's particles, which start as the `rows` of `draws`, at the points `start` of `space`."""
+
+    table: Table
+    space: Space
+    target: Block
+    weights: Weights
+    log_source: LogSource
+    potential: Potential
+    metric: hmc.Metric
+    draws: Draws
+    rows: np.ndarray
+    start: np.ndarray
+
+    def _others(self, rows: np.ndarray) -> Draws:
+        return {name: value[rows] for name, value in self.draws.items() if name not in self.space.free}
+
+    def _excess(self, points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far the log ratio at `points` passes the draws' largest, and the log Jacobian there."""
+        table, reach = self.table, self.weights.reach
+        ends, log_jacobian = self.space.constrain(points, self._others(rows), table.memory)
+        log_ratio = density.log_density(self.target.density, table.common, ends, table.memory)
+        log_ratio -= self.log_source(ends, points, rows) + reach.log_evidence[0] + reach.log_weights.max()
+        return np.where(np.isnan(log_ratio), -np.inf, log_ratio), log_jacobian
+
+    def _standard(self, points: np.ndarray) -> np.ndarray:
+        scale = self.metric.scale
+        return (points - self.start.mean(axis=0)) / np.where(scale > 0, scale, np.inf)
+
+    def walk(self, steps: int, rng: np.random.Generator) -> tuple[str | None, float]:
+        """The rule that steps of HMC show to be broken, if any, and the part of the particles that moved."""
+        weights, others = self.weights, self._others(self.rows)
+        level = self.potential.at(others, self.start)[0]
+        leap = partial(self.potential.leap, others, self.metric)
+        points, moved = hmc.move(leap, self.start, level, steps, rng)
+        excess = self._excess(points, self.rows)[0]
+        if (excess == np.inf).mean() > 0.01:
+            return "support", moved
+        top, r_eff = weights.reach.weights.max(), weights.mixture.r_eff.mean()
+        pull = self._standard(points) * (excess > hmc.MARGINS[0])[:, None]
+        found = hmc.is_unseen(excess, top, weights.pareto_k[0], r_eff) or hmc.is_material(
+            pull, weights.ess[0]
+        )
+        return "unseen" if found else None, moved
+
+    def jump(self, count: int, rng: np.random.Generator) -> str | None:
+        """The rule that `count` scouts for each particle show to be broken, if any."""
+        table, particles = self.table, take(self.draws, self.rows)
+        sent = scouts.send(self.space, self.target, table.common, particles, count, table.memory, rng)
+        if sent is None:
+            return None
+        rows, points = np.repeat(self.rows, count + 1), self.space.unconstrain(sent.draws, table.memory)
+        excess, log_jacobian = self._excess(points, rows)
+        if not (beyond := excess > hmc.MARGINS[0]).any():
+            return None
+        chance = sent.chances(self.potential.at(self._others(rows), points)[0] - log_jacobian)
+        chance *= beyond.reshape(chance.shape)
+        # A spike at the mean moves no mean. The constant's "mean" is the evidence, which it does move.
+        standard = np.c_[np.nan_to_num(self._standard(points)), np.ones(len(points))]
+        pull = np.einsum("pc,pcd->pd", chance, standard.reshape(*chance.shape, -1))
+        parties = (pull[sent.party == party] for party in np.unique(sent.party))
+        return "unseen" if any(hmc.is_material(own, self.weights.ess[0]) for own in parties) else None
 
 
 def look(
-    analysis: Analysis,
-    space: Space,
-    target: Density,
-    weights: Weights,
-    draws: Draws,
-    log_source: Callable[[Draws, np.ndarray, np.ndarray], np.ndarray],
+    analysis: Analysis, space: Space, target: Block, weights: Weights, draws: Draws, log_source: LogSource
 ) -> Outcome:
-    """Probe one target. `log_source(draws, points, rows)` is the density that the weights divide by.
-
-    It is asked at moved particles, as draws and as points of `space`, that started from `rows` of `draws`.
-    """
+    """Probe one target, whose `weights` on `draws` divide by `log_source`."""
     table, memory = analysis.table, analysis.table.memory
-    potential = Potential.of(space, target, memory) if analysis.options.probe else None
+    potential = Potential.of(space, target.density, memory) if analysis.options.probe else None
     particles, steps = (0, 0) if potential is None else _plan(potential, analysis.options.probe)
     if potential is None or steps < FEWEST_STEPS:
         return Outcome()
@@ -92,22 +143,19 @@ def look(
     inside = np.isfinite(start).all(axis=1)
     if inside.mean() < 0.5:
         return Outcome()
-    rows, start = rows[inside], start[inside]
-    others = {name: value[rows] for name, value in draws.items() if name not in space.free}
     metric = _metric(analysis, space, weights, draws)
-    points, moved = hmc.move(
-        partial(potential.leap, others, metric), start, potential.at(others, start)[0], steps, rng
+    search = _Search(
+        table, space, target, weights, log_source, potential, metric, draws, rows[inside], start[inside]
     )
-    ends = space.constrain(points, others, memory)[0]
-    with np.errstate(invalid="ignore"):
-        log_ratio = density.log_density(target, table.common, ends, memory) - log_source(ends, points, rows)
-    standard = (points - start.mean(axis=0)) / np.where(metric.scale > 0, metric.scale, np.inf)
-    rule = _broken_rule(weights, log_ratio, standard)
-    drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.values())
+    with np.errstate(all="ignore"):
+        rule, moved = search.walk(steps, rng)
+        rule = rule or search.jump(min(steps, MOST_STEPS), rng)
+    drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.density.values())
     return Outcome(rule, rule is not None or (moved > 0.5 and not space.held and not drew_new_values))
 
 
-def _look_at(analysis: Analysis, target: int) -> Outcome:
+def look_at(analysis: Analysis, target: int) -> Outcome:
+    """Probe one target of a design, under the weights of the pool's own draws."""
     table, block = analysis.table, analysis.targets.one(target)
     found = next(analysis.weigh(Findings(block.index), block), None) if isinstance(block, Block) else None
     if found is None or not isinstance(block, Block):
@@ -128,71 +176,4 @@ def _look_at(analysis: Analysis, target: int) -> Outcome:
         )
 
     space = table.runs[mixture.runs[weights.share[0].argmax()]].space
-    return look(analysis, space, block.density, weights, analysis.draws_of(mixture), log_source)
-
-
-def _cells(analysis: Analysis, findings: Findings) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The targets that passed so far, by the run that serves them most and the side of it on which they lie.
-
-    Each cell comes nearest first, with how many grid steps its targets are from the run along each axis.
-    """
-    design, index = analysis.design, findings.index[findings.reliable]
-    if not len(index):
-        return
-    positions, served_by = design.positions(index), findings.get("share")[findings.reliable].argmax(axis=1)
-    sides, steps = positions.copy(), np.zeros_like(positions)
-    for at, axis in ((at, axis) for at, axis in enumerate(design.axes) if axis.numeric):
-        places = np.array([axis.place_of(run.settings) for run in analysis.table.runs])
-        origins = np.where(np.isnan(places), np.median(axis.labels), places)
-        values = np.sort(axis.labels)
-        offset = (
-            np.searchsorted(values, axis.labels[positions[:, at]])
-            - np.searchsorted(values, origins)[served_by]
-            + 0.5
-        )
-        sides[:, at], steps[:, at] = offset > 0, np.abs(offset) + 0.5
-    cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
-    for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):
-        yield index[members], steps[members]
-
-
-def probe(analysis: Analysis, findings: Findings) -> Iterator[int]:
-    """Apply rule 5 to the targets that pass the others, and yield the number settled after each cell.
-
-    In each cell the probe looks at the farthest target along each axis and at the weakest. They vouch for the
-    rest. After a failure it bisects for the nearest target that fails, and fails all beyond it. So the cost
-    does not grow with the fineness of the grid.
-    """
-    outcomes: dict[int, Outcome] = {}
-
-    def fails(target: int) -> bool:
-        if target not in outcomes:
-            outcomes[target] = _look_at(analysis, target)
-        return outcomes[target].rule is not None
-
-    for members, steps in _cells(analysis, findings):
-        ess, stop = findings.get("ess")[np.searchsorted(findings.index, members)], len(members)
-        while stop:
-            picks = {
-                stop - 1,
-                int(ess[:stop].argmin()),
-                *(stop - 1 - steps[:stop][::-1].argmax(axis=0)).tolist(),
-            }
-            failed = [pick for pick in picks if fails(members[pick])]
-            if not failed:
-                findings.put(
-                    members[:stop],
-                    "diagnostics",
-                    {"probed": all(outcomes[members[pick]].complete for pick in picks)},
-                )
-                break
-            low, high = -1, min(failed)
-            while high - low > max(1, len(members) // 64):
-                middle = (low + high) // 2
-                low, high = (low, middle) if fails(members[middle]) else (middle, high)
-            rule = outcomes[members[high]].rule
-            assert rule is not None
-            findings.fail(members[low + 1 : stop], rule, "found by the probe" * (rule == "support"))
-            findings.put(members[low + 1 : stop], "diagnostics", {"probed": True})
-            stop = low + 1
-        yield len(members)
+    return look(analysis, space, block, weights, analysis.draws_of(mixture), log_source)

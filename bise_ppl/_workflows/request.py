@@ -14,7 +14,7 @@ from bise_ppl._model import settings
 from bise_ppl._model.program import Program
 from bise_ppl._pool.table import Table
 from bise_ppl._result.labels import Labels
-from bise_ppl._workflows import assemble, groups, limits, moment_match, probe, quantities, suggest, verdict
+from bise_ppl._workflows import assemble, groups, limits, moment_match, quantities, suggest, survey, verdict
 from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.design import Change, Design
 from bise_ppl._workflows.findings import Findings
@@ -131,7 +131,7 @@ class Request:
         if all("invalid" in findings.faults.get(target, ()) for target in range(self.design.size)):
             raise BiseError(f"The target is invalid: {findings.faults[0]['invalid']}.")
         if self.options.probe:
-            self._apply(probe.probe, findings, "Probing")
+            self._apply(survey.survey, findings, "Probing")
         if self.options.moment_match:
             self.move(findings, moment_match.candidates(findings))
         return findings

@@ -81,12 +81,11 @@ def is_unseen(excess: np.ndarray, top_weight: float, pareto_k: float, r_eff: flo
     return bool(((expected / (1 + expected)) ** counts < FALSE_ALARM).any())
 
 
-def is_material(excess: np.ndarray, standard: np.ndarray, ess: float) -> bool:
+def is_material(pull: np.ndarray, ess: float) -> bool:
     """Whether the particles past the largest ratio, be they few, lie so far out that they would move a mean.
 
-    `standard` holds the particles in posterior standard deviations from the mean. Their sum is cut by its own
-    standard error, so that a single particle proves nothing.
+    `pull` holds each particle's distance from the mean, in posterior standard deviations, times its chance of
+    being past that ratio. Their sum is cut by its own standard error, so that a single one proves nothing.
     """
-    beyond = standard[excess > MARGINS[0]]
-    bias = (np.abs(beyond.sum(axis=0)) - np.linalg.norm(beyond, axis=0)) / len(excess)
+    bias = (np.abs(pull.sum(axis=0)) - np.linalg.norm(pull, axis=0)) / len(pull)
     return bool(bias.max() * np.sqrt(ess) > MOST_BIAS)

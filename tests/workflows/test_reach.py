@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
+from benchmarks import hidden_mass
 from bise_ppl._model import density
 from tests.problems import Schools, assert_matches, diagnostic, fit, normal, normal_run
 
@@ -37,6 +38,14 @@ def test_moment_matching_drops_an_outlier():
     assert "moved draws" in diagnostic(result, "note")
     assert_matches(result, "mu", 1.892355, within=0.02)
     assert_matches(result, "log_sigma", -0.150564, within=0.02)
+
+
+def test_a_move_that_does_not_help_leaves_the_plain_result():
+    run, change, *_ = hidden_mass.spike([1.1], 0)
+    with pytest.warns(bise.UnreliableWarning):
+        plain, tried = (bise.reweight(run, change, moment_match=flag) for flag in (False, True))
+    assert not diagnostic(tried, "moment_matched")
+    np.testing.assert_array_equal(tried["summary"]["x"], plain["summary"]["x"])
 
 
 def test_moment_matching_moves_and_widens_eight_dimensions():

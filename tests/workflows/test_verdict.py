@@ -5,10 +5,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import bise_ppl as bise
-from benchmarks import calibration, unseen_mass
+from benchmarks import calibration, hidden_mass, unseen_mass
 from benchmarks.families import FAMILIES
 from bise_ppl._adapters.recording import Recording
 from tests.problems import assert_matches, conflict_run, diagnostic, normal, normal_run, stat
@@ -29,6 +30,35 @@ def test_mass_that_no_draw_reached_is_flagged_and_sound_targets_are_not():
     counts = unseen_mass.flagged([bise.Pool(conflict_run(seed)) for seed in range(20)])
     assert (counts[:2] <= 1).all()
     assert (counts[2:] >= 19).all()
+
+
+@pytest.mark.parametrize("case", hidden_mass.UNSOUND | hidden_mass.SOUND)
+def test_spikes_and_plateaus_are_flagged_where_they_hold_mass(case):
+    found = hidden_mass.counts((hidden_mass.UNSOUND | hidden_mass.SOUND)[case], seeds=3)
+    assert found.to_dict() == {"flagged": 3 * (case in hidden_mass.UNSOUND), "passed and wrong": 0}
+
+
+def test_a_sweep_does_not_turn_reliable_again_where_a_spike_slips_between_the_draws():
+    run, sds = hidden_mass.spike([1.1], 0)[0], np.geomspace(1e-6, 2, 20)
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        reliable = diagnostic(bise.sweep(run, {"spike_sd": sds}), "reliable")
+    assert not reliable[sds < 1e-3].any()
+    assert reliable[sds > 0.5].all()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_spike_inside_scan_is_found(reverse):
+    def series(y, spike_sd=2.0):
+        def step(carry, seen):
+            prior = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(0, sds))
+            return carry, numpyro.sample("y", dist.Normal(numpyro.sample("x", prior), 0.5), obs=seen)
+
+        sds = jnp.stack([spike_sd, 2.0])
+        numpyro.deterministic("last", scan(step, 0.0, y, reverse=reverse)[1][-1])
+
+    slab = hidden_mass.spike([4.0, 4.0, 1.1], 0)[0]
+    run = bise.Run.from_draws(series, slab.draws, slab.settings)
+    unreliable("no draw reached", run, {"spike_sd": 1e-6})
 
 
 def test_without_the_probe_the_result_says_so():
