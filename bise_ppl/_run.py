@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from bise_ppl._adapters import draws as draws_adapter
 from bise_ppl._adapters import intake, labelled, prior
 from bise_ppl._adapters import mcmc as mcmc_adapter
@@ -235,7 +237,8 @@ class Run:
         """R-hat and autocorrelation times. Draws from a proposal are independent."""
         if self.recording.proposal is not None:
             return chains.Mixing()
-        mixing = chains.mixing(self.draws.values())
+        angles = {name: np.sin(self.draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
+        mixing = chains.mixing({**self.draws, **angles}.values())
         return replace(mixing, typical_time=mixing.typical_time * self.shape[0] / self._distinct_chains)
 
     @cached_property

@@ -99,7 +99,10 @@ def examine(recording: Recording, space: Space, draws: Draws, mixing: Mixing, la
         serious = recording.diverging.mean() >= MOST_DIVERGENT
         text = f"has {recording.diverging.sum()} divergent transitions in {recording.diverging.size}"
         (health.unconverged if serious else health.notes).append(text)
-    if not recording.check:
+    angles = space.program.angles
+    health.notes += [f"has {name!r}, which drifts by whole turns and so has no posterior" for name in angles]
+    # The score test holds for a density that falls off, and an angle's does not.
+    if not recording.check or (angles and recording.last_state is None):
         health.notes.append("was not checked against its model")
     elif recording.last_state is not None or not health.unconverged:
         _check_identity(health, recording, space, draws, layout)

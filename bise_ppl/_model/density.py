@@ -60,9 +60,10 @@ def shared(densities: list[Density]) -> Density:
 
 @dataclass
 class Values:
-    """A log density `(target, draw)`, and for each target the sites at which it is NaN or too coarse."""
+    """A log density `(target, draw)`, and each target's sites that are always zero, NaN or too coarse."""
 
     log_density: np.ndarray
+    impossible: dict[str, np.ndarray] = field(default_factory=dict)
     undefined: dict[str, np.ndarray] = field(default_factory=dict)
     rounding: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -93,7 +94,9 @@ def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape
             value, power = np.atleast_2d(values[name]), np.reshape(term.power, (-1, 1))
             result.log_density += power * value
             if not np.isfinite(value).all():
-                impossible = impossible | ((value == -np.inf) & (name in own))
+                zero = (value == -np.inf) & (name in own)
+                impossible = impossible | zero
+                result.impossible[term.key[1]] = np.broadcast_to(zero.all(axis=1), shape[:1])
                 result.undefined[term.key[1]] = np.broadcast_to((~(value < np.inf)).mean(axis=1), shape[:1])
             output = term.graph.shapes[term.key]
             if output.dtype.kind == "f":

@@ -125,7 +125,8 @@ def _with_prior(site: Message, prior: Any) -> Any:
     """`prior` in the place of the site's distribution, with its plates, its event and any array mask."""
     name, old, shape = site["name"], site["fn"], site["fn"].shape()
     if not isinstance(prior, dist.Distribution):
-        raise BiseError(f"the prior for {name!r} must be a NumPyro distribution, not {settings.show(prior)}")
+        given = f"the class {prior.__name__}: call it" if isinstance(prior, type) else settings.show(prior)
+        raise BiseError(f"the prior for {name!r} must be a NumPyro distribution, not {given}")
     if prior.support.is_discrete != old.support.is_discrete:
         kind = "discrete" if old.support.is_discrete else "continuous"
         raise BiseError(f"the site {name!r} is {kind}, and the prior {settings.show(prior)} is not")
@@ -134,7 +135,10 @@ def _with_prior(site: Message, prior: Any) -> Any:
     except ValueError:
         new = prior
     if new.shape() != shape:
-        raise BiseError(f"the prior for {name!r} has shape {prior.shape()}, but the site has shape {shape}")
+        where = " at each step of its scan" * is_stacked(site)
+        raise BiseError(
+            f"the prior for {name!r} has shape {prior.shape()}, but the site has shape {shape}{where}"
+        )
     new = new.to_event(max(old.event_dim - new.event_dim, 0))
     # `mask(False)` is how users write a flat prior, and that is the prior being replaced.
     mask = private.array_mask(old)

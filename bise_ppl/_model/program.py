@@ -56,6 +56,12 @@ class Program:
         """The sites that have a posterior."""
         return [name for name in self.sites if ("value", name) in self.graph.ids]
 
+    @property
+    def angles(self) -> list[str]:
+        """The latent sites that `CircularReparam` adds. Whole turns change nothing, so they drift."""
+        wrapped = {name.removesuffix("_factor") + "_unwrapped" for name in self.named("factor")}
+        return [name for name in self.latents if name in wrapped]
+
     def component(self, name: str) -> list[str]:
         """The terms that a power called `name` applies to: one site, the "prior" or the "likelihood"."""
         terms = [site for site in self.sites if ("term", site) in self.graph.ids]

@@ -54,6 +54,8 @@ def page(study: Study, var_names: Names | None) -> str:
     lines = text.side_by_side([*columns, text.verdicts(about["reliable"][top])])
     if len(top) < len(order):
         lines.append(f"({len(top)} of {len(order):,} {study.kind}s; table() has them all)")
+    if left_out := study.data.attrs.get("left_out"):
+        lines.append(f"(not varied: {text.listed(left_out.split(', '))}; choose with wrt=)")
     by = "each setting" if study.kind == "setting" else "each observation's weight"
     advice = _advice(study, top[0], moved[0].name, found["standardized"][0], found["mcse_standardized"][0])
     heading = f"Derivatives of posterior means by {by}, largest first, ± Monte Carlo errors:"

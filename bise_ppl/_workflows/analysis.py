@@ -96,7 +96,7 @@ class Analysis:
         reaches = [Reach(mixture, log_target, covers) for mixture in table.mixtures]
         sizes = np.stack([np.where(reach.possible, reach.size(-reach.log_kappa), -1) for reach in reaches])
         findings.fail(index[~covers.any(axis=1)], "support", f"at {sites}")
-        findings.fail(index[sizes.max(axis=0) < 0], "impossible")
+        verdict.judge_possible(findings, index, values, sizes.max(axis=0) >= 0)
         linkable = [table.runs[mixture.runs[0]].graph is not None for mixture in table.mixtures]
         findings.fail(index[(sizes[linkable] > verdict.RIVAL_SIZE).sum(axis=0) > 1], "split")
         for number, reach in enumerate(reaches):

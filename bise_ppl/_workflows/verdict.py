@@ -28,7 +28,10 @@ _NEARER = "Try moment_match=True, or add a run nearer the target, as explore() d
 RULES = {
     "invalid": ("the target is invalid", "Correct its settings"),
     "support": ("the target's support is wider than the runs'", "Add a run whose support covers it"),
-    "impossible": ("the target is impossible at every draw", "Check its settings, or add a run there"),
+    "impossible": (
+        "the target is impossible at every draw",
+        "Check its settings and data for NaN or values out of range, or add a run there",
+    ),
     "undefined": ("the log density is NaN or +inf at some draws", "Make it finite, or -inf, at every value"),
     "mismatched": (
         "the draws are not their model's",
@@ -76,6 +79,13 @@ def judge_density(findings: Findings, block: Block, values: Values) -> None:
     values.log_density[undefined] = -np.inf
     for site, rounding in values.rounding.items():
         findings.fail(block.index[rounding > COARSEST], "rounding", f"at {site!r}")
+
+
+def judge_possible(findings: Findings, index: np.ndarray, values: Values, possible: np.ndarray) -> None:
+    """Mark the targets that no draw is `possible` under, with any site that alone rules them all out."""
+    for row in np.flatnonzero(~possible):
+        sites = ", ".join(repr(site) for site, always in values.impossible.items() if always[row])
+        findings.fail([index[row]], "impossible", sites and f"at {sites}")
 
 
 def wider_sites(table: Table, block: Block, draws: Draws) -> list[Mapping[str, np.ndarray]]:

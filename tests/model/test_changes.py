@@ -95,7 +95,7 @@ def test_a_prior_for_an_enumerated_site():
         ({"theta": dist.Normal()}, "'theta' is deterministic"),
         ({"y": dist.Normal()}, "'y' is observed"),
         ({"tau": 2.0}, "must be a NumPyro distribution"),
-        ({"tau": dist.HalfNormal}, "must be a NumPyro distribution"),
+        ({"tau": dist.HalfNormal}, "not the class HalfNormal: call it"),
         ({"tau": stats.halfnorm()}, "must be a NumPyro distribution"),
         ({"tau": dist.Poisson(2.0)}, "'tau' is continuous"),
         ({"z": dist.Normal(jnp.zeros(3))}, r"has shape \(3,\), but the site has shape \(8,\)"),
@@ -105,6 +105,30 @@ def test_a_prior_for_an_enumerated_site():
 def test_a_bad_prior_is_refused(priors, message):
     with pytest.raises(ValueError, match=message):
         reweight(schools(), priors=priors)
+
+
+def test_a_prior_inside_scan_is_for_one_step():
+    def model():
+        scan(lambda last, _: (sample("x", dist.Normal(last)), None), 0.0, None, length=4)
+
+    run = run_of(model, {"x": np.random.default_rng(0).normal(size=(*SHAPE, 4)).cumsum(axis=-1)})
+    with pytest.raises(ValueError, match=r"shape \(\) at each step of its scan"):
+        reweight(run, priors={"x": dist.Normal(jnp.zeros(4))})
+
+
+def test_a_new_prior_replaces_a_flat_one_and_keeps_an_array_mask():
+    y = np.array([0.3, 1.9])
+
+    def model(mask):
+        with plate("row", 2):
+            sample("y", dist.Normal(sample("x", dist.Normal().mask(mask))), obs=y)
+
+    draws, prior = {"x": np.random.default_rng(0).normal(y, size=(*SHAPE, 2))}, {"x": dist.Normal(0.0, 2.0)}
+    run = run_of(model, draws, mask=False)
+    assert_matches(reweight(run, priors=prior), "x", 0.8 * y, within=0.03)
+    assert_matches(
+        reweight(run, {"mask": np.array([False, True])}, priors=prior), "x", y * [1, 0.8], within=0.03
+    )
 
 
 def test_another_likelihood():

@@ -272,3 +272,8 @@ def test_long_work_shows_its_progress_unless_told_not_to(capsys, slow_work, show
 
     derivatives(run_of(model), progress_bar=shown)
     assert ("Differentiating" in capsys.readouterr().err) == shown
+
+
+def test_the_report_names_the_settings_that_were_not_varied(capsys):
+    bise.report(derivatives(Schools().run(), var_names="mu"))
+    assert "not varied: y and sigma" in capsys.readouterr().out

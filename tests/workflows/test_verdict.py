@@ -6,13 +6,14 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
-from scipy import stats
+from numpyro.infer.reparam import CircularReparam
+from scipy import special, stats
 
 import bise_ppl as bise
 from benchmarks import calibration, hidden_mass, unseen_mass
 from benchmarks.families import FAMILIES
 from bise_ppl._adapters.recording import Recording
-from tests.problems import assert_matches, conflict_run, diagnostic, normal, normal_run, stat
+from tests.problems import assert_matches, conflict_run, diagnostic, fit, normal, normal_run, stat
 
 
 def unreliable(message, *args, call=bise.reweight, **kwargs):
@@ -172,6 +173,24 @@ def test_impossible_draws_get_no_weight():
 def test_a_target_that_is_impossible_at_every_draw():
     result = unreliable("impossible at every draw", standard_run(cut), {"edge": 10.0})
     assert np.isnan(stat(result, "x"))
+
+
+def test_a_nan_in_new_data_names_its_site():
+    run = hidden_mass.spike([1.1, 0.4], 0)[0]
+    unreliable(r"\(at 'y'\).*data for NaN", run, {"y": np.array([1.1, np.nan])})
+
+
+def test_an_angle_that_drifts_by_whole_turns_has_converged():
+    def heading(loc=3.0):
+        with numpyro.handlers.reparam(config={"angle": CircularReparam()}):
+            numpyro.deterministic("east", jnp.cos(numpyro.sample("angle", dist.VonMises(loc, 1.0))))
+
+    mcmc = fit(heading)
+    assert np.ptp(mcmc.get_samples()["angle_unwrapped"]) > 100
+    for run in (mcmc, bise.Run.from_draws(heading, mcmc.get_samples(group_by_chain=True))):
+        result = bise.reweight(run, {"loc": 2.6})
+        assert_matches(result, "east", np.cos(2.6) * special.i1(1) / special.i0(1), within=0.03)
+        assert "'angle_unwrapped', which drifts by whole turns" in diagnostic(result, "note")
 
 
 @pytest.mark.parametrize("beyond", [np.nan, np.inf])
