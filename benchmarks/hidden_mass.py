@@ -21,20 +21,22 @@ import bise_ppl as bise
 SLAB, SPIKE, NOISE = 2.0, 1e-5, 0.5
 
 
-def effects(y, spike_sd=SLAB):
+def effects(y, spike_sd=SLAB, at=0.0):
     scale = jax.numpy.stack([spike_sd, SLAB])
-    prior = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(0.0, scale))
+    prior = dist.MixtureSameFamily(
+        dist.Categorical(np.full(2, 0.5)), dist.Normal(np.expand_dims(at, -1), scale)
+    )
     with numpyro.plate("effect", len(y)):
         numpyro.sample("y", dist.Normal(numpyro.sample("x", prior), NOISE), obs=y)
 
 
-def spike(y, seed):
+def spike(y, seed, at=0.0):
     """A run under the slab alone, the change to a spike, and the true mean and log evidence ratio."""
     y, shrink = np.array(y), SLAB**2 / (SLAB**2 + NOISE**2)
     x = np.random.default_rng(seed).normal(shrink * y, NOISE * shrink**0.5, (4, 1000, len(y)))
     odds = stats.norm.pdf(y, 0, NOISE) / stats.norm.pdf(y, 0, np.hypot(SLAB, NOISE))
-    run = bise.Run.from_draws(effects, {"x": x}, {"y": y})
-    return run, {"spike_sd": SPIKE}, shrink * y / (1 + odds), np.log((1 + odds) / 2).sum()
+    run = bise.Run.from_draws(effects, {"x": at + x}, {"y": at + y, "at": at})
+    return run, {"spike_sd": SPIKE}, at + shrink * y / (1 + odds), np.log((1 + odds) / 2).sum()
 
 
 def lapsing(prior_sd, lapse):
@@ -60,6 +62,7 @@ def plateau(source, change, seed):
 UNSOUND = {
     "a spike beside the draws' mean": partial(spike, [1.1]),
     "a spike at their mean": partial(spike, [0.0]),
+    "a spike that is not at 0": partial(spike, [1.1], at=3.7),
     "a spike that matters for one effect of 20": partial(spike, [4.0] * 12 + [1.1] + [4.0] * 7),
     "a plateau that a wider prior opens": partial(
         plateau, {"prior_sd": 3.0, "lapse": 0.01}, {"prior_sd": 50.0}

@@ -1,6 +1,8 @@
 """What a trace says about each site: its kind and shape, its log density, and its support."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any
 
 import jax
@@ -139,6 +141,27 @@ def _support(name: str, site: Message) -> Outputs:
     return outputs
 
 
+def _peaks(name: str, site: Site, traced: Message) -> Outputs:
+    """The means of a mixture's components along a last axis, the narrowest first."""
+    fn, stacked = supports.base(traced["fn"]), execute.is_stacked(traced)
+
+    def unpadded(parameter: Any) -> Any:
+        return jnp.reshape(parameter, tuple(dropwhile(lambda length: length == 1, jnp.shape(parameter))))
+
+    def means(fn: Any) -> Any:
+        # `scan` pads parameters with axes for its plates, and leaves the components' batch shapes stale.
+        fn = jax.tree.map(unpadded, fn) if stacked else fn
+        mean, variance = jnp.broadcast_arrays(fn.component_mean, fn.component_variance)
+        mean = jnp.take_along_axis(mean, jnp.argsort(variance, axis=-1), axis=-1)
+        return jnp.broadcast_to(mean, (*site.shape[stacked:], fn.mixture_size))
+
+    if isinstance(fn, dist.MixtureSameFamily | dist.MixtureGeneral) and not fn.event_dim:
+        # A model needs only `log_prob` of its priors, so moments that are missing or fail must not stop it.
+        with suppress(Exception):
+            return {("peaks", name): site.reorder((jax.vmap(means) if stacked else means)(fn))}
+    return {}
+
+
 def _room(name: str, site: Message) -> Outputs:
     """How near the data come to each computed bound. One that depends on latent sites bounds those."""
     value, found = site["value"], {}
@@ -160,7 +183,7 @@ def _of_site(name: str, site: Site, traced: Message, plain: bool) -> Outputs:
         found["observed", name] = traced["value"]
         found |= {} if plain else _room(name, traced)
     if site.kind == "latent":
-        found |= _support(name, traced)
+        found |= _support(name, traced) | _peaks(name, site, traced)
     if site.kind in ("latent", "enumerated") and traced["type"] == "sample":
         missing = execute.missing_data(traced)
         found |= {} if missing is None else {("used", name): missing}
@@ -175,6 +198,7 @@ def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Out
     - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
       few. `form`: the parameters of a support that bounds do not describe.
     - `room below`, `room above`: the least distance from an observed site's data to a computed bound.
+    - `peaks`: where a latent site's prior may have a spike.
     - `used`: which values of an `obs_mask` site stand for missing data. The rest are placeholders.
     """
     found: Outputs = {}

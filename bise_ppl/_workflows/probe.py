@@ -1,7 +1,8 @@
 """Rule 5: looking for target mass that no draw reached.
 
 Weights cannot show such mass. So particles are resampled from the draws and moved under the target, and those
-that pass the largest target-to-pool ratio of any draw are counted.
+that pass the largest target-to-pool ratio of any draw are counted. Scouts then try jumps that the
+particles could not make.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from bise_ppl._workflows import scouts
 from bise_ppl._workflows.analysis import Analysis
 from bise_ppl._workflows.findings import Findings
 from bise_ppl._workflows.targets import Block
-from bise_ppl.core import hmc
+from bise_ppl.core import hmc, jumps
 from bise_ppl.core.mixture import Weights
 from bise_ppl.core.summaries import resample
 
@@ -81,13 +82,13 @@ class _Search:
     def _others(self, rows: np.ndarray) -> Draws:
         return {name: value[rows] for name, value in self.draws.items() if name not in self.space.free}
 
-    def _excess(self, points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far the log ratio at `points` passes the draws' largest, and the log Jacobian there."""
+    def _excess(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """How far the log ratio at `points` passes the draws' largest."""
         table, reach = self.table, self.weights.reach
-        ends, log_jacobian = self.space.constrain(points, self._others(rows), table.memory)
+        ends = self.space.constrain(points, self._others(rows), table.memory)[0]
         log_ratio = density.log_density(self.target.density, table.common, ends, table.memory)
         log_ratio -= self.log_source(ends, points, rows) + reach.log_evidence[0] + reach.log_weights.max()
-        return np.where(np.isnan(log_ratio), -np.inf, log_ratio), log_jacobian
+        return np.where(np.isnan(log_ratio), -np.inf, log_ratio)
 
     def _standard(self, points: np.ndarray) -> np.ndarray:
         scale = self.metric.scale
@@ -99,7 +100,7 @@ class _Search:
         level = self.potential.at(others, self.start)[0]
         leap = partial(self.potential.leap, others, self.metric)
         points, moved = hmc.move(leap, self.start, level, steps, rng)
-        excess = self._excess(points, self.rows)[0]
+        excess = self._excess(points, self.rows)
         if (excess == np.inf).mean() > 0.01:
             return "support", moved
         top, r_eff = weights.reach.weights.max(), weights.mixture.r_eff.mean()
@@ -111,21 +112,20 @@ class _Search:
 
     def jump(self, count: int, rng: np.random.Generator) -> str | None:
         """The rule that `count` scouts for each particle show to be broken, if any."""
-        table, particles = self.table, take(self.draws, self.rows)
-        sent = scouts.send(self.space, self.target, table.common, particles, count, table.memory, rng)
+        particles, sd = take(self.draws, self.rows), self.metric.scale
+        sent = scouts.send(self.table, self.space, self.target, particles, self.start, sd, count, rng)
         if sent is None:
             return None
-        rows, points = np.repeat(self.rows, count + 1), self.space.unconstrain(sent.draws, table.memory)
-        excess, log_jacobian = self._excess(points, rows)
-        if not (beyond := excess > hmc.MARGINS[0]).any():
+        shape, points = sent.log_proposal.shape, np.concatenate(sent.points)
+        rows = np.repeat(self.rows, count + 1)
+        if not (beyond := self._excess(points, rows).reshape(shape) > hmc.MARGINS[0]).any():
             return None
-        chance = sent.chances(self.potential.at(self._others(rows), points)[0] - log_jacobian)
-        chance *= beyond.reshape(chance.shape)
-        # A spike at the mean moves no mean. The constant's "mean" is the evidence, which it does move.
-        standard = np.c_[np.nan_to_num(self._standard(points)), np.ones(len(points))]
-        pull = np.einsum("pc,pcd->pd", chance, standard.reshape(*chance.shape, -1))
-        parties = (pull[sent.party == party] for party in np.unique(sent.party))
-        return "unseen" if any(hmc.is_material(own, self.weights.ess[0]) for own in parties) else None
+        level = self.potential.at(self._others(rows), points)[0].reshape(shape)
+        chance = jumps.chances(level - sent.log_proposal) * beyond
+        # A spike at the mean moves no mean, so the last column is the mass itself, which moves the evidence.
+        pull = np.c_[np.einsum("pc,pcd->pd", chance, self._standard(sent.points)), chance.sum(axis=1)]
+        parties = (pull[sent.coordinate == each] for each in np.unique(sent.coordinate))
+        return "unseen" if any(hmc.is_material(party, self.weights.ess[0]) for party in parties) else None
 
 
 def look(

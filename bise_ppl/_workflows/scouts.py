@@ -1,79 +1,85 @@
-"""The probe's jumps, to mass that no gradient leads to: a spike in the prior, or a plateau in the likelihood.
+"""The probe's jumps, to mass that no gradient leads to: a spike in a prior, or a plateau in a likelihood."""
 
-A particle's scouts are copies of it in which one value is drawn afresh from the target's prior. Picking the
-particle or a scout by its weight is a step that leaves the target as it is (iterated sampling importance
-resampling). So the chance of picking one beyond the draws' reach is, on average, at most the mass there.
-"""
-
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from bise_ppl._model import density
-from bise_ppl._model.density import Density, Draws
-from bise_ppl._model.redraw import redraw
+from bise_ppl._model.compiled import evaluate
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
-from bise_ppl._pool.table import take
+from bise_ppl._pool.table import Table
 from bise_ppl._workflows.targets import Block
+from bise_ppl.core import jumps
 
-# At least this many particles vary the same value, so that no single one decides.
+# At least this many particles vary the same coordinate, so that no single one decides.
 FEWEST_IN_PARTY = 8
+# Only this many of a mixture's components are tried, the narrowest first.
+MOST_PEAKS = 4
 
 
-@dataclass(frozen=True)
-class Scouts:
-    """`draws` holds each particle and then its scouts. The particles of one `party` vary the same value.
+class Scouts(NamedTuple):
+    """`points` is `(particle, copy, coordinate)`: each particle, then copies that differ in its `coordinate`.
 
-    `log_prior` is `(particle, copy)`: the density from which that value was drawn.
+    `log_proposal` is `(particle, copy)`: the density from which that coordinate was drawn.
     """
 
-    draws: Draws
-    log_prior: np.ndarray
-    party: np.ndarray
-
-    def chances(self, log_target: np.ndarray) -> np.ndarray:
-        """The chance `(particle, copy)` that a particle ends at each of its copies."""
-        log_weight = log_target.reshape(self.log_prior.shape) - self.log_prior
-        # A particle that its prior could not have drawn stays where it is.
-        log_weight[~np.isfinite(log_weight[:, 0])] = np.log(np.arange(log_weight.shape[1]) == 0)
-        return softmax(np.where(np.isfinite(log_weight), log_weight, -np.inf), axis=1)
+    points: np.ndarray
+    log_proposal: np.ndarray
+    coordinate: np.ndarray
 
 
-def _in_turn(events: dict[str, tuple[int, ...]], rng: np.random.Generator) -> Iterator[tuple[str, tuple]]:
-    """A random event of each site in turn, so that a large site does not crowd out a small one."""
-    orders = {name: rng.permutation(np.prod(shape, dtype=int)) for name, shape in events.items()}
-    for turn in range(max(map(len, orders.values()), default=0)):
-        for name in (name for name, order in orders.items() if turn < len(order)):
-            yield name, np.unravel_index(orders[name][turn], events[name])
+def _coordinates(space: Space, names: list[str]) -> np.ndarray:
+    """Which coordinates belong to the sites `names`."""
+    return (
+        space.flatten({name: np.full((1, *shape), name in names) for name, shape in space.shapes.items()})[0]
+        > 0
+    )
+
+
+def _in_turn(space: Space, names: list[str], movable: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random coordinate of each site in turn, so that a large site does not crowd out a small one."""
+    turn = np.full(len(movable), np.inf)
+    for name in names:
+        own = _coordinates(space, [name]) & movable
+        turn[own] = rng.permutation(own.sum())
+    return np.argsort(turn, kind="stable")[: np.isfinite(turn).sum()]
+
+
+def _peaks(space: Space, target: Program, names: list[str], particles: Draws, memory: float) -> np.ndarray:
+    """Where a spike may lie, `(particle, coordinate, peak)`: at 0, or at a mean of a mixture's component."""
+    keys = [key for key in target.graph.keys("peaks") if key[1] in names and key[1] not in target.resized]
+    means = {name: value for (_, name), value in evaluate(target.graph, keys, particles, memory).items()}
+    mixed = _coordinates(space, list(means))
+    found = [np.zeros((len(particles[names[0]]), len(mixed)))]
+    for at in range(min(max((value.shape[-1] for value in means.values()), default=0), MOST_PEAKS)):
+        moved = {name: value[..., at % value.shape[-1]] for name, value in means.items()}
+        points = space.unconstrain({**particles, **moved}, memory)
+        found.append(np.where(mixed & np.isfinite(points), points, 0.0))
+    return np.stack(found, axis=-1)
 
 
 def send(
+    table: Table,
     space: Space,
     target: Block,
-    common: Density,
     particles: Draws,
+    start: np.ndarray,
+    sd: np.ndarray,
     count: int,
-    memory: float,
     rng: np.random.Generator,
 ) -> Scouts | None:
     """`count` scouts for each particle, in the sites that the change reaches. None if it reaches none."""
-    changed = density.difference(target.density, common).values()
-    names = [name for name in space.free if any(name in term.graph.reads(term.key) for term in changed)]
-    size = len(next(iter(particles.values())))
-    copies = np.arange(size * (count + 1)).reshape(size, -1)
-    draws = take(particles, copies.ravel() // (count + 1))
-    fresh = redraw(target.program, names, draws, memory, rng) if names else {}
-    events = {name: site.new.shape[1:] for name, site in fresh.items()}
-    chosen = list(itertools.islice(_in_turn(events, rng), size // FEWEST_IN_PARTY))
-    if not chosen:
+    changed = density.difference(target.density, table.common).values()
+    reached = {name for term in changed for name in term.graph.reads(term.key)} - set(space.program.angles)
+    names = [name for name in space.free if name in reached]
+    chosen = _in_turn(space, names, sd > 0, rng)[: len(start) // FEWEST_IN_PARTY]
+    if not len(chosen):
         return None
-    party, log_prior = np.arange(size) % len(chosen), np.empty(copies.shape)
-    for number, (name, event) in enumerate(chosen):
-        own = party == number
-        stay, jump = (copies[own, 0], *event), (copies[own, 1:], *event)
-        draws[name][jump] = fresh[name].value[jump]
-        log_prior[own, 0], log_prior[own, 1:] = fresh[name].old[stay], fresh[name].new[jump]
-    return Scouts(draws, log_prior, party)
+    each, own = np.arange(len(start)), np.resize(chosen, len(start))
+    peaks = _peaks(space, target.program, names, particles, table.memory)[each, own]
+    tried, log_proposal = jumps.propose(start[each, own], start.mean(axis=0)[own], sd[own], peaks, count, rng)
+    points = np.repeat(start[:, None], count + 1, axis=1)
+    points[each, :, own] = tried
+    return Scouts(points, log_proposal, own)

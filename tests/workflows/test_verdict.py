@@ -49,17 +49,31 @@ def test_a_sweep_does_not_turn_reliable_again_where_a_spike_slips_between_the_dr
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_spike_inside_scan_is_found(reverse):
-    def series(y, spike_sd=2.0):
-        def step(carry, seen):
-            prior = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(0, sds))
-            return carry, numpyro.sample("y", dist.Normal(numpyro.sample("x", prior), 0.5), obs=seen)
+    def series(y, at, spike_sd=2.0):
+        def step(carry, row):
+            seen, loc = row
+            prior = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(loc, sds))
+            with numpyro.plate("unit", 1):
+                return carry, numpyro.sample("y", dist.Normal(numpyro.sample("x", prior), 0.5), obs=seen)
 
         sds = jnp.stack([spike_sd, 2.0])
-        numpyro.deterministic("last", scan(step, 0.0, y, reverse=reverse)[1][-1])
+        numpyro.deterministic("last", scan(step, 0.0, (y, at), reverse=reverse)[1][-1])
 
-    slab = hidden_mass.spike([4.0, 4.0, 1.1], 0)[0]
-    run = bise.Run.from_draws(series, slab.draws, slab.settings)
-    unreliable("no draw reached", run, {"spike_sd": 1e-6})
+    slab = hidden_mass.spike([4.0, 4.0, 1.1], 0, at=np.array([-7.0, 1.0, 3.7]))[0]
+    settings = {"y": slab.settings["y"][:, None], "at": slab.settings["at"]}
+    run = bise.Run.from_draws(series, {"x": slab.draws["x"][..., None]}, settings)
+    unreliable("no draw reached", run, {"spike_sd": 1e-5})
+
+
+def test_a_spike_written_as_a_factor_is_found():
+    def by_hand(y, at):
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (1,), ()))
+        numpyro.factor(
+            "prior", jnp.logaddexp(dist.Normal(0, 2).log_prob(x), dist.Laplace(0, 1e-7).log_prob(x))
+        )
+        numpyro.sample("y", dist.Normal(x, 0.5), obs=y)
+
+    unreliable("no draw reached", hidden_mass.spike([1.1], 0)[0], model=by_hand)
 
 
 def test_without_the_probe_the_result_says_so():
