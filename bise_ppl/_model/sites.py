@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile
 from typing import Any
 
 import jax
@@ -145,12 +144,7 @@ def _peaks(name: str, site: Site, traced: Message) -> Outputs:
     """The means of a mixture's components along a last axis, the narrowest first."""
     fn, stacked = supports.base(traced["fn"]), execute.is_stacked(traced)
 
-    def unpadded(parameter: Any) -> Any:
-        return jnp.reshape(parameter, tuple(dropwhile(lambda length: length == 1, jnp.shape(parameter))))
-
     def means(fn: Any) -> Any:
-        # `scan` pads parameters with axes for its plates, and leaves the components' batch shapes stale.
-        fn = jax.tree.map(unpadded, fn) if stacked else fn
         mean, variance = jnp.broadcast_arrays(fn.component_mean, fn.component_variance)
         mean = jnp.take_along_axis(mean, jnp.argsort(variance, axis=-1), axis=-1)
         return jnp.broadcast_to(mean, (*site.shape[stacked:], fn.mixture_size))

@@ -1,7 +1,5 @@
 """Awkward pools and targets give the right answer, or say why they cannot."""
 
-from contextlib import nullcontext
-
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -49,23 +47,20 @@ def test_a_sweep_does_not_turn_reliable_again_where_a_spike_slips_between_the_dr
     assert reliable[sds > 0.5].all()
 
 
-@pytest.mark.parametrize(("reverse", "plated"), [(False, False), (True, False), (False, True)])
-def test_a_spike_inside_scan_is_found(reverse, plated):
-    at = np.full(3, 3.7) if plated else np.array([-7.0, 1.0, 3.7])
-    shape = (3, 1) if plated else (3,)
-
-    def series(y, spike_sd=2.0):
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_spike_in_a_plate_inside_scan_is_found(reverse):
+    def series(y, at, spike_sd=2.0):
         def step(carry, row):
-            parts = dist.Normal(3.7 if plated else row["at"], jnp.stack([spike_sd, 2.0]))
-            with numpyro.plate("unit", 1) if plated else nullcontext():
-                x = numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), parts))
+            parts = dist.Normal(row["at"][:, None], jnp.stack([spike_sd, 2.0])[None])
+            with numpyro.plate("unit", 2):
+                x = numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(np.full((2, 2), 0.5)), parts))
                 return carry, numpyro.sample("y", dist.Normal(x, 0.5), obs=row["y"])
 
         numpyro.deterministic("last", scan(step, 0.0, {"y": y, "at": at}, reverse=reverse)[1][-1])
 
-    slab = hidden_mass.spike([4.0, 4.0, 1.1], 0, at=at)[0]
-    draws = {"x": slab.draws["x"].reshape(4, -1, *shape)}
-    run = bise.Run.from_draws(series, draws, {"y": slab.settings["y"].reshape(shape)})
+    slab = hidden_mass.spike([4.0] * 5 + [1.1], 0, at=np.linspace(-7.0, 3.7, 6))[0]
+    settings = {name: slab.settings[name].reshape(3, 2) for name in ("y", "at")}
+    run = bise.Run.from_draws(series, {"x": slab.draws["x"].reshape(4, -1, 3, 2)}, settings)
     unreliable("no draw reached", run, {"spike_sd": 1e-5})
 
 
