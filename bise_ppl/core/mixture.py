@@ -136,7 +136,11 @@ class Weights:
     @cached_property
     def widening(self) -> np.ndarray:
         """Few effective weights hide their own variance, so errors are widened by this factor."""
-        return 1 + 3 / np.sqrt(np.maximum(self.ess, 1.0))
+        size = self.ess
+        if self.method == "mixture":
+            # Runs cover for each other's tails here, so the weights count for more than the paper's size.
+            size = np.maximum(size, 1 / (self.squares @ (1 / self.mixture.r_eff)[self.mixture.owner]))
+        return 1 + 3 / np.sqrt(np.maximum(size, 1.0))
 
     @cached_property
     def squares(self) -> np.ndarray:
