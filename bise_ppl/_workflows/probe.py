@@ -116,7 +116,7 @@ class _Search:
         sent = scouts.send(self.table, self.space, self.target, particles, self.start, sd, count, rng)
         if sent is None:
             return None
-        shape, points = sent.log_proposal.shape, np.concatenate(sent.points)
+        shape, points = sent.log_proposal.shape, sent.points.reshape(-1, len(sd))
         rows = np.repeat(self.rows, count + 1)
         if not (beyond := self._excess(points, rows).reshape(shape) > hmc.MARGINS[0]).any():
             return None
