@@ -91,14 +91,19 @@ def diagnostic(result, name):
     return result["diagnostics"][name].values[()]
 
 
+def assert_less(small, large):
+    """Unlike NumPy's `assert_array_less`, this fails where both sides are NaN, or are empty."""
+    holds = np.less(small, large)
+    assert np.size(holds), "nothing was compared"
+    assert np.all(holds), f"{small} is not less than {large}"
+
+
 def assert_matches(result, name, truth, *, within, statistic="mean", truth_error=0.0):
     """Reliable, within four standard errors of the truth, and with those errors under `within`."""
     assert np.all(diagnostic(result, "reliable")), diagnostic(result, "reason")
     error = stat(result, name, f"mcse_{statistic}")
-    np.testing.assert_array_less(error, within)
-    np.testing.assert_array_less(
-        np.abs(stat(result, name, statistic) - truth), 4 * np.hypot(error, truth_error)
-    )
+    assert_less(error, within)
+    assert_less(np.abs(stat(result, name, statistic) - truth), 4 * np.hypot(error, truth_error))
 
 
 # The example of the priorsense package (Kallioinen, Paananen, Bürkner and Vehtari).

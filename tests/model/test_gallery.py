@@ -5,7 +5,7 @@ import pytest
 
 import bise_ppl as bise
 from tests.model.gallery import CASES
-from tests.problems import diagnostic, stat
+from tests.problems import assert_less, diagnostic, stat
 
 # The probe compiles once more, so it runs where unconstrained space is most unlike the sites' own.
 PROBED = ("missing_positive_data", "reverse_scan", "support_from_another_site", "sampled_discrete_sites")
@@ -20,6 +20,6 @@ def test_agrees_with_the_truth(name):
     assert "not be checked" not in diagnostic(result, "note")
     for site, truth in case.means.items():
         error = stat(result, site, "mcse_mean")
-        np.testing.assert_array_less(error, case.within)
+        assert_less(error, case.within)
         # Some elements are constants, which have no error but rounding.
-        np.testing.assert_array_less(np.abs(stat(result, site) - truth), 4 * error + 1e-6)
+        assert_less(np.abs(stat(result, site) - truth), 4 * error + 1e-6)

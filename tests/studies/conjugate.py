@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import bise_ppl as bise
+from tests.problems import assert_less
 
 Y = np.array([1.2, 0.4, 2.9, 1.7, -0.6])
 
@@ -46,5 +47,5 @@ def slope(function, at):
 def assert_near(found, truth, within, statistic="derivative"):
     """Within four standard errors of the truth, and with those errors under `within`."""
     value, error = (found.sel(statistic=name).values for name in (statistic, f"mcse_{statistic}"))
-    np.testing.assert_array_less(error, within)
-    np.testing.assert_array_less(np.abs(value - truth), 4 * error + 1e-6)
+    assert_less(error, within)
+    assert_less(np.abs(value - truth), 4 * error + 1e-6)

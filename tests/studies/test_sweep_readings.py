@@ -8,6 +8,7 @@ import xarray as xr
 from scipy import optimize, stats
 
 import bise_ppl as bise
+from tests.problems import assert_less
 from tests.studies import conjugate
 from tests.studies.conjugate import Y, assert_near, log_evidence, posterior
 
@@ -34,8 +35,8 @@ def test_shifts_and_bayes_factors_match_closed_forms(pool, method):
     for field, base in (("log_bayes_factor", 1.0), ("log_evidence_ratio", 3.0)):
         exact = [log_evidence(scale=scale) - log_evidence(scale=base) for scale in scales]
         error = result["diagnostics"][f"mcse_{field}"].values
-        np.testing.assert_array_less(error, 0.02)
-        np.testing.assert_array_less(np.abs(result["diagnostics"][field].values - exact), 4 * error)
+        assert_less(error, 0.02)
+        assert_less(np.abs(result["diagnostics"][field].values - exact), 4 * error)
 
 
 def test_errors_of_shifts_and_tipping_points_match_the_spread_over_repeats():

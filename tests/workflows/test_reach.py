@@ -10,7 +10,7 @@ import pytest
 import bise_ppl as bise
 from benchmarks import hidden_mass
 from bise_ppl._model import density
-from tests.problems import Schools, assert_matches, diagnostic, fit, normal, normal_run
+from tests.problems import Schools, assert_less, assert_matches, diagnostic, fit, normal, normal_run
 
 OUTLIER = np.array([1.4395244, 1.7698225, 3.5587083, 2.0705084, 2.1292877, 2.4609162, 0.7349388, 1.3131471])
 OUTLIER = np.r_[OUTLIER, 1.5543380, 23.7150650]
@@ -78,7 +78,7 @@ def test_moment_matching_in_a_sweep_of_a_pool_with_a_constrained_site():
     assert diagnostic(study, "moment_matched").tolist() == [True, False, True]
     assert_matches(study, "x", 20 / rates, within=0.2 / rates)
     gap = np.abs(diagnostic(study, "log_evidence_ratio"))
-    np.testing.assert_array_less(gap, 4 * diagnostic(study, "mcse_log_evidence_ratio"))
+    assert_less(gap, 4 * diagnostic(study, "mcse_log_evidence_ratio"))
 
 
 def test_explore_covers_twenty_standard_deviations_with_its_own_refits(caplog):

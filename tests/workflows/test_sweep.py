@@ -9,7 +9,7 @@ import bise_ppl as bise
 from bise_ppl._model import compiled
 from bise_ppl._workflows import probe
 from bise_ppl._workflows.design import Design
-from tests.problems import Schools, assert_matches, diagnostic, normal_run, stat
+from tests.problems import Schools, assert_less, assert_matches, diagnostic, normal_run, stat
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_alternatives_take_any_change(pool):
     assert_matches(study, "tau", [each.mean["tau"] for each in exact], within=0.1)
     truth = np.array([each.log_evidence for each in exact]) - exact[0].log_evidence
     gap = np.abs(diagnostic(study, "log_bayes_factor") - truth)
-    np.testing.assert_array_less(gap, 4 * diagnostic(study, "mcse_log_bayes_factor") + 1e-9)
+    assert_less(gap, 4 * diagnostic(study, "mcse_log_bayes_factor") + 1e-9)
 
 
 def test_powers_are_a_dim():
@@ -67,8 +67,8 @@ def test_powers_are_a_dim():
 def test_a_shift_has_a_far_smaller_error_than_either_mean():
     study = bise.sweep(normal_run(), {"loc": [0.02, 0.05]}, base={})
     shift, error = (stat(study, "x", name, "shift") for name in ("shift", "mcse_shift"))
-    np.testing.assert_array_less(np.abs(shift - [0.02, 0.05]), 4 * error)
-    np.testing.assert_array_less(error, stat(study, "x", "mcse_mean") / 10)
+    assert_less(np.abs(shift - [0.02, 0.05]), 4 * error)
+    assert_less(error, stat(study, "x", "mcse_mean") / 10)
 
 
 @pytest.mark.parametrize("count", [3, 30])

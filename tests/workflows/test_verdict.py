@@ -13,7 +13,16 @@ import bise_ppl as bise
 from benchmarks import calibration, hidden_mass, unseen_mass
 from benchmarks.families import FAMILIES
 from bise_ppl._adapters.recording import Recording
-from tests.problems import assert_matches, conflict_run, diagnostic, fit, normal, normal_run, stat
+from tests.problems import (
+    assert_less,
+    assert_matches,
+    conflict_run,
+    diagnostic,
+    fit,
+    normal,
+    normal_run,
+    stat,
+)
 
 
 def unreliable(message, *args, call=bise.reweight, **kwargs):
@@ -222,8 +231,8 @@ def test_fifty_runs():
     study = bise.sweep(pool, {"loc": [3.3, 20.1]}, method="mixture")
     assert_matches(study, "x", [3.3, 20.1], within=0.04)
     error = diagnostic(study, "mcse_log_evidence_ratio")
-    np.testing.assert_array_less(np.abs(diagnostic(study, "log_evidence_ratio")), 4 * error)
-    np.testing.assert_array_less(error, 0.25)
+    assert_less(np.abs(diagnostic(study, "log_evidence_ratio")), 4 * error)
+    assert_less(error, 0.25)
 
 
 def test_a_thousand_dimensions():
