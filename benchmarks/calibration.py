@@ -17,7 +17,7 @@ from numpyro.infer import NUTS
 import bise_ppl as bise
 from benchmarks.families import FAMILIES, LEVELS
 from bise_ppl._model.execute import Spec
-from bise_ppl._workflows import refit
+from bise_ppl._routes import refit
 
 METHODS = ("normalized_balanced", "mixture")
 STATISTICS = ("mean", "sd", *LEVELS, "shift", "evidence")

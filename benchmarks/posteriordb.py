@@ -12,8 +12,8 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import bise_ppl as bise
-from tests.adapters import posteriordb
 from tests.problems import diagnostic, stat
+from tests.runs import posteriordb
 
 
 def refit(name, run):

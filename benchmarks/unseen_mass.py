@@ -11,7 +11,7 @@ import warnings
 import pandas as pd
 
 import bise_ppl as bise
-from bise_ppl._workflows import probe
+from bise_ppl._verdict import probe
 from bise_ppl.core.hmc import LEAPS
 from tests.problems import conflict_run
 

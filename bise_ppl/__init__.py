@@ -1,6 +1,11 @@
 """Reweight finished NumPyro runs to a changed model, with error bars and a verdict, instead of refitting."""
 
+from bise_ppl._api.explore import explore
+from bise_ppl._api.next_run import next_run
+from bise_ppl._api.reweight import expect, reweight, sweep
 from bise_ppl._errors import BiseError, UnreliableWarning
+from bise_ppl._paper.estimate import estimate, estimate_array
+from bise_ppl._paper.kappa import kappa
 from bise_ppl._plots.densities import plot_densities
 from bise_ppl._plots.evidence import plot_evidence
 from bise_ppl._plots.forest import plot_forest
@@ -8,21 +13,16 @@ from bise_ppl._plots.maps import plot_map
 from bise_ppl._plots.ranking import plot_ranking
 from bise_ppl._plots.shares import plot_shares
 from bise_ppl._plots.sweep import plot_sweep
-from bise_ppl._pool.pool import Pool
 from bise_ppl._report.report import report, table
 from bise_ppl._result.arviz import to_arviz
-from bise_ppl._run import Run
+from bise_ppl._runs.pool import Pool
+from bise_ppl._runs.run import Run
 from bise_ppl._store.files import load, save
 from bise_ppl._studies.derivatives import derivatives
 from bise_ppl._studies.empirical_bayes import empirical_bayes
 from bise_ppl._studies.influence import influence
 from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.tipping import tipping_point
-from bise_ppl._workflows.estimate import estimate, estimate_array
-from bise_ppl._workflows.explore import explore
-from bise_ppl._workflows.next_run import next_run
-from bise_ppl._workflows.reweight import expect, reweight, sweep
-from bise_ppl.core.kappa import kappa
 from bise_ppl.core.psis import psis
 
 __all__ = [

@@ -13,7 +13,7 @@ import jax
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import show
-from bise_ppl._run import Run
+from bise_ppl._runs.run import Run
 
 ATTEMPTS = 3
 # On a worker: the objects that it has unpacked, by token. They hold caches, so tasks take turns.

@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import bise_ppl as bise
-from bise_ppl._workflows.findings import Findings
+from bise_ppl._engine.findings import Findings
 
 distributed = pytest.importorskip("dask.distributed")
 

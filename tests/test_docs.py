@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import bise_ppl as bise
-from bise_ppl._workflows.verdict import RULES
+from bise_ppl._verdict.rules import RULES
 from bise_ppl.core.summaries import SHIFTS, STATISTICS
 
 ROOT = Path(__file__).parents[1]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Key
 from bise_ppl._model import supports
-from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.density import Draws
-from bise_ppl._model.graph import Graph, Key
 from bise_ppl._model.program import ABSENT, KEY, Program
 
 # A discrete value that a run never drew is outside its support, in effect, if a target makes it this many

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._model.compiled import SUMMED, evaluate
-from bise_ppl._model.graph import Graph, Key
+from bise_ppl._jaxpr.compiled import SUMMED, evaluate
+from bise_ppl._jaxpr.graph import Graph, Key
 
 Draws = Mapping[str, np.ndarray]
 

@@ -8,9 +8,9 @@ from typing import Any
 from numpyro import handlers
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._model import execute, private
 from bise_ppl._model.execute import Chooser, Message, Spec, Trace
-from bise_ppl._model.graph import Outputs
 from bise_ppl._model.sites import Site
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._model import compiled
+from bise_ppl._jaxpr import compiled
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
 from bise_ppl._model.space import POINT, Space

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model import execute
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.graph import Graph, Key, Outputs
 from bise_ppl._model.resize import Resize
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input

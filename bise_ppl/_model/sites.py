@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
+from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._model import execute, private, supports
 from bise_ppl._model.execute import Message, Trace
-from bise_ppl._model.graph import Outputs
 
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
 

@@ -11,11 +11,11 @@ import numpy as np
 import numpyro
 from numpyro.distributions import biject_to
 
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model import execute
-from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Message
-from bise_ppl._model.graph import Graph, Outputs
 from bise_ppl._model.program import Program
 
 POINT = "\0point"

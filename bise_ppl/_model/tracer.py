@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model import execute, private, resize, settings, sites
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Message, Spec, Trace
-from bise_ppl._model.graph import Graph, Outputs
 from bise_ppl._model.resize import Resize
 from bise_ppl._model.sites import Site
 

@@ -9,7 +9,7 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl.core.curves import stretches
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.curves import MOST_CURVES
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl._result.quantities import stacked
 
 if TYPE_CHECKING:

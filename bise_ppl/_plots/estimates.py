@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
 # For each statistic: its group, and its name on an axis.

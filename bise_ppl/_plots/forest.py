@@ -7,7 +7,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, estimates, rows
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from bise_ppl._plots import canvas
-from bise_ppl._report.targets import Axis
+from bise_ppl._report.tree import Axis
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

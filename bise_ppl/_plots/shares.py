@@ -8,7 +8,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, curves
 from bise_ppl._plots.estimates import Estimates
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

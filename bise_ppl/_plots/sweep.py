@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 from bise_ppl._plots import canvas, curves, estimates
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

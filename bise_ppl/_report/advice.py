@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from bise_ppl._report.targets import Targets
 from bise_ppl._report.text import UNPROBED, count, listed
+from bise_ppl._report.tree import Targets
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3

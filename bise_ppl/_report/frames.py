@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bise_ppl._report.study import Study
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl._result.quantities import Names
 
 

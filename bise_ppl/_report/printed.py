@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bise_ppl._report import advice, text
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl._result.quantities import Names, Quantity, spread
 
 MOST_QUANTITIES, MOST_TARGETS = 20, 9

@@ -5,7 +5,7 @@ import xarray as xr
 
 from bise_ppl._report import diagnoses, frames, printed, ranked, readings
 from bise_ppl._report.study import Study
-from bise_ppl._report.targets import Targets
+from bise_ppl._report.tree import Targets
 from bise_ppl._result.quantities import Names
 
 

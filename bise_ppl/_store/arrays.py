@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bise_ppl._model import fingerprint
+from bise_ppl._jaxpr import fingerprint
 
 # HDF5 is slow with many variables, so arrays of fewer numbers than this go into their description.
 _INLINE = 64

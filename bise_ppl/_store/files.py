@@ -11,8 +11,8 @@ from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model
-from bise_ppl._pool.pool import Pool, as_pool
-from bise_ppl._run import Run
+from bise_ppl._runs.pool import Pool, as_pool
+from bise_ppl._runs.run import Run
 from bise_ppl._store import container, results, runs
 from bise_ppl._store.arrays import Arrays, Unstorable
 from bise_ppl._store.values import decode, encode

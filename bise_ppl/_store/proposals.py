@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._adapters import guides, prior, proposals
-from bise_ppl._adapters.proposals import Joint, Proposal
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
+from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import coverage, density
-from bise_ppl._model.compiled import DEFAULT_MEMORY
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.graph import Graph
-from bise_ppl._run import Run
+from bise_ppl._runs.adapters import guides, prior, proposals
+from bise_ppl._runs.adapters.proposals import Joint, Proposal
+from bise_ppl._runs.run import Run
 from bise_ppl._store.values import is_storable
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._adapters.recording import LastState, Recording
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._model import program, settings
-from bise_ppl._model.compiled import evaluate
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Model, Settings
-from bise_ppl._run import Run
+from bise_ppl._runs.adapters.recording import LastState, Recording
+from bise_ppl._runs.run import Run
 from bise_ppl._store import proposals
 from bise_ppl._store.values import is_storable
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._model.compiled import evaluate
-from bise_ppl._model.graph import Graph, Key, Outputs
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model.program import setting_input, term_keys
-from bise_ppl._pool.table import SAMPLED, take
+from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus
-from bise_ppl._studies.knobs import DENSITY, Knob, Slopes
-from bise_ppl._workflows import inherit
-from bise_ppl._workflows.targets import Block
+from bise_ppl._studies.numeric_settings import DENSITY, Knob, Slopes
+from bise_ppl._targets import inherit
+from bise_ppl._targets.blocks import Block
 from bise_ppl.core.summaries import resample
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.progress import progress
+from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model, leaves
-from bise_ppl._pool.pool import Runs
-from bise_ppl._studies import knobs, secants
+from bise_ppl._runs.pool import Runs
+from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
 from bise_ppl._studies.focus import Dims, Focus, Names
-from bise_ppl._studies.knobs import DENSITY, Knob, NoDerivative, NotContinuous, Slopes
-from bise_ppl._workflows import verdict
-from bise_ppl._workflows.design import Change
-from bise_ppl._workflows.options import Options
-from bise_ppl._workflows.progress import progress
-from bise_ppl._workflows.quantities import Function
+from bise_ppl._studies.numeric_settings import DENSITY, Knob, NoDerivative, NotContinuous, Slopes
+from bise_ppl._targets.grid import Change
+from bise_ppl._verdict import rules
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 from bise_ppl.core.psis import pareto_k
@@ -60,8 +60,8 @@ def _attempts(focus: Focus, knob: Knob, together: Traced | None) -> Iterator[_At
             widths = traced.widths(knob)
             steps = np.where(np.isfinite(widths), widths, steps)
             yield _Attempt("autodiff", steps, traced.slopes(knob))
-    if knob.value.size <= knobs.LARGEST:
-        if traced is None and knobs.is_size(focus, knob):
+    if knob.value.size <= numeric_settings.LARGEST:
+        if traced is None and numeric_settings.is_size(focus, knob):
             raise NotContinuous("the model does not run at nearby values, since it is a size")
         yield _Attempt("finite difference", steps, secants.finite_slopes(focus, knob, steps))
 
@@ -97,7 +97,7 @@ def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
     # A fit alone is misled by a score with few values. An error bar is spoilt where one term dominates it.
     lone = np.square(sizes).max(axis=1) > 0.1 * np.square(sizes).sum(axis=1)
     shapes = pareto_k(sizes[lone], float(weights.mixture.r_eff.mean()))
-    return bool(verdict.fails_tail(shapes, weights.ess).any())
+    return bool(rules.fails_tail(shapes, weights.ess).any())
 
 
 def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _Attempt) -> None:
@@ -189,7 +189,7 @@ def derivatives(
     """
     options = Options(method, fn=fn, probe=probe, seed=seed)
     focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
-    chosen = knobs.chosen(focus, wrt)
+    chosen = numeric_settings.chosen(focus, wrt)
     size = sum(knob.value.size for knob in chosen)
     arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
     columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}

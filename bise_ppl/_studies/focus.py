@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import settings
-from bise_ppl._pool.pool import Runs, as_pool
-from bise_ppl._workflows import verdict
-from bise_ppl._workflows.design import Change, Design
-from bise_ppl._workflows.findings import Findings
-from bise_ppl._workflows.options import Options
-from bise_ppl._workflows.request import Request
-from bise_ppl._workflows.targets import Block
+from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._targets.blocks import Block
+from bise_ppl._targets.grid import Change, Design
+from bise_ppl._verdict import rules
 from bise_ppl.core import response
 
 Names = str | Sequence[str]
@@ -59,7 +59,7 @@ class Focus:
         self.table, self.change = as_pool(runs).table, change
         self._request = Request(self.table, Design(change), options, var_names, dims=dims, coords=coords)
         self.analysis, self._findings = self._request.analysis, self._request.findings()
-        self.reason = verdict.reason(self._findings.faults.get(0, {}))
+        self.reason = rules.reason(self._findings.faults.get(0, {}))
         block = self.analysis.targets.one(0)
         weighed = (
             next(self.analysis.weigh(Findings(block.index), block), None)

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError
-from bise_ppl._model.compiled import evaluate
-from bise_ppl._model.graph import Graph, Outputs
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model.settings import Model
-from bise_ppl._pool.pool import Runs
+from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names
-from bise_ppl._workflows.design import Change
-from bise_ppl._workflows.options import Options
-from bise_ppl._workflows.quantities import Function
+from bise_ppl._targets.grid import Change
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bise_ppl._studies import knobs
+from bise_ppl._studies import numeric_settings
 from bise_ppl._studies.focus import Focus
-from bise_ppl._studies.knobs import DENSITY, Knob, NotContinuous, Slopes
+from bise_ppl._studies.numeric_settings import DENSITY, Knob, NotContinuous, Slopes
 
 # The first step changes the setting by at most this part of its natural change, and the log density and
 # the quantities by about as many nats and sds. Enough draws then cross a jump for it to show.
@@ -63,7 +63,9 @@ class Line:
         # Rounded away from zero, the offset is exact on both sides.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
         for sign in (1, -1) if offset.any() else ():
-            if (found := knobs.difference(self.focus, self.knob, value + sign * offset)) is not None:
+            if (
+                found := numeric_settings.difference(self.focus, self.knob, value + sign * offset)
+            ) is not None:
                 sides.append({name: sign * change for name, change in found.items()})
         return offset.astype(float), sides
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bise_ppl._report import text
-from bise_ppl._report.targets import labels
+from bise_ppl._report.tree import labels
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ import xarray as xr
 from numpyro.infer import autoguide
 
 import bise_ppl as bise
-from tests.adapters import conjugate
-from tests.adapters.conjugate import SETTINGS, svi_of
 from tests.problems import assert_matches, diagnostic, eight_schools, normal, normal_run, stat
+from tests.runs import conjugate
+from tests.runs.conjugate import SETTINGS, svi_of
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 DRAWS = {"a/x": np.float32(np.random.default_rng(0).normal(size=(2, 100)))}

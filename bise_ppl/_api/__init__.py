@@ -1,0 +1,1 @@
+"""The calls that users make: arguments in, a labelled result out."""

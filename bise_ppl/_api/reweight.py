@@ -1,0 +1,239 @@
+"""The public calls. `reweight` is a sweep of one target, and `expect` a sweep of the user's own quantity."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xarray as xr
+
+from bise_ppl import _dask
+from bise_ppl._engine.groups import check as check_groups
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.quantities import Function
+from bise_ppl._engine.request import Request
+from bise_ppl._errors import BiseError, refuses_loose_settings
+from bise_ppl._model.settings import Model, names_of, show
+from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._targets.grid import Change, Design
+from bise_ppl.core.estimators import Method
+
+Names = str | Sequence[str]
+
+
+@refuses_loose_settings
+def reweight(
+    runs: Runs,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
+    base: Mapping[str, Any] | None = None,
+    method: Method = "normalized_balanced",
+    baseline: Any = 0.0,
+    moment_match: bool = False,
+    probe: bool | int = True,
+    seed: int = 0,
+    var_names: Names | None = None,
+    groups: Names = (),
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.DataTree:
+    """The posterior of a changed model, from the draws of earlier runs.
+
+    Parameters
+    ----------
+    runs
+        An `MCMC`, a `Run`, a list of them, or a `Pool`.
+    settings
+        New values for the model's arguments, data included. A key of a nested dict is `"outer.inner"`. What
+        is left out is inherited from the runs.
+    priors
+        New distributions for latent sites. One that depends on earlier sites is a function of a dict of
+        their values.
+    model
+        Another model with the same latent sites.
+    powers
+        Powers for the densities of some sites, or of the whole `"prior"` or `"likelihood"`.
+    base
+        A target to compare with: a dict of settings, which may also hold `"priors"`, `"model"` and
+        `"powers"`. `{}` is the runs' own model. It adds the group `shift`, and Bayes factors.
+    method
+        `"normalized_balanced"`, `"balanced"`, `"normalized"`, `"standard"` or `"mixture"`.
+    baseline
+        The paper's `c`, for `"standard"` and `"balanced"`: a number, or a dict of them by site.
+    moment_match
+        Whether to move the draws towards a target that their weights cannot reach.
+    probe
+        Whether to look for target mass that no draw reached, or the number of gradients to spend on that.
+    seed
+        Seeds the resample, the probe and any new latent values.
+    var_names
+        The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
+        latent and deterministic site.
+    groups
+        More groups, from `"posterior_predictive"`, `"log_likelihood"`, `"log_prior"` and `"observed_data"`.
+    dims, coords
+        Names and labels for the sites' axes, as for `arviz.from_numpyro`. Plates name the rest.
+
+    Returns
+    -------
+    xarray.DataTree
+        The groups `summary`, `diagnostics`, `posterior` and `weights`, and any asked for.
+
+    Warns
+    -----
+    UnreliableWarning
+        If the result cannot be trusted. `diagnostics["reason"]` says why.
+
+    Examples
+    --------
+    >>> result = bise.reweight(mcmc, {"tau_scale": 2.0})
+    >>> bool(result["diagnostics"]["reliable"])
+    True
+    >>> round(float(result["summary"]["tau"].sel(statistic="mean")))
+    2
+    """
+    design = Design(Change.of(settings, priors, model, powers))
+    wanted = ("posterior", "weights", *check_groups(groups))
+    options = Options(method, baseline, groups=wanted, moment_match=moment_match, probe=probe, seed=seed)
+    request = Request(as_pool(runs).table, design, options, var_names, base, dims, coords)
+    return request.result(request.findings())
+
+
+@refuses_loose_settings
+def sweep(
+    runs: Runs,
+    grid: Mapping[str, Any] | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, Any] | None = None,
+    base: Mapping[str, Any] | str | None = None,
+    method: Method = "normalized_balanced",
+    baseline: Any = 0.0,
+    moment_match: bool = False,
+    probe: bool | int = True,
+    seed: int = 0,
+    var_names: Names | None = None,
+    groups: Names = (),
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+    client: Any = None,
+) -> xr.DataTree:
+    """The posterior at many targets, each with its own verdict.
+
+    The parameters that are not listed here are those of `reweight`, and apply to every target.
+
+    Parameters
+    ----------
+    grid
+        Values for some settings, each a list, or a dict that labels them. Every combination is a target.
+    alternatives
+        Changes by name, along the dim `alternative`. Each is a dict of settings, which may also hold
+        `"priors"`, `"model"` and `"powers"`.
+    powers
+        As for `reweight`. A list of powers adds a dim, such as `prior_power`.
+    base
+        As for `reweight`, or the name of an alternative.
+    groups
+        As for `reweight`, and also `"posterior"` and `"weights"`, which a sweep leaves out unless asked.
+    progress_bar
+        Whether a sweep that lasts more than two seconds shows its progress.
+    client
+        A `dask.distributed.Client`, on whose workers blocks of targets then run.
+
+    Returns
+    -------
+    xarray.DataTree
+        As from `reweight`, with the grid's dims first. An invalid target is NaN, and has a `reason`.
+
+    Examples
+    --------
+    >>> study = bise.sweep([narrow, mcmc], {"tau_scale": np.geomspace(0.5, 5, 50)}, var_names="tau")
+    >>> study["summary"]["tau"].dims
+    ('tau_scale', 'statistic')
+    """
+    table = as_pool(runs).table
+    design = Design.of(
+        names_of(table.runs[0].model),
+        grid,
+        alternatives,
+        settings=settings,
+        priors=priors,
+        model=model,
+        powers=powers,
+    )
+    options = Options(method, baseline, groups=groups, moment_match=moment_match, probe=probe, seed=seed)
+    with _dask.workers_of(client) as workers:
+        request = Request(table, design, options, var_names, base, dims, coords, progress_bar, workers)
+        return request.result(request.findings())
+
+
+@refuses_loose_settings
+def expect(
+    runs: Runs,
+    fn: Function,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, Any] | None = None,
+    base: Mapping[str, Any] | str | None = None,
+    method: Method = "normalized_balanced",
+    baseline: Any = 0.0,
+    moment_match: bool = False,
+    probe: bool | int = True,
+    seed: int = 0,
+    groups: Names = (),
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+    client: Any = None,
+) -> xr.DataTree:
+    """The expectation of any function of a draw, under one target or many.
+
+    The parameters that are not listed here are those of `sweep`.
+
+    Parameters
+    ----------
+    fn
+        Takes one draw, as a dict of latent and deterministic sites, and returns an array or a dict of them.
+        It is fastest if JAX can trace it.
+
+    Returns
+    -------
+    xarray.DataTree
+        As from `sweep`, with the variable `value`, or one for each key that `fn` returns. `pareto_k` and the
+        verdict cover the tail of `fn` as well as that of the weights.
+
+    Examples
+    --------
+    >>> result = bise.expect(mcmc, lambda draw: draw["mu"] > 0, {"tau_scale": 2.0})
+    >>> round(float(result["summary"]["value"].sel(statistic="mean")), 1)
+    0.9
+    """
+    if not callable(fn):
+        raise BiseError(
+            f"fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not {show(fn)}."
+        )
+    table = as_pool(runs).table
+    design = Design.of(
+        names_of(table.runs[0].model),
+        grid,
+        alternatives,
+        settings=settings,
+        priors=priors,
+        model=model,
+        powers=powers,
+    )
+    options = Options(
+        method, baseline, fn=fn, groups=groups, moment_match=moment_match, probe=probe, seed=seed
+    )
+    with _dask.workers_of(client) as workers:
+        request = Request(table, design, options, None, base, dims, coords, progress_bar, workers)
+        return request.result(request.findings())

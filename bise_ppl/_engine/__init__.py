@@ -1,0 +1,1 @@
+"""One request: its budget, the ladder of routes, and the findings."""

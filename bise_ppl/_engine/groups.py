@@ -1,0 +1,80 @@
+"""The groups of a result that hold draws: the resample that ArviZ reads, and what goes with it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import execute, sites, supports
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+from bise_ppl._model.tracer import KEY_TYPE, site_key
+
+OF_THE_MODEL = ("posterior_predictive", "log_likelihood", "log_prior", "observed_data")
+GROUPS = ("posterior", "weights", *OF_THE_MODEL)
+_NOISE = "\0noise"
+
+
+def check(groups: str | Sequence[str]) -> tuple[str, ...]:
+    """The groups asked for. Those that go with a resample bring it along."""
+    names = [groups] if isinstance(groups, str) else list(groups)
+    for name in names:
+        if name not in GROUPS:
+            raise unknown_name("group", name, GROUPS)
+    names += ["posterior"] * any(name in OF_THE_MODEL[:3] for name in names)
+    return tuple(name for name in GROUPS if name in names)
+
+
+def _replica(site: execute.Message, noise: Any) -> Any:
+    fn, shape = site["fn"], jnp.shape(site["value"])
+    batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
+    try:
+        return fn.expand(batch).sample(site_key(noise, site["name"]))
+    except NotImplementedError as error:
+        name = type(supports.base(fn)).__name__
+        raise BiseError(
+            f"There is no posterior_predictive for {site['name']!r}, as {name} cannot be sampled."
+        ) from error
+
+
+def model_graph(program: Program, groups: Sequence[str]) -> Graph:
+    """From a draw to the variables of `groups`, with each group as a role."""
+    if program.named("enumerated"):
+        raise BiseError(
+            f"{groups[0]} needs a value for every site, and {program.named('enumerated')[0]!r} is summed out."
+        )
+    observed, latent = program.named("observed"), program.named("latent")
+
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        found = program.graph.call(inputs, [("value", name) for name in latent])
+        values = {name: program.sites[name].reorder(found["value", name]) for name in latent}
+        trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
+        makers = {
+            "posterior_predictive": (observed, lambda site: _replica(site, inputs[_NOISE])),
+            "log_likelihood": (observed or program.named("factor"), sites.log_prob),
+            "log_prior": (latent, sites.log_prob),
+            "observed_data": (observed, lambda site: jnp.asarray(site["value"])),
+        }
+        return {(group, name): makers[group][1](trace[name]) for group in groups for name in makers[group][0]}
+
+    return Graph(outputs, {**program.graph.inputs, _NOISE: KEY_TYPE}, program.graph.x64)
+
+
+def of_the_model(
+    program: Program, groups: Sequence[str], draws: Draws, memory: float, rng: np.random.Generator
+) -> Mapping[str, dict[str, np.ndarray]]:
+    """`groups` at resampled `draws`, by group and site, each `(draw, ...)`. Observed data have one row."""
+    graph = model_graph(program, groups)
+    draws = {**draws, _NOISE: rng.integers(2**32, size=(len(next(iter(draws.values()))), 2), dtype=np.uint32)}
+    found = evaluate(graph, graph.keys(*OF_THE_MODEL[:3]), draws, memory)
+    found |= evaluate(
+        graph, graph.keys("observed_data"), {name: value[:1] for name, value in draws.items()}, memory
+    )
+    return {
+        group: {name: found[group, name] for name in program.sites if (group, name) in found}
+        for group in groups
+    }

@@ -1,0 +1,59 @@
+"""How a request's targets are to be analysed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.quantities import Function
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._model.settings import show
+from bise_ppl.core import estimators
+
+
+@dataclass(frozen=True)
+class Options:
+    """`names` are the sites to summarise, or None for all, and `fn` takes their place."""
+
+    method: str = "normalized_balanced"
+    baseline: Any = 0.0
+    names: Sequence[str] | None = None
+    fn: Function | None = None
+    groups: Sequence[str] = ()
+    moment_match: bool = False
+    probe: bool | int = True
+    seed: int = 0
+    # The findings of the target from which shifts are taken, and whether this request is for that target.
+    base: Findings | None = None
+    is_base: bool = False
+
+    def __post_init__(self) -> None:
+        estimators.check_method(self.method)
+        if not isinstance(self.seed, Integral) or self.seed < 0:
+            raise BiseError(f"seed must be a whole number, 0 or more, not {show(self.seed)}.")
+        if not isinstance(self.probe, Integral) or self.probe < 0:
+            raise BiseError(f"probe must be True, False or a number of gradients, not {show(self.probe)}.")
+
+    def baselines(self, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
+        """The baseline of every element of quantities of these shapes, end to end."""
+        given = self.baseline if isinstance(self.baseline, dict) else dict.fromkeys(shapes, self.baseline)
+        parts = [np.zeros(0)]
+        for name, shape in shapes.items():
+            try:
+                parts.append(
+                    np.broadcast_to(np.asarray_chkfinite(given.get(name, 0.0), float), shape).ravel()
+                )
+            except (TypeError, ValueError):
+                raise BiseError(
+                    f"The baseline for {name!r} must be finite, and fit its shape, {shape}."
+                ) from None
+        return np.concatenate(parts)
+
+    def check_baseline(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse a baseline that does not fit the quantities."""
+        for name in self.baseline.keys() - shapes.keys() if isinstance(self.baseline, dict) else ():
+            raise unknown_name("site", name, shapes)
+        self.baselines(shapes)

@@ -1,0 +1,181 @@
+"""What is summarised under a target: the model's sites, or a user's function of a draw."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import coverage, elements
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program, explain
+from bise_ppl._result.labels import legal
+
+Function = Callable[[dict[str, Any]], Any]
+
+
+def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[str]:
+    """The sites that `var_names` picks, by their own names, their names in a result, or an element's."""
+    if var_names is None:
+        return list(known)
+    spellings = {legal(name): name for name in known} | {name: name for name in known}
+    given = [var_names] if isinstance(var_names, str) else list(var_names)
+    wanted = [name if name in spellings else elements.whole(str(name)) for name in given]
+    for name in wanted:
+        if name not in spellings:
+            raise unknown_name("site", name, known)
+    return list(dict.fromkeys(spellings[name] for name in wanted))
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """The "value" outputs of `graph` called `names`. `used` is as in `coverage.used_values`.
+
+    `errors` collects what a user's function raises when compiled code calls it.
+    """
+
+    graph: Graph
+    names: list[str]
+    used: Mapping[str, np.ndarray]
+    errors: list[Exception] = field(default_factory=list)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """One quantity's shape."""
+        return self.graph.shapes["value", name].shape
+
+    def at(
+        self, names: Sequence[str], draws: Draws, memory: float, inputs: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Quantities `(draw, ...)` under one target, whose traced settings are `inputs`."""
+        found = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
+        if self.errors:
+            raise _refusal(self.errors[0]) from self.errors[0]
+        values = {}
+        for name in names:
+            value = found["value", name]
+            value = value if self.graph.reads(("value", name)).isdisjoint(inputs) else value[0]
+            values[name] = np.where(self.used[name], value, np.nan) if name in self.used else value
+        return values
+
+
+def of_sites(program: Program, names: Sequence[str] | None) -> Quantities:
+    """Those of `names` that the program has, or else all its latent and deterministic sites."""
+    known = program.quantities
+    return Quantities(
+        program.graph,
+        known if names is None else [n for n in names if n in known],
+        coverage.used_values(program),
+    )
+
+
+def _refusal(error: Exception) -> BiseError:
+    if isinstance(error, BiseError):
+        return error
+    reason = explain(error).removeprefix("the model ")
+    return BiseError(f"fn must take one draw, as a dict, and return numbers or a dict of them. It {reason}.")
+
+
+class _Draw(dict[str, Any]):
+    """One draw, in which a site under a `scope` answers to its name in a result too."""
+
+    def __missing__(self, name: str) -> Any:
+        return self[chosen(list(self), [name])[0]]
+
+
+def _as_floats(result: Any, convert: Callable[..., Any], dtype: Any) -> Outputs:
+    named = result if isinstance(result, Mapping) else {"value": result}
+    if not named or any(value is None for value in named.values()):
+        raise TypeError("nothing was returned")
+    arrays = {("value", str(name)): convert(value) for name, value in named.items()}
+    if any(value.dtype.kind in "cOSU" for value in arrays.values()):
+        raise TypeError("what was returned is not real numbers")
+    return {key: value.astype(dtype) for key, value in arrays.items()}
+
+
+def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    found = program.graph.call(inputs, program.graph.keys("value"))
+    return {name: found["value", name] for name in program.quantities}
+
+
+def _traced(program: Program, fn: Function) -> Quantities | None:
+    """`fn` as a graph, or None if JAX cannot trace it or it is not the same function twice."""
+    graph = program.graph
+    names: list[str] = []
+
+    def trace() -> Graph:
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            found = _as_floats(fn(_Draw(_values(program, inputs))), jnp.asarray, float)
+            names[:] = [name for _, name in found]
+            return found
+
+        return Graph(outputs, graph.inputs, graph.x64)
+
+    try:
+        first, second = trace(), trace()
+    except Exception:
+        return None
+    # Tracing would freeze what `fn` takes from NumPy's generators.
+    return Quantities(first, names, {}) if first.ids == second.ids else None
+
+
+def of_function(
+    program: Program, fn: Function, example: Draws, memory: float, inputs: Mapping[str, np.ndarray]
+) -> Quantities:
+    """What `fn` returns for a draw. One that JAX cannot trace is called draw by draw, on NumPy arrays."""
+    if (found := _traced(program, fn)) is not None:
+        return found
+    graph = program.graph
+    errors: list[Exception] = []
+
+    def on_host(draw: dict[str, Any]) -> Outputs:
+        result = fn(_Draw({name: np.array(value)[()] for name, value in draw.items()}))
+        return _as_floats(result, np.asarray, np.float64 if graph.x64 else np.float32)
+
+    first = of_sites(program, None).at(program.quantities, example, memory, inputs)
+    try:
+        like = on_host({name: value[0] for name, value in first.items()})
+    except Exception as error:
+        raise _refusal(error) from error
+
+    def guarded(draw: dict[str, Any]) -> Outputs:
+        try:
+            found = like if errors else on_host(draw)
+            if {key: found[key].shape for key in found} != {key: like[key].shape for key in like}:
+                raise TypeError("the keys or shapes returned differ from draw to draw")
+        except Exception as error:
+            errors.append(error)
+        return like if errors else found
+
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        return _host_call(guarded, like, _values(program, inputs))
+
+    return Quantities(Graph(outputs, graph.inputs, graph.x64), [name for _, name in like], {}, errors)
+
+
+def _host_call(
+    function: Callable[[dict[str, Any]], Outputs], example: Outputs, draw: dict[str, Any]
+) -> Outputs:
+    """`function(draw)` from compiled code. Values cross as bytes, as JAX's threads narrow float64."""
+
+    def raw(data: dict[str, Any]) -> Outputs:
+        values = {
+            name: np.asarray(data[name]).view(value.dtype).reshape(value.shape)
+            for name, value in types.items()
+        }
+        return {
+            key: value.reshape(-1).view(np.uint8).reshape(shapes[key].shape)
+            for key, value in function(values).items()
+        }
+
+    types = {name: jax.typeof(value) for name, value in draw.items()}
+    shapes = {
+        key: jax.ShapeDtypeStruct((*value.shape, value.itemsize), np.uint8) for key, value in example.items()
+    }
+    data = {name: jnp.ravel(value).view(np.uint8) for name, value in draw.items()}
+    found = jax.pure_callback(raw, shapes, data, vmap_method="sequential")
+    return {key: jax.lax.bitcast_convert_type(value, example[key].dtype) for key, value in found.items()}

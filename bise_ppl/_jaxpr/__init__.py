@@ -1,0 +1,1 @@
+"""All that touches JAX's internals: traced functions, their fingerprints and their compiled code."""

@@ -1,0 +1,152 @@
+"""A graph's outputs at many draws, compiled once and evaluated in batches that fit a memory budget."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
+
+T = TypeVar("T")
+
+DEFAULT_MEMORY = 2e9
+# Outputs with these roles are log densities, element by element. They come back summed, in float64.
+SUMMED = ("term", "extra")
+
+# The device adds only this many elements, in the model's own precision. NumPy adds the partial sums.
+_PARTIAL = 128
+# A CPU is fastest when a batch stays near its cache, however much memory there is.
+_CPU_BATCH_BYTES = 2**27
+_MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
+# For a graph of fewer bytes than this, a call costs more than its work, so batches are longer.
+_TINY = 1024
+_executables: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def cached(key: Hashable, build: Callable[[], T]) -> T:
+    """What `build` gives, made once for each `key` among those in recent use."""
+    if key not in _executables:
+        _executables[key] = build()
+        if len(_executables) > _MOST_EXECUTABLES:
+            _executables.popitem(last=False)
+    _executables.move_to_end(key)
+    return _executables[key]
+
+
+def partial_sums(values: Any) -> Any:
+    """A few sums that add up to that of `values`, each short enough to be accurate in float32."""
+    flat = jnp.ravel(jnp.asarray(values) * 1.0)
+    if len(flat) <= _PARTIAL:
+        return flat.sum(keepdims=True)
+    whole = len(flat) // _PARTIAL * _PARTIAL
+    return jnp.append(flat[:whole].reshape(-1, _PARTIAL).sum(axis=1), flat[whole:].sum())
+
+
+def batch_size(size: float, memory: float, most: int) -> int:
+    """How many items of `size` bytes to take at once: a power of two, up to `most`."""
+    room = min(memory / 4, _CPU_BATCH_BYTES) if jax.default_backend() == "cpu" else memory / 2
+    return 2 ** int(np.log2(np.clip(room / max(size, 1), 1, most)))
+
+
+def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
+    """`size` rows from `start`. A short last batch repeats its last row, so one compiled shape serves all."""
+    batch = values[start : start + size]
+    if len(batch) < size:
+        batch = np.concatenate([batch, np.repeat(batch[-1:], size - len(batch), axis=0)])
+    return np.asarray(batch, dtype)
+
+
+def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Callable[..., Any]:
+    function = part.function
+
+    def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
+        outputs = zip(function(constants, draw | target), summed, strict=True)
+        return [partial_sums(output) if add else jnp.asarray(output) for output, add in outputs]
+
+    over_draws = jax.vmap(one, (None, 0, None))
+    return jax.jit(jax.vmap(over_draws, (None, None, 0)) if over_targets else over_draws)
+
+
+class Compiled:
+    """Some outputs of a graph as a function of draws and, if it reads any of them, of traced `settings`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        keys: Iterable[Key],
+        memory: float,
+        *,
+        settings: Iterable[str] = (),
+        most_targets: int = _MOST_TARGETS,
+    ) -> None:
+        self._graph, self._keys = graph, tuple(keys)
+        self._summed = tuple(key[0] in SUMMED for key in self._keys)
+        part = graph.slice(self._keys)
+        self._settings = tuple(name for name in part.inputs if name in settings)
+        self._latents = [name for name in part.inputs if name not in settings]
+        key = part.structure, self._summed, self._settings
+        self._function = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
+        self._constants = part.constants
+        self._targets = batch_size(part.size, memory, most_targets) if self._settings else 1
+        self._draws = batch_size(
+            part.size * self._targets, memory, _MOST_DRAWS * (4 if part.size < _TINY else 1)
+        )
+
+    def _rows(self, arrays: Mapping[str, Any], names: Iterable[str], start: int, size: int) -> dict[str, Any]:
+        return {name: rows(arrays[name], start, size, self._graph.inputs[name].dtype) for name in names}
+
+    def _batch(self, draws: dict[str, Any], settings: dict[str, Any]) -> list[np.ndarray]:
+        # vmap takes the batch's size from its arguments, and the outputs may read no latent site at all.
+        outputs = self._function(self._constants, draws or {"": np.zeros(self._draws, bool)}, settings)
+        arrays = [np.asarray(output) if settings else np.asarray(output)[None] for output in outputs]
+        pairs = zip(arrays, self._summed, strict=True)
+        return [array.sum(axis=-1, dtype=float) if add else array for array, add in pairs]
+
+    def __call__(
+        self, draws: Mapping[str, np.ndarray], settings: Mapping[str, np.ndarray] | None = None
+    ) -> Outputs:
+        """Arrays `(draw, ...)`, or `(target, draw, ...)` if the outputs read traced settings."""
+        settings = {name: (settings or {})[name] for name in self._settings}
+        count = len(next(iter(draws.values())))
+        targets = len(next(iter(settings.values()))) if settings else 1
+        results: list[np.ndarray] = []
+        with jax.enable_x64(self._graph.x64), np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, count, self._draws):
+                batch = self._rows(draws, self._latents, start, self._draws)
+                for first in range(0, targets, self._targets):
+                    outputs = self._batch(batch, self._rows(settings, settings, first, self._targets))
+                    results = results or [np.empty((targets, count, *o.shape[2:]), o.dtype) for o in outputs]
+                    for result, output in zip(results, outputs, strict=True):
+                        corner = result[first : first + self._targets, start : start + self._draws]
+                        corner[...] = output[: targets - first, : count - start]
+        return dict(zip(self._keys, results if settings else [result[0] for result in results], strict=True))
+
+
+def evaluate(
+    graph: Graph,
+    keys: Iterable[Key],
+    draws: Mapping[str, np.ndarray],
+    memory: float = DEFAULT_MEMORY,
+    settings: Mapping[str, np.ndarray] | None = None,
+) -> Outputs:
+    """`keys` at every draw: `(target, draw, ...)` if they read traced `settings`, and else `(draw, ...)`."""
+    settings, count = settings or {}, len(next(iter(draws.values())))
+    results: Outputs = {}
+    pending: dict[bool, list[Key]] = {}
+    for key in keys:
+        copied, constant = graph.copied_input(key), graph.constant(key)
+        if key[0] not in SUMMED and copied is not None and copied in draws:
+            results[key] = draws[copied]
+        elif key[0] not in SUMMED and constant is not None:
+            results[key] = np.broadcast_to(constant, (count, *constant.shape))
+        else:
+            pending.setdefault(graph.reads(key).isdisjoint(settings), []).append(key)
+    most_targets = 1 if all(len(values) == 1 for values in settings.values()) else _MOST_TARGETS
+    for group in pending.values():
+        results |= Compiled(graph, group, memory, settings=settings, most_targets=most_targets)(
+            draws, settings
+        )
+    return results

@@ -1,0 +1,187 @@
+"""A traced function whose outputs can be compared, and computed, one by one.
+
+Every output has an id that stands for the whole computation behind it, data included. Two outputs with one
+id are equal at every draw, even in different graphs. That is how a change of prior is known to leave the
+likelihood alone, without evaluating either.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var, jaxprs_in_params
+
+from bise_ppl._jaxpr import fingerprint
+
+# An output's role, such as "term" or "value", and its site.
+Key = tuple[str, str]
+Outputs = dict[Key, Any]
+
+_CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
+# Graphs that hold the same data share one copy of it.
+_data: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of a graph that some outputs need.
+
+    `function(constants, inputs)` gives those outputs. Slices with one `structure` differ only in their
+    constants, so they can share compiled code. `size` and `work` are rough bytes and operations for one draw.
+    """
+
+    function: Callable[[list[Any], Mapping[str, Any]], list[Any]]
+    structure: str
+    constants: list[Any]
+    inputs: list[str]
+    size: int
+    work: float
+
+
+def _cost(equation: Any) -> tuple[int, float]:
+    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
+    count = sum(map(math.prod, shapes))
+    size, work = 8 * count, float(count)
+    if equation.primitive.name == "dot_general":
+        contracted = equation.params["dimension_numbers"][0][0]
+        work += count * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 4
+    elif equation.primitive.name in _CUBIC:
+        work += count * equation.invars[0].aval.shape[-1]
+    for body in jaxprs_in_params(equation.params):
+        for inner_size, inner_work in map(_cost, body.eqns):
+            size, work = size + inner_size, work + inner_work * equation.params.get("length", 1)
+    return size, work
+
+
+def _is_lifted(literal: Any) -> bool:
+    return literal.aval.shape != () or jnp.issubdtype(literal.aval.dtype, jnp.floating)
+
+
+class Graph:
+    """`function` traced at `inputs`, a mapping of shapes and types, in 32 or 64 bits."""
+
+    def __init__(
+        self, function: Callable[[dict[str, Any]], Outputs], inputs: Mapping[str, Any], x64: bool
+    ) -> None:
+        self.inputs, self.x64 = dict(sorted(inputs.items())), x64
+        with jax.enable_x64(x64):
+            closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(self.inputs)
+        self._body = body = closed.jaxpr
+        self._outputs = dict(zip(sorted(self.shapes), body.outvars, strict=True))
+        self._names = dict(zip(body.invars, self.inputs, strict=True))
+        self._operations = [fingerprint.of_operation(equation) for equation in body.eqns]
+        self._constants: dict[Any, Any] = {}
+        self._slices: dict[tuple[Key, ...], Slice] = {}
+
+        ids = {var: f"{name}:{fingerprint.of_type(var)}" for var, name in self._names.items()}
+        self._reads = {var: frozenset([name]) for var, name in self._names.items()}
+        for var, value in zip(body.constvars, closed.consts, strict=True):
+            ids[var] = self._keep(var, value)
+
+        def identify(var: Any) -> str:
+            if not isinstance(var, Literal):
+                return ids[var]
+            return self._keep(var, var.val) if np.ndim(var.val) else fingerprint.of_literal(var)
+
+        for equation, operation in zip(body.eqns, self._operations, strict=True):
+            result = fingerprint.digest(operation, *map(identify, equation.invars))
+            reads = frozenset().union(*map(self._read_by, equation.invars))
+            for position, var in enumerate(equation.outvars):
+                ids[var], self._reads[var] = f"{result}.{position}", reads
+        self.ids: dict[Key, str] = {key: identify(var) for key, var in self._outputs.items()}
+
+    def _keep(self, var: Any, value: Any) -> str:
+        """Copy a constant, so that the user's later changes to it do not reach the graph."""
+        if not isinstance(value, jax.Array):
+            value = np.asarray(value, var.aval.dtype)
+        name = fingerprint.of_array(value)
+        with jax.enable_x64(True):
+            kept = _data.get(name)
+            if kept is None:
+                kept = _data[name] = jax.device_put(value.copy() if isinstance(value, np.ndarray) else value)
+        self._constants[id(var)] = kept
+        return name
+
+    def _read_by(self, var: Any) -> frozenset[str]:
+        return frozenset() if isinstance(var, Literal) else self._reads.get(var, frozenset())
+
+    def reads(self, key: Key) -> frozenset[str]:
+        """The inputs on which an output depends."""
+        return self._read_by(self._outputs[key])
+
+    def keys(self, *roles: str) -> list[Key]:
+        """The outputs that have one of `roles`."""
+        return [key for key in self._outputs if key[0] in roles]
+
+    def copied_input(self, key: Key) -> str | None:
+        """The input that an output is a plain copy of, if any."""
+        var = self._outputs[key]
+        return None if isinstance(var, Literal) else self._names.get(var)
+
+    def constant(self, key: Key) -> np.ndarray | None:
+        """An output's value, if it takes no computing."""
+        var = self._outputs[key]
+        if isinstance(var, Literal):
+            return np.asarray(var.val, self.shapes[key].dtype)
+        return np.asarray(self._constants[id(var)]) if id(var) in self._constants else None
+
+    def call(self, inputs: Mapping[str, Any], keys: Iterable[Key]) -> Outputs:
+        """Some outputs at one draw, in a way that JAX can trace and differentiate."""
+        keys = tuple(keys)
+        part = self.slice(keys)
+        cast = {name: jnp.asarray(inputs[name], self.inputs[name].dtype) for name in part.inputs}
+        return dict(zip(keys, part.function(part.constants, cast), strict=True))
+
+    def slice(self, keys: tuple[Key, ...]) -> Slice:
+        """What it takes to compute `keys`, with every number that a setting could change made an argument."""
+        if keys not in self._slices:
+            self._slices[keys] = self._slice([self._outputs[key] for key in keys])
+        return self._slices[keys]
+
+    def _slice(self, outputs: list[Any]) -> Slice:
+        needed, steps = {id(var) for var in outputs}, []
+        for equation, operation in zip(self._body.eqns[::-1], self._operations[::-1], strict=True):
+            if any(id(var) in needed for var in equation.outvars):
+                needed.update(map(id, equation.invars))
+                steps.append((equation, operation))
+        inputs = [var for var in self._body.invars if id(var) in needed]
+        numbers = {var: f"{self._names[var]}:{fingerprint.of_type(var)}" for var in inputs}
+        arguments: list[Any] = []
+        constants: list[Any] = []
+        structure: list[str] = []
+
+        def use(var: Any) -> Any:
+            if isinstance(var, Literal) and not _is_lifted(var):
+                structure.append(fingerprint.of_literal(var))
+                return var
+            if isinstance(var, Literal) or var not in numbers:
+                kept = self._constants.get(id(var))
+                constants.append(np.asarray(var.val, var.aval.dtype) if kept is None else kept)
+                var = Var(var.aval) if isinstance(var, Literal) else var
+                arguments.append(var)
+                numbers[var] = f"constant {len(numbers)}:{fingerprint.of_type(var)}"
+            structure.append(numbers[var])
+            return var
+
+        equations, size, work = [], 0, 0.0
+        for equation, operation in steps[::-1]:
+            structure.append(operation)
+            equations.append(equation.replace(invars=[use(var) for var in equation.invars]))
+            numbers |= {var: f"{len(numbers)}.{position}" for position, var in enumerate(equation.outvars)}
+            if any(map(self._read_by, equation.invars)):
+                size, work = np.add((size, work), _cost(equation))
+        results = [use(var) for var in outputs]
+        body = type(self._body)(
+            [], arguments + inputs, results, equations, debug_info=self._body.debug_info.with_unknown_names()
+        )
+        names = [self._names[var] for var in inputs]
+
+        def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
+            return jax.core.eval_jaxpr(body, [], *constants, *(values[name] for name in names))
+
+        return Slice(function, fingerprint.digest(*structure), constants, names, int(size), float(work))

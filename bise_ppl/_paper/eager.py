@@ -1,0 +1,171 @@
+"""Run the kernel on concrete arrays: in float64, once for each distinct θ_i, and on any Python function."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._paper.inputs import PyTree, Samples
+from bise_ppl._paper.kernel import Balance, Estimate, evaluate
+from bise_ppl._paper.known_density import Distribution
+from bise_ppl._paper.policy import Policy
+from bise_ppl.core.estimators import Array
+
+Family = Callable[..., Distribution]
+
+PROGRAMS_KEPT = 16
+_programs: dict[bytes, Any] = {}
+
+
+def evaluate_in_float64(
+    family: Family,
+    method: str,
+    balance: Balance | None,
+    targets: PyTree,
+    samples: Samples,
+    baseline: Array,
+    payment_bound: Array | None,
+) -> tuple[Estimate, Array, Array]:
+    """`evaluate`, as NumPy arrays."""
+    targets, samples = _cast((targets, _merge_sources(samples)), np.float64)
+    theta, state = _row(targets, 0), [] if samples.states is None else [_row(samples.states, (0, 0))]
+    if _traces(family, theta, *state):
+        family = _in_safe_precision(family, theta, *state)
+    elif state:
+        family(theta, *state)  # An error that is not about tracing is the caller's to see as it is.
+        raise BiseError("With `states`, JAX must be able to trace `family`. Use `jax.numpy` and `jnp.where`.")
+    else:
+        family, balance, targets, samples = _tabulate_family(family, balance, targets, samples)
+    if balance is not None and not _traces(balance, _row(targets, 0), _row(samples.thetas, 0)):
+        family, balance, targets, samples = _tabulate_balance(family, balance, targets, samples)
+    policy = Policy.of(family, samples)
+    with jax.enable_x64(True):
+        arrays = (targets, samples, *_cast((baseline, payment_bound), np.float64))
+        results = _run(lambda *arrays: evaluate(policy, method, balance, *arrays), arrays)
+        return jax.tree.map(np.array, results)
+
+
+def _row(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _rows(tree: PyTree) -> list[PyTree]:
+    return [_row(tree, i) for i in range(len(jax.tree.leaves(tree)[0]))]
+
+
+def _cast(tree: PyTree, dtype: Any) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+def _merge_sources(samples: Samples) -> Samples:
+    """Keep each distinct θ_i once, if that at least halves the work on κ and on the mixture."""
+    count = len(samples.actions)
+    columns = [
+        np.ascontiguousarray(x).reshape(count, -1).view(np.uint8) for x in jax.tree.leaves(samples.thetas)
+    ]
+    rows = np.concatenate(columns, axis=1)
+    keys = rows.view(np.uint64 if rows.shape[1] == 8 else f"V{rows.shape[1]}").ravel()
+    _, first, source = np.unique(keys, return_index=True, return_inverse=True)
+    if 2 * len(first) > count:
+        return samples
+    return samples._replace(thetas=_row(samples.thetas, first), source=source)
+
+
+def _traces(function: Callable[..., Any], *arguments: PyTree) -> bool:
+    try:
+        jax.eval_shape(lambda *traced: function(*traced) is None, *arguments)
+    except (TypeError, IndexError):  # JAX's tracing errors, and those of code that is handed a tracer.
+        return False
+    return True
+
+
+def _in_safe_precision(family: Family, *example: PyTree) -> Family:
+    """`family` itself, unless float64 changes its meaning, as it does a seeded draw or a float32 carry."""
+    if jax.config.jax_enable_x64:
+        return family
+
+    def in_float32(*arguments: PyTree) -> Distribution:
+        narrow = jax.tree.map(lambda x: x.astype(np.int32) if x.dtype == np.int64 else x, arguments)
+        narrow = _cast(narrow, np.float32)
+        with jax.enable_x64(False):
+            return family(*narrow)
+
+    def parameters(function: Family) -> list[Array]:
+        # Under vmap NumPyro leaves an invalid parameter for the kernel to report.
+        batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
+        return jax.vmap(lambda *arguments: jax.tree.leaves(function(*arguments)))(*batch)
+
+    try:
+        theirs = parameters(family)
+    except TypeError:  # Something other than arrays in the distribution: nothing to compare.
+        return family
+    try:
+        with jax.enable_x64(True):
+            ours = parameters(family)
+    except TypeError:
+        return in_float32
+    agree = all(
+        np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in zip(ours, theirs, strict=True)
+    )
+    return family if agree else in_float32
+
+
+def _tabulate_family(
+    family: Family, balance: Balance | None, targets: PyTree, samples: Samples
+) -> tuple[Family, Balance | None, PyTree, Samples]:
+    """Call a family that JAX cannot trace once for each θ, and attach the parameters to that θ."""
+    rows = _rows(targets)
+    leaves, structures = zip(
+        *(jax.tree.flatten(family(x)) for x in rows + _rows(samples.thetas)), strict=True
+    )
+    if (
+        len({(str(structure), *map(np.shape, x)) for structure, x in zip(structures, leaves, strict=True)})
+        > 1
+    ):
+        raise BiseError("`family` must return the same kind and shape of distribution for every θ.")
+    table = _cast([np.stack(column) for column in zip(*leaves, strict=True)], np.float64)
+    return (
+        lambda theta: structures[0].unflatten(theta[1]),
+        None if balance is None else lambda theta, theta_i: balance(theta[0], theta_i[0]),
+        (targets, _row(table, slice(len(rows)))),
+        samples._replace(thetas=(samples.thetas, _row(table, slice(len(rows), None)))),
+    )
+
+
+def _tabulate_balance(
+    family: Family, balance: Balance, targets: PyTree, samples: Samples
+) -> tuple[Family, Balance, PyTree, Samples]:
+    """Call a balance that JAX cannot trace once for each pair, and attach each target's values to it."""
+    sources = _rows(samples.thetas)
+    table = np.array([[balance(theta, theta_i) for theta_i in sources] for theta in _rows(targets)], float)
+    return (
+        lambda theta, *state: family(theta[0], *state),
+        lambda theta, theta_i: theta[1][theta_i[1]],
+        (targets, table),
+        samples._replace(thetas=(samples.thetas, np.arange(len(sources)))),
+    )
+
+
+def _run(function: Callable[..., Any], arrays: PyTree) -> Any:
+    """Trace at every call, and compile only a program that is new.
+
+    A cache keyed on `family` would go on using the old value of a global that the family reads.
+    """
+    leaves, structure = jax.tree.flatten(arrays)
+    lowered = jax.jit(lambda *flat: function(*jax.tree.unflatten(structure, flat)), keep_unused=True).lower(
+        *leaves
+    )
+    text = lowered.as_text()
+    signature = next(line for line in text.splitlines() if "@main(" in line)
+    # The text is not the whole program if it calls back into Python, or takes constants as arguments.
+    if "callback" in text or "elided" in text or signature.count("%arg") != len(leaves):
+        return lowered.compile()(*leaves)
+    key = hashlib.sha256(text.encode()).digest()
+    program = _programs[key] = _programs.pop(key, None) or lowered.compile()
+    for stale in list(_programs)[:-PROGRAMS_KEPT]:
+        _programs.pop(stale, None)
+    return program(*leaves)

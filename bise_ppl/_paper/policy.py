@@ -1,0 +1,120 @@
+"""A family of distributions as a policy: the density of an action, and the κ of one θ against another."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from bise_ppl._errors import BiseError
+from bise_ppl._paper.inputs import PyTree, Samples
+from bise_ppl._paper.kappa import log_kappa
+from bise_ppl._paper.known_density import Distribution, has_valid_parameters, log_density
+from bise_ppl.core.estimators import Array
+
+# The most numbers that one intermediate array of a block may hold.
+BLOCK = 2**21
+# How many trajectories of each half of the samples lend their states to the other half.
+REFERENCES = 32
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`φ(·; θ)` for one sample. `states` is that sample's trajectory, or None without feedback."""
+
+    family: Callable[..., Distribution]
+    step_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, family: Callable[..., Distribution], samples: Samples) -> "Policy":
+        """The policy whose actions are shaped like those of `samples`."""
+        return cls(family, samples.actions.shape[1 if samples.states is None else 2 :])
+
+    def log_density(self, theta: PyTree, action: Array, states: PyTree | None) -> Array:
+        """`log φ(action; θ)`, or NaN if θ gives the distribution an invalid parameter."""
+
+        def step(action: Array, *state: PyTree) -> Array:
+            distribution = self._distribution(theta, *state)
+            value = log_density(distribution, action).sum()
+            return jnp.where(has_valid_parameters(distribution), value, jnp.nan)
+
+        return step(action) if states is None else jax.vmap(step)(action, states).sum()
+
+    def log_kappa(self, theta: PyTree, theta_i: PyTree, states: PyTree | None) -> Array:
+        """Eq. 9. With feedback, the product of the steps' κ as if the given states were fixed in advance."""
+
+        def step(*state: PyTree) -> Array:
+            # With the family's constants left concrete, a transform that both sides share is seen as such.
+            with jax.ensure_compile_time_eval():
+                target, source = self._distribution(theta, *state), self._distribution(theta_i, *state)
+            return log_kappa(target, source).sum()
+
+        return step() if states is None else jax.vmap(step)(states).sum()
+
+    def _distribution(self, theta: PyTree, *state: PyTree) -> Distribution:
+        distribution = self.family(theta, *state)
+        if not isinstance(distribution, dist.Distribution):
+            raise BiseError(
+                f"`family` must return a NumPyro distribution, not {type(distribution).__name__}."
+            )
+        shape, batch_dim = self.step_shape, len(self.step_shape) - distribution.event_dim
+        sizes = zip(distribution.batch_shape[::-1], shape[:batch_dim][::-1], strict=False)
+        if (
+            len(distribution.shape()) > len(shape)
+            or shape[batch_dim:] != distribution.event_shape
+            or any(ours not in (1, theirs) for ours, theirs in sizes)
+        ):
+            raise BiseError(
+                f"`family` draws values of shape {distribution.shape()}, but one action"
+                f"{' at one step' if state else ''} has shape {shape}. Reshape `actions` to agree."
+            )
+        return distribution.expand(shape[:batch_dim])
+
+
+def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array:
+    """A stand-in for each trajectory's `log κ` that does not depend on its own states.
+
+    The true κ depends on the dynamics, which are unknown. The product of the steps' κ along the trajectory
+    itself would favour some of a policy's trajectories over others, which is a bias. So even samples take
+    it along odd samples' trajectories and the reverse, mostly along those whose policy is near θ.
+    """
+    count = len(samples.actions)
+    source = jnp.arange(count) if samples.source is None else samples.source
+
+    @jax.checkpoint
+    def along(states: PyTree) -> Array:
+        return in_blocks(lambda theta_i: policy.log_kappa(theta, theta_i, states), samples.thetas)
+
+    def from_half(lenders: Array) -> Array:
+        table = jax.lax.map(along, jax.tree.map(lambda leaf: leaf[lenders], samples.states))
+        diverges = table == jnp.inf
+        table = jnp.where(diverges, 0.0, jnp.minimum(table, 1e15))  # Its square must fit in float32.
+        nearness = jax.nn.softmax(-table[:, source[lenders]].mean(0))
+        mean = nearness @ table
+        # κ is a mean of exponentials. If their logs were normal, half the variance would be the correction.
+        # They are skewed, and too small a κ costs far more than too large a one, so take four times that.
+        return jnp.where(diverges.any(0), jnp.inf, mean + 2 * nearness @ (table - mean) ** 2)
+
+    pairs = 2 * np.linspace(0, count // 2 - 1, min(REFERENCES, count // 2)).astype(int)
+    from_odd_and_even = jax.lax.map(from_half, np.stack([pairs + 1, pairs]))
+    return from_odd_and_even[jnp.arange(count) % 2, source]
+
+
+def in_blocks(function: Callable[[PyTree], Array], items: PyTree) -> Array:
+    """`vmap`, a block at a time where all at once would take too much memory."""
+    function = jax.jit(function)  # Traced once, for both the size and the result.
+    program = function.trace(jax.tree.map(lambda leaf: leaf[0], items)).jaxpr
+    block = max(1, BLOCK // _largest_array(program))
+    if block >= len(jax.tree.leaves(items)[0]):
+        return jax.vmap(function)(items)
+    return jax.lax.map(function, items, batch_size=block)
+
+
+def _largest_array(program: Any) -> int:
+    sizes = [math.prod(getattr(out.aval, "shape", ())) for step in program.eqns for out in step.outvars]
+    inner = [part for step in program.eqns for part in step.params.values() if hasattr(part, "eqns")]
+    return max([1, *sizes, *map(_largest_array, inner)])

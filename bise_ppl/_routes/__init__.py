@@ -1,0 +1,1 @@
+"""The ways from runs to a weighted sample for a target."""

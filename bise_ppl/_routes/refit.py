@@ -1,0 +1,146 @@
+"""New runs of a pool's model, made the way the user made theirs."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import infer
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
+from bise_ppl._model import settings
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.settings import Settings
+from bise_ppl._runs.adapters.recording import LastState, Recording
+from bise_ppl._runs.pooled import take
+from bise_ppl._runs.run import Run
+
+Fit = Callable[[Settings], Any]
+# The kernels that move every site, and so take a start for each and store the whole model's energy.
+_WHOLE = (infer.HMC, infer.SA, infer.BarkerMH)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A kernel and the options of its `MCMC`."""
+
+    kernel: Any
+    options: Mapping[str, Any]
+
+    @classmethod
+    def like(cls, runs: tuple[Run, ...]) -> "Sampler":
+        """That of the first run that came from an `MCMC`, or else NUTS."""
+        mcmc = next((run.recording.mcmc for run in runs if run.recording.mcmc is not None), None)
+        if mcmc is None:
+            options = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4, "chain_method": "sequential"}
+            return cls(infer.NUTS(runs[0].model, target_accept_prob=0.9), options)
+        names = ("num_warmup", "num_samples", "num_chains", "thinning", "chain_method")
+        return cls(copy.deepcopy(mcmc.sampler), {name: getattr(mcmc, name) for name in names})
+
+    def run(self, spec: Spec, key: Any, start: Any, **options: Any) -> Any:
+        """A finished `MCMC`. The kernel is copied, since running it changes it."""
+        mcmc = infer.MCMC(copy.deepcopy(self.kernel), progress_bar=False, **{**self.options, **options})
+        if start is not None and mcmc.num_chains == 1:
+            start = jax.tree.map(lambda value: value[0], start)
+        settings.call(
+            lambda *args, **kwargs: mcmc.run(key, *args, init_params=start, **kwargs),
+            spec.settings,
+            spec.model,
+        )
+        return mcmc
+
+
+def start_from(run: Run, chains: int, seed: int) -> dict[str, np.ndarray]:
+    """Some of a run's draws in unconstrained space, one for each chain."""
+    rows = np.random.default_rng(seed).choice(run.size, chains)
+    points = np.nan_to_num(run.space.unconstrain(take(run.flat, rows), DEFAULT_MEMORY))
+    parts = np.split(
+        points, np.cumsum([np.prod(shape, dtype=int) for shape in run.space.shapes.values()])[:-1], axis=1
+    )
+    return {
+        name: part.reshape(chains, *shape)
+        for (name, shape), part in zip(run.space.shapes.items(), parts, strict=True)
+    }
+
+
+@dataclass
+class Refitter:
+    """Fits a model at new values of the settings `traced`, compiling once if the model allows it."""
+
+    sampler: Sampler
+    traced: tuple[str, ...]
+    x64: bool
+    _compiled: tuple[Settings, Callable[..., Any]] | None = field(default=None, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refitter, (self.sampler, self.traced, self.x64)
+
+    def fit(self, spec: Spec, start: Mapping[str, np.ndarray], seed: int) -> Run:
+        """A run at `spec`, whose chains begin at `start`."""
+        whole = isinstance(self.sampler.kernel, _WHOLE)
+        with jax.enable_x64(self.x64):
+            begin = jax.tree.map(jax.numpy.asarray, dict(start)) if whole else None
+            if whole and self.traced:
+                try:
+                    run = Run(self._fit_traced(spec, begin, seed))
+                    # The energy check holds the traced model, which was sampled, against the concrete one.
+                    if not run.health.mismatched:
+                        return run
+                except Exception:
+                    pass
+                self.traced = ()
+            made = Run.from_mcmc(self.sampler.run(spec, jax.random.key(seed), begin))
+            return Run(
+                replace(made.recording, spec=replace(made.recording.spec, model=spec.model), mcmc=None)
+            )
+
+    def _fit_traced(self, spec: Spec, start: Any, seed: int) -> Recording:
+        chains = self.sampler.options["num_chains"]
+        together = chains if self.sampler.options["chain_method"] == "vectorized" else 1
+        values = {name: settings.look_up(spec.settings, name) for name in self.traced}
+
+        def given(values: Settings) -> Settings:
+            found = spec.settings
+            for name, value in values.items():
+                found = settings.assign(found, name, value)
+            return found
+
+        def sample(key: Any, start: Any, values: Settings) -> Any:
+            options = {"num_chains": together, "chain_method": "vectorized" if together > 1 else "sequential"}
+            mcmc = self.sampler.run(replace(spec, settings=given(values)), key, start, **options)
+            state = mcmc.last_state
+            last = state.z, state.potential_energy, getattr(state, "z_grad", None)
+            last = last if together > 1 else jax.tree.map(lambda value: value[None], last)
+            draws = mcmc.get_samples(group_by_chain=True)
+            return {name: draws[name] for name in start}, mcmc.get_extra_fields(True).get("diverging"), last
+
+        fixed = dict(settings.leaves(given(dict.fromkeys(values, 0.0))))
+        if self._compiled is None or not settings.same(self._compiled[0], fixed):
+            self._compiled = fixed, jax.jit(sample)
+        parts = [
+            self._compiled[1](
+                jax.random.fold_in(jax.random.key(seed), at),
+                take(start, np.arange(at, at + together)),
+                values,
+            )
+            for at in range(0, chains, together)
+        ]
+        draws, diverging, last = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        return Recording(
+            spec, draws, type(self.sampler.kernel).__name__, diverging=diverging, last_state=LastState(*last)
+        )
+
+
+def fit_with(fit: Fit, spec: Spec) -> Run:
+    """A run from the user's own function, which returns an `MCMC`, a `Run` or a dict of draws."""
+    made = fit(settings.snapshot(spec.settings))
+    if isinstance(made, Mapping):
+        return Run.from_draws(spec.model, made, spec.settings)
+    if not isinstance(made, Run | infer.MCMC):
+        raise BiseError(
+            f"fit must return an MCMC that has run, a Run or a dict of draws, not {settings.show(made)}."
+        )
+    return made if isinstance(made, Run) else Run.from_mcmc(made)

@@ -1,0 +1,1 @@
+"""Runs: where their draws come from, whether they can be trusted, and their pools."""

@@ -1,0 +1,109 @@
+"""A finished NumPyro `MCMC` as a recording."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers, infer
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import private, settings
+from bise_ppl._model.execute import Message, Spec
+from bise_ppl._runs.adapters.recording import LastState, Recording
+
+_WAY_OUT = "write the density as a NumPyro model and pass the draws to Run.from_draws(model, draws, settings)"
+
+
+def _last_state(mcmc: Any) -> LastState | None:
+    """Only a kernel that moves every site by itself stores the energy of the whole model."""
+    state = mcmc.last_state
+    # The user's own postprocess_fn may have made draws that have nothing to do with the state.
+    if not isinstance(mcmc.sampler, infer.HMC | infer.SA | infer.BarkerMH) or mcmc.postprocess_fn is not None:
+        return None
+    parts = (state.z, state.potential_energy, getattr(state, "z_grad", None))
+    chain = () if np.ndim(state.potential_energy) else (0,)
+    return LastState(*jax.tree.map(lambda value: np.expand_dims(np.array(value), chain), parts))
+
+
+def _only_warmed_up(mcmc: Any) -> bool:
+    if mcmc.post_warmup_state is not mcmc.last_state:
+        return False
+    # So it is also in a run that is about to be continued. A kernel's step count, at any depth, tells which.
+    states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "i"))
+    if steps := [np.max(state.i) for state in states if hasattr(state, "i")]:
+        return bool(max(steps) <= mcmc.num_warmup)
+    return not any(np.any(value) for value in jax.tree.leaves(mcmc.get_samples(group_by_chain=True)))
+
+
+def _diverging(mcmc: Any) -> np.ndarray | None:
+    # SA gives that name to a poor proposal, which it rejects and which does no harm.
+    if isinstance(mcmc.sampler, infer.SA):
+        return None
+    extra = mcmc.get_extra_fields(group_by_chain=True)
+    found = [value for name, value in extra.items() if name.endswith("diverging")]
+    return np.any(found, axis=0) if found else None
+
+
+def _sampler_params(mcmc: Any) -> dict[str, Any]:
+    """The `param` values that one step of the kernel gives the model, where it always gives the same."""
+    seen: dict[str, list[Any]] = {}
+
+    def watch(site: Message) -> None:
+        if site["type"] == "param":
+            seen.setdefault(site["name"], []).append(site["value"])
+
+    state = mcmc.last_state
+    if mcmc.num_chains > 1 and mcmc.chain_method != "vectorized":
+        # Parallel chains each draw their own values, and so do those of BarkerMH.
+        if mcmc.chain_method != "sequential" or isinstance(mcmc.sampler, infer.BarkerMH):
+            return {}
+        state = jax.tree.map(lambda value: value[0], state)
+    args, kwargs = private.arguments(mcmc)
+    try:
+        with handlers.block(), handlers.substitute(substitute_fn=watch):
+            jax.eval_shape(lambda state: mcmc.sampler.sample(state, args, kwargs), state)
+        found = {name: jax.tree.map(np.array, values) for name, values in seen.items()}
+    except (TypeError, AssertionError, jax.errors.UnexpectedTracerError):
+        # An unpickled kernel has forgotten them.
+        return {}
+    return {
+        name: first
+        for name, (first, *rest) in found.items()
+        if all(settings.same(first, other) for other in rest)
+    }
+
+
+def _check_usable(mcmc: Any) -> None:
+    if not isinstance(mcmc, infer.MCMC):
+        raise BiseError(f"Expected a numpyro.infer.MCMC, not a {type(mcmc).__name__}.")
+    if isinstance(mcmc.sampler, infer.HMCECS):
+        raise BiseError(
+            "HMCECS samples a subsampled estimate of the density, not the posterior. Refit with NUTS."
+        )
+    if getattr(mcmc.sampler, "model", None) is None:
+        raise BiseError(
+            f"This MCMC's kernel has a bare potential_fn and no model to change. To use it, {_WAY_OUT}."
+        )
+    if not private.has_run(mcmc):
+        raise BiseError("This MCMC has not run. Call mcmc.run(...) first.")
+    if _only_warmed_up(mcmc):
+        raise BiseError("This MCMC has only warmed up, so it has not run. Call mcmc.run(...) first.")
+
+
+def record(mcmc: Any, check: bool) -> Recording:
+    """The draws, settings and last state of `mcmc`, copied."""
+    _check_usable(mcmc)
+    kernel = mcmc.sampler
+    return Recording(
+        spec=Spec(kernel.model, settings.bind(kernel.model, *private.arguments(mcmc))),
+        draws=mcmc.get_samples(group_by_chain=True),
+        source=type(kernel).__name__,
+        diverging=_diverging(mcmc),
+        last_state=_last_state(mcmc),
+        coupled=bool(getattr(kernel, "is_ensemble_kernel", False)),
+        check=check,
+        sampler_params=partial(_sampler_params, mcmc),
+        mcmc=copy.copy(mcmc),
+    )

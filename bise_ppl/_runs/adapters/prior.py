@@ -1,0 +1,63 @@
+"""Draws from a model's prior as a recording."""
+
+from typing import Any
+
+import numpy as np
+from numpyro import distributions as dist
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import coverage, execute, supports
+from bise_ppl._model.execute import Message, Spec
+from bise_ppl._model.program import Program
+from bise_ppl._runs.adapters import intake, private, proposals
+from bise_ppl._runs.adapters.proposals import Proposal
+from bise_ppl._runs.adapters.recording import Recording
+
+
+def proposal(found: Program) -> Proposal:
+    """The density of drawing a model's latent sites in turn."""
+    flipped = tuple(name for name, site in found.sites.items() if site.flipped)
+    return Proposal((found.spec,), coverage.used_values(found), flipped=flipped)
+
+
+def _is_improper(fn: Any) -> bool:
+    return isinstance(supports.base(fn), dist.ImproperUniform) or private.is_masked_out(fn)
+
+
+def _marked_for_enumeration(found: Program) -> list[str]:
+    """The sites that NUTS would be told to sum out. Improper priors are refused on the way."""
+    marked = []
+
+    def choose(site: Message) -> Any:
+        if _is_improper(site["fn"]):
+            raise BiseError(
+                f"The prior of {site['name']!r} is improper, so it has no draws. "
+                "Give it a proper prior, or use MCMC."
+            )
+        if site["infer"].get("enumerate") == "parallel":
+            marked.append(site["name"])
+        return execute.any_value(site)
+
+    def visit(_: dict[str, Any]) -> Outputs:
+        execute.execute(found.spec, choose)
+        return {}
+
+    Graph(visit, {}, found.graph.x64)
+    return marked
+
+
+def record(spec: Spec, count: int, seed: int) -> Recording:
+    """`count` independent draws from the prior."""
+    found = intake.survey(spec, {})
+    marked, prior = set(_marked_for_enumeration(found)), proposal(found)
+    draws = proposals.draw_many(prior.sample, count, seed, found.graph.x64)
+    if marked:
+        # They are summed out, as in the MCMC runs of the same pool, unless other sites depend on them.
+        graph = Graph(
+            prior, {name: np.asarray(value[0, 0]) for name, value in draws.items()}, found.graph.x64
+        )
+        kept = {name: value for name, value in draws.items() if name not in marked}
+        if kept and not any(graph.reads(("term", name)) & marked for name in kept):
+            draws = kept
+    return Recording(found.spec, draws, "prior", proposal=prior)

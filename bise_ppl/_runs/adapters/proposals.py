@@ -1,0 +1,153 @@
+"""Known densities from which draws are made in place of a posterior: a prior, or a variational guide."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.distributions import biject_to
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import execute, private, sites, supports
+from bise_ppl._model.execute import Message, Spec
+
+_ROLES = ("term", "lower", "upper", "possible", "form")
+_BATCH = 256
+
+
+def independent(distributions: Mapping[str, Any]) -> None:
+    """A model of sites that do not depend on each other. Its one setting is data, so a file can hold it."""
+    for name, fn in distributions.items():
+        numpyro.sample(name, fn)
+
+
+def sampler(key: Any) -> execute.Chooser:
+    """Draws each latent site from its own distribution."""
+
+    def choose(site: Message) -> Any:
+        own, step = (
+            jax.random.fold_in(key, np.uint32(zlib.crc32(site["name"].encode()))),
+            private.scan_step(site),
+        )
+        own = own if step is None else jax.random.fold_in(own, step)
+        return site["fn"].sample(own, site["kwargs"]["sample_shape"])
+
+    return choose
+
+
+def latent(trace: execute.Trace) -> execute.Trace:
+    """The sites of a trace that are drawn."""
+    return {name: trace[name] for name, site in sites.describe(trace).items() if site.kind == "latent"}
+
+
+@dataclass(frozen=True)
+class Joint:
+    """One distribution over the unconstrained values, end to end, of sites with these supports and shapes."""
+
+    fn: Any
+    supports: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+
+    def sample(self, key: Any) -> dict[str, Any]:
+        """One draw of the sites."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = zip(self.shapes.items(), jnp.split(self.fn.sample(key), ends[:-1]), strict=True)
+        return {name: biject_to(self.supports[name])(part.reshape(shape)) for (name, shape), part in parts}
+
+    def outputs(self, draw: Mapping[str, Any]) -> Outputs:
+        """The log density at a draw, and the bounds of each site."""
+        found: Outputs = {}
+        free, jacobian, outside = [], jnp.asarray(0.0), jnp.asarray(False)
+        for name in self.shapes:
+            transform, (_, lower, upper) = (
+                biject_to(self.supports[name]),
+                supports.describe(self.supports[name]),
+            )
+            free.append(transform.inv(draw[name]))
+            jacobian += jnp.sum(transform.log_abs_det_jacobian(free[-1], draw[name]))
+            lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
+            outside |= jnp.any((draw[name] < lower) | (draw[name] > upper))
+            found |= {("lower", name): lower, ("upper", name): upper}
+        density = jnp.sum(self.fn.log_prob(jnp.concatenate([part.ravel() for part in free]))) - jacobian
+        return found | {("term", "+".join(self.shapes)): jnp.where(outside, -jnp.inf, density)}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Independent `parts`: joint distributions, and models whose latent sites are drawn in turn.
+
+    `used` marks the values of `obs_mask` sites that stand for missing data. The rest have no density.
+    `flipped` are the sites of a reverse `scan` whose draws run the other way from their trace.
+    `params` are those of the guide that the parts were made from, if any.
+    """
+
+    parts: tuple[Spec | Joint, ...]
+    used: Mapping[str, np.ndarray] = field(default_factory=dict)
+    params: Mapping[str, Any] = field(default_factory=dict)
+    flipped: tuple[str, ...] = ()
+
+    def _reordered(self, draw: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value[::-1] if name in self.flipped else value for name, value in draw.items()}
+
+    def sample(self, key: Any) -> dict[str, Any]:
+        """One draw of every site."""
+        draw: dict[str, Any] = {}
+        for part, own in zip(self.parts, jax.random.split(key, len(self.parts)), strict=True):
+            if isinstance(part, Joint):
+                draw |= part.sample(own)
+            else:
+                trace = execute.execute(part, sampler(own))
+                draw |= {name: site["value"] for name, site in latent(trace).items()}
+        return self._reordered(draw)
+
+    def __call__(self, draw: Mapping[str, Any]) -> Outputs:
+        """The log density at a draw, by site, and the supports."""
+        found: Outputs = {}
+        draw = self._reordered(draw)
+        for part in self.parts:
+            found |= part.outputs(draw) if isinstance(part, Joint) else _outputs(part, draw)
+        for name, used in self.used.items():
+            term = found["term", name]
+            found["term", name] = jnp.where(used.all(axis=tuple(range(term.ndim, used.ndim))), term, 0.0)
+        return found
+
+
+def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
+    def choose(site: Message) -> Any:
+        name = site["name"]
+        return execute.this_step(site, draw[name]) if name in draw else execute.any_value(site)
+
+    trace = execute.execute(spec, choose)
+    found = sites.outputs(trace, sites.describe(trace), plain=True)
+    return {(role, name): value for (role, name), value in found.items() if role in _ROLES and name in draw}
+
+
+def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
+    """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
+    with jax.enable_x64(graph.x64):
+        found = latent(execute.execute(spec, execute.any_value))
+    for name, site in found.items():
+        if private.left_control_flow(site) or not graph.reads(("term", name)) <= {name}:
+            return None
+    return {name: site["fn"].expand_by(site["kwargs"]["sample_shape"]) for name, site in found.items()}
+
+
+def draw_many(sample: Callable[[Any], Any], count: int, seed: int, x64: bool) -> Any:
+    """`count` results of `sample(key)`, as one chain `(1, count, ...)`."""
+    for name, value, least in (("num_draws", count, 4), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise BiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    with jax.enable_x64(x64):
+        batch = jax.jit(lambda key: jax.vmap(sample)(jax.random.split(key, _BATCH)))
+        key = jax.random.key(seed)
+        # A pool takes its runs to be independent, so two proposals must not share one seed's random numbers.
+        pilot = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(batch(key)))
+        key = jax.random.fold_in(key, np.uint32(zlib.crc32(pilot)))
+        batches = [batch(jax.random.fold_in(key, start)) for start in range(0, count, _BATCH)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[None, :count], *batches)

@@ -1,0 +1,47 @@
+"""What every source of draws hands to a `Run`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._jaxpr.graph import Outputs
+from bise_ppl._model.execute import Spec
+
+
+@dataclass(frozen=True)
+class LastState:
+    """Where each chain ended, in unconstrained coordinates `(chain, ...)`, and the sampler's energy."""
+
+    position: Mapping[str, np.ndarray]
+    energy: np.ndarray
+    gradient: Mapping[str, np.ndarray] | None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Draws `(chain, draw, ...)` by site, and all that is known of how they were made.
+
+    Draws are from the posterior of `spec` unless there is a `proposal`. That is either a function, which JAX
+    can trace, from one draw to the outputs of `sites.outputs` (at least one "term"), or the log density at
+    each draw `(chain, draw)`, where it cannot be evaluated anywhere else.
+    """
+
+    spec: Spec
+    draws: Mapping[str, Any]
+    source: str
+    proposal: Callable[[dict[str, Any]], Outputs] | np.ndarray | None = None
+    diverging: np.ndarray | None = None
+    last_state: LastState | None = None
+    # Whether the chains move in the light of each other, as an ensemble's walkers do.
+    coupled: bool = False
+    # Whether to test that the draws are the model's.
+    check: bool = True
+    # Finds the `param` values at which the sampler held the model. It is asked only if some start at random.
+    sampler_params: Callable[[], Mapping[str, Any]] = dict
+    # Default labels for results, as `arviz.from_numpyro` takes them.
+    dims: Mapping[str, list[str]] = field(default_factory=dict)
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    # A copy of the `MCMC`, from which `explore` takes the kernel and its options.
+    mcmc: Any = None

@@ -1,0 +1,86 @@
+"""Tests that draws are their model's. If they are not, the weights look fine and every answer is wrong."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bise_ppl._runs.adapters.recording import LastState
+from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.hmc import Metric
+
+# Points, and the rows of the run that they stand for, to log densities and gradients.
+LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+# Far under the 1% that is acceptable, since the statistics are skewed and a real mismatch is seldom slight.
+FALSE_ALARM = 1e-5
+_JITTERS = 7
+
+
+def energy_differs(
+    state: LastState,
+    position: np.ndarray,
+    gradient: np.ndarray | None,
+    scale: np.ndarray,
+    log_density: LogDensity,
+) -> bool:
+    """Whether the model, where the chains ended, now gives another energy or gradient than the sampler found.
+
+    What rounding can do is measured, by moving each point a few units in its last place.
+    """
+    grain = float(np.finfo(state.energy.dtype).eps)
+    jitter = np.random.default_rng(0).integers(-2, 3, (_JITTERS, *position.shape)) * grain
+    points = np.concatenate([position[None], position * (1 + jitter)])
+    level, slope = log_density(points.reshape(-1, position.shape[1]), np.zeros(points[..., 0].size, int))
+    level, slope = level.reshape(points.shape[:2]), slope.reshape(points.shape) * scale
+    with np.errstate(invalid="ignore"):
+        allowed = 1e-3 + 200 * grain * np.abs(state.energy) + 4 * np.ptp(level, axis=0)
+        differs = ~(np.abs(level[0] + state.energy) <= allowed) & np.isfinite(state.energy)
+        if gradient is not None:
+            allowed = 0.02 + 1e-3 * np.abs(slope[0]) + 4 * np.ptp(slope, axis=0)
+            differs |= (np.abs(slope[0] + gradient * scale) > allowed).any(axis=1)
+    return bool(differs.mean() >= 0.5)
+
+
+def _deviation(terms: np.ndarray, batches: Batches) -> np.ndarray:
+    """How many standard errors each column's mean is from zero."""
+    order = np.argsort(batches.of_draw, kind="stable")
+    sums = batches.sum(terms[order].T, batches.of_draw[order])
+    return sums.sum(axis=0) / np.maximum(batches.error(sums), 1e-3 * len(terms))
+
+
+def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_density: LogDensity) -> bool:
+    """Whether the score at `points`, `rows` of a run with `layout`, shows that they are not the model's.
+
+    Under the posterior the gradient `g` has mean 0, and `(u - E u) g` has mean -1. That fails for a density
+    with a jump or a hidden bound, so the worst statistic is confirmed by one that holds for any density: a
+    Metropolis move and its inverse are accepted equally often.
+    """
+    level, gradient = log_density(points, rows)
+    if np.mean(~(level > -np.inf)) > 0.01:
+        return True
+    metric, batches = Metric(points), Batches([layout])
+    free = metric.scale > 0
+    white = metric.whiten(points - points.mean(axis=0))
+    score = np.nan_to_num(metric.force(gradient), posinf=0, neginf=0) * free
+    stretch = (white * score + 1) * free
+    terms = np.concatenate(
+        [score, score.sum(axis=1, keepdims=True), stretch, stretch.sum(axis=1, keepdims=True)], 1
+    )
+    deviation = np.abs(_deviation(terms, batches))
+    worst = int(deviation.argmax())
+    if deviation[worst] < -stdtrit(batches.count / 2, FALSE_ALARM / terms.shape[1]):
+        return False
+
+    scaled, column = divmod(worst, len(free) + 1)
+    along = (free if column == len(free) else np.arange(len(free)) == column) * 1.0
+    along *= 0.3 / np.linalg.norm(along)
+    accepted = []
+    for step in (along, -along):
+        moved = points + metric.colour(
+            white * np.expm1(step / 2) if scaled else np.broadcast_to(step, white.shape)
+        )
+        with np.errstate(invalid="ignore"):
+            gain = log_density(moved, rows)[0] - level + scaled * step.sum() / 2
+        accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))
+    return bool(np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > 3.5)

@@ -1,0 +1,279 @@
+"""One finished run: a model, its settings and its draws."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._model import settings as model_settings
+from bise_ppl._model.settings import Model
+from bise_ppl._model.space import Space
+from bise_ppl._runs.adapters import draws as draws_adapter
+from bise_ppl._runs.adapters import intake, labelled, prior
+from bise_ppl._runs.adapters import mcmc as mcmc_adapter
+from bise_ppl._runs.adapters import svi as svi_adapter
+from bise_ppl._runs.adapters.recording import Recording
+from bise_ppl._runs.health.examine import Health, examine
+from bise_ppl.core import chains
+from bise_ppl.core.batches import Layout
+
+
+class Run:
+    """Draws of a model's latent sites, with the settings at which they were made.
+
+    Make one with a `from_` method. It keeps its own copy of the draws and the settings.
+
+    Attributes
+    ----------
+    model
+        The NumPyro model.
+    settings
+        The model's arguments by name, defaults included.
+    draws
+        The latent sites' draws, each `(chain, draw, ...)`.
+    source
+        What made the draws, such as "NUTS".
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        if not isinstance(recording, Recording):
+            raise BiseError("Make a Run with Run.from_mcmc, from_svi, from_prior, from_arviz or from_draws.")
+        self.program, self.draws = intake.admit(recording)
+        self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
+        self.model, self.settings, self.source = (
+            recording.spec.model,
+            self.program.spec.settings,
+            recording.source,
+        )
+        self.shape: tuple[int, int] = next(iter(self.draws.values())).shape[:2]
+        self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in self.draws.items()}
+        self.space = Space(self.program)
+
+    @classmethod
+    def from_mcmc(cls, mcmc: Any, *, check: bool = True) -> "Run":
+        """The last run of a NumPyro `MCMC`, which is left as it is.
+
+        Parameters
+        ----------
+        mcmc
+            A `numpyro.infer.MCMC` that has run, with any kernel that samples its model's own posterior.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> bise.Run.from_mcmc(mcmc).settings["tau_scale"]
+        5.0
+        """
+        return cls(mcmc_adapter.record(mcmc, check))
+
+    @classmethod
+    def from_draws(
+        cls,
+        model: Model,
+        draws: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> "Run":
+        """Posterior draws from any sampler.
+
+        Parameters
+        ----------
+        model
+            The NumPyro model whose posterior was drawn from.
+        draws
+            Each latent site's draws, `(chain, draw, ...)`. Other keys are ignored. Or a data frame with
+            columns such as `theta[1]` or `theta.1`, and columns for the chain and the draw.
+        settings
+            The model's arguments by name. Defaults may be left out.
+        params
+            Values for the model's `param` sites, where they were not the initial ones.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> draws = mcmc.get_samples(group_by_chain=True)
+        >>> bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": sigma}).draws["mu"].shape
+        (4, 1000)
+        """
+        return cls(draws_adapter.record(intake.spec_of(model, settings, params), draws, check))
+
+    @classmethod
+    def from_arviz(
+        cls,
+        model: Model,
+        data: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        names: Mapping[str, str] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        params: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> "Run":
+        """Posterior draws that ArviZ holds, from NumPyro, PyMC or Stan, with their labels and divergences.
+
+        Parameters
+        ----------
+        model
+            A NumPyro model with the posterior that was drawn from.
+        data
+            A `DataTree`, an `InferenceData` or the path of a netCDF file, with a `posterior` group.
+        settings
+            The model's arguments by name. Defaults may be left out.
+        names
+            Maps a site of the model to its variable in `data`, where the two differ.
+        dims
+            Maps a site to its dims in `data`, in the order of the model's axes. It is needed only where
+            neither the plates' names nor the dims' lengths give that order.
+        params
+            Values for the model's `param` sites, where they were not the initial ones.
+        check
+            Whether the verdict tests that the draws are the model's.
+
+        Examples
+        --------
+        >>> import arviz as az
+        >>> _ = az.from_numpyro(mcmc, log_likelihood=False).to_netcdf("fit.nc")
+        >>> bise.Run.from_arviz(eight_schools, "fit.nc", {"y": y, "sigma": sigma}).draws["z"].shape
+        (4, 1000, 8)
+        """
+        return cls(
+            labelled.record(intake.spec_of(model, settings, params), data, names or {}, dims or {}, check)
+        )
+
+    @classmethod
+    def from_svi(
+        cls,
+        svi: Any,
+        result: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        num_draws: int = 4000,
+        seed: int = 0,
+    ) -> "Run":
+        """Draws from a fitted guide. The guide is their density, so reweighting also corrects it.
+
+        Parameters
+        ----------
+        svi
+            The `numpyro.infer.SVI`, with an automatic guide or a hand-written one.
+        result
+            What `svi.run` returned, or its state, or its params. The model keeps any params that it learned.
+        settings
+            The model's arguments by name. Defaults and the static arguments of `svi` may be left out. After
+            a fit to subsamples, give the settings at which the model takes all the data.
+        num_draws
+            How many independent draws to make.
+        seed
+            The seed for those draws.
+
+        Examples
+        --------
+        >>> import jax, numpyro
+        >>> from numpyro.infer import SVI, Trace_ELBO, autoguide
+        >>> guide = autoguide.AutoNormal(eight_schools)
+        >>> svi = SVI(eight_schools, guide, numpyro.optim.Adam(0.02), Trace_ELBO())
+        >>> fit = svi.run(jax.random.key(0), 1000, y, sigma, progress_bar=False)
+        >>> bise.Run.from_svi(svi, fit, {"y": y, "sigma": sigma}).draws["z"].shape
+        (1, 4000, 8)
+        """
+        return cls(svi_adapter.record(svi, result, settings, num_draws, seed))
+
+    @classmethod
+    def from_prior(
+        cls,
+        model: Model,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        num_draws: int = 4000,
+        seed: int = 0,
+    ) -> "Run":
+        """Draws from the prior. As a pool's first run, it makes `log_evidence_ratio` the log evidence itself.
+
+        Parameters
+        ----------
+        model
+            A NumPyro model with proper priors.
+        settings
+            The model's arguments by name, data included. Defaults may be left out.
+        params
+            Values for the model's `param` sites, where they are not the initial ones.
+        num_draws
+            How many independent draws to make.
+        seed
+            The seed for those draws.
+
+        Examples
+        --------
+        >>> prior = bise.Run.from_prior(eight_schools, {"y": y, "sigma": sigma})
+        >>> round(float(bise.reweight(prior)["diagnostics"]["log_evidence_ratio"]))
+        -31
+        """
+        return cls(prior.record(intake.spec_of(model, settings, params), num_draws, seed))
+
+    @property
+    def size(self) -> int:
+        """The number of draws in all chains."""
+        return self.shape[0] * self.shape[1]
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """The density that the draws follow, or None if it is known at those draws alone."""
+        proposal = self.recording.proposal
+        if callable(proposal):
+            return Graph(proposal, self.program.graph.inputs, self.program.graph.x64)
+        return self.program.graph if proposal is None else None
+
+    @cached_property
+    def mixing(self) -> chains.Mixing:
+        """R-hat and autocorrelation times. Draws from a proposal are independent."""
+        if self.recording.proposal is not None:
+            return chains.Mixing()
+        angles = {name: np.sin(self.draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
+        mixing = chains.mixing({**self.draws, **angles}.values())
+        return replace(mixing, typical_time=mixing.typical_time * self.shape[0] / self._distinct_chains)
+
+    @cached_property
+    def _distinct_chains(self) -> int:
+        return len(
+            {
+                b"".join(value[chain].tobytes() for value in self.draws.values())
+                for chain in range(self.shape[0])
+            }
+        )
+
+    @property
+    def layout(self) -> Layout:
+        """How the draws depend on each other."""
+        coupled = self.recording.coupled or self._distinct_chains < self.shape[0]
+        return Layout(*self.shape, self.mixing.longest_time, coupled)
+
+    @cached_property
+    def health(self) -> Health:
+        """What rule 4 of the verdict finds."""
+        return examine(self.recording, self.space, self.flat, self.mixing, self.layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Traced and compiled code stays in its process. A worker traces again, and trusts our checks.
+        return {"recording": self.recording, "health": self.health, "mixing": self.mixing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Run.__init__(self, state.pop("recording"))
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        show = model_settings.show
+        sites = ", ".join(f"{name}{list(value.shape[2:]) or ''}" for name, value in self.draws.items())
+        settings = ", ".join(f"{name}={show(value)}" for name, value in self.settings.items())
+        return (
+            f"Run of {show(self.model)} ({self.source}): {self.shape[0]} × {self.shape[1]} draws\n"
+            f"  latent sites: {sites}\n  settings: {settings or 'none'}"
+        )

@@ -1,0 +1,1 @@
+"""Whether a weighted sample can be trusted: the rules, and the probe."""
