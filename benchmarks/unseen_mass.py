@@ -12,7 +12,7 @@ import pandas as pd
 
 import bise_ppl as bise
 from bise_ppl._verdict import probe
-from bise_ppl.core.hmc import LEAPS
+from bise_ppl.core.hmc import LEAPFROG_STEPS
 from tests.problems import conflict_run
 
 TARGETS = {
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     sizes = [(32, 8), (32, 30), (256, 4), (256, 10), (256, 20), (256, probe.MOST_STEPS)]
     rows = {"no probe": flagged(pools, probe=False)}
     rows |= {
-        f"{count} particles, {steps} steps": flagged(pools, probe=count * steps * LEAPS)
+        f"{count} particles, {steps} steps": flagged(pools, probe=count * steps * LEAPFROG_STEPS)
         for count, steps in sizes
     }
     rows["the default, after moment matching"] = flagged(pools, moment_match=True)

@@ -56,7 +56,7 @@ class _Explorer:
 
     def assess(self, *, final: bool) -> tuple[Findings, np.ndarray]:
         """The findings for the pool as it stands, and the targets that moment matching has just failed."""
-        self.request = replace(self.request, table=self.pool.table)
+        self.request = replace(self.request, pooled=self.pool.pooled)
         findings, failed = self.request.findings(), np.zeros(0, int)
         if self.moment_match:
             known = np.flatnonzero((self.moved.get("moment_matched") == 1) & self.moved.reliable)
@@ -85,16 +85,18 @@ class _Explorer:
             return None
         imprecise = np.array(["imprecise" in findings.faults[target] for target in needy])
         wanted = np.where(imprecise, 1.3 * (self.shortfall(findings) * findings.get("ess"))[needy], 0)
-        return suggest.best_target(self.pool.table, findings, needy, np.maximum(wanted, suggest.GOAL), failed)
+        return suggest.best_target(
+            self.pool.pooled, findings, needy, np.maximum(wanted, suggest.GOAL), failed
+        )
 
     def run_at(self, target: int, findings: Findings) -> Run:
-        table, program = self.pool.table, self.request.analysis.targets.program(target)
+        pooled, program = self.pool.pooled, self.request.analysis.targets.program(target)
         assert isinstance(program, Program)
         if self.fit is not None:
             return refit.fit_with(self.fit, program.spec)
         entropy = [self.request.options.seed, len(self.pool), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
-        nearest = table.runs[suggest.nearest_run(table, findings.get("log_ratio", "sketch")[target])]
+        nearest = pooled.runs[suggest.nearest_run(pooled, findings.get("log_ratio", "sketch")[target])]
         task = (
             program.spec,
             refit.start_from(nearest, self.refitter.sampler.options["num_chains"], seed),
@@ -239,9 +241,9 @@ def explore(
     design = Design.of((), grid, settings=settings)
     options = Options(method, baseline, groups=groups, probe=probe, seed=seed)
     traced = tuple(axis.key for axis in design.axes if axis.labels.dtype.kind == "f")
-    refitter = refit.Refitter(refit.Sampler.like(pool.runs), traced, pool.table.program.graph.x64)
+    refitter = refit.Refitter(refit.Sampler.like(pool.runs), traced, pool.pooled.program.graph.x64)
     with _dask.workers_of(client) as workers:
-        request = Request(pool.table, design, options, var_names, base, dims, coords, progress_bar, workers)
+        request = Request(pool.pooled, design, options, var_names, base, dims, coords, progress_bar, workers)
         wanted = _wanted_errors(mcse, list(request.shapes))
         if file is not None and file.exists():
             pool = _resumed(pool, file)

@@ -40,10 +40,10 @@ def next_run(
     >>> bise.next_run(mcmc, {"tau_scale": [0.001, 1.0, 5.0]})
     {'tau_scale': 0.001}
     """
-    table, design = as_pool(runs).table, Design.of((), grid, settings=settings)
-    findings = Request(table, design, Options(method, probe=probe, seed=seed), var_names=()).findings()
+    pooled, design = as_pool(runs).pooled, Design.of((), grid, settings=settings)
+    findings = Request(pooled, design, Options(method, probe=probe, seed=seed), var_names=()).findings()
     if len(needy := suggest.needy(findings)):
-        target = suggest.best_target(table, findings, needy)
+        target = suggest.best_target(pooled, findings, needy)
     else:
         target = int(np.nanargmin(findings.get("ess")))
     return {name: design.change(target).settings[name] for name in grid}

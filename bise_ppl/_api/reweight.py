@@ -96,7 +96,7 @@ def reweight(
     design = Design(Change.of(settings, priors, model, powers))
     wanted = ("posterior", "weights", *check_groups(groups))
     options = Options(method, baseline, groups=wanted, moment_match=moment_match, probe=probe, seed=seed)
-    request = Request(as_pool(runs).table, design, options, var_names, base, dims, coords)
+    request = Request(as_pool(runs).pooled, design, options, var_names, base, dims, coords)
     return request.result(request.findings())
 
 
@@ -156,9 +156,9 @@ def sweep(
     >>> study["summary"]["tau"].dims
     ('tau_scale', 'statistic')
     """
-    table = as_pool(runs).table
+    pooled = as_pool(runs).pooled
     design = Design.of(
-        names_of(table.runs[0].model),
+        names_of(pooled.runs[0].model),
         grid,
         alternatives,
         settings=settings,
@@ -168,7 +168,7 @@ def sweep(
     )
     options = Options(method, baseline, groups=groups, moment_match=moment_match, probe=probe, seed=seed)
     with _dask.workers_of(client) as workers:
-        request = Request(table, design, options, var_names, base, dims, coords, progress_bar, workers)
+        request = Request(pooled, design, options, var_names, base, dims, coords, progress_bar, workers)
         return request.result(request.findings())
 
 
@@ -221,9 +221,9 @@ def expect(
         raise BiseError(
             f"fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not {show(fn)}."
         )
-    table = as_pool(runs).table
+    pooled = as_pool(runs).pooled
     design = Design.of(
-        names_of(table.runs[0].model),
+        names_of(pooled.runs[0].model),
         grid,
         alternatives,
         settings=settings,
@@ -235,5 +235,5 @@ def expect(
         method, baseline, fn=fn, groups=groups, moment_match=moment_match, probe=probe, seed=seed
     )
     with _dask.workers_of(client) as workers:
-        request = Request(table, design, options, None, base, dims, coords, progress_bar, workers)
+        request = Request(pooled, design, options, None, base, dims, coords, progress_bar, workers)
         return request.result(request.findings())

@@ -13,14 +13,14 @@ from bise_ppl.core import summaries
 def _run_values(analysis: Analysis) -> dict[str, list[float]]:
     """Where the runs lie on each numeric axis, for figures."""
     return {
-        f"run_{legal(axis.dim)}": [axis.place_of(run.settings) for run in analysis.table.runs]
+        f"run_{legal(axis.dim)}": [axis.place_of(run.settings) for run in analysis.pooled.runs]
         for axis in analysis.design.axes
         if axis.numeric
     }
 
 
 def _diagnostics(analysis: Analysis, findings: Findings, labels: Labels) -> xr.Dataset:
-    targets, base, runs = findings.index.tolist(), analysis.options.base, len(analysis.table.runs)
+    targets, base, runs = findings.index.tolist(), analysis.options.base, len(analysis.pooled.runs)
     arrays = {
         "reliable": findings.reliable,
         "reason": np.array([rules.reason(findings.faults.get(target, {})) for target in targets], object),
@@ -46,10 +46,10 @@ def _diagnostics(analysis: Analysis, findings: Findings, labels: Labels) -> xr.D
 
 
 def _weights(analysis: Analysis, findings: Findings, labels: Labels) -> xr.Dataset:
-    table = analysis.table
+    pooled = analysis.pooled
     found = Labels(labels.grid, {"log_weight": ("sample",)}).dataset(findings.groups["weights"])
-    chain, draw = np.concatenate([np.indices(run.shape).reshape(2, -1) for run in table.runs], axis=1)
-    origin = {"run": table.owner, "chain": chain, "draw": draw}
+    chain, draw = np.concatenate([np.indices(run.shape).reshape(2, -1) for run in pooled.runs], axis=1)
+    origin = {"run": pooled.owner, "chain": chain, "draw": draw}
     dim = found["log_weight"].dims[-1]
     return found.assign_coords(
         {name + "_" * (name in found.dims): (dim, values) for name, values in origin.items()}

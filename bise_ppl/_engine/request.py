@@ -19,7 +19,7 @@ from bise_ppl._model import settings
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import Labels
 from bise_ppl._routes import moment_match
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.blocks import LARGEST_BLOCK, Block
 from bise_ppl._targets.grid import Change, Design
 from bise_ppl._verdict import rules, vouching
@@ -38,7 +38,7 @@ def _on_worker(analysis: Analysis, step: Step, index: np.ndarray) -> Findings:
 class Request:
     """What the public functions share. `base` is a change, or the name of an alternative."""
 
-    table: Table
+    pooled: PooledDraws
     design: Design
     options: Options
     var_names: str | Sequence[str] | None = None
@@ -51,7 +51,7 @@ class Request:
     def __post_init__(self) -> None:
         self.remarks: list[str] = []
         options = replace(self.options, groups=groups.check(self.options.groups))
-        self.analysis = Analysis(self.table, self.design, options)
+        self.analysis = Analysis(self.pooled, self.design, options)
         limits.check_result(self.analysis)
         first = self.analysis.targets.check()
         if options.fn is None:
@@ -65,9 +65,9 @@ class Request:
 
     def _sites(self, first: Program) -> list[str] | None:
         """Those that `var_names` picks, or all but the deterministic sites that cannot fit the budget."""
-        known = list(dict.fromkeys([*first.quantities, *self.table.program.quantities]))
+        known = list(dict.fromkeys([*first.quantities, *self.pooled.program.quantities]))
         names = quantities.chosen(known, self.var_names)
-        left_out = limits.too_large(self.table, first, names)
+        left_out = limits.too_large(self.pooled, first, names)
         for name, why in left_out.items():
             if self.var_names is not None:
                 raise BiseError(
@@ -89,7 +89,7 @@ class Request:
         # Along any other axis the sites may change size, and labels then apply where they fit.
         if all(axis.numeric for axis in self.design.axes):
             own.check({name: site.shape for name, site in sites.items()} | self.shapes)
-        recording, grid = self.table.runs[0].recording, {axis.dim: axis.labels for axis in self.design.axes}
+        recording, grid = self.pooled.runs[0].recording, {axis.dim: axis.labels for axis in self.design.axes}
         return Labels(grid, dims={**recording.dims, **own.dims}, coords={**recording.coords, **own.coords})
 
     def _base_findings(self) -> Findings:
@@ -103,11 +103,11 @@ class Request:
                 raise unknown_name("alternative", base, map(str, named))
             change = named[base]
         else:
-            change = Change.read(base, settings.names_of(self.table.runs[0].model))
+            change = Change.read(base, settings.names_of(self.pooled.runs[0].model))
         options = replace(self.analysis.options, groups=(), is_base=True)
         # In a grid, the base shares what is fixed. For one target, what is fixed is the change itself.
         design = Design(self.design.fixed.then(change) if axes else change)
-        return Request(self.table, design, options, options.names).findings()
+        return Request(self.pooled, design, options, options.names).findings()
 
     def _apply(self, step: Step, findings: Findings, label: str, block: int | None = None) -> None:
         """Take `findings` through a step: on the workers, if there are any and it comes in blocks."""
@@ -152,7 +152,7 @@ class Request:
             findings.note(findings.index, remark)
         if findings.faults:
             needy = suggest.needy(findings)
-            best = np.array([suggest.best_target(self.table, findings, needy)] if len(needy) else [], int)
+            best = np.array([suggest.best_target(self.pooled, findings, needy)] if len(needy) else [], int)
             messages.append(rules.warning(self.design, findings, best))
         if base is not None and base.faults:
             reason = rules.reason(base.faults[0])

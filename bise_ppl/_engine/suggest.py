@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bise_ppl._engine.findings import Findings
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._verdict import rules
 
 # Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
@@ -36,10 +36,10 @@ def _log_kappa(log_ratio: np.ndarray) -> np.ndarray:
         return np.square(centred).sum(axis=-1) / count + loss
 
 
-def nearest_run(table: Table, sketch: np.ndarray) -> int:
+def nearest_run(pooled: PooledDraws, sketch: np.ndarray) -> int:
     """The run whose draws are nearest to one target. A sound run comes before a faulty one."""
-    faulty = [bool(run.health.unconverged or run.health.mismatched) for run in table.runs]
-    return int(table.twins[np.lexsort(np.stack([_log_kappa(sketch), faulty]))[0]])
+    faulty = [bool(run.health.unconverged or run.health.mismatched) for run in pooled.runs]
+    return int(pooled.twins[np.lexsort(np.stack([_log_kappa(sketch), faulty]))[0]])
 
 
 def needy(findings: Findings) -> np.ndarray:
@@ -51,7 +51,7 @@ def needy(findings: Findings) -> np.ndarray:
 
 
 def best_target(
-    table: Table,
+    pooled: PooledDraws,
     findings: Findings,
     targets: np.ndarray,
     goal: np.ndarray | float = GOAL,
@@ -65,10 +65,10 @@ def best_target(
     targets, goal = targets[chosen], np.broadcast_to(goal, len(targets))[chosen]
     rows = np.searchsorted(findings.index, targets)
     sketches = findings.get("log_ratio", "sketch")[rows]
-    size = float(np.median([run.size for run in table.runs] * table.r_eff))
+    size = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
     gains = np.empty((len(targets), len(targets)))
     for at, sketch in enumerate(sketches):
-        run = nearest_run(table, sketch)
+        run = nearest_run(pooled, sketch)
         with np.errstate(invalid="ignore"):
             gains[at] = size * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, size)

@@ -10,7 +10,7 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._model.density import Draws
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl.core import summaries
 from bise_ppl.core.mixture import Means, Mixture, Weights
 from bise_ppl.core.summaries import Columns
@@ -30,7 +30,7 @@ def _chunks(arrays: Sequence[np.ndarray], width: int) -> Iterator[Columns]:
 
 
 def columns(
-    table: Table,
+    pooled: PooledDraws,
     mixture: Mixture,
     found: Quantities,
     draws: Draws,
@@ -39,28 +39,28 @@ def columns(
 ) -> Iterable[Columns]:
     """`found` at `draws`, in chunks for `targets` rows of weights. The pool keeps the last, if they fit."""
     count, keys = len(mixture.index), [("value", name) for name in found.names]
-    column_bytes = targets * (48 * table.batches.count + 64 * math.isqrt(count)) + 64 * count
-    width = max(1, int(min(_CHUNK_BYTES, table.memory / 8) // column_bytes))
+    column_bytes = targets * (48 * pooled.batches.count + 64 * math.isqrt(count)) + 64 * count
+    width = max(1, int(min(_CHUNK_BYTES, pooled.memory / 8) // column_bytes))
     identity = width, [found.graph.ids[key] for key in keys]
-    keep = mixture in table.mixtures and all(found.graph.reads(key) <= table.draws.keys() for key in keys)
-    if keep and table.columns.get(mixture, [None])[0] == identity:
-        return table.columns[mixture][1]
+    keep = mixture in pooled.mixtures and all(found.graph.reads(key) <= pooled.draws.keys() for key in keys)
+    if keep and pooled.columns.get(mixture, [None])[0] == identity:
+        return pooled.columns[mixture][1]
     arrays = [
-        value.reshape(count, -1) for value in found.at(found.names, draws, table.memory, inputs).values()
+        value.reshape(count, -1) for value in found.at(found.names, draws, pooled.memory, inputs).values()
     ]
-    if not keep or sum(array.nbytes + 6 * array.size for array in arrays) > table.memory / 2:
+    if not keep or sum(array.nbytes + 6 * array.size for array in arrays) > pooled.memory / 2:
         return _chunks(arrays, width)
-    table.columns[mixture] = identity, list(_chunks(arrays, width))
-    return table.columns[mixture][1]
+    pooled.columns[mixture] = identity, list(_chunks(arrays, width))
+    return pooled.columns[mixture][1]
 
 
 def _base_rows(base: Findings, shapes: Shapes, batches: int) -> np.ndarray:
     """The base target's mean, sd and batch influences. NaN for a site that has another shape there."""
     parts = []
     for name, shape in shapes.items():
-        summary, influence = base.get(name, "summary")[0], base.get(name, "influence")[0]
+        summary, error_terms = base.get(name, "summary")[0], base.get(name, "influence")[0]
         fits = summary.ndim and summary.shape[1:] == shape
-        rows = np.concatenate([summary[:2], influence]) if fits else np.full((2 + batches, *shape), np.nan)
+        rows = np.concatenate([summary[:2], error_terms]) if fits else np.full((2 + batches, *shape), np.nan)
         parts.append(rows.reshape(len(rows), -1))
     return np.concatenate(parts, axis=1)
 
@@ -81,10 +81,10 @@ def summarize(
     for chunk in chunks:
         span = slice(start, start := start + len(chunk.centre))
         summary = summaries.summarize(weights, chunk, baseline[span], asked=options.fn is not None)
-        parts["summary"].append(summary.table)
+        parts["summary"].append(summary.statistics)
         parts["own_k"].append(summary.pareto_k)
         if options.is_base:
-            parts["influence"].append(summary.means.influence.swapaxes(0, 1))
+            parts["influence"].append(summary.means.error_terms.swapaxes(0, 1))
         if base is not None:
             against = Means(base[None, 0, span], base[2:, None, span])
             parts["shift"].append(summaries.shifts(weights, summary.means, against, base[1, span]))

@@ -15,7 +15,7 @@ from bise_ppl._jaxpr import compiled
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
 from bise_ppl._model.space import POINT, Space
-from bise_ppl.core.hmc import FULL_METRIC, LEAPS, Metric
+from bise_ppl.core.hmc import FULL_METRIC, LEAPFROG_STEPS, Metric
 
 # Models under this much work for a gradient take larger batches.
 _CHEAP = 2e4
@@ -30,17 +30,21 @@ class _State(NamedTuple):
 
 
 def _trajectory(log_density: Callable[..., Any], differentiate: Callable[..., Any]) -> Callable[..., _State]:
-    def one(shared: Any, root: Any, leaps: Any, others: Any, point: Any, momentum: Any, step: Any) -> _State:
+    def one(
+        shared: Any, root: Any, num_steps: Any, others: Any, point: Any, momentum: Any, step: Any
+    ) -> _State:
         def advance(leap: Any, state: _State) -> _State:
             velocity = root * state.momentum if root.ndim == 1 else root @ state.momentum
             point = jnp.where(leap > 0, state.point + step * velocity, state.point)
             gradient, partial_sums = differentiate(log_density, has_aux=True)(point, others, *shared)
             force = root * gradient if root.ndim == 1 else gradient @ root
-            kick = jnp.where((leap == 0) | (leap == leaps), 0.5, 1.0) * step
+            kick = jnp.where((leap == 0) | (leap == num_steps), 0.5, 1.0) * step
             return _State(point, state.momentum + kick * force, partial_sums, gradient)
 
         sums = jax.eval_shape(log_density, point, others, *shared)[1]
-        return jax.lax.fori_loop(0, leaps + 1, advance, _State(point, momentum, jnp.zeros_like(sums), point))
+        return jax.lax.fori_loop(
+            0, num_steps + 1, advance, _State(point, momentum, jnp.zeros_like(sums), point)
+        )
 
     return jax.jit(jax.vmap(one, (None, None, None, 0, 0, 0, 0)))
 
@@ -98,7 +102,9 @@ class Potential:
             return _trajectory(self._log_density, differentiate)
         return None
 
-    def _run(self, others: Draws, root: np.ndarray, leaps: int, *particles: np.ndarray) -> list[np.ndarray]:
+    def _run(
+        self, others: Draws, root: np.ndarray, num_steps: int, *particles: np.ndarray
+    ) -> list[np.ndarray]:
         function, dtype, parts = self._function, self._point.dtype, []
         assert function is not None
         with jax.enable_x64(self._x64), np.errstate(all="ignore"):
@@ -107,7 +113,7 @@ class Potential:
                     n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()
                 }
                 own = [compiled.rows(values, start, self._batch, dtype) for values in particles]
-                parts.append(function(self._shared, root.astype(dtype), np.int32(leaps), held, *own))
+                parts.append(function(self._shared, root.astype(dtype), np.int32(num_steps), held, *own))
             columns = zip(*parts, strict=True)
             point, momentum, sums, gradient = (
                 np.concatenate(c, dtype=float)[: len(particles[0])] for c in columns
@@ -125,4 +131,4 @@ class Potential:
         self, others: Draws, metric: Metric, points: np.ndarray, momentum: np.ndarray, step: np.ndarray
     ) -> list[np.ndarray]:
         """Each particle's point, momentum and log density at the end of its trajectory."""
-        return self._run(others, metric.root, LEAPS, points, momentum, step)[:3]
+        return self._run(others, metric.root, LEAPFROG_STEPS, points, momentum, step)[:3]

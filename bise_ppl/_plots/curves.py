@@ -9,7 +9,7 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Layout:
     members: np.ndarray
 
     @classmethod
-    def of(cls, targets: Targets) -> "Layout":
+    def of(cls, targets: ResultTree) -> "Layout":
         """Curves run along the longest numeric dim, and there is one for each combination of the others."""
         axes = targets.axes
         if targets.reliable.size < 2:

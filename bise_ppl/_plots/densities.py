@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._plots.curves import MOST_CURVES
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import stacked
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Sample:
 
 
 def _samples(result: xr.DataTree, var_name: str | None, label: str) -> list[Sample]:
-    targets = Targets(result)
+    targets = ResultTree(result)
     quantity, chosen = targets.sites.one(var_name), targets.order
     if "posterior" not in result.children:
         raise BiseError('The result holds no draws. Pass groups="posterior" to the call that made it.')

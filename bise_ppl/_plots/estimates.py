@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
 # For each statistic: its group, and its name on an axis.
@@ -47,7 +47,7 @@ def _is_event(found: dict[str, np.ndarray]) -> bool:
     return bool(np.isin(ends[np.isfinite(ends)], (0, 1)).all())
 
 
-def of(targets: Targets, quantity: Quantity, statistic: str, interval: bool = False) -> Estimates:
+def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool = False) -> Estimates:
     """One statistic of one quantity. Under a heavy tail, moments have no error bar and are not trusted."""
     if not isinstance(statistic, str) or statistic not in STATISTICS:
         raise unknown_statistic(statistic, STATISTICS)

@@ -8,7 +8,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, curves, maps
 from bise_ppl._plots.estimates import Estimates
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,7 +36,7 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     >>> bise.plot_evidence(study).get_ylabel()
     'log evidence ratio'
     """
-    targets = Targets(result)
+    targets = ResultTree(result)
     layout = curves.Layout.of(targets)
     name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
     if targets.has_base:

@@ -7,7 +7,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, estimates, rows
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +48,7 @@ def plot_forest(
     >>> [text.get_text() for text in bise.plot_forest(study, "mu", threshold=0).get_yticklabels()]
     ['as fitted', 'sceptical']
     """
-    targets = Targets(result)
+    targets = ResultTree(result)
     quantities = targets.sites.of_one(var_name)
     if (size := len(quantities) * targets.reliable.size) > MOST_ROWS:
         raise BiseError(

@@ -8,7 +8,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, estimates
 from bise_ppl._plots.scales import Scale
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +28,7 @@ def _contour(ax: "Axes", x: Scale, y: Scale, values: np.ma.MaskedArray, threshol
         ax.plot([], [], color="none", label=f"{look['label']} is not crossed")
 
 
-def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: Targets) -> None:
+def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: ResultTree) -> None:
     across, up = targets.runs_along(x.axis), targets.runs_along(y.axis)
     if (inside := x.holds(across) & y.holds(up)).any():
         # Black on white shows on any colour map.
@@ -43,7 +43,7 @@ def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: Targets) -> None:
 
 def draw(
     ax: "Axes | None",
-    targets: Targets,
+    targets: ResultTree,
     found: estimates.Estimates,
     title: str,
     threshold: float | None = None,
@@ -104,7 +104,7 @@ def plot_map(
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('tau_scale', 'mu_scale')
     """
-    targets = Targets(result)
+    targets = ResultTree(result)
     if len(targets.varied) != 2:
         remedy = (
             "Take a part with result.isel()"

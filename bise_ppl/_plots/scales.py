@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from bise_ppl._plots import canvas
-from bise_ppl._report.tree import Axis
+from bise_ppl._report.tree import GridDim
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ def _unevenness(values: np.ndarray) -> float:
 class Scale:
     """Where the values of `axis` lie. Names, and numbers with an infinity among them, are evenly spaced."""
 
-    axis: Axis
+    axis: GridDim
 
     @cached_property
     def continuous(self) -> bool:

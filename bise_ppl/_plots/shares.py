@@ -8,7 +8,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, curves
 from bise_ppl._plots.estimates import Estimates
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ def plot_shares(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     >>> [text.get_text() for text in bise.plot_shares(study).get_legend().get_texts()]
     ['run 0, at 0.5', 'run 1, at 5']
     """
-    targets = Targets(result)
+    targets = ResultTree(result)
     layout = curves.Layout.of(targets)
     if len(layout.members) > 1:
         other = next(

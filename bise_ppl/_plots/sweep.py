@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 from bise_ppl._plots import canvas, curves, estimates
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,7 +56,7 @@ def plot_sweep(
     >>> ax.get_xscale(), ax.get_ylabel()
     ('log', 'theta[0]')
     """
-    targets = Targets(result)
+    targets = ResultTree(result)
     layout, quantities = curves.Layout.of(targets), targets.sites.of_one(var_name)
     layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
     canvas.check_threshold(threshold)

@@ -6,13 +6,13 @@ from collections import defaultdict
 import numpy as np
 
 from bise_ppl._report.text import UNPROBED, count, listed
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
 
 
-def where(targets: Targets, chosen: np.ndarray) -> str:
+def where(targets: ResultTree, chosen: np.ndarray) -> str:
     """Which targets are `chosen`, in a few words."""
     found, varied = np.flatnonzero(chosen), [axis for axis in targets.axes if len(axis.values) > 1]
     if len(found) == 1:
@@ -48,17 +48,17 @@ def _lower(text: str) -> str:
     return text[:1].lower() + text[1:]
 
 
-def _at(targets: Targets, members: list[int] | np.ndarray) -> str:
+def _at(targets: ResultTree, members: list[int] | np.ndarray) -> str:
     chosen = np.isin(np.arange(targets.reliable.size), members).reshape(targets.shape)
     return f" at {where(targets, chosen)}" if targets.axes else ""
 
 
-def _faults(targets: Targets) -> list[list[int]]:
+def _faults(targets: ResultTree) -> list[list[int]]:
     """Unreliable targets by their first and most basic fault."""
     return _kinds(targets.diagnostic("reason"), r"( \(|; |\. ).*")
 
 
-def _reasons(targets: Targets) -> list[str]:
+def _reasons(targets: ResultTree) -> list[str]:
     reasons, kinds, lines = np.ravel(targets.diagnostic("reason")), _faults(targets), []
     for members in kinds[:MOST_KINDS]:
         fault, remedy = _split(reasons[members[0]])
@@ -72,7 +72,7 @@ def _reasons(targets: Targets) -> list[str]:
     return lines
 
 
-def _notes(targets: Targets) -> list[str]:
+def _notes(targets: ResultTree) -> list[str]:
     holders = defaultdict(list)
     for target, text in enumerate(np.ravel(targets.diagnostic("note"))):
         # The report marks heavy tails itself, quantity by quantity.
@@ -84,15 +84,15 @@ def _notes(targets: Targets) -> list[str]:
     return lines + [f"table() gives {count(rest, 'more note')}."] * (rest > 0)
 
 
-def _unprobed(targets: Targets) -> np.ndarray:
+def _unprobed(targets: ResultTree) -> np.ndarray:
     return np.flatnonzero(targets.reliable & ~targets.diagnostic("probed").astype(bool))
 
 
-def _base_fails(targets: Targets) -> bool:
+def _base_fails(targets: ResultTree) -> bool:
     return targets.has_base and not targets.diagnostic("base_reliable").all()
 
 
-def remarks(targets: Targets, heavy: list[str]) -> list[str]:
+def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
     """All that a reader must know besides the numbers. `heavy` names the quantities with heavy tails."""
     lines = _reasons(targets)
     if _base_fails(targets):
@@ -106,7 +106,7 @@ def remarks(targets: Targets, heavy: list[str]) -> list[str]:
     return lines + _notes(targets)
 
 
-def advice(targets: Targets, heavy: list[str]) -> str:
+def advice(targets: ResultTree, heavy: list[str]) -> str:
     """One sentence on the most pressing thing to do."""
     failed = int((~targets.reliable).sum())
     if failed:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bise_ppl._report.study import Study
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names
 
 
@@ -27,7 +27,7 @@ def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, 
     )
 
 
-def of_targets(targets: Targets, var_names: Names | None) -> pd.DataFrame:
+def of_targets(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
     """The statistics, the shifts if any, and every diagnostic that a target has one of."""
     quantities = targets.sites.pick(var_names)
     values = targets.statistics(quantities)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bise_ppl._report import advice, text
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names, Quantity, spread
 
 MOST_QUANTITIES, MOST_TARGETS = 20, 9
@@ -22,14 +22,14 @@ def _shape(pareto_k: float) -> str:
     return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
 
 
-def _shifts(targets: Targets, quantities: list[Quantity]) -> dict[str, np.ndarray]:
+def _shifts(targets: ResultTree, quantities: list[Quantity]) -> dict[str, np.ndarray]:
     """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
     found = targets.statistics(quantities, "shift")
     same = np.hypot(found["standardized_shift"], found["mcse_standardized_shift"]) < 1e-12
     return {name: np.where(same, 0.0, values).ravel() for name, values in found.items()}
 
 
-def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]]:
+def _by_quantity(targets: ResultTree, quantities: list[Quantity]) -> list[list[str]]:
     """The columns for one target: a row for each quantity."""
     found = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
     names = [
@@ -47,7 +47,7 @@ def _by_quantity(targets: Targets, quantities: list[Quantity]) -> list[list[str]
     return columns
 
 
-def _shown(targets: Targets) -> np.ndarray:
+def _shown(targets: ResultTree) -> np.ndarray:
     """A few targets spread over the grid, with both verdicts among them if both occur."""
     verdicts = np.ravel(targets.reliable)[targets.order]
     places = np.unique(np.linspace(0, len(verdicts) - 1, MOST_TARGETS).round().astype(int))
@@ -56,7 +56,7 @@ def _shown(targets: Targets) -> np.ndarray:
     return targets.order[np.union1d(places, np.unique(verdicts, return_index=True)[1])]
 
 
-def _of_quantity(targets: Targets, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
+def _of_quantity(targets: ResultTree, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
     found = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
     heading = quantity.name + "*" * bool((found["heavy_tailed"] == 1).any())
     columns = [text.estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
@@ -66,7 +66,7 @@ def _of_quantity(targets: Targets, quantity: Quantity, shown: np.ndarray) -> lis
     return columns
 
 
-def _by_target(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[list[str]]:
+def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> list[list[str]]:
     """The columns for a grid: a row for each target that is `shown`."""
     columns = []
     for axis, places in zip(targets.axes, np.unravel_index(shown, targets.shape), strict=True):
@@ -83,7 +83,7 @@ def _by_target(targets: Targets, quantities: list[Quantity], shown: np.ndarray) 
     ]
 
 
-def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
+def _one_target(targets: ResultTree, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
     verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
@@ -94,7 +94,9 @@ def _one_target(targets: Targets, quantities: list[Quantity]) -> tuple[str, list
     return heading, text.side_by_side(_by_quantity(targets, few)), omitted
 
 
-def _widest(targets: Targets, choices: Iterable[list[Quantity]], shown: np.ndarray) -> tuple[list[str], int]:
+def _widest(
+    targets: ResultTree, choices: Iterable[list[Quantity]], shown: np.ndarray
+) -> tuple[list[str], int]:
     """The table of the first choice that fits the page, or else of the last, and its number of quantities."""
     for chosen in choices:
         lines = text.side_by_side(_by_target(targets, chosen, shown))
@@ -103,14 +105,14 @@ def _widest(targets: Targets, choices: Iterable[list[Quantity]], shown: np.ndarr
     return lines, len(chosen)
 
 
-def _tables(targets: Targets, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
+def _tables(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
     """As many quantities side by side as fit the page, and the rest in tables below."""
     lines, most = _widest(targets, (quantities[:end] for end in range(len(quantities), 0, -1)), shown)
     return [*lines, "", *_tables(targets, quantities[most:], shown)] if quantities[most:] else lines
 
 
 def _many_targets(
-    targets: Targets, quantities: list[Quantity], named: bool
+    targets: ResultTree, quantities: list[Quantity], named: bool
 ) -> tuple[str, list[str], list[str]]:
     size, failed, shown = targets.reliable.size, int((~targets.reliable).sum()), _shown(targets)
     verdict = f"{failed:,} UNRELIABLE" if failed else "all reliable"
@@ -126,7 +128,7 @@ def _many_targets(
     return heading, lines, omitted + [f"{most} of {len(quantities):,} quantities"] * (most < len(quantities))
 
 
-def page(targets: Targets, var_names: Names | None) -> str:
+def page(targets: ResultTree, var_names: Names | None) -> str:
     """The report. Its remarks and advice cover every target and chosen quantity, shown or not."""
     quantities = targets.sites.pick(var_names)
     if targets.reliable.size == 1:

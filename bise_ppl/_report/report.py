@@ -5,7 +5,7 @@ import xarray as xr
 
 from bise_ppl._report import diagnoses, frames, printed, ranked, readings
 from bise_ppl._report.study import Study
-from bise_ppl._report.tree import Targets
+from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names
 
 
@@ -30,7 +30,7 @@ def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> 
     The target passed every check, so no refit is needed.
     """
     if not isinstance(result, xr.Dataset):
-        print(printed.page(Targets(result), var_names))
+        print(printed.page(ResultTree(result), var_names))
     elif readings.is_reading(result):
         print(readings.page(result, var_names))
     else:
@@ -68,7 +68,7 @@ def table(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> p
     3        4.0  theta[0]      True
     """
     if not isinstance(result, xr.Dataset):
-        return frames.of_targets(Targets(result), var_names)
+        return frames.of_targets(ResultTree(result), var_names)
     if readings.is_reading(result):
         return readings.frame(result, var_names)
     return frames.of_study(Study(result), var_names)

@@ -24,7 +24,7 @@ def labels(values: np.ndarray) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Axis:
+class GridDim:
     """One dim of the grid."""
 
     name: str
@@ -51,7 +51,7 @@ class Axis:
         return labels(self.values)
 
 
-class Targets:
+class ResultTree:
     """What `reweight`, `sweep` or `expect` returned. Arrays come with the grid's shape."""
 
     def __init__(self, result: Any) -> None:
@@ -76,12 +76,12 @@ class Targets:
         self.sites = Sites(summary, rank + 1)
 
     @cached_property
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[GridDim]:
         """The grid's dims, under the settings' own names."""
         found = []
         for dim in map(str, self.diagnostics["reliable"].dims):
             clashes = dim.endswith("_") and dim[:-1] in self.diagnostics.data_vars
-            found.append(Axis(dim[:-1] if clashes else dim, self.diagnostics[dim].values))
+            found.append(GridDim(dim[:-1] if clashes else dim, self.diagnostics[dim].values))
         return found
 
     @property
@@ -108,7 +108,7 @@ class Targets:
         dim = data[quantities[0].site].dims[len(self.shape)]
         return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
 
-    def runs_along(self, axis: Axis) -> np.ndarray:
+    def runs_along(self, axis: GridDim) -> np.ndarray:
         """Where each run lies on an axis. NaN for a run that lies nowhere on it."""
         name = f"run_{axis.name}"
         known = name in self.diagnostics.coords and axis.numeric

@@ -33,20 +33,20 @@ class _Mover:
     """One run's draws on their way to one target. Densities here are whole, and include the Jacobian."""
 
     def __init__(self, analysis: Analysis, block: Block, number: int) -> None:
-        table, run = analysis.table, analysis.table.runs[number]
-        self.table, self.number, self.space = table, number, run.space
-        self.source, self.target = table.densities[number], block.density
-        rows = table.rows(number)
+        pooled, run = analysis.pooled, analysis.pooled.runs[number]
+        self.pooled, self.number, self.space = pooled, number, run.space
+        self.source, self.target = pooled.densities[number], block.density
+        rows = pooled.rows(number)
         late = np.arange(run.size) % run.shape[1] >= run.shape[1] // 2
         # A mixture keeps its draws sorted by batch.
-        order = np.argsort(table.batches.of_draw[rows], kind="stable")
-        order = order[table.usable[rows[order]]]
+        order = np.argsort(pooled.batches.of_draw[rows], kind="stable")
+        order = order[pooled.usable[rows[order]]]
         self.rows, self.late = rows[order], late[order]
         draws = take(analysis.targets.draws, self.rows)
         self.others = {name: value for name, value in draws.items() if name not in run.space.free}
-        self.points = run.space.unconstrain(draws, table.memory)
+        self.points = run.space.unconstrain(draws, pooled.memory)
         # A guide that cannot score new draws has no terms, and its recorded density stands in for them.
-        recorded = 0.0 if self.source else table.own_log_density[self.rows]
+        recorded = 0.0 if self.source else pooled.own_log_density[self.rows]
         self.log_source = self.log_density(self.source, self.points, self.others) + recorded
         kept = np.isfinite(self.log_source)
         self.maps = [self._fit(np.flatnonzero(kept & half)) for half in (self.late, ~self.late)]
@@ -54,8 +54,8 @@ class _Mover:
         self.log_det = np.where(self.late, self.maps[1].log_det, self.maps[0].log_det)
 
     def log_density(self, terms: density.Density, points: np.ndarray, others: Draws) -> np.ndarray:
-        draws, log_jacobian = self.space.constrain(points, others, self.table.memory)
-        total = density.log_density(terms, {}, draws, self.table.memory) + log_jacobian
+        draws, log_jacobian = self.space.constrain(points, others, self.pooled.memory)
+        total = density.log_density(terms, {}, draws, self.pooled.memory) + log_jacobian
         return np.where(np.isfinite(total), total, -np.inf)
 
     def _fit(self, rows: np.ndarray) -> affine.Affine:
@@ -64,13 +64,13 @@ class _Mover:
 
     def reach(self, covers: np.ndarray) -> Reach:
         """The moved draws as a pool of one. Its density is divided out already, so it is flat."""
-        table, runs, count = self.table, np.array([self.number]), len(self.rows)
+        pooled, runs, count = self.pooled, np.array([self.number]), len(self.rows)
         flat = np.zeros((1, count))
         mixture = Mixture(
-            runs, self.rows, flat, np.zeros(count, int), table.r_eff[runs], table.batches, np.zeros(1)
+            runs, self.rows, flat, np.zeros(count, int), pooled.r_eff[runs], pooled.batches, np.zeros(1)
         )
         log_target = self.log_density(self.target, self.moved, self.others) + self.log_det
-        log_ratio = np.full((1, table.size), -np.inf)
+        log_ratio = np.full((1, pooled.size), -np.inf)
         log_ratio[0, self.rows] = log_target - np.where(self.log_source > -np.inf, self.log_source, np.inf)
         return Reach(mixture, log_ratio, covers)
 
@@ -79,7 +79,7 @@ class _Mover:
         others = {name: draws[name] for name in self.others}
         before = np.where(self.late[starts, None], self.maps[1].invert(points), self.maps[0].invert(points))
         log_moved = self.log_density(self.source, before, others) - self.log_det[starts]
-        return np.log(len(self.rows)) + log_moved - self.log_density(self.table.common, points, others)
+        return np.log(len(self.rows)) + log_moved - self.log_density(self.pooled.common, points, others)
 
 
 def _match(analysis: Analysis, findings: Findings, block: Block, number: int) -> None:
@@ -88,7 +88,7 @@ def _match(analysis: Analysis, findings: Findings, block: Block, number: int) ->
     if not reach.possible[0]:
         return
     weights = Weights(reach, analysis.options.method)
-    draws = mover.space.constrain(mover.moved, mover.others, analysis.table.memory)[0]
+    draws = mover.space.constrain(mover.moved, mover.others, analysis.pooled.memory)[0]
     analysis.record(findings, block, weights, draws)
     outcome = probe.Outcome()
     if block.index[0] not in findings.faults and mover.source:
@@ -104,8 +104,8 @@ def match(analysis: Analysis, findings: Findings) -> Iterator[int]:
         block, plain = analysis.targets.one(target), Findings(np.array([target]))
         if isinstance(block, Block):
             next(analysis.weigh(plain, block), None)
-            number = suggest.nearest_run(analysis.table, plain.get("log_ratio", "sketch")[0])
-            if analysis.table.runs[number].space.free:
+            number = suggest.nearest_run(analysis.pooled, plain.get("log_ratio", "sketch")[0])
+            if analysis.pooled.runs[number].space.free:
                 _match(analysis, findings, block, number)
         yield 1
 

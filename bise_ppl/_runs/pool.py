@@ -9,7 +9,7 @@ from numpyro.infer import MCMC
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._model import settings
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
 
 # An MCMC, a Run, a Pool, or a list of them.
@@ -59,30 +59,30 @@ class Pool:
             raise BiseError(
                 f"memory is a number of bytes, at least 1e6, such as 2e9. It cannot be {memory!r}."
             )
-        self.table = Table(found, float(memory))
+        self.pooled = PooledDraws(found, float(memory))
 
     @property
     def runs(self) -> tuple[Run, ...]:
         """The runs, in the order given."""
-        return self.table.runs
+        return self.pooled.runs
 
     @property
     def memory(self) -> float:
         """The memory budget in bytes."""
-        return self.table.memory
+        return self.pooled.memory
 
     @property
     def log_evidence_ratio(self) -> np.ndarray:
         """Each run's log normalising constant against the first run's. NaN where no overlap links the two."""
-        places = map(self.table.place, range(len(self)))
+        places = map(self.pooled.place, range(len(self)))
         return np.array(
-            [mixture.log_z[position] - self.table.anchor(mixture)[0] for mixture, position in places]
+            [mixture.log_z[position] - self.pooled.anchor(mixture)[0] for mixture, position in places]
         )
 
     def add(self, runs: Runs) -> "Pool":
         """A new pool with more runs. The old runs are not evaluated on each other again."""
         pool = object.__new__(Pool)
-        pool.table = Table([*self.runs, *_as_runs(runs)], self.memory, self.table.known)
+        pool.pooled = PooledDraws([*self.runs, *_as_runs(runs)], self.memory, self.pooled.known)
         return pool
 
     def __len__(self) -> int:
@@ -95,18 +95,18 @@ class Pool:
         return self.runs[number]
 
     def __repr__(self) -> str:
-        table = self.table
+        pooled = self.pooled
         count = f"{len(self)} run{'s' * (len(self) > 1)}"
-        lines = [f"Pool of {count} of {settings.show(self[0].model)}, {table.size} draws"]
+        lines = [f"Pool of {count} of {settings.show(self[0].model)}, {pooled.size} draws"]
         for number, run in enumerate(self.runs[:20]):
-            parts = [f"{name}={settings.show(values[number])}" for name, values in table.differing.items()]
+            parts = [f"{name}={settings.show(values[number])}" for name, values in pooled.differing.items()]
             parts.append(f"{run.shape[0]} × {run.shape[1]} ({run.source})")
-            if table.twins[number] != number:
-                parts.append(f"repeats the draws of run {table.twins[number]}")
+            if pooled.twins[number] != number:
+                parts.append(f"repeats the draws of run {pooled.twins[number]}")
             lines.append(f"  run {number}: {', '.join(parts)}")
         lines += ["  ..."] * (len(self) > 20)
-        if len(table.mixtures) > 1:
-            groups = ", ".join(str(mixture.runs.tolist()) for mixture in table.mixtures)
+        if len(pooled.mixtures) > 1:
+            groups = ", ".join(str(mixture.runs.tolist()) for mixture in pooled.mixtures)
             lines.append(
                 f"  No overlap links the groups {groups}. Each target uses the one that serves it best."
             )

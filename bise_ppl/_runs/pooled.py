@@ -80,7 +80,7 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
     return twins
 
 
-class Table:
+class PooledDraws:
     """The draws of `runs` end to end. Densities here leave out `common`, the terms that every run has.
 
     `known` holds terms by id, at all the draws or at the first of them. None is evaluated twice.
@@ -193,7 +193,7 @@ class Table:
         home, position = self.place(0)
         if home is not mixture:
             return np.nan, np.full(self.batches.count, np.nan)
-        return float(mixture.log_z[position]), mixture.drift[:, position]
+        return float(mixture.log_z[position]), mixture.log_z_error_terms[:, position]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.runs, self.memory, self.known)
+        return PooledDraws, (self.runs, self.memory, self.known)

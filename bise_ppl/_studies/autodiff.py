@@ -13,7 +13,7 @@ from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model.program import setting_input, term_keys
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus
-from bise_ppl._studies.numeric_settings import DENSITY, Knob, Slopes
+from bise_ppl._studies.numeric_settings import DENSITY, NumericSetting, Slopes
 from bise_ppl._targets import inherit
 from bise_ppl._targets.blocks import Block
 from bise_ppl.core.summaries import resample
@@ -22,21 +22,21 @@ from bise_ppl.core.summaries import resample
 class Traced:
     """A target with `knobs` as inputs. Making one raises whatever the model or JAX does."""
 
-    def __init__(self, focus: Focus, knobs: Sequence[Knob]) -> None:
+    def __init__(self, focus: Focus, numerics: Sequence[NumericSetting]) -> None:
         self.focus = focus
-        examples = {knob.name: knob.value.reshape(knob.shape) for knob in knobs}
+        examples = {numeric.name: numeric.value.reshape(numeric.shape) for numeric in numerics}
         self.inputs = {setting_input(name): value[None] for name, value in examples.items()}
         with jax.enable_x64(focus.program.graph.x64):
-            self.program = inherit.program_of(focus.table, focus.change, examples)
+            self.program = inherit.program_of(focus.pooled, focus.change, examples)
         self.quantities = focus.analysis.quantities(Block(np.zeros(1, int), self.program, self.inputs))
         self._gradient = self._gradient_of(term_keys(self.program.graph))
         self._jacobians = {name: self._jacobian_of(name) for name in self.inputs}
 
     @classmethod
-    def of(cls, focus: Focus, knobs: Sequence[Knob]) -> "Traced | None":
+    def of(cls, focus: Focus, numerics: Sequence[NumericSetting]) -> "Traced | None":
         """The traced target, or None if it cannot be traced or differentiated."""
         try:
-            return cls(focus, knobs)
+            return cls(focus, numerics)
         except Exception:
             return None
 
@@ -69,22 +69,22 @@ class Traced:
 
     def _at_draws(self, graph: Graph) -> Outputs:
         focus = self.focus
-        found = evaluate(graph, graph.shapes, focus.draws, focus.table.memory, self.inputs)
+        found = evaluate(graph, graph.shapes, focus.draws, focus.pooled.memory, self.inputs)
         return {key: value.reshape(focus.count, *graph.shapes[key].shape) for key, value in found.items()}
 
     @cached_property
     def _scores(self) -> Outputs:
         return self._at_draws(self._gradient)
 
-    def size(self, knob: Knob) -> int:
+    def size(self, numeric: NumericSetting) -> int:
         """The number of slopes that a setting has at one draw."""
-        return knob.value.size + sum(
-            each.size for each in self._jacobians[setting_input(knob.name)].shapes.values()
+        return numeric.value.size + sum(
+            each.size for each in self._jacobians[setting_input(numeric.name)].shapes.values()
         )
 
-    def slopes(self, knob: Knob) -> Slopes:
+    def slopes(self, numeric: NumericSetting) -> Slopes:
         """`(draw, element of the setting, element)`, for the log density and each quantity that reads it."""
-        name = setting_input(knob.name)
+        name = setting_input(numeric.name)
         direct = {key[1]: value for key, value in self._at_draws(self._jacobians[name]).items()}
         return {DENSITY: self._scores["score", name][..., None], **direct}
 
@@ -93,10 +93,10 @@ class Traced:
         terms = self.program.graph.keys("term")
         return self._gradient_of([key for key in terms if key[1] in self.program.latents])
 
-    def widths(self, knob: Knob) -> np.ndarray:
+    def widths(self, numeric: NumericSetting) -> np.ndarray:
         """For each element that locates a prior, that prior's width by its curvature, else NaN."""
-        name, graph = setting_input(knob.name), self._prior_gradient
-        widths = np.full(knob.value.size, np.nan)
+        name, graph = setting_input(numeric.name), self._prior_gradient
+        widths = np.full(numeric.value.size, np.nan)
         if name not in graph.reads(("score", name)):
             return widths
         few = take(
@@ -104,14 +104,14 @@ class Traced:
         )
 
         def score(element: int, offset: float) -> np.ndarray:
-            value = knob.value.copy()
+            value = numeric.value.copy()
             value[element] += offset
-            inputs = self.inputs | {name: value.reshape(1, *knob.shape)}
-            found = evaluate(graph, graph.shapes, few, self.focus.table.memory, inputs)
+            inputs = self.inputs | {name: value.reshape(1, *numeric.shape)}
+            found = evaluate(graph, graph.shapes, few, self.focus.pooled.memory, inputs)
             return found["score", name][0, :, element].astype(float)
 
         with np.errstate(all="ignore"):
-            for element, value in enumerate(knob.value):
+            for element, value in enumerate(numeric.value):
                 middle = score(element, 0.0)
                 step = abs(value) / 2 or 0.01 / max(1.0, np.abs(middle).mean())
                 curvatures = np.r_[middle - score(element, step), score(element, -step) - middle] / step

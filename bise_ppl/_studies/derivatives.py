@@ -16,7 +16,7 @@ from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
 from bise_ppl._studies.focus import Dims, Focus, Names
-from bise_ppl._studies.numeric_settings import DENSITY, Knob, NoDerivative, NotContinuous, Slopes
+from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
 from bise_ppl._targets.grid import Change
 from bise_ppl._verdict import rules
 from bise_ppl.core import response
@@ -39,39 +39,39 @@ class _Attempt:
         return np.inf if DENSITY in self.refuted else sum(int(each.sum()) for each in self.refuted.values())
 
 
-def _own_size(knob: Knob) -> np.ndarray:
-    return np.where(knob.value == 0, 1.0, np.abs(knob.value)).astype(float)
+def _own_size(numeric: NumericSetting) -> np.ndarray:
+    return np.where(numeric.value == 0, 1.0, np.abs(numeric.value)).astype(float)
 
 
 def _check_room(focus: Focus, name: str, slopes: int) -> None:
-    if (size := 32 * focus.count * slopes) > focus.table.memory:
+    if (size := 32 * focus.count * slopes) > focus.pooled.memory:
         raise BiseError(
-            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.table.memory:.2g}. "
+            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.pooled.memory:.2g}. "
             "Use fewer settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
         )
 
 
-def _attempts(focus: Focus, knob: Knob, together: Traced | None) -> Iterator[_Attempt]:
+def _attempts(focus: Focus, numeric: NumericSetting, together: Traced | None) -> Iterator[_Attempt]:
     """Autodiff with the other settings traced too, then without them, then finite differences."""
-    steps = _own_size(knob)
+    steps = _own_size(numeric)
     for alone in (False, True):
-        if (traced := Traced.of(focus, [knob]) if alone else together) is not None:
-            _check_room(focus, knob.name, traced.size(knob))
-            widths = traced.widths(knob)
+        if (traced := Traced.of(focus, [numeric]) if alone else together) is not None:
+            _check_room(focus, numeric.name, traced.size(numeric))
+            widths = traced.widths(numeric)
             steps = np.where(np.isfinite(widths), widths, steps)
-            yield _Attempt("autodiff", steps, traced.slopes(knob))
-    if knob.value.size <= numeric_settings.LARGEST:
-        if traced is None and numeric_settings.is_size(focus, knob):
+            yield _Attempt("autodiff", steps, traced.slopes(numeric))
+    if numeric.value.size <= numeric_settings.LARGEST:
+        if traced is None and numeric_settings.is_size(focus, numeric):
             raise NotContinuous("the model does not run at nearby values, since it is a size")
-        yield _Attempt("finite difference", steps, secants.finite_slopes(focus, knob, steps))
+        yield _Attempt("finite difference", steps, secants.finite_slopes(focus, numeric, steps))
 
 
-def _best_attempt(focus: Focus, knob: Knob, together: Traced | None) -> _Attempt:
+def _best_attempt(focus: Focus, numeric: NumericSetting, together: Traced | None) -> _Attempt:
     best = None
     # Uneven parts, so that the errors of two elements cannot cancel.
-    parts = np.r_[1.0, np.random.default_rng(0).uniform(0.5, 1, knob.value.size - 1)]
-    for attempt in _attempts(focus, knob, together):
-        attempt.refuted = secants.Line(focus, knob, attempt.steps * parts).refuted(attempt.slopes)
+    parts = np.r_[1.0, np.random.default_rng(0).uniform(0.5, 1, numeric.value.size - 1)]
+    for attempt in _attempts(focus, numeric, together):
+        attempt.refuted = secants.Line(focus, numeric, attempt.steps * parts).refuted(attempt.slopes)
         best = attempt if best is None or attempt.failures < best.failures else best
         if not best.failures:
             break
@@ -79,7 +79,7 @@ def _best_attempt(focus: Focus, knob: Knob, together: Traced | None) -> _Attempt
         raise NoDerivative("JAX cannot differentiate it, and it has too many elements for finite differences")
     if best.failures == np.inf:
         # A whole number that JAX cannot trace either is a size or a switch.
-        kind = NotContinuous if knob.whole and best.how != "autodiff" else NoDerivative
+        kind = NotContinuous if numeric.whole and best.how != "autodiff" else NoDerivative
         raise kind("the log density is not smooth in it")
     if best.refuted:
         best.trouble = f"{', '.join(map(repr, sorted(best.refuted)))} is not smooth in it"
@@ -102,33 +102,35 @@ def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
 
 def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _Attempt) -> None:
     for name, values in focus.values.items() if found.slopes else ():
-        table = response.responses(
-            focus.weights, found.slopes[DENSITY][..., 0], values, found.slopes.get(name), focus.table.memory
+        responses = response.responses(
+            focus.weights, found.slopes[DENSITY][..., 0], values, found.slopes.get(name), focus.pooled.memory
         )
-        table[:, response.STATISTICS.index("standardized") :] *= found.steps[:, None, None]
-        arrays[name][rows] = np.where(found.refuted.get(name, False), np.nan, table)
+        responses[:, response.STATISTICS.index("standardized") :] *= found.steps[:, None, None]
+        arrays[name][rows] = np.where(found.refuted.get(name, False), np.nan, responses)
 
 
-def _found(focus: Focus, chosen: list[Knob], named: bool, shown: bool) -> Iterator[tuple[Knob, _Attempt]]:
+def _found(
+    focus: Focus, chosen: list[NumericSetting], named: bool, shown: bool
+) -> Iterator[tuple[NumericSetting, _Attempt]]:
     """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
     # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
     shared = chosen
     if (together := Traced.of(focus, shared)) is None:
-        shared = [knob for knob in chosen if not knob.whole]
+        shared = [numeric for numeric in chosen if not numeric.whole]
         together = Traced.of(focus, shared) if 0 < len(shared) < len(chosen) else None
-    names = {knob.name for knob in shared}
+    names = {numeric.name for numeric in shared}
     with progress("Differentiating", len(chosen), "setting", shown) as bar:
-        for knob in chosen:
+        for numeric in chosen:
             try:
                 with np.errstate(all="ignore"):
-                    found = _best_attempt(focus, knob, together if knob.name in names else None)
+                    found = _best_attempt(focus, numeric, together if numeric.name in names else None)
             except NoDerivative as error:
-                if isinstance(error, NotContinuous) and knob.whole and not named:
+                if isinstance(error, NotContinuous) and numeric.whole and not named:
                     continue
-                found = _Attempt("none", _own_size(knob), trouble=str(error))
+                found = _Attempt("none", _own_size(numeric), trouble=str(error))
             finally:
                 bar.update()
-            yield knob, found
+            yield numeric, found
 
 
 def derivatives(
@@ -190,23 +192,25 @@ def derivatives(
     options = Options(method, fn=fn, probe=probe, seed=seed)
     focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
     chosen = numeric_settings.chosen(focus, wrt)
-    size = sum(knob.value.size for knob in chosen)
+    size = sum(numeric.value.size for numeric in chosen)
     arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
     columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
-    for knob, found in _found(focus, chosen, wrt is not None, progress_bar):
-        _fill(focus, arrays, slice(len(names), len(names) + knob.value.size), found)
-        names += knob.labels
-        troubles[knob.name] = found.trouble and f"No sound derivative for {knob.name!r}: {found.trouble}."
-        reason = f"{focus.reason} {troubles[knob.name]}".strip()
+    for numeric, found in _found(focus, chosen, wrt is not None, progress_bar):
+        _fill(focus, arrays, slice(len(names), len(names) + numeric.value.size), found)
+        names += numeric.labels
+        troubles[numeric.name] = (
+            found.trouble and f"No sound derivative for {numeric.name!r}: {found.trouble}."
+        )
+        reason = f"{focus.reason} {troubles[numeric.name]}".strip()
         row: tuple[Any, ...] = (
-            np.ravel(knob.given).astype(float),
+            np.ravel(numeric.given).astype(float),
             found.steps,
             found.how,
             not reason,
             reason,
         )
         for column, entry in zip(columns.values(), row, strict=True):
-            column += np.broadcast_to(entry, knob.value.size).tolist()
+            column += np.broadcast_to(entry, numeric.value.size).tolist()
     if not names:
         raise BiseError(
             "The model has no continuous setting but its data. Make a hyperparameter an argument of the "

@@ -56,8 +56,8 @@ class Focus:
             raise BiseError(f"fn must be a function of one draw, not {settings.show(options.fn)}.")
         if options.fn is not None and var_names is not None:
             raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
-        self.table, self.change = as_pool(runs).table, change
-        self._request = Request(self.table, Design(change), options, var_names, dims=dims, coords=coords)
+        self.pooled, self.change = as_pool(runs).pooled, change
+        self._request = Request(self.pooled, Design(change), options, var_names, dims=dims, coords=coords)
         self.analysis, self._findings = self._request.analysis, self._request.findings()
         self.reason = rules.reason(self._findings.faults.get(0, {}))
         block = self.analysis.targets.one(0)
@@ -77,7 +77,7 @@ class Focus:
             raise BiseError("There is no quantity to study. Name a site in var_names, or leave it out.")
         self.values = {
             name: value.reshape(self.count, -1)
-            for name, value in found.at(list(self.shapes), self.draws, self.table.memory, {}).items()
+            for name, value in found.at(list(self.shapes), self.draws, self.pooled.memory, {}).items()
         }
         self.labels = replace(self._request.labels, plates=self._findings.plates)
 
@@ -91,10 +91,10 @@ class Focus:
         """Room for each quantity's response to some changes, `(change, statistic, element)`."""
         sizes = {name: value.shape[1] for name, value in self.values.items()}
         size = 8 * len(response.STATISTICS) * changes * sum(sizes.values())
-        if size > self.table.memory / 4:
+        if size > self.pooled.memory / 4:
             raise BiseError(
                 f"The result for {changes:,} {what} and {sum(sizes.values()):,} quantities needs "
-                f"{4 * size:.2g} bytes, and the budget is {self.table.memory:.2g}. Use fewer var_names, or "
+                f"{4 * size:.2g} bytes, and the budget is {self.pooled.memory:.2g}. Use fewer var_names, or "
                 "raise Pool(runs, memory=)."
             )
         return {name: np.full((changes, len(response.STATISTICS), n), np.nan) for name, n in sizes.items()}

@@ -40,7 +40,7 @@ def _row_labels(focus: Focus, site: str) -> list[str]:
 
 def _log_likelihoods(focus: Focus, sites: list[str], rows: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Every row's log likelihood at every draw, `(draw, row)`, in windows that fit the memory budget."""
-    graph, memory = focus.program.graph, focus.table.memory
+    graph, memory = focus.program.graph, focus.pooled.memory
     width = int(np.clip(memory / 8 / (focus.count * (8 if graph.x64 else 4)), 1, rows))
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
@@ -109,7 +109,7 @@ def influence(
     arrays = focus.blank(rows, "observations")
     for span, scores in _log_likelihoods(focus, sites, rows):
         for name, values in focus.values.items():
-            arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.table.memory)
+            arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.pooled.memory)
     focus.warn()
     names = [label for site in sites for label in _row_labels(focus, site)]
     return focus.ranked(arrays, "observation", names, {"reliable": not focus.reason, "reason": focus.reason})

@@ -29,7 +29,7 @@ class NotContinuous(NoDerivative):
 
 
 @dataclass(frozen=True)
-class Knob:
+class NumericSetting:
     """A numeric setting as it was `given`, and its elements as a flat `value` in the model's precision."""
 
     name: str
@@ -61,78 +61,82 @@ class Knob:
         return value if self.shape else value.item()
 
 
-def _knob(name: str, given: Any, dtype: Any) -> Knob | None:
+def _numeric_setting(name: str, given: Any, dtype: Any) -> NumericSetting | None:
     try:
         value = np.asarray(given)
     except (ValueError, TypeError):
         return None
     if value.dtype.kind not in "fiu" or not value.size or not np.isfinite(value).all():
         return None
-    return Knob(name, given, value.astype(dtype).ravel())
+    return NumericSetting(name, given, value.astype(dtype).ravel())
 
 
-def moved(focus: Focus, knob: Knob, value: np.ndarray) -> Program | None:
+def moved(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Program | None:
     """The concrete model with one setting at `value`, if it runs there with the same sites."""
-    others = {name: each for name, each in focus.change.settings.items() if elements.whole(name) != knob.name}
-    change = replace(focus.change, settings=others | {knob.name: knob.like(value)})
+    others = {
+        name: each for name, each in focus.change.settings.items() if elements.whole(name) != numeric.name
+    }
+    change = replace(focus.change, settings=others | {numeric.name: numeric.like(value)})
     try:
-        found = inherit.program_of(focus.table, change)
+        found = inherit.program_of(focus.pooled, change)
     except Exception:
         return None
     shapes = [{name: site.shape for name, site in each.sites.items()} for each in (found, focus.program)]
     return found if shapes[0] == shapes[1] else None
 
 
-def is_size(focus: Focus, knob: Knob) -> bool:
+def is_size(focus: Focus, numeric: NumericSetting) -> bool:
     """Whether a setting holds a whole number that the model's shapes rest on.
 
     A small step cannot tell: NumPyro takes a plate of 7.99 as 8 elements, with their densities scaled.
     """
-    units = np.eye(knob.value.size, dtype=knob.value.dtype)[knob.value == np.round(knob.value)]
+    units = np.eye(numeric.value.size, dtype=numeric.value.dtype)[numeric.value == np.round(numeric.value)]
     return any(
-        all(moved(focus, knob, knob.value + sign * unit) is None for sign in (1, -1)) for unit in units
+        all(moved(focus, numeric, numeric.value + sign * unit) is None for sign in (1, -1)) for unit in units
     )
 
 
-def _is_data(focus: Focus, knob: Knob) -> bool:
+def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
     """Whether a setting is observed, or is large, or has a row for each row of a likelihood that reads it."""
-    if knob.value.size > LARGEST:
+    if numeric.value.size > LARGEST:
         return True
     program, graph = focus.program, focus.program.graph
     likelihood = [("term", site) for site in program.component("likelihood")]
     # Where discrete sites are summed out the likelihood is one number, and only the sites show its rows.
     shapes = [graph.shapes[key].shape for key in likelihood]
     shapes += [program.sites[site].shape for site in program.named("observed", "factor", "enumerated")]
-    keys = [key for key in graph.keys("observed") if graph.shapes[key].shape == knob.shape]
-    if knob.shape and knob.shape[:1] in {shape[:1] for shape in shapes}:
+    keys = [key for key in graph.keys("observed") if graph.shapes[key].shape == numeric.shape]
+    if numeric.shape and numeric.shape[:1] in {shape[:1] for shape in shapes}:
         keys += likelihood
     if not keys:
         return False
-    found = moved(focus, knob, knob.value * 0.999 + 1e-4)
+    found = moved(focus, numeric, numeric.value * 0.999 + 1e-4)
     if found is None:
-        return bool(knob.shape)
+        return bool(numeric.shape)
     return any(found.graph.ids.get(key) != graph.ids[key] for key in keys)
 
 
-def chosen(focus: Focus, wrt: Names | None) -> list[Knob]:
+def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
     """The numeric settings that `wrt` names, in a dict of that name too, or else all that are not data."""
     dtype = np.float64 if focus.program.graph.x64 else np.float32
     given = dict(settings.leaves(focus.program.spec.settings))
-    knobs = {name: knob for name, value in given.items() if (knob := _knob(name, value, dtype))}
+    numerics = {
+        name: numeric for name, value in given.items() if (numeric := _numeric_setting(name, value, dtype))
+    }
     if wrt is None:
-        return [knob for knob in knobs.values() if not _is_data(focus, knob)]
-    found: dict[str, Knob] = {}
+        return [numeric for numeric in numerics.values() if not _is_data(focus, numeric)]
+    found: dict[str, NumericSetting] = {}
     for wanted in listed(wrt, "wrt"):
         names = [name for name in given if f"{name}.".startswith(f"{wanted}.")]
         names = names or [name for name in given if name == elements.whole(wanted)]
         if not names:
             raise unknown_name("setting", wanted, given)
-        if knobs.keys().isdisjoint(names):
+        if numerics.keys().isdisjoint(names):
             raise BiseError(
                 f"The setting {wanted!r} is not made of finite numbers, so it has no derivative. "
                 "Compare its values with sweep()."
             )
-        found |= {name: knobs[name] for name in names if name in knobs}
+        found |= {name: numerics[name] for name in names if name in numerics}
     return list(found.values())
 
 
@@ -140,13 +144,13 @@ def _check_support(focus: Focus, other: Program) -> None:
     """The mass that a moving bound sweeps up or lets go is no part of `Cov(f, d log p)`."""
     few = take(focus.draws, np.linspace(0, focus.count - 1, SAMPLED).astype(int))
     for target, run in ((other, focus.program), (focus.program, other)):
-        for site in coverage.widened(target, run, run.graph, few, focus.table.memory, {}):
+        for site in coverage.widened(target, run, run.graph, few, focus.pooled.memory, {}):
             raise NoDerivative(f"it moves a bound of the support of {site!r}")
 
 
-def difference(focus: Focus, knob: Knob, value: np.ndarray) -> Slopes | None:
+def difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
     """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
-    other, memory = moved(focus, knob, value), focus.table.memory
+    other, memory = moved(focus, numeric, value), focus.pooled.memory
     if other is None:
         return None
     _check_support(focus, other)

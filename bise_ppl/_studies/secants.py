@@ -10,7 +10,7 @@ import numpy as np
 
 from bise_ppl._studies import numeric_settings
 from bise_ppl._studies.focus import Focus
-from bise_ppl._studies.numeric_settings import DENSITY, Knob, NotContinuous, Slopes
+from bise_ppl._studies.numeric_settings import DENSITY, NotContinuous, NumericSetting, Slopes
 
 # The first step changes the setting by at most this part of its natural change, and the log density and
 # the quantities by about as many nats and sds. Enough draws then cross a jump for it to show.
@@ -25,7 +25,7 @@ class Line:
     """A setting moved along `direction`, which has a natural change in some of its elements."""
 
     focus: Focus
-    knob: Knob
+    numeric: NumericSetting
     direction: np.ndarray
 
     def __post_init__(self) -> None:
@@ -59,18 +59,18 @@ class Line:
 
     def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
         """The offset that `step` rounds to, and the change for it on each side where the model runs."""
-        value, sides = self.knob.value, []
+        value, sides = self.numeric.value, []
         # Rounded away from zero, the offset is exact on both sides.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
         for sign in (1, -1) if offset.any() else ():
             if (
-                found := numeric_settings.difference(self.focus, self.knob, value + sign * offset)
+                found := numeric_settings.difference(self.focus, self.numeric, value + sign * offset)
             ) is not None:
                 sides.append({name: sign * change for name, change in found.items()})
         return offset.astype(float), sides
 
     def _rounding(self, name: str) -> np.ndarray | float:
-        grain = float(np.finfo(self.knob.value.dtype).eps)
+        grain = float(np.finfo(self.numeric.value.dtype).eps)
         if name == DENSITY:
             return 100 * grain
         return 4 * grain * (self._weights @ np.abs(self._kept(name, self.focus.values)))
@@ -130,11 +130,11 @@ class Line:
         }
 
 
-def finite_slopes(focus: Focus, knob: Knob, steps: np.ndarray) -> Slopes:
+def finite_slopes(focus: Focus, numeric: NumericSetting, steps: np.ndarray) -> Slopes:
     """What `Traced.slopes` gives, by differences over a shorter step than `Line.refuted` starts with."""
     found: Slopes = {}
     for element, step in enumerate(steps):
-        line = Line(focus, knob, np.where(np.arange(len(steps)) == element, step, 0.0))
+        line = Line(focus, numeric, np.where(np.arange(len(steps)) == element, step, 0.0))
         pilot = {name: slope * step for name, slope in line.secant(REACH / 10).items()}
         for name, slope in line.secant(min(line.reach(pilot), REACH) / 10).items():
             if name not in found:

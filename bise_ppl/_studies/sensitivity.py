@@ -39,7 +39,9 @@ def _components(
 
 def _terms(focus: Focus, sites: list[str]) -> dict[str, np.ndarray]:
     """Each site's log density at every draw."""
-    found = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.table.memory)
+    found = evaluate(
+        focus.program.graph, [("term", site) for site in sites], focus.draws, focus.pooled.memory
+    )
     return {site: found["term", site] for site in sites}
 
 
@@ -128,8 +130,8 @@ def sensitivity(
     terms = {part: _terms(focus, sites) for part, sites in components.items()}
     log_densities = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
     scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_densities])
-    size = max(focus.table.runs[number].size for number in focus.weights.mixture.runs)
-    width = max(1, int(min(_CHUNK_BYTES, focus.table.memory / 4) / (100 * focus.count)))
+    size = max(focus.pooled.runs[number].size for number in focus.weights.mixture.runs)
+    width = max(1, int(min(_CHUNK_BYTES, focus.pooled.memory / 4) / (100 * focus.count)))
     arrays = {}
     with np.errstate(invalid="ignore"):
         for name, values in focus.values.items():

@@ -16,7 +16,7 @@ from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._model import density, program, settings
 from bise_ppl._model.density import Density, Draws, Values
 from bise_ppl._model.program import ABSENT, KEY, Program
-from bise_ppl._runs.pooled import Table, take
+from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._targets import inherit
 from bise_ppl._targets.grid import Design
 
@@ -58,18 +58,18 @@ class Invalid:
 class Targets:
     """The targets of `design` over the draws of `table`. `seed` fixes any new latent values."""
 
-    def __init__(self, table: Table, design: Design, seed: int) -> None:
-        self.table, self.design, self.seed = table, design, seed
+    def __init__(self, pooled: PooledDraws, design: Design, seed: int) -> None:
+        self.pooled, self.design, self.seed = pooled, design, seed
         self._programs: dict[tuple[int, ...], Program | Exception] = {}
         self._traced: dict[tuple[tuple[int, ...], ...], Program | None] = {}
         self._recent: dict[str, np.ndarray] = {}
-        self._run_terms = {name: term for terms in table.densities for name, term in terms.items()}
+        self._run_terms = {name: term for terms in pooled.densities for name, term in terms.items()}
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
         """The pool's draws, each with a random key of its own."""
-        keys = np.random.default_rng(self.seed).integers(2**32, size=(self.table.size, 2), dtype=np.uint32)
-        return {**self.table.draws, KEY: keys, ABSENT: np.zeros(self.table.size, bool)}
+        keys = np.random.default_rng(self.seed).integers(2**32, size=(self.pooled.size, 2), dtype=np.uint32)
+        return {**self.pooled.draws, KEY: keys, ABSENT: np.zeros(self.pooled.size, bool)}
 
     def check(self) -> Program:
         """Refuse what is wrong with the request as a whole, and give the first program that runs."""
@@ -77,25 +77,25 @@ class Targets:
         # Alternatives are the last axis, so the first few targets hold one of each.
         named = design.shape[-1] if design.axes and design.axes[-1].kind == "alternative" else 1
         for target in range(named):
-            inherit.spec_of(self.table, design.change(target))
+            inherit.spec_of(self.pooled, design.change(target))
             self._check_spelling([target, design.size - named + target])
         order = [0, *np.random.default_rng(0).permutation(design.size)[:200]]
         found = next(
             (found for found in map(self.program, order) if isinstance(found, Program)), self.program(0)
         )
         if isinstance(found, Exception):
-            advice = inherit.rows_left_behind(self.table, design.change(0))
+            advice = inherit.rows_left_behind(self.pooled, design.change(0))
             raise BiseError(f"The target is invalid: {program.explain(found)}.{advice}") from found
         return found
 
     def _check_spelling(self, ends: list[int]) -> None:
         idle = [
-            inherit.idle_names(self.table, found)
+            inherit.idle_names(self.pooled, found)
             for found in map(self.program, set(ends))
             if isinstance(found, Program)
         ]
         if idle and all(idle):
-            known = dict(settings.leaves(self.table.program.spec.settings))
+            known = dict(settings.leaves(self.pooled.program.spec.settings))
             raise BiseError(
                 f"{unknown_name('setting', idle[0][0], known)} This one changes nothing in the model."
             )
@@ -108,7 +108,7 @@ class Targets:
             if len(self._programs) > 2 * FEW:
                 del self._programs[next(iter(self._programs))]
             try:
-                self._programs[key] = inherit.program_of(self.table, self.design.change(target))
+                self._programs[key] = inherit.program_of(self.pooled, self.design.change(target))
             except UnknownName:
                 raise
             except Exception as error:
@@ -130,8 +130,8 @@ class Targets:
             if isinstance(block, Invalid):
                 yield block
                 continue
-            arrays = 12 + len(density.difference(block.density, self.table.common))
-            size = int(np.clip(self.table.memory / 4 / (8 * arrays * self.table.size), 1, LARGEST_BLOCK))
+            arrays = 12 + len(density.difference(block.density, self.pooled.common))
+            size = int(np.clip(self.pooled.memory / 4 / (8 * arrays * self.pooled.size), 1, LARGEST_BLOCK))
             yield from (block.take(slice(start, start + size)) for start in range(0, len(block.index), size))
 
     def _blocks(self, index: np.ndarray, traced: tuple[int, ...]) -> Iterator[Block | Invalid]:
@@ -175,7 +175,7 @@ class Targets:
         axes, position = self.design.axes, self.design.positions(np.array([member]))[0]
         examples = {axes[at].key: axes[at].labels[0].item() for at in traced}
         try:
-            found = inherit.program_of(self.table, self.design.change(member), examples)
+            found = inherit.program_of(self.pooled, self.design.change(member), examples)
         except Exception:
             return None
         agreed = 0
@@ -192,11 +192,11 @@ class Targets:
         return found if agreed else None
 
     def _agree(self, traced: Block, concrete: Block | Invalid) -> bool:
-        table = self.table
-        draws = take(self.draws, table.sampled.ravel()[:: -(-len(table.runs) // 4)])
+        pooled = self.pooled
+        draws = take(self.draws, pooled.sampled.ravel()[:: -(-len(pooled.runs) // 4)])
         own = traced.density
         if isinstance(concrete, Invalid):
-            return not np.isfinite(self._sum(traced, density.difference(own, table.common), draws)).any()
+            return not np.isfinite(self._sum(traced, density.difference(own, pooled.common), draws)).any()
         minus = density.shared([own, concrete.density])
         one, other = (
             self._sum(block, density.difference(block.density, minus), draws) for block in (traced, concrete)
@@ -209,7 +209,7 @@ class Targets:
             return False
         for key in keys:
             few = take(draws, np.arange(4))
-            one, other = (evaluate(graph, [key], few, table.memory, traced.inputs)[key] for graph in graphs)
+            one, other = (evaluate(graph, [key], few, pooled.memory, traced.inputs)[key] for graph in graphs)
             if not np.allclose(
                 one, other, 1e-4, 1e-5 * np.nanmax(np.abs(other * 1.0), initial=0), equal_nan=True
             ):
@@ -217,18 +217,18 @@ class Targets:
         return True
 
     def _sum(self, block: Block, terms: Density, draws: Draws) -> np.ndarray:
-        values = density.term_values(terms, draws, self.table.memory, block.inputs)
+        values = density.term_values(terms, draws, self.pooled.memory, block.inputs)
         return density.add_up(terms, values, block.density, (1, len(draws[KEY]))).log_density
 
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
-        table, own = self.table, block.density
-        terms = density.difference(own, table.common)
-        values = table.term_values(
+        pooled, own = self.pooled, block.density
+        terms = density.difference(own, pooled.common)
+        values = pooled.term_values(
             {name: self._run_terms[name] for name in terms.keys() & self._run_terms.keys()}
         )
         values |= {name: self._recent[name] for name in terms.keys() & self._recent.keys()}
         rest = {name: term for name, term in terms.items() if name not in values}
-        values |= density.term_values(rest, self.draws, table.memory, block.inputs)
+        values |= density.term_values(rest, self.draws, pooled.memory, block.inputs)
         self._recent = {name: value for name, value in values.items() if value.ndim == 1}
-        return density.add_up(terms, values, own, (len(block.index), table.size))
+        return density.add_up(terms, values, own, (len(block.index), pooled.size))

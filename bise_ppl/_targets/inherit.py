@@ -10,13 +10,13 @@ from bise_ppl._model import coverage, elements, program, settings
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.grid import Change
 
 
-def _for_model(table: Table, model: Model, given: set[str]) -> Settings:
+def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
     """The runs' settings that another model takes, beside its own defaults."""
-    run = table.runs[0]
+    run = pooled.runs[0]
     old, new, names = settings.defaults_of(run.model), settings.defaults_of(model), settings.names_of(model)
     inherited = {
         name: value for name, value in run.settings.items() if name in names or settings.takes_any_name(model)
@@ -31,10 +31,10 @@ def _for_model(table: Table, model: Model, given: set[str]) -> Settings:
     return settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
 
 
-def _check_params(table: Table) -> None:
+def _check_params(pooled: PooledDraws) -> None:
     """No change sets a `param`, so the runs must agree on them."""
-    names = table.program.named("param")
-    held = [{name: run.program.spec.params.get(name) for name in names} for run in table.runs]
+    names = pooled.program.named("param")
+    held = [{name: run.program.spec.params.get(name) for name in names} for run in pooled.runs]
     for name in settings.differing(held):
         raise BiseError(
             f"The runs hold the param site {name!r} at different values, so the target's is unknown. "
@@ -42,12 +42,12 @@ def _check_params(table: Table) -> None:
         )
 
 
-def _check_new_name(table: Table, model: Model, name: str, values: Settings) -> None:
+def _check_new_name(pooled: PooledDraws, model: Model, name: str, values: Settings) -> None:
     """Only `**kwargs` can take a setting that the runs lacked."""
     if settings.takes_any_name(model):
         return
     error = unknown_name("setting", name, dict(settings.leaves(values)))
-    if name in table.program.named("latent"):
+    if name in pooled.program.named("latent"):
         raise UnknownName(f"{error} To give the site {name!r} a new prior, use priors={{{name!r}: ...}}.")
     raise error
 
@@ -62,18 +62,18 @@ def _settles(change: Change, name: str, row: list[Any]) -> bool:
     return all(settings.same(row[0], value) for value in row)
 
 
-def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
+def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
-    _check_params(table)
-    spec, model = table.program.spec, change.model or table.program.spec.model
-    values = spec.settings if change.model is None else _for_model(table, model, set(change.settings))
+    _check_params(pooled)
+    spec, model = pooled.program.spec, change.model or pooled.program.spec.model
+    values = spec.settings if change.model is None else _for_model(pooled, model, set(change.settings))
     # A dict or an array has a shorter name than its parts, and goes first so that it does not undo them.
     for name, value in sorted(change.settings.items(), key=lambda item: len(item[0])):
         nested = settings.fields(values.get(name.partition(".")[0])) is not None
         if values.keys().isdisjoint([name, elements.whole(name)]) and not nested:
-            _check_new_name(table, model, name, values)
+            _check_new_name(pooled, model, name, values)
         values = settings.assign(values, name, settings.fill(value, values.get(name)) if fill else value)
-    for name, row in table.differing.items():
+    for name, row in pooled.differing.items():
         needed = change.model is None or name.partition(".")[0] in values
         if needed and not _settles(change, name, row):
             shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
@@ -81,35 +81,35 @@ def spec_of(table: Table, change: Change, *, fill: bool = False) -> Spec:
     return Spec(model, values, spec.params, change.priors)
 
 
-def _trace(table: Table, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
-    source = table.program
+def _trace(pooled: PooledDraws, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
+    source = pooled.program
     return program.trace(spec, source.latents, source.graph.x64, source=source, traced=traced)
 
 
 def _same_model(
-    table: Table, spec: Spec, found: Program, traced: Mapping[str, Any] | None = None
+    pooled: PooledDraws, spec: Spec, found: Program, traced: Mapping[str, Any] | None = None
 ) -> bool | None:
     """Whether `spec` computes what `found` does, or None if it cannot run."""
     try:
-        return _trace(table, spec, traced).graph.ids == found.graph.ids
+        return _trace(pooled, spec, traced).graph.ids == found.graph.ids
     except Exception:
         return None
 
 
 def _check_whole_dicts(
-    table: Table, change: Change, found: Program, traced: Mapping[str, Any] | None
+    pooled: PooledDraws, change: Change, found: Program, traced: Mapping[str, Any] | None
 ) -> None:
     """Refuse a dict whose missing keys could mean the runs' values or the model's own, as with `.get`."""
     if not any(isinstance(value, dict) and value for value in change.settings.values()):
         return
-    filled, given = spec_of(table, change, fill=True), dict(settings.leaves(found.spec.settings))
+    filled, given = spec_of(pooled, change, fill=True), dict(settings.leaves(found.spec.settings))
     emptied = tuple(f"{name}." for name, value in given.items() if isinstance(value, dict))
     missing = [
         name
         for name, _ in settings.leaves(filled.settings)
         if name not in given and not name.startswith(emptied)
     ]
-    if missing and _same_model(table, filled, found, traced) is False:
+    if missing and _same_model(pooled, filled, found, traced) is False:
         outer = missing[0].rpartition(".")[0]
         raise BiseError(
             f"the dict {outer!r} leaves out {missing[0]!r}, which could mean the runs' value or the model's "
@@ -117,19 +117,19 @@ def _check_whole_dicts(
         )
 
 
-def program_of(table: Table, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
+def program_of(pooled: PooledDraws, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
     """The target, traced for the pool's draws. What the model raises passes through."""
-    source = table.program
+    source = pooled.program
     try:
-        found = _trace(table, spec_of(table, change), traced)
+        found = _trace(pooled, spec_of(pooled, change), traced)
     except (LookupError, TypeError, AttributeError):
         # A dict may have left out keys that the model needs, or pandas data may have reached JAX.
-        spec = spec_of(table, change, fill=True)
+        spec = spec_of(pooled, change, fill=True)
         found = _trace(
-            table, replace(spec, settings=settings.unlabelled(spec.settings, frames=False)), traced
+            pooled, replace(spec, settings=settings.unlabelled(spec.settings, frames=False)), traced
         )
     else:
-        _check_whole_dicts(table, change, found, traced)
+        _check_whole_dicts(pooled, change, found, traced)
     if change.model is not None:
         for name in sorted(set(found.named("latent")) ^ set(source.named("latent"))):
             raise BiseError(
@@ -147,24 +147,24 @@ def _without(values: Settings, names: list[str], prefix: str = "") -> Settings:
     }
 
 
-def _is_idle(table: Table, target: Program, name: str) -> bool:
+def _is_idle(pooled: PooledDraws, target: Program, name: str) -> bool:
     """Whether the model is the same without a setting, and with a value that it could not use."""
     values = target.spec.settings
     others = _without(values, [name]), settings.assign(values, name, object())
-    return all(_same_model(table, replace(target.spec, settings=other), target) for other in others)
+    return all(_same_model(pooled, replace(target.spec, settings=other), target) for other in others)
 
 
-def idle_names(table: Table, target: Program) -> list[str]:
+def idle_names(pooled: PooledDraws, target: Program) -> list[str]:
     """Keys of `**kwargs` or of a dict that the runs lacked and the model ignores: misspellings, likely."""
-    known = [name for run in table.runs for name, _ in settings.leaves(run.settings)]
+    known = [name for run in pooled.runs for name, _ in settings.leaves(run.settings)]
     known += settings.names_of(target.spec.model)
     new = [name for name, _ in settings.leaves(target.spec.settings) if name not in known]
     # The fields of a dataclass or a named tuple cannot be misspelt.
     kept = dict(settings.leaves(_without(target.spec.settings, new)))
-    return [name for name in new if name not in kept and _is_idle(table, target, name)]
+    return [name for name in new if name not in kept and _is_idle(pooled, target, name)]
 
 
-def rows_left_behind(table: Table, change: Change) -> str:
+def rows_left_behind(pooled: PooledDraws, change: Change) -> str:
     """Advice where the target gives some arrays a new length and inherits others of the old one."""
     old, new = (
         {
@@ -172,7 +172,7 @@ def rows_left_behind(table: Table, change: Change) -> str:
             for name, value in settings.leaves(spec.settings)
             if getattr(value, "shape", ())
         }
-        for spec in (table.program.spec, spec_of(table, change))
+        for spec in (pooled.program.spec, spec_of(pooled, change))
     )
     resized = {old[name] for name in old if new.get(name, old[name]) != old[name]}
     stale = [name for name in old if new.get(name) == old[name] and old[name] in resized]

@@ -18,7 +18,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
 from bise_ppl._model.space import Space
-from bise_ppl._runs.pooled import Table, take
+from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._targets.blocks import Block
 from bise_ppl._verdict import scouts
 from bise_ppl.core import hmc, jumps
@@ -48,9 +48,9 @@ def _plan(potential: Potential, probe: bool | int) -> tuple[int, int]:
     """The particles and steps that the budget pays for."""
     particles = potential.particles
     if probe is not True:
-        particles = particles if probe >= particles * hmc.LEAPS * FEWEST_STEPS else FEWEST_PARTICLES
-        return particles, probe // (particles * hmc.LEAPS)
-    step = potential.work * particles * hmc.LEAPS
+        particles = particles if probe >= particles * hmc.LEAPFROG_STEPS * FEWEST_STEPS else FEWEST_PARTICLES
+        return particles, probe // (particles * hmc.LEAPFROG_STEPS)
+    step = potential.work * particles * hmc.LEAPFROG_STEPS
     return particles, 0 if step * FEWEST_STEPS > MOST_WORK else int(
         np.clip(WORK / step, FEWEST_STEPS, MOST_STEPS)
     )
@@ -60,7 +60,7 @@ def _metric(analysis: Analysis, space: Space, weights: Weights, draws: Draws) ->
     """From a resample, mixed with plain draws of the leading run so that few weights cannot flatten it."""
     leading = weights.mixture.owner == weights.share[0].argmax()
     rows = resample(weights.reach.weights[0] + 0.3 * leading / leading.sum(), 2048, np.random.default_rng(0))
-    points = space.unconstrain(take(draws, rows), analysis.table.memory)
+    points = space.unconstrain(take(draws, rows), analysis.pooled.memory)
     return hmc.Metric(points[np.isfinite(points).all(axis=1)])
 
 
@@ -68,7 +68,7 @@ def _metric(analysis: Analysis, space: Space, weights: Weights, draws: Draws) ->
 class _Search:
     """One target's particles, which start as the `rows` of `draws`, at the points `start` of `space`."""
 
-    table: Table
+    pooled: PooledDraws
     space: Space
     target: Block
     weights: Weights
@@ -84,9 +84,9 @@ class _Search:
 
     def _excess(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """How far the log ratio at `points` passes the draws' largest."""
-        table, reach = self.table, self.weights.reach
-        ends = self.space.constrain(points, self._others(rows), table.memory)[0]
-        log_ratio = density.log_density(self.target.density, table.common, ends, table.memory)
+        pooled, reach = self.pooled, self.weights.reach
+        ends = self.space.constrain(points, self._others(rows), pooled.memory)[0]
+        log_ratio = density.log_density(self.target.density, pooled.common, ends, pooled.memory)
         log_ratio -= self.log_source(ends, points, rows) + reach.log_evidence[0] + reach.log_weights.max()
         return np.where(np.isnan(log_ratio), -np.inf, log_ratio)
 
@@ -113,7 +113,7 @@ class _Search:
     def jump(self, count: int, rng: np.random.Generator) -> str | None:
         """The rule that `count` scouts for each particle show to be broken, if any."""
         particles, sd = take(self.draws, self.rows), self.metric.scale
-        sent = scouts.send(self.table, self.space, self.target, particles, self.start, sd, count, rng)
+        sent = scouts.send(self.pooled, self.space, self.target, particles, self.start, sd, count, rng)
         if sent is None:
             return None
         shape, points = sent.log_proposal.shape, sent.points.reshape(-1, len(sd))
@@ -132,7 +132,7 @@ def look(
     analysis: Analysis, space: Space, target: Block, weights: Weights, draws: Draws, log_source: LogSource
 ) -> Outcome:
     """Probe one target, whose `weights` on `draws` divide by `log_source`."""
-    table, memory = analysis.table, analysis.table.memory
+    pooled, memory = analysis.pooled, analysis.pooled.memory
     potential = Potential.of(space, target.density, memory) if analysis.options.probe else None
     particles, steps = (0, 0) if potential is None else _plan(potential, analysis.options.probe)
     if potential is None or steps < FEWEST_STEPS:
@@ -145,7 +145,7 @@ def look(
         return Outcome()
     metric = _metric(analysis, space, weights, draws)
     search = _Search(
-        table, space, target, weights, log_source, potential, metric, draws, rows[inside], start[inside]
+        pooled, space, target, weights, log_source, potential, metric, draws, rows[inside], start[inside]
     )
     with np.errstate(all="ignore"):
         rule, moved = search.walk(steps, rng)
@@ -156,24 +156,24 @@ def look(
 
 def look_at(analysis: Analysis, target: int) -> Outcome:
     """Probe one target of a design, under the weights of the pool's own draws."""
-    table, block = analysis.table, analysis.targets.one(target)
+    pooled, block = analysis.pooled, analysis.targets.one(target)
     found = next(analysis.weigh(Findings(block.index), block), None) if isinstance(block, Block) else None
     if found is None or not isinstance(block, Block):
         return Outcome()
     weights = found[1]
     mixture = weights.mixture
-    if table.runs[mixture.runs[0]].graph is None:
+    if pooled.runs[mixture.runs[0]].graph is None:
         return Outcome()
 
     def log_source(draws: Draws, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return mixture.at(
             np.stack(
                 [
-                    density.log_density(table.densities[run], table.common, draws, table.memory)
+                    density.log_density(pooled.densities[run], pooled.common, draws, pooled.memory)
                     for run in mixture.runs
                 ]
             )
         )
 
-    space = table.runs[mixture.runs[weights.share[0].argmax()]].space
+    space = pooled.runs[mixture.runs[weights.share[0].argmax()]].space
     return look(analysis, space, block, weights, analysis.draws_of(mixture), log_source)

@@ -8,7 +8,7 @@ import numpy as np
 from bise_ppl._engine.findings import Findings
 from bise_ppl._model import coverage
 from bise_ppl._model.density import Draws, Values
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.blocks import Block
 from bise_ppl._targets.grid import Design
 from bise_ppl.core.mixture import Weights
@@ -88,23 +88,23 @@ def judge_possible(findings: Findings, index: np.ndarray, values: Values, possib
         findings.fail([index[row]], "impossible", sites and f"at {sites}")
 
 
-def wider_sites(table: Table, block: Block, draws: Draws) -> list[Mapping[str, np.ndarray]]:
+def wider_sites(pooled: PooledDraws, block: Block, draws: Draws) -> list[Mapping[str, np.ndarray]]:
     """Rule 3. For each run, the sites at which the targets' support is wider than its own."""
     return [
         coverage.widened(
-            block.program, run.program, run.graph or run.program.graph, draws, table.memory, block.inputs
+            block.program, run.program, run.graph or run.program.graph, draws, pooled.memory, block.inputs
         )
-        for run in table.runs
+        for run in pooled.runs
     ]
 
 
-def judge_weights(findings: Findings, table: Table, index: np.ndarray, weights: Weights) -> None:
+def judge_weights(findings: Findings, pooled: PooledDraws, index: np.ndarray, weights: Weights) -> None:
     """Rules 1, 2 and 4."""
     for row in np.flatnonzero(fails_tail(weights.pareto_k, weights.ess)):
         findings.fail([index[row]], "tail", f"Pareto k {weights.pareto_k[row]:.2f}")
     for row in np.flatnonzero(~(weights.ess > FEWEST)):
         findings.fail([index[row]], "size", f"{weights.ess[row]:.0f}, and over {FEWEST} are needed")
-    healths = {int(number): table.runs[number].health for number in weights.mixture.runs}
+    healths = {int(number): pooled.runs[number].health for number in weights.mixture.runs}
     faulty = [bool(health.unconverged or health.mismatched) for health in healths.values()]
     spoilt = weights.share[:, faulty].sum(axis=1) > NEGLIGIBLE_SHARE
     for (number, health), share in zip(healths.items(), weights.share.T, strict=True):

@@ -9,7 +9,7 @@ from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
-from bise_ppl._runs.pooled import Table
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.blocks import Block
 from bise_ppl.core import jumps
 
@@ -61,7 +61,7 @@ def _peaks(space: Space, target: Program, names: list[str], particles: Draws, me
 
 
 def send(
-    table: Table,
+    pooled: PooledDraws,
     space: Space,
     target: Block,
     particles: Draws,
@@ -71,14 +71,14 @@ def send(
     rng: np.random.Generator,
 ) -> Scouts | None:
     """`count` scouts for each particle, in the sites that the change reaches. None if it reaches none."""
-    changed = density.difference(target.density, table.common).values()
+    changed = density.difference(target.density, pooled.common).values()
     reached = {name for term in changed for name in term.graph.reads(term.key)} - set(space.program.angles)
     names = [name for name in space.free if name in reached]
     chosen = _in_turn(space, names, sd > 0, rng)[: len(start) // FEWEST_IN_PARTY]
     if not len(chosen):
         return None
     each, own = np.arange(len(start)), np.resize(chosen, len(start))
-    peaks = _peaks(space, target.program, names, particles, table.memory)[each, own]
+    peaks = _peaks(space, target.program, names, particles, pooled.memory)[each, own]
     tried, log_proposal = jumps.propose(start[each, own], start.mean(axis=0)[own], sd[own], peaks, count, rng)
     points = np.repeat(start[:, None], count + 1, axis=1)
     points[each, :, own] = tried

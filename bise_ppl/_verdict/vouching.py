@@ -20,7 +20,7 @@ def _cells(analysis: Analysis, findings: Findings) -> Iterator[tuple[np.ndarray,
     positions, served_by = design.positions(index), findings.get("share")[findings.reliable].argmax(axis=1)
     sides, steps = positions.copy(), np.zeros_like(positions)
     for at, axis in ((at, axis) for at, axis in enumerate(design.axes) if axis.numeric):
-        places = np.array([axis.place_of(run.settings) for run in analysis.table.runs])
+        places = np.array([axis.place_of(run.settings) for run in analysis.pooled.runs])
         origins = np.where(np.isnan(places), np.median(axis.labels), places)
         values = np.sort(axis.labels)
         offset = (

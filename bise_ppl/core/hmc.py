@@ -7,7 +7,7 @@ import numpy as np
 # Points, momenta and step sizes to the points, momenta and log densities after `LEAPS` leapfrog steps.
 Trajectory = Callable[[np.ndarray, np.ndarray, np.ndarray], Sequence[np.ndarray]]
 
-LEAPS = 8
+LEAPFROG_STEPS = 8
 # Above this many dimensions, the metric is diagonal.
 FULL_METRIC = 200
 # How far past the draws' largest log ratio a particle must go, at each level of the test.

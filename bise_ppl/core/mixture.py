@@ -48,9 +48,9 @@ class Mixture:
         self.own_log_odds = log_odds[self.owner, np.arange(len(index))]
         self.odds = np.exp(np.minimum(log_odds, LOG_HUGE, out=log_odds), out=log_odds)
         # Each batch's influence on each log constant, with the first held fixed.
-        self.drift = np.zeros((batches.count, len(runs)))
+        self.log_z_error_terms = np.zeros((batches.count, len(runs)))
         inverse = np.linalg.pinv(normalizers.curvature(self.parts))
-        self.drift[:, 1:] = batches.sum(self.parts[1:], self.batch) @ inverse
+        self.log_z_error_terms[:, 1:] = batches.sum(self.parts[1:], self.batch) @ inverse
 
     def at(self, log_density: np.ndarray) -> np.ndarray:
         """The mixture's log density at new points, from its runs' `(run, point)`."""
@@ -94,7 +94,7 @@ class Means:
     """Estimates `(target, quantity)`, and their influence summed by batch, `(batch, target, quantity)`."""
 
     value: np.ndarray
-    influence: np.ndarray
+    error_terms: np.ndarray
 
 
 class Weights:
@@ -159,34 +159,34 @@ class Weights:
         return self.mixture.batches.sum(self.values, self.mixture.batch)
 
     @cached_property
-    def evidence_influence(self) -> np.ndarray:
+    def evidence_error_terms(self) -> np.ndarray:
         """Each batch's influence on the log evidence, directly and through the constants."""
         mixture, weights = self.mixture, self.reach.weights
         direct = self.mass if self.values is weights else mixture.batches.sum(weights, mixture.batch)
-        return direct + mixture.drift[:, 1:] @ (mixture.parts[1:] @ weights.T)
+        return direct + mixture.log_z_error_terms[:, 1:] @ (mixture.parts[1:] @ weights.T)
 
     def means(self, values: np.ndarray) -> Means:
         """Self-normalised means of `values` `(draw, quantity)`."""
         mixture = self.mixture
-        influence = mixture.batches.dot(self.values, values, mixture.batch)
-        mean = influence.sum(axis=0)
-        influence -= self.mass[..., None] * mean
+        error_terms = mixture.batches.dot(self.values, values, mixture.batch)
+        mean = error_terms.sum(axis=0)
+        error_terms -= self.mass[..., None] * mean
         # Error in the constants is of first order for the mixture's weights alone.
         if self.method == "mixture" and len(mixture.runs) > 1:
             slopes = [
                 (self.values * part) @ values - (self.values @ part)[:, None] * mean for part in mixture.parts
             ]
-            influence += np.tensordot(mixture.drift, np.stack(slopes), 1)
-        return Means(mean, influence)
+            error_terms += np.tensordot(mixture.log_z_error_terms, np.stack(slopes), 1)
+        return Means(mean, error_terms)
 
     def about(self, means: Means, baseline: np.ndarray) -> Means:
         """Eqs. 4 and 11, `c + Σ w (d - c)`, for the methods whose weights do not sum to one."""
         if self.method not in estimators.USES_BASELINE:
             return means
         total, excess = self.total[:, None], means.value - baseline
-        on_total = self.mass + self.mixture.drift @ self.share.T - self.evidence_influence
-        return Means(baseline + total * excess, total * (means.influence + on_total[..., None] * excess))
+        on_total = self.mass + self.mixture.log_z_error_terms @ self.share.T - self.evidence_error_terms
+        return Means(baseline + total * excess, total * (means.error_terms + on_total[..., None] * excess))
 
-    def error(self, influence: np.ndarray) -> np.ndarray:
+    def error(self, error_terms: np.ndarray) -> np.ndarray:
         """Standard errors `(target, ...)` from influences `(batch, target, ...)`."""
-        return (self.mixture.batches.error(influence).T * self.widening).T
+        return (self.mixture.batches.error(error_terms).T * self.widening).T

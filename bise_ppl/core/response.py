@@ -25,13 +25,15 @@ def _centred(weights: Weights, values: np.ndarray) -> np.ndarray:
 def covariance(weights: Weights, scores: np.ndarray, values: np.ndarray) -> Means:
     """`Weights.means` of every product of two centred columns, `(score, value)`, without forming them."""
     mixture, rows = weights.mixture, weights.values * scores.T
-    influence = mixture.batches.dot(rows, values, mixture.batch)
-    mean = influence.sum(axis=0)
-    influence -= weights.mass[..., None] * mean
+    error_terms = mixture.batches.dot(rows, values, mixture.batch)
+    mean = error_terms.sum(axis=0)
+    error_terms -= weights.mass[..., None] * mean
     if weights.method == "mixture" and len(mixture.runs) > 1:
-        for drift, part in zip(mixture.drift.T, mixture.parts, strict=True):
-            influence += np.multiply.outer(drift, (rows * part) @ values - (weights.values @ part) * mean)
-    return Means(mean, influence)
+        for log_z_error_terms, part in zip(mixture.log_z_error_terms.T, mixture.parts, strict=True):
+            error_terms += np.multiply.outer(
+                log_z_error_terms, (rows * part) @ values - (weights.values @ part) * mean
+            )
+    return Means(mean, error_terms)
 
 
 def _respond(
@@ -41,13 +43,13 @@ def _respond(
     if direct is not None:
         own = weights.means(_weighed(weights, direct.reshape(len(direct), -1)))
         slope.value += own.value.reshape(slope.value.shape)
-        slope.influence += own.influence.reshape(slope.influence.shape)
-    error = weights.error(slope.influence[:, None])[0]
+        slope.error_terms += own.error_terms.reshape(slope.error_terms.shape)
+    error = weights.error(slope.error_terms[:, None])[0]
     # The sd that standardises is an estimate too, from the same draws.
-    slope.influence -= slope.value * (variance.influence / (2 * variance.value))
+    slope.error_terms -= slope.value * (variance.error_terms / (2 * variance.value))
     sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
     return np.stack(
-        [slope.value, error, slope.value / sd, weights.error(slope.influence[:, None])[0] / sd], 1
+        [slope.value, error, slope.value / sd, weights.error(slope.error_terms[:, None])[0] / sd], 1
     )
 
 

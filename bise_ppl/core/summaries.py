@@ -50,7 +50,7 @@ class Columns:
 class Summary:
     """`STATISTICS` as `(target, statistic, quantity)`, the means' influence, and each quantity's own k."""
 
-    table: np.ndarray
+    statistics: np.ndarray
     means: Means
     pareto_k: np.ndarray
 
@@ -104,32 +104,34 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked
     with np.errstate(all="ignore"):
         powers = columns.powers()
         moments = weights.means(powers[:, : 2 * size])
-        first = Means(moments.value[:, :size], moments.influence[..., :size])
+        first = Means(moments.value[:, :size], moments.error_terms[..., :size])
         variance = np.maximum(moments.value[:, size:] - np.square(first.value), 0)
-        moments.influence[..., size:] -= 2 * first.value * first.influence
-        errors = np.stack(np.split(weights.error(moments.influence), 2, axis=1))
+        moments.error_terms[..., size:] -= 2 * first.value * first.error_terms
+        errors = np.stack(np.split(weights.error(moments.error_terms), 2, axis=1))
         stretch = _stretch(weights, powers, first.value, variance, errors)
         found, quantile_errors = quantiles(columns.ranked, *weights.by_draw, LEVELS, stretch)
         sd = np.sqrt(variance)
         shapes = _own_k(weights, columns, found, sd, asked)
         means = weights.about(first, baseline - columns.centre)
-        mean_error = errors[0] if means is first else weights.error(means.influence)
+        mean_error = errors[0] if means is first else weights.error(means.error_terms)
         # An event that few draws saw has an error of about one effective draw, however still it looks.
         mean_error = np.hypot(mean_error, _grain(columns, asked) / np.maximum(weights.ess, 1)[:, None])
         # Squares are more skewed than values, so their error is widened once more.
         sd_error = np.where(sd > 0, errors[1] / (2 * sd), 0) * weights.widening[:, None]
 
     mean = means.value + columns.centre
-    table = np.stack([mean, sd, *found, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1)
+    statistics = np.stack(
+        [mean, sd, *found, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1
+    )
     if columns.undefined is not None:
         undefined = weights.values @ columns.undefined > 0
-        table[np.broadcast_to(undefined[:, None], table.shape)] = mean[undefined] = np.nan
-    return Summary(table, Means(mean, means.influence), shapes)
+        statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = mean[undefined] = np.nan
+    return Summary(statistics, Means(mean, means.error_terms), shapes)
 
 
 def shifts(weights: Weights, means: Means, base: Means, base_sd: np.ndarray) -> np.ndarray:
     """`SHIFTS` from a base target, `(target, statistic, quantity)`. Shared draws cancel in the error."""
-    shift, error = means.value - base.value, weights.error(means.influence - base.influence)
+    shift, error = means.value - base.value, weights.error(means.error_terms - base.error_terms)
     with np.errstate(all="ignore"):
         return np.stack([shift, error, shift / base_sd, error / base_sd], axis=1)
 

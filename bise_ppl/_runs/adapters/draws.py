@@ -24,5 +24,7 @@ def record(spec: Spec, draws: Any, check: bool) -> Recording:
     if isinstance(draws, Mapping) and draws and all(map(_has_named_dims, draws.values())):
         return labelled.record(spec, xr.Dataset(draws), {}, {}, check)
     if isinstance(draws, Mapping) and any(str(name).endswith("]") for name in draws):
-        draws = frames.gather(intake.survey(spec, draws), {str(name): value for name, value in draws.items()})
+        draws = frames.gather(
+            intake.trace_sites(spec, draws), {str(name): value for name, value in draws.items()}
+        )
     return Recording(spec, draws, "draws", check=check)

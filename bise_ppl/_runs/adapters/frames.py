@@ -99,7 +99,7 @@ def record(spec: Spec, frame: pd.DataFrame, check: bool) -> Recording:
         raise BiseError(
             "These draws are weighted ('.log_weight'), so they are not a posterior's. Resample them."
         )
-    found = intake.survey(spec, columns)
+    found = intake.trace_sites(spec, columns)
     rows = _rows(frame, _first(columns, _CHAIN, found), _first(columns, _DRAW, found))
     diverging = _first(columns, _DIVERGING, found)
     return Recording(

@@ -36,7 +36,7 @@ def _attempts(spec: Spec, draws: Mapping[str, Any]) -> Iterator[tuple[Spec, bool
             yield replace(spec, settings=settings.unlabelled(spec.settings, frames=frames)), x64
 
 
-def survey(spec: Spec, draws: Mapping[str, Any]) -> Program:
+def trace_sites(spec: Spec, draws: Mapping[str, Any]) -> Program:
     """The model traced with no draws, which shows its sites."""
     errors: list[Exception] = []
     for attempt, x64 in _attempts(spec, draws):
@@ -124,7 +124,7 @@ def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
         raise BiseError(
             f"The draws must map each site to an array, not be a {type(recording.draws).__name__}."
         )
-    found = survey(recording.spec, recording.draws)
+    found = trace_sites(recording.spec, recording.draws)
     draws = _latent_draws(found, recording.draws)
     for name, used in coverage.used_values(found).items():
         # Placeholders drift without bound and touch nothing. Held still, they disturb no diagnostic.

@@ -131,7 +131,7 @@ def record(
     posterior, stats = _groups(data)
     if "draw" in posterior.indexes and posterior["draw"].dims == ("draw",):
         posterior = posterior.sortby("draw")
-    found = intake.survey(spec, {str(name): array for name, array in posterior.data_vars.items()})
+    found = intake.trace_sites(spec, {str(name): array for name, array in posterior.data_vars.items()})
     variables, draws, labels = _variables(found, posterior, names), {}, {}
     for name in dims.keys() - variables.keys():
         raise unknown_name("site", name, variables)

@@ -49,7 +49,7 @@ def _marked_for_enumeration(found: Program) -> list[str]:
 
 def record(spec: Spec, count: int, seed: int) -> Recording:
     """`count` independent draws from the prior."""
-    found = intake.survey(spec, {})
+    found = intake.trace_sites(spec, {})
     marked, prior = set(_marked_for_enumeration(found)), proposal(found)
     draws = proposals.draw_many(prior.sample, count, seed, found.graph.x64)
     if marked:

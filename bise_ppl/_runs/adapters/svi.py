@@ -52,7 +52,7 @@ def record(svi: Any, result: Any, given: Any, count: int, seed: int) -> Recordin
     if isinstance(given, Mapping | None):
         given = {**svi.static_kwargs, **(given or {})}
     spec = intake.spec_of(svi.model, given, params | mutable)
-    found = intake.survey(
+    found = intake.trace_sites(
         spec, {str(at): np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(params))}
     )
     learned = {name: params[name] for name in found.named("param") if name in params}
