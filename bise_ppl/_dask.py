@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.settings import show
 from bise_ppl._runs.run import Run
 
@@ -34,7 +35,7 @@ def _unpack(token: str, parcels: Mapping[str, bytes]) -> Any:
 def _task(token: str, parcels: Mapping[str, bytes], x64: bool, call: bytes) -> bytes:
     import cloudpickle
 
-    with _turn, jax.enable_x64(x64):
+    with _turn, enable_x64(x64):
         function, arguments = pickle.loads(call)
         return cloudpickle.dumps(function(_unpack(token, parcels), *arguments))
 

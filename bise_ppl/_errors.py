@@ -20,6 +20,10 @@ class UnknownName(BiseError):
     """A name that does not exist. That is a fault of the whole request, never of one target."""
 
 
+class NeedsFreshDraws(BiseError):
+    """A sound target whose latent sites the runs' draws cannot fill, whatever their weights."""
+
+
 class UnreliableWarning(UserWarning):
     """Part of a result cannot be trusted. The message says which part, and what to do."""
 

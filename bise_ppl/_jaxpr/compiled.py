@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
+from bise_ppl._jaxpr.versions import enable_x64
 
 T = TypeVar("T")
 
@@ -113,7 +114,7 @@ class Compiled:
         count = len(next(iter(draws.values())))
         targets = len(next(iter(settings.values()))) if settings else 1
         results: list[np.ndarray] = []
-        with jax.enable_x64(self._graph.x64), np.errstate(over="ignore", invalid="ignore"):
+        with enable_x64(self._graph.x64), np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, count, self._draws):
                 batch = self._rows(draws, self._latents, start, self._draws)
                 for first in range(0, targets, self._targets):

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Literal, Var, jaxprs_in_params
 
 from bise_ppl._jaxpr import fingerprint
+from bise_ppl._jaxpr.versions import enable_x64
 
 # An output's role, such as "term" or "value", and its site.
 Key = tuple[str, str]
@@ -69,7 +70,7 @@ class Graph:
         self, function: Callable[[dict[str, Any]], Outputs], inputs: Mapping[str, Any], x64: bool
     ) -> None:
         self.inputs, self.x64 = dict(sorted(inputs.items())), x64
-        with jax.enable_x64(x64):
+        with enable_x64(x64):
             closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(self.inputs)
         self._body = body = closed.jaxpr
         self._outputs = dict(zip(sorted(self.shapes), body.outvars, strict=True))
@@ -100,7 +101,7 @@ class Graph:
         if not isinstance(value, jax.Array):
             value = np.asarray(value, var.aval.dtype)
         name = fingerprint.of_array(value)
-        with jax.enable_x64(True):
+        with enable_x64(True):
             kept = _data.get(name)
             if kept is None:
                 kept = _data[name] = jax.device_put(value.copy() if isinstance(value, np.ndarray) else value)

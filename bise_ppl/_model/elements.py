@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import UnknownName
+from bise_ppl._jaxpr.versions import is_traced
 
 
 def whole(name: str) -> str:
@@ -37,4 +38,4 @@ def replaced(name: str, array: Any, value: Any) -> Any:
     chosen[index] = True
     if isinstance(array, jax.Array):
         return jnp.where(chosen, value, array)
-    return (jnp if isinstance(value, jax.core.Tracer) else np).where(chosen, value, np.asarray(array))
+    return (jnp if is_traced(value) else np).where(chosen, value, np.asarray(array))

@@ -30,12 +30,17 @@ _stack_lock = threading.RLock()
 
 @dataclass(frozen=True)
 class Spec:
-    """All that fixes a joint density: a model, its settings, its `param` values, and replaced priors."""
+    """All that fixes a joint density: a model, its settings and `param` values, and what is done to it.
+
+    `priors` replace those of latent sites. `powers` are by site, or for the "prior" or the "likelihood".
+    """
 
     model: settings.Model
     settings: settings.Settings
     params: Mapping[str, Any] = field(default_factory=dict)
     priors: Mapping[str, Any] = field(default_factory=dict)
+    powers: Mapping[str, float] = field(default_factory=dict)
+    row_weights: Mapping[str, Any] = field(default_factory=dict)
 
 
 class _Context(Messenger):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr import compiled
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
 from bise_ppl._model.space import POINT, Space
@@ -61,7 +62,7 @@ class Potential:
         held = [name for name in (*space.held, *target.inputs) if name not in (*space.free, ABSENT)]
         self._others = {name: graph.inputs[name] for name in held}
         powers = np.array([np.ravel(term.power)[0] for term in terms], self._point.dtype)
-        with jax.enable_x64(self._x64):
+        with enable_x64(self._x64):
             self._shared = jax.device_put((forward.constants, target.constants, powers))
         constrain, evaluate, free = forward.function, target.function, space.free
 
@@ -94,7 +95,7 @@ class Potential:
         # A `while_loop` has forward derivatives only.
         for differentiate in (jax.grad, jax.jacfwd):
             try:
-                with jax.enable_x64(self._x64):
+                with enable_x64(self._x64):
                     gradient = differentiate(self._log_density, has_aux=True)
                     jax.eval_shape(gradient, self._point, self._others, *self._shared)
             except (ValueError, TypeError, NotImplementedError):
@@ -107,7 +108,7 @@ class Potential:
     ) -> list[np.ndarray]:
         function, dtype, parts = self._function, self._point.dtype, []
         assert function is not None
-        with jax.enable_x64(self._x64), np.errstate(all="ignore"):
+        with enable_x64(self._x64), np.errstate(all="ignore"):
             for start in range(0, len(particles[0]), self._batch):
                 held = {
                     n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()

@@ -10,7 +10,7 @@ import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
-from bise_ppl._model import execute
+from bise_ppl._model import density, execute
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.resize import Resize
@@ -77,6 +77,14 @@ class Program:
                 if site in latent and self.graph.reads(("term", site)) & latent <= {site}
             ]
         raise unknown_name("site", name, [*terms, "prior", "likelihood"])
+
+    def density(self, powers: Mapping[str, Any] | None = None) -> density.Density:
+        """The log density. `powers` replace those of the spec by name, and may be one for each target."""
+        by_site: dict[str, Any] = {}
+        for name, power in {**self.spec.powers, **(powers or {})}.items():
+            for site in self.component(name):
+                by_site[site] = by_site.get(site, 1.0) * power
+        return density.of(self.graph, by_site)
 
 
 def trace(

@@ -10,6 +10,7 @@ import numpy as np
 from numpyro import distributions as dist
 
 from bise_ppl._jaxpr.graph import Outputs
+from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import execute, private, supports
 from bise_ppl._model.execute import Message, Trace
 
@@ -161,7 +162,7 @@ def _room(name: str, site: Message) -> Outputs:
     value, found = site["value"], {}
     _, lower, upper = supports.support_of(site["fn"], value, execute.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
-        if isinstance(bound, jax.core.Tracer):
+        if is_traced(bound):
             room = jnp.where(_in_force(site), sign * (jnp.asarray(value, float) - bound), jnp.inf)
             found[role, name] = jnp.min(room, initial=jnp.inf)
     return found

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import is_traced
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # A censored value is a limit, which may lie anywhere.
@@ -163,7 +163,7 @@ def is_invalid(name: str, fn: Any) -> Any:
     for what, allowed, value in _parameters(fn):
         if is_masked(fn) and np.size(value) > 1:
             continue
-        if isinstance(value, jax.core.Tracer):
+        if is_traced(value):
             outside = _outside(allowed, value, _ROUNDING)
             invalid = invalid if outside is False else invalid | outside.any()
         elif np.any(_outside(allowed, np.asarray(value), _ROUNDING)):

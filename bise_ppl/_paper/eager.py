@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._paper.inputs import PyTree, Samples
 from bise_ppl._paper.kernel import Balance, Estimate, evaluate
 from bise_ppl._paper.known_density import Distribution
@@ -43,7 +44,7 @@ def evaluate_in_float64(
     if balance is not None and not _traces(balance, _row(targets, 0), _row(samples.thetas, 0)):
         family, balance, targets, samples = _tabulate_balance(family, balance, targets, samples)
     policy = Policy.of(family, samples)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         arrays = (targets, samples, *_cast((baseline, payment_bound), np.float64))
         results = _run(lambda *arrays: evaluate(policy, method, balance, *arrays), arrays)
         return jax.tree.map(np.array, results)
@@ -91,7 +92,7 @@ def _in_safe_precision(family: Family, *example: PyTree) -> Family:
     def in_float32(*arguments: PyTree) -> Distribution:
         narrow = jax.tree.map(lambda x: x.astype(np.int32) if x.dtype == np.int64 else x, arguments)
         narrow = _cast(narrow, np.float32)
-        with jax.enable_x64(False):
+        with enable_x64(False):
             return family(*narrow)
 
     def parameters(function: Family) -> list[Array]:
@@ -104,7 +105,7 @@ def _in_safe_precision(family: Family, *example: PyTree) -> Family:
     except TypeError:  # Something other than arrays in the distribution: nothing to compare.
         return family
     try:
-        with jax.enable_x64(True):
+        with enable_x64(True):
             ours = parameters(family)
     except TypeError:
         return in_float32

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import xarray as xr
 
 from bise_ppl._errors import BiseError, warn_unreliable
+from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._paper.eager import evaluate_in_float64
 from bise_ppl._paper.inputs import (
     PyTree,
@@ -199,7 +200,7 @@ def _check_values(targets: PyTree, samples: Samples, baseline: Array, payment_bo
     finite = named_leaves(actions=samples.actions, payments=samples.payments, baseline=baseline)
     # A θ or a state may be infinite on purpose, as the logit of a forbidden action is.
     others = named_leaves(theta=targets, thetas=samples.thetas, states=samples.states)
-    if any(isinstance(leaf, jax.core.Tracer) for _, leaf in finite + others):
+    if any(is_traced(leaf) for _, leaf in finite + others):
         raise BiseError("`estimate` cannot run inside `jit`, `vmap` or `grad`. Use `estimate_array` there.")
     for name, bad in [(n, ~np.isfinite(x)) for n, x in finite] + [(n, np.isnan(x)) for n, x in others]:
         if bad.any():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl.core.estimators import Array
 
 PyTree = Any
@@ -99,7 +100,7 @@ def as_array(value: Any, name: str) -> Array:
     """A NumPy array, which keeps float64, unless the value is traced."""
     if np.ma.is_masked(value):
         raise BiseError(f"`{name}` has masked entries. Leave those samples out of every argument.")
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    traced = any(is_traced(leaf) for leaf in jax.tree.leaves(value))
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (ValueError, TypeError):

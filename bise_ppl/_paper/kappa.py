@@ -12,6 +12,7 @@ from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import sum_rightmost
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64, is_traced
 from bise_ppl._paper.kappa_closed import closed_form
 from bise_ppl._paper.kappa_quadrature import by_quadrature
 from bise_ppl._paper.kappa_sampling import by_sampling
@@ -70,13 +71,13 @@ def kappa(target: Distribution, source: Distribution) -> Array:
         if not isinstance(side, dist.Distribution):
             raise BiseError(f"The {name} must be a NumPyro distribution, not {type(side).__name__}.")
     # Under `jit` every result is traced, even that of constants.
-    if any(isinstance(x, jax.core.Tracer) for x in [jnp.add(0, 0), *jax.tree.leaves(sides)]):
+    if any(is_traced(x) for x in [jnp.add(0, 0), *jax.tree.leaves(sides)]):
         valid = has_valid_parameters(target) & has_valid_parameters(source)
         return jnp.where(valid, jnp.exp(log_kappa(target, source)), jnp.nan)
     for name, side in sides.items():
         if not has_valid_parameters(side):
             raise BiseError(f"The {name}, a {type(side).__name__}, has a parameter outside its valid range.")
-    with jax.enable_x64(True):
+    with enable_x64(True):
         value = np.array(jnp.exp(log_kappa(target, source)), np.float64)
     if np.isnan(value).any():
         raise BiseError(NOT_INTEGRABLE)
@@ -166,6 +167,6 @@ def _same(ours: Any, theirs: Any) -> bool:
             for x in (ours, theirs)
         )
         return type(ours) is type(theirs) and _same(state, state_i)
-    if isinstance(ours, jax.core.Tracer) or isinstance(theirs, jax.core.Tracer):
+    if is_traced(ours) or is_traced(theirs):
         return False
     return bool(np.array_equal(ours, theirs))

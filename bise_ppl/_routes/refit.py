@@ -11,6 +11,7 @@ from numpyro import infer
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import settings
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Settings
@@ -81,7 +82,7 @@ class Refitter:
     def fit(self, spec: Spec, start: Mapping[str, np.ndarray], seed: int) -> Run:
         """A run at `spec`, whose chains begin at `start`."""
         whole = isinstance(self.sampler.kernel, _WHOLE)
-        with jax.enable_x64(self.x64):
+        with enable_x64(self.x64):
             begin = jax.tree.map(jax.numpy.asarray, dict(start)) if whole else None
             if whole and self.traced:
                 try:

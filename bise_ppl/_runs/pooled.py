@@ -100,7 +100,7 @@ class PooledDraws:
             if len(runs) == 1
             else {name: np.concatenate([run.flat[name] for run in runs]) for name in runs[0].flat}
         )
-        self.densities = [{} if run.graph is None else density.of(run.graph) for run in runs]
+        self.densities = [run.density for run in runs]
         self.common = density.shared(self.densities)
         self.batches = Batches([run.layout for run in runs])
         self.r_eff = np.array([1 / run.mixing.typical_time for run in runs])

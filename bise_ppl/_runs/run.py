@@ -9,6 +9,7 @@ import numpy as np
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._model import density
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._model.space import Space
@@ -231,6 +232,13 @@ class Run:
         if callable(proposal):
             return Graph(proposal, self.program.graph.inputs, self.program.graph.x64)
         return self.program.graph if proposal is None else None
+
+    @cached_property
+    def density(self) -> density.Density:
+        """The terms of that density. There are none if it is known at the draws alone."""
+        if self.recording.proposal is None:
+            return self.program.density()
+        return {} if self.graph is None else density.of(self.graph)
 
     @cached_property
     def mixing(self) -> chains.Mixing:

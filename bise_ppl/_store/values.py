@@ -18,6 +18,7 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64, is_traced
 from bise_ppl._store.arrays import Arrays, Unstorable
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -46,7 +47,7 @@ def _numpyro_object(name: str, attributes: dict[str, Any]) -> Any:
 
 
 def _jax_array(array: np.ndarray) -> jax.Array:
-    with jax.enable_x64(True):
+    with enable_x64(True):
         return jax.device_put(array)
 
 
@@ -93,7 +94,7 @@ def _xarray_parts(value: Any) -> tuple[Any, ...] | None:
 
 def _parts(value: Any) -> tuple[Any, ...]:
     """A value's kind, and the simpler values from which `_BUILDERS` makes it."""
-    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, jax.Array) and not is_traced(value):
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return "key", np.asarray(jax.random.key_data(value)), str(jax.random.key_impl(value))
         return "jax", np.asarray(value)

@@ -10,6 +10,7 @@ import numpy as np
 
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.program import setting_input, term_keys
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus
@@ -26,7 +27,7 @@ class Traced:
         self.focus = focus
         examples = {numeric.name: numeric.value.reshape(numeric.shape) for numeric in numerics}
         self.inputs = {setting_input(name): value[None] for name, value in examples.items()}
-        with jax.enable_x64(focus.program.graph.x64):
+        with enable_x64(focus.program.graph.x64):
             self.program = inherit.program_of(focus.pooled, focus.change, examples)
         self.quantities = focus.analysis.quantities(Block(np.zeros(1, int), self.program, self.inputs))
         self._gradient = self._gradient_of(term_keys(self.program.graph))

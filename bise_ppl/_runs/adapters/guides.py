@@ -14,6 +14,7 @@ from numpyro import handlers
 from numpyro.infer import autoguide
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import coverage, execute, program, settings, supports
 from bise_ppl._model.execute import Spec, Trace
 from bise_ppl._model.program import Program
@@ -163,7 +164,7 @@ def _parts(guide: Any, found: Program, params: Mapping[str, Any]) -> list[Spec |
 
 def prepare(guide: Any, found: Program, params: Mapping[str, Any]) -> tuple[Any, Proposal | None]:
     """The guide ready for use, and its density, or None if it can score only the draws that it makes."""
-    with jax.enable_x64(found.graph.x64):
+    with enable_x64(found.graph.x64):
         guide = _set_up(guide, found.spec)
         parts = _parts(guide, found, params)
     scored, used = tuple(part for part in parts if part is not None), coverage.used_values(found)

@@ -14,6 +14,7 @@ from numpyro.distributions import biject_to
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import execute, private, sites, supports
 from bise_ppl._model.execute import Message, Spec
 
@@ -130,7 +131,7 @@ def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
 
 def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
     """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
-    with jax.enable_x64(graph.x64):
+    with enable_x64(graph.x64):
         found = latent(execute.execute(spec, execute.any_value))
     for name, site in found.items():
         if private.left_control_flow(site) or not graph.reads(("term", name)) <= {name}:
@@ -143,7 +144,7 @@ def draw_many(sample: Callable[[Any], Any], count: int, seed: int, x64: bool) ->
     for name, value, least in (("num_draws", count, 4), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise BiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    with jax.enable_x64(x64):
+    with enable_x64(x64):
         batch = jax.jit(lambda key: jax.vmap(sample)(jax.random.split(key, _BATCH)))
         key = jax.random.key(seed)
         # A pool takes its runs to be independent, so two proposals must not share one seed's random numbers.

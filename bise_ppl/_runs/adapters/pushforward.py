@@ -12,6 +12,7 @@ from numpyro.distributions import biject_to
 from numpyro.infer import autoguide
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import execute, sites, supports
 from bise_ppl._model.execute import Message, Spec, Trace
 from bise_ppl._model.program import Program
@@ -115,7 +116,7 @@ def draw(
 ) -> tuple[Any, np.ndarray]:
     """Draws of a guide, and its log density at each."""
     spec = guides.spec_of(guide, model.spec, params)
-    with jax.enable_x64(model.graph.x64):
+    with enable_x64(model.graph.x64):
         if isinstance(guide, autoguide.AutoContinuous):
             _check_supports(guide, spec, model)
         else:

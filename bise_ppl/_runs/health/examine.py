@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
-from bise_ppl._model import coverage, density
+from bise_ppl._model import coverage
 from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.space import Space
@@ -63,7 +63,7 @@ def _check_last_state(
 
 
 def _check_identity(health: Health, recording: Recording, space: Space, draws: Draws, layout: Layout) -> None:
-    potential = Potential.of(space, density.of(space.program.graph), DEFAULT_MEMORY)
+    potential = Potential.of(space, space.program.density(), DEFAULT_MEMORY)
     if potential is None:
         health.notes.append("could not be checked against its model, which has no gradient")
         return

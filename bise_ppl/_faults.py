@@ -1,0 +1,96 @@
+"""The ways in which a target can fail the verdict."""
+
+from collections.abc import Iterable, Mapping
+from enum import Enum
+
+_NEARER = "Add a run nearer the target, as explore() does for a grid"
+
+
+class Fault(Enum):
+    """A failed rule, the most basic first. Its `code` is part of results and files, and never changes.
+
+    `mendable` says whether other draws could pass where these failed, so that the ladder should go on.
+    """
+
+    INVALID = "the target is invalid", "Correct its settings", False
+    OTHER_SITES = "the runs' draws do not fit the target's latent sites", "Refit", True
+    SUPPORT = "the target's support is wider than the runs'", "Add a run whose support covers it", True
+    IMPOSSIBLE = (
+        "the target is impossible at every draw",
+        "Check its settings and data for NaN or values out of range, or add a run there",
+        True,
+    )
+    UNDEFINED = (
+        "the log density is NaN or +inf at some draws",
+        "Make it finite, or -inf, at every value",
+        False,
+    )
+    MISMATCHED = (
+        "the draws are not their model's",
+        "Give the model, data and settings that made them, or refit",
+        False,
+    )
+    UNCONVERGED = "a run has not converged", "Run it longer, reparameterise it, or leave it out", False
+    SPLIT = (
+        "runs that share no mass each reach a part of the target",
+        "Add a run that covers all the parts",
+        True,
+    )
+    ROUNDING = (
+        "float32 rounds the log density too coarsely",
+        "Give factor() its terms unsummed, or use float64",
+        False,
+    )
+    HEAVY_WEIGHTS = "the weights have a heavy tail", _NEARER, True
+    FEW_DRAWS = "too few effective draws", _NEARER, True
+    UNSEEN_MASS = (
+        "the probe found target mass that no draw reached",
+        "Add a run at the target, as explore() does for a grid",
+        True,
+    )
+    IMPRECISE = "a standard error is over the one asked for", "Allow more runs, or longer ones", True
+    HEAVY_QUANTITY = (
+        "a quantity has a heavy tail, so its mean has no error bar",
+        "Ask for a bounded function or a logarithm",
+        False,
+    )
+
+    def __init__(self, message: str, remedy: str, mendable: bool) -> None:
+        self.message, self.remedy, self.mendable = message, remedy, mendable
+
+    @property
+    def code(self) -> str:
+        """The fault's name in `diagnostics["faults"]`."""
+        return self.name.lower()
+
+
+# One target's faults, each with its particulars, such as "Pareto k 0.93", or with "".
+Faults = Mapping[Fault, str]
+# The faults of a target that is sound in itself, and lies too far from the draws.
+TOO_FAR = frozenset({Fault.HEAVY_WEIGHTS, Fault.FEW_DRAWS, Fault.UNSEEN_MASS})
+
+
+def to_codes(faults: Iterable[Fault]) -> str:
+    """Faults as a result holds them: their codes, the most basic first, with commas between."""
+    failed = set(faults)
+    return ",".join(fault.code for fault in Fault if fault in failed)
+
+
+def from_codes(codes: str) -> list[Fault]:
+    """The inverse of `to_codes`."""
+    return [Fault[code.upper()] for code in codes.split(",") if code]
+
+
+def describe(faults: Faults) -> str:
+    """What is wrong, as a clause."""
+    clauses = [
+        f"{fault.message} ({faults[fault]})" if faults[fault] else fault.message
+        for fault in Fault
+        if fault in faults
+    ]
+    return "; ".join(clauses)
+
+
+def heavy_tail_note(site: str) -> str:
+    """The note on a site with a heavy tail, which says nothing against the target's other sites."""
+    return f"{site!r} has a heavy tail: quote its quantiles, not its mean"
