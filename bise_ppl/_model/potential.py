@@ -1,6 +1,6 @@
 """A log density over a run's unconstrained space, with its gradient and its leapfrog trajectories.
 
-One compiled function does both, since a trajectory of no leaps is an evaluation. A run's check and the probe
+One compiled function does both, since a trajectory of no steps is an evaluation. A run's check and the probe
 of every target that differs from it in numbers alone therefore compile once between them.
 """
 
@@ -31,23 +31,23 @@ class _State(NamedTuple):
 
 
 def _trajectory(log_density: Callable[..., Any], differentiate: Callable[..., Any]) -> Callable[..., _State]:
-    def one(
+    def integrate(
         shared: Any, root: Any, num_steps: Any, others: Any, point: Any, momentum: Any, step: Any
     ) -> _State:
-        def advance(leap: Any, state: _State) -> _State:
+        def leapfrog(index: Any, state: _State) -> _State:
             velocity = root * state.momentum if root.ndim == 1 else root @ state.momentum
-            point = jnp.where(leap > 0, state.point + step * velocity, state.point)
+            point = jnp.where(index > 0, state.point + step * velocity, state.point)
             gradient, partial_sums = differentiate(log_density, has_aux=True)(point, others, *shared)
             force = root * gradient if root.ndim == 1 else gradient @ root
-            kick = jnp.where((leap == 0) | (leap == num_steps), 0.5, 1.0) * step
+            kick = jnp.where((index == 0) | (index == num_steps), 0.5, 1.0) * step
             return _State(point, state.momentum + kick * force, partial_sums, gradient)
 
         sums = jax.eval_shape(log_density, point, others, *shared)[1]
         return jax.lax.fori_loop(
-            0, num_steps + 1, advance, _State(point, momentum, jnp.zeros_like(sums), point)
+            0, num_steps + 1, leapfrog, _State(point, momentum, jnp.zeros_like(sums), point)
         )
 
-    return jax.jit(jax.vmap(one, (None, None, None, 0, 0, 0, 0)))
+    return jax.jit(jax.vmap(integrate, (None, None, None, 0, 0, 0, 0)))
 
 
 class Potential:
@@ -66,12 +66,12 @@ class Potential:
             self._shared = jax.device_put((forward.constants, target.constants, powers))
         constrain, evaluate, free = forward.function, target.function, space.free
 
-        def log_density(point: Any, others: dict[str, Any], ours: Any, theirs: Any, powers: Any) -> Any:
-            jacobian, *values = constrain(ours, others | {POINT: point})
+        def log_density(point: Any, others: dict[str, Any], bounds: Any, data: Any, powers: Any) -> Any:
+            jacobian, *values = constrain(bounds, others | {POINT: point})
             draw = others | dict(zip(free, values, strict=True)) | {ABSENT: False}
-            found = evaluate(theirs, {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
-            parts = [powers[at] * compiled.partial_sums(term) for at, term in enumerate(found)]
-            total = jacobian + sum(powers[at] * jnp.sum(term) for at, term in enumerate(found))
+            terms = evaluate(data, {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
+            parts = [powers[at] * compiled.partial_sums(term) for at, term in enumerate(terms)]
+            total = jacobian + sum(powers[at] * jnp.sum(term) for at, term in enumerate(terms))
             return total, jnp.concatenate([jnp.ravel(jacobian), *parts])
 
         self._key = ("trajectory", forward.structure, target.structure, tuple(free))
@@ -125,8 +125,8 @@ class Potential:
         """The log density and gradient at points, each with its row of `others`: held sites and keys."""
         size = points.shape[1]
         root = np.zeros((size, size) if size <= FULL_METRIC else size)
-        *_, level, gradient = self._run(others, root, 0, points, points, np.zeros(len(points)))
-        return level, gradient
+        *_, log_density, gradient = self._run(others, root, 0, points, points, np.zeros(len(points)))
+        return log_density, gradient
 
     def leap(
         self, others: Draws, metric: Metric, points: np.ndarray, momentum: np.ndarray, step: np.ndarray

@@ -30,11 +30,11 @@ class Space:
         self.free = [name for name in program.latents if name not in self.held]
 
     def _walk(self, inputs: Mapping[str, Any], step: Callable[[Message, Any], tuple[Any, Any]]) -> Outputs:
-        """Run the model with `step(site, input)` giving each free site's value and a by-product.
+        """Run the model with `step(site, input)` giving each free site's value and an extra output.
 
-        The inputs and the by-products are in the order of the model's trace, and the values in the draws'.
+        The inputs and the extra outputs are in the order of the model's trace, and the values in the draws'.
         """
-        program, found = self.program, {}
+        program, extras = self.program, {}
 
         def choose(site: Message) -> Any:
             name = site["name"]
@@ -42,15 +42,15 @@ class Space:
                 return execute.any_value(site)
             value = execute.this_step(site, inputs[name])
             if name in self.free:
-                value, found[name] = step(site, value)
-                numpyro.deterministic(execute.mark("found", name), found[name])
+                value, extras[name] = step(site, value)
+                numpyro.deterministic(execute.mark("extra", name), extras[name])
             return value
 
         trace = execute.execute(program.spec, choose)
-        found |= {name: site["value"] for name, site in execute.marked(trace, "found").items()}
+        extras |= {name: site["value"] for name, site in execute.marked(trace, "extra").items()}
         values = {name: trace[name]["value"].reshape(program.latents[name].shape) for name in self.free}
         return {("value", name): program.sites[name].reorder(value) for name, value in values.items()} | {
-            ("found", name): found[name] for name in self.free
+            ("extra", name): extras[name] for name in self.free
         }
 
     def _reordered(self, inputs: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
@@ -66,15 +66,15 @@ class Space:
             return value, biject_to(site["fn"].support).inv(execute.without_placeholders(site, value))
 
         def outputs(inputs: dict[str, Any]) -> Outputs:
-            found = self._walk(self._reordered(inputs, list(inputs)), step)
-            return {("found", name): self._by_step(name, found["found", name]) for name in self.free}
+            walked = self._walk(self._reordered(inputs, list(inputs)), step)
+            return {("free", name): self._by_step(name, walked["extra", name]) for name in self.free}
 
         return Graph(outputs, self.program.latents, self.program.graph.x64)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each free site's unconstrained shape."""
-        return {name: self._inverse.shapes["found", name].shape for name in self.free}
+        return {name: self._inverse.shapes["free", name].shape for name in self.free}
 
     @cached_property
     def forward(self) -> Graph:
@@ -91,9 +91,9 @@ class Space:
                 name: self._by_step(name, part.reshape(shape).astype(self.program.latents[name].dtype))
                 for (name, shape), part in parts
             }
-            found = self._walk(self._reordered(inputs, self.held) | free, step)
-            jacobian = sum(jnp.sum(found.pop(("found", name))) for name in self.free)
-            return found | {("extra", "(Jacobian)"): jacobian}
+            walked = self._walk(self._reordered(inputs, self.held) | free, step)
+            jacobian = sum(jnp.sum(walked.pop(("extra", name))) for name in self.free)
+            return walked | {("extra", "(Jacobian)"): jacobian}
 
         point = jax.ShapeDtypeStruct((sum(sizes),), np.float64 if self.program.graph.x64 else np.float32)
         return Graph(
@@ -110,8 +110,8 @@ class Space:
 
     def unconstrain(self, draws: Draws, memory: float) -> np.ndarray:
         """Draws as points. One rounded onto a bound goes as far out as any, and one beyond it is NaN."""
-        found = evaluate(self._inverse, self._inverse.keys("found"), draws, memory)
-        points = self.flatten({name: found["found", name] for name in self.free})
+        free = evaluate(self._inverse, self._inverse.keys("free"), draws, memory)
+        points = self.flatten({name: free["free", name] for name in self.free})
         finite = np.where(np.isfinite(points), points, np.nan)
         return np.clip(points, np.fmin.reduce(finite, axis=0), np.fmax.reduce(finite, axis=0))
 
@@ -119,5 +119,5 @@ class Space:
         self, points: np.ndarray, others: Draws, memory: float
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Points as draws, with the held sites and the keys of `others`, and the log Jacobian."""
-        found = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
-        return {**others, **{name: found["value", name] for name in self.free}}, found["extra", "(Jacobian)"]
+        sites = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
+        return {**others, **{name: sites["value", name] for name in self.free}}, sites["extra", "(Jacobian)"]

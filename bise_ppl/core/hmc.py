@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-# Points, momenta and step sizes to the points, momenta and log densities after `LEAPS` leapfrog steps.
+# Points, momenta and step sizes to the points, momenta and log densities at the trajectories' ends.
 Trajectory = Callable[[np.ndarray, np.ndarray, np.ndarray], Sequence[np.ndarray]]
 
 LEAPFROG_STEPS = 8
 # Above this many dimensions, the metric is diagonal.
 FULL_METRIC = 200
-# How far past the draws' largest log ratio a particle must go, at each level of the test.
+# How far past the draws' largest log ratio a particle must go, for each count of the test.
 MARGINS = np.array([0.05, 1.0, 3.0, 8.0])
 FALSE_ALARM = 0.004
 # In units of sd / √ess: how far unseen mass may move a mean.
@@ -50,21 +50,21 @@ class Metric:
 
 
 def move(
-    trajectory: Trajectory, points: np.ndarray, level: np.ndarray, steps: int, rng: np.random.Generator
+    trajectory: Trajectory, points: np.ndarray, log_density: np.ndarray, steps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
-    """Points at log density `level` after `steps` steps of HMC, and the fraction that moved at all."""
-    count, size = points.shape
-    start, typical = points, 0.8 * size**-0.25
+    """`points`, of the given `log_density`, after `steps` steps of HMC, and the share that moved at all."""
+    start, count, step_size = points, len(points), 0.8 * points.shape[1] ** -0.25
     with np.errstate(all="ignore"):
         for _ in range(steps):
             # A range of step sizes serves both narrow necks and the wide regions beyond the draws.
-            step = typical * np.exp(rng.uniform(-1.0, 0.7, count))
-            momentum = rng.standard_normal((count, size))
-            trial, final, trial_level = trajectory(points, momentum, step)
-            gain = trial_level - level + (np.square(momentum) - np.square(final)).sum(axis=1) / 2
-            accept = (np.log(rng.uniform(size=count)) < gain) & np.isfinite(trial_level)
-            points, level = np.where(accept[:, None], trial, points), np.where(accept, trial_level, level)
-            typical *= np.exp(1.5 * (accept.mean() - 0.7))
+            step = step_size * np.exp(rng.uniform(-1.0, 0.7, count))
+            momentum = rng.standard_normal(points.shape)
+            proposal, final, proposed = trajectory(points, momentum, step)
+            log_ratio = proposed - log_density + (np.square(momentum) - np.square(final)).sum(axis=1) / 2
+            accept = (np.log(rng.uniform(size=count)) < log_ratio) & np.isfinite(proposed)
+            points = np.where(accept[:, None], proposal, points)
+            log_density = np.where(accept, proposed, log_density)
+            step_size *= np.exp(1.5 * (accept.mean() - 0.7))
     return points, float((points != start).any(axis=1).mean())
 
 
