@@ -32,7 +32,7 @@ _TEX = {
 }
 
 
-def setting(name: Any) -> Any:
+def style(name: Any) -> Any:
     """A value from the user's style."""
     import matplotlib
 
@@ -51,9 +51,9 @@ def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
     from matplotlib.axes import Axes
 
     if ax is None:
-        width, height = setting("figure.figsize")
+        width, height = style("figure.figsize")
         if rows:
-            line, tick = _points("medium") / 72, _points(setting("ytick.labelsize")) / 72
+            line, tick = _points("medium") / 72, _points(style("ytick.labelsize")) / 72
             width = max(width, 0.6 * tick * max(map(len, rows)) + 36 * line)
             height = 1.9 * tick * len(rows) + 9 * line
         return plt.subplots(figsize=(width, height), layout="constrained")[1]
@@ -62,16 +62,16 @@ def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
     return ax
 
 
-def plain(text: str) -> str:
+def escaped(text: str) -> str:
     """A user's words, escaped so that they are drawn as typed and never as mathematics."""
-    if setting("text.usetex"):
-        return re.sub(r"[\\~^<>$_%&#{}]", lambda found: _TEX.get(found[0], "\\" + found[0]), text)
-    return text.replace("$", r"\$") if setting("text.parse_math") else text
+    if style("text.usetex"):
+        return re.sub(r"[\\~^<>$_%&#{}]", lambda match: _TEX.get(match[0], "\\" + match[0]), text)
+    return text.replace("$", r"\$") if style("text.parse_math") else text
 
 
-def entry(text: str) -> str:
+def legend_label(text: str) -> str:
     """An artist's label. Matplotlib leaves one that starts with "_" out of legends, so a space goes first."""
-    return " " * text.startswith("_") + plain(text)
+    return escaped(f" {text}" if text.startswith("_") else text)
 
 
 def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
         return {"frameon": True}
     if place == "right":
         return {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    ticks, label, own = map(_points, (setting("xtick.labelsize"), setting("axes.labelsize"), "small"))
+    ticks, label, own = map(_points, (style("xtick.labelsize"), style("axes.labelsize"), "small"))
     if any(text.get_rotation() for text in ax.get_xticklabels()):
         return {"frameon": True}
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / own
@@ -105,9 +105,8 @@ def legend(ax: "Axes", place: Literal["inside", "right", "below"] = "inside") ->
         # Words cannot be read on hatching, whatever the style says of frames.
         inside = {"frameon": True} if UNRELIABLE in labels else {}
         options = inside if place == "inside" else _outside(ax, place, len(labels))
-        for text in ax.legend(
-            [entries[each] for each in labels], labels, fontsize="small", **options
-        ).get_texts():
+        box = ax.legend([entries[each] for each in labels], labels, fontsize="small", **options)
+        for text in box.get_texts():
             text.set_text(re.sub("^ _", "_", text.get_text()))
 
 
@@ -121,16 +120,16 @@ def check_threshold(threshold: float | None) -> None:
 def threshold_style(threshold: float) -> dict[str, Any]:
     """The look of a threshold's line."""
     return {
-        "color": setting("text.color"),
+        "color": style("text.color"),
         "linestyle": "--",
         "linewidth": 1,
         "label": f"threshold {threshold:g}",
     }
 
 
-def within_reach(doubtful: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """Unreliable values as they may count towards an axis's limits: a wild one must not flatten the rest."""
-    doubtful, trusted = doubtful[np.isfinite(doubtful)], trusted[np.isfinite(trusted)]
+def clip_unreliable(unreliable: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Unreliable values clipped near the trusted ones, so that a wild one cannot stretch the axis."""
+    unreliable, trusted = unreliable[np.isfinite(unreliable)], trusted[np.isfinite(trusted)]
     if not trusted.size or not np.ptp(trusted):
-        return doubtful
-    return np.clip(doubtful, trusted.min() - np.ptp(trusted), trusted.max() + np.ptp(trusted))
+        return unreliable
+    return np.clip(unreliable, trusted.min() - np.ptp(trusted), trusted.max() + np.ptp(trusted))

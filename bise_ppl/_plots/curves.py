@@ -21,7 +21,7 @@ FEW_TARGETS = 12
 
 
 @dataclass(frozen=True)
-class Layout:
+class Curves:
     """A grid as curves: the `scale` that they run along, and each one's name and targets."""
 
     scale: Scale
@@ -29,7 +29,7 @@ class Layout:
     members: np.ndarray
 
     @classmethod
-    def of(cls, targets: ResultTree) -> "Layout":
+    def of(cls, targets: ResultTree) -> "Curves":
         """Curves run along the longest numeric dim, and there is one for each combination of the others."""
         axes = targets.axes
         if targets.reliable.size < 2:
@@ -55,72 +55,64 @@ class Layout:
 
 
 def _band(
-    ax: "Axes", x: np.ndarray, ends: tuple[np.ndarray, np.ndarray], alone: np.ndarray, **look: Any
+    ax: "Axes", x: np.ndarray, ends: tuple[np.ndarray, np.ndarray], alone: np.ndarray, **options: Any
 ) -> None:
     """A band where targets have neighbours to join, and a bar at each that stands `alone`."""
     low, high = ends
     known = np.isfinite(low) & np.isfinite(high)
     if (known & ~alone).any():
-        ax.fill_between(x, low, high, where=known & ~alone, linewidth=0, **look)
+        ax.fill_between(x, low, high, where=known & ~alone, linewidth=0, **options)
     if (bars := known & alone).any():
-        ax.vlines(x[bars], low[bars], high[bars], linewidth=8, capstyle="butt", **look)
+        ax.vlines(x[bars], low[bars], high[bars], linewidth=8, capstyle="butt", **options)
 
 
-def _doubtful(ax: "Axes", scale: Scale, found: Estimates, color: Any) -> None:
+def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: Any) -> None:
     from matplotlib.lines import Line2D
 
     # The dots reach back to the last reliable target.
-    near = np.convolve(~found.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~found.trusted
-    marked = ~found.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
+    near = np.convolve(~curve.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~curve.trusted
+    marked = ~curve.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
     style: Any = ":" if scale.continuous else "none"
-    line = Line2D(scale.places, np.where(near, found.value, np.nan), color=color, linestyle=style, alpha=0.8)
+    line = Line2D(scale.places, np.where(near, curve.value, np.nan), color=color, linestyle=style, alpha=0.8)
     line.set(marker="x", markevery=marked.tolist(), markeredgewidth=1, gid="unreliable")
     ax.add_artist(line)
-    trusted = np.stack([found.value, found.low, found.high])[:, found.trusted]
-    reach = canvas.within_reach(found.value[~found.trusted], trusted)
-    ax.update_datalim(np.c_[np.full(len(reach), scale.places[0]), reach])
+    trusted = np.stack([curve.value, curve.low, curve.high])[:, curve.trusted]
+    margin = canvas.clip_unreliable(curve.value[~curve.trusted], trusted)
+    ax.update_datalim(np.c_[np.full(len(margin), scale.places[0]), margin])
 
 
-def draw(ax: "Axes", scale: Scale, found: Estimates, label: str, color: Any = None) -> Any:
+def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = None) -> Any:
     """Draw one curve with its bands, and return its colour."""
-    x, shown = scale.places, found.trusted & np.isfinite(found.value)
+    x, shown = scale.places, curve.trusted & np.isfinite(curve.value)
     joined = scale.continuous & (np.convolve(shown, [1, 0, 1])[1:-1] > 0)
-    value, alone = np.where(shown, found.value, np.nan), shown & ~joined
+    value, alone = np.where(shown, curve.value, np.nan), shown & ~joined
     marked = shown if len(x) <= FEW_TARGETS else alone
-    look: dict[str, Any] = {
+    options: dict[str, Any] = {
         "linestyle": "-" if scale.continuous else "none",
         "marker": "o" if marked.any() else "",
     }
-    (line,) = ax.plot(x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate", **look)
-    line.set_label(canvas.entry(label))
-    color, reach = line.get_color(), canvas.ERRORS * found.error
-    interval = np.where(shown, found.low, np.nan), found.high
-    _band(
-        ax, x, interval, alone, color=color, alpha=0.15, label=canvas.plain(canvas.POSTERIOR), gid="posterior"
+    (line,) = ax.plot(
+        x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate", **options
     )
-    _band(
-        ax,
-        x,
-        (value - reach, value + reach),
-        alone,
-        color=color,
-        alpha=0.35,
-        label=canvas.MONTE_CARLO,
-        gid="mcse",
-    )
-    if not found.trusted.all():
-        _doubtful(ax, scale, found, color)
+    line.set_label(canvas.legend_label(label))
+    color, margin = line.get_color(), canvas.ERRORS * curve.error
+    interval = np.where(shown, curve.low, np.nan), curve.high
+    errors, name = (value - margin, value + margin), canvas.escaped(canvas.POSTERIOR)
+    _band(ax, x, interval, alone, color=color, alpha=0.15, label=name, gid="posterior")
+    _band(ax, x, errors, alone, color=color, alpha=0.35, label=canvas.MONTE_CARLO, gid="mcse")
+    if not curve.trusted.all():
+        _draw_unreliable(ax, scale, curve, color)
     return color
 
 
-def mark_runs(ax: "Axes", places: np.ndarray, **look: Any) -> None:
+def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
     """Triangles that stand on the foot of the axes, clear of the ticks' labels."""
     from matplotlib.transforms import offset_copy
 
     if len(places):
         foot = offset_copy(ax.get_xaxis_transform(), ax.figure.figure, y=6, units="points")
         ax.plot(
-            places, np.zeros(len(places)), "^", markersize=8, transform=foot, zorder=4, gid="runs", **look
+            places, np.zeros(len(places)), "^", markersize=8, transform=foot, zorder=4, gid="runs", **options
         )
 
 
@@ -133,9 +125,9 @@ def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, 
         ax.plot(
             [], [], color=canvas.GREY, linestyle=":", marker="x", markeredgewidth=1, label=canvas.UNRELIABLE
         )
-    mark_runs(ax, runs[scale.holds(runs)], color=canvas.setting("text.color"), label="runs")
+    mark_runs(ax, runs[scale.holds(runs)], color=canvas.style("text.color"), label="runs")
     if not scale.continuous:
         ax.set_xlim(edges[0], edges[-1])
     ax.autoscale_view()
-    ax.set_ylabel(canvas.plain(title))
+    ax.set_ylabel(canvas.escaped(title))
     canvas.legend(ax, "inside" if scale.continuous else "right")

@@ -84,20 +84,23 @@ def _discrete_values(samples: list[Sample]) -> np.ndarray | None:
 def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None) -> float:
     """Draw one posterior, as a density or as the probabilities of `values`, and return its height."""
     name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
-    look: dict[str, Any] = {"linestyle": "-" if sample.reliable else ":", "label": canvas.entry(name)}
+    options: dict[str, Any] = {
+        "linestyle": "-" if sample.reliable else ":",
+        "label": canvas.legend_label(name),
+    }
     if not len(sample.draws):
-        ax.plot([], [], **look)
+        ax.plot([], [], **options)
         return 0.0
     if values is not None:
         x, y = _masses(sample, values)
-        look["marker"] = "o" if sample.reliable else "x"
+        options["marker"] = "o" if sample.reliable else "x"
     elif np.ptp(sample.draws):
         x, y = _density(sample)
     else:
         # A point mass has no density. It is a line as tall as the axes.
-        ax.plot(sample.draws[[0, 0]], [0, 1], transform=ax.get_xaxis_transform(), **look)
+        ax.plot(sample.draws[[0, 0]], [0, 1], transform=ax.get_xaxis_transform(), **options)
         return 0.0
-    ax.plot(x, y, **look)
+    ax.plot(x, y, **options)
     return float(y.max())
 
 
@@ -139,11 +142,11 @@ def plot_densities(
     values, ax = _discrete_values(samples), canvas.axes(ax)
     earlier = ax.get_ylim()[1] if ax.has_data() else 0
     heights = [_draw(ax, sample, values) for sample in samples]
-    peak = max(height * sample.reliable for height, sample in zip(heights, samples, strict=True))
+    peak = max(height if sample.reliable else 0 for height, sample in zip(heights, samples, strict=True))
     # A few repeated draws make a spike, which must not flatten the reliable curves.
     ax.set_ylim(0, max(earlier, min(1.05 * max(heights), 1.5 * peak or np.inf)) or None)
     if values is not None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.set(xlabel=canvas.plain(samples[0].subject), ylabel="density" if values is None else "probability")
+    ax.set(xlabel=canvas.escaped(samples[0].subject), ylabel="density" if values is None else "probability")
     canvas.legend(ax)
     return ax

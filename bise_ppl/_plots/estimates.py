@@ -41,9 +41,9 @@ class Estimates:
         return Estimates(*(np.ravel(each)[targets] for each in vars(self).values()))
 
 
-def _is_event(found: dict[str, np.ndarray]) -> bool:
+def _is_event(statistics: dict[str, np.ndarray]) -> bool:
     """Whether a quantity is 0 or 1. Its mean is then a probability, and its quantiles say nothing."""
-    ends = np.stack([found["q5"], found["q95"]])
+    ends = np.stack([statistics["q5"], statistics["q95"]])
     return bool(np.isin(ends[np.isfinite(ends)], (0, 1)).all())
 
 
@@ -57,11 +57,11 @@ def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool =
             f"The result has no {statistic!r}. Pass base= to the call that made it, such as base={{}}."
         )
     every = targets.statistics([quantity]) | targets.statistics([quantity], group)
-    found = {name: values[..., 0] for name, values in every.items()}
-    value, error = found[statistic], found[f"mcse_{statistic}"]
-    trusted = targets.trusted(group) & (statistic.startswith("q") | (found["heavy_tailed"] != 1))
-    if interval and statistic in ("mean", "q50") and not _is_event(found):
-        return Estimates(value, error, trusted, found["q5"], found["q95"])
+    statistics = {name: values[..., 0] for name, values in every.items()}
+    value, error = statistics[statistic], statistics[f"mcse_{statistic}"]
+    trusted = targets.trusted(group) & (statistic.startswith("q") | (statistics["heavy_tailed"] != 1))
+    if interval and statistic in ("mean", "q50") and not _is_event(statistics):
+        return Estimates(value, error, trusted, statistics["q5"], statistics["q95"])
     return Estimates.bare(value, error, trusted)
 
 

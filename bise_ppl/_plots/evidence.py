@@ -37,19 +37,19 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     'log evidence ratio'
     """
     targets = ResultTree(result)
-    layout = curves.Layout.of(targets)
+    layout = curves.Curves.of(targets)
     name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
     if targets.has_base:
         name, title, against = "log_bayes_factor", "log Bayes factor", "against the base"
     value, trusted = targets.diagnostic(name), targets.trusted("shift" if targets.has_base else "summary")
     if np.isnan(value).all():
         raise BiseError(f"No target has a {title} {against}: no overlap links them. Add runs in between.")
-    found = Estimates.bare(value, targets.diagnostic(f"mcse_{name}"), trusted & ~np.isnan(value))
+    evidence = Estimates.bare(value, targets.diagnostic(f"mcse_{name}"), trusted & ~np.isnan(value))
     if len(targets.varied) == 2 and len(layout.members) > curves.MOST_CURVES:
-        return maps.draw(ax, targets, found, title)
+        return maps.draw(ax, targets, evidence, title)
 
     layout.check(1, "Take a part with result.isel().")
-    ax, parts = canvas.axes(ax), [found.take(members) for members in layout.members]
+    ax, parts = canvas.axes(ax), [evidence.take(members) for members in layout.members]
     layout.scale.apply(ax, "x")
     for part, label in zip(parts, layout.names, strict=True):
         curves.draw(ax, layout.scale, part, label or against)

@@ -57,17 +57,17 @@ def plot_forest(
         )
     canvas.check_threshold(threshold)
     parts = [estimates.of(targets, each, statistic, interval).take(targets.order) for each in quantities]
-    found = estimates.Estimates(
+    points = estimates.Estimates(
         *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
     )
     names = [
-        ", ".join(filter(None, [each.name * (len(quantities) > 1), targets.name(target)])) or each.name
+        ", ".join(filter(None, [each.name if len(quantities) > 1 else "", targets.name(target)])) or each.name
         for each in quantities
         for target in targets.order
     ]
 
     ax = canvas.axes(ax, names)
-    rows.draw(ax, names, found, estimates.title(statistic, ""))
+    rows.draw(ax, names, points, estimates.title(statistic, ""))
     if threshold is not None:
         ax.axvline(threshold, **canvas.threshold_style(threshold))
     rows.finish(ax, size, quantities[0].name if len(quantities) == 1 else quantities[0].site)

@@ -1,6 +1,6 @@
 """A quantity over two settings."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -18,33 +18,28 @@ def _contour(ax: "Axes", x: Scale, y: Scale, values: np.ma.MaskedArray, threshol
     """The line on which `values` cross the threshold. The legend says so if there is none."""
     from matplotlib.patheffects import withStroke
 
-    look = canvas.threshold_style(threshold)
+    options = canvas.threshold_style(threshold)
     if values.count() and values.min() < threshold < values.max():
-        lines = {"colors": [look["color"]], "linestyles": look["linestyle"], "linewidths": 1.5}
-        halo = withStroke(linewidth=3, foreground=canvas.setting("figure.facecolor"))
+        lines = {"colors": [options["color"]], "linestyles": options["linestyle"], "linewidths": 1.5}
+        halo = withStroke(linewidth=3, foreground=canvas.style("figure.facecolor"))
         ax.contour(x.places, y.places, values, [threshold], **lines).set(gid="threshold", path_effects=[halo])
-        ax.plot([], [], **look)
+        ax.plot([], [], **options)
     else:
-        ax.plot([], [], color="none", label=f"{look['label']} is not crossed")
+        ax.plot([], [], color="none", label=f"{options['label']} is not crossed")
 
 
 def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: ResultTree) -> None:
     across, up = targets.runs_along(x.axis), targets.runs_along(y.axis)
     if (inside := x.holds(across) & y.holds(up)).any():
         # Black on white shows on any colour map.
-        look: dict[str, Any] = {
-            "color": "white",
-            "markeredgecolor": "black",
-            "markeredgewidth": 1,
-            "markersize": 8,
-        }
-        ax.plot(across[inside], up[inside], "^", clip_on=False, zorder=5, label="runs", gid="runs", **look)
+        (marks,) = ax.plot(across[inside], up[inside], "^", clip_on=False, zorder=5, label="runs", gid="runs")
+        marks.set(color="white", markeredgecolor="black", markeredgewidth=1, markersize=8)
 
 
 def draw(
     ax: "Axes | None",
     targets: ResultTree,
-    found: estimates.Estimates,
+    cells: estimates.Estimates,
     title: str,
     threshold: float | None = None,
 ) -> "Axes":
@@ -52,17 +47,17 @@ def draw(
     from matplotlib.patches import Rectangle
 
     ax, (x, y) = canvas.axes(ax), (Scale(targets.axes[at]) for at in targets.varied)
-    found = found.take(targets.order.reshape(len(x.places), -1).T)
-    values = np.ma.masked_where(~found.trusted | ~np.isfinite(found.value), found.value)
+    cells = cells.take(targets.order.reshape(len(x.places), -1).T)
+    values = np.ma.masked_where(~cells.trusted | ~np.isfinite(cells.value), cells.value)
     x.apply(ax, "x")
     y.apply(ax, "y")
-    if not found.trusted.all():
+    if not cells.trusted.all():
         corner, size = (x.edges[0], y.edges[0]), (np.ptp(x.edges), np.ptp(y.edges))
         ax.add_patch(Rectangle(corner, *size, zorder=0.6, label=canvas.UNRELIABLE, **canvas.HATCHED))
     # As an image, the cells have no seams between them in a PDF.
     mesh = ax.pcolormesh(x.edges, y.edges, values, rasterized=True)
     if values.count():
-        ax.figure.colorbar(mesh, ax=ax, label=canvas.plain(title))
+        ax.figure.colorbar(mesh, ax=ax, label=canvas.escaped(title))
     if threshold is not None:
         _contour(ax, x, y, values, threshold)
     _mark_runs(ax, x, y, targets)
@@ -114,5 +109,5 @@ def plot_map(
         raise BiseError(f"A map needs a grid that varies along 2 dims, not {len(targets.varied)}. {remedy}.")
     canvas.check_threshold(threshold)
     quantity = targets.sites.one(var_name)
-    found = estimates.of(targets, quantity, statistic)
-    return draw(ax, targets, found, estimates.title(statistic, quantity.name), threshold)
+    cells = estimates.of(targets, quantity, statistic)
+    return draw(ax, targets, cells, estimates.title(statistic, quantity.name), threshold)

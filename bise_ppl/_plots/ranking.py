@@ -56,17 +56,18 @@ def plot_ranking(
     value = statistics["standardized"]
     trusted = study.columns["reliable"][order].astype(bool) & np.isfinite(value)
     names = [
-        name + f" on {quantity.name}" * bool(len(quantities) > 1 and np.isfinite(each))
+        f"{name} on {quantity.name}" if len(quantities) > 1 and np.isfinite(each) else name
         for name, quantity, each in zip(study.names[order].tolist(), moved, value, strict=True)
     ][:top]
-    found = Estimates.bare(value, statistics["mcse_standardized"], trusted).take(np.arange(len(names)))
+    effects = Estimates.bare(value, statistics["mcse_standardized"], trusted).take(np.arange(len(names)))
 
     ax = canvas.axes(ax, names)
-    ax.axvline(0, color=canvas.setting("text.color"), linewidth=0.8)
+    ax.axvline(0, color=canvas.style("text.color"), linewidth=0.8)
     rows.draw(
-        ax, names, found, "for one step up" if study.kind == "setting" else "for one more unit of weight"
+        ax, names, effects, "for one step up" if study.kind == "setting" else "for one more unit of weight"
     )
     title = f"shift in {quantities[0].name if len(quantities) == 1 else 'the mean'}, in posterior sds"
-    hidden = int((~trusted[top:]).sum()) * bool(trusted.any())
-    rows.finish(ax, len(names), title + f"\n({count(hidden, 'unreliable row')} not shown)" * (hidden > 0))
+    if trusted.any() and (hidden := int((~trusted[top:]).sum())):
+        title += f"\n({count(hidden, 'unreliable row')} not shown)"
+    rows.finish(ax, len(names), title)
     return ax

@@ -1,6 +1,6 @@
 """Estimates one under another, each with its name. What is unreliable is a grey cross, and is called so."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,37 +11,31 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def draw(ax: "Axes", names: list[str], found: Estimates, label: str) -> None:
+def draw(ax: "Axes", names: list[str], estimates: Estimates, label: str) -> None:
     """A point, a thick bar for its Monte Carlo error, and a thin one for its posterior interval if any."""
     from matplotlib.lines import Line2D
 
-    rows, good = np.arange(len(names)), found.trusted
-    value, reach = found.value[good], canvas.ERRORS * found.error[good]
+    rows, good = np.arange(len(names)), estimates.trusted
+    value, margin = estimates.value[good], canvas.ERRORS * estimates.error[good]
     (points,) = ax.plot(value, rows[good], "o", markersize=5, zorder=3, gid="estimate")
     if good.any():
-        points.set_label(canvas.entry(label))
-        thick: dict[str, Any] = {
-            "linewidth": 9,
-            "alpha": 0.4,
-            "capstyle": "butt",
-            "label": canvas.MONTE_CARLO,
-            "gid": "mcse",
-        }
-        ax.hlines(rows[good], value - reach, value + reach, color=points.get_color(), **thick)
-    if np.isfinite(found.low[good]).any():
-        thin: dict[str, Any] = {"linewidth": 1.5, "label": canvas.plain(canvas.POSTERIOR), "gid": "posterior"}
-        ax.hlines(rows[good], found.low[good], found.high[good], color=points.get_color(), **thin)
+        points.set_label(canvas.legend_label(label))
+        thick = ax.hlines(rows[good], value - margin, value + margin, color=points.get_color(), gid="mcse")
+        thick.set(linewidth=9, alpha=0.4, capstyle="butt", label=canvas.MONTE_CARLO)
+    if np.isfinite(estimates.low[good]).any():
+        thin = ax.hlines(rows[good], estimates.low[good], estimates.high[good], color=points.get_color())
+        thin.set(linewidth=1.5, label=canvas.escaped(canvas.POSTERIOR), gid="posterior")
     if not good.all():
-        crosses = Line2D(found.value[~good], rows[~good], color=canvas.GREY, linestyle="none", marker="x")
+        crosses = Line2D(estimates.value[~good], rows[~good], color=canvas.GREY, linestyle="none", marker="x")
         crosses.set(markeredgewidth=1.2, gid="unreliable")
         ax.add_artist(crosses)
-        wild = canvas.within_reach(
-            found.value[~good], np.stack([found.value, found.low, found.high])[:, good]
+        wild = canvas.clip_unreliable(
+            estimates.value[~good], np.stack([estimates.value, estimates.low, estimates.high])[:, good]
         )
         ax.update_datalim(np.c_[wild, np.zeros(len(wild))])
         ax.autoscale_view()
     suffixes = np.where(good, "", f" ({canvas.UNRELIABLE})")
-    ax.set_yticks(rows, [canvas.plain(name + suffix) for name, suffix in zip(names, suffixes, strict=True)])
+    ax.set_yticks(rows, [canvas.escaped(name + suffix) for name, suffix in zip(names, suffixes, strict=True)])
     for row in rows[~good]:
         ax.get_yticklabels()[row].set_color(canvas.GREY)
     ax.tick_params(axis="y", length=0)
@@ -50,5 +44,5 @@ def draw(ax: "Axes", names: list[str], found: Estimates, label: str) -> None:
 def finish(ax: "Axes", rows: int, title: str) -> None:
     """Put the first row on top, and label the axes."""
     ax.set_ylim(rows - 0.4, -0.6)
-    ax.set_xlabel(canvas.plain(title))
+    ax.set_xlabel(canvas.escaped(title))
     canvas.legend(ax, "below")

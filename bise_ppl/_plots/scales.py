@@ -60,9 +60,9 @@ class Scale:
         from matplotlib import ticker
 
         drawn = ax.xaxis if which == "x" else ax.yaxis
-        drawn.set_label_text(canvas.plain(self.axis.name))
+        drawn.set_label_text(canvas.escaped(self.axis.name))
         if not self.continuous:
-            names = [canvas.plain(self.axis.labels[at]) for at in self.axis.order]
+            names = [canvas.escaped(self.axis.labels[at]) for at in self.axis.order]
             crowded = which == "x" and len(names) * max(map(len, names)) > 50
             slant: dict[str, Any] = (
                 {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}

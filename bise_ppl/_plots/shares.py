@@ -35,21 +35,19 @@ def plot_shares(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     ['run 0, at 0.5', 'run 1, at 5']
     """
     targets = ResultTree(result)
-    layout = curves.Layout.of(targets)
+    layout = curves.Curves.of(targets)
     if len(layout.members) > 1:
-        other = next(
-            axis for axis in map(targets.axes.__getitem__, targets.varied) if axis is not layout.scale.axis
-        )
+        other = next(targets.axes[at] for at in targets.varied if targets.axes[at] is not layout.scale.axis)
         raise BiseError(f"Shares are drawn along one dim. Take a part, such as result.isel({other.name}=0).")
     ax, scale = canvas.axes(ax), layout.scale
     scale.apply(ax, "x")
-    places, found = targets.runs_along(scale.axis), []
+    places, shares = targets.runs_along(scale.axis), []
     for run, share in enumerate(np.moveaxis(targets.diagnostic("share"), -1, 0)):
-        found.append(Estimates.bare(share, np.nan, targets.reliable).take(layout.members[0]))
-        name = f"run {run}" + f", at {places[run]:.3g}" * bool(np.isfinite(places[run]))
+        shares.append(Estimates.bare(share, np.nan, targets.reliable).take(layout.members[0]))
+        name = f"run {run}, at {places[run]:.3g}" if np.isfinite(places[run]) else f"run {run}"
         # Past that many, colours repeat, and only the triangles tell the runs apart.
-        color = curves.draw(ax, scale, found[-1], name * (len(places) <= curves.MOST_CURVES))
+        color = curves.draw(ax, scale, shares[-1], name if len(places) <= curves.MOST_CURVES else "")
         curves.mark_runs(ax, places[[run]][scale.holds(places[[run]])], color=color)
     ax.set_ylim(0, 1.03)
-    curves.finish(ax, scale, found, np.empty(0), "share of the weight")
+    curves.finish(ax, scale, shares, np.empty(0), "share of the weight")
     return ax

@@ -57,23 +57,23 @@ def plot_sweep(
     ('log', 'theta[0]')
     """
     targets = ResultTree(result)
-    layout, quantities = curves.Layout.of(targets), targets.sites.of_one(var_name)
+    layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
     layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
     canvas.check_threshold(threshold)
-    lone, found, names = len(quantities) * len(layout.members) == 1, [], []
+    lone, lines, names = len(quantities) * len(layout.members) == 1, [], []
     for quantity in quantities:
         every = estimates.of(targets, quantity, statistic, interval and lone)
         for name, members in zip(layout.names, layout.members, strict=True):
-            found.append(every.take(members))
-            names.append(", ".join(filter(None, [label, quantity.name * (len(quantities) > 1), name])))
+            lines.append(every.take(members))
+            names.append(", ".join(filter(None, [label, quantity.name if len(quantities) > 1 else "", name])))
 
     ax = canvas.axes(ax)
     layout.scale.apply(ax, "x")
-    for each, name in zip(found, names, strict=True):
+    for each, name in zip(lines, names, strict=True):
         curves.draw(ax, layout.scale, each, name or estimates.title(statistic, ""), color)
     if threshold is not None:
         ax.axhline(threshold, **canvas.threshold_style(threshold))
     subject = quantities[0].name if len(quantities) == 1 else quantities[0].site
     title = estimates.title(statistic, subject) if names[0] or statistic != "mean" else subject
-    curves.finish(ax, layout.scale, found, targets.runs_along(layout.scale.axis), title)
+    curves.finish(ax, layout.scale, lines, targets.runs_along(layout.scale.axis), title)
     return ax

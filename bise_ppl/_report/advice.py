@@ -14,13 +14,13 @@ MOST_KINDS = 3
 
 def where(targets: ResultTree, chosen: np.ndarray) -> str:
     """Which targets are `chosen`, in a few words."""
-    found, varied = np.flatnonzero(chosen), [axis for axis in targets.axes if len(axis.values) > 1]
-    if len(found) == 1:
-        return targets.name(found[0])
-    if len(found) == chosen.size:
-        return f"all {len(found):,} targets"
+    numbers, varied = np.flatnonzero(chosen), [axis for axis in targets.axes if len(axis.values) > 1]
+    if len(numbers) == 1:
+        return targets.name(numbers[0])
+    if len(numbers) == chosen.size:
+        return f"all {len(numbers):,} targets"
     if len(varied) > 1:
-        return f"{count(len(found), 'target')}, such as {targets.name(found[0])}"
+        return f"{count(len(numbers), 'target')}, such as {targets.name(numbers[0])}"
     (axis,) = varied
     texts, mask = np.array(axis.labels)[axis.order], np.ravel(chosen)[axis.order]
     if not axis.numeric:
@@ -80,8 +80,9 @@ def _notes(targets: ResultTree) -> list[str]:
             holders[note].append(target)
     notes = sorted(holders, key=lambda note: -len(holders[note]))
     lines = [f"Note{_at(targets, holders[note])}: {note}." for note in notes[:MOST_KINDS]]
-    rest = len(notes) - MOST_KINDS
-    return lines + [f"table() gives {count(rest, 'more note')}."] * (rest > 0)
+    if rest := notes[MOST_KINDS:]:
+        lines.append(f"table() gives {count(len(rest), 'more note')}.")
+    return lines
 
 
 def _unprobed(targets: ResultTree) -> np.ndarray:
@@ -112,11 +113,7 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
     if failed:
         kinds = _faults(targets)
         remedy = _split(np.ravel(targets.diagnostic("reason"))[kinds[0][0]])[1] if kinds else ""
-        which = (
-            "these numbers"
-            if failed == targets.reliable.size
-            else f"the {count(failed, 'unreliable target')}"
-        )
+        which = f"the {count(failed, 'unreliable target')}" if targets.reliable.any() else "these numbers"
         return f"Do not use {which}: {_lower(remedy) or 'refit instead'}."
     if _base_fails(targets):
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."

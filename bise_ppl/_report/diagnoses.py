@@ -4,7 +4,7 @@ import numpy as np
 
 from bise_ppl._report import text
 from bise_ppl._report.study import Study
-from bise_ppl._result.quantities import Names, spread
+from bise_ppl._result.quantities import Names, shortlist
 
 MOST_QUANTITIES = 20
 # For each diagnosis that calls for action, the gravest first: the advice.
@@ -42,15 +42,16 @@ def _non_centred(study: Study) -> str:
 def page(study: Study, var_names: Names | None) -> str:
     """Each quantity's sensitivities. Where there are too many, those with a diagnosis come first."""
     quantities = study.sites.pick(var_names)
-    found, diagnoses = study.sensitivities(quantities)
+    sensitivities, diagnoses = study.sensitivities(quantities)
     names, flagged = np.array([each.name for each in quantities]), diagnoses != "ok"
-    few = spread([each for each, flag in zip(quantities, flagged, strict=True) if flag], MOST_QUANTITIES)
-    few += spread(
+    few = shortlist([each for each, flag in zip(quantities, flagged, strict=True) if flag], MOST_QUANTITIES)
+    few += shortlist(
         [each for each, flag in zip(quantities, flagged, strict=True) if not flag], MOST_QUANTITIES - len(few)
     )
     shown = np.isin(names, [each.name for each in few])
     columns = [
-        text.numbers(name, [text.rounded(each, 0.005) for each in row[shown]]) for name, row in found.items()
+        text.numbers(name, [text.rounded(each, 0.005) for each in row[shown]])
+        for name, row in sensitivities.items()
     ]
     lines = text.side_by_side(
         [text.words("", names[shown].tolist()), *columns, text.words("diagnosis", diagnoses[shown].tolist())]
@@ -62,12 +63,11 @@ def page(study: Study, var_names: Names | None) -> str:
     reliable, reason = bool(study.columns["reliable"][0]), str(study.columns["reason"][0])
     scaled = [
         f"The {part} is {text.listed(sites.split(', '), 8)}." if sites else f"No site is in the {part}."
-        for part in found
+        for part in sensitivities
         if (sites := study.data.attrs.get(f"{part}_sites")) is not None
     ]
-    heading = (
-        "UNRELIABLE. " * (not reliable) + "Sensitivity to raising the prior, or the likelihood, to a power:"
-    )
+    title = "Sensitivity to raising the prior, or the likelihood, to a power:"
+    heading = title if reliable else f"UNRELIABLE. {title}"
     caution = _non_centred(study) if flagged.any() else ""
     remarks = [*filter(None, [" ".join(scaled), caution, reason]), *study.remarks]
     return text.page(heading, lines, remarks, _advice(names, diagnoses, reliable))

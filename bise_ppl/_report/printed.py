@@ -6,43 +6,49 @@ import numpy as np
 
 from bise_ppl._report import advice, text
 from bise_ppl._report.tree import ResultTree
-from bise_ppl._result.quantities import Names, Quantity, spread
+from bise_ppl._result.quantities import Names, Quantity, shortlist
 
 MOST_QUANTITIES, MOST_TARGETS = 20, 9
 
 
-def _size(ess: float) -> str:
+def _ess_text(ess: float) -> str:
     return f"{ess:,.0f}"
 
 
-def _shape(pareto_k: float) -> str:
+def _k_text(pareto_k: float) -> str:
     """Any k under zero says the same thing: the weights are bounded."""
     if np.isnan(pareto_k):
         return text.MISSING
     return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
 
 
+def _starred(quantity: Quantity, heavy_tailed: np.ndarray) -> str:
+    return f"{quantity.name}*" if np.any(heavy_tailed == 1) else quantity.name
+
+
 def _shifts(targets: ResultTree, quantities: list[Quantity]) -> dict[str, np.ndarray]:
     """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
-    found = targets.statistics(quantities, "shift")
-    same = np.hypot(found["standardized_shift"], found["mcse_standardized_shift"]) < 1e-12
-    return {name: np.where(same, 0.0, values).ravel() for name, values in found.items()}
+    statistics = targets.statistics(quantities, "shift")
+    same = np.hypot(statistics["standardized_shift"], statistics["mcse_standardized_shift"]) < 1e-12
+    return {name: np.where(same, 0.0, values).ravel() for name, values in statistics.items()}
 
 
 def _by_quantity(targets: ResultTree, quantities: list[Quantity]) -> list[list[str]]:
     """The columns for one target: a row for each quantity."""
-    found = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
-    names = [
-        each.name + "*" * int(heavy == 1)
-        for each, heavy in zip(quantities, found["heavy_tailed"], strict=True)
+    statistics = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
+    names = list(map(_starred, quantities, statistics["heavy_tailed"]))
+    columns = [
+        text.words("", names),
+        text.estimates("mean ± mcse", statistics["mean"], statistics["mcse_mean"]),
     ]
-    columns = [text.words("", names), text.estimates("mean ± mcse", found["mean"], found["mcse_mean"])]
     for name in ("sd", "q5", "q50", "q95"):
-        columns.append(text.numbers(name, list(map(text.rounded, found[name], found[f"mcse_{name}"]))))
+        columns.append(
+            text.numbers(name, list(map(text.rounded, statistics[name], statistics[f"mcse_{name}"])))
+        )
     if targets.has_base:
-        found = _shifts(targets, quantities)
-        in_sds = map(text.rounded, found["standardized_shift"], found["mcse_standardized_shift"])
-        columns.append(text.estimates("shift ± mcse", found["shift"], found["mcse_shift"]))
+        statistics = _shifts(targets, quantities)
+        in_sds = map(text.rounded, statistics["standardized_shift"], statistics["mcse_standardized_shift"])
+        columns.append(text.estimates("shift ± mcse", statistics["shift"], statistics["mcse_shift"]))
         columns.append(text.numbers("shift/sd", list(in_sds)))
     return columns
 
@@ -57,12 +63,14 @@ def _shown(targets: ResultTree) -> np.ndarray:
 
 
 def _of_quantity(targets: ResultTree, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
-    found = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
-    heading = quantity.name + "*" * bool((found["heavy_tailed"] == 1).any())
-    columns = [text.estimates(heading, found["mean"][shown], found["mcse_mean"][shown])]
+    statistics = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
+    heading = _starred(quantity, statistics["heavy_tailed"])
+    columns = [text.estimates(heading, statistics["mean"][shown], statistics["mcse_mean"][shown])]
     if targets.has_base:
-        found = _shifts(targets, [quantity])
-        columns.append(text.estimates("its shift", found["shift"][shown], found["mcse_shift"][shown]))
+        statistics = _shifts(targets, [quantity])
+        columns.append(
+            text.estimates("its shift", statistics["shift"][shown], statistics["mcse_shift"][shown])
+        )
     return columns
 
 
@@ -77,20 +85,24 @@ def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarra
     ess, pareto_k = (np.ravel(targets.diagnostic(name))[shown] for name in ("ess", "pareto_k"))
     return [
         *columns,
-        text.numbers("ess", list(map(_size, ess))),
-        text.words("k", list(map(_shape, pareto_k))),
+        text.numbers("ess", list(map(_ess_text, ess))),
+        text.words("k", list(map(_k_text, pareto_k))),
         text.verdicts(np.ravel(targets.reliable)[shown]),
     ]
+
+
+def _part(shown: int, total: int, noun: str) -> list[str]:
+    return [f"{shown} of {total:,} {noun}"] if shown < total else []
 
 
 def _one_target(targets: ResultTree, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
     verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
-    tail = "below zero" if pareto_k < 0 else "unknown" if np.isnan(pareto_k) else _shape(pareto_k)
+    tail = "below zero" if pareto_k < 0 else "unknown" if np.isnan(pareto_k) else _k_text(pareto_k)
     heading = f"{verdict}{at}: {text.count(round(ess), 'effective draw')}, Pareto k {tail}."
-    few = spread(quantities, MOST_QUANTITIES)
-    omitted = [f"{len(few)} of {len(quantities):,} quantities"] * (len(few) < len(quantities))
+    few = shortlist(quantities, MOST_QUANTITIES)
+    omitted = _part(len(few), len(quantities), "quantities")
     return heading, text.side_by_side(_by_quantity(targets, few)), omitted
 
 
@@ -123,9 +135,8 @@ def _many_targets(
     if named and most == len(quantities):
         lines = _tables(targets, quantities, shown)
     else:
-        lines, most = _widest(targets, (spread(quantities, few) for few in range(most, 0, -1)), shown)
-    omitted = [f"{len(shown)} of {size:,} targets"] * (len(shown) < size)
-    return heading, lines, omitted + [f"{most} of {len(quantities):,} quantities"] * (most < len(quantities))
+        lines, most = _widest(targets, (shortlist(quantities, few) for few in range(most, 0, -1)), shown)
+    return heading, lines, _part(len(shown), size, "targets") + _part(most, len(quantities), "quantities")
 
 
 def page(targets: ResultTree, var_names: Names | None) -> str:

@@ -16,8 +16,9 @@ def _reasons(study: Study) -> list[str]:
         f"Unreliable for {text.listed(study.names[reasons == reason].tolist())}. {reason}"
         for reason in kinds[:MOST_REASONS]
     ]
-    rest = len(kinds) - MOST_REASONS
-    return lines + [f"table() gives {text.count(rest, 'more reason')}."] * (rest > 0)
+    if rest := kinds[MOST_REASONS:]:
+        lines.append(f"table() gives {text.count(len(rest), 'more reason')}.")
+    return lines
 
 
 def _advice(study: Study, row: int, quantity: str, shift: float, error: float) -> str:
@@ -37,7 +38,7 @@ def _advice(study: Study, row: int, quantity: str, shift: float, error: float) -
 
 def page(study: Study, var_names: Names | None) -> str:
     """The rows that move the chosen quantities most."""
-    order, moved, found = study.ranking(study.sites.pick(var_names))
+    order, moved, effects = study.ranking(study.sites.pick(var_names))
     top, about = order[:MOST_ROWS], study.columns
     columns = [text.words(study.kind, study.names[top].tolist())]
     columns += [
@@ -45,18 +46,22 @@ def page(study: Study, var_names: Names | None) -> str:
         for name in ("at", "step")
         if name in about
     ]
-    known = np.isfinite(found["derivative"])
+    known = np.isfinite(effects["derivative"])
     columns.append(
         text.words("moves most", [moved[at].name if known[at] else text.MISSING for at in range(len(top))])
     )
     for name, heading in (("derivative", "derivative"), ("standardized", "in posterior sds")):
-        columns.append(text.estimates(heading, found[name][:MOST_ROWS], found[f"mcse_{name}"][:MOST_ROWS]))
+        columns.append(
+            text.estimates(heading, effects[name][:MOST_ROWS], effects[f"mcse_{name}"][:MOST_ROWS])
+        )
     lines = text.side_by_side([*columns, text.verdicts(about["reliable"][top])])
     if len(top) < len(order):
         lines.append(f"({len(top)} of {len(order):,} {study.kind}s; table() has them all)")
     if left_out := study.data.attrs.get("left_out"):
         lines.append(f"(not varied: {text.listed(left_out.split(', '))}; choose with wrt=)")
     by = "each setting" if study.kind == "setting" else "each observation's weight"
-    advice = _advice(study, top[0], moved[0].name, found["standardized"][0], found["mcse_standardized"][0])
+    advice = _advice(
+        study, top[0], moved[0].name, effects["standardized"][0], effects["mcse_standardized"][0]
+    )
     heading = f"Derivatives of posterior means by {by}, largest first, ± Monte Carlo errors:"
     return text.page(heading, lines, [*_reasons(study), *study.remarks], advice)

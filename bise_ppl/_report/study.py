@@ -44,8 +44,8 @@ class Study:
     @property
     def remarks(self) -> list[str]:
         """What is worth knowing about the target, whatever its verdict."""
-        note, probed = self.data.attrs.get("note"), self.columns.get("probed", np.ones(1))
-        return [f"Note: {note}."] * bool(note) + [f"Not probed: {UNPROBED}."] * (not probed.all())
+        lines = [f"Note: {note}."] if (note := self.data.attrs.get("note")) else []
+        return lines if np.all(self.columns.get("probed", True)) else [*lines, f"Not probed: {UNPROBED}."]
 
     def sensitivities(self, quantities: list[Quantity]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each component's sensitivity, and the diagnosis, by quantity."""
@@ -65,12 +65,9 @@ class Study:
 
     def ranking(self, quantities: list[Quantity]) -> tuple[np.ndarray, list[Quantity], dict[str, np.ndarray]]:
         """The rows, most important first, with the quantity that each moves most and its statistics."""
-        found = self.statistics(quantities)
-        size = np.nan_to_num(np.abs(found["standardized"]), nan=-1.0)
+        statistics = self.statistics(quantities)
+        size = np.nan_to_num(np.abs(statistics["standardized"]), nan=-1.0)
         order = np.argsort(-size.max(axis=1), kind="stable")
         most = size.argmax(axis=1)[order]
-        return (
-            order,
-            [quantities[at] for at in most],
-            {name: each[order, most] for name, each in found.items()},
-        )
+        moved = [quantities[at] for at in most]
+        return order, moved, {name: each[order, most] for name, each in statistics.items()}

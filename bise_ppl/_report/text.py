@@ -13,7 +13,7 @@ UNPROBED = "the probe did not look for mass that no draw reached"
 def _last_place(error: float) -> int:
     """The power of ten of the last digit worth printing: the error's first, or its second after a 1."""
     first, exponent = f"{error:.1e}".split("e")
-    return int(exponent) - first.startswith("1")
+    return int(exponent) - 1 if first.startswith("1") else int(exponent)
 
 
 def rounded(value: float, error: float) -> str:
@@ -22,7 +22,7 @@ def rounded(value: float, error: float) -> str:
         return MISSING if math.isnan(value) else str(value)
     if not 0 < error < math.inf:
         return f"{value:.4g}"
-    # Past seven digits, single precision has nothing to say.
+    # float32 holds about seven digits, so no more are printed.
     place = max(_last_place(error), int(f"{value:e}".split("e")[1]) - 7 if value else -400)
     value = round(float(value), -place) + 0.0
     if -6 <= place <= 5:
@@ -38,7 +38,7 @@ def with_error(value: float, error: float) -> str:
 
 def count(number: int, noun: str) -> str:
     """Such as "1 target" or "1,000 targets"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
@@ -47,7 +47,7 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _on_the_point(cells: Sequence[str]) -> list[str]:
+def _aligned(cells: Sequence[str]) -> list[str]:
     """Numbers padded so that their decimal points line up."""
     tails = [len(cell) - cell.index(".") if "." in cell else 0 for cell in cells]
     return [cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True)]
@@ -58,8 +58,7 @@ def numbers(heading: str, cells: Sequence[str]) -> list[str]:
     values, _, errors = zip(*(cell.partition(" ± ") for cell in cells), strict=True)
     tails = [f" ± {error}" if error else "" for error in errors]
     cells = [
-        value + tail.ljust(max(map(len, tails)))
-        for value, tail in zip(_on_the_point(values), tails, strict=True)
+        value + tail.ljust(max(map(len, tails))) for value, tail in zip(_aligned(values), tails, strict=True)
     ]
     return [cell.rjust(max(map(len, [heading, *cells]))) for cell in [heading, *cells]]
 

@@ -1,4 +1,4 @@
-"""A result tree, read by position: a dim's name may differ from group to group, and its place never does."""
+"""A result tree. Dims are read by position, since one gains a "_" in a group where its name is taken."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,7 +56,7 @@ class ResultTree:
 
     def __init__(self, result: Any) -> None:
         if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= result.children.keys():
-            hint = " Pass the second of the pair that explore() returns." * isinstance(result, tuple)
+            hint = " Pass the second of the pair that explore() returns." if isinstance(result, tuple) else ""
             raise BiseError(
                 "Expected a whole result of reweight(), sweep() or expect(), "
                 f"not a {type(result).__name__}.{hint}"
@@ -67,9 +67,8 @@ class ResultTree:
         self.shape = self.reliable.shape
         summary, rank = result["summary"].to_dataset(), len(self.shape)
         for site in summary.values():
-            if site.shape[: rank + 1] != (*self.shape, len(STATISTICS)) or not str(
-                site.dims[rank]
-            ).startswith("statistic"):
+            complete = site.shape[: rank + 1] == (*self.shape, len(STATISTICS))
+            if not complete or not str(site.dims[rank]).startswith("statistic"):
                 raise BiseError(
                     "Expected a result with all its statistics, and the same targets in each group."
                 )
@@ -78,11 +77,11 @@ class ResultTree:
     @cached_property
     def axes(self) -> list[GridDim]:
         """The grid's dims, under the settings' own names."""
-        found = []
+        axes = []
         for dim in map(str, self.diagnostics["reliable"].dims):
             clashes = dim.endswith("_") and dim[:-1] in self.diagnostics.data_vars
-            found.append(GridDim(dim[:-1] if clashes else dim, self.diagnostics[dim].values))
-        return found
+            axes.append(GridDim(dim[:-1] if clashes else dim, self.diagnostics[dim].values))
+        return axes
 
     @property
     def has_base(self) -> bool:
@@ -95,11 +94,9 @@ class ResultTree:
 
     def trusted(self, group: str) -> np.ndarray:
         """Which targets have a reliable entry in `group`. A shift also rests on the base."""
-        return (
-            self.reliable & self.diagnostic("base_reliable").astype(bool)
-            if group == "shift"
-            else self.reliable
-        )
+        if group == "shift":
+            return self.reliable & self.diagnostic("base_reliable").astype(bool)
+        return self.reliable
 
     def statistics(self, quantities: list[Quantity], group: str = "summary") -> dict[str, np.ndarray]:
         """Each statistic of a group, `(*grid, quantity)`."""

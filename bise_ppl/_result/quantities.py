@@ -50,18 +50,18 @@ class Sites:
     @cached_property
     def elements(self) -> dict[str, list[Quantity]]:
         """Each site's quantities, named by their labels as ArviZ names them."""
-        found = {}
+        elements = {}
         for site in map(str, self.group.data_vars):
             labels = [list(map(str, each)) for each in self._labels(site)]
             indices = np.ndindex(*map(len, labels))
-            found[site] = [
+            elements[site] = [
                 Quantity(f"{site}[{', '.join(words)}]" if labels else site, site, index)
                 for words, index in zip(product(*labels), indices, strict=True)
             ]
-        return found
+        return elements
 
     def _by_position(self, site: str, words: list[str]) -> list[Quantity]:
-        """Positions stand in for labels unless those are numbers, when "theta[1]" could mean either."""
+        """The element at these labels or positions. Where labels are numbers, "theta[1]" is the label."""
         axes, index = self._labels(site), []
         for word, labels in zip(words, axes, strict=False):
             known = list(map(str, labels))
@@ -81,23 +81,23 @@ class Sites:
         for site in self.elements:
             if legal(name).startswith(f"{site}[") and name.endswith("]"):
                 inner = name[len(site) + 1 : -1]
-                found = [each for each in self.elements[site] if each.name == f"{site}[{inner}]"]
-                found = found or self._by_position(site, [word.strip() for word in inner.split(",")])
-                if not found:
+                matches = [each for each in self.elements[site] if each.name == f"{site}[{inner}]"]
+                matches = matches or self._by_position(site, [word.strip() for word in inner.split(",")])
+                if not matches:
                     raise unknown_name("quantity", name, [each.name for each in self.elements[site]])
-                return found
+                return matches
         raise unknown_name("quantity", name, self.elements)
 
     def pick(self, var_names: Names | None) -> list[Quantity]:
         """The quantities that `var_names` names, in its order. `None` is all of them."""
         if var_names is None:
-            found = [each for elements in self.elements.values() for each in elements]
+            chosen = [each for elements in self.elements.values() for each in elements]
         else:
             names = var_names if np.iterable(var_names) and not isinstance(var_names, str) else [var_names]
-            found = list(dict.fromkeys(each for name in names for each in self._named(name)))
-        if not found:
+            chosen = list(dict.fromkeys(each for name in names for each in self._named(name)))
+        if not chosen:
             raise BiseError(f"No quantity is chosen. Name some of: {', '.join(self.elements) or 'none'}.")
-        return found
+        return chosen
 
     def of_one(self, var_name: str | None) -> list[Quantity]:
         """The quantities of the one site or element that `var_name` names. `None` will do for a lone site."""
@@ -115,14 +115,14 @@ class Sites:
 
     def one(self, var_name: str | None) -> Quantity:
         """The quantity that `var_name` names. `None` will do where there is only one."""
-        found = self.of_one(var_name)
-        if len(found) > 1:
-            examples = " or ".join(repr(each.name) for each in spread(found, 2))
-            raise BiseError(f"{found[0].site!r} has {len(found)} elements. Name one, such as {examples}.")
-        return found[0]
+        chosen = self.of_one(var_name)
+        if len(chosen) > 1:
+            examples = " or ".join(repr(each.name) for each in shortlist(chosen, 2))
+            raise BiseError(f"{chosen[0].site!r} has {len(chosen)} elements. Name one, such as {examples}.")
+        return chosen[0]
 
 
-def spread(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
+def shortlist(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
     """At most `most` quantities, in their order. Sites take turns, so that none crowds out the rest."""
     seen: dict[str, int] = {}
     turns = []

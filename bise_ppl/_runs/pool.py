@@ -1,4 +1,4 @@
-"""The pool that users hold."""
+"""`Pool`: several runs of one model, used as one."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -50,8 +50,8 @@ class Pool:
     """
 
     def __init__(self, runs: Runs, *, memory: float | None = None) -> None:
-        found = _as_runs(runs)
-        if not found:
+        members = _as_runs(runs)
+        if not members:
             raise BiseError("A pool needs at least one run.")
         if memory is None:
             memory = runs.memory if isinstance(runs, Pool) else DEFAULT_MEMORY
@@ -59,7 +59,7 @@ class Pool:
             raise BiseError(
                 f"memory is a number of bytes, at least 1e6, such as 2e9. It cannot be {memory!r}."
             )
-        self.pooled = PooledDraws(found, float(memory))
+        self.pooled = PooledDraws(members, float(memory))
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -96,7 +96,7 @@ class Pool:
 
     def __repr__(self) -> str:
         pooled = self.pooled
-        count = f"{len(self)} run{'s' * (len(self) > 1)}"
+        count = "1 run" if len(self) == 1 else f"{len(self)} runs"
         lines = [f"Pool of {count} of {settings.show(self[0].model)}, {pooled.size} draws"]
         for number, run in enumerate(self.runs[:20]):
             parts = [f"{name}={settings.show(values[number])}" for name, values in pooled.differing.items()]
@@ -104,7 +104,8 @@ class Pool:
             if pooled.twins[number] != number:
                 parts.append(f"repeats the draws of run {pooled.twins[number]}")
             lines.append(f"  run {number}: {', '.join(parts)}")
-        lines += ["  ..."] * (len(self) > 20)
+        if len(self) > 20:
+            lines.append("  ...")
         if len(pooled.mixtures) > 1:
             groups = ", ".join(str(mixture.runs.tolist()) for mixture in pooled.mixtures)
             lines.append(

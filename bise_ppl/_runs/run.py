@@ -35,7 +35,9 @@ class Run:
     settings
         The model's arguments by name, defaults included.
     draws
-        The latent sites' draws, each `(chain, draw, ...)`.
+        The latent sites' draws, each `(chain, draw, ...)`. They are read-only.
+    shape
+        The number of chains, and of draws in each.
     source
         What made the draws, such as "NUTS".
     """
@@ -45,11 +47,8 @@ class Run:
             raise BiseError("Make a Run with Run.from_mcmc, from_svi, from_prior, from_arviz or from_draws.")
         self.program, self.draws = intake.admit(recording)
         self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
-        self.model, self.settings, self.source = (
-            recording.spec.model,
-            self.program.spec.settings,
-            recording.source,
-        )
+        self.model, self.settings = recording.spec.model, self.program.spec.settings
+        self.source = recording.source
         self.shape: tuple[int, int] = next(iter(self.draws.values())).shape[:2]
         self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in self.draws.items()}
         self.space = Space(self.program)
@@ -145,9 +144,8 @@ class Run:
         >>> bise.Run.from_arviz(eight_schools, "fit.nc", {"y": y, "sigma": sigma}).draws["z"].shape
         (4, 1000, 8)
         """
-        return cls(
-            labelled.record(intake.spec_of(model, settings, params), data, names or {}, dims or {}, check)
-        )
+        spec = intake.spec_of(model, settings, params)
+        return cls(labelled.record(spec, data, names or {}, dims or {}, check))
 
     @classmethod
     def from_svi(
@@ -245,18 +243,16 @@ class Run:
         """R-hat and autocorrelation times. Draws from a proposal are independent."""
         if self.recording.proposal is not None:
             return chains.Mixing()
+        # An angle drifts by whole turns, so its sine and cosine are judged in its place.
         angles = {name: np.sin(self.draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
         mixing = chains.mixing({**self.draws, **angles}.values())
         return replace(mixing, typical_time=mixing.typical_time * self.shape[0] / self._distinct_chains)
 
     @cached_property
     def _distinct_chains(self) -> int:
-        return len(
-            {
-                b"".join(value[chain].tobytes() for value in self.draws.values())
-                for chain in range(self.shape[0])
-            }
-        )
+        """Chains that were given one seed are copies of each other, and count once."""
+        by_chain = zip(*self.draws.values(), strict=True)
+        return len({b"".join(site.tobytes() for site in chain) for chain in by_chain})
 
     @property
     def layout(self) -> Layout:
@@ -266,11 +262,11 @@ class Run:
 
     @cached_property
     def health(self) -> Health:
-        """What rule 4 of the verdict finds."""
+        """Whether the chains have converged, and whether the draws are the model's."""
         return examine(self.recording, self.space, self.flat, self.mixing, self.layout)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Traced and compiled code stays in its process. A worker traces again, and trusts our checks.
+        # Traced and compiled code stays in its process. A worker traces again, and reuses the health.
         return {"recording": self.recording, "health": self.health, "mixing": self.mixing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

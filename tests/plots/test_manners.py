@@ -65,6 +65,6 @@ def test_calls_on_one_axes_take_the_styles_colours_in_turn_and_share_a_legend():
 
 def test_text_is_escaped_as_the_style_needs():
     with mpl.rc_context({"text.parse_math": False}):
-        assert canvas.plain("$a_b$") == "$a_b$"
+        assert canvas.escaped("$a_b$") == "$a_b$"
     with mpl.rc_context({"text.usetex": True}):
-        assert canvas.plain("$a_b$ 5%") == r"\$a\_b\$ 5\%"
+        assert canvas.escaped("$a_b$ 5%") == r"\$a\_b\$ 5\%"

@@ -1,1 +1,1 @@
-"""Where draws come from. Each adapter turns one source into the parts of a run."""
+"""Where draws come from. Each source becomes a `Recording`, which `intake` checks against its model."""

@@ -35,34 +35,36 @@ def _is_pair(label: Any) -> bool:
     return isinstance(label, tuple) and len(label) == 2
 
 
-def _site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) -> np.ndarray | None:
+def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) -> np.ndarray | None:
     """A site's columns as one array. They count from 1, as Stan's do, or from 0, as ArviZ's do."""
-    pattern, found = re.compile(re.escape(name) + _INDICES), {}
+    pattern, by_index = re.compile(re.escape(name) + _INDICES), {}
     for label, column in columns.items():
         if match := pattern.fullmatch(label):
-            found[tuple(map(int, re.findall(r"\d+", match[1] or match[2])))] = column
-    if name in columns or not found:
+            by_index[tuple(map(int, re.findall(r"\d+", match[1] or match[2])))] = column
+    if name in columns or not by_index:
         return columns.get(name)
-    first = min(1, *(min(index) for index in found))
+    first = min(1, *(min(index) for index in by_index))
     wanted = list(itertools.product(*(range(first, first + size) for size in shape)))
-    if odd := sorted(set(wanted) ^ found.keys(), key=lambda index: (not index, index)):
-        trouble = "does not belong" if odd[0] in found else "is missing"
+    if mismatches := sorted(set(wanted) ^ by_index.keys(), key=lambda index: (not index, index)):
+        trouble = "does not belong" if mismatches[0] in by_index else "is missing"
         raise BiseError(
-            f"The site {name!r} has shape {shape}, but the column {name}{list(odd[0])} {trouble}. "
+            f"The site {name!r} has shape {shape}, but the column {name}{list(mismatches[0])} {trouble}. "
             "Check the settings."
         )
-    stacked = np.stack([found[index] for index in wanted], axis=-1)
+    stacked = np.stack([by_index[index] for index in wanted], axis=-1)
     return stacked.reshape(*stacked.shape[:-1], *shape)
 
 
-def gather(found: Program, columns: Mapping[str, Any]) -> dict[str, Any]:
+def gather(traced: Program, columns: Mapping[str, Any]) -> dict[str, Any]:
     """`columns` with those of each latent site joined. A site that has none is reported later."""
-    sites = {name: _site(name, found.sites[name].shape, columns) for name in found.named("latent")}
+    sites = {name: _join_site(name, traced.sites[name].shape, columns) for name in traced.named("latent")}
     return {name: value for name, value in sites.items() if value is not None} or dict(columns)
 
 
-def _first(columns: Mapping[str, np.ndarray], labels: Sequence[str], found: Program) -> np.ndarray | None:
-    return next((columns[label] for label in labels if label in columns and label not in found.sites), None)
+def _named_column(
+    columns: Mapping[str, np.ndarray], labels: Sequence[str], traced: Program
+) -> np.ndarray | None:
+    return next((columns[label] for label in labels if label in columns and label not in traced.sites), None)
 
 
 def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None) -> np.ndarray:
@@ -99,12 +101,12 @@ def record(spec: Spec, frame: pd.DataFrame, check: bool) -> Recording:
         raise BiseError(
             "These draws are weighted ('.log_weight'), so they are not a posterior's. Resample them."
         )
-    found = intake.trace_sites(spec, columns)
-    rows = _rows(frame, _first(columns, _CHAIN, found), _first(columns, _DRAW, found))
-    diverging = _first(columns, _DIVERGING, found)
+    traced = intake.trace_sites(spec, columns)
+    rows = _rows(frame, _named_column(columns, _CHAIN, traced), _named_column(columns, _DRAW, traced))
+    diverging = _named_column(columns, _DIVERGING, traced)
     return Recording(
         spec,
-        {name: value[rows] for name, value in gather(found, columns).items()},
+        {name: value[rows] for name, value in gather(traced, columns).items()},
         "draws",
         diverging=None if diverging is None else diverging[rows].astype(bool),
         check=check,

@@ -37,26 +37,26 @@ def spec_of(guide: Any, model: Spec, params: Mapping[str, Any]) -> Spec:
     """The guide at the model's settings. SVI calls both alike: by name, or else by position."""
     if not callable(guide):
         raise BiseError(f"The guide must be a function or an AutoGuide, not a {type(guide).__name__}.")
-    ours, theirs = (inspect.signature(each).parameters for each in (guide, model.model))
-    if not _positional(ours) and settings.takes_any_name(guide):
+    of_guide, of_model = (inspect.signature(each).parameters for each in (guide, model.model))
+    if not _positional(of_guide) and settings.takes_any_name(guide):
         return Spec(_call_as_model, {"guide": guide, "model": model.model, "values": model.settings}, params)
     renamed = {
         name: own
-        for name, own in zip(_positional(theirs), _positional(ours), strict=False)
-        if name not in ours and own not in model.settings
+        for name, own in zip(_positional(of_model), _positional(of_guide), strict=False)
+        if name not in of_guide and own not in model.settings
     }
     given = {}
     for name, value in model.settings.items():
         own = renamed.get(name, name)
-        at_default = name in theirs and value is theirs[name].default
-        needed = own in ours and ours[own].default is Parameter.empty
-        if needed or (not at_default and (own in ours or settings.takes_any_name(guide))):
+        at_default = name in of_model and value is of_model[name].default
+        needed = own in of_guide and of_guide[own].default is Parameter.empty
+        if needed or (not at_default and (own in of_guide or settings.takes_any_name(guide))):
             given[own] = value
     return Spec(guide, settings.bind(guide, (), given), params)
 
 
 def _set_up(guide: Any, model: Spec) -> Any:
-    """An automatic guide that has seen its model, which one made anew for stored params has not."""
+    """An automatic guide learns its model's sites when first called. One made anew is called here."""
     if not isinstance(guide, autoguide.AutoGuide) or guide.prototype_trace is not None:
         return guide
     guide = copy.deepcopy(guide)
@@ -64,7 +64,7 @@ def _set_up(guide: Any, model: Spec) -> Any:
     return guide
 
 
-def _param(params: Mapping[str, Any], name: str) -> Any:
+def _require_param(params: Mapping[str, Any], name: str) -> Any:
     if name not in params:
         raise BiseError(
             f"The guide has the param {name!r}, and the params do not. Give the result of its own fit."
@@ -80,8 +80,9 @@ def trace_of(spec: Spec) -> Trace:
         raise BiseError(
             f"The guide cannot run at these settings and params: {program.explain(error)}."
         ) from error
-    for name in (name for name, site in trace.items() if site["type"] == "param"):
-        _param(spec.params, name)
+    for name, site in trace.items():
+        if site["type"] == "param":
+            _require_param(spec.params, name)
     return trace
 
 
@@ -91,13 +92,15 @@ def fitted_supports(guide: Any) -> dict[str, Any]:
 
 
 def _mean_field(guide: Any, params: Mapping[str, Any]) -> Spec:
-    """`AutoNormal` from its params, which are whole even where it was fitted to subsamples."""
-    found = {}
+    """`AutoNormal` rebuilt from its params, which cover all rows even after a fit to subsamples."""
+    marginals = {}
     for name, support in fitted_supports(guide).items():
-        loc, scale = (_param(params, f"{name}_{guide.prefix}_{part}") for part in ("loc", "scale"))
+        loc, scale = (_require_param(params, f"{name}_{guide.prefix}_{part}") for part in ("loc", "scale"))
         normal, transform = dist.Normal(loc, scale), dist.biject_to(support)
-        found[name] = normal if supports.is_real(support) else dist.TransformedDistribution(normal, transform)
-    return Spec(proposals.independent, {"distributions": found})
+        marginals[name] = (
+            normal if supports.is_real(support) else dist.TransformedDistribution(normal, transform)
+        )
+    return Spec(proposals.independent, {"distributions": marginals})
 
 
 def _can_score(fn: Any) -> bool:
@@ -110,7 +113,7 @@ def _can_score(fn: Any) -> bool:
 
 def _joint(guide: Any, spec: Spec) -> Joint | None:
     (_, packed), *unpacked = proposals.latent(trace_of(spec)).items()
-    fn, found = packed["fn"], fitted_supports(guide)
+    fn, fitted = packed["fn"], fitted_supports(guide)
     if isinstance(guide, autoguide.AutoLaplaceApproximation):
         # Called as a guide, it is a point mass at the mode.
         transform = jax.jit(guide.get_transform)(dict(spec.params))
@@ -120,9 +123,9 @@ def _joint(guide: Any, spec: Spec) -> Joint | None:
             )
         fn = dist.MultivariateNormal(transform.loc, scale_tril=transform.scale_tril)
     shapes = {
-        name: dist.biject_to(found[name]).inverse_shape(jnp.shape(site["value"])) for name, site in unpacked
+        name: dist.biject_to(fitted[name]).inverse_shape(jnp.shape(site["value"])) for name, site in unpacked
     }
-    return Joint(fn, found, shapes) if _can_score(fn) else None
+    return Joint(fn, fitted, shapes) if _can_score(fn) else None
 
 
 def is_point(site: execute.Message) -> bool:
@@ -130,11 +133,11 @@ def is_point(site: execute.Message) -> bool:
     return isinstance(supports.base(site["fn"]), dist.Delta)
 
 
-def _hand_written(spec: Spec, found: Program) -> Spec | None:
+def _hand_written(spec: Spec, traced: Program) -> Spec | None:
     for name, site in proposals.latent(trace_of(spec)).items():
-        if name not in found.named("latent") or is_point(site) or not _can_score(supports.base(site["fn"])):
+        if name not in traced.named("latent") or is_point(site) or not _can_score(supports.base(site["fn"])):
             return None
-        kind, needed = supports.describe(site["fn"].support).kind, found.sites[name].support
+        kind, needed = supports.describe(site["fn"].support).kind, traced.sites[name].support
         if not supports.contains(kind, needed):
             raise BiseError(
                 f"The guide's support for {name!r} is of the kind {kind!r} and the model's is {needed!r}, "
@@ -143,7 +146,7 @@ def _hand_written(spec: Spec, found: Program) -> Spec | None:
     return spec
 
 
-def _parts(guide: Any, found: Program, params: Mapping[str, Any]) -> list[Spec | Joint | None]:
+def _parts(guide: Any, traced: Program, params: Mapping[str, Any]) -> list[Spec | Joint | None]:
     if isinstance(guide, autoguide.AutoDelta):
         raise BiseError(f"AutoDelta is a point mass, which no weights can spread. {USE_ANOTHER}")
     if isinstance(guide, autoguide.AutoSemiDAIS):
@@ -151,23 +154,23 @@ def _parts(guide: Any, found: Program, params: Mapping[str, Any]) -> list[Spec |
             f"AutoSemiDAIS draws a subsample of the latent values, never all of them. {USE_ANOTHER}"
         )
     if isinstance(guide, autoguide.AutoGuideList):
-        return [part for each in guide for part in _parts(each, found, params)]
+        return [part for each in guide for part in _parts(each, traced, params)]
     if type(guide) is autoguide.AutoNormal:
         return [_mean_field(guide, params)]
-    spec = spec_of(guide, found.spec, params)
+    spec = spec_of(guide, traced.spec, params)
     if isinstance(guide, autoguide.AutoDAIS):
         return [None]
     return [
-        _joint(guide, spec) if isinstance(guide, autoguide.AutoContinuous) else _hand_written(spec, found)
+        _joint(guide, spec) if isinstance(guide, autoguide.AutoContinuous) else _hand_written(spec, traced)
     ]
 
 
-def prepare(guide: Any, found: Program, params: Mapping[str, Any]) -> tuple[Any, Proposal | None]:
+def prepare(guide: Any, traced: Program, params: Mapping[str, Any]) -> tuple[Any, Proposal | None]:
     """The guide ready for use, and its density, or None if it can score only the draws that it makes."""
-    with enable_x64(found.graph.x64):
-        guide = _set_up(guide, found.spec)
-        parts = _parts(guide, found, params)
-    scored, used = tuple(part for part in parts if part is not None), coverage.used_values(found)
+    with enable_x64(traced.graph.x64):
+        guide = _set_up(guide, traced.spec)
+        parts = _parts(guide, traced, params)
+    scored, used = tuple(part for part in parts if part is not None), coverage.used_values(traced)
     for name in used:
         if None in parts or any(isinstance(part, Joint) and name in part.shapes for part in parts):
             raise BiseError(

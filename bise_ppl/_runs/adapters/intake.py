@@ -1,4 +1,4 @@
-"""Holding a recording against its model: which draws are latent, and whether they can be used."""
+"""Checking a recording against its model: which draws are latent, and whether they can be used."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -47,29 +47,29 @@ def trace_sites(spec: Spec, draws: Mapping[str, Any]) -> Program:
     raise BiseError(f"The model cannot run at these settings: {program.explain(errors[-1])}.") from errors[-1]
 
 
-def _with_params(found: Program, sampler_params: Callable[[], Mapping[str, Any]]) -> Spec:
-    spec = found.spec
-    random = program.random_params(spec, found.graph.x64) if found.named("param") else []
+def _with_params(traced: Program, sampler_params: Callable[[], Mapping[str, Any]]) -> Spec:
+    spec = traced.spec
+    random = program.random_params(spec, traced.graph.x64) if traced.named("param") else []
     held = sampler_params() if random else {}
-    for name in (name for name in random if name not in held):
+    if unknown := [name for name in random if name not in held]:
         raise BiseError(
-            f"The param site {name!r} starts at a random value, and the draws were not all made at one "
+            f"The param site {unknown[0]!r} starts at a random value, and the draws were not all made at one "
             "that is known. Give it with params=, or fix it with numpyro.handlers.substitute and refit."
         )
     return replace(spec, params={**spec.params, **{name: held[name] for name in random}})
 
 
-def missing_data(found: Program) -> str:
+def missing_data(traced: Program) -> str:
     """A hint for a site with no draws: with `y=None`, what was observed in the fit looks latent."""
-    empty = [name for name, value in found.spec.settings.items() if value is None]
+    empty = [name for name, value in traced.spec.settings.items() if value is None]
     hint = f" If it was observed, give its data in settings, where these are None: {', '.join(empty)}."
     return hint if empty else ""
 
 
-def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
     latent: dict[str, np.ndarray] = {}
-    for name in found.named("latent"):
-        site = found.sites[name]
+    for name in traced.named("latent"):
+        site = traced.sites[name]
         if name not in draws:
             if site.enumerable:
                 continue
@@ -77,7 +77,7 @@ def _latent_draws(found: Program, draws: Mapping[str, Any]) -> dict[str, np.ndar
                 f"There are no draws of the latent site {name!r}, only of "
                 f"{', '.join(map(repr, draws)) or 'nothing'}. "
                 "Every latent site is needed, also one that `reparam` adds or that extra_fields leaves out."
-                + missing_data(found)
+                + missing_data(traced)
             )
         value = np.asarray(draws[name])
         first = next(iter(latent.values()), value).shape[:2]
@@ -124,25 +124,27 @@ def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
         raise BiseError(
             f"The draws must map each site to an array, not be a {type(recording.draws).__name__}."
         )
-    found = trace_sites(recording.spec, recording.draws)
-    draws = _latent_draws(found, recording.draws)
-    for name, used in coverage.used_values(found).items():
-        # Placeholders drift without bound and touch nothing. Held still, they disturb no diagnostic.
+    traced = trace_sites(recording.spec, recording.draws)
+    draws = _latent_draws(traced, recording.draws)
+    for name, used in coverage.used_values(traced).items():
+        # The values that obs_mask adds for observed rows drift without bound. Fixed, they cannot spoil R-hat.
         if name in draws:
-            still = evaluate(found.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
-            draws[name] = np.where(used, draws[name], still).astype(draws[name].dtype)
+            fixed = evaluate(traced.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
+            draws[name] = np.where(used, draws[name], fixed).astype(draws[name].dtype)
     for name, value in draws.items():
         if count := np.sum(~np.isfinite(value)):
             raise BiseError(
                 f"The draws of {name!r} hold {count} NaN or infinite values. Drop those draws, or refit."
             )
-        if found.sites[name].discrete and (value != np.round(value)).any():
+        if traced.sites[name].discrete and (value != np.round(value)).any():
             raise BiseError(f"The site {name!r} is discrete, but its draws are not whole numbers.")
         value.flags.writeable = False
     if not recording.coupled:
         _check_axes(draws)
-    latents = {name: jax.ShapeDtypeStruct(found.sites[name].shape, found.sites[name].dtype) for name in draws}
+    latents = {
+        name: jax.ShapeDtypeStruct(traced.sites[name].shape, traced.sites[name].dtype) for name in draws
+    }
     try:
-        return program.trace(_with_params(found, recording.sampler_params), latents, found.graph.x64), draws
+        return program.trace(_with_params(traced, recording.sampler_params), latents, traced.graph.x64), draws
     except BiseError as error:
         raise BiseError(f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}.") from error

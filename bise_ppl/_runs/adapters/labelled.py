@@ -54,16 +54,16 @@ def _groups(data: Any) -> tuple[xr.Dataset, xr.Dataset]:
     return data["posterior"], data.get("sample_stats", xr.Dataset())
 
 
-def _number(dim: str) -> int | None:
+def _axis_number(dim: str) -> int | None:
     """The axis in a name that ArviZ made up, such as `theta_dim_0`."""
-    found = re.fullmatch(r".*_dim_(\d+)", dim)
-    return int(found[1]) if found else None
+    match = re.fullmatch(r".*_dim_(\d+)", dim)
+    return int(match[1]) if match else None
 
 
 def _fits(order: Sequence[str], site: Site) -> bool:
     """Whether no dim's name says that it belongs elsewhere."""
     plates = [plate and legal(plate) for plate in site.plates]
-    numbers = {axis: number for axis, dim in enumerate(order) if (number := _number(dim)) is not None}
+    numbers = {axis: number for axis, dim in enumerate(order) if (number := _axis_number(dim)) is not None}
     if any(legal(dim) in plates and plates[axis] != legal(dim) for axis, dim in enumerate(order)):
         return False
     if max(numbers.values(), default=0) < len(order):
@@ -101,9 +101,9 @@ def _order(name: str, site: Site, array: xr.DataArray, given: Any) -> list[str]:
     return list(orders[0])
 
 
-def _variables(found: Program, posterior: xr.Dataset, names: Mapping[str, str]) -> dict[str, xr.DataArray]:
+def _variables(traced: Program, posterior: xr.Dataset, names: Mapping[str, str]) -> dict[str, xr.DataArray]:
     """Each site's draws, under its own name, the name that a tree allows, or the one in `names`."""
-    known, stored = found.named("latent", "deterministic"), [str(name) for name in posterior.data_vars]
+    known, stored = traced.named("latent", "deterministic"), [str(name) for name in posterior.data_vars]
     for site, variable in names.items():
         if site not in known and site in stored:
             raise BiseError(
@@ -114,12 +114,12 @@ def _variables(found: Program, posterior: xr.Dataset, names: Mapping[str, str]) 
         if variable not in stored:
             raise unknown_name("variable", variable, stored)
     chosen = {site: names.get(site, site if site in stored else legal(site)) for site in known}
-    for site in found.named("latent"):
-        if chosen[site] not in stored and not found.sites[site].enumerable:
+    for site in traced.named("latent"):
+        if chosen[site] not in stored and not traced.sites[site].enumerable:
             raise BiseError(
                 f"There are no draws of the latent site {site!r}, only of {', '.join(map(repr, stored))}. "
                 f"If it has another name there, say so with Run.from_arviz(..., names={{{site!r}: ...}})."
-                + intake.missing_data(found)
+                + intake.missing_data(traced)
             )
     return {site: posterior[variable] for site, variable in chosen.items() if variable in stored}
 
@@ -131,24 +131,24 @@ def record(
     posterior, stats = _groups(data)
     if "draw" in posterior.indexes and posterior["draw"].dims == ("draw",):
         posterior = posterior.sortby("draw")
-    found = intake.trace_sites(spec, {str(name): array for name, array in posterior.data_vars.items()})
-    variables, draws, labels = _variables(found, posterior, names), {}, {}
-    for name in dims.keys() - variables.keys():
-        raise unknown_name("site", name, variables)
+    traced = intake.trace_sites(spec, {str(name): array for name, array in posterior.data_vars.items()})
+    variables, draws, labels = _variables(traced, posterior, names), {}, {}
+    if unknown := dims.keys() - variables.keys():
+        raise unknown_name("site", unknown.pop(), variables)
     for name, array in variables.items():
-        site = found.sites[name]
+        site = traced.sites[name]
         try:
             order = _order(name, site, array, dims.get(name))
         except BiseError:
-            # A deterministic site is recomputed, and would only have lent its labels.
+            # A deterministic site is recomputed, so skipping it loses only its labels.
             if site.kind == "latent" or name in dims:
                 raise
             continue
         if site.kind == "latent":
             draws[name] = array.transpose(*_SAMPLE, *order).values
-        if any(_number(dim) is None for dim in order):
+        if any(_axis_number(dim) is None for dim in order):
             labels[name] = [
-                dim if _number(dim) is None else site.plates[axis] or f"{name}_dim_{axis}"
+                dim if _axis_number(dim) is None else site.plates[axis] or f"{name}_dim_{axis}"
                 for axis, dim in enumerate(order)
             ]
     named = {dim for order in labels.values() for dim in order if dim in posterior.coords}

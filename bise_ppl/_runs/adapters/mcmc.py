@@ -30,7 +30,7 @@ def _last_state(mcmc: Any) -> LastState | None:
 def _only_warmed_up(mcmc: Any) -> bool:
     if mcmc.post_warmup_state is not mcmc.last_state:
         return False
-    # So it is also in a run that is about to be continued. A kernel's step count, at any depth, tells which.
+    # The two are also the same in a run that is set up to continue. The kernel's step count tells which.
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "i"))
     if steps := [np.max(state.i) for state in states if hasattr(state, "i")]:
         return bool(max(steps) <= mcmc.num_warmup)
@@ -38,12 +38,12 @@ def _only_warmed_up(mcmc: Any) -> bool:
 
 
 def _diverging(mcmc: Any) -> np.ndarray | None:
-    # SA gives that name to a poor proposal, which it rejects and which does no harm.
+    # SA calls a poor proposal "diverging". It rejects those, so they do no harm.
     if isinstance(mcmc.sampler, infer.SA):
         return None
     extra = mcmc.get_extra_fields(group_by_chain=True)
-    found = [value for name, value in extra.items() if name.endswith("diverging")]
-    return np.any(found, axis=0) if found else None
+    flags = [value for name, value in extra.items() if name.endswith("diverging")]
+    return np.any(flags, axis=0) if flags else None
 
 
 def _sampler_params(mcmc: Any) -> dict[str, Any]:
@@ -64,13 +64,13 @@ def _sampler_params(mcmc: Any) -> dict[str, Any]:
     try:
         with handlers.block(), handlers.substitute(substitute_fn=watch):
             jax.eval_shape(lambda state: mcmc.sampler.sample(state, args, kwargs), state)
-        found = {name: jax.tree.map(np.array, values) for name, values in seen.items()}
+        copies = {name: jax.tree.map(np.array, values) for name, values in seen.items()}
     except (TypeError, AssertionError, jax.errors.UnexpectedTracerError):
-        # An unpickled kernel has forgotten them.
+        # An unpickled kernel cannot take a step.
         return {}
     return {
         name: first
-        for name, (first, *rest) in found.items()
+        for name, (first, *rest) in copies.items()
         if all(settings.same(first, other) for other in rest)
     }
 

@@ -15,17 +15,17 @@ from bise_ppl._runs.adapters.proposals import Proposal
 from bise_ppl._runs.adapters.recording import Recording
 
 
-def proposal(found: Program) -> Proposal:
+def proposal(traced: Program) -> Proposal:
     """The density of drawing a model's latent sites in turn."""
-    flipped = tuple(name for name, site in found.sites.items() if site.flipped)
-    return Proposal((found.spec,), coverage.used_values(found), flipped=flipped)
+    flipped = tuple(name for name, site in traced.sites.items() if site.flipped)
+    return Proposal((traced.spec,), coverage.used_values(traced), flipped=flipped)
 
 
 def _is_improper(fn: Any) -> bool:
     return isinstance(supports.base(fn), dist.ImproperUniform) or private.is_masked_out(fn)
 
 
-def _marked_for_enumeration(found: Program) -> list[str]:
+def _marked_for_enumeration(traced: Program) -> list[str]:
     """The sites that NUTS would be told to sum out. Improper priors are refused on the way."""
     marked = []
 
@@ -40,24 +40,24 @@ def _marked_for_enumeration(found: Program) -> list[str]:
         return execute.any_value(site)
 
     def visit(_: dict[str, Any]) -> Outputs:
-        execute.execute(found.spec, choose)
+        execute.execute(traced.spec, choose)
         return {}
 
-    Graph(visit, {}, found.graph.x64)
+    Graph(visit, {}, traced.graph.x64)
     return marked
 
 
 def record(spec: Spec, count: int, seed: int) -> Recording:
     """`count` independent draws from the prior."""
-    found = intake.trace_sites(spec, {})
-    marked, prior = set(_marked_for_enumeration(found)), proposal(found)
-    draws = proposals.draw_many(prior.sample, count, seed, found.graph.x64)
+    traced = intake.trace_sites(spec, {})
+    marked, prior = set(_marked_for_enumeration(traced)), proposal(traced)
+    draws = proposals.draw_many(prior.sample, count, seed, traced.graph.x64)
     if marked:
         # They are summed out, as in the MCMC runs of the same pool, unless other sites depend on them.
         graph = Graph(
-            prior, {name: np.asarray(value[0, 0]) for name, value in draws.items()}, found.graph.x64
+            prior, {name: np.asarray(value[0, 0]) for name, value in draws.items()}, traced.graph.x64
         )
         kept = {name: value for name, value in draws.items() if name not in marked}
         if kept and not any(graph.reads(("term", name)) & marked for name in kept):
             draws = kept
-    return Recording(found.spec, draws, "prior", proposal=prior)
+    return Recording(traced.spec, draws, "prior", proposal=prior)

@@ -32,12 +32,10 @@ def sampler(key: Any) -> execute.Chooser:
     """Draws each latent site from its own distribution."""
 
     def choose(site: Message) -> Any:
-        own, step = (
-            jax.random.fold_in(key, np.uint32(zlib.crc32(site["name"].encode()))),
-            private.scan_step(site),
-        )
-        own = own if step is None else jax.random.fold_in(own, step)
-        return site["fn"].sample(own, site["kwargs"]["sample_shape"])
+        site_key = jax.random.fold_in(key, np.uint32(zlib.crc32(site["name"].encode())))
+        if (step := private.scan_step(site)) is not None:
+            site_key = jax.random.fold_in(site_key, step)
+        return site["fn"].sample(site_key, site["kwargs"]["sample_shape"])
 
     return choose
 
@@ -63,20 +61,18 @@ class Joint:
 
     def outputs(self, draw: Mapping[str, Any]) -> Outputs:
         """The log density at a draw, and the bounds of each site."""
-        found: Outputs = {}
+        outputs: Outputs = {}
         free, jacobian, outside = [], jnp.asarray(0.0), jnp.asarray(False)
         for name in self.shapes:
-            transform, (_, lower, upper) = (
-                biject_to(self.supports[name]),
-                supports.describe(self.supports[name]),
-            )
+            transform = biject_to(self.supports[name])
+            _, lower, upper = supports.describe(self.supports[name])
             free.append(transform.inv(draw[name]))
             jacobian += jnp.sum(transform.log_abs_det_jacobian(free[-1], draw[name]))
             lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
             outside |= jnp.any((draw[name] < lower) | (draw[name] > upper))
-            found |= {("lower", name): lower, ("upper", name): upper}
+            outputs |= {("lower", name): lower, ("upper", name): upper}
         density = jnp.sum(self.fn.log_prob(jnp.concatenate([part.ravel() for part in free]))) - jacobian
-        return found | {("term", "+".join(self.shapes)): jnp.where(outside, -jnp.inf, density)}
+        return outputs | {("term", "+".join(self.shapes)): jnp.where(outside, -jnp.inf, density)}
 
 
 @dataclass(frozen=True)
@@ -109,14 +105,14 @@ class Proposal:
 
     def __call__(self, draw: Mapping[str, Any]) -> Outputs:
         """The log density at a draw, by site, and the supports."""
-        found: Outputs = {}
+        outputs: Outputs = {}
         draw = self._reordered(draw)
         for part in self.parts:
-            found |= part.outputs(draw) if isinstance(part, Joint) else _outputs(part, draw)
+            outputs |= part.outputs(draw) if isinstance(part, Joint) else _outputs(part, draw)
         for name, used in self.used.items():
-            term = found["term", name]
-            found["term", name] = jnp.where(used.all(axis=tuple(range(term.ndim, used.ndim))), term, 0.0)
-        return found
+            term = outputs["term", name]
+            outputs["term", name] = jnp.where(used.all(axis=tuple(range(term.ndim, used.ndim))), term, 0.0)
+        return outputs
 
 
 def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
@@ -125,18 +121,18 @@ def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
         return execute.this_step(site, draw[name]) if name in draw else execute.any_value(site)
 
     trace = execute.execute(spec, choose)
-    found = sites.outputs(trace, sites.describe(trace), plain=True)
-    return {(role, name): value for (role, name), value in found.items() if role in _ROLES and name in draw}
+    outputs = sites.outputs(trace, sites.describe(trace), plain=True)
+    return {(role, name): value for (role, name), value in outputs.items() if role in _ROLES and name in draw}
 
 
 def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
     """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
     with enable_x64(graph.x64):
-        found = latent(execute.execute(spec, execute.any_value))
-    for name, site in found.items():
+        drawn = latent(execute.execute(spec, execute.any_value))
+    for name, site in drawn.items():
         if private.left_control_flow(site) or not graph.reads(("term", name)) <= {name}:
             return None
-    return {name: site["fn"].expand_by(site["kwargs"]["sample_shape"]) for name, site in found.items()}
+    return {name: site["fn"].expand_by(site["kwargs"]["sample_shape"]) for name, site in drawn.items()}
 
 
 def draw_many(sample: Callable[[Any], Any], count: int, seed: int, x64: bool) -> Any:

@@ -18,7 +18,7 @@ from bise_ppl._model.execute import Message, Spec, Trace
 from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import guides, proposals
 
-# Auxiliary values this many times as spread out must carry every site this many of its standard deviations.
+# To count as onto, the map must move each site _REACH sds when its inputs are spread _STRETCH times as wide.
 _STRETCH, _REACH, _TRIALS = 10, 6, 256
 _DIRECTLY = "Draw each of the model's sites from a distribution of its own, or use an automatic guide."
 

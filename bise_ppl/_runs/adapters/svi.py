@@ -36,9 +36,9 @@ def _fitted(svi: Any, result: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings.snapshot(dict(params)), settings.snapshot(dict(mutable or {}))
 
 
-def _check_complete(found: Program, draws: Mapping[str, Any]) -> None:
-    for name in found.named("latent"):
-        if name not in draws and not found.sites[name].enumerable:
+def _check_complete(traced: Program, draws: Mapping[str, Any]) -> None:
+    for name in traced.named("latent"):
+        if name not in draws and not traced.sites[name].enumerable:
             raise BiseError(
                 f"The guide does not draw the latent site {name!r}. Add it to the guide, and refit."
             )
@@ -52,23 +52,23 @@ def record(svi: Any, result: Any, given: Any, count: int, seed: int) -> Recordin
     if isinstance(given, Mapping | None):
         given = {**svi.static_kwargs, **(given or {})}
     spec = intake.spec_of(svi.model, given, params | mutable)
-    found = intake.trace_sites(
+    traced = intake.trace_sites(
         spec, {str(at): np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(params))}
     )
-    learned = {name: params[name] for name in found.named("param") if name in params}
-    for name in (name for name in found.named("param") if name not in params):
+    learned = {name: params[name] for name in traced.named("param") if name in params}
+    if missing := [name for name in traced.named("param") if name not in params]:
         raise BiseError(
-            f"The model has the param {name!r}, and the params do not. Give the result of its own fit."
+            f"The model has the param {missing[0]!r}, and the params do not. Give the result of its own fit."
         )
-    guide, proposal = guides.prepare(svi.guide, found, params | mutable)
+    guide, proposal = guides.prepare(svi.guide, traced, params | mutable)
     if proposal is None:
-        draws, density = pushforward.draw(guide, found, params | mutable, count, seed)
+        draws, density = pushforward.draw(guide, traced, params | mutable, count, seed)
     else:
-        draws = proposals.draw_many(proposal.sample, count, seed, found.graph.x64)
-    _check_complete(found, draws)
+        draws = proposals.draw_many(proposal.sample, count, seed, traced.graph.x64)
+    _check_complete(traced, draws)
     return Recording(
-        replace(found.spec, params=learned | mutable),
-        {name: draws[name] for name in found.named("latent") if name in draws},
+        replace(traced.spec, params=learned | mutable),
+        {name: draws[name] for name in traced.named("latent") if name in draws},
         f"SVI, {getattr(guide, '__name__', type(guide).__name__)}",
         proposal=proposal or np.asarray(density, float),
     )

@@ -1,1 +1,1 @@
-"""Whether a run can be trusted: rule 4 of the verdict."""
+"""Whether a run has converged, and whether its draws are its model's."""

@@ -16,7 +16,7 @@ from bise_ppl.core.chains import Mixing
 
 MOST_DIVERGENT = 0.01
 MILD_RHAT = 1.01
-# The score test takes as many draws as this much work pays for, but no fewer than it needs to say anything.
+# The score test's budget in operations, about a second's work, and the bounds on the draws that it takes.
 SCORE_WORK, FEWEST_SCORED, MOST_SCORED = 1e9, 200, 8000
 
 
@@ -86,7 +86,7 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
 
 
 def examine(recording: Recording, space: Space, draws: Draws, mixing: Mixing, layout: Layout) -> Health:
-    """Rule 4 of the verdict for one run, whose `draws` are laid end to end."""
+    """The health of one run, whose `draws` are laid end to end."""
     health = Health()
     if recording.proposal is not None:
         return health

@@ -12,7 +12,7 @@ from bise_ppl.core.hmc import Metric
 # Points, and the rows of the run that they stand for, to log densities and gradients.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-# Far under the 1% that is acceptable, since the statistics are skewed and a real mismatch is seldom slight.
+# The score test's nominal rate. Its statistics are skewed, so the real rate is higher, and must be under 1%.
 FALSE_ALARM = 1e-5
 _JITTERS = 7
 
@@ -28,17 +28,19 @@ def energy_differs(
 
     What rounding can do is measured, by moving each point a few units in its last place.
     """
-    grain = float(np.finfo(state.energy.dtype).eps)
-    jitter = np.random.default_rng(0).integers(-2, 3, (_JITTERS, *position.shape)) * grain
+    epsilon = float(np.finfo(state.energy.dtype).eps)
+    jitter = np.random.default_rng(0).integers(-2, 3, (_JITTERS, *position.shape)) * epsilon
     points = np.concatenate([position[None], position * (1 + jitter)])
-    level, slope = log_density(points.reshape(-1, position.shape[1]), np.zeros(points[..., 0].size, int))
-    level, slope = level.reshape(points.shape[:2]), slope.reshape(points.shape) * scale
+    log_p, scaled_gradient = log_density(
+        points.reshape(-1, position.shape[1]), np.zeros(points[..., 0].size, int)
+    )
+    log_p, scaled_gradient = log_p.reshape(points.shape[:2]), scaled_gradient.reshape(points.shape) * scale
     with np.errstate(invalid="ignore"):
-        allowed = 1e-3 + 200 * grain * np.abs(state.energy) + 4 * np.ptp(level, axis=0)
-        differs = ~(np.abs(level[0] + state.energy) <= allowed) & np.isfinite(state.energy)
+        allowed = 1e-3 + 200 * epsilon * np.abs(state.energy) + 4 * np.ptp(log_p, axis=0)
+        differs = ~(np.abs(log_p[0] + state.energy) <= allowed) & np.isfinite(state.energy)
         if gradient is not None:
-            allowed = 0.02 + 1e-3 * np.abs(slope[0]) + 4 * np.ptp(slope, axis=0)
-            differs |= (np.abs(slope[0] + gradient * scale) > allowed).any(axis=1)
+            allowed = 0.02 + 1e-3 * np.abs(scaled_gradient[0]) + 4 * np.ptp(scaled_gradient, axis=0)
+            differs |= (np.abs(scaled_gradient[0] + gradient * scale) > allowed).any(axis=1)
     return bool(differs.mean() >= 0.5)
 
 
@@ -56,8 +58,8 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     with a jump or a hidden bound, so the worst statistic is confirmed by one that holds for any density: a
     Metropolis move and its inverse are accepted equally often.
     """
-    level, gradient = log_density(points, rows)
-    if np.mean(~(level > -np.inf)) > 0.01:
+    log_p, gradient = log_density(points, rows)
+    if np.mean(~(log_p > -np.inf)) > 0.01:
         return True
     metric, batches = Metric(points), Batches([layout])
     free = metric.scale > 0
@@ -81,6 +83,6 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
             white * np.expm1(step / 2) if scaled else np.broadcast_to(step, white.shape)
         )
         with np.errstate(invalid="ignore"):
-            gain = log_density(moved, rows)[0] - level + scaled * step.sum() / 2
+            gain = log_density(moved, rows)[0] - log_p + scaled * step.sum() / 2
         accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))
     return bool(np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > 3.5)
