@@ -1,5 +1,6 @@
 """A graph's outputs at many draws, compiled once and evaluated in batches that fit a memory budget."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -7,14 +8,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
+from bise_ppl._jaxpr import fingerprint
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
 from bise_ppl._jaxpr.versions import enable_x64
 
 T = TypeVar("T")
 
 DEFAULT_MEMORY = 2e9
-# Outputs with these roles are log densities, element by element. They come back summed, in float64.
+# Outputs with these roles come back summed over their elements, in float64.
 SUMMED = ("term", "extra")
 
 # The device adds only this many elements, in the model's own precision. NumPy adds the partial sums.
@@ -25,16 +28,31 @@ _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
 # For a graph of fewer bytes than this, a call costs more than its work, so batches are longer.
 _TINY = 1024
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
+_executables_lock = threading.Lock()
 
 
 def cached(key: Hashable, build: Callable[[], T]) -> T:
     """What `build` gives, made once for each `key` among those in recent use."""
-    if key not in _executables:
-        _executables[key] = build()
-        if len(_executables) > _MOST_EXECUTABLES:
+    with _executables_lock:
+        if key in _executables:
+            _executables.move_to_end(key)
+            return _executables[key]
+    # Building may trace for long, so it holds no lock. Of two threads that both build, the first wins.
+    built = build()
+    with _executables_lock:
+        if len(_executables) >= _MOST_EXECUTABLES:
             _executables.popitem(last=False)
-    _executables.move_to_end(key)
-    return _executables[key]
+        return _executables.setdefault(key, built)
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.jit(function)(*arguments)`, traced at every call but compiled only where the trace is new.
+
+    JAX's own cache is keyed on the function, and would go on using the old value of a global that it reads.
+    """
+    traced, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    executable = cached(fingerprint.of_body(traced), lambda: jax.jit(jaxpr_as_fun(traced)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), executable(*jax.tree.leaves(arguments)))
 
 
 def partial_sums(values: Any) -> Any:

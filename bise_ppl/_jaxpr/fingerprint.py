@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from enum import Enum
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,8 +10,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-# These carry their derivative rules as functions, which change no value.
-_WITH_RULES = ("custom_jvp", "custom_vjp", "remat", "checkpoint")
+from bise_ppl._jaxpr.versions import plain_parameter
+
+# Parameters that change no value: rules for derivatives, the placing of arrays on devices, and what another
+# parameter or the outputs' types say again.
+_IGNORED = frozenset(
+    {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "computation", "impl"}
+    | {"sharding", "out_sharding", "in_shardings", "out_shardings", "ctx_mesh"}
+)
+_PLAIN = (type(None), bool, int, float, complex, str, np.generic, np.dtype, Enum)
 _known: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -42,29 +50,25 @@ def of_literal(literal: Any) -> str:
 
 def of_operation(equation: Any) -> str:
     """A name for what an equation does to its inputs."""
-    name = equation.primitive.name
-    if "callback" in name:
-        # What a Python function will do cannot be read, so no two calls count as the same.
-        return uuid.uuid4().hex
-    rules = name.startswith(_WITH_RULES)
-    return digest(
-        name, *(f"{key}={_of_parameter(value, rules)}" for key, value in sorted(equation.params.items()))
-    )
+    kept = sorted(equation.params.keys() - _IGNORED)
+    parameters = (f"{key}={_of_parameter(equation.params[key])}" for key in kept)
+    return digest(equation.primitive.name, *parameters, *map(of_type, equation.outvars))
 
 
-def _of_parameter(value: Any, rules: bool) -> str:
+def _of_parameter(value: Any) -> str:
+    value = plain_parameter(value)
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        if value not in _known:
-            _known[value] = _of_body(value)
-        return _known[value]
+        return _known.get(value) or _known.setdefault(value, of_body(value))
     if isinstance(value, tuple | list):
-        return f"({','.join(_of_parameter(item, rules) for item in value)})"
+        return f"({','.join(map(_of_parameter, value))})"
     if isinstance(value, np.ndarray | jax.Array):
         return of_array(value)
-    return repr(value) if not rules or isinstance(value, int | str) else ""
+    # Anything else, such as a Python callback, may hide what it does behind any `repr`, so it equals nothing.
+    return repr(value) if isinstance(value, _PLAIN) else uuid.uuid4().hex
 
 
-def _of_body(closed: Any) -> str:
+def of_body(closed: Any) -> str:
+    """A name for a whole traced function, with its constants."""
     body = getattr(closed, "jaxpr", closed)
     numbers: dict[Any, str] = {}
 

@@ -5,7 +5,7 @@ id are equal at every draw, even in different graphs. That is how a change of pr
 likelihood alone, without evaluating either.
 """
 
-import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +14,19 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var, jaxprs_in_params
+from jax.extend.core import Literal, Var
 
 from bise_ppl._jaxpr import fingerprint
+from bise_ppl._jaxpr.equations import cost
 from bise_ppl._jaxpr.versions import enable_x64
 
-# An output's role, such as "term" or "value", and its site.
+# An output's role and its name.
 Key = tuple[str, str]
 Outputs = dict[Key, Any]
 
-_CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
 # Graphs that hold the same data share one copy of it.
 _data: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
+_data_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,7 @@ class Slice:
     work: float
 
 
-def _cost(equation: Any) -> tuple[int, float]:
-    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
-    count = sum(map(math.prod, shapes))
-    size, work = 8 * count, float(count)
-    if equation.primitive.name == "dot_general":
-        contracted = equation.params["dimension_numbers"][0][0]
-        work += count * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 4
-    elif equation.primitive.name in _CUBIC:
-        work += count * equation.invars[0].aval.shape[-1]
-    for body in jaxprs_in_params(equation.params):
-        for inner_size, inner_work in map(_cost, body.eqns):
-            size, work = size + inner_size, work + inner_work * equation.params.get("length", 1)
-    return size, work
-
-
-def _is_lifted(literal: Any) -> bool:
+def _becomes_argument(literal: Any) -> bool:
     return literal.aval.shape != () or jnp.issubdtype(literal.aval.dtype, jnp.floating)
 
 
@@ -101,7 +87,7 @@ class Graph:
         if not isinstance(value, jax.Array):
             value = np.asarray(value, var.aval.dtype)
         name = fingerprint.of_array(value)
-        with enable_x64(True):
+        with _data_lock, enable_x64(True):
             kept = _data.get(name)
             if kept is None:
                 kept = _data[name] = jax.device_put(value.copy() if isinstance(value, np.ndarray) else value)
@@ -141,7 +127,7 @@ class Graph:
     def slice(self, keys: tuple[Key, ...]) -> Slice:
         """What it takes to compute `keys`, with every number that a setting could change made an argument."""
         if keys not in self._slices:
-            self._slices[keys] = self._slice([self._outputs[key] for key in keys])
+            self._slices.setdefault(keys, self._slice([self._outputs[key] for key in keys]))
         return self._slices[keys]
 
     def _slice(self, outputs: list[Any]) -> Slice:
@@ -157,7 +143,7 @@ class Graph:
         structure: list[str] = []
 
         def use(var: Any) -> Any:
-            if isinstance(var, Literal) and not _is_lifted(var):
+            if isinstance(var, Literal) and not _becomes_argument(var):
                 structure.append(fingerprint.of_literal(var))
                 return var
             if isinstance(var, Literal) or var not in numbers:
@@ -175,7 +161,7 @@ class Graph:
             equations.append(equation.replace(invars=[use(var) for var in equation.invars]))
             numbers |= {var: f"{len(numbers)}.{position}" for position, var in enumerate(equation.outvars)}
             if any(map(self._read_by, equation.invars)):
-                size, work = np.add((size, work), _cost(equation))
+                size, work = np.add((size, work), cost(equation))
         results = [use(var) for var in outputs]
         body = type(self._body)(
             [], arguments + inputs, results, equations, debug_info=self._body.debug_info.with_unknown_names()

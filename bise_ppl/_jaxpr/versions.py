@@ -11,3 +11,13 @@ enable_x64 = jax.enable_x64
 def is_traced(value: Any) -> bool:
     """Whether `value` stands for numbers that are not known yet, as under `jit`."""
     return isinstance(value, jax.core.Tracer)
+
+
+def plain_parameter(value: Any) -> Any:
+    """An equation's parameter, with the containers that JAX 0.12 has for them turned into tuples."""
+    kind = type(value)
+    if kind.__module__ == "jax._src.flattree" or kind.__qualname__ == "Either":
+        return kind.__name__, [(key, held) for key, held in vars(value).items() if not key.startswith("_")]
+    if kind.__module__ == "jax._src.numpy.hijax":
+        return kind.__name__, sorted(value.params.items())
+    return value

@@ -1,1 +1,1 @@
-"""The only code that knows NumPyro's traces."""
+"""A NumPyro model at its settings as a graph of terms, with its sites, their supports and its space."""

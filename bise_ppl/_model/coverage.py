@@ -119,10 +119,10 @@ def widened(
     settings: Mapping[str, np.ndarray],
 ) -> dict[str, np.ndarray]:
     """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do."""
-    found: dict[str, np.ndarray] = {}
+    flags: dict[str, np.ndarray] = {}
     for name, wider in _Comparison(target, run, bounds, draws, memory, settings).wider():
-        found[name] = found.get(name, np.array([False])) | wider
-    return {name: wider for name, wider in found.items() if wider.any()}
+        flags[name] = flags.get(name, np.array([False])) | wider
+    return {name: wider for name, wider in flags.items() if wider.any()}
 
 
 def used_values(program: Program) -> dict[str, np.ndarray]:

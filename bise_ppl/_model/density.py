@@ -72,12 +72,12 @@ def term_values(
     density: Density, draws: Draws, memory: float, settings: Mapping[str, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
     """Each term at every draw, by id, without its power."""
-    found: dict[str, np.ndarray] = {}
+    by_id: dict[str, np.ndarray] = {}
     for graph in dict.fromkeys(term.graph for term in density.values()):
         keys = {name: term.key for name, term in density.items() if term.graph is graph}
         values = evaluate(graph, keys.values(), draws, memory, settings)
-        found |= {name: values[key] for name, key in keys.items()}
-    return found
+        by_id |= {name: values[key] for name, key in keys.items()}
+    return by_id
 
 
 def difference(density: Density, minus: Density) -> Density:

@@ -140,7 +140,7 @@ def _with_prior(site: Message, prior: Any) -> Any:
     except ValueError:
         new = prior
     if new.shape() != shape:
-        where = " at each step of its scan" * is_stacked(site)
+        where = " at each step of its scan" if is_stacked(site) else ""
         raise BiseError(
             f"the prior for {name!r} has shape {prior.shape()}, but the site has shape {shape}{where}"
         )

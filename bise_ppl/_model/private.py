@@ -1,4 +1,4 @@
-"""Every use of NumPyro's private names. One test file holds them all to NumPyro's behaviour."""
+"""This folder's uses of NumPyro's private names. One test file holds them all to NumPyro's behaviour."""
 
 from typing import Any
 
@@ -44,6 +44,11 @@ def replays(trace: dict[str, dict[str, Any]]) -> bool:
 def is_markov_copy(name: str) -> bool:
     """Whether a site is the copy that an enumerated `scan` makes of its first steps."""
     return name.startswith("_PREV_")
+
+
+def mask_of(fn: Any) -> Any:
+    """Which events of a distribution count, by its outermost layer alone."""
+    return jnp.asarray(fn._mask if isinstance(fn, dist.MaskedDistribution) else True)
 
 
 def array_mask(fn: Any) -> Any:

@@ -17,17 +17,7 @@ from bise_ppl._model.resize import Resize
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
 
-__all__ = [
-    "ABSENT",
-    "KEY",
-    "Program",
-    "Shapes",
-    "explain",
-    "random_params",
-    "setting_input",
-    "term_keys",
-    "trace",
-]
+__all__ = ["ABSENT", "KEY", "Program", "explain", "random_params", "setting_input", "term_keys", "trace"]
 
 
 def explain(error: Exception) -> str:
@@ -104,8 +94,8 @@ def trace(
     tracer = Tracer(spec, latents, x64, traced or {}, plain)
     graph = tracer.graph()
     own = {name: site for name, site in tracer.sites.items() if site.kind == "latent"}
-    for name in spec.priors.keys() - own.keys():
-        raise _not_latent(name, tracer.sites)
+    if strays := sorted(spec.priors.keys() - own.keys()):
+        raise _not_latent(strays[0], tracer.sites)
     hidden = [name for name, site in own.items() if name not in latents and site.enumerable]
     _orient(tracer, source)
     if source is not None:
@@ -161,9 +151,9 @@ def _check_served(tracer: Tracer) -> None:
 def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
     """Sum out `hidden`. The terms that they reach in `draft` become one, and the values have no posterior."""
     reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
-    for name in (name for name in tracer.resized if ("value", name) in reached):
+    if gaining := [name for name in tracer.resized if ("value", name) in reached]:
         raise BiseError(
-            f"the site {name!r} gains values that depend on {hidden[0]!r}, which is summed out; "
+            f"the site {gaining[0]!r} gains values that depend on {hidden[0]!r}, which is summed out; "
             "that needs a refit"
         )
     joint = Joint.of(hidden, [name for role, name in reached if role == "term"], tracer.sites)
@@ -174,15 +164,15 @@ def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
     tracer.joint = joint
 
 
-def _not_latent(name: str, found: dict[str, Site]) -> BiseError:
-    latent = [other for other, site in found.items() if site.kind == "latent"]
-    if name not in found:
+def _not_latent(name: str, sites: dict[str, Site]) -> BiseError:
+    latent = [other for other, site in sites.items() if site.kind == "latent"]
+    if name not in sites:
         return unknown_name("latent site", name, latent)
-    if found[name].kind == "deterministic":
+    if sites[name].kind == "deterministic":
         way_out = "If `reparam` made it so, change its prior through a setting or with model="
     else:
         way_out = "Change a likelihood with model="
-    return BiseError(f"The site {name!r} is {found[name].kind}, so it has no prior to replace. {way_out}")
+    return BiseError(f"The site {name!r} is {sites[name].kind}, so it has no prior to replace. {way_out}")
 
 
 def random_params(spec: Spec, x64: bool) -> list[str]:
@@ -190,10 +180,8 @@ def random_params(spec: Spec, x64: bool) -> list[str]:
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
         key = jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
-        found = execute.execute(spec, execute.any_value, key)
-        leaves = {
-            name: jax.tree.leaves(site["value"]) for name, site in found.items() if site["type"] == "param"
-        }
+        ran = execute.execute(spec, execute.any_value, key).values()
+        leaves = {site["name"]: jax.tree.leaves(site["value"]) for site in ran if site["type"] == "param"}
         return {("param", name): sum(map(jnp.sum, values), 0.0) for name, values in leaves.items()}
 
     graph = Graph(outputs, {KEY: KEY_TYPE}, x64)

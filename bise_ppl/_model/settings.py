@@ -83,25 +83,17 @@ def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settin
             settings[name] = tuple(given.get(name, args[len(positional) :]))
         elif parameter.kind is not Parameter.VAR_KEYWORD:
             settings[name] = given.get(name, parameter.default)
-    for name in given.keys() - settings.keys():
-        if not takes_any_name(model):
-            raise unknown_name("setting", name, settings)
+    if (unknown := sorted(given.keys() - settings.keys())) and not takes_any_name(model):
+        raise unknown_name("setting", unknown[0], settings)
     for name, value in settings.items():
         if value is Parameter.empty:
             raise BiseError(f"The model needs the setting {name!r}, which was not given.")
     return snapshot(settings | {name: value for name, value in given.items() if name not in settings})
 
 
-def _own_containers(value: Any) -> Any:
-    """New dicts and lists around the same contents, for a model that changes them, as `options.pop` does."""
-    if type(value) is dict:
-        return {key: _own_containers(item) for key, item in value.items()}
-    return list(value) if type(value) is list else value
-
-
 def call(model: Model, settings: Settings, parameters_of: Model) -> Any:
-    """Call `model` with `settings`, which name the parameters of `parameters_of`."""
-    kwargs = _own_containers(dict(settings))
+    """Call `model` with a copy of `settings`, which it may edit. They name `parameters_of`'s parameters."""
+    kwargs = snapshot(dict(settings))
     parameters = _parameters(parameters_of).values()
     extra = next((kwargs.pop(p.name) for p in parameters if p.kind is p.VAR_POSITIONAL), ())
     positional = (

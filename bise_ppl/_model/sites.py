@@ -11,9 +11,10 @@ from numpyro import distributions as dist
 
 from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._jaxpr.versions import is_traced
-from bise_ppl._model import execute, private, supports
+from bise_ppl._model import execute, parameters, private, supports
 from bise_ppl._model.execute import Message, Trace
 
+_REAL = (jnp.floating, jnp.integer, jnp.bool_)
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
 
 
@@ -42,11 +43,8 @@ class Site:
 
 
 def _is_numeric(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic | int | float) and (
-        jnp.issubdtype(jnp.result_type(value), jnp.floating)
-        or jnp.issubdtype(jnp.result_type(value), jnp.integer)
-        or jnp.issubdtype(jnp.result_type(value), jnp.bool_)
-    )
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+    return is_array and any(jnp.issubdtype(jnp.result_type(value), kind) for kind in _REAL)
 
 
 def _plates(site: Message, shape: tuple[int, ...]) -> tuple[str | None, ...]:
@@ -113,7 +111,7 @@ def log_prob(site: Message, *, plain: bool = False) -> Any:
         if (outside := supports.is_outside(fn, value, execute.is_stacked(site), where)) is not False:
             density = jnp.where(outside, -jnp.inf, density)
         on = private.elements_on(fn)
-        if on is not False and (invalid := supports.is_invalid(site["name"], fn)) is not False:
+        if on is not False and (invalid := parameters.check(site["name"], fn)) is not False:
             density = jnp.where(invalid if on is True else invalid & jnp.any(on), jnp.nan, density)
     return density if plain or site["scale"] is None else site["scale"] * density
 
@@ -136,8 +134,8 @@ def _support(name: str, site: Message) -> Outputs:
     }
     if isinstance(supports.base(fn), _FINITE):
         outputs["possible", name] = _chances(supports.base(fn))
-    if kind not in ("interval", "integer") and (parameters := jax.tree.leaves(fn.support)):
-        outputs["form", name] = jnp.concatenate([jnp.ravel(leaf) for leaf in parameters])
+    if kind not in ("interval", "integer") and (leaves := jax.tree.leaves(fn.support)):
+        outputs["form", name] = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
     return outputs
 
 
@@ -159,30 +157,30 @@ def _peaks(name: str, site: Site, traced: Message) -> Outputs:
 
 def _room(name: str, site: Message) -> Outputs:
     """How near the data come to each computed bound. One that depends on latent sites bounds those."""
-    value, found = site["value"], {}
+    value, arrays = site["value"], {}
     _, lower, upper = supports.support_of(site["fn"], value, execute.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
         if is_traced(bound):
             room = jnp.where(_in_force(site), sign * (jnp.asarray(value, float) - bound), jnp.inf)
-            found[role, name] = jnp.min(room, initial=jnp.inf)
-    return found
+            arrays[role, name] = jnp.min(room, initial=jnp.inf)
+    return arrays
 
 
 def _of_site(name: str, site: Site, traced: Message, plain: bool) -> Outputs:
-    found: Outputs = {}
+    arrays: Outputs = {}
     if site.kind in ("latent", "deterministic"):
-        found["value", name] = site.reorder(traced["value"])
+        arrays["value", name] = site.reorder(traced["value"])
     if site.kind == "latent" or (site.kind in ("observed", "factor") and not plain):
-        found["term", name] = log_prob(traced, plain=plain)
+        arrays["term", name] = log_prob(traced, plain=plain)
     if site.kind == "observed":
-        found["observed", name] = traced["value"]
-        found |= {} if plain else _room(name, traced)
+        arrays["observed", name] = traced["value"]
+        arrays |= {} if plain else _room(name, traced)
     if site.kind == "latent":
-        found |= _support(name, traced) | _peaks(name, site, traced)
+        arrays |= _support(name, traced) | _peaks(name, site, traced)
     if site.kind in ("latent", "enumerated") and traced["type"] == "sample":
         missing = execute.missing_data(traced)
-        found |= {} if missing is None else {("used", name): missing}
-    return found
+        arrays |= {} if missing is None else {("used", name): missing}
+    return arrays
 
 
 def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Outputs:
@@ -196,11 +194,11 @@ def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Out
     - `peaks`: where a latent site's prior may have a spike.
     - `used`: which values of an `obs_mask` site stand for missing data. The rest are placeholders.
     """
-    found: Outputs = {}
+    arrays: Outputs = {}
     for name in (name for name in sites if name in trace):
-        found |= _of_site(name, sites[name], trace[name], plain)
+        arrays |= _of_site(name, sites[name], trace[name], plain)
     for name, factor in execute.marked(trace, "jacobian").items():
         if not plain and (factor["scale"] is not None or supports.is_masked(factor["fn"])):
             # The sampler's density has the handled Jacobian. Back in the site's own coordinates, one leaves.
-            found["extra", f"{name} (Jacobian)"] = log_prob(factor) - supports.base(factor["fn"]).log_factor
-    return {key: value if _is_numeric(value) else np.asarray(value) for key, value in found.items()}
+            arrays["extra", f"{name} (Jacobian)"] = log_prob(factor) - supports.base(factor["fn"]).log_factor
+    return {key: value if _is_numeric(value) else np.asarray(value) for key, value in arrays.items()}

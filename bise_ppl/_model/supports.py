@@ -1,4 +1,4 @@
-"""What a distribution allows of its values and parameters. NumPyro checks neither under `jit`."""
+"""What a distribution allows of its values, whether or not NumPyro's validation is on."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,9 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
-
-from bise_ppl._errors import BiseError
-from bise_ppl._jaxpr.versions import is_traced
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # A censored value is a limit, which may lie anywhere.
@@ -23,8 +20,6 @@ _MONOTONE = (
 )
 # How far a stored draw may be from a constraint such as "sums to one", for the digits that a file keeps.
 _STORED_DIGITS = 1e-3
-# A sum of probabilities may round to a little over one.
-_ROUNDING = 1e-6
 
 
 class Support(NamedTuple):
@@ -106,8 +101,8 @@ def support_of(fn: Any, value: Any, stacked: bool) -> Support:
     return Support(kind, *bounds)
 
 
-def _outside(support: Support, value: Any, slack: float = 0.0) -> Any:
-    """Bounds count as inside, since float32 rounds onto them."""
+def past_bounds(support: Support, value: Any, slack: float = 0.0) -> Any:
+    """Which elements lie past a bound. The bounds count as inside, since float32 rounds onto them."""
     below = support.lower is not None and value < support.lower
     return below | (support.upper is not None and value > (support.upper + slack if slack else support.upper))
 
@@ -115,7 +110,7 @@ def _outside(support: Support, value: Any, slack: float = 0.0) -> Any:
 def is_outside(fn: Any, value: Any, stacked: bool, where: Any = True) -> Any:
     """Which of a site's events have an element `where` outside the support. Plain False if none can."""
     support, value = support_of(fn, value, stacked), jnp.asarray(value)
-    outside = _outside(support, value)
+    outside = past_bounds(support, value)
     if support.kind == "ordered":
         outside |= (jnp.diff(value, axis=-1) < 0).any(axis=-1, keepdims=True)
     if outside is False or where is False:
@@ -140,35 +135,6 @@ def onto_support(fn: Any, value: Any) -> Any:
     else:
         return value
     return jnp.where(jnp.abs(exact - value) <= _STORED_DIGITS * (1 + jnp.abs(value)), exact, value)
-
-
-def _parameters(fn: Any) -> Iterator[tuple[str, Support, Any]]:
-    """The parameters of a distribution and of those inside it, each with its description and its range."""
-    for parameter, constraint in fn.arg_constraints.items():
-        value = vars(fn).get(parameter)
-        if value is not None and not constraints.is_dependent(constraint):
-            yield f"the {parameter} of {type(fn).__name__}", describe(constraint), value
-    for held in vars(fn).values():
-        for part in held if isinstance(held, list | tuple) else [held]:
-            if isinstance(part, dist.Distribution):
-                yield from _parameters(part)
-
-
-def is_invalid(name: str, fn: Any) -> Any:
-    """Whether a traced parameter is out of range. A known one that is out of range is refused.
-
-    Under a mask only the parameters that all events share are held to that: the others may be padding.
-    """
-    invalid: Any = False
-    for what, allowed, value in _parameters(fn):
-        if is_masked(fn) and np.size(value) > 1:
-            continue
-        if is_traced(value):
-            outside = _outside(allowed, value, _ROUNDING)
-            invalid = invalid if outside is False else invalid | outside.any()
-        elif np.any(_outside(allowed, np.asarray(value), _ROUNDING)):
-            raise BiseError(f"{what} at the site {name!r} is out of range")
-    return invalid
 
 
 def is_real(constraint: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The paper's estimators and κ on known densities. The posterior path uses none of this."""
+"""The paper's estimators and κ on known densities. Reweighting a run uses none of this."""

@@ -1,7 +1,7 @@
 """Run the kernel on concrete arrays: in float64, once for each distinct θ_i, and on any Python function."""
 
-import hashlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._paper.inputs import PyTree, Samples
 from bise_ppl._paper.kernel import Balance, Estimate, evaluate
@@ -17,9 +18,6 @@ from bise_ppl._paper.policy import Policy
 from bise_ppl.core.estimators import Array
 
 Family = Callable[..., Distribution]
-
-PROGRAMS_KEPT = 16
-_programs: dict[bytes, Any] = {}
 
 
 def evaluate_in_float64(
@@ -44,10 +42,9 @@ def evaluate_in_float64(
     if balance is not None and not _traces(balance, _row(targets, 0), _row(samples.thetas, 0)):
         family, balance, targets, samples = _tabulate_balance(family, balance, targets, samples)
     policy = Policy.of(family, samples)
+    arrays = (targets, samples, *_cast((baseline, payment_bound), np.float64))
     with enable_x64(True):
-        arrays = (targets, samples, *_cast((baseline, payment_bound), np.float64))
-        results = _run(lambda *arrays: evaluate(policy, method, balance, *arrays), arrays)
-        return jax.tree.map(np.array, results)
+        return jax.tree.map(np.array, compiled.call(partial(evaluate, policy, method, balance), *arrays))
 
 
 def _row(tree: PyTree, index: Any) -> PyTree:
@@ -149,24 +146,3 @@ def _tabulate_balance(
         (targets, table),
         samples._replace(thetas=(samples.thetas, np.arange(len(sources)))),
     )
-
-
-def _run(function: Callable[..., Any], arrays: PyTree) -> Any:
-    """Trace at every call, and compile only a program that is new.
-
-    A cache keyed on `family` would go on using the old value of a global that the family reads.
-    """
-    leaves, structure = jax.tree.flatten(arrays)
-    lowered = jax.jit(lambda *flat: function(*jax.tree.unflatten(structure, flat)), keep_unused=True).lower(
-        *leaves
-    )
-    text = lowered.as_text()
-    signature = next(line for line in text.splitlines() if "@main(" in line)
-    # The text is not the whole program if it calls back into Python, or takes constants as arguments.
-    if "callback" in text or "elided" in text or signature.count("%arg") != len(leaves):
-        return lowered.compile()(*leaves)
-    key = hashlib.sha256(text.encode()).digest()
-    program = _programs[key] = _programs.pop(key, None) or lowered.compile()
-    for stale in list(_programs)[:-PROGRAMS_KEPT]:
-        _programs.pop(stale, None)
-    return program(*leaves)

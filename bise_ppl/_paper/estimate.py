@@ -21,12 +21,12 @@ from bise_ppl._paper.inputs import (
     read_targets,
 )
 from bise_ppl._paper.kappa import NOT_INTEGRABLE
-from bise_ppl._paper.kernel import Balance, Estimate, Fault, evaluate
+from bise_ppl._paper.kernel import Balance, Estimate, Status, evaluate
 from bise_ppl._paper.known_density import Distribution
 from bise_ppl._paper.policy import Policy
 from bise_ppl.core.estimators import IGNORES_BALANCE, Array, Method, check_method
 
-ENOUGH = 100
+MIN_ESS = 100
 NO_SAMPLE = "no sample is left"
 NO_BOUND = "an infinite or overflowing κ leaves the error unbounded"
 TOO_FEW = "too few effective samples"
@@ -114,8 +114,8 @@ def estimate(
     targets, is_grid = read_targets(theta, samples.thetas)
     constants = read_constants(baseline, payment_bound, samples.payments)
     _check_values(targets, samples, *constants)
-    result, faults, log_own = evaluate_in_float64(family, method, balance, targets, samples, *constants)
-    _raise_on_fault(faults, log_own, targets)
+    result, statuses, log_own = evaluate_in_float64(family, method, balance, targets, samples, *constants)
+    _raise_on_status(statuses, log_own, targets)
     reasons = _reasons(result)
     _warn(reasons, method, targets)
     dataset = _label(result, reasons, targets).assign_attrs(method=method)
@@ -213,28 +213,28 @@ def _check_values(targets: PyTree, samples: Samples, baseline: Array, payment_bo
         )
 
 
-def _raise_on_fault(faults: Array, log_own: Array, targets: PyTree) -> None:
-    if not faults.any():
+def _raise_on_status(statuses: Array, log_own: Array, targets: PyTree) -> None:
+    if not statuses.any():
         return
-    first, sample = np.flatnonzero(faults)[0], np.argmin(np.isfinite(log_own))
+    first, sample = np.flatnonzero(statuses)[0], np.argmin(np.isfinite(log_own))
     where = _name(targets, first)
     if np.isnan(log_own[sample]):
         raise BiseError(f"`thetas` gives `family` an invalid parameter at sample {sample}. Check its range.")
     messages = {
-        Fault.SAMPLE: f"Action {sample} has log density {log_own[sample]} under its own θ_i, so it was not "
-        "drawn from it, or it was rounded to the edge of the support. Check that `actions` and `thetas` "
-        "line up, and pass the actions as drawn, before any clipping.",
-        Fault.TARGET: f"`family` has an invalid parameter, or an infinite density, at {where}. Check it.",
-        Fault.BALANCE: f"`balance` is not between 0 and 1 at {where}. Scale it into that range.",
-        Fault.KAPPA: f"At {where}, {NOT_INTEGRABLE}",
+        Status.BAD_SAMPLE: f"Action {sample} has log density {log_own[sample]} under its own θ_i, so it "
+        "was not drawn from it, or it was rounded to the edge of the support. Check that `actions` and "
+        "`thetas` line up, and pass the actions as drawn, before any clipping.",
+        Status.BAD_TARGET: f"`family` has an invalid parameter or an infinite density at {where}. Check it.",
+        Status.BAD_BALANCE: f"`balance` is not between 0 and 1 at {where}. Scale it into that range.",
+        Status.BAD_KAPPA: f"At {where}, {NOT_INTEGRABLE}",
     }
-    raise BiseError(messages[Fault(faults[first])])
+    raise BiseError(messages[Status(statuses[first])])
 
 
 def _reasons(result: Estimate) -> Array:
     empty = np.isnan(result.estimate).reshape(len(result.ess), -1).any(1)
     return np.select(
-        [empty, result.ess == 0, result.ess.round(6) <= ENOUGH], [NO_SAMPLE, NO_BOUND, TOO_FEW], ""
+        [empty, result.ess == 0, result.ess.round(6) <= MIN_ESS], [NO_SAMPLE, NO_BOUND, TOO_FEW], ""
     )
 
 

@@ -13,16 +13,12 @@ from numpyro.distributions.util import sum_rightmost
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import enable_x64, is_traced
+from bise_ppl._model.parameters import are_valid
+from bise_ppl._model.private import mask_of
 from bise_ppl._paper.kappa_closed import closed_form
 from bise_ppl._paper.kappa_quadrature import by_quadrature
 from bise_ppl._paper.kappa_sampling import by_sampling
-from bise_ppl._paper.known_density import (
-    Distribution,
-    has_density_of,
-    has_valid_parameters,
-    is_bijected,
-    mask_of,
-)
+from bise_ppl._paper.known_density import Distribution, has_density_of, is_bijected
 from bise_ppl.core.estimators import Array
 
 NOT_INTEGRABLE = (
@@ -72,10 +68,10 @@ def kappa(target: Distribution, source: Distribution) -> Array:
             raise BiseError(f"The {name} must be a NumPyro distribution, not {type(side).__name__}.")
     # Under `jit` every result is traced, even that of constants.
     if any(is_traced(x) for x in [jnp.add(0, 0), *jax.tree.leaves(sides)]):
-        valid = has_valid_parameters(target) & has_valid_parameters(source)
+        valid = are_valid(target) & are_valid(source)
         return jnp.where(valid, jnp.exp(log_kappa(target, source)), jnp.nan)
     for name, side in sides.items():
-        if not has_valid_parameters(side):
+        if not are_valid(side):
             raise BiseError(f"The {name}, a {type(side).__name__}, has a parameter outside its valid range.")
     with enable_x64(True):
         value = np.array(jnp.exp(log_kappa(target, source)), np.float64)

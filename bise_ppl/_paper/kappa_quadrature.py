@@ -23,14 +23,14 @@ from bise_ppl.core.estimators import Array
 CELLS = 128
 DRAWS = 32
 REFINEMENTS = 2
-INTEGERS_A_CELL = 16
-# A log integrand that falls more slowly than this in u is level up to rounding.
-LEVEL = 1e-3
+INTEGERS_PER_CELL = 16
+# A log integrand that falls more slowly than this in u is flat, up to rounding.
+MIN_DECAY = 1e-3
 # The target must integrate to 1 within this, or the nodes have missed part of it.
 MASS_TOLERANCE = 0.02
 
 
-class Axis(NamedTuple):
+class Substitution(NamedTuple):
     """The map from `u` to the support: a logistic, an exponential or a sinh, by which bounds are finite."""
 
     low: Array
@@ -66,7 +66,7 @@ def by_quadrature(target: Distribution, source: Distribution) -> Array:
     discrete = bool(target.is_discrete)
     target = target.expand(shape)
     low, high = (jnp.broadcast_to(bound, shape) for bound in _bounds(target))
-    axis, edges = _first_grid(draw(target, DRAWS).astype(float), low, high, discrete)
+    mapping, edges = _first_grid(draw(target, DRAWS).astype(float), low, high, discrete)
 
     def log_target(x: Array) -> Array:
         log_p = jax.vmap(partial(log_density, target))(x)
@@ -78,14 +78,14 @@ def by_quadrature(target: Distribution, source: Distribution) -> Array:
         return jnp.where(log_p > -jnp.inf, 2 * log_p - jax.vmap(partial(log_density, source))(x), -jnp.inf)
 
     def over_u(log_f: Callable[[Array], Array], u: Array) -> Array:
-        x, log_slope = _locate(axis, u, discrete)
+        x, log_slope = _locate(mapping, u, discrete)
         return log_f(x) + log_slope
 
     target_heights = over_u(log_target, edges)
     ends, step, is_tail = _tails(edges, target_heights, low, high, discrete)
 
     def integral(log_f: Callable[[Array], Array], cells: Array) -> Array:
-        x, log_width = _rule(axis, cells, discrete)
+        x, log_width = _rule(mapping, cells, discrete)
         beyond = _beyond(over_u(log_f, ends), step, is_tail)
         return _total(log_f(x), log_width, beyond)
 
@@ -124,36 +124,36 @@ def _middle_and_spread(draws: Array, least: float) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnames="discrete")
-def _first_grid(draws: Array, low: Array, high: Array, discrete: bool) -> tuple[Axis, Array]:
+def _first_grid(draws: Array, low: Array, high: Array, discrete: bool) -> tuple[Substitution, Array]:
     """Cells that widen from the target's middle to the limits of the number format, cut at its draws."""
     eps, tiny = float(jnp.finfo(draws.dtype).eps), float(jnp.finfo(draws.dtype).tiny) ** 0.4
     centre, spread = _middle_and_spread(draws, 1.0 if discrete else tiny)
     reach = spread * eps**-0.6
     if discrete:
-        axis = Axis(jnp.full_like(low, -jnp.inf), jnp.full_like(high, jnp.inf), centre, spread)
+        mapping = Substitution(jnp.full_like(low, -jnp.inf), jnp.full_like(high, jnp.inf), centre, spread)
         reach = jnp.minimum(reach, 2.0**30)
         limits = jnp.maximum(low, centre - reach), jnp.minimum(high, centre + reach)
         first, last = (jnp.arcsinh((x - centre) / spread) for x in limits)
     else:
-        axis = Axis(low, high, centre, spread)
+        mapping = Substitution(low, high, centre, spread)
         near_low, near_high = (jnp.maximum(jnp.abs(bound) * eps**0.75, tiny) for bound in (low, high))
         span = jnp.minimum(high - low, 1 / tiny)
-        first = axis.coordinate(near_low, span, centre - reach)
-        last = axis.coordinate(span, near_high, centre + reach)
-    cuts = jnp.clip(jnp.nan_to_num(axis.coordinate(draws - low, high - draws, draws)), first, last)
+        first = mapping.coordinate(near_low, span, centre - reach)
+        last = mapping.coordinate(span, near_high, centre + reach)
+    cuts = jnp.clip(jnp.nan_to_num(mapping.coordinate(draws - low, high - draws, draws)), first, last)
     middle, width = _middle_and_spread(cuts, 0.5 if discrete else eps**0.75)
     start, stop = (jnp.arcsinh((end - middle) / width) for end in (first, last))
     steps = jnp.linspace(start, stop, CELLS + 1 - DRAWS)
-    return axis, jnp.sort(jnp.concatenate([middle + width * jnp.sinh(steps), cuts]), axis=0)
+    return mapping, jnp.sort(jnp.concatenate([middle + width * jnp.sinh(steps), cuts]), axis=0)
 
 
 @partial(jax.jit, static_argnames="discrete")
-def _locate(axis: Axis, u: Array, discrete: bool) -> tuple[Array, Array]:
-    return jnp.round(axis.value(u)) if discrete else axis.value(u), axis.log_slope(u)
+def _locate(mapping: Substitution, u: Array, discrete: bool) -> tuple[Array, Array]:
+    return jnp.round(mapping.value(u)) if discrete else mapping.value(u), mapping.log_slope(u)
 
 
 @partial(jax.jit, static_argnames="discrete")
-def _rule(axis: Axis, edges: Array, discrete: bool) -> tuple[Array, Array]:
+def _rule(mapping: Substitution, edges: Array, discrete: bool) -> tuple[Array, Array]:
     """Nodes and log weights: Gauss and Legendre's, or trapezoids, which sum consecutive integers exactly."""
     shape = edges.shape[1:]
     start, width = edges[:-1, None], jnp.diff(edges, axis=0)[:, None]
@@ -162,13 +162,13 @@ def _rule(axis: Axis, edges: Array, discrete: bool) -> tuple[Array, Array]:
         return jnp.asarray(values, edges.dtype).reshape(-1, *[1] * len(shape))
 
     if discrete:
-        u = (start + width * column(np.linspace(0, 1, INTEGERS_A_CELL))).reshape(-1, *shape)
-        x = jax.lax.cummax(jnp.round(axis.value(u)))
+        u = (start + width * column(np.linspace(0, 1, INTEGERS_PER_CELL))).reshape(-1, *shape)
+        x = jax.lax.cummax(jnp.round(mapping.value(u)))
         padded = jnp.concatenate([x[:1] - 1, x, x[-1:] + 1])
         return x, jnp.log((padded[2:] - padded[:-2]) / 2)
     nodes, weights = np.polynomial.legendre.leggauss(4)
     u = (start + width * column((nodes + 1) / 2)).reshape(-1, *shape)
-    return axis.value(u), axis.log_slope(u) + jnp.log(width * column(weights / 2)).reshape(-1, *shape)
+    return mapping.value(u), mapping.log_slope(u) + jnp.log(width * column(weights / 2)).reshape(-1, *shape)
 
 
 @jax.jit
@@ -204,7 +204,7 @@ def _beyond(log_heights: Array, step: Array, is_tail: Array) -> Array:
     """The log integral past each end, of an integrand that goes on at its last slope."""
     outer, inner = log_heights[:2], log_heights[2:]
     decay = (inner - outer) / step
-    return jnp.where(is_tail, jnp.where(decay > LEVEL, outer - jnp.log(decay), jnp.inf), -jnp.inf)
+    return jnp.where(is_tail, jnp.where(decay > MIN_DECAY, outer - jnp.log(decay), jnp.inf), -jnp.inf)
 
 
 @jax.jit

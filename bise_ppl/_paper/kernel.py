@@ -25,14 +25,14 @@ class Estimate(NamedTuple):
     mse_bound: Array
 
 
-class Fault(IntEnum):
-    """Why a target's numbers are NaN."""
+class Status(IntEnum):
+    """Whether a target has numbers, or which input makes them NaN."""
 
-    NONE = 0
-    SAMPLE = 1
-    TARGET = 2
-    BALANCE = 3
-    KAPPA = 4
+    OK = 0
+    BAD_SAMPLE = 1
+    BAD_TARGET = 2
+    BAD_BALANCE = 3
+    BAD_KAPPA = 4
 
 
 def evaluate(
@@ -44,14 +44,14 @@ def evaluate(
     baseline: Array,
     payment_bound: Array | None,
 ) -> tuple[Estimate, Array, Array]:
-    """The results and the fault of each target, and each sample's log density under its own θ_i."""
+    """The results and the status of each target, and each sample's log density under its own θ_i."""
     targets, samples = jax.tree.map(jnp.asarray, (targets, samples))
     shape = samples.payments.shape[1:]
     payments = samples.payments.reshape(len(samples.payments), -1).astype(float).T
     baseline = jnp.broadcast_to(baseline, shape).reshape(-1).astype(float)
     if payment_bound is None:
         payment_bound = _root((payments**2).sum(0).max())
-    reach = _root((baseline**2).sum()) + payment_bound
+    radius = _root((baseline**2).sum()) + payment_bound
 
     past = (_by_sample(samples.thetas, samples), samples.actions, samples.states)
     log_own = in_blocks(lambda sample: policy.log_density(*sample), past)
@@ -71,24 +71,24 @@ def evaluate(
         size = jnp.exp(log_size)
         if samples.states is not None:
             size = _seen_size(size, policy, theta, samples, weights, log_balance)
-        result = Estimate(value.reshape(shape), error.reshape(shape), size, mse_bound(reach, size))
+        result = Estimate(value.reshape(shape), error.reshape(shape), size, mse_bound(radius, size))
         # A sum is NaN if any term is, and it is cheaper than a test of each.
-        faults = {
-            Fault.SAMPLE: bad_sample,
-            Fault.TARGET: ~(log_ratio.sum() < jnp.inf),
-            Fault.KAPPA: jnp.isnan(log_kappa.sum()),
-            Fault.BALANCE: jnp.isnan(log_size),
+        statuses = {
+            Status.BAD_SAMPLE: bad_sample,
+            Status.BAD_TARGET: ~(log_ratio.sum() < jnp.inf),
+            Status.BAD_KAPPA: jnp.isnan(log_kappa.sum()),
+            Status.BAD_BALANCE: jnp.isnan(log_size),
         }
-        fault = jnp.select(list(faults.values()), [int(kind) for kind in faults], int(Fault.NONE))
-        return jax.tree.map(lambda x: x * jnp.where(fault == 0, 1.0, jnp.nan), result), fault
+        status = jnp.select(list(statuses.values()), [int(kind) for kind in statuses], int(Status.OK))
+        return jax.tree.map(lambda x: x * jnp.where(status == 0, 1.0, jnp.nan), result), status
 
     # One target at a time, so that memory does not grow with the grid.
     return *jax.lax.map(one, targets), log_own
 
 
-def mse_bound(reach: Array, size: Array) -> Array:
+def mse_bound(radius: Array, size: Array) -> Array:
     """Proposition 1: `(‖c‖ + sup‖d‖)²` over the effective size."""
-    return jnp.where(size > 0, reach**2 / jnp.where(size > 0, size, 1.0), jnp.inf)
+    return jnp.where(size > 0, radius**2 / jnp.where(size > 0, size, 1.0), jnp.inf)
 
 
 def _mean_and_error(

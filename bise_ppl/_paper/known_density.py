@@ -4,9 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from numpyro.distributions import constraints, transforms
+from numpyro.distributions import transforms
 from numpyro.distributions.util import sum_rightmost
 
+from bise_ppl._model.private import mask_of
 from bise_ppl.core.estimators import Array
 
 Distribution = Any
@@ -54,28 +55,3 @@ def _in_support(distribution: Distribution, value: Array) -> Array:
             value = transform.inv(value)
         inside &= _in_support(distribution.base_dist, value)
     return inside
-
-
-def mask_of(distribution: Distribution) -> Array:
-    """Which factors count. NumPyro has no public name for the mask."""
-    return jnp.asarray(distribution._mask if isinstance(distribution, dist.MaskedDistribution) else True)
-
-
-def has_valid_parameters(distribution: Distribution) -> Array:
-    """Whether every parameter meets its constraint, in this distribution and in those that it wraps."""
-    valid = jnp.asarray(True)
-    for name, constraint in distribution.arg_constraints.items():
-        value = vars(distribution).get(name)
-        if value is None or constraints.is_dependent(constraint):
-            continue
-        value = jnp.asarray(value)
-        if name == "logits" and isinstance(distribution, dist.CategoricalLogits):
-            value = jnp.where(value == -jnp.inf, 0.0, value)  # The usual way to forbid an action.
-        valid &= jnp.all(constraint(value))
-    if isinstance(distribution, dist.Uniform):
-        valid &= jnp.all(distribution.low < distribution.high)
-    for value in vars(distribution).values():
-        for part in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(part, dist.Distribution):
-                valid &= has_valid_parameters(part)
-    return valid

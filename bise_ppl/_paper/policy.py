@@ -1,9 +1,7 @@
 """A family of distributions as a policy: the density of an action, and the κ of one θ against another."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +9,11 @@ import numpy as np
 import numpyro.distributions as dist
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.equations import largest_array
+from bise_ppl._model.parameters import are_valid
 from bise_ppl._paper.inputs import PyTree, Samples
 from bise_ppl._paper.kappa import log_kappa
-from bise_ppl._paper.known_density import Distribution, has_valid_parameters, log_density
+from bise_ppl._paper.known_density import Distribution, log_density
 from bise_ppl.core.estimators import Array
 
 # The most numbers that one intermediate array of a block may hold.
@@ -40,7 +40,7 @@ class Policy:
         def step(action: Array, *state: PyTree) -> Array:
             distribution = self._distribution(theta, *state)
             value = log_density(distribution, action).sum()
-            return jnp.where(has_valid_parameters(distribution), value, jnp.nan)
+            return jnp.where(are_valid(distribution), value, jnp.nan)
 
         return step(action) if states is None else jax.vmap(step)(action, states).sum()
 
@@ -107,14 +107,7 @@ def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array
 def in_blocks(function: Callable[[PyTree], Array], items: PyTree) -> Array:
     """`vmap`, a block at a time where all at once would take too much memory."""
     function = jax.jit(function)  # Traced once, for both the size and the result.
-    program = function.trace(jax.tree.map(lambda leaf: leaf[0], items)).jaxpr
-    block = max(1, BLOCK // _largest_array(program))
+    block = max(1, BLOCK // largest_array(function, jax.tree.map(lambda leaf: leaf[0], items)))
     if block >= len(jax.tree.leaves(items)[0]):
         return jax.vmap(function)(items)
     return jax.lax.map(function, items, batch_size=block)
-
-
-def _largest_array(program: Any) -> int:
-    sizes = [math.prod(getattr(out.aval, "shape", ())) for step in program.eqns for out in step.outvars]
-    inner = [part for step in program.eqns for part in step.params.values() if hasattr(part, "eqns")]
-    return max([1, *sizes, *map(_largest_array, inner)])
