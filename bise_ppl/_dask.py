@@ -17,32 +17,32 @@ from bise_ppl._model.settings import show
 from bise_ppl._runs.run import Run
 
 ATTEMPTS = 3
-# On a worker: the objects that it has unpacked, by token. They hold caches, so tasks take turns.
-_unpacked: dict[str, Any] = {}
-_turn = threading.Lock()
+# On a worker: the objects that it has unpickled, by token. They hold caches, so tasks need a lock.
+_unpickled: dict[str, Any] = {}
+_task_lock = threading.Lock()
 
 
-def _unpack(token: str, parcels: Mapping[str, bytes]) -> Any:
+def _unpickle(token: str, pickles: Mapping[str, bytes]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, inner: str) -> Any:
-            return _unpack(inner, parcels)
+            return _unpickle(inner, pickles)
 
-    if token not in _unpacked:
-        _unpacked[token] = Unpickler(io.BytesIO(parcels[token])).load()
-    return _unpacked[token]
+    if token not in _unpickled:
+        _unpickled[token] = Unpickler(io.BytesIO(pickles[token])).load()
+    return _unpickled[token]
 
 
-def _task(token: str, parcels: Mapping[str, bytes], x64: bool, call: bytes) -> bytes:
+def _task(token: str, pickles: Mapping[str, bytes], x64: bool, call: bytes) -> bytes:
     import cloudpickle
 
-    with _turn, enable_x64(x64):
+    with _task_lock, enable_x64(x64):
         function, arguments = pickle.loads(call)
-        return cloudpickle.dumps(function(_unpack(token, parcels), *arguments))
+        return cloudpickle.dumps(function(_unpickle(token, pickles), *arguments))
 
 
 def _forget(tokens: list[str]) -> None:
     for token in tokens:
-        _unpacked.pop(token, None)
+        _unpickled.pop(token, None)
 
 
 class Workers:
@@ -50,9 +50,9 @@ class Workers:
 
     def __init__(self, client: Any) -> None:
         self.client = client
-        # By an object's id: the object, which keeps that id its own, its token, and the tokens it needs.
-        self._known: dict[int, tuple[Any, str, list[str]]] = {}
-        self._parcels: dict[str, Any] = {}
+        # By an object's id: the object (held so that its id is not reused), its token, and those it needs.
+        self._sent: dict[int, tuple[Any, str, list[str]]] = {}
+        self._pickles: dict[str, Any] = {}
 
     def _send(self, value: Any) -> tuple[str, list[str]]:
         import cloudpickle
@@ -67,11 +67,11 @@ class Workers:
                 needs.append(send(inner)[0])
                 return needs[-1]
 
-        if id(value) not in self._known:
+        if id(value) not in self._sent:
             Pickler(stream := io.BytesIO()).dump(value)
-            self._parcels[token] = self.client.scatter(stream.getvalue(), broadcast=True, hash=False)
-            self._known[id(value)] = value, token, needs
-        return self._known[id(value)][1:]
+            self._pickles[token] = self.client.scatter(stream.getvalue(), broadcast=True, hash=False)
+            self._sent[id(value)] = value, token, needs
+        return self._sent[id(value)][1:]
 
     def map(
         self, function: Callable[..., Any], shared: Any, tasks: Sequence[tuple[Any, ...]]
@@ -82,9 +82,9 @@ class Workers:
         done, x64 = 0, bool(jax.config.read("jax_enable_x64"))
         for attempt in range(1, ATTEMPTS + 1):
             token, needs = self._send(shared)
-            parcels = {name: self._parcels[name] for name in needs}
+            pickles = {name: self._pickles[name] for name in needs}
             calls = [cloudpickle.dumps((function, task)) for task in tasks[done:]]
-            futures = [self.client.submit(_task, token, parcels, x64, call, pure=False) for call in calls]
+            futures = [self.client.submit(_task, token, pickles, x64, call, pure=False) for call in calls]
             try:
                 for future in futures:
                     yield pickle.loads(future.result())
@@ -92,13 +92,13 @@ class Workers:
                 return
             except CancelledError:
                 # Dask reruns a dead worker's tasks, but cannot bring back data of which it had the last copy.
-                self._known.clear()
+                self._sent.clear()
                 if attempt == ATTEMPTS:
                     raise
 
     def forget(self) -> None:
         """Free what the workers hold."""
-        self.client.run(_forget, list(self._parcels), on_error="ignore")
+        self.client.run(_forget, list(self._pickles), on_error="ignore")
 
 
 @contextmanager

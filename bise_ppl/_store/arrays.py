@@ -8,7 +8,7 @@ import xarray as xr
 from bise_ppl._jaxpr import fingerprint
 
 # HDF5 is slow with many variables, so arrays of fewer numbers than this go into their description.
-_INLINE = 64
+_INLINE_SIZE = 64
 
 
 class Unstorable(Exception):
@@ -32,19 +32,19 @@ class Arrays:
             raise Unstorable(f"an array of {array.dtype}")
         # NumPy knows JAX's own types, such as bfloat16, only by name.
         dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
-        found: dict[str, Any] = {"dtype": dtype, "shape": list(array.shape)}
+        entry: dict[str, Any] = {"dtype": dtype, "shape": list(array.shape)}
         if not _is_native(array.dtype):
             array = np.frombuffer(array.tobytes(), np.uint8)
-        if array.size < _INLINE:
-            return found | {"values": array.ravel().tolist()}
+        if array.size < _INLINE_SIZE:
+            return entry | {"values": array.ravel().tolist()}
         name = self._names.setdefault(fingerprint.of_array(array), f"array_{len(self._names)}")
         self.variables[name] = xr.Variable([f"{name}_dim_{axis}" for axis in range(array.ndim)], array)
-        return found | {"variable": name}
+        return entry | {"variable": name}
 
-    def get(self, found: dict[str, Any]) -> np.ndarray:
+    def get(self, entry: dict[str, Any]) -> np.ndarray:
         """The array that `put` described."""
-        dtype = np.dtype(found["dtype"])
-        values = found["values"] if "values" in found else self.variables[found["variable"]].values
+        dtype = np.dtype(entry["dtype"])
+        values = entry["values"] if "values" in entry else self.variables[entry["variable"]].values
         if _is_native(dtype):
-            return np.asarray(values, dtype).reshape(found["shape"])
-        return np.frombuffer(bytearray(np.asarray(values, np.uint8)), dtype).reshape(found["shape"])
+            return np.asarray(values, dtype).reshape(entry["shape"])
+        return np.frombuffer(bytearray(np.asarray(values, np.uint8)), dtype).reshape(entry["shape"])

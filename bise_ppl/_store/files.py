@@ -84,7 +84,7 @@ def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> Any:
     return decode(json.loads(groups["/"].attrs["contents"]), arrays)
 
 
-def _for_each(name: str, given: Any, count: int) -> Sequence[Any]:
+def _per_run(name: str, given: Any, count: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [given] * count
     if len(given) != count:
@@ -92,14 +92,14 @@ def _for_each(name: str, given: Any, count: int) -> Sequence[Any]:
     return given
 
 
-def _check_wanted(given: Sequence[Any], stored: list[dict[str, Any]]) -> None:
+def _check_only_absent(given: Sequence[Any], stored: list[dict[str, Any]]) -> None:
     absent = {name for run in stored for name in run["absent"]}
-    for name in (name for each in given for name in each or ()):
-        if not any(f"{other}.".startswith(f"{name}.") for other in absent):
-            raise BiseError(
-                f"load takes back only the settings that the file lacks "
-                f"({', '.join(sorted(absent)) or 'none'}), not {name!r}. Change a setting with reweight."
-            )
+    names = [name for each in given for name in each or ()]
+    if extra := [name for name in names if not any(f"{other}.".startswith(f"{name}.") for other in absent)]:
+        raise BiseError(
+            f"load takes back only the settings that the file lacks "
+            f"({', '.join(sorted(absent)) or 'none'}), not {extra[0]!r}. Change a setting with reweight."
+        )
 
 
 def load(
@@ -148,10 +148,10 @@ def load(
         raise BiseError(
             f"{path} holds a {kind}, which needs its model: load(path, model={stored[0]['model']})."
         )
-    given = _for_each("settings", settings, len(stored))
-    _check_wanted(given, stored)
-    found = [
+    given = _per_run("settings", settings, len(stored))
+    _check_only_absent(given, stored)
+    restored = [
         runs.restore(run, model, own or {}, own_guide, len(stored) > 1)
-        for run, own, own_guide in zip(stored, given, _for_each("guide", guide, len(stored)), strict=True)
+        for run, own, own_guide in zip(stored, given, _per_run("guide", guide, len(stored)), strict=True)
     ]
-    return found[0] if kind == "run" else Pool(found, memory=contents["memory"])
+    return restored[0] if kind == "run" else Pool(restored, memory=contents["memory"])

@@ -16,17 +16,17 @@ from bise_ppl._runs.run import Run
 from bise_ppl._store.values import is_storable
 
 
-def _at_own_draws(run: Run, graph: Graph) -> np.ndarray:
+def _log_density(run: Run, graph: Graph) -> np.ndarray:
     return density.log_density(density.of(graph), {}, run.flat, DEFAULT_MEMORY).reshape(run.shape)
 
 
-def _part(part: Spec | Joint, graph: Graph) -> dict[str, Any] | None:
+def _describe_part(part: Spec | Joint, graph: Graph) -> dict[str, Any] | None:
     if isinstance(part, Joint):
         return vars(part)
     if part.model is proposals.independent:
         return part.settings
-    found = proposals.distributions(part, graph)
-    return found and {"distributions": found}
+    distributions = proposals.distributions(part, graph)
+    return {"distributions": distributions} if distributions else None
 
 
 def describe(run: Run) -> dict[str, Any] | None:
@@ -39,24 +39,24 @@ def describe(run: Run) -> dict[str, Any] | None:
     if run.source == "prior":
         return {"kind": "prior"}
     assert isinstance(proposal, Proposal)
-    parts = [_part(part, graph) for part in proposal.parts]
+    parts = [_describe_part(part, graph) for part in proposal.parts]
     if None not in parts and is_storable(parts):
         return {"kind": "parts", "parts": parts}
     return {
         "kind": "guide",
         "params": dict(proposal.params),
-        "log_density": _at_own_draws(run, graph),
+        "log_density": _log_density(run, graph),
         "covers": not coverage.widened(run.program, run.program, graph, run.flat, DEFAULT_MEMORY, {}),
     }
 
 
-def _with(run: Run, proposal: Any) -> Run:
+def _attach(run: Run, proposal: Any) -> Run:
     return Run(replace(run.recording, proposal=proposal))
 
 
 def _with_guide(stored: dict[str, Any], run: Run, guide: Any) -> Run:
-    run = _with(run, guides.prepare(guide, run.program, stored["params"])[1] or stored["log_density"])
-    if run.graph is None or not np.allclose(_at_own_draws(run, run.graph), stored["log_density"], 1e-4, 1e-2):
+    run = _attach(run, guides.prepare(guide, run.program, stored["params"])[1] or stored["log_density"])
+    if run.graph is None or not np.allclose(_log_density(run, run.graph), stored["log_density"], 1e-4, 1e-2):
         raise BiseError(f"The guide does not match the one that was saved ({run.source}). Give it as it was.")
     return run
 
@@ -64,17 +64,17 @@ def _with_guide(stored: dict[str, Any], run: Run, guide: Any) -> Run:
 def restore(stored: dict[str, Any], run: Run, guide: Any, pooled: bool) -> Run:
     """`run` with the proposal that `describe` saw."""
     if stored["kind"] == "prior":
-        return _with(run, prior.proposal(run.program))
+        return _attach(run, prior.proposal(run.program))
     if stored["kind"] == "parts":
         parts = (
             Joint(**part) if "fn" in part else Spec(proposals.independent, part) for part in stored["parts"]
         )
-        return _with(run, Proposal(tuple(parts), coverage.used_values(run.program)))
+        return _attach(run, Proposal(tuple(parts), coverage.used_values(run.program)))
     if stored["kind"] == "guide" and guide is not None:
         return _with_guide(stored, run, guide)
-    # Known at its own draws alone, a guide could not be pooled, and its narrower support would go unseen.
+    # Stored log densities cannot score another run's draws, nor show where the guide's support is too small.
     if stored["kind"] == "guide" and (pooled or not stored["covers"]):
         raise BiseError(
             f"No file can hold the run's guide ({run.source}). Give it back with load(..., guide=)."
         )
-    return _with(run, stored["log_density"])
+    return _attach(run, stored["log_density"])

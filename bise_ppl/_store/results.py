@@ -15,14 +15,14 @@ from bise_ppl._store.values import decode, encode
 _EXACT = "bise_exact"
 
 
-def _escaped(name: Any, more: str = "") -> str:
-    """A name that netCDF takes: one with no "/", nor any of `more`."""
-    return "".join(quote(letter, safe="") if letter in f"/%{more}" else letter for letter in str(name))
+def _escaped(name: Any, also: str = "") -> str:
+    """A name that netCDF takes: one with no "/", nor any letter of `also`."""
+    return "".join(quote(letter, safe="") if letter in f"/%{also}" else letter for letter in str(name))
 
 
-def _attrs(attrs: Mapping[Any, Any], arrays: Arrays, **more: Any) -> dict[str, str]:
-    exact = {"attrs": dict(attrs), **more}
-    return {_EXACT: json.dumps(encode(exact, arrays))} if attrs or more else {}
+def _attrs(attrs: Mapping[Any, Any], arrays: Arrays, **extra: Any) -> dict[str, str]:
+    exact = {"attrs": dict(attrs), **extra}
+    return {_EXACT: json.dumps(encode(exact, arrays))} if attrs or extra else {}
 
 
 def _exact(attrs: Mapping[Any, Any], arrays: Arrays) -> dict[str, Any]:
@@ -30,12 +30,12 @@ def _exact(attrs: Mapping[Any, Any], arrays: Arrays) -> dict[str, Any]:
 
 
 def _plain_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
-    values, more = variable.values, dict[str, Any]()
+    values, extra = variable.values, dict[str, Any]()
     if values.dtype.kind in "OU" and all(isinstance(item, str) for item in values.flat):
-        values, more = values.astype(str), {"dtype": values.dtype.str}
+        values, extra = values.astype(str), {"dtype": values.dtype.str}
     elif values.dtype.kind not in "fiubM" or values.dtype == np.float16:
-        values, more = np.vectorize(str, otypes=[str])(values), {"values": values}
-    return xr.Variable(list(map(_escaped, variable.dims)), values, _attrs(variable.attrs, arrays, **more))
+        values, extra = np.vectorize(str, otypes=[str])(values), {"values": values}
+    return xr.Variable(list(map(_escaped, variable.dims)), values, _attrs(variable.attrs, arrays, **extra))
 
 
 def _exact_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:

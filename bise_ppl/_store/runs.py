@@ -1,4 +1,4 @@
-"""A run as plain values, and back. The model is not among them, so a few log densities stand for it."""
+"""A run as plain values, and back. The model is not stored, but a few log densities are, to check it."""
 
 import inspect
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ from bise_ppl._store.values import is_storable
 
 _CHECKED_DRAWS = 8
 # Room for another machine's rounding, in nats and as a share of the log density.
-_SLACK, _RELATIVE_SLACK = 2e-3, 2e-5
+_ATOL, _RTOL = 2e-3, 2e-5
 
 
 def _log_densities(run: Run, rows: np.ndarray) -> dict[str, np.ndarray]:
     graph = run.program.graph
-    found = evaluate(graph, program.term_keys(graph), {name: value[rows] for name, value in run.flat.items()})
-    return {site: value for (_, site), value in found.items()}
+    terms = evaluate(graph, program.term_keys(graph), {name: value[rows] for name, value in run.flat.items()})
+    return {site: value for (_, site), value in terms.items()}
 
 
 def storable_settings(run: Run) -> tuple[Settings, list[str]]:
@@ -54,7 +54,7 @@ def describe(run: Run) -> dict[str, Any]:
         "params": dict(recording.spec.params),
         "proposal": proposals.describe(run),
         "diverging": recording.diverging,
-        "last_state": recording.last_state and vars(recording.last_state),
+        "last_state": None if recording.last_state is None else vars(recording.last_state),
         "coupled": recording.coupled,
         "check": recording.check,
         "dims": dict(recording.dims),
@@ -83,16 +83,16 @@ def _settings(stored: dict[str, Any], given: Mapping[str, Any]) -> Settings:
 
 
 def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
-    had, has = stored["log_density"], _log_densities(run, stored["rows"])
-    pairs: dict[str, Any] = {repr(site): (had[site], has[site]) for site in had if site in has}
+    saved, now = stored["log_density"], _log_densities(run, stored["rows"])
+    pairs: dict[str, Any] = {repr(site): (saved[site], now[site]) for site in saved if site in now}
     # A term may be renamed or split without a change to the density.
-    if others := sorted(had.keys() ^ has.keys()):
-        totals = [sum(side.get(site, 0.0) for site in others) for side in (had, has)]
+    if others := sorted(saved.keys() ^ now.keys()):
+        totals = [sum(side.get(site, 0.0) for site in others) for side in (saved, now)]
         pairs[", ".join(map(repr, others))] = totals[0], totals[1]
     return [
         sites
         for sites, (old, new) in pairs.items()
-        if not np.allclose(new, old, rtol=_RELATIVE_SLACK, atol=_SLACK, equal_nan=True)
+        if not np.allclose(new, old, rtol=_RTOL, atol=_ATOL, equal_nan=True)
     ]
 
 
@@ -103,7 +103,7 @@ def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any], guid
     way_out = "Load with the model as it was, then reweight to the new one with model=."
     try:
         spec = Spec(model, settings.bind(model, (), values), stored["params"])
-        last_state = stored["last_state"] and LastState(**stored["last_state"])
+        last_state = None if stored["last_state"] is None else LastState(**stored["last_state"])
         same = {
             name: stored[name]
             for name in ("draws", "source", "diverging", "coupled", "check", "dims", "coords")

@@ -25,25 +25,25 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def _numpyro_classes() -> dict[str, type]:
-    found: dict[str, type] = {}
+    classes: dict[str, type] = {}
     pending: list[type] = [Distribution, Transform, Constraint]
     while pending:
         kind = pending.pop()
         pending += kind.__subclasses__()
         if kind.__module__.startswith("numpyro.distributions."):
-            found[kind.__name__] = kind
-    return found
+            classes[kind.__name__] = kind
+    return classes
 
 
 def _numpyro_object(name: str, attributes: dict[str, Any]) -> Any:
     kind: Any = _numpyro_classes().get(name)
     if kind is None:
         raise BiseError(f"it holds a {name!r}, which is no distribution, transform or constraint of NumPyro")
-    found = kind.__new__(kind)
+    instance = kind.__new__(kind)
     # A constraint such as `real` has one instance for the whole process, which a file must not alter.
-    if found is not kind.__new__(kind):
-        vars(found).update(attributes)
-    return found
+    if instance is not kind.__new__(kind):
+        vars(instance).update(attributes)
+    return instance
 
 
 def _jax_array(array: np.ndarray) -> jax.Array:
@@ -108,8 +108,8 @@ def _parts(value: Any) -> tuple[Any, ...]:
         if _numpyro_classes().get(type(value).__name__) is type(value):
             kept = {name: item for name, item in vars(value).items() if not isinstance(item, weakref.ref)}
             return "numpyro", type(value).__name__, kept
-    elif found := _pandas_parts(value) or _xarray_parts(value):
-        return found
+    elif parts := _pandas_parts(value) or _xarray_parts(value):
+        return parts
     raise Unstorable(f"a {type(value).__name__}")
 
 
@@ -148,11 +148,11 @@ def encode(value: Any, arrays: Arrays) -> Any:
     return {kind: [encode(part, arrays) for part in parts]}
 
 
-def decode(found: Any, arrays: Arrays) -> Any:
-    """The value that `encode` gave `found` for."""
-    if not isinstance(found, dict):
-        return found
-    ((kind, contents),) = found.items()
+def decode(encoded: Any, arrays: Arrays) -> Any:
+    """The value that `encode` gave `encoded` for."""
+    if not isinstance(encoded, dict):
+        return encoded
+    ((kind, contents),) = encoded.items()
     if kind == "array":
         return arrays.get(contents)
     if kind == "dict":
