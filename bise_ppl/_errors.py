@@ -45,9 +45,9 @@ def refuses_loose_settings(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in kwargs.keys() - options.keys():
-            advice = f"A setting of the model goes in a dict, as {{{name!r}: ...}}."
-            raise BiseError(f"{unknown_name('option', name, options)} {advice}")
+        if unknown := sorted(kwargs.keys() - options.keys()):
+            advice = f"A setting of the model goes in a dict, as {{{unknown[0]!r}: ...}}."
+            raise BiseError(f"{unknown_name('option', unknown[0], options)} {advice}")
         return function(*args, **kwargs)
 
     return checked
@@ -60,3 +60,9 @@ def warn_unreliable(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, UnreliableWarning, stacklevel=level)
+
+
+def first_line(error: Exception, culprit: str) -> str:
+    """What went wrong, in one clause. An error that is not ours is put down to the `culprit`."""
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return line if isinstance(error, BiseError) else f"{culprit} raised {type(error).__name__}: {line}"

@@ -45,7 +45,7 @@ def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypa
     assert len(pool) == len(remote_pool) == 2
     xr.testing.assert_allclose(local["summary"].dataset, remote["summary"].dataset)
 
-    victims, update = [next(iter(client.run(os.getpid).values()))], Findings.update
+    victims, update = [next(iter(client.run(os.getpid).values()))], Findings.take_over
 
     def kill_after_the_first_block(*args):
         while victims:
@@ -54,7 +54,7 @@ def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypa
 
     grid = {"loc": np.r_[np.linspace(-1, 1, 1000), 20.0]}
     local = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0})
-    monkeypatch.setattr(Findings, "update", kill_after_the_first_block)
+    monkeypatch.setattr(Findings, "take_over", kill_after_the_first_block)
     remote = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, client=client)
     assert not victims
     for group in ("summary", "shift", "diagnostics"):

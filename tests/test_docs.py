@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 import bise_ppl as bise
-from bise_ppl._verdict.rules import RULES
-from bise_ppl.core.summaries import SHIFTS, STATISTICS
+from bise_ppl._engine.base import SHIFTS
+from bise_ppl._faults import Fault
+from bise_ppl.core.summaries import STATISTICS
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,9 +25,9 @@ def test_the_reference_lists_every_source_of_draws():
     assert set(listed) == {name for name in vars(bise.Run) if name.startswith("from_")}
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_every_reason_has_its_row(rule):
-    assert f"| {RULES[rule][0]} |" in read("docs/results.md")
+@pytest.mark.parametrize("fault", Fault)
+def test_every_fault_has_its_row(fault):
+    assert f"| `{fault.code}` | {fault.message} |" in read("docs/results.md")
 
 
 def test_every_statistic_is_explained():

@@ -5,22 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._engine import suggest
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import refuses_loose_settings
+from bise_ppl._model.settings import Model
+from bise_ppl._routes import placement
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._targets.grid import Design
+from bise_ppl._targets.grid import Grid
 from bise_ppl.core.estimators import Method
 
 
 @refuses_loose_settings
 def next_run(
     runs: Runs,
-    grid: Mapping[str, Any],
+    grid: Mapping[str, Any] | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
+    moment_match: bool = False,
     probe: bool | int = True,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -33,17 +38,19 @@ def next_run(
     Returns
     -------
     dict
-        A value for each setting of the grid.
+        A value for each setting of the grid, and for a swept power under its dim's name.
 
     Examples
     --------
     >>> bise.next_run(mcmc, {"tau_scale": [0.001, 1.0, 5.0]})
     {'tau_scale': 0.001}
     """
-    pooled, design = as_pool(runs).pooled, Design.of((), grid, settings=settings)
-    findings = Request(pooled, design, Options(method, probe=probe, seed=seed), var_names=()).findings()
-    if len(needy := suggest.needy(findings)):
-        target = suggest.best_target(pooled, findings, needy)
+    pooled = as_pool(runs).pooled
+    targets = Grid.of((), grid, settings=settings, priors=priors, model=model, powers=powers)
+    options = Options(method, moment_match=moment_match, probe=probe, seed=seed)
+    findings = Request.of(pooled, targets, options, var_names=()).findings()
+    if len(mendable := placement.mendable(findings.faults)):
+        target = placement.best_target(pooled, findings.standing(mendable))
     else:
-        target = int(np.nanargmin(findings.get("ess")))
-    return {name: design.change(target).settings[name] for name in grid}
+        target = int(np.nanargmin(findings.diagnostics.ess))
+    return {axis.dim: axis.values[position] for axis, position in targets.places(target)}

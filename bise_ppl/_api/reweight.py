@@ -13,7 +13,8 @@ from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._targets.grid import Change, Design
+from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
 from bise_ppl.core.estimators import Method
 
 Names = str | Sequence[str]
@@ -93,11 +94,10 @@ def reweight(
     >>> round(float(result["summary"]["tau"].sel(statistic="mean")))
     2
     """
-    design = Design(Change.of(settings, priors, model, powers))
-    wanted = ("posterior", "weights", *check_groups(groups))
+    targets = Grid(Change.of(settings, priors, model, powers))
+    wanted = check_groups(("posterior", "weights", *check_groups(groups)))
     options = Options(method, baseline, groups=wanted, moment_match=moment_match, probe=probe, seed=seed)
-    request = Request(as_pool(runs).pooled, design, options, var_names, base, dims, coords)
-    return request.result(request.findings())
+    return Request.of(as_pool(runs).pooled, targets, options, var_names, base, dims, coords).answer()
 
 
 @refuses_loose_settings
@@ -157,7 +157,7 @@ def sweep(
     ('tau_scale', 'statistic')
     """
     pooled = as_pool(runs).pooled
-    design = Design.of(
+    targets = Grid.of(
         names_of(pooled.runs[0].model),
         grid,
         alternatives,
@@ -166,10 +166,13 @@ def sweep(
         model=model,
         powers=powers,
     )
-    options = Options(method, baseline, groups=groups, moment_match=moment_match, probe=probe, seed=seed)
+    options = Options(
+        method, baseline, groups=check_groups(groups), moment_match=moment_match, probe=probe, seed=seed
+    )
     with _dask.workers_of(client) as workers:
-        request = Request(pooled, design, options, var_names, base, dims, coords, progress_bar, workers)
-        return request.result(request.findings())
+        return Request.of(
+            pooled, targets, options, var_names, base, dims, coords, progress_bar, workers
+        ).answer()
 
 
 @refuses_loose_settings
@@ -222,7 +225,7 @@ def expect(
             f"fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not {show(fn)}."
         )
     pooled = as_pool(runs).pooled
-    design = Design.of(
+    targets = Grid.of(
         names_of(pooled.runs[0].model),
         grid,
         alternatives,
@@ -232,8 +235,13 @@ def expect(
         powers=powers,
     )
     options = Options(
-        method, baseline, fn=fn, groups=groups, moment_match=moment_match, probe=probe, seed=seed
+        method,
+        baseline,
+        fn=fn,
+        groups=check_groups(groups),
+        moment_match=moment_match,
+        probe=probe,
+        seed=seed,
     )
     with _dask.workers_of(client) as workers:
-        request = Request(pooled, design, options, None, base, dims, coords, progress_bar, workers)
-        return request.result(request.findings())
+        return Request.of(pooled, targets, options, None, base, dims, coords, progress_bar, workers).answer()

@@ -1,83 +1,109 @@
 """Findings as the tree that users get."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import xarray as xr
 
-from bise_ppl._engine.analysis import Analysis
+from bise_ppl._engine.base import SHIFTS, Base
 from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.groups import resample_shape
+from bise_ppl._engine.options import Options
+from bise_ppl._faults import to_codes
 from bise_ppl._result.labels import Labels, legal
-from bise_ppl._verdict import rules
-from bise_ppl.core import summaries
+from bise_ppl._routes.moment_match import MomentMatching
+from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._targets.grid import Grid
+from bise_ppl._verdict import wording
+from bise_ppl.core.summaries import STATISTICS
 
 
-def _run_values(analysis: Analysis) -> dict[str, list[float]]:
-    """Where the runs lie on each numeric axis, for figures."""
-    return {
-        f"run_{legal(axis.dim)}": [axis.place_of(run.settings) for run in analysis.pooled.runs]
-        for axis in analysis.design.axes
-        if axis.numeric
-    }
+def verdicts(findings: Findings) -> dict[str, np.ndarray]:
+    """Each target's verdict, for people and for programs."""
+    text = {name: np.full(len(findings.index), "", object) for name in ("reason", "note", "faults", "remedy")}
+    for row, target in enumerate(findings.index.tolist()):
+        text["note"][row] = "; ".join(findings.notes.get(target, ()))
+        if faults := findings.faults.get(target):
+            text["faults"][row], text["remedy"][row] = (
+                to_codes(wording.root_causes(faults)),
+                findings.remedy(target),
+            )
+            text["reason"][row] = wording.reason(faults, text["remedy"][row])
+    return {"reliable": findings.reliable, **text, "route": findings.diagnostics.route}
 
 
-def _diagnostics(analysis: Analysis, findings: Findings, labels: Labels) -> xr.Dataset:
-    targets, base, runs = findings.index.tolist(), analysis.options.base, len(analysis.pooled.runs)
-    arrays = {
-        "reliable": findings.reliable,
-        "reason": np.array([rules.reason(findings.faults.get(target, {})) for target in targets], object),
-        "note": np.array(["; ".join(findings.notes.get(target, ())) for target in targets], object),
-        "probed": findings.get("probed") == 1,
-        "moment_matched": findings.get("moment_matched") == 1,
-        "ess": np.nan_to_num(findings.get("ess")),
-        "pareto_k": np.fmax(findings.get("pareto_k"), findings.get("own_k")),
-        "log_evidence_ratio": findings.get("log_evidence_ratio"),
-        "mcse_log_evidence_ratio": findings.get("mcse_log_evidence_ratio"),
+def _diagnostics(
+    pooled: PooledDraws, grid: Grid, findings: Findings, base: Base | None, labels: Labels
+) -> xr.Dataset:
+    numbers, count = findings.diagnostics, len(findings.index)
+    arrays = verdicts(findings) | {
+        "probed": numbers.probed,
+        "moment_matched": numbers.route == MomentMatching.name,
+        "ess": np.nan_to_num(numbers.ess),
+        "pareto_k": numbers.pareto_k,
+        "log_evidence_ratio": numbers.log_evidence_ratio,
+        "mcse_log_evidence_ratio": numbers.mcse_log_evidence_ratio,
     }
     if base is not None:
-        arrays |= {name: findings.get(name) for name in ("log_bayes_factor", "mcse_log_bayes_factor")}
-        arrays["base_reliable"] = np.repeat(base.reliable, len(targets))
-    by_run = {}
-    for name, unused in (("log_kappa", np.inf), ("share", 0.0)):
-        values = findings.get(name).reshape(len(targets), -1) * np.ones(runs)
-        by_run[name] = np.where(np.isnan(values), unused, values)
-    found = Labels(labels.grid, dict.fromkeys(by_run, ("run",))).dataset(arrays | by_run)
-    return found.assign_coords(
-        {name: (found["share"].dims[-1], values) for name, values in _run_values(analysis).items()}
-    )
+        arrays["log_bayes_factor"] = numbers.log_bayes_factor
+        arrays["mcse_log_bayes_factor"] = numbers.mcse_log_bayes_factor
+        arrays["base_reliable"] = np.full(count, not base.faults)
+    for name, idle in (("log_kappa", np.inf), ("share", 0.0)):
+        known = findings.by_run.get(name, np.zeros((count, 0)))[:, : len(pooled.runs)]
+        arrays[name] = np.full((count, len(pooled.runs)), idle)
+        np.copyto(arrays[name][:, : known.shape[1]], known, where=~np.isnan(known))
+    dataset = Labels(labels.grid, {"log_kappa": ("run",), "share": ("run",)}).dataset(arrays)
+    # Where the runs lie on each numeric axis, for figures.
+    places = {
+        f"run_{legal(axis.dim)}": (
+            dataset["share"].dims[-1],
+            [axis.place_of(run.program.spec) for run in pooled.runs],
+        )
+        for axis in grid.axes
+        if axis.numeric
+    }
+    return dataset.assign_coords(places)
 
 
-def _weights(analysis: Analysis, findings: Findings, labels: Labels) -> xr.Dataset:
-    pooled = analysis.pooled
-    found = Labels(labels.grid, {"log_weight": ("sample",)}).dataset(findings.groups["weights"])
+def _weights(pooled: PooledDraws, findings: Findings, labels: Labels) -> xr.Dataset:
+    log_weight = findings.groups["weights"]["log_weight"][:, : pooled.num_draws]
+    if missing := pooled.num_draws - log_weight.shape[1]:
+        log_weight = np.pad(log_weight, [(0, 0), (0, missing)], constant_values=-np.inf)
+    dataset = Labels(labels.grid, {"log_weight": ("sample",)}).dataset({"log_weight": log_weight})
     chain, draw = np.concatenate([np.indices(run.shape).reshape(2, -1) for run in pooled.runs], axis=1)
-    origin = {"run": pooled.owner, "chain": chain, "draw": draw}
-    dim = found["log_weight"].dims[-1]
-    return found.assign_coords(
-        {name + "_" * (name in found.dims): (dim, values) for name, values in origin.items()}
+    origin, dim = {"run": pooled.owner, "chain": chain, "draw": draw}, dataset["log_weight"].dims[-1]
+    return dataset.assign_coords(
+        {f"{name}_" if name in dataset.dims else name: (dim, values) for name, values in origin.items()}
     )
 
 
 def tree(
-    analysis: Analysis, findings: Findings, labels: Labels, shapes: dict[str, tuple[int, ...]]
+    pooled: PooledDraws,
+    grid: Grid,
+    options: Options,
+    findings: Findings,
+    base: Base | None,
+    labels: Labels,
+    shapes: Mapping[str, tuple[int, ...]],
 ) -> xr.DataTree:
     """The result. Its quantities come in the order of `shapes`, and are NaN if no target has an answer."""
-    blank = {name: (len(findings.index), len(summaries.STATISTICS), *shape) for name, shape in shapes.items()}
+
+    def ordered(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {**{name: arrays[name] for name in shapes if name in arrays}, **arrays}
+
     summary = findings.groups.get("summary") or {
-        name: np.full(shape, np.nan) for name, shape in blank.items()
+        name: np.full((grid.size, len(STATISTICS), *shape), np.nan) for name, shape in shapes.items()
     }
-
-    def ordered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: arrays[name] for name in shapes if name in arrays} | arrays
-
     groups = {
-        "summary": labels.dataset(ordered(summary), {"statistic": summaries.STATISTICS}),
-        "diagnostics": _diagnostics(analysis, findings, labels),
+        "summary": labels.dataset(ordered(summary), {"statistic": STATISTICS}),
+        "diagnostics": _diagnostics(pooled, grid, findings, base, labels),
     }
     if "shift" in findings.groups:
-        groups["shift"] = labels.dataset(ordered(findings.groups["shift"]), {"statistic": summaries.SHIFTS})
-    resample = dict(zip(("chain", "draw"), map(np.arange, analysis.resample_shape), strict=True))
-    for name in (name for name in analysis.options.groups if name in findings.groups):
+        groups["shift"] = labels.dataset(ordered(findings.groups["shift"]), {"statistic": SHIFTS})
+    resample = dict(zip(("chain", "draw"), map(np.arange, resample_shape(pooled)), strict=True))
+    for name in (name for name in options.groups if name in findings.groups):
         if name == "weights":
-            groups[name] = _weights(analysis, findings, labels)
+            groups[name] = _weights(pooled, findings, labels)
         else:
             groups[name] = labels.dataset(findings.groups[name], {} if name == "observed_data" else resample)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs={"method": analysis.options.method}), **groups})
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs={"method": options.method}), **groups})

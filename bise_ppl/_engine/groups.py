@@ -1,11 +1,13 @@
 """The groups of a result that hold draws: the resample that ArviZ reads, and what goes with it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from bise_ppl._engine.quantities import Quantities
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
@@ -13,9 +15,15 @@ from bise_ppl._model import execute, sites, supports
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.tracer import KEY_TYPE, site_key
+from bise_ppl._runs.pooled import PooledDraws, take
+from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.block import Block
+from bise_ppl.core import summaries
 
-OF_THE_MODEL = ("posterior_predictive", "log_likelihood", "log_prior", "observed_data")
+AT_EACH_DRAW = ("posterior_predictive", "log_likelihood", "log_prior")
+OF_THE_MODEL = (*AT_EACH_DRAW, "observed_data")
 GROUPS = ("posterior", "weights", *OF_THE_MODEL)
+MOVED_WEIGHTS = "the weights are for the moved draws, and do not apply to the runs' own"
 _NOISE = "\0noise"
 
 
@@ -25,7 +33,8 @@ def check(groups: str | Sequence[str]) -> tuple[str, ...]:
     for name in names:
         if name not in GROUPS:
             raise unknown_name("group", name, GROUPS)
-    names += ["posterior"] * any(name in OF_THE_MODEL[:3] for name in names)
+    if any(name in AT_EACH_DRAW for name in names):
+        names.append("posterior")
     return tuple(name for name in GROUPS if name in names)
 
 
@@ -50,8 +59,8 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     observed, latent = program.named("observed"), program.named("latent")
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
-        found = program.graph.call(inputs, [("value", name) for name in latent])
-        values = {name: program.sites[name].reorder(found["value", name]) for name in latent}
+        latents = program.graph.call(inputs, [("value", name) for name in latent])
+        values = {name: program.sites[name].reorder(latents["value", name]) for name in latent}
         trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
         makers = {
             "posterior_predictive": (observed, lambda site: _replica(site, inputs[_NOISE])),
@@ -64,17 +73,50 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     return Graph(outputs, {**program.graph.inputs, _NOISE: KEY_TYPE}, program.graph.x64)
 
 
-def of_the_model(
+def _of_the_model(
     program: Program, groups: Sequence[str], draws: Draws, memory: float, rng: np.random.Generator
 ) -> Mapping[str, dict[str, np.ndarray]]:
     """`groups` at resampled `draws`, by group and site, each `(draw, ...)`. Observed data have one row."""
     graph = model_graph(program, groups)
     draws = {**draws, _NOISE: rng.integers(2**32, size=(len(next(iter(draws.values()))), 2), dtype=np.uint32)}
-    found = evaluate(graph, graph.keys(*OF_THE_MODEL[:3]), draws, memory)
-    found |= evaluate(
+    arrays = evaluate(graph, graph.keys(*AT_EACH_DRAW), draws, memory)
+    arrays |= evaluate(
         graph, graph.keys("observed_data"), {name: value[:1] for name, value in draws.items()}, memory
     )
     return {
-        group: {name: found[group, name] for name in program.sites if (group, name) in found}
+        group: {name: arrays[group, name] for name in program.sites if (group, name) in arrays}
         for group in groups
     }
+
+
+def resample_shape(pooled: PooledDraws) -> tuple[int, int]:
+    """The chains and draws of a resample: those of the longest run."""
+    return max(pooled.runs, key=lambda run: run.size).shape
+
+
+def of_sample(
+    sample: WeightedSample, wanted: Quantities, groups: Sequence[str]
+) -> dict[str, dict[str, np.ndarray]]:
+    """The `groups` for the sample of one target, by group and site, with a first axis for the target."""
+    if not groups:
+        return {}
+    problem, weights, memory = sample.problem, sample.weights.values[0], sample.problem.pooled.memory
+    shape, rng = resample_shape(problem.pooled), np.random.default_rng([problem.seed, 1])
+    resample = take(sample.draws, summaries.resample(weights, math.prod(shape), rng))
+    flat: dict[str, Mapping[str, np.ndarray]] = {}
+    if "posterior" in groups:
+        flat["posterior"] = wanted.at(wanted.names, resample, memory, sample.block.inputs)
+    if more := [group for group in groups if group in OF_THE_MODEL]:
+        concrete = problem.one(int(sample.index[0]))
+        assert isinstance(concrete, Block)
+        flat |= _of_the_model(concrete.program, more, resample, memory, rng)
+    arrays = {}
+    for group, by_site in flat.items():
+        front = (1,) if group == "observed_data" else (1, *shape)
+        arrays[group] = {name: value.reshape((*front, *value.shape[1:])) for name, value in by_site.items()}
+    if "weights" in groups:
+        log_weight = np.full((1, problem.pooled.num_draws), -np.inf)
+        with np.errstate(divide="ignore"):
+            log_weight[0, sample.rows] = np.log(weights)
+        arrays["weights"] = {"log_weight": log_weight}
+    return arrays

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bise_ppl._engine import groups
-from bise_ppl._engine.analysis import Analysis
+from bise_ppl._engine.base import SHIFTS
+from bise_ppl._engine.options import Options
 from bise_ppl._errors import BiseError
 from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
@@ -26,7 +27,7 @@ def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> di
     """Those of the deterministic sites among `names` that do not fit beside the smaller ones, and why."""
     sizes = {
         # Its values, their sorted order, a resample, and room to work.
-        name: 4 * pooled.size * math.prod(site.shape) * max(np.dtype(site.dtype).itemsize, 4)
+        name: 4 * pooled.num_draws * math.prod(site.shape) * max(np.dtype(site.dtype).itemsize, 4)
         for name, site in program.sites.items()
         if name in names and site.kind == "deterministic"
     }
@@ -36,20 +37,28 @@ def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> di
 
 
 def check_result(
-    analysis: Analysis, elements: int = 0, program: Program | None = None, shifts: bool = False
+    pooled: PooledDraws,
+    targets: int,
+    options: Options,
+    elements: int = 0,
+    program: Program | None = None,
+    shifts: bool = False,
 ) -> None:
     """Refuse a result that cannot fit, with `elements` quantities and the groups that `program` gives."""
-    pooled, targets, wanted = analysis.pooled, analysis.design.size, analysis.options.groups
-    draws = math.prod(analysis.resample_shape)
-    numbers = len(pooled.runs) * (SAMPLED + 2) + pooled.size * ("weights" in wanted)
-    numbers += elements * (len(summaries.STATISTICS) + len(summaries.SHIFTS) * shifts)
+    draws = math.prod(groups.resample_shape(pooled))
+    numbers = len(pooled.runs) * (SAMPLED + 2) + elements * len(summaries.STATISTICS)
+    numbers += elements * len(SHIFTS) if shifts else 0
+    numbers += pooled.num_draws if "weights" in options.groups else 0
+    target_bytes = _VERDICT_BYTES + 8 * numbers
     # One resample is the size of a run, which the user holds already.
-    size = _VERDICT_BYTES + 8 * numbers + 4 * draws * elements * ("posterior" in wanted and targets > 1)
-    if program is not None and (more := [group for group in wanted if group in groups.OF_THE_MODEL[:3]]):
+    if "posterior" in options.groups and targets > 1:
+        target_bytes += 4 * draws * elements
+    if program is not None and (more := [group for group in options.groups if group in groups.AT_EACH_DRAW]):
         outputs = groups.model_graph(program, more).shapes.values()
-        size += draws * sum(output.size * output.dtype.itemsize for output in outputs)
-    if targets * size > pooled.memory:
+        target_bytes += draws * sum(output.size * output.dtype.itemsize for output in outputs)
+    if targets * target_bytes > pooled.memory:
+        count = "1 target" if targets == 1 else f"{targets:,} targets"
         raise BiseError(
-            f"The result for {targets:,} target{'s' * (targets > 1)} {_against(targets * size, pooled)}. "
+            f"The result for {count} {_against(targets * target_bytes, pooled)}. "
             f"Use a coarser grid, fewer var_names or fewer groups, or {RAISE_IT}."
         )

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
@@ -26,9 +25,6 @@ class Options:
     moment_match: bool = False
     probe: bool | int = True
     seed: int = 0
-    # The findings of the target from which shifts are taken, and whether this request is for that target.
-    base: Findings | None = None
-    is_base: bool = False
 
     def __post_init__(self) -> None:
         estimators.check_method(self.method)
@@ -54,6 +50,6 @@ class Options:
 
     def check_baseline(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a baseline that does not fit the quantities."""
-        for name in self.baseline.keys() - shapes.keys() if isinstance(self.baseline, dict) else ():
-            raise unknown_name("site", name, shapes)
+        if isinstance(self.baseline, dict) and (unknown := sorted(self.baseline.keys() - shapes.keys())):
+            raise unknown_name("site", unknown[0], shapes)
         self.baselines(shapes)

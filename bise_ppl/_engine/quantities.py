@@ -1,19 +1,20 @@
 """What is summarised under a target: the model's sites, or a user's function of a draw."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._errors import BiseError, first_line, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model import coverage, elements
 from bise_ppl._model.density import Draws
-from bise_ppl._model.program import Program, explain
+from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
 
 Function = Callable[[dict[str, Any]], Any]
@@ -43,21 +44,27 @@ class Quantities:
     names: list[str]
     used: Mapping[str, np.ndarray]
     errors: list[Exception] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        """One quantity's shape."""
-        return self.graph.shapes["value", name].shape
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each quantity's shape."""
+        return {name: self.graph.shapes["value", name].shape for name in self.names}
+
+    def filled(self) -> "Quantities":
+        """Those that have any elements."""
+        return replace(self, names=[name for name, shape in self.shapes.items() if math.prod(shape)])
 
     def at(
         self, names: Sequence[str], draws: Draws, memory: float, inputs: Mapping[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         """Quantities `(draw, ...)` under one target, whose traced settings are `inputs`."""
-        found = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
+        arrays = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
         if self.errors:
             raise _refusal(self.errors[0]) from self.errors[0]
         values = {}
         for name in names:
-            value = found["value", name]
+            value = arrays["value", name]
             value = value if self.graph.reads(("value", name)).isdisjoint(inputs) else value[0]
             values[name] = np.where(self.used[name], value, np.nan) if name in self.used else value
         return values
@@ -76,8 +83,8 @@ def of_sites(program: Program, names: Sequence[str] | None) -> Quantities:
 def _refusal(error: Exception) -> BiseError:
     if isinstance(error, BiseError):
         return error
-    reason = explain(error).removeprefix("the model ")
-    return BiseError(f"fn must take one draw, as a dict, and return numbers or a dict of them. It {reason}.")
+    advice = "fn must take one draw, as a dict, and return numbers or a dict of them."
+    return BiseError(f"{advice} {first_line(error, 'It')}.")
 
 
 class _Draw(dict[str, Any]):
@@ -98,8 +105,8 @@ def _as_floats(result: Any, convert: Callable[..., Any], dtype: Any) -> Outputs:
 
 
 def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    found = program.graph.call(inputs, program.graph.keys("value"))
-    return {name: found["value", name] for name in program.quantities}
+    arrays = program.graph.call(inputs, program.graph.keys("value"))
+    return {name: arrays["value", name] for name in program.quantities}
 
 
 def _traced(program: Program, fn: Function) -> Quantities | None:
@@ -109,9 +116,9 @@ def _traced(program: Program, fn: Function) -> Quantities | None:
 
     def trace() -> Graph:
         def outputs(inputs: dict[str, Any]) -> Outputs:
-            found = _as_floats(fn(_Draw(_values(program, inputs))), jnp.asarray, float)
-            names[:] = [name for _, name in found]
-            return found
+            arrays = _as_floats(fn(_Draw(_values(program, inputs))), jnp.asarray, float)
+            names[:] = [name for _, name in arrays]
+            return arrays
 
         return Graph(outputs, graph.inputs, graph.x64)
 
@@ -127,8 +134,8 @@ def of_function(
     program: Program, fn: Function, example: Draws, memory: float, inputs: Mapping[str, np.ndarray]
 ) -> Quantities:
     """What `fn` returns for a draw. One that JAX cannot trace is called draw by draw, on NumPy arrays."""
-    if (found := _traced(program, fn)) is not None:
-        return found
+    if (traced := _traced(program, fn)) is not None:
+        return traced
     graph = program.graph
     errors: list[Exception] = []
 
@@ -144,17 +151,20 @@ def of_function(
 
     def guarded(draw: dict[str, Any]) -> Outputs:
         try:
-            found = like if errors else on_host(draw)
-            if {key: found[key].shape for key in found} != {key: like[key].shape for key in like}:
+            arrays = like if errors else on_host(draw)
+            if {key: arrays[key].shape for key in arrays} != {key: like[key].shape for key in like}:
                 raise TypeError("the keys or shapes returned differ from draw to draw")
         except Exception as error:
             errors.append(error)
-        return like if errors else found
+        return like if errors else arrays
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
         return _host_call(guarded, like, _values(program, inputs))
 
-    return Quantities(Graph(outputs, graph.inputs, graph.x64), [name for _, name in like], {}, errors)
+    note = "JAX cannot trace fn, so it was called draw by draw, which is slower"
+    return Quantities(
+        Graph(outputs, graph.inputs, graph.x64), [name for _, name in like], {}, errors, (note,)
+    )
 
 
 def _host_call(
@@ -177,5 +187,5 @@ def _host_call(
         key: jax.ShapeDtypeStruct((*value.shape, value.itemsize), np.uint8) for key, value in example.items()
     }
     data = {name: jnp.ravel(value).view(np.uint8) for name, value in draw.items()}
-    found = jax.pure_callback(raw, shapes, data, vmap_method="sequential")
-    return {key: jax.lax.bitcast_convert_type(value, example[key].dtype) for key, value in found.items()}
+    arrays = jax.pure_callback(raw, shapes, data, vmap_method="sequential")
+    return {key: jax.lax.bitcast_convert_type(value, example[key].dtype) for key, value in arrays.items()}

@@ -1,164 +1,172 @@
-"""One request from start to finish: check it, analyse its targets, probe them, and label the result."""
+"""One request from start to finish: check it, climb the ladder, warn, and label the result."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from bise_ppl import _dask
-from bise_ppl._engine import assemble, groups, limits, quantities, suggest
-from bise_ppl._engine.analysis import Analysis
+from bise_ppl._dask import Workers
+from bise_ppl._engine import assemble, limits, quantities, summarize
+from bise_ppl._engine.base import Base
 from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.ladder import Ladder, routes_for
 from bise_ppl._engine.options import Options
-from bise_ppl._engine.progress import progress
-from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
+from bise_ppl._engine.reader import Summarizer
+from bise_ppl._errors import BiseError, warn_unreliable
+from bise_ppl._faults import Fault
 from bise_ppl._model import settings
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import Labels
-from bise_ppl._routes import moment_match
+from bise_ppl._routes import placement
 from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._targets.blocks import LARGEST_BLOCK, Block
-from bise_ppl._targets.grid import Change, Design
-from bise_ppl._verdict import rules, vouching
+from bise_ppl._sample import Note
+from bise_ppl._targets import checks
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict import wording
 
-Step = Callable[[Analysis, Findings], Iterator[int]]
+
+@dataclass(frozen=True)
+class Request:
+    """A grid of targets that has passed the checks, with the `shapes` and `labels` of its quantities.
+
+    `base_grid` holds the one target from which shifts are taken. `notes` concern every target.
+    """
+
+    problem: Problem
+    grid: Grid
+    options: Options
+    base_grid: Grid | None
+    shapes: Mapping[str, tuple[int, ...]]
+    labels: Labels
+    notes: Sequence[str]
+    progress_bar: bool = False
+    workers: Workers | None = None
+
+    @classmethod
+    def of(
+        cls,
+        pooled: PooledDraws,
+        grid: Grid,
+        options: Options,
+        var_names: str | Sequence[str] | None = None,
+        base: Any = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        progress_bar: bool = False,
+        workers: Workers | None = None,
+    ) -> "Request":
+        """Check a request, and refuse one that is malformed or cannot fit the memory budget."""
+        limits.check_result(pooled, grid.size, options)
+        problem = Problem(pooled, pooled, grid, options.seed)
+        first, notes = checks.first_program(problem, grid), list[str]()
+        if options.fn is None:
+            names, notes = _sites(pooled, first, var_names)
+            options = replace(options, names=names)
+        shapes = Summarizer(options).quantities(problem, Block(np.zeros(1, int), first)).shapes
+        elements = sum(map(math.prod, shapes.values()))
+        limits.check_result(pooled, grid.size, options, elements, first, shifts=base is not None)
+        options.check_baseline(shapes)
+        labels = _labels(pooled, grid, first, shapes, Labels(dims=dims or {}, coords=coords or {}))
+        base_grid = None if base is None else grid.base(base, settings.names_of(pooled.runs[0].model))
+        return cls(problem, grid, options, base_grid, shapes, labels, notes, progress_bar, workers)
+
+    def on(self, pooled: PooledDraws) -> "Request":
+        """The same request, served by a pool that has gained runs."""
+        return replace(self, problem=replace(self.problem, pooled=pooled))
+
+    def base(self) -> Base | None:
+        """The base target, which climbs the ladder by itself."""
+        if self.base_grid is None:
+            return None
+        problem, options = replace(self.problem, targets=self.base_grid), replace(self.options, groups=())
+        checks.first_program(problem, self.base_grid)
+        reader = Summarizer(options)
+        findings = _valid(Ladder(problem, routes_for(options), reader).climb())
+        faults, sample = findings.faults.get(0, {}), findings.sample
+        reason = wording.reason(faults, findings.remedy(0))
+        if sample is None:
+            return Base(faults, reason)
+        moments = summarize.base_moments(
+            sample, reader.quantities(sample.problem, sample.block).filled(), options
+        )
+        return Base(faults, reason, sample.problem.pooled, sample.leading_run, sample.log_evidence, moments)
+
+    def findings(
+        self, base: Base | None = None, known: Findings | None = None, *, give_up_early: bool = False
+    ) -> Findings:
+        """Everything about every target. The other arguments are those of `Ladder.climb`."""
+        reader = Summarizer(self.options, base)
+        ladder = Ladder(self.problem, routes_for(self.options), reader, self.progress_bar, self.workers)
+        return _valid(ladder.climb(known, give_up_early=give_up_early))
+
+    def answer(self) -> xr.DataTree:
+        """The whole request in one call."""
+        base = self.base()
+        return self.result(self.findings(base), base)
+
+    def result(self, findings: Findings, base: Base | None, remarks: Sequence[str] = ()) -> xr.DataTree:
+        """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
+        findings.remark(Note(findings.index, text) for text in [*self.notes, *remarks])
+        messages = self._complaints(findings)
+        if base is not None and base.faults:
+            messages.append(f"The base target is unreliable, and so is every shift from it. {base.reason}")
+        if messages or remarks:
+            warn_unreliable(" ".join([*messages, *map(wording.sentence, remarks)]))
+        labels = replace(self.labels, plates=findings.plates)
+        return assemble.tree(
+            self.problem.pooled, self.grid, self.options, findings, base, labels, self.shapes
+        )
+
+    def _complaints(self, findings: Findings) -> list[str]:
+        if not findings.faults:
+            return []
+        if not self.grid.axes:
+            return [wording.warning(findings.faults[0], findings.remedy(0))]
+        most_basic = min(findings.faults, key=lambda target: wording.rank(findings.faults[target]))
+        messages = [wording.warning_for_many(self.grid, findings.faults, findings.remedy(most_basic))]
+        if len(mendable := placement.mendable(findings.faults)):
+            best = placement.best_target(self.problem.pooled, findings.standing(mendable))
+            messages.append(f"One more run would help most at {self.grid.where(np.array([best]))}.")
+        return messages
 
 
-def _on_worker(analysis: Analysis, step: Step, index: np.ndarray) -> Findings:
-    findings = Findings(index)
-    for _ in step(analysis, findings):
-        pass
+def _valid(findings: Findings) -> Findings:
+    if all(Fault.INVALID in findings.faults.get(target, ()) for target in findings.index.tolist()):
+        raise BiseError(f"The target is invalid: {findings.faults[0][Fault.INVALID]}.")
     return findings
 
 
-@dataclass
-class Request:
-    """What the public functions share. `base` is a change, or the name of an alternative."""
+def _sites(
+    pooled: PooledDraws, first: Program, var_names: str | Sequence[str] | None
+) -> tuple[list[str] | None, list[str]]:
+    """Those that `var_names` picks, or None for all, and notes on any that cannot fit the budget."""
+    known = list(dict.fromkeys([*first.quantities, *pooled.program.quantities]))
+    names = quantities.chosen(known, var_names)
+    left_out = limits.too_large(pooled, first, names)
+    if var_names is None and not left_out:
+        return None, []
+    if var_names is not None and left_out:
+        name, why = next(iter(left_out.items()))
+        raise BiseError(f"The site {name!r} {why}. Summarise a part with expect(), or {limits.RAISE_IT}.")
+    notes = [f"{name!r} {why}, so it is left out" for name, why in left_out.items()]
+    return [name for name in names if name not in left_out], notes
 
-    pooled: PooledDraws
-    design: Design
-    options: Options
-    var_names: str | Sequence[str] | None = None
-    base: Any = None
-    dims: Mapping[str, Sequence[str]] | None = None
-    coords: Mapping[str, Any] | None = None
-    progress_bar: bool = False
-    workers: _dask.Workers | None = None
 
-    def __post_init__(self) -> None:
-        self.remarks: list[str] = []
-        options = replace(self.options, groups=groups.check(self.options.groups))
-        self.analysis = Analysis(self.pooled, self.design, options)
-        limits.check_result(self.analysis)
-        first = self.analysis.targets.check()
-        if options.fn is None:
-            self.analysis.options = replace(options, names=self._sites(first))
-        found = self.analysis.quantities(Block(np.zeros(1, int), first))
-        self.shapes = {name: found.shape(name) for name in found.names}
-        elements = sum(map(math.prod, self.shapes.values()))
-        limits.check_result(self.analysis, elements, first, shifts=self.base is not None)
-        options.check_baseline(self.shapes)
-        self.labels = self._labels(first)
-
-    def _sites(self, first: Program) -> list[str] | None:
-        """Those that `var_names` picks, or all but the deterministic sites that cannot fit the budget."""
-        known = list(dict.fromkeys([*first.quantities, *self.pooled.program.quantities]))
-        names = quantities.chosen(known, self.var_names)
-        left_out = limits.too_large(self.pooled, first, names)
-        for name, why in left_out.items():
-            if self.var_names is not None:
-                raise BiseError(
-                    f"The site {name!r} {why}. Summarise a part with expect(), or {limits.RAISE_IT}."
-                )
-            self.remarks.append(f"{name!r} {why}, so it is left out")
-        return (
-            [name for name in names if name not in left_out]
-            if left_out or self.var_names is not None
-            else None
-        )
-
-    def _labels(self, first: Program) -> Labels:
-        """The user's `dims` and `coords`, over those that came with the first run."""
-        sites = {name: site for name, site in first.sites.items() if site.kind not in ("param", "factor")}
-        own = Labels(
-            {}, {name: site.plates for name, site in sites.items()}, self.dims or {}, self.coords or {}
-        )
-        # Along any other axis the sites may change size, and labels then apply where they fit.
-        if all(axis.numeric for axis in self.design.axes):
-            own.check({name: site.shape for name, site in sites.items()} | self.shapes)
-        recording, grid = self.pooled.runs[0].recording, {axis.dim: axis.labels for axis in self.design.axes}
-        return Labels(grid, dims={**recording.dims, **own.dims}, coords={**recording.coords, **own.coords})
-
-    def _base_findings(self) -> Findings:
-        base, axes = self.base, self.design.axes
-        if isinstance(base, str):
-            last = [axis for axis in axes if axis.kind == "alternative"]
-            named = {
-                label: change for axis in last for label, change in zip(axis.labels, axis.values, strict=True)
-            }
-            if base not in named:
-                raise unknown_name("alternative", base, map(str, named))
-            change = named[base]
-        else:
-            change = Change.read(base, settings.names_of(self.pooled.runs[0].model))
-        options = replace(self.analysis.options, groups=(), is_base=True)
-        # In a grid, the base shares what is fixed. For one target, what is fixed is the change itself.
-        design = Design(self.design.fixed.then(change) if axes else change)
-        return Request(self.pooled, design, options, options.names).findings()
-
-    def _apply(self, step: Step, findings: Findings, label: str, block: int | None = None) -> None:
-        """Take `findings` through a step: on the workers, if there are any and it comes in blocks."""
-        with progress(label, len(findings.index), "target", self.progress_bar) as bar:
-            if self.workers is None or block is None:
-                for count in step(self.analysis, findings):
-                    bar.update(count)
-                return
-            blocks = [
-                (step, findings.index[start : start + block])
-                for start in range(0, len(findings.index), block)
-            ]
-            for part in self.workers.map(_on_worker, self.analysis, blocks):
-                findings.update(part)
-                bar.update(len(part.index))
-
-    def findings(self) -> Findings:
-        """Everything about every target."""
-        if self.base is not None:
-            self.analysis.options = replace(self.analysis.options, base=self._base_findings())
-        findings = Findings(np.arange(self.design.size))
-        self._apply(Analysis.run, findings, "Reweighting", LARGEST_BLOCK)
-        if all("invalid" in findings.faults.get(target, ()) for target in range(self.design.size)):
-            raise BiseError(f"The target is invalid: {findings.faults[0]['invalid']}.")
-        if self.options.probe:
-            self._apply(vouching.survey, findings, "Probing")
-        if self.options.moment_match:
-            self.move(findings, moment_match.candidates(findings))
-        return findings
-
-    def move(self, findings: Findings, targets: np.ndarray) -> None:
-        """Try moment matching on some targets."""
-        if len(targets):
-            moved = Findings(targets)
-            self._apply(moment_match.match, moved, "Moving draws", 4)
-            moment_match.keep_better(findings, moved)
-
-    def result(self, findings: Findings, remarks: Sequence[str] = ()) -> xr.DataTree:
-        """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
-        base, messages = self.analysis.options.base, []
-        for remark in [*self.remarks, *remarks]:
-            findings.note(findings.index, remark)
-        if findings.faults:
-            needy = suggest.needy(findings)
-            best = np.array([suggest.best_target(self.pooled, findings, needy)] if len(needy) else [], int)
-            messages.append(rules.warning(self.design, findings, best))
-        if base is not None and base.faults:
-            reason = rules.reason(base.faults[0])
-            messages.append(f"The base target is unreliable, and so is every shift from it. {reason}")
-        messages += [f"{remark[0].upper()}{remark[1:]}." for remark in remarks]
-        if messages:
-            warn_unreliable(" ".join(messages))
-        labels = replace(self.labels, plates=findings.plates)
-        return assemble.tree(self.analysis, findings, labels, self.shapes)
+def _labels(
+    pooled: PooledDraws, grid: Grid, first: Program, shapes: Mapping[str, tuple[int, ...]], given: Labels
+) -> Labels:
+    """The dims and coords that the user has `given`, over those that came with the first run."""
+    sites = {name: site for name, site in first.sites.items() if site.kind not in ("param", "factor")}
+    # Along any other axis the sites may change size, and labels then apply where they fit.
+    if all(axis.numeric for axis in grid.axes):
+        plates = {name: site.plates for name, site in sites.items()}
+        replace(given, plates=plates).check({**{name: site.shape for name, site in sites.items()}, **shapes})
+    recording, grid_labels = pooled.runs[0].recording, {axis.dim: axis.labels for axis in grid.axes}
+    return Labels(
+        grid_labels, dims={**recording.dims, **given.dims}, coords={**recording.coords, **given.coords}
+    )

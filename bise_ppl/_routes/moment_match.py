@@ -5,113 +5,117 @@ fitted to the other half, and the verdict, with its probe, judges draws that no 
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from bise_ppl._engine import suggest
-from bise_ppl._engine.analysis import Analysis
-from bise_ppl._engine.findings import Findings
+from bise_ppl._faults import TOO_FAR, Faults
 from bise_ppl._model import density
-from bise_ppl._model.density import Draws
+from bise_ppl._model.density import Density, Draws
+from bise_ppl._routes import placement
+from bise_ppl._routes.route import Route, Standing
 from bise_ppl._runs.pooled import take
-from bise_ppl._targets.blocks import Block
-from bise_ppl._verdict import probe, rules
+from bise_ppl._sample import Outcome, WeightedSample, of_one_run
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict import rules
 from bise_ppl.core import affine
-from bise_ppl.core.mixture import Mixture, Reach, Weights
 
 
-def candidates(findings: Findings) -> np.ndarray:
-    """The targets whose only fault is that they lie too far from the draws."""
-    return np.array(
-        sorted(target for target, faults in findings.faults.items() if faults.keys() <= rules.OUT_OF_REACH),
-        int,
+@dataclass(frozen=True)
+class _Densities:
+    """Whole log densities at points of one run's unconstrained space, the Jacobian included."""
+
+    problem: Problem
+    run: int
+
+    def at(self, terms: Density, points: np.ndarray, held: Draws) -> np.ndarray:
+        pooled = self.problem.pooled
+        draws, log_jacobian = pooled.runs[self.run].space.constrain(points, held, pooled.memory)
+        total = density.log_density(terms, {}, draws, pooled.memory) + log_jacobian
+        return np.where(np.isfinite(total), total, -np.inf)
+
+
+@dataclass(frozen=True)
+class _Move:
+    """The maps for the early and the `late` half of the draws."""
+
+    early_map: affine.Affine
+    late_map: affine.Affine
+    late: np.ndarray
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return np.where(self.late[:, None], self.late_map(points), self.early_map(points))
+
+    def invert(self, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Where `points` come from, each under the map of the draw from which it started."""
+        return np.where(self.late[starts, None], self.late_map.invert(points), self.early_map.invert(points))
+
+    @property
+    def log_det(self) -> np.ndarray:
+        return np.where(self.late, self.late_map.log_det, self.early_map.log_det)
+
+
+def _moved_sample(problem: Problem, block: Block, number: int) -> WeightedSample | None:
+    """The draws of the run `number`, moved and weighed. None if all are then impossible."""
+    pooled, run, densities = problem.pooled, problem.pooled.runs[number], _Densities(problem, number)
+    rows, target = pooled.rows_by_batch(number), block.density
+    draws = take(problem.draws, rows)
+    held = {name: value for name, value in draws.items() if name not in run.space.free}
+    points = run.space.unconstrain(draws, pooled.memory)
+    # A guide that cannot score new draws has no terms, and its recorded density stands in for them.
+    log_own = densities.at(run.density, points, held) + (0.0 if run.density else pooled.own_log_density[rows])
+
+    def fitted_to(half: np.ndarray) -> affine.Affine:
+        used = np.flatnonzero(half & np.isfinite(log_own))
+        return affine.match(points[used], log_own[used], partial(densities.at, target, held=take(held, used)))
+
+    late = (rows - pooled.rows(number)[0]) % run.shape[1] >= run.shape[1] // 2
+    move = _Move(fitted_to(late), fitted_to(~late), late)
+    moved = move(points)
+    log_ratio = (
+        densities.at(target, moved, held) + move.log_det - np.where(log_own > -np.inf, log_own, np.inf)
+    )
+    if not (log_ratio > -np.inf).any():
+        return None
+
+    def log_source(ends: Draws, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        others = {name: ends[name] for name in held}
+        log_moved = densities.at(run.density, move.invert(points, starts), others) - move.log_det[starts]
+        log_scale = np.log(len(rows)) - pooled.log_constant(number).value
+        return log_scale + log_moved - densities.at(pooled.common, points, others)
+
+    draws = run.space.constrain(moved, held, pooled.memory)[0]
+    return of_one_run(
+        problem,
+        block,
+        MomentMatching.name,
+        number,
+        draws,
+        log_ratio[None],
+        log_source if run.density else None,
     )
 
 
-class _Mover:
-    """One run's draws on their way to one target. Densities here are whole, and include the Jacobian."""
+class MomentMatching(Route):
+    """For a posterior that has moved or stretched, and kept its shape."""
 
-    def __init__(self, analysis: Analysis, block: Block, number: int) -> None:
-        pooled, run = analysis.pooled, analysis.pooled.runs[number]
-        self.pooled, self.number, self.space = pooled, number, run.space
-        self.source, self.target = pooled.densities[number], block.density
-        rows = pooled.rows(number)
-        late = np.arange(run.size) % run.shape[1] >= run.shape[1] // 2
-        # A mixture keeps its draws sorted by batch.
-        order = np.argsort(pooled.batches.of_draw[rows], kind="stable")
-        order = order[pooled.usable[rows[order]]]
-        self.rows, self.late = rows[order], late[order]
-        draws = take(analysis.targets.draws, self.rows)
-        self.others = {name: value for name, value in draws.items() if name not in run.space.free}
-        self.points = run.space.unconstrain(draws, pooled.memory)
-        # A guide that cannot score new draws has no terms, and its recorded density stands in for them.
-        recorded = 0.0 if self.source else pooled.own_log_density[self.rows]
-        self.log_source = self.log_density(self.source, self.points, self.others) + recorded
-        kept = np.isfinite(self.log_source)
-        self.maps = [self._fit(np.flatnonzero(kept & half)) for half in (self.late, ~self.late)]
-        self.moved = np.where(self.late[:, None], self.maps[1](self.points), self.maps[0](self.points))
-        self.log_det = np.where(self.late, self.maps[1].log_det, self.maps[0].log_det)
+    name = "moment_match"
+    label = "Moving draws"
+    task_size = 4
+    costly = True
 
-    def log_density(self, terms: density.Density, points: np.ndarray, others: Draws) -> np.ndarray:
-        draws, log_jacobian = self.space.constrain(points, others, self.pooled.memory)
-        total = density.log_density(terms, {}, draws, self.pooled.memory) + log_jacobian
-        return np.where(np.isfinite(total), total, -np.inf)
+    def suits(self, faults: Faults) -> bool:
+        """Targets whose only fault is that they lie too far from the draws."""
+        return bool(faults) and faults.keys() <= TOO_FAR
 
-    def _fit(self, rows: np.ndarray) -> affine.Affine:
-        log_target = partial(self.log_density, self.target, others=take(self.others, rows))
-        return affine.match(self.points[rows], self.log_source[rows], log_target)
-
-    def reach(self, covers: np.ndarray) -> Reach:
-        """The moved draws as a pool of one. Its density is divided out already, so it is flat."""
-        pooled, runs, count = self.pooled, np.array([self.number]), len(self.rows)
-        flat = np.zeros((1, count))
-        mixture = Mixture(
-            runs, self.rows, flat, np.zeros(count, int), pooled.r_eff[runs], pooled.batches, np.zeros(1)
-        )
-        log_target = self.log_density(self.target, self.moved, self.others) + self.log_det
-        log_ratio = np.full((1, pooled.size), -np.inf)
-        log_ratio[0, self.rows] = log_target - np.where(self.log_source > -np.inf, self.log_source, np.inf)
-        return Reach(mixture, log_ratio, covers)
-
-    def log_mixture(self, draws: Draws, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """What the weights divide by, at new points, in the half of the draws from which each started."""
-        others = {name: draws[name] for name in self.others}
-        before = np.where(self.late[starts, None], self.maps[1].invert(points), self.maps[0].invert(points))
-        log_moved = self.log_density(self.source, before, others) - self.log_det[starts]
-        return np.log(len(self.rows)) + log_moved - self.log_density(self.pooled.common, points, others)
-
-
-def _match(analysis: Analysis, findings: Findings, block: Block, number: int) -> None:
-    mover = _Mover(analysis, block, number)
-    reach = mover.reach(analysis.covers(block)[0])
-    if not reach.possible[0]:
-        return
-    weights = Weights(reach, analysis.options.method)
-    draws = mover.space.constrain(mover.moved, mover.others, analysis.pooled.memory)[0]
-    analysis.record(findings, block, weights, draws)
-    outcome = probe.Outcome()
-    if block.index[0] not in findings.faults and mover.source:
-        outcome = probe.look(analysis, mover.space, block, weights, draws, mover.log_mixture)
-    if outcome.rule:
-        findings.fail(block.index, outcome.rule)
-    findings.put(block.index, "diagnostics", {"moment_matched": True, "probed": outcome.complete})
-
-
-def match(analysis: Analysis, findings: Findings) -> Iterator[int]:
-    """Fill in `findings` from moved draws, target by target. One that cannot be moved to stays empty."""
-    for target in findings.index:
-        block, plain = analysis.targets.one(target), Findings(np.array([target]))
-        if isinstance(block, Block):
-            next(analysis.weigh(plain, block), None)
-            number = suggest.nearest_run(analysis.pooled, plain.get("log_ratio", "sketch")[0])
-            if analysis.pooled.runs[number].space.free:
-                _match(analysis, findings, block, number)
-        yield 1
-
-
-def keep_better(findings: Findings, moved: Findings) -> None:
-    """Take over the targets for which moving the draws helped."""
-    before = findings.get("ess")[np.searchsorted(findings.index, moved.index)]
-    better = (moved.get("moment_matched") == 1) & (moved.reliable | (moved.get("ess") > before))
-    findings.update(moved, moved.index[better])
+    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+        """A sample for each target, probed by itself."""
+        for target, sketch in zip(standing.index.tolist(), standing.sketches, strict=True):
+            block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
+            if not isinstance(block, Block) or not problem.pooled.runs[number].space.free:
+                continue
+            covers = rules.judge_support(problem, block)[0][0, number]
+            if covers and (sample := _moved_sample(problem, block, number)) is not None:
+                yield self.probe.judge(rules.judge_weights(sample))

@@ -2,22 +2,32 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro import infer
 
+from bise_ppl._dask import Workers
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._jaxpr.versions import enable_x64
-from bise_ppl._model import settings
+from bise_ppl._model import program, settings
 from bise_ppl._model.execute import Spec
+from bise_ppl._model.program import ABSENT
 from bise_ppl._model.settings import Settings
+from bise_ppl._model.space import POINT, Space
+from bise_ppl._routes import placement
 from bise_ppl._runs.adapters.recording import LastState, Recording
-from bise_ppl._runs.pooled import take
+from bise_ppl._runs.pool import check_same_model
+from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
 from bise_ppl._runs.run import Run
+from bise_ppl._targets.block import Invalid
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import Problem
 
 Fit = Callable[[Settings], Any]
 # The kernels that move every site, and so take a start for each and store the whole model's energy.
@@ -74,6 +84,8 @@ class Refitter:
     sampler: Sampler
     traced: tuple[str, ...]
     x64: bool
+    # What a result should say of how the refits were made.
+    notes: list[str] = field(default_factory=list, init=False)
     _compiled: tuple[Settings, Callable[..., Any]] | None = field(default=None, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,14 +97,14 @@ class Refitter:
         with enable_x64(self.x64):
             begin = jax.tree.map(jax.numpy.asarray, dict(start)) if whole else None
             if whole and self.traced:
-                try:
+                # A model may fail on traced settings in any way, and is then given concrete ones.
+                with suppress(Exception):
                     run = Run(self._fit_traced(spec, begin, seed))
                     # The energy check holds the traced model, which was sampled, against the concrete one.
                     if not run.health.mismatched:
                         return run
-                except Exception:
-                    pass
                 self.traced = ()
+                self.notes.append("each refit was compiled anew, which is slower")
             made = Run.from_mcmc(self.sampler.run(spec, jax.random.key(seed), begin))
             return Run(
                 replace(made.recording, spec=replace(made.recording.spec, model=spec.model), mcmc=None)
@@ -104,10 +116,10 @@ class Refitter:
         values = {name: settings.look_up(spec.settings, name) for name in self.traced}
 
         def given(values: Settings) -> Settings:
-            found = spec.settings
+            assigned = spec.settings
             for name, value in values.items():
-                found = settings.assign(found, name, value)
-            return found
+                assigned = settings.assign(assigned, name, value)
+            return assigned
 
         def sample(key: Any, start: Any, values: Settings) -> Any:
             options = {"num_chains": together, "chain_method": "vectorized" if together > 1 else "sequential"}
@@ -135,7 +147,7 @@ class Refitter:
         )
 
 
-def fit_with(fit: Fit, spec: Spec) -> Run:
+def _fit_with(fit: Fit, spec: Spec) -> Run:
     """A run from the user's own function, which returns an `MCMC`, a `Run` or a dict of draws."""
     made = fit(settings.snapshot(spec.settings))
     if isinstance(made, Mapping):
@@ -145,3 +157,78 @@ def fit_with(fit: Fit, spec: Spec) -> Run:
             f"fit must return an MCMC that has run, a Run or a dict of draws, not {settings.show(made)}."
         )
     return made if isinstance(made, Run) else Run.from_mcmc(made)
+
+
+def _fit_density(refitter: Refitter, spec: Spec, start: Run, seed: int) -> Run:
+    """NUTS on a target's own log density, for one that the user's kernel cannot be told about."""
+    target = program.trace(spec, start.program.latents, refitter.x64, source=start.program)
+    space, terms = Space(target), list(target.density().values())
+    if space.held or target.resized:
+        raise BiseError("NUTS cannot make draws like the runs' at this target")
+
+    def potential(point: Any) -> Any:
+        forward = space.forward.call({POINT: point}, space.forward.ids)
+        draw = {name: forward["value", name] for name in space.free} | {ABSENT: False}
+        values = target.graph.call(draw, [term.key for term in terms])
+        return -forward["extra", "(Jacobian)"] - sum(term.power * values[term.key].sum() for term in terms)
+
+    options = {**refitter.sampler.options, "chain_method": "vectorized"}
+    rows = np.random.default_rng(seed).choice(start.size, options["num_chains"])
+    points = np.nan_to_num(space.unconstrain(take(start.flat, rows), DEFAULT_MEMORY))
+    mcmc = infer.MCMC(
+        infer.NUTS(potential_fn=potential, target_accept_prob=0.9), progress_bar=False, **options
+    )
+    with enable_x64(refitter.x64):
+        mcmc.run(jax.random.key(seed), init_params=jnp.asarray(points if len(rows) > 1 else points[0]))
+    flat = space.constrain(np.asarray(mcmc.get_samples()), {}, DEFAULT_MEMORY)[0]
+    draws = {name: value.reshape(len(rows), -1, *value.shape[1:]) for name, value in flat.items()}
+    return Run(Recording(spec, draws, "NUTS", diverging=np.asarray(mcmc.get_extra_fields(True)["diverging"])))
+
+
+def _refit(refitter: Refitter, spec: Spec, start: Run, seed: int, by_density: bool) -> Run:
+    if by_density:
+        return _fit_density(refitter, spec, start, seed)
+    return refitter.fit(spec, start_from(start, refitter.sampler.options["num_chains"], seed), seed)
+
+
+@dataclass(frozen=True)
+class Refits:
+    """New runs for a pool: from the user's `fit` if there is one, and else here or on the `workers`."""
+
+    refitter: Refitter
+    fit: Fit | None
+    workers: Workers | None
+
+    @classmethod
+    def like(cls, pooled: PooledDraws, grid: Grid, fit: Fit | None, workers: Workers | None) -> "Refits":
+        """Refits made as the pool's runs were, which compile once for all of a grid's real settings."""
+        traced = tuple(
+            axis.key for axis in grid.axes if axis.kind == "setting" and axis.labels.dtype.kind == "f"
+        )
+        return cls(Refitter(Sampler.like(pooled.runs), traced, pooled.program.graph.x64), fit, workers)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result should say of how the refits were made."""
+        return self.refitter.notes
+
+    def run_at(self, problem: Problem, target: int, sketch: np.ndarray | None, seed: int) -> Run:
+        """A run at a target, which can join the problem's pool."""
+        block, pooled = problem.one(target), problem.pooled
+        if isinstance(block, Invalid):
+            raise block.error
+        spec = block.program.spec
+        other_model = spec.model != pooled.runs[0].model
+        by_density = bool(other_model or spec.priors or spec.powers or spec.row_weights)
+        task = spec, pooled.runs[placement.nearest_run(pooled, sketch)], seed, by_density
+        if self.fit is not None:
+            run = _fit_with(self.fit, spec)
+        elif self.workers is None:
+            run = _refit(self.refitter, *task)
+        else:
+            (made,) = self.workers.map(_refit, self.refitter, [task])
+            # The model came back as a copy, and the pool knows its own by identity.
+            run = Run(replace(made.recording, spec=replace(spec, params=made.recording.spec.params)))
+        if not other_model or latent_shapes(run) != latent_shapes(pooled.runs[0]):
+            check_same_model([pooled.runs[0], run])
+        return run

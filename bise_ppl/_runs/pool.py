@@ -1,4 +1,4 @@
-"""`Pool`: several runs of one model, used as one."""
+"""The pool that users hold."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpyro.infer import MCMC
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._model import settings
-from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._runs.pooled import PooledDraws, has_model_of, latent_shapes
 from bise_ppl._runs.run import Run
 
 # An MCMC, a Run, a Pool, or a list of them.
@@ -28,6 +28,25 @@ def _as_runs(runs: Runs) -> list[Run]:
         "Open a saved file with load(path, model). Make a Run of other draws with "
         "Run.from_draws, Run.from_arviz or Run.from_svi."
     )
+
+
+def check_same_model(runs: Sequence[Run]) -> None:
+    """Refuse runs that are not all of the first one's model."""
+    had = latent_shapes(runs[0])
+    for number, run in enumerate(runs):
+        has = latent_shapes(run)
+        if had != has:
+            name = next(name for name in [*had, *has] if had.get(name) != has.get(name))
+            one, other = (f"has shape {each[name]}" if name in each else "is absent" for each in (had, has))
+            raise BiseError(
+                f"Runs 0 and {number} are of different models: the latent site {name!r} {one} in run 0 "
+                f"and {other} in run {number}. Pool only runs with the same latent sites."
+            )
+        if not has_model_of(run, runs[0]):
+            raise BiseError(
+                f"Runs 0 and {number} are of different models ({settings.show(runs[0].model)} and "
+                f"{settings.show(run.model)}). Pool runs of one model, and reweight to another with model=."
+            )
 
 
 class Pool:
@@ -59,6 +78,7 @@ class Pool:
             raise BiseError(
                 f"memory is a number of bytes, at least 1e6, such as 2e9. It cannot be {memory!r}."
             )
+        check_same_model(members)
         self.pooled = PooledDraws(members, float(memory))
 
     @property
@@ -74,16 +94,15 @@ class Pool:
     @property
     def log_evidence_ratio(self) -> np.ndarray:
         """Each run's log normalising constant against the first run's. NaN where no overlap links the two."""
-        places = map(self.pooled.place, range(len(self)))
-        return np.array(
-            [mixture.log_z[position] - self.pooled.anchor(mixture)[0] for mixture, position in places]
-        )
+        log_z = np.concatenate([self.pooled.log_constant(number).value for number in range(len(self))])
+        linked = [self.pooled.are_linked(0, number) for number in range(len(self))]
+        return np.where(linked, log_z - log_z[0], np.nan)
 
     def add(self, runs: Runs) -> "Pool":
         """A new pool with more runs. The old runs are not evaluated on each other again."""
-        pool = object.__new__(Pool)
-        pool.pooled = PooledDraws([*self.runs, *_as_runs(runs)], self.memory, self.pooled.known)
-        return pool
+        more = _as_runs(runs)
+        check_same_model([*self.runs, *more])
+        return pool_of(self.pooled.with_runs(more))
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -97,7 +116,7 @@ class Pool:
     def __repr__(self) -> str:
         pooled = self.pooled
         count = "1 run" if len(self) == 1 else f"{len(self)} runs"
-        lines = [f"Pool of {count} of {settings.show(self[0].model)}, {pooled.size} draws"]
+        lines = [f"Pool of {count} of {settings.show(self[0].model)}, {pooled.num_draws} draws"]
         for number, run in enumerate(self.runs[:20]):
             parts = [f"{name}={settings.show(values[number])}" for name, values in pooled.differing.items()]
             parts.append(f"{run.shape[0]} × {run.shape[1]} ({run.source})")
@@ -112,6 +131,13 @@ class Pool:
                 f"  No overlap links the groups {groups}. Each target uses the one that serves it best."
             )
         return "\n".join(lines)
+
+
+def pool_of(pooled: PooledDraws) -> Pool:
+    """Draws that are pooled already, as users hold them."""
+    pool = object.__new__(Pool)
+    pool.pooled = pooled
+    return pool
 
 
 def as_pool(runs: Runs) -> Pool:

@@ -1,5 +1,6 @@
 """Every run's density at every run's draws, and the mixtures that follow from it."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +15,8 @@ from bise_ppl._runs.run import Run
 from bise_ppl.core import normalizers
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.mixture import Mixture
+from bise_ppl.core.summaries import Columns
+from bise_ppl.core.weights import Estimate
 
 # A few draws of each run stand for it where a rough answer will do.
 SAMPLED = 64
@@ -27,29 +30,21 @@ def take(draws: Draws, rows: np.ndarray) -> dict[str, np.ndarray]:
     return {name: value if whole else value[rows] for name, value in draws.items()}
 
 
-def _check_same_model(first: Run, run: Run, number: int) -> None:
-    had, has = ({name: value.shape[2:] for name, value in each.draws.items()} for each in (first, run))
-    if had != has:
-        name = next(name for name in [*had, *has] if had.get(name) != has.get(name))
-        one, other = (f"has shape {shapes[name]}" if name in shapes else "is absent" for shapes in (had, has))
-        raise BiseError(
-            f"Runs 0 and {number} are of different models: the latent site {name!r} {one} in run 0 "
-            f"and {other} in run {number}. Pool only runs with the same latent sites."
-        )
+def latent_shapes(run: Run) -> dict[str, tuple[int, ...]]:
+    """Runs can be pooled only if these are equal."""
+    return {name: value.shape[2:] for name, value in run.draws.items()}
+
+
+def has_model_of(run: Run, first: Run) -> bool:
+    """Whether a run's model is the `first`'s, or computes the same, as one redefined in a notebook may."""
     if run.model == first.model:
-        return
+        return True
+    spec = replace(run.program.spec, model=first.model)
     try:
-        twin = program.trace(
-            replace(run.program.spec, model=first.model), run.program.latents, run.program.graph.x64
-        )
-        same = density.of(twin.graph).keys() == density.of(run.program.graph).keys()
+        twin = program.trace(spec, run.program.latents, run.program.graph.x64)
     except Exception:
-        same = False
-    if not same:
-        raise BiseError(
-            f"Runs 0 and {number} are of different models ({settings.show(first.model)} and "
-            f"{settings.show(run.model)}). Pool runs of one model, and reweight to another with model=."
-        )
+        return False
+    return density.of(twin.graph).keys() == density.of(run.program.graph).keys()
 
 
 def _marks(run: Run) -> np.ndarray:
@@ -76,37 +71,39 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
     distinct: list[int] = []
     for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
         twins[number] = next((other for other in distinct if repeats(number, other)), number)
-        distinct += [number] * int(twins[number] == number)
+        if twins[number] == number:
+            distinct.append(number)
     return twins
 
 
 class PooledDraws:
     """The draws of `runs` end to end. Densities here leave out `common`, the terms that every run has.
 
-    `known` holds terms by id, at all the draws or at the first of them. None is evaluated twice.
+    `known` holds terms by id, at all the draws or at the first of them. None is evaluated twice. Several
+    threads may use one instance: `known` grows under a lock, and an entry of `columns` is replaced whole.
     """
 
     def __init__(
         self, runs: Sequence[Run], memory: float, known: Mapping[str, np.ndarray] | None = None
     ) -> None:
-        for number, run in enumerate(runs[1:], 1):
-            _check_same_model(runs[0], run, number)
         self.runs, self.memory, self.known = tuple(runs), memory, dict(known or {})
+        self._lock = threading.Lock()
         self.program = runs[0].program
         self.owner = np.repeat(np.arange(len(runs)), [run.size for run in runs])
-        self.size = len(self.owner)
+        self.num_draws = len(self.owner)
         self.draws = (
             runs[0].flat
             if len(runs) == 1
             else {name: np.concatenate([run.flat[name] for run in runs]) for name in runs[0].flat}
         )
         self.densities = [run.density for run in runs]
+        self.terms = {name: term for terms in self.densities for name, term in terms.items()}
         self.common = density.shared(self.densities)
         self.batches = Batches([run.layout for run in runs])
         self.r_eff = np.array([1 / run.mixing.typical_time for run in runs])
         self.twins = _twins(runs) if len(runs) > 1 else np.zeros(1, int)
         log_density = np.stack([self._log_density(number) for number in range(len(runs))])
-        self.own_log_density = log_density[self.owner, np.arange(self.size)]
+        self.own_log_density = log_density[self.owner, np.arange(self.num_draws)]
         self.usable = np.isfinite(self.own_log_density)
         impossible = np.bincount(self.owner, ~self.usable) / np.bincount(self.owner)
         if impossible.max() > MOST_IMPOSSIBLE:
@@ -116,11 +113,16 @@ class PooledDraws:
             )
         self.mixtures = self._mix(log_density)
         # Work on the quantities that the last request summarised, by mixture, for the next one to reuse.
-        self.columns: dict[Mixture, tuple[Any, Any]] = {}
+        self.columns: dict[Mixture | None, tuple[Any, list[Columns]]] = {}
 
     def rows(self, number: int) -> np.ndarray:
         """Where a run's draws are."""
         return np.flatnonzero(self.owner == number)
+
+    def rows_by_batch(self, number: int) -> np.ndarray:
+        """Where a run's usable draws are, in the order of their batches."""
+        rows = np.flatnonzero((self.owner == number) & self.usable)
+        return rows[np.argsort(self.batches.of_draw[rows], kind="stable")]
 
     @cached_property
     def sampled(self) -> np.ndarray:
@@ -137,25 +139,36 @@ class PooledDraws:
         """The settings on which the runs disagree."""
         return settings.differing([run.settings for run in self.runs])
 
+    @cached_property
+    def of_one_model(self) -> bool:
+        """False only where a run was made at a target with another model."""
+        return all(has_model_of(run, self.runs[0]) for run in self.runs)
+
+    def with_runs(self, runs: Sequence[Run]) -> "PooledDraws":
+        """These draws and more. The old runs are not evaluated on each other again."""
+        return PooledDraws([*self.runs, *runs], self.memory, self.known)
+
     def term_values(self, terms: Density) -> dict[str, np.ndarray]:
         """Some of the runs' own terms at every draw."""
-        done = {name: len(self.known.get(name, ())) for name in terms}
-        for start in set(done.values()) - {self.size}:
-            rest = {name: value[start:] for name, value in self.draws.items()}
-            found = density.term_values(
-                {name: terms[name] for name in terms if done[name] == start}, rest, self.memory
-            )
-            self.known |= {name: np.r_[self.known.get(name, []), value] for name, value in found.items()}
-        return {name: self.known[name] for name in terms}
+        with self._lock:
+            done = {name: len(self.known.get(name, ())) for name in terms}
+            for start in set(done.values()) - {self.num_draws}:
+                rest = {name: value[start:] for name, value in self.draws.items()}
+                due = {name: term for name, term in terms.items() if done[name] == start}
+                values = density.term_values(due, rest, self.memory)
+                self.known = self.known | {
+                    name: np.r_[self.known.get(name, []), values[name]] for name in due
+                }
+            return {name: self.known[name] for name in terms}
 
     def _log_density(self, number: int) -> np.ndarray:
         run, own = self.runs[number], self.densities[number]
         if run.graph is None:
-            values = np.full(self.size, -np.inf)
+            values = np.full(self.num_draws, -np.inf)
             values[self.rows(number)] = np.ravel(np.asarray(run.recording.proposal))
             return values
         terms = density.difference(own, self.common)
-        values = density.add_up(terms, self.term_values(terms), own, (1, self.size)).log_density[0]
+        values = density.add_up(terms, self.term_values(terms), own, (1, self.num_draws)).log_density[0]
         return np.where(values < np.inf, values, -np.inf)
 
     def _mix(self, log_density: np.ndarray) -> list[Mixture]:
@@ -175,7 +188,7 @@ class PooledDraws:
     def _part(self, log_density: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The usable rows of `runs`, those runs' densities there, and the rows' owners among `runs`."""
         index = np.flatnonzero(np.isin(self.owner, runs) & self.usable)
-        whole = len(runs) == len(log_density) and len(index) == self.size
+        whole = len(runs) == len(log_density) and len(index) == self.num_draws
         return (
             index,
             log_density if whole else log_density[np.ix_(runs, index)],
@@ -188,12 +201,14 @@ class PooledDraws:
         mixture = next(mixture for mixture in self.mixtures if twin in mixture.runs)
         return mixture, int(np.searchsorted(mixture.runs, twin))
 
-    def anchor(self, mixture: Mixture) -> tuple[float, np.ndarray]:
-        """The first run's log constant on a mixture's scale, and its batch influence. NaN if unlinked."""
-        home, position = self.place(0)
-        if home is not mixture:
-            return np.nan, np.full(self.batches.count, np.nan)
-        return float(mixture.log_z[position]), mixture.log_z_error_terms[:, position]
+    def log_constant(self, number: int) -> Estimate:
+        """A run's log normalising constant, on the scale of its mixture."""
+        mixture, position = self.place(number)
+        return Estimate(mixture.log_z[position, None], mixture.log_z_error_terms[:, position, None])
+
+    def are_linked(self, one: int, other: int) -> bool:
+        """Whether overlap links two runs, so that their constants are on one scale."""
+        return self.place(one)[0] is self.place(other)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PooledDraws, (self.runs, self.memory, self.known)

@@ -15,8 +15,7 @@ from bise_ppl._model.program import setting_input, term_keys
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus
 from bise_ppl._studies.numeric_settings import DENSITY, NumericSetting, Slopes
-from bise_ppl._targets import inherit
-from bise_ppl._targets.blocks import Block
+from bise_ppl._targets.block import Block
 from bise_ppl.core.summaries import resample
 
 
@@ -28,8 +27,8 @@ class Traced:
         examples = {numeric.name: numeric.value.reshape(numeric.shape) for numeric in numerics}
         self.inputs = {setting_input(name): value[None] for name, value in examples.items()}
         with enable_x64(focus.program.graph.x64):
-            self.program = inherit.program_of(focus.pooled, focus.change, examples)
-        self.quantities = focus.analysis.quantities(Block(np.zeros(1, int), self.program, self.inputs))
+            self.program = focus.sample.problem.trace(focus.change, examples)
+        self.quantities = focus.quantities_of(Block(np.zeros(1, int), self.program, self.inputs))
         self._gradient = self._gradient_of(term_keys(self.program.graph))
         self._jacobians = {name: self._jacobian_of(name) for name in self.inputs}
 
@@ -45,12 +44,15 @@ class Traced:
         graph = self.program.graph
         keys = [key for key in keys if not graph.reads(key).isdisjoint(self.inputs)]
 
+        powers = {key: self.focus.power_of(key[1]) if key[0] == "term" else 1.0 for key in keys}
+
         def total(settings: dict[str, Any], draw: dict[str, Any]) -> Any:
-            return sum((jnp.sum(term) for term in graph.call(draw | settings, keys).values()), 0.0)
+            terms = graph.call(draw | settings, keys)
+            return sum((powers[key] * jnp.sum(term) for key, term in terms.items()), 0.0)
 
         def outputs(inputs: dict[str, Any]) -> Outputs:
-            found = jax.grad(total)({name: inputs[name] for name in self.inputs}, inputs)
-            return {("score", name): jnp.ravel(value) for name, value in found.items()}
+            results = jax.grad(total)({name: inputs[name] for name in self.inputs}, inputs)
+            return {("score", name): jnp.ravel(value) for name, value in results.items()}
 
         return Graph(outputs, graph.inputs, graph.x64)
 
@@ -59,19 +61,19 @@ class Traced:
         keys = [("value", each) for each in self.focus.values if name in graph.reads(("value", each))]
 
         def values(draw: dict[str, Any], setting: Any) -> Outputs:
-            found = graph.call(draw | {name: setting.reshape(draw[name].shape)}, keys)
-            return {key: jnp.ravel(value).astype(dtype) for key, value in found.items()}
+            results = graph.call(draw | {name: setting.reshape(draw[name].shape)}, keys)
+            return {key: jnp.ravel(value).astype(dtype) for key, value in results.items()}
 
         def outputs(inputs: dict[str, Any]) -> Outputs:
-            found = jax.jacfwd(partial(values, inputs))(jnp.ravel(inputs[name])) if keys else {}
-            return {key: value.T for key, value in found.items()}
+            results = jax.jacfwd(partial(values, inputs))(jnp.ravel(inputs[name])) if keys else {}
+            return {key: value.T for key, value in results.items()}
 
         return Graph(outputs, graph.inputs, graph.x64)
 
     def _at_draws(self, graph: Graph) -> Outputs:
         focus = self.focus
-        found = evaluate(graph, graph.shapes, focus.draws, focus.pooled.memory, self.inputs)
-        return {key: value.reshape(focus.count, *graph.shapes[key].shape) for key, value in found.items()}
+        results = evaluate(graph, graph.shapes, focus.draws, focus.memory, self.inputs)
+        return {key: value.reshape(focus.count, *graph.shapes[key].shape) for key, value in results.items()}
 
     @cached_property
     def _scores(self) -> Outputs:
@@ -108,8 +110,8 @@ class Traced:
             value = numeric.value.copy()
             value[element] += offset
             inputs = self.inputs | {name: value.reshape(1, *numeric.shape)}
-            found = evaluate(graph, graph.shapes, few, self.focus.pooled.memory, inputs)
-            return found["score", name][0, :, element].astype(float)
+            results = evaluate(graph, graph.shapes, few, self.focus.memory, inputs)
+            return results["score", name][0, :, element].astype(float)
 
         with np.errstate(all="ignore"):
             for element, value in enumerate(numeric.value):

@@ -17,7 +17,7 @@ from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
 from bise_ppl._studies.focus import Dims, Focus, Names
 from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
-from bise_ppl._targets.grid import Change
+from bise_ppl._targets.change import Change
 from bise_ppl._verdict import rules
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
@@ -44,9 +44,9 @@ def _own_size(numeric: NumericSetting) -> np.ndarray:
 
 
 def _check_room(focus: Focus, name: str, slopes: int) -> None:
-    if (size := 32 * focus.count * slopes) > focus.pooled.memory:
+    if (size := 32 * focus.count * slopes) > focus.memory:
         raise BiseError(
-            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.pooled.memory:.2g}. "
+            f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.memory:.2g}. "
             "Use fewer settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
         )
 
@@ -93,23 +93,23 @@ def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
     scores = np.where(weights.values > 0, scores.T, np.zeros(1))
     scores -= scores @ weights.values.T
     spread = np.abs(scores) @ weights.values.T
-    sizes = (weights.reach.weights * np.hypot(spread, scores))[spread[:, 0] > 0]
+    sizes = (weights.ratios * np.hypot(spread, scores))[spread[:, 0] > 0]
     # A fit alone is misled by a score with few values. An error bar is spoilt where one term dominates it.
     lone = np.square(sizes).max(axis=1) > 0.1 * np.square(sizes).sum(axis=1)
-    shapes = pareto_k(sizes[lone], float(weights.mixture.r_eff.mean()))
+    shapes = pareto_k(sizes[lone], weights.error_model.r_eff)
     return bool(rules.fails_tail(shapes, weights.ess).any())
 
 
-def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, found: _Attempt) -> None:
-    for name, values in focus.values.items() if found.slopes else ():
+def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, attempt: _Attempt) -> None:
+    for name, values in focus.values.items() if attempt.slopes else ():
         responses = response.responses(
-            focus.weights, found.slopes[DENSITY][..., 0], values, found.slopes.get(name), focus.pooled.memory
+            focus.weights, attempt.slopes[DENSITY][..., 0], values, attempt.slopes.get(name), focus.memory
         )
-        responses[:, response.STATISTICS.index("standardized") :] *= found.steps[:, None, None]
-        arrays[name][rows] = np.where(found.refuted.get(name, False), np.nan, responses)
+        responses[:, response.STATISTICS.index("standardized") :] *= attempt.steps[:, None, None]
+        arrays[name][rows] = np.where(attempt.refuted.get(name, False), np.nan, responses)
 
 
-def _found(
+def _differentiate(
     focus: Focus, chosen: list[NumericSetting], named: bool, shown: bool
 ) -> Iterator[tuple[NumericSetting, _Attempt]]:
     """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
@@ -123,14 +123,14 @@ def _found(
         for numeric in chosen:
             try:
                 with np.errstate(all="ignore"):
-                    found = _best_attempt(focus, numeric, together if numeric.name in names else None)
+                    attempt = _best_attempt(focus, numeric, together if numeric.name in names else None)
             except NoDerivative as error:
                 if isinstance(error, NotContinuous) and numeric.whole and not named:
                     continue
-                found = _Attempt("none", _own_size(numeric), trouble=str(error))
+                attempt = _Attempt("none", _own_size(numeric), trouble=str(error))
             finally:
                 bar.update()
-            yield numeric, found
+            yield numeric, attempt
 
 
 def derivatives(
@@ -142,7 +142,9 @@ def derivatives(
     fn: Function | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
     method: Method = "normalized_balanced",
+    moment_match: bool = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -183,29 +185,29 @@ def derivatives(
 
     Examples
     --------
-    >>> found = bise.derivatives(mcmc, var_names="mu")
-    >>> found["setting"].values.tolist()
+    >>> attempt = bise.derivatives(mcmc, var_names="mu")
+    >>> attempt["setting"].values.tolist()
     ['mu_scale', 'tau_scale']
-    >>> round(float(found["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
+    >>> round(float(attempt["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
     0.75
     """
-    options = Options(method, fn=fn, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
     chosen = numeric_settings.chosen(focus, wrt)
     size = sum(numeric.value.size for numeric in chosen)
     arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
     columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
-    for numeric, found in _found(focus, chosen, wrt is not None, progress_bar):
-        _fill(focus, arrays, slice(len(names), len(names) + numeric.value.size), found)
+    for numeric, attempt in _differentiate(focus, chosen, wrt is not None, progress_bar):
+        _fill(focus, arrays, slice(len(names), len(names) + numeric.value.size), attempt)
         names += numeric.labels
         troubles[numeric.name] = (
-            found.trouble and f"No sound derivative for {numeric.name!r}: {found.trouble}."
+            attempt.trouble and f"No sound derivative for {numeric.name!r}: {attempt.trouble}."
         )
         reason = f"{focus.reason} {troubles[numeric.name]}".strip()
         row: tuple[Any, ...] = (
             np.ravel(numeric.given).astype(float),
-            found.steps,
-            found.how,
+            attempt.steps,
+            attempt.how,
             not reason,
             reason,
         )
@@ -216,7 +218,9 @@ def derivatives(
             "The model has no continuous setting but its data. Make a hyperparameter an argument of the "
             "model, name data in wrt, or use sensitivity()."
         )
-    focus.warn(*troubles.values(), "Take a shift with sweep(..., base=) instead." * any(troubles.values()))
+    focus.warn(
+        *troubles.values(), "Take a shift with sweep(..., base=) instead." if any(troubles.values()) else ""
+    )
     left_out = [name for name, _ in leaves(focus.program.spec.settings) if name not in troubles]
     arrays = {name: array[: len(names)] for name, array in arrays.items()}
     return focus.ranked(arrays, "setting", names, columns).assign_attrs(left_out=", ".join(left_out))

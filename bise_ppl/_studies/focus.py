@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.quantities import Quantities
+from bise_ppl._engine.reader import Summarizer
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import settings
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._targets.blocks import Block
-from bise_ppl._targets.grid import Change, Design
-from bise_ppl._verdict import rules
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
+from bise_ppl._verdict import wording
 from bise_ppl.core import response
 
 Names = str | Sequence[str]
@@ -25,10 +27,10 @@ Dims = Mapping[str, Sequence[str]]
 
 def listed(names: Names, option: str) -> list[str]:
     """One name, or several, as a list."""
-    found = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
-    if not found or not all(isinstance(name, str) for name in found):
+    given = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
+    if not given or not all(isinstance(name, str) for name in given):
         raise BiseError(f"{option} must be a name or a list of names, not {settings.show(names)}.")
-    return list(dict.fromkeys(map(str, found)))
+    return list(dict.fromkeys(map(str, given)))
 
 
 def labelled(dataset: xr.Dataset, coords: Mapping[str, Any]) -> xr.Dataset:
@@ -56,30 +58,37 @@ class Focus:
             raise BiseError(f"fn must be a function of one draw, not {settings.show(options.fn)}.")
         if options.fn is not None and var_names is not None:
             raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
-        self.pooled, self.change = as_pool(runs).pooled, change
-        self._request = Request(self.pooled, Design(change), options, var_names, dims=dims, coords=coords)
-        self.analysis, self._findings = self._request.analysis, self._request.findings()
-        self.reason = rules.reason(self._findings.faults.get(0, {}))
-        block = self.analysis.targets.one(0)
-        weighed = (
-            next(self.analysis.weigh(Findings(block.index), block), None)
-            if isinstance(block, Block)
-            else None
-        )
-        if weighed is None or not isinstance(block, Block):
+        request = Request.of(as_pool(runs).pooled, Grid(change), options, var_names, dims=dims, coords=coords)
+        findings = request.findings()
+        self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
+        self.reason = wording.reason(self._faults, self._remedy)
+        if findings.sample is None:
             raise BiseError(f"The target has no weights. {self.reason}")
-        self.program, self.weights = block.program, weighed[1]
-        self.draws = self.analysis.draws_of(self.weights.mixture)
-        self.count = len(self.weights.mixture.index)
-        self.quantities = found = self.analysis.quantities(block)
-        self.shapes = {name: found.shape(name) for name in found.names if math.prod(found.shape(name))}
-        if not self.shapes:
+        self.sample, self.change = findings.sample, change
+        self.program, self.weights, self.draws = (
+            self.sample.block.program,
+            self.sample.weights,
+            self.sample.draws,
+        )
+        self.memory, self.count = self.sample.problem.pooled.memory, len(self.sample.rows)
+        self._summarizer = Summarizer(request.options)
+        self.quantities = self.quantities_of(self.sample.block).filled()
+        if not self.quantities.names:
             raise BiseError("There is no quantity to study. Name a site in var_names, or leave it out.")
-        self.values = {
-            name: value.reshape(self.count, -1)
-            for name, value in found.at(list(self.shapes), self.draws, self.pooled.memory, {}).items()
-        }
-        self.labels = replace(self._request.labels, plates=self._findings.plates)
+        values = self.quantities.at(self.quantities.names, self.draws, self.memory, {})
+        self.values = {name: value.reshape(self.count, -1) for name, value in values.items()}
+        self.labels = replace(request.labels, plates=findings.plates)
+        self.notes = [*findings.notes.get(0, ()), *request.notes]
+        self._probed = bool(findings.diagnostics.probed[0])
+
+    def quantities_of(self, block: Block) -> Quantities:
+        """The study's quantities in another form of the target."""
+        return self._summarizer.quantities(self.sample.problem, block)
+
+    def power_of(self, site: str) -> float:
+        """The power to which the target raises a site's density."""
+        powers = self.program.spec.powers
+        return math.prod(power for name, power in powers.items() if site in self.program.component(name))
 
     def terms(self, names: Names, option: str) -> list[str]:
         """The sites of some components, each a site, the "prior" or the "likelihood"."""
@@ -91,10 +100,10 @@ class Focus:
         """Room for each quantity's response to some changes, `(change, statistic, element)`."""
         sizes = {name: value.shape[1] for name, value in self.values.items()}
         size = 8 * len(response.STATISTICS) * changes * sum(sizes.values())
-        if size > self.pooled.memory / 4:
+        if size > self.memory / 4:
             raise BiseError(
                 f"The result for {changes:,} {what} and {sum(sizes.values()):,} quantities needs "
-                f"{4 * size:.2g} bytes, and the budget is {self.pooled.memory:.2g}. Use fewer var_names, or "
+                f"{4 * size:.2g} bytes, and the budget is {self.memory:.2g}. Use fewer var_names, or "
                 "raise Pool(runs, memory=)."
             )
         return {name: np.full((changes, len(response.STATISTICS), n), np.nan) for name, n in sizes.items()}
@@ -102,12 +111,13 @@ class Focus:
     def dataset(self, arrays: Mapping[str, np.ndarray], leading: Mapping[str, Any]) -> xr.Dataset:
         """Arrays `(*leading, element)` by quantity, labelled."""
         shaped = {
-            name: array.reshape(1, *array.shape[:-1], *self.shapes[name]) for name, array in arrays.items()
+            name: array.reshape(1, *array.shape[:-1], *self.quantities.shapes[name])
+            for name, array in arrays.items()
         }
-        notes = [*self._findings.notes.get(0, ()), *self._request.remarks]
-        found = self.labels.dataset(shaped, leading)
-        found.attrs = {"method": self.analysis.options.method, "note": "; ".join(notes)}
-        return labelled(found, {"probed": bool(self._findings.get("probed")[0] == 1)})
+        dataset = self.labels.dataset(shaped, leading)
+        method, note = self._summarizer.options.method, "; ".join(self.notes)
+        dataset.attrs = {"method": method, "note": note, "route": self.sample.route}
+        return labelled(dataset, {"probed": self._probed})
 
     def ranked(
         self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Mapping[str, Any]
@@ -118,15 +128,15 @@ class Focus:
         order = np.argsort(-largest, kind="stable")
         for name in arrays:
             arrays[name] = arrays[name][order]
-        found = self.dataset(arrays, {dim: np.array(names)[order], "statistic": response.STATISTICS})
-        dim = str(next(iter(found.values())).dims[0])
+        dataset = self.dataset(arrays, {dim: np.array(names)[order], "statistic": response.STATISTICS})
+        dim = str(next(iter(dataset.values())).dims[0])
         return labelled(
-            found,
+            dataset,
             {name: (dim, np.array(each)[order]) if np.ndim(each) else each for name, each in coords.items()},
         )
 
     def warn(self, *more: str) -> None:
         """Warn once, if the target is unreliable or there is `more` to say."""
-        own = [f"The target is unreliable: {self.reason[0].lower()}{self.reason[1:]}"] if self.reason else []
+        own = [wording.warning(self._faults, self._remedy)] if self._faults else []
         if messages := [*own, *filter(None, more)]:
             warn_unreliable(" ".join(messages))

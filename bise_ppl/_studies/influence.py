@@ -17,7 +17,7 @@ from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names
-from bise_ppl._targets.grid import Change
+from bise_ppl._targets.change import Change
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 
@@ -40,12 +40,17 @@ def _row_labels(focus: Focus, site: str) -> list[str]:
 
 def _log_likelihoods(focus: Focus, sites: list[str], rows: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Every row's log likelihood at every draw, `(draw, row)`, in windows that fit the memory budget."""
-    graph, memory = focus.program.graph, focus.pooled.memory
+    graph, memory = focus.program.graph, focus.memory
     width = int(np.clip(memory / 8 / (focus.count * (8 if graph.x64 else 4)), 1, rows))
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
         terms = graph.call(inputs, [("term", site) for site in sites]).values()
-        joined = jnp.pad(jnp.concatenate([jnp.ravel(term) for term in terms]), (0, -rows % width))
+        joined = jnp.pad(
+            jnp.concatenate(
+                [focus.power_of(site) * jnp.ravel(term) for site, term in zip(sites, terms, strict=True)]
+            ),
+            (0, -rows % width),
+        )
         return {_WINDOW: jax.lax.dynamic_slice_in_dim(joined, inputs[_START], width)}
 
     window = Graph(outputs, {**graph.inputs, _START: jax.ShapeDtypeStruct((), np.int32)}, graph.x64)
@@ -63,7 +68,9 @@ def influence(
     fn: Function | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
     method: Method = "normalized_balanced",
+    moment_match: bool = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -100,8 +107,8 @@ def influence(
     >>> str(found["observation"].values[0])
     'y[6]'
     """
-    options = Options(method, fn=fn, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
     sites = focus.terms("likelihood" if likelihood_sites is None else likelihood_sites, "likelihood_sites")
     rows = sum(focus.program.graph.shapes["term", site].size for site in sites)
     if not rows:
@@ -109,7 +116,7 @@ def influence(
     arrays = focus.blank(rows, "observations")
     for span, scores in _log_likelihoods(focus, sites, rows):
         for name, values in focus.values.items():
-            arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.pooled.memory)
+            arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.memory)
     focus.warn()
     names = [label for site in sites for label in _row_labels(focus, site)]
     return focus.ranked(arrays, "observation", names, {"reliable": not focus.reason, "reason": focus.reason})

@@ -10,8 +10,7 @@ from bise_ppl._model import coverage, density, elements, settings
 from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus, Names, listed
-from bise_ppl._targets import inherit
-from bise_ppl._targets.blocks import Block
+from bise_ppl._targets.block import Block
 
 # An array with more elements than this is data.
 LARGEST = 64
@@ -78,7 +77,7 @@ def moved(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Program |
     }
     change = replace(focus.change, settings=others | {numeric.name: numeric.like(value)})
     try:
-        found = inherit.program_of(focus.pooled, change)
+        found = focus.sample.problem.trace(change)
     except Exception:
         return None
     shapes = [{name: site.shape for name, site in each.sites.items()} for each in (found, focus.program)]
@@ -144,23 +143,23 @@ def _check_support(focus: Focus, other: Program) -> None:
     """The mass that a moving bound sweeps up or lets go is no part of `Cov(f, d log p)`."""
     few = take(focus.draws, np.linspace(0, focus.count - 1, SAMPLED).astype(int))
     for target, run in ((other, focus.program), (focus.program, other)):
-        for site in coverage.widened(target, run, run.graph, few, focus.pooled.memory, {}):
+        for site in coverage.widened(target, run, run.graph, few, focus.memory, {}):
             raise NoDerivative(f"it moves a bound of the support of {site!r}")
 
 
 def difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
     """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
-    other, memory = moved(focus, numeric, value), focus.pooled.memory
+    other, memory = moved(focus, numeric, value), focus.memory
     if other is None:
         return None
     _check_support(focus, other)
     new, old = other.graph, focus.program.graph
-    change = density.log_density(density.of(new), density.of(old), focus.draws, memory)
+    change = density.log_density(other.density(), focus.program.density(), focus.draws, memory)
     if not np.isfinite(change).any():
         return None
     found = {DENSITY: change[:, None]}
     if any(new.ids.get(key) != old.ids[key] for key in old.keys("value")):
-        own, base = focus.analysis.quantities(Block(np.zeros(1, int), other)), focus.quantities
+        own, base = focus.quantities_of(Block(np.zeros(1, int), other)), focus.quantities
         names = [
             name for name in focus.values if own.graph.ids["value", name] != base.graph.ids["value", name]
         ]

@@ -14,10 +14,10 @@ from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names, labelled
-from bise_ppl._targets.grid import Change
+from bise_ppl._targets.change import Change
 from bise_ppl._verdict import rules
 from bise_ppl.core import power_scaling
-from bise_ppl.core.estimators import Method
+from bise_ppl.core.estimators import Method, kish_size
 
 _CHUNK_BYTES = 2**26
 
@@ -29,8 +29,8 @@ def _components(
     given = {"prior": prior_sites, "likelihood": likelihood_sites}
     named = {part: focus.terms(sites, f"{part}_sites") for part, sites in given.items() if sites is not None}
     taken = [site for sites in named.values() for site in sites]
-    for site in (site for site in taken if taken.count(site) > 1):
-        raise BiseError(f"The site {site!r} is in both prior_sites and likelihood_sites. Put it in one.")
+    if twice := [site for site in taken if taken.count(site) > 1]:
+        raise BiseError(f"The site {twice[0]!r} is in both prior_sites and likelihood_sites. Put it in one.")
     return {
         part: named.get(part, [site for site in focus.program.component(part) if site not in taken])
         for part in given
@@ -39,10 +39,8 @@ def _components(
 
 def _terms(focus: Focus, sites: list[str]) -> dict[str, np.ndarray]:
     """Each site's log density at every draw."""
-    found = evaluate(
-        focus.program.graph, [("term", site) for site in sites], focus.draws, focus.pooled.memory
-    )
-    return {site: found["term", site] for site in sites}
+    terms = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.memory)
+    return {site: focus.power_of(site) * terms["term", site] for site in sites}
 
 
 def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> bool:
@@ -55,8 +53,8 @@ def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> boo
 
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
     """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
-    left = np.square(weights).sum() / np.square(scaled).sum(axis=-1).max()
-    if left > 0.5 or left * ess > rules.FEWEST:
+    left = kish_size(scaled).min() / kish_size(weights)
+    if left > 0.5 or left * ess > rules.LEAST_ESS:
         return ""
     return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."
 
@@ -78,7 +76,9 @@ def sensitivity(
     threshold: float = 0.05,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
     method: Method = "normalized_balanced",
+    moment_match: bool = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -114,37 +114,38 @@ def sensitivity(
 
     Examples
     --------
-    >>> found = bise.sensitivity(mcmc, prior_sites=["mu", "tau"])
-    >>> found["mu"].dims, found["mu_diagnosis"].item()
+    >>> dataset = bise.sensitivity(mcmc, prior_sites=["mu", "tau"])
+    >>> dataset["mu"].dims, dataset["mu_diagnosis"].item()
     (('component',), 'prior-data conflict')
     """
     if not isinstance(threshold, Real) or not 0 < float(threshold) < np.inf:
         raise BiseError(f"threshold must be a positive number, such as 0.05, not {show(threshold)}.")
-    options = Options(method, fn=fn, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
+    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
     components = _components(focus, prior_sites, likelihood_sites)
     # The draws with weight, in the order in which they were drawn.
-    kept = np.argsort(focus.weights.mixture.index)
+    kept = np.argsort(focus.sample.rows)
     kept = kept[focus.weights.values[0, kept] > 0]
     weights = focus.weights.values[0, kept]
     terms = {part: _terms(focus, sites) for part, sites in components.items()}
     log_densities = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
     scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_densities])
-    size = max(focus.pooled.runs[number].size for number in focus.weights.mixture.runs)
-    width = max(1, int(min(_CHUNK_BYTES, focus.pooled.memory / 4) / (100 * focus.count)))
+    pooled = focus.sample.problem.pooled
+    longest = max(pooled.runs[number].size for number in np.unique(pooled.owner[focus.sample.rows]))
+    width = max(1, int(min(_CHUNK_BYTES, focus.memory / 4) / (100 * focus.count)))
     arrays = {}
     with np.errstate(invalid="ignore"):
         for name, values in focus.values.items():
             chunks = (values[kept, start : start + width] for start in range(0, values.shape[1], width))
             arrays[name] = np.hstack(
-                [power_scaling.sensitivities(weights, scaled, chunk, size) for chunk in chunks]
+                [power_scaling.sensitivities(weights, scaled, chunk, longest) for chunk in chunks]
             )
     coarse = _too_coarse(weights, scaled, focus.weights.ess[0])
     focus.warn(coarse)
-    found = focus.dataset(arrays, {"component": list(components)})
-    diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in found.items()}
+    dataset = focus.dataset(arrays, {"component": list(components)})
+    diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in dataset.items()}
     reason = f"{focus.reason} {coarse}".strip()
     standard = [site for site, term in terms["prior"].items() if _is_standard_normal(focus, site, term)]
-    return labelled(found, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
+    return labelled(dataset, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
         {f"{part}_sites": ", ".join(sites) for part, sites in (components | {"standard": standard}).items()}
     )

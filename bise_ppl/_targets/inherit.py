@@ -11,7 +11,7 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._targets.grid import Change
+from bise_ppl._targets.change import Change
 
 
 def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
@@ -35,9 +35,9 @@ def _check_params(pooled: PooledDraws) -> None:
     """No change sets a `param`, so the runs must agree on them."""
     names = pooled.program.named("param")
     held = [{name: run.program.spec.params.get(name) for name in names} for run in pooled.runs]
-    for name in settings.differing(held):
+    if differing := list(settings.differing(held)):
         raise BiseError(
-            f"The runs hold the param site {name!r} at different values, so the target's is unknown. "
+            f"The runs hold the param site {differing[0]!r} at different values, so the target's is unknown. "
             "Pool only runs that agree on it, or make it an argument of the model."
         )
 
@@ -62,6 +62,17 @@ def _settles(change: Change, name: str, row: list[Any]) -> bool:
     return all(settings.same(row[0], value) for value in row)
 
 
+def _check_same_changes(pooled: PooledDraws, change: Change) -> None:
+    """Runs that were made at changed models, priors or powers leave the target to say which it means."""
+    if change.model is None and not pooled.of_one_model:
+        raise BiseError("The runs are of different models, so the target must give model=.")
+    for part in ("priors", "powers"):
+        held = [getattr(run.program.spec, part) for run in pooled.runs]
+        for name in {name for each in held for name in each} - getattr(change, part).keys():
+            if not all(settings.same(held[0].get(name), each.get(name)) for each in held):
+                raise BiseError(f"The runs differ in {part}[{name!r}], so the target must set it.")
+
+
 def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
     _check_params(pooled)
@@ -78,38 +89,40 @@ def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
         if needed and not _settles(change, name, row):
             shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
             raise BiseError(f"The runs differ in {name!r} ({shown}), so the target must set it.")
-    return Spec(model, values, spec.params, change.priors)
+    _check_same_changes(pooled, change)
+    return Spec(
+        model, values, spec.params, {**spec.priors, **change.priors}, {**spec.powers, **change.powers}
+    )
 
 
-def _trace(pooled: PooledDraws, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
-    source = pooled.program
+def _trace(source: Program, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
     return program.trace(spec, source.latents, source.graph.x64, source=source, traced=traced)
 
 
-def _same_model(
-    pooled: PooledDraws, spec: Spec, found: Program, traced: Mapping[str, Any] | None = None
+def is_same_model(
+    source: Program, spec: Spec, target: Program, traced: Mapping[str, Any] | None = None
 ) -> bool | None:
-    """Whether `spec` computes what `found` does, or None if it cannot run."""
+    """Whether `spec` computes what `target` does, or None if it cannot run."""
     try:
-        return _trace(pooled, spec, traced).graph.ids == found.graph.ids
+        return _trace(source, spec, traced).graph.ids == target.graph.ids
     except Exception:
         return None
 
 
 def _check_whole_dicts(
-    pooled: PooledDraws, change: Change, found: Program, traced: Mapping[str, Any] | None
+    origin: PooledDraws, source: Program, change: Change, target: Program, traced: Mapping[str, Any] | None
 ) -> None:
     """Refuse a dict whose missing keys could mean the runs' values or the model's own, as with `.get`."""
     if not any(isinstance(value, dict) and value for value in change.settings.values()):
         return
-    filled, given = spec_of(pooled, change, fill=True), dict(settings.leaves(found.spec.settings))
+    filled, given = spec_of(origin, change, fill=True), dict(settings.leaves(target.spec.settings))
     emptied = tuple(f"{name}." for name, value in given.items() if isinstance(value, dict))
     missing = [
         name
         for name, _ in settings.leaves(filled.settings)
         if name not in given and not name.startswith(emptied)
     ]
-    if missing and _same_model(pooled, filled, found, traced) is False:
+    if missing and is_same_model(source, filled, target, traced) is False:
         outer = missing[0].rpartition(".")[0]
         raise BiseError(
             f"the dict {outer!r} leaves out {missing[0]!r}, which could mean the runs' value or the model's "
@@ -117,63 +130,23 @@ def _check_whole_dicts(
         )
 
 
-def program_of(pooled: PooledDraws, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
-    """The target, traced for the pool's draws. What the model raises passes through."""
-    source = pooled.program
+def program_of(
+    origin: PooledDraws, source: Program, change: Change, traced: Mapping[str, Any] | None = None
+) -> Program:
+    """A change to the runs `origin`, traced for the draws of `source`. The model's errors pass through."""
     try:
-        found = _trace(pooled, spec_of(pooled, change), traced)
+        target = _trace(source, spec_of(origin, change), traced)
     except (LookupError, TypeError, AttributeError):
         # A dict may have left out keys that the model needs, or pandas data may have reached JAX.
-        spec = spec_of(pooled, change, fill=True)
-        found = _trace(
-            pooled, replace(spec, settings=settings.unlabelled(spec.settings, frames=False)), traced
-        )
+        spec = spec_of(origin, change, fill=True)
+        unlabelled = settings.unlabelled(spec.settings, frames=False)
+        target = _trace(source, replace(spec, settings=unlabelled), traced)
     else:
-        _check_whole_dicts(pooled, change, found, traced)
-    if change.model is not None:
-        for name in sorted(set(found.named("latent")) ^ set(source.named("latent"))):
-            raise BiseError(
-                f"model= needs the same latent sites as the runs, but only one of the two has {name!r}"
-            )
-    coverage.check_masks(found, source)
-    return found
-
-
-def _without(values: Settings, names: list[str], prefix: str = "") -> Settings:
-    kept = {name: value for name, value in values.items() if f"{prefix}{name}" not in names}
-    return {
-        name: _without(value, names, f"{prefix}{name}.") if type(value) is dict else value
-        for name, value in kept.items()
-    }
-
-
-def _is_idle(pooled: PooledDraws, target: Program, name: str) -> bool:
-    """Whether the model is the same without a setting, and with a value that it could not use."""
-    values = target.spec.settings
-    others = _without(values, [name]), settings.assign(values, name, object())
-    return all(_same_model(pooled, replace(target.spec, settings=other), target) for other in others)
-
-
-def idle_names(pooled: PooledDraws, target: Program) -> list[str]:
-    """Keys of `**kwargs` or of a dict that the runs lacked and the model ignores: misspellings, likely."""
-    known = [name for run in pooled.runs for name, _ in settings.leaves(run.settings)]
-    known += settings.names_of(target.spec.model)
-    new = [name for name, _ in settings.leaves(target.spec.settings) if name not in known]
-    # The fields of a dataclass or a named tuple cannot be misspelt.
-    kept = dict(settings.leaves(_without(target.spec.settings, new)))
-    return [name for name in new if name not in kept and _is_idle(pooled, target, name)]
-
-
-def rows_left_behind(pooled: PooledDraws, change: Change) -> str:
-    """Advice where the target gives some arrays a new length and inherits others of the old one."""
-    old, new = (
-        {
-            name: value.shape[0]
-            for name, value in settings.leaves(spec.settings)
-            if getattr(value, "shape", ())
-        }
-        for spec in (pooled.program.spec, spec_of(pooled, change))
-    )
-    resized = {old[name] for name in old if new.get(name, old[name]) != old[name]}
-    stale = [name for name in old if new.get(name) == old[name] and old[name] in resized]
-    return f" Give the new rows of {', '.join(map(repr, stale))} too." if stale else ""
+        _check_whole_dicts(origin, source, change, target, traced)
+    unshared = sorted(set(target.named("latent")) ^ set(source.named("latent")))
+    if change.model is not None and unshared:
+        raise BiseError(
+            f"model= needs the same latent sites as the runs, but only one of the two has {unshared[0]!r}"
+        )
+    coverage.check_masks(target, source)
+    return target

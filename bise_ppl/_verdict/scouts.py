@@ -5,16 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._model import density
-from bise_ppl._model.density import Draws
+from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
-from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._targets.blocks import Block
 from bise_ppl.core import jumps
 
 # At least this many particles vary the same coordinate, so that no single one decides.
-FEWEST_IN_PARTY = 8
+FEWEST_FOR_A_COORDINATE = 8
 # Only this many of a mixture's components are tried, the narrowest first.
 MOST_PEAKS = 4
 
@@ -52,33 +49,35 @@ def _peaks(space: Space, target: Program, names: list[str], particles: Draws, me
     keys = [key for key in target.graph.keys("peaks") if key[1] in names and key[1] not in target.resized]
     means = {name: value for (_, name), value in evaluate(target.graph, keys, particles, memory).items()}
     mixed = _coordinates(space, list(means))
-    found = [np.zeros((len(particles[names[0]]), len(mixed)))]
+    peaks = [np.zeros((len(particles[names[0]]), len(mixed)))]
     for at in range(min(max((value.shape[-1] for value in means.values()), default=0), MOST_PEAKS)):
         moved = {name: value[..., at % value.shape[-1]] for name, value in means.items()}
         points = space.unconstrain({**particles, **moved}, memory)
-        found.append(np.where(mixed & np.isfinite(points), points, 0.0))
-    return np.stack(found, axis=-1)
+        peaks.append(np.where(mixed & np.isfinite(points), points, 0.0))
+    return np.stack(peaks, axis=-1)
 
 
 def send(
-    pooled: PooledDraws,
     space: Space,
-    target: Block,
+    target: Program,
+    changed: Density,
     particles: Draws,
     start: np.ndarray,
     sd: np.ndarray,
     count: int,
     rng: np.random.Generator,
+    memory: float,
 ) -> Scouts | None:
-    """`count` scouts for each particle, in the sites that the change reaches. None if it reaches none."""
-    changed = density.difference(target.density, pooled.common).values()
-    reached = {name for term in changed for name in term.graph.reads(term.key)} - set(space.program.angles)
+    """`count` scouts for each particle, in the sites that the `changed` terms read, if any."""
+    reached = {name for term in changed.values() for name in term.graph.reads(term.key)} - set(
+        space.program.angles
+    )
     names = [name for name in space.free if name in reached]
-    chosen = _in_turn(space, names, sd > 0, rng)[: len(start) // FEWEST_IN_PARTY]
+    chosen = _in_turn(space, names, sd > 0, rng)[: len(start) // FEWEST_FOR_A_COORDINATE]
     if not len(chosen):
         return None
     each, own = np.arange(len(start)), np.resize(chosen, len(start))
-    peaks = _peaks(space, target.program, names, particles, pooled.memory)[each, own]
+    peaks = _peaks(space, target, names, particles, memory)[each, own]
     tried, log_proposal = jumps.propose(start[each, own], start.mean(axis=0)[own], sd[own], peaks, count, rng)
     points = np.repeat(start[:, None], count + 1, axis=1)
     points[each, :, own] = tried

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
+from bise_ppl.core.estimators import kish_size
+
 MOST_ROUNDS = 40
 TEMPERED_FRACTION = 0.3
 
@@ -49,19 +51,19 @@ def _weights(log_ratio: np.ndarray, power: float = 1.0) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _size(log_ratio: np.ndarray, power: float = 1.0) -> float:
-    return 1 / np.square(_weights(log_ratio, power)).sum() if np.isfinite(log_ratio.max()) else 0.0
+def _ess(log_ratio: np.ndarray, power: float = 1.0) -> float:
+    return kish_size(_weights(log_ratio, power)) if np.isfinite(log_ratio.max()) else 0.0
 
 
 def _power(log_ratio: np.ndarray) -> float:
     """The largest power, up to 1, at which a fair fraction of the possible draws still carries weight."""
     goal = TEMPERED_FRACTION * np.isfinite(log_ratio).sum()
-    if _size(log_ratio) >= goal:
+    if _ess(log_ratio) >= goal:
         return 1.0
-    if _size(log_ratio, np.exp(-60.0)) <= goal:
+    if _ess(log_ratio, np.exp(-60.0)) <= goal:
         return float(np.exp(-60.0))
     return float(
-        np.exp(brentq(lambda log_power: _size(log_ratio, np.exp(log_power)) - goal, -60, 0, xtol=0.02))
+        np.exp(brentq(lambda log_power: _ess(log_ratio, np.exp(log_power)) - goal, -60, 0, xtol=0.02))
     )
 
 
@@ -72,7 +74,7 @@ def _candidates(points: np.ndarray, weights: np.ndarray) -> list[Affine]:
     spread = np.where(free, points.std(axis=0), np.inf)
     plain, weighted = (points - mean) / spread, np.sqrt(weights)[:, None] * (points - goal) / spread
     matrices = [np.where(free, np.maximum(np.linalg.norm(weighted, axis=0), 0.05), 1.0), np.ones(len(mean))]
-    if 1 < len(mean) <= 0.05 / np.square(weights).sum():
+    if 1 < len(mean) <= 0.05 * kish_size(weights):
         ridge = np.diag(np.where(free, 1e-10, 1.0))
         have = np.linalg.cholesky(plain.T @ plain / len(points) + ridge)
         want = np.linalg.cholesky(weighted.T @ weighted + ridge)
@@ -92,8 +94,8 @@ def match(
     best = Affine(np.zeros(points.shape[1]), np.ones(points.shape[1]))
     log_ratio = log_target(points) - log_source if len(points) else np.array([-np.inf])
     for _ in range(MOST_ROUNDS):
-        size = _size(log_ratio)
-        if not 0 < size < 0.9 * len(points):
+        ess = _ess(log_ratio)
+        if not 0 < ess < 0.9 * len(points):
             break
         power = _power(log_ratio)
         for step in _candidates(best(points), _weights(log_ratio, power)):
@@ -101,7 +103,7 @@ def match(
             ratio = log_target(trial(points)) + trial.log_det - log_source
             both = np.isfinite(ratio) & np.isfinite(log_ratio)
             nearer = power < 1 and both.any() and np.mean(ratio[both] - log_ratio[both]) > 0.05
-            if nearer or _size(ratio) > 1.03 * size:
+            if nearer or _ess(ratio) > 1.03 * ess:
                 best, log_ratio = trial, ratio
                 break
         else:

@@ -1,8 +1,8 @@
 """Standard errors of sums over autocorrelated draws, by batch means.
 
-An estimate's error is the sum of each draw's influence on it. Influences are summed within batches of
-consecutive draws, and the batch sums' spread gives the error. Because that is linear up to the last step,
-the error of a difference between two estimates comes from the difference of their batch sums.
+To first order, an estimate's error is a sum with one term for each draw. Added up within batches of
+consecutive draws, these are its *error terms*, and their spread gives the standard error. All is linear up to
+that last step, so the error terms of a difference between two estimates are the difference of theirs.
 """
 
 from collections.abc import Sequence

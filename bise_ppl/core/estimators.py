@@ -63,6 +63,13 @@ def log_weights(method: str, log_ratio: Array, log_balance: Array) -> Array:
     return normalized(log_ratio)
 
 
+def kish_size(weights: Array, r_eff: Array = 1.0) -> Array:
+    """Kish's effective size, `(Σ w)² / Σ w²`, where a sample is worth `r_eff` independent ones."""
+    xp = weights.__array_namespace__()
+    squares = xp.sum(weights**2 / r_eff, axis=-1)
+    return xp.sum(weights, axis=-1) ** 2 / xp.where(squares > 0, squares, 1.0)
+
+
 def log_effective_size(log_kappa: Array, log_balance: Array, log_count: Array = 0.0) -> Array:
     """Proposition 1's `(Σ n q)² / Σ n κ q²`, for sources of `n` samples each. At `q = 1/κ` it is `Σ n/κ`."""
     xp = log_kappa.__array_namespace__()

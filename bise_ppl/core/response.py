@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bise_ppl.core.mixture import Means, Weights
+from bise_ppl.core.weights import Estimate, Weights
 
 STATISTICS = ("derivative", "mcse_derivative", "standardized", "mcse_standardized")
 # Working arrays stay near the cache.
@@ -22,35 +22,21 @@ def _centred(weights: Weights, values: np.ndarray) -> np.ndarray:
     return centred
 
 
-def covariance(weights: Weights, scores: np.ndarray, values: np.ndarray) -> Means:
-    """`Weights.means` of every product of two centred columns, `(score, value)`, without forming them."""
-    mixture, rows = weights.mixture, weights.values * scores.T
-    error_terms = mixture.batches.dot(rows, values, mixture.batch)
-    mean = error_terms.sum(axis=0)
-    error_terms -= weights.mass[..., None] * mean
-    if weights.method == "mixture" and len(mixture.runs) > 1:
-        for log_z_error_terms, part in zip(mixture.log_z_error_terms.T, mixture.parts, strict=True):
-            error_terms += np.multiply.outer(
-                log_z_error_terms, (rows * part) @ values - (weights.values @ part) * mean
-            )
-    return Means(mean, error_terms)
-
-
 def _respond(
-    weights: Weights, scores: np.ndarray, values: np.ndarray, variance: Means, direct: np.ndarray | None
+    weights: Weights, scores: np.ndarray, values: np.ndarray, variance: Estimate, direct: np.ndarray | None
 ) -> np.ndarray:
-    slope = covariance(weights, scores, values)
+    """`STATISTICS` for centred `scores` and `values`, whose products have their covariances for means."""
+    covariance = weights.means(values, scores.T)
+    slope, error_terms = covariance.value, covariance.error_terms
     if direct is not None:
         own = weights.means(_weighed(weights, direct.reshape(len(direct), -1)))
-        slope.value += own.value.reshape(slope.value.shape)
-        slope.error_terms += own.error_terms.reshape(slope.error_terms.shape)
-    error = weights.error(slope.error_terms[:, None])[0]
+        slope += own.value.reshape(slope.shape)
+        error_terms += own.error_terms.reshape(error_terms.shape)
+    error = weights.error(error_terms[:, None])[0]
     # The sd that standardises is an estimate too, from the same draws.
-    slope.error_terms -= slope.value * (variance.error_terms / (2 * variance.value))
+    error_terms -= slope * (variance.error_terms / (2 * variance.value))
     sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
-    return np.stack(
-        [slope.value, error, slope.value / sd, weights.error(slope.error_terms[:, None])[0] / sd], 1
-    )
+    return np.stack([slope, error, slope / sd, weights.error(error_terms[:, None])[0] / sd], 1)
 
 
 def responses(
@@ -64,15 +50,17 @@ def responses(
     (draws, changes), size = scores.shape, values.shape[1]
     cells = min(_CHUNK_BYTES, memory / 8) / 32
     wide = int(np.clip(cells / draws, 1, size))
-    tall = max(1, int(cells / (draws + wide * (weights.mixture.batches.count if direct is None else draws))))
-    found = np.empty((changes, len(STATISTICS), size))
+    tall = max(
+        1, int(cells / (draws + wide * (weights.error_model.batches.count if direct is None else draws)))
+    )
+    statistics = np.empty((changes, len(STATISTICS), size))
     with np.errstate(all="ignore"):
         for columns in (slice(start, start + wide) for start in range(0, size, wide)):
             centred = _centred(weights, values[:, columns])
             variance = weights.means(np.square(centred))
             for rows in (slice(start, start + tall) for start in range(0, changes, tall)):
                 part = None if direct is None else direct[:, rows, columns]
-                found[rows, :, columns] = _respond(
+                statistics[rows, :, columns] = _respond(
                     weights, _centred(weights, scores[:, rows]), centred, variance, part
                 )
-    return found
+    return statistics

@@ -1,13 +1,13 @@
-"""Means, standard deviations and quantiles under many targets at once, each with its error."""
+"""Estimate, standard deviations and quantiles under many targets at once, each with its error."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from bise_ppl.core.mixture import Means, Weights
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.quantiles import Ranked, quantiles
+from bise_ppl.core.weights import Estimate, Weights
 
 LEVELS = (0.05, 0.5, 0.95)
 STATISTICS = (
@@ -15,7 +15,6 @@ STATISTICS = (
     *("mcse_mean", "mcse_sd", "mcse_q5", "mcse_q50", "mcse_q95"),
     "heavy_tailed",
 )
-SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
 # Beyond this shape a mean's terms have no variance, so its standard error means nothing.
 HEAVY_K = 0.5
 
@@ -48,15 +47,15 @@ class Columns:
 
 @dataclass
 class Summary:
-    """`STATISTICS` as `(target, statistic, quantity)`, the means' influence, and each quantity's own k."""
+    """`STATISTICS` as `(target, statistic, quantity)`, the means, and each quantity's own k."""
 
     statistics: np.ndarray
-    means: Means
+    means: Estimate
     pareto_k: np.ndarray
 
 
-def _own_k(weights: Weights, columns: Columns, found: np.ndarray, sd: np.ndarray, every: bool) -> np.ndarray:
-    """The tail shape of `w |d|` `(target, quantity)`, given the quantiles `found` of `d`.
+def _own_k(weights: Weights, columns: Columns, points: np.ndarray, sd: np.ndarray, every: bool) -> np.ndarray:
+    """The tail shape of `w |d|` `(target, quantity)`, given the quantiles `points` of `d`.
 
     Unless `every`, it is fitted only where the quantity's own tail could make it heavy.
     """
@@ -64,12 +63,12 @@ def _own_k(weights: Weights, columns: Columns, found: np.ndarray, sd: np.ndarray
     together = columns.own_k + np.maximum(weights.pareto_k, 0)[:, None]
     wanted = (every | ((columns.own_k > HEAVY_K / 2) & (together > HEAVY_K))) & (sd > 0) & ~columns.two_valued
     # One outlier can swell the mean and the sd until they hide the tail, so quantiles stand in for them.
-    centre, scale = found[1], (found[2] - found[0]) / 4
+    centre, scale = points[1], (points[2] - points[0]) / 4
     for column in np.flatnonzero(wanted.any(axis=0)):
         rows = np.flatnonzero(wanted[:, column])
         # The hypotenuse keeps the weights' own tail in, as a self-normalised estimate does.
         size = np.hypot(scale[rows, column, None], columns.values[:, column] - centre[rows, column, None])
-        shapes[rows, column] = pareto_k(weights.reach.weights[rows] * size, weights.mixture.r_eff.mean())
+        shapes[rows, column] = pareto_k(weights.ratios[rows] * size, weights.error_model.r_eff)
     return shapes
 
 
@@ -104,14 +103,15 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked
     with np.errstate(all="ignore"):
         powers = columns.powers()
         moments = weights.means(powers[:, : 2 * size])
-        first = Means(moments.value[:, :size], moments.error_terms[..., :size])
+        first = Estimate(moments.value[:, :size], moments.error_terms[..., :size])
         variance = np.maximum(moments.value[:, size:] - np.square(first.value), 0)
-        moments.error_terms[..., size:] -= 2 * first.value * first.error_terms
-        errors = np.stack(np.split(weights.error(moments.error_terms), 2, axis=1))
+        error_terms = moments.error_terms
+        error_terms[..., size:] -= 2 * first.value * first.error_terms
+        errors = np.stack(np.split(weights.error(error_terms), 2, axis=1))
         stretch = _stretch(weights, powers, first.value, variance, errors)
-        found, quantile_errors = quantiles(columns.ranked, *weights.by_draw, LEVELS, stretch)
+        points, quantile_errors = quantiles(columns.ranked, *weights.by_draw, LEVELS, stretch)
         sd = np.sqrt(variance)
-        shapes = _own_k(weights, columns, found, sd, asked)
+        shapes = _own_k(weights, columns, points, sd, asked)
         means = weights.about(first, baseline - columns.centre)
         mean_error = errors[0] if means is first else weights.error(means.error_terms)
         # An event that few draws saw has an error of about one effective draw, however still it looks.
@@ -121,19 +121,12 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked
 
     mean = means.value + columns.centre
     statistics = np.stack(
-        [mean, sd, *found, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1
+        [mean, sd, *points, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1
     )
     if columns.undefined is not None:
         undefined = weights.values @ columns.undefined > 0
         statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = mean[undefined] = np.nan
-    return Summary(statistics, Means(mean, means.error_terms), shapes)
-
-
-def shifts(weights: Weights, means: Means, base: Means, base_sd: np.ndarray) -> np.ndarray:
-    """`SHIFTS` from a base target, `(target, statistic, quantity)`. Shared draws cancel in the error."""
-    shift, error = means.value - base.value, weights.error(means.error_terms - base.error_terms)
-    with np.errstate(all="ignore"):
-        return np.stack([shift, error, shift / base_sd, error / base_sd], axis=1)
+    return Summary(statistics, Estimate(mean, means.error_terms), shapes)
 
 
 def resample(weights: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

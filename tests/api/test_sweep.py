@@ -7,7 +7,7 @@ from scipy import stats
 
 import bise_ppl as bise
 from bise_ppl._jaxpr import compiled
-from bise_ppl._targets.grid import Design
+from bise_ppl._targets.grid import Grid
 from bise_ppl._verdict import probe
 from tests.problems import Schools, assert_less, assert_matches, diagnostic, normal_run, stat
 
@@ -90,8 +90,8 @@ def test_the_warning_says_where_and_quotes_the_next_run():
 
 
 def test_the_probes_cost_does_not_grow_with_the_grid(monkeypatch):
-    looks, look = [], probe.look
-    monkeypatch.setattr(probe, "look", lambda *args: looks.append(1) or look(*args))
+    looks, look = [], probe.Probe.look
+    monkeypatch.setattr(probe.Probe, "look", lambda *args: looks.append(1) or look(*args))
     bise.sweep([normal_run(), normal_run(2.0, seed=1)], {"loc": np.linspace(-1, 3, 500)})
     assert 4 <= len(looks) <= 8
 
@@ -148,7 +148,7 @@ def test_a_long_sweep_shows_its_progress_unless_told_not_to(capsys, slow_work, s
     [([0, 1, 8, 9], "x <= 1 or x >= 8"), ([2, 3, 6], "x between 2 and 3 or x = 6"), (range(10), "")],
 )
 def test_a_warning_names_each_bad_stretch_by_itself(chosen, words):
-    assert Design.of((), {"x": range(10)}).where(np.array(chosen)) == words
+    assert Grid.of((), {"x": range(10)}).where(np.array(chosen)) == words
 
 
 def test_a_deterministic_site_too_large_for_the_budget_is_left_out_or_refused():

@@ -5,19 +5,18 @@ their log ratio, and the nearest run's draws give that. Each target keeps a *ske
 to each run, at a few of that run's draws.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bise_ppl._engine.findings import Findings
-from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._faults import Fault, Faults
+from bise_ppl._routes.route import Standing
+from bise_ppl._runs.pooled import SAMPLED, PooledDraws
 from bise_ppl._verdict import rules
 
 # Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
-GOAL = 3.0 * rules.FEWEST
+GOAL = 3.0 * rules.LEAST_ESS
 MOST_CANDIDATES = 256
-# The faults that another run can mend.
-MENDABLE = rules.OUT_OF_REACH | {"support", "impossible", "split", "imprecise"}
 
 
 def spread(length: int, most: int) -> np.ndarray:
@@ -36,44 +35,51 @@ def _log_kappa(log_ratio: np.ndarray) -> np.ndarray:
         return np.square(centred).sum(axis=-1) / count + loss
 
 
-def nearest_run(pooled: PooledDraws, sketch: np.ndarray) -> int:
+def _or_blank(pooled: PooledDraws, sketch: np.ndarray | None) -> np.ndarray:
+    """A target that no run could be weighed for is infinitely far from all of them."""
+    return np.full((len(pooled.runs), SAMPLED), np.nan) if sketch is None else sketch
+
+
+def nearest_run(pooled: PooledDraws, sketch: np.ndarray | None) -> int:
     """The run whose draws are nearest to one target. A sound run comes before a faulty one."""
     faulty = [bool(run.health.unconverged or run.health.mismatched) for run in pooled.runs]
-    return int(pooled.twins[np.lexsort(np.stack([_log_kappa(sketch), faulty]))[0]])
+    return int(pooled.twins[np.lexsort(np.stack([_log_kappa(_or_blank(pooled, sketch)), faulty]))[0]])
 
 
-def needy(findings: Findings) -> np.ndarray:
-    """The unreliable targets that another run could mend."""
-    faults = findings.faults.items()
-    return np.sort([t for t, rules in faults if rules.keys() & MENDABLE and "invalid" not in rules]).astype(
-        int
-    )
+def mendable(faults: Mapping[int, Faults]) -> np.ndarray:
+    """The unreliable targets that another run could help."""
+    targets = [
+        target
+        for target, own in faults.items()
+        if Fault.INVALID not in own and any(fault.mendable for fault in own)
+    ]
+    return np.array(sorted(targets), int)
 
 
 def best_target(
     pooled: PooledDraws,
-    findings: Findings,
-    targets: np.ndarray,
+    standing: Standing,
     goal: np.ndarray | float = GOAL,
     urgent: np.ndarray | Sequence[int] = (),
 ) -> int:
-    """The one of `targets` at which a run would bring most of them up to their `goal` in effective size.
+    """The target of `standing` at which a run would bring most of them up to their `goal` in effective size.
 
     If some are `urgent`, it is the best of those that would mend one of these.
     """
-    chosen = np.union1d(spread(len(targets), MOST_CANDIDATES), np.flatnonzero(np.isin(targets, urgent))[:32])
-    targets, goal = targets[chosen], np.broadcast_to(goal, len(targets))[chosen]
-    rows = np.searchsorted(findings.index, targets)
-    sketches = findings.get("log_ratio", "sketch")[rows]
-    size = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
+    count = len(standing.index)
+    chosen = np.union1d(spread(count, MOST_CANDIDATES), np.flatnonzero(np.isin(standing.index, urgent))[:32])
+    targets, goal = standing.index[chosen], np.broadcast_to(goal, count)[chosen]
+    sketches = np.stack([_or_blank(pooled, standing.sketches[row]) for row in chosen])
+    run_ess = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
     gains = np.empty((len(targets), len(targets)))
     for at, sketch in enumerate(sketches):
         run = nearest_run(pooled, sketch)
         with np.errstate(invalid="ignore"):
-            gains[at] = size * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
-    np.fill_diagonal(gains, size)
-    have = np.minimum(np.nan_to_num(findings.get("ess")[rows]), goal / 2)
-    mended = np.minimum(gains / np.minimum(goal - have, size), 1.0) ** 4
+            gains[at] = run_ess * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
+    np.fill_diagonal(gains, run_ess)
+    have = np.minimum(np.nan_to_num(standing.ess[chosen]), goal / 2)
+    # The fourth power keeps a run that half mends many targets from beating one that wholly mends a few.
+    mended = np.minimum(gains / np.minimum(goal - have, run_ess), 1.0) ** 4
     # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.
     scores = mended @ (1 / mended.sum(axis=0))
     if (pressing := np.isin(targets, urgent)).any():

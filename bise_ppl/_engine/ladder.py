@@ -1,0 +1,137 @@
+"""The ladder: routes in turn, the cheapest first, each on the targets that those before it did not settle."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bise_ppl._dask import Workers
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.progress import progress
+from bise_ppl._routes.moment_match import MomentMatching
+from bise_ppl._routes.placement import spread
+from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.weights import Weighing
+from bise_ppl._sample import Outcome, WeightedSample
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict.probe import Probe
+
+# Reads what a request wants from a sample, and puts it in the findings. It is sent to workers.
+Reader = Callable[[WeightedSample, Findings], None]
+# Where a refit could follow, a costly route is tried on this many targets first.
+TRIALS = 4
+
+
+def routes_for(options: Options) -> list[Route]:
+    """The rungs that the options allow."""
+    probe = Probe(options.probe, options.seed)
+    rungs: list[tuple[object, Route]] = [
+        (True, Weighing(probe, options.method)),
+        (options.moment_match, MomentMatching(probe)),
+    ]
+    return [route for allowed, route in rungs if allowed]
+
+
+def _record(outcome: Outcome, findings: Findings, read: Reader) -> None:
+    findings.remark(outcome.faults)
+    if outcome.sketch is not None:
+        findings.sketches.update(zip(outcome.index.tolist(), outcome.sketch, strict=True))
+    if isinstance(outcome, WeightedSample):
+        rows, diagnostics, weights = findings.rows(outcome.index), findings.diagnostics, outcome.weights
+        diagnostics.route[rows], diagnostics.probed[rows] = outcome.route, outcome.probed
+        diagnostics.ess[rows], diagnostics.pareto_k[rows] = weights.ess, weights.pareto_k
+        diagnostics.served_by[rows] = outcome.share.argmax(axis=1)
+        ratio, error = outcome.log_evidence_ratio()
+        diagnostics.log_evidence_ratio[rows], diagnostics.mcse_log_evidence_ratio[rows] = ratio, error
+        findings.by_run.put(rows, {"log_kappa": outcome.log_kappa, "share": outcome.share})
+        findings.remark(outcome.notes)
+        read(outcome, findings)
+
+
+def _on_worker(shared: tuple[Problem, Reader], route: Route, standing: Standing) -> Findings:
+    (problem, read), findings = shared, Findings(standing.index)
+    for outcome in route.outcomes(problem, standing):
+        _record(outcome, findings, read)
+    return findings
+
+
+@dataclass
+class Ladder:
+    """`routes` for the targets of `problem`, with `read` applied to each sample."""
+
+    problem: Problem
+    routes: Sequence[Route]
+    read: Reader
+    progress_bar: bool = False
+    workers: Workers | None = None
+
+    def climb(self, known: Findings | None = None, *, give_up_early: bool = False) -> Findings:
+        """The best that the routes can do for every target.
+
+        What a costly route has settled in `known` is not done again. With `give_up_early`, such a route stops
+        after a few targets if any of them fails, since a new run is then needed whatever the others do.
+        """
+        findings = Findings(np.arange(self.problem.targets.size))
+        for route in self.routes:
+            pending = self._pending(route, findings)
+            if route.costly and known is not None:
+                settled = pending[(known.reliable & (known.diagnostics.route == route.name))[pending]]
+                findings.take_over(known, settled)
+                pending = np.setdiff1d(pending, settled)
+            first = pending[spread(len(pending), TRIALS)] if route.costly and give_up_early else pending
+            findings = self._try(route, first, findings)
+            if findings.reliable[first].all():
+                findings = self._try(route, np.setdiff1d(pending, first), findings)
+        return findings
+
+    @staticmethod
+    def _pending(route: Route, findings: Findings) -> np.ndarray:
+        return findings.index[
+            [route.suits(findings.faults.get(target, {})) for target in findings.index.tolist()]
+        ]
+
+    def _try(self, route: Route, index: np.ndarray, findings: Findings) -> Findings:
+        """`findings`, with those of the targets `index` replaced for which `route` does better."""
+        if not len(index):
+            return findings
+        attempt = Findings(index)
+        with progress(route.label, len(index), "target", self.progress_bar) as bar:
+            for count in self._fill(attempt, route, findings.standing(index)):
+                bar.update(count)
+        self._review(attempt, route)
+        if findings.tried:
+            better = attempt.reliable | (attempt.diagnostics.ess > findings.diagnostics.ess[index])
+            findings.take_over(attempt, index[better])
+        else:
+            findings = attempt
+        findings.tried[route.name].update(index.tolist())
+        return findings
+
+    def _fill(self, attempt: Findings, route: Route, standing: Standing) -> Iterator[int]:
+        """Record a route's outcomes, here or on the workers, and yield the number of targets in each."""
+        if self.workers is None:
+            for outcome in route.outcomes(self.problem, standing):
+                _record(outcome, attempt, self.read)
+                if self.problem.targets.size == 1 and isinstance(outcome, WeightedSample):
+                    attempt.sample = outcome
+                yield len(outcome.index)
+            return
+        tasks = [(route, standing.of(part)) for part in route.tasks(self.problem, standing.index)]
+        for part in self.workers.map(_on_worker, self._shared, tasks):
+            attempt.take_over(part, part.index)
+            yield len(part.index)
+
+    @cached_property
+    def _shared(self) -> tuple[Problem, Reader]:
+        """One object for all the tasks, so that each worker gets it and traces it once."""
+        return self.problem, self.read
+
+    def _review(self, attempt: Findings, route: Route) -> None:
+        passed = attempt.standing(attempt.index[attempt.reliable])
+        with progress("Probing", len(passed.index), "target", self.progress_bar) as bar:
+            for targets, sighting in route.review(self.problem, passed):
+                attempt.diagnostics.probed[attempt.rows(targets)] = sighting.complete
+                attempt.remark(sighting.faults(targets))
+                bar.update(len(targets))

@@ -1,0 +1,64 @@
+"""What a route is: one way from runs to weighted samples, and one rung of the ladder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from bise_ppl._faults import Faults
+from bise_ppl._sample import Outcome
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict.probe import Probe, Sighting
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the routes so far have found for the sorted targets `index`.
+
+    `served_by` is the run that carries most of each one's weight. A `sketch` is as for `NoSample`.
+    """
+
+    index: np.ndarray
+    faults: Sequence[Faults]
+    ess: np.ndarray
+    served_by: np.ndarray
+    sketches: Sequence[np.ndarray | None]
+
+    def of(self, targets: np.ndarray) -> "Standing":
+        """That of some of the targets."""
+        rows = np.searchsorted(self.index, targets)
+        faults, sketches = [self.faults[row] for row in rows], [self.sketches[row] for row in rows]
+        return Standing(self.index[rows], faults, self.ess[rows], self.served_by[rows], sketches)
+
+
+@dataclass(frozen=True)
+class Route(ABC):
+    """A route holds options alone, so it can be sent to a worker."""
+
+    probe: Probe
+
+    # Its name in `diagnostics["route"]`, and its label on a progress bar.
+    name: ClassVar[str]
+    label: ClassVar[str]
+    # How many targets make a task worth sending to a worker.
+    task_size: ClassVar[int]
+    # Whether a target costs so much that a few are tried before the rest, where a refit could follow.
+    costly: ClassVar[bool] = False
+
+    @abstractmethod
+    def suits(self, faults: Faults) -> bool:
+        """Whether to try a target that has these faults so far."""
+
+    @abstractmethod
+    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+        """Judged samples for the targets of `standing`. One that it cannot serve may be passed over."""
+
+    def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
+        """The targets `index` in parts that workers can do apart."""
+        return [index[start : start + self.task_size] for start in range(0, len(index), self.task_size)]
+
+    def review(self, problem: Problem, passed: Standing) -> Iterator[tuple[np.ndarray, Sighting]]:
+        """What the probe finds for the targets that `passed`, if that is left until all are weighed."""
+        return iter(())

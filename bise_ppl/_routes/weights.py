@@ -1,0 +1,117 @@
+"""The first route: the runs' own draws, weighted by the user's `method`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from bise_ppl._faults import Fault, Faults
+from bise_ppl._model import density
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import explain
+from bise_ppl._routes.route import Route, Standing
+from bise_ppl._runs.pooled import PooledDraws, take
+from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
+from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
+from bise_ppl._verdict import rules, vouching
+from bise_ppl._verdict.probe import Sighting
+from bise_ppl.core.mixture import Mixture, Reach
+
+
+def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
+    by_run = [
+        density.log_density(pooled.densities[run], pooled.common, draws, pooled.memory)
+        for run in mixture.runs
+    ]
+    return mixture.at(np.stack(by_run))
+
+
+@dataclass(frozen=True)
+class Weighing(Route):
+    """Targets share the draws here, so a few of them can vouch for the rest in the probe."""
+
+    method: str
+
+    name = "weights"
+    label = "Reweighting"
+    task_size = LARGEST_BLOCK
+
+    def suits(self, faults: Faults) -> bool:
+        """Every target starts here."""
+        return True
+
+    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+        """The samples of whole blocks of targets, judged by all rules but the probe."""
+        for block in problem.blocks(standing.index):
+            yield from self.weigh(problem, block)
+
+    def weigh(self, problem: Problem, block: Block | Invalid) -> Iterator[Outcome]:
+        """A sample for each set of a block's targets that one group of linked runs serves best."""
+        pooled, index = problem.pooled, block.index
+        if isinstance(block, Invalid):
+            yield NoSample(index, (Failed(index, Fault.INVALID, explain(block.error)),))
+            return
+        values = problem.evaluate(block)
+        covers, uncovered = rules.judge_support(problem, block)
+        faults = [*rules.judge_density(index, values), uncovered]
+        log_target = values.log_density
+        log_target[~(log_target < np.inf)] = -np.inf
+        with np.errstate(invalid="ignore"):
+            sketch = log_target[:, pooled.sampled] - pooled.own_log_density[pooled.sampled]
+
+        reaches = [mixture.reach(log_target, covers) for mixture in pooled.mixtures]
+        ess = np.stack([_best_ess(*pair) for pair in zip(pooled.mixtures, reaches, strict=True)])
+        possible = ess.max(axis=0) >= 0
+        faults += rules.judge_possible(index, values, possible)
+        # A guide that scores only its own draws is linked to no run, whatever mass they share.
+        linkable = [pooled.runs[mixture.runs[0]].graph is not None for mixture in pooled.mixtures]
+        faults.append(Failed(index[(ess[linkable] > rules.RIVAL_ESS).sum(axis=0) > 1], Fault.SPLIT))
+        notes = [Note(index, text) for text in block.notes]
+
+        if not possible.all():
+            yield NoSample(index[~possible], about(index[~possible], faults), sketch[~possible])
+        for number, (mixture, reach) in enumerate(zip(pooled.mixtures, reaches, strict=True)):
+            if len(rows := np.flatnonzero(possible & (ess.argmax(axis=0) == number))):
+                sample = self._sample(problem, block.take(rows), mixture, reach.take(rows), sketch[rows])
+                yield rules.judge_weights(sample.remarked([*faults, *notes]))
+
+    def _sample(
+        self, problem: Problem, block: Block, mixture: Mixture, reach: Reach, sketch: np.ndarray
+    ) -> WeightedSample:
+        pooled, weights = problem.pooled, mixture.weigh(reach, self.method)
+        share = np.zeros((len(block.index), len(pooled.runs)))
+        log_kappa = np.full_like(share, np.inf)
+        share[:, mixture.runs], log_kappa[:, mixture.runs] = mixture.share(weights.values), reach.log_kappa
+        scores_new_points = pooled.runs[mixture.runs[0]].graph is not None
+        return WeightedSample(
+            problem,
+            block,
+            self.name,
+            draws=take(problem.draws, mixture.index),
+            rows=mixture.index,
+            mixture=mixture,
+            weights=weights,
+            log_evidence=mixture.log_evidence(reach),
+            share=share,
+            log_kappa=log_kappa[:, pooled.twins],
+            log_source=partial(_log_mixture, pooled, mixture) if scores_new_points else None,
+            sketch=sketch,
+        )
+
+    def review(self, problem: Problem, passed: Standing) -> Iterator[tuple[np.ndarray, Sighting]]:
+        """Probe a few targets of each chain."""
+
+        def look(target: int) -> Sighting:
+            sample = next(self.weigh(problem, problem.one(target)))
+            return self.probe.look(sample) if isinstance(sample, WeightedSample) else Sighting()
+
+        if self.probe.budget and len(passed.index):
+            for chain in problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs):
+                yield from vouching.vouch(chain, passed.of(chain.targets).ess, look)
+
+
+def _best_ess(mixture: Mixture, reach: Reach) -> np.ndarray:
+    """The effective size at the best balance, or -1 for a target under which all the draws are impossible."""
+    return np.where(reach.log_evidence > -np.inf, mixture.ess(reach.log_kappa, -reach.log_kappa), -1)

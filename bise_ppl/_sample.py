@@ -1,0 +1,184 @@
+"""The weighted sample: what every route gives for a target, and all that is read to judge or summarise it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from bise_ppl._faults import Fault
+from bise_ppl._model.density import Draws
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.problem import Problem
+from bise_ppl.core.estimators import kish_size
+from bise_ppl.core.mixture import Mixture
+from bise_ppl.core.weights import ErrorModel, Estimate, Weights, normalize
+
+# The log density that a sample's ratios divide by, at new points. They are given as draws, as points of the
+# unconstrained space, and by the positions in the sample of the draws from which they started.
+LogSource = Callable[[Draws, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Failed(NamedTuple):
+    """A rule that some targets fail, with the particulars."""
+
+    targets: np.ndarray
+    fault: Fault
+    detail: str = ""
+
+
+class Note(NamedTuple):
+    """Something that is worth knowing about some targets, and does not make them unreliable."""
+
+    targets: np.ndarray
+    text: str
+
+
+Remark = TypeVar("Remark", Failed, Note)
+
+
+def about(index: np.ndarray, remarks: Iterable[Remark]) -> tuple[Remark, ...]:
+    """The faults or notes that concern the targets `index`, and no other target."""
+    narrowed = (
+        each._replace(targets=np.intersect1d(each.targets, index)) for each in remarks if len(each.targets)
+    )
+    return tuple(each for each in narrowed if len(each.targets))
+
+
+@dataclass(frozen=True)
+class WeightedSample:
+    """`draws`, with a row of `weights` for each target of `block`.
+
+    Attributes
+    ----------
+    route
+        The name of the route that made it.
+    rows
+        The row of `problem.pooled` from which each draw came.
+    mixture
+        The runs whose own draws these are, or None if the route moved them or made them.
+    log_evidence
+        Each target's log constant, on the scale of the `leading_run`'s.
+    share, log_kappa
+        Each pooled run's part of the weight, and its distance, `(target, run)`.
+    log_source
+        What the probe needs, or None if it cannot look.
+    probed
+        Whether the route has already looked for mass that its draws missed.
+    sketch
+        As for `NoSample`.
+    """
+
+    problem: Problem
+    block: Block
+    route: str
+    draws: Draws
+    rows: np.ndarray
+    mixture: Mixture | None
+    weights: Weights
+    log_evidence: Estimate
+    share: np.ndarray
+    log_kappa: np.ndarray
+    faults: tuple[Failed, ...] = ()
+    notes: tuple[Note, ...] = ()
+    log_source: LogSource | None = None
+    probed: bool = False
+    sketch: np.ndarray | None = None
+
+    @property
+    def index(self) -> np.ndarray:
+        """The targets' numbers."""
+        return self.block.index
+
+    @property
+    def leading_run(self) -> int:
+        """The run that carries the most weight for the first target. Overlap links it to the rest."""
+        return int(self.share[0].argmax())
+
+    @property
+    def reliable(self) -> np.ndarray:
+        """Which targets have no fault."""
+        return ~np.isin(self.index, [target for failed in self.faults for target in failed.targets])
+
+    def remarked(self, remarks: Iterable[Failed | Note]) -> "WeightedSample":
+        """The sample with more faults and notes."""
+        remarks = list(remarks)
+        faults = about(self.index, [each for each in remarks if isinstance(each, Failed)])
+        notes = about(self.index, [each for each in remarks if isinstance(each, Note)])
+        return replace(self, faults=self.faults + faults, notes=self.notes + notes)
+
+    def take(self, rows: slice) -> "WeightedSample":
+        """The sample for some of the targets."""
+        block = self.block.take(rows)
+        return replace(
+            self,
+            block=block,
+            weights=self.weights.take(rows),
+            log_evidence=self.log_evidence.take(rows),
+            share=self.share[rows],
+            log_kappa=self.log_kappa[rows],
+            faults=about(block.index, self.faults),
+            notes=about(block.index, self.notes),
+            sketch=None if self.sketch is None else self.sketch[rows],
+        )
+
+    def log_evidence_ratio(self) -> tuple[np.ndarray, np.ndarray]:
+        """The log evidence over the first run's, and its error. NaN where no overlap links the two."""
+        pooled = self.problem.pooled
+        if pooled.runs[0] is not self.problem.origin.runs[0] or not pooled.are_linked(0, self.leading_run):
+            return np.full(len(self.index), np.nan), np.full(len(self.index), np.nan)
+        ratio = self.log_evidence - pooled.log_constant(0)
+        return ratio.value, self.weights.error(ratio.error_terms)
+
+
+@dataclass(frozen=True)
+class NoSample:
+    """Targets for which a route has no weights at all, and why.
+
+    A `sketch` `(target, run, draw)` holds their log ratios to each run, at a few of that run's draws. It is
+    enough to tell which run is nearest, and where a new one would help most.
+    """
+
+    index: np.ndarray
+    faults: tuple[Failed, ...]
+    sketch: np.ndarray | None = None
+
+
+Outcome = WeightedSample | NoSample
+
+
+def of_one_run(
+    problem: Problem,
+    block: Block,
+    route: str,
+    run: int,
+    draws: Draws,
+    log_ratio: np.ndarray,
+    log_source: LogSource | None = None,
+) -> WeightedSample:
+    """`draws` that stand for one run's, in the order of `rows_by_batch`, with `log_ratio` `(target, draw)`.
+
+    The ratios are to the run's unnormalised density, so their mean is the target's constant over the run's.
+    """
+    pooled = problem.pooled
+    rows = pooled.rows_by_batch(run)
+    ratios, log_total = normalize(log_ratio)
+    weights = Weights.of(ratios, ErrorModel(pooled.batches, pooled.batches.of_draw[rows], pooled.r_eff[run]))
+    own = pooled.log_constant(run)
+    log_evidence = Estimate(log_total - np.log(len(rows)) + own.value, weights.mass + own.error_terms)
+    share = np.tile(np.eye(len(pooled.runs))[run], (len(ratios), 1))
+    log_kappa = np.log(np.maximum(len(rows) / kish_size(ratios), 1.0))
+    log_kappa = np.where(pooled.twins == run, log_kappa[:, None], np.inf)
+    return WeightedSample(
+        problem,
+        block,
+        route,
+        draws,
+        rows,
+        None,
+        weights,
+        log_evidence,
+        share,
+        log_kappa,
+        log_source=log_source,
+    )

@@ -1,0 +1,90 @@
+"""One dim of a grid."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.settings import look_up, show
+from bise_ppl._targets.change import Change, as_python, is_number
+from bise_ppl.core.curves import stretches
+
+Kind = Literal["setting", "power", "alternative"]
+
+
+def _labels(values: list[Any]) -> list[Any]:
+    """Numbers, strings or bools label themselves. Anything else is described, and numbered if need be."""
+    if all(map(is_number, values)) or any(all(isinstance(v, kind) for v in values) for kind in (str, bool)):
+        return values
+    labels = [value if isinstance(value, str) else show(value) for value in values]
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{at}: {label}" for at, label in enumerate(labels)]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dim of a grid. Its `values` are those of a setting or of a power called `key`, or whole changes."""
+
+    kind: Kind
+    key: str
+    values: list[Any]
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, kind: Kind, key: str, given: Any) -> "Axis":
+        """An axis from a sequence of values, or from a dict that labels them."""
+        values = [as_python(value) for value in (given.values() if isinstance(given, Mapping) else given)]
+        labels = [str(label) for label in given] if isinstance(given, Mapping) else _labels(values)
+        return cls(kind, key, values, np.array(labels))
+
+    @property
+    def dim(self) -> str:
+        """The axis's name in a result."""
+        return f"{self.key}_power" if self.kind == "power" else self.key
+
+    @property
+    def numeric(self) -> bool:
+        """Whether the values are plain numbers, which label themselves."""
+        return self.labels.dtype.kind in "fi"
+
+    def place_of(self, spec: Spec) -> float:
+        """Where a run lies on a numeric axis. NaN unless its setting is one number, or repeats one."""
+        own = spec.powers.get(self.key, 1.0) if self.kind == "power" else look_up(spec.settings, self.key)
+        values = np.ravel(own)
+        return float(values[0]) if values.dtype.kind in "fiub" and len(np.unique(values)) == 1 else np.nan
+
+    def where(self, positions: np.ndarray) -> str:
+        """Some positions in a few words, or none if they are all over the axis."""
+        labels = np.unique(self.labels)
+        chosen = np.isin(labels, self.labels[positions])
+        if chosen.all() and len(labels) > 1:
+            return ""
+        if not self.numeric:
+            return f"{self.dim} = {', '.join(map(show, labels[chosen]))}" if chosen.sum() <= 3 else ""
+        parts = []
+        for span in stretches(chosen):
+            low, high = show(labels[span][0]), show(labels[span][-1])
+            if low == high:
+                parts.append(f"{self.dim} = {low}")
+            elif span.start == 0 or span.stop == len(labels):
+                parts.append(f"{self.dim} <= {high}" if span.start == 0 else f"{self.dim} >= {low}")
+            else:
+                parts.append(f"{self.dim} between {low} and {high}")
+        return " or ".join(parts) if len(parts) <= 3 else f"{len(parts)} stretches of {self.dim}"
+
+    def change(self, position: int) -> Change:
+        """What one position on the axis changes."""
+        value = self.values[position]
+        if self.kind == "alternative":
+            return value
+        return Change.of(powers={self.key: value}) if self.kind == "power" else Change({self.key: value})
+
+
+def positions_of(axes: Sequence[Axis], index: np.ndarray) -> np.ndarray:
+    """Where some targets of a grid lie along each of its axes, `(target, axis)`."""
+    if not axes:
+        return np.zeros((len(index), 0), int)
+    return np.stack(np.unravel_index(index, [len(axis.values) for axis in axes]), axis=1)

@@ -1,0 +1,45 @@
+"""Targets that are evaluated together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bise_ppl._model.density import Density
+from bise_ppl._model.program import Program
+
+
+@dataclass(frozen=True)
+class Block:
+    """The targets `index`, which share a program, with each one's traced settings and powers.
+
+    `notes` are what a result should say of how they were evaluated.
+    """
+
+    index: np.ndarray
+    program: Program
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    powers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def take(self, rows: np.ndarray | slice) -> "Block":
+        """Some of the targets."""
+        return replace(
+            self,
+            index=self.index[rows],
+            inputs={name: values[rows] for name, values in self.inputs.items()},
+            powers={name: values[rows] for name, values in self.powers.items()},
+        )
+
+    @property
+    def density(self) -> Density:
+        """The targets' log density."""
+        return self.program.density(self.powers)
+
+
+@dataclass(frozen=True)
+class Invalid:
+    """Targets at which the model cannot run on the runs' draws."""
+
+    index: np.ndarray
+    error: Exception

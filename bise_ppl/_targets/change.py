@@ -1,0 +1,79 @@
+"""One target, as it differs from the runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.settings import Model, show
+
+_PARTS = ("settings", "priors", "model", "powers")
+
+
+def as_dict(value: Any, name: str, example: str) -> dict[str, Any]:
+    """A copy of the user's argument `name`, which must be a dict by name, or None."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise BiseError(f"{name} must be a dict with names for keys, such as {example}, not {show(value)}.")
+    return dict(value)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is one real number, and not a bool."""
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def as_python(value: Any) -> Any:
+    """A NumPy or JAX scalar as Python's own, which is what a model that branches on a setting expects."""
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a target sets. The rest is inherited from the runs."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    priors: Mapping[str, Any] = field(default_factory=dict)
+    model: Model | None = None
+    powers: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, settings: Any = None, priors: Any = None, model: Model | None = None, powers: Any = None
+    ) -> "Change":
+        """A change from the user's arguments."""
+        powers = {
+            name: as_python(power) for name, power in as_dict(powers, "powers", '{"prior": 0.5}').items()
+        }
+        for name, power in powers.items():
+            if not is_number(power) or not 0 <= power < np.inf:
+                raise BiseError(f"The power of {name!r} must be a number, 0 or more, not {show(power)}.")
+        if model is not None and not callable(model):
+            raise BiseError(f"model must be a NumPyro model function, not {show(model)}.")
+        settings = as_dict(settings, "settings", '{"scale": 2.0}')
+        return cls(settings, as_dict(priors, "priors", '{"tau": dist.HalfNormal(3)}'), model, powers)
+
+    @classmethod
+    def read(cls, change: Any, own_names: Sequence[str]) -> "Change":
+        """A dict of settings, or `reweight`'s arguments, or both. The model's `own_names` are settings."""
+        change = as_dict(change, "A change", '{"scale": 2.0} or {"priors": {"tau": dist.HalfNormal(3)}}')
+        explicit = "settings" in change and "settings" not in own_names
+        parts = {
+            name: change.pop(name)
+            for name in _PARTS
+            if name in change and (explicit or name not in own_names)
+        }
+        return cls.of(**parts).then(cls(change))
+
+    def then(self, other: "Change") -> "Change":
+        """Both changes, with `other` winning where they meet."""
+        return Change(
+            {**self.settings, **other.settings},
+            {**self.priors, **other.priors},
+            other.model or self.model,
+            {**self.powers, **other.powers},
+        )

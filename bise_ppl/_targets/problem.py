@@ -1,0 +1,134 @@
+"""Targets, whatever their kind, set against the draws that are to serve them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bise_ppl._errors import UnknownName
+from bise_ppl._model import density
+from bise_ppl._model.density import Values
+from bise_ppl._model.program import ABSENT, KEY, Program
+from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._runs.run import Run
+from bise_ppl._targets import inherit
+from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.change import Change
+
+LARGEST_BLOCK = 128
+_MOST_PROGRAMS = 16
+
+
+class Chain(NamedTuple):
+    """Targets in a row, nearest the runs first, of which a farther one vouches for those before it.
+
+    `steps` `(target, axis)` are their distances from the runs.
+    """
+
+    targets: np.ndarray
+    steps: np.ndarray
+
+
+class Targets(ABC):
+    """Some targets, numbered from 0. A grid is one kind."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of targets."""
+
+    @abstractmethod
+    def change(self, target: int) -> Change:
+        """How one target differs from the runs."""
+
+    @abstractmethod
+    def where(self, index: np.ndarray) -> str:
+        """Where some targets are, in a few words, such as "scale >= 41.2"."""
+
+    def model_key(self, target: int) -> Hashable:
+        """Equal for targets that differ at most in powers, and so can share one trace of the model."""
+        return target
+
+    def blocks(self, problem: "Problem", index: np.ndarray) -> Iterator[Block | Invalid]:
+        """The targets `index`, with as many together as can share a program."""
+        return map(problem.one, index.tolist())
+
+    def chains(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Chain]:
+        """Which of `index` can vouch for which in the probe, given the run that each leans on most."""
+        return (Chain(np.array([target]), np.zeros((1, 1), int)) for target in index)
+
+
+@dataclass
+class Problem:
+    """`targets` over the draws of `pooled`. `seed` fixes any new latent values.
+
+    Targets inherit what they leave out from `origin`, the runs that the user gave, even after `pooled` has
+    gained others. A problem can be sent to another process, which then traces and compiles for itself.
+    """
+
+    origin: PooledDraws
+    pooled: PooledDraws
+    targets: Targets
+    seed: int
+    # A kind of targets keeps here the programs that serve whole blocks.
+    traced: dict[Hashable, Program | None] = field(default_factory=dict, init=False)
+    _programs: dict[Hashable, Program | Exception] = field(default_factory=dict, init=False)
+    _recent_terms: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.origin, self.pooled, self.targets, self.seed)
+
+    @cached_property
+    def draws(self) -> dict[str, np.ndarray]:
+        """The pool's draws, each with a random key of its own."""
+        count = self.pooled.num_draws
+        keys = np.random.default_rng(self.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
+        return {**self.pooled.draws, KEY: keys, ABSENT: np.zeros(count, bool)}
+
+    def trace(self, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
+        """A change traced for the pool's draws. What the model raises passes through."""
+        return inherit.program_of(self.origin, self.pooled.program, change, traced)
+
+    def one(self, target: int) -> Block | Invalid:
+        """One target at its own concrete settings."""
+        key, change, index = self.targets.model_key(target), self.targets.change(target), np.array([target])
+        if key not in self._programs:
+            if len(self._programs) > _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            try:
+                self._programs[key] = self.trace(change)
+            except UnknownName:
+                raise
+            except Exception as error:
+                self._programs[key] = error
+        program = self._programs[key]
+        if isinstance(program, Exception):
+            return Invalid(index, program)
+        spec = replace(program.spec, powers={**program.spec.powers, **change.powers})
+        return Block(index, replace(program, spec=spec))
+
+    def blocks(self, index: np.ndarray) -> Iterator[Block | Invalid]:
+        """The targets `index`, in blocks small enough for the memory budget."""
+        for block in self.targets.blocks(self, index):
+            if isinstance(block, Invalid):
+                yield block
+                continue
+            arrays = 12 + len(density.difference(block.density, self.pooled.common))
+            most = int(
+                np.clip(self.pooled.memory / 4 / (8 * arrays * self.pooled.num_draws), 1, LARGEST_BLOCK)
+            )
+            yield from (block.take(slice(start, start + most)) for start in range(0, len(block.index), most))
+
+    def evaluate(self, block: Block) -> Values:
+        """The targets' log densities at the pool's draws, without the terms that all runs have."""
+        pooled, own = self.pooled, block.density
+        terms = density.difference(own, pooled.common)
+        values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
+        values |= {name: self._recent_terms[name] for name in terms.keys() & self._recent_terms.keys()}
+        rest = {name: term for name, term in terms.items() if name not in values}
+        values |= density.term_values(rest, self.draws, pooled.memory, block.inputs)
+        self._recent_terms = {name: value for name, value in values.items() if value.ndim == 1}
+        return density.add_up(terms, values, own, (len(block.index), pooled.num_draws))

@@ -1,0 +1,139 @@
+"""Normalised weights on draws, and the means and standard errors that they give."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bise_ppl.core import estimators
+from bise_ppl.core.batches import Batches
+from bise_ppl.core.psis import pareto_k
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Values `(target, ...)`, with each batch's first-order part in their error, `(batch, target, ...)`."""
+
+    value: np.ndarray
+    error_terms: np.ndarray
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """The difference from an estimate that rests on the same batches."""
+        return Estimate(self.value - other.value, self.error_terms - other.error_terms)
+
+    def take(self, rows: slice) -> "Estimate":
+        """Those of some targets."""
+        return Estimate(self.value[rows], self.error_terms[:, rows])
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Estimated normalising constants, where an error in them is an error in the weights.
+
+    `parts` `(run, draw)` is each run's part of the mixture's density, and `error_terms` is `(batch, run)`.
+    """
+
+    parts: np.ndarray
+    error_terms: np.ndarray
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    """How draws depend on each other. They are sorted by `batch`, and `r_eff` is ess per draw."""
+
+    batches: Batches
+    batch: np.ndarray
+    r_eff: float
+    constants: Constants | None = None
+
+    def sum(self, terms: np.ndarray) -> np.ndarray:
+        """Batch sums `(batch, row)` of `terms` `(row, draw)`."""
+        return self.batches.sum(terms, self.batch)
+
+
+def normalize(log_ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's ratios over their sum, and the log of that sum. A row of zeros gets equal weights."""
+    peak = log_ratio.max(axis=1, keepdims=True)
+    possible = peak > -np.inf
+    ratios = log_ratio - np.where(possible, peak, 0.0)
+    ratios[~possible[:, 0]] = 0.0
+    total = np.exp(ratios, out=ratios).sum(axis=1, keepdims=True)
+    ratios *= 1 / total
+    return ratios, (peak + np.log(total))[:, 0]
+
+
+def widening(ess: np.ndarray) -> np.ndarray:
+    """Few effective weights hide their own variance. The 3 is from the calibration study."""
+    return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """An estimator's weights `values`, `(target, draw)`, which sum to one.
+
+    `ratios` are the target's density over that of all the draws together, and also sum to one. Their tail has
+    the shape `pareto_k`. `total` is the sum before normalising, for the estimators that do not normalise.
+    """
+
+    values: np.ndarray
+    ratios: np.ndarray
+    ess: np.ndarray
+    pareto_k: np.ndarray
+    widening: np.ndarray
+    error_model: ErrorModel
+    total: Estimate | None = None
+
+    @classmethod
+    def of(cls, ratios: np.ndarray, error_model: ErrorModel) -> "Weights":
+        """Plain importance weights, which every estimator gives for draws from one density."""
+        ess = error_model.r_eff * estimators.kish_size(ratios)
+        return cls(ratios, ratios, ess, pareto_k(ratios, error_model.r_eff), widening(ess), error_model)
+
+    def take(self, rows: slice) -> "Weights":
+        """The weights of some of the targets."""
+        by_target = ("values", "ratios", "ess", "pareto_k", "widening")
+        total = self.total and self.total.take(rows)
+        return replace(self, total=total, **{name: getattr(self, name)[rows] for name in by_target})
+
+    @cached_property
+    def squares(self) -> np.ndarray:
+        """The squared weights."""
+        return np.square(self.values)
+
+    @cached_property
+    def by_draw(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights as `(draw, target)`, for gathering draws, and their squares, which float32 serves."""
+        weights = np.ascontiguousarray(self.values.T)
+        return weights, np.square(weights, dtype=np.float32)
+
+    @cached_property
+    def mass(self) -> np.ndarray:
+        """The weight in each batch, `(batch, target)`."""
+        return self.error_model.sum(self.values)
+
+    def means(self, values: np.ndarray, factors: np.ndarray | None = None) -> Estimate:
+        """Self-normalised means of `values` `(draw, quantity)`, for each target.
+
+        With `factors` `(factor, draw)` there is one target, and each factor multiplies each value.
+        """
+        model, rows = self.error_model, self.values if factors is None else self.values * factors
+        error_terms = model.batches.dot(rows, values, model.batch)
+        mean = error_terms.sum(axis=0)
+        error_terms -= self.mass[..., None] * mean
+        if model.constants is not None:
+            parts = model.constants.parts
+            slopes = [(rows * part) @ values - (self.values @ part)[:, None] * mean for part in parts]
+            error_terms += np.tensordot(model.constants.error_terms, np.stack(slopes), 1)
+        return Estimate(mean, error_terms)
+
+    def about(self, means: Estimate, baseline: np.ndarray) -> Estimate:
+        """Eqs. 4 and 11, `c + Σ w (d - c)`, for the estimators that do not normalise."""
+        if self.total is None:
+            return means
+        total, excess = self.total.value[:, None], means.value - baseline
+        error_terms = total * means.error_terms + self.total.error_terms[..., None] * excess
+        return Estimate(baseline + total * excess, error_terms)
+
+    def error(self, error_terms: np.ndarray) -> np.ndarray:
+        """Standard errors `(target, ...)` from error terms `(batch, target, ...)`."""
+        return (self.error_model.batches.error(error_terms).T * self.widening).T
