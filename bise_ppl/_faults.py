@@ -48,6 +48,36 @@ class Fault(Enum):
         "Add a run at the target, as explore() does for a grid",
         True,
     )
+    NO_GRADIENT = (
+        "transport needs a gradient, and JAX has none for the model",
+        "Give its callback a derivative with jax.custom_jvp, or refit with a sampler that needs none",
+        False,
+    )
+    SAMPLED_DISCRETE = (
+        "transport cannot move a discrete site that is sampled",
+        "Leave its draws out of the run, so that it is summed out, or refit with a Gibbs sampler",
+        False,
+    )
+    DIVERGENT = (
+        "transport's chains diverged even with short steps, so they miss a part of the target",
+        "Reparameterise the model, as by LocScaleReparam for a centred hierarchy",
+        False,
+    )
+    NOT_MIXED = (
+        "transport's chains have not mixed",
+        "Check that the posterior is proper and identified, or reparameterise the model",
+        False,
+    )
+    UNKNOWN_SHARES = (
+        "the target has separate modes whose shares are unknown",
+        "Rule out all but one, as by ordering a mixture's components, or fit each by itself",
+        False,
+    )
+    SPIKE = (
+        "the target has a spike too narrow for transport's chains to enter",
+        "Write it as a discrete choice that is summed out, or fit the spike and the rest each by itself",
+        False,
+    )
     IMPRECISE = "a standard error is over the one asked for", "Allow more runs, or longer ones", True
     HEAVY_QUANTITY = (
         "a quantity has a heavy tail, so its mean has no error bar",

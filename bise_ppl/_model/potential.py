@@ -1,11 +1,11 @@
-"""A log density over a run's unconstrained space, with its gradient and its leapfrog trajectories.
+"""A log density over a run's unconstrained space, with its gradient and its Hamiltonian moves.
 
-One compiled function does both, since a trajectory of no steps is an evaluation. A run's check and the probe
-of every target that differs from it in numbers alone therefore compile once between them.
+One compiled function does all three, with the model's numbers and powers as arguments. A run's check, the
+probe and transport therefore compile once between them, for all targets that differ in numbers alone.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,38 +16,22 @@ from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
 from bise_ppl._model.space import POINT, Space
-from bise_ppl.core.hmc import FULL_METRIC, LEAPFROG_STEPS, Metric
+from bise_ppl.core import leapfrog
+from bise_ppl.core.hmc import LEAPFROG_STEPS, Metric
+from bise_ppl.core.leapfrog import Plan, Transition
 
-# Models under this much work for a gradient take larger batches.
+# One call of the compiled function makes up to this many transitions, of up to this many chains.
+TRANSITIONS, CHAINS = 8, 32
+# Models under this much work for a gradient get more particles in the probe.
 _CHEAP = 2e4
 _JACOBIAN = ("extra", "(Jacobian)")
 
 
-class _State(NamedTuple):
-    point: Any
-    momentum: Any
-    partial_sums: Any
-    gradient: Any
+def _kernel(gradient: Callable[..., Any], num_sums: int) -> Callable[..., Any]:
+    def run(shared: Any, *arguments: Any) -> Any:
+        return leapfrog.transitions(lambda *batch: gradient(*batch, shared), num_sums, *arguments)
 
-
-def _trajectory(log_density: Callable[..., Any], differentiate: Callable[..., Any]) -> Callable[..., _State]:
-    def integrate(
-        shared: Any, root: Any, num_steps: Any, others: Any, point: Any, momentum: Any, step: Any
-    ) -> _State:
-        def leapfrog(index: Any, state: _State) -> _State:
-            velocity = root * state.momentum if root.ndim == 1 else root @ state.momentum
-            point = jnp.where(index > 0, state.point + step * velocity, state.point)
-            gradient, partial_sums = differentiate(log_density, has_aux=True)(point, others, *shared)
-            force = root * gradient if root.ndim == 1 else gradient @ root
-            kick = jnp.where((index == 0) | (index == num_steps), 0.5, 1.0) * step
-            return _State(point, state.momentum + kick * force, partial_sums, gradient)
-
-        sums = jax.eval_shape(log_density, point, others, *shared)[1]
-        return jax.lax.fori_loop(
-            0, num_steps + 1, leapfrog, _State(point, momentum, jnp.zeros_like(sums), point)
-        )
-
-    return jax.jit(jax.vmap(integrate, (None, None, None, 0, 0, 0, 0)))
+    return jax.jit(run)
 
 
 class Potential:
@@ -66,20 +50,22 @@ class Potential:
             self._shared = jax.device_put((forward.constants, target.constants, powers))
         constrain, evaluate, free = forward.function, target.function, space.free
 
-        def log_density(point: Any, others: dict[str, Any], bounds: Any, data: Any, powers: Any) -> Any:
+        def log_density(point: Any, others: dict[str, Any], shared: Any) -> Any:
+            bounds, data, powers = shared
             jacobian, *values = constrain(bounds, others | {POINT: point})
             draw = others | dict(zip(free, values, strict=True)) | {ABSENT: False}
             terms = evaluate(data, {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
             parts = [powers[at] * compiled.partial_sums(term) for at, term in enumerate(terms)]
             total = jacobian + sum(powers[at] * jnp.sum(term) for at, term in enumerate(terms))
-            return total, jnp.concatenate([jnp.ravel(jacobian), *parts])
+            return total, jnp.concatenate([jnp.ravel(jacobian), *parts], dtype=point.dtype)
 
-        self._key = ("trajectory", forward.structure, target.structure, tuple(free))
         self._log_density = log_density
+        self.size = self._point.shape[0]
         # A gradient costs about three evaluations.
         self.work = 3 * (forward.work + target.work)
         self.particles = 256 if self.work < _CHEAP else 64
-        self._batch = compiled.batch_size(3 * (forward.size + target.size), memory, self.particles)
+        self._batch = compiled.batch_size(3 * (forward.size + target.size), memory, CHAINS)
+        self._key = ("transitions", forward.structure, target.structure, tuple(free), self._batch)
 
     @classmethod
     def of(cls, space: Space, density: Density, memory: float) -> "Potential | None":
@@ -88,48 +74,86 @@ class Potential:
         return potential if potential is not None and potential._function is not None else None
 
     @property
-    def _function(self) -> Callable[..., _State] | None:
+    def _function(self) -> Callable[..., Any] | None:
         return compiled.cached(self._key, self._differentiated)
 
-    def _differentiated(self) -> Callable[..., _State] | None:
+    def _differentiated(self) -> Callable[..., Any] | None:
+        def batched(shape: Any) -> Any:
+            return jax.ShapeDtypeStruct((self._batch, *shape.shape), shape.dtype)
+
         # A `while_loop` has forward derivatives only.
         for differentiate in (jax.grad, jax.jacfwd):
+            # The trace that is made here is the one that the kernel uses.
+            gradient = jax.jit(jax.vmap(differentiate(self._log_density, has_aux=True), (0, 0, None)))
             try:
                 with enable_x64(self._x64):
-                    gradient = differentiate(self._log_density, has_aux=True)
-                    jax.eval_shape(gradient, self._point, self._others, *self._shared)
+                    inputs = jax.tree.map(batched, (self._point, self._others))
+                    sums = gradient.eval_shape(*inputs, self._shared)[1]
             except (ValueError, TypeError, NotImplementedError):
                 continue
-            return _trajectory(self._log_density, differentiate)
+            return _kernel(gradient, sums.shape[1])
         return None
 
-    def _run(
-        self, others: Draws, root: np.ndarray, num_steps: int, *particles: np.ndarray
-    ) -> list[np.ndarray]:
-        function, dtype, parts = self._function, self._point.dtype, []
+    def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:
+        """`leapfrog.transitions` for one batch of chains, with the log densities added up in float64."""
+
+        def cast(value: Any) -> np.ndarray:
+            value = np.asarray(value)
+            return value.astype({"f": self._point.dtype, "b": bool}.get(value.dtype.kind, np.int32))
+
+        function, others = self._function, plan.others
+        root, plan, tuning = jax.tree.map(cast, (root, plan._replace(others={}), tuning))
         assert function is not None
-        with enable_x64(self._x64), np.errstate(all="ignore"):
-            for start in range(0, len(particles[0]), self._batch):
-                held = {
-                    n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()
-                }
-                own = [compiled.rows(values, start, self._batch, dtype) for values in particles]
-                parts.append(function(self._shared, root.astype(dtype), np.int32(num_steps), held, *own))
-            columns = zip(*parts, strict=True)
-            point, momentum, sums, gradient = (
-                np.concatenate(c, dtype=float)[: len(particles[0])] for c in columns
+        with enable_x64(self._x64):
+            output = function(self._shared, root, plan._replace(others=others), *tuning)
+        step_size, made = jax.tree.map(np.asarray, output)
+        log_density = made.state.log_density.sum(axis=-1, dtype=float)
+        return step_size, made._replace(state=made.state._replace(log_density=log_density))
+
+    def _trajectories(
+        self, others: Draws, root: Any, num_steps: int, *particles: np.ndarray
+    ) -> list[np.ndarray]:
+        """Where each particle's trajectory ends. Every transition of a call serves a batch of its own."""
+        count, size, parts = len(particles[0]), TRANSITIONS * self._batch, []
+
+        def grid(values: np.ndarray, start: int, dtype: Any) -> np.ndarray:
+            return compiled.rows(values, start, size, dtype).reshape(
+                TRANSITIONS, self._batch, *values.shape[1:]
             )
-            return [point, momentum, sums.sum(axis=1), gradient]
+
+        with np.errstate(all="ignore"):
+            for start in range(0, count, size):
+                used = np.arange(start, start + size, self._batch) < count
+                point, momentum, step = (grid(values, start, self._point.dtype) for values in particles)
+                held = {name: grid(others[name], start, type_.dtype) for name, type_ in self._others.items()}
+                plan = Plan(used, used * num_steps, point, held, momentum, step, np.full(step.shape, np.inf))
+                made = self._call(root, plan, np.ones(self._batch), 0.0, 0.0)[1]
+                parts.append((made.state.point, made.momentum, made.state.log_density, made.state.gradient))
+        columns = (np.concatenate(column, dtype=float) for column in zip(*parts, strict=True))
+        return [column.reshape(-1, *column.shape[2:])[:count] for column in columns]
 
     def at(self, others: Draws, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density and gradient at points, each with its row of `others`: held sites and keys."""
-        size = points.shape[1]
-        root = np.zeros((size, size) if size <= FULL_METRIC else size)
-        *_, log_density, gradient = self._run(others, root, 0, points, points, np.zeros(len(points)))
+        root = leapfrog.root_of(np.zeros(self.size))
+        *_, log_density, gradient = self._trajectories(others, root, 0, points, points, np.zeros(len(points)))
         return log_density, gradient
 
     def leap(
         self, others: Draws, metric: Metric, points: np.ndarray, momentum: np.ndarray, step: np.ndarray
     ) -> list[np.ndarray]:
         """Each particle's point, momentum and log density at the end of its trajectory."""
-        return self._run(others, metric.root, LEAPFROG_STEPS, points, momentum, step)[:3]
+        root = metric.root if metric.root.ndim == 2 else leapfrog.root_of(metric.root)
+        return self._trajectories(others, root, LEAPFROG_STEPS, points, momentum, step)[:3]
+
+    def transitions(
+        self, root: Any, plan: Plan, step_size: np.ndarray, rate: float, aim: float
+    ) -> tuple[np.ndarray, Transition]:
+        """`leapfrog.transitions` for a `plan` of `TRANSITIONS` transitions of `CHAINS` chains."""
+        parts = []
+        with np.errstate(all="ignore"):
+            for start in range(0, CHAINS, self._batch):
+                chains = slice(start, start + self._batch)
+                own = jax.tree.map(lambda field, chains=chains: field[:, chains], plan[2:])
+                parts.append(self._call(root, Plan(*plan[:2], *own), step_size[chains], rate, aim))
+        step_sizes, made = zip(*parts, strict=True)
+        return np.concatenate(step_sizes, dtype=float), jax.tree.map(lambda *x: np.concatenate(x, 1), *made)

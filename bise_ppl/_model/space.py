@@ -13,7 +13,7 @@ from numpyro.distributions import biject_to
 
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import execute
+from bise_ppl._model import execute, supports
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Message
 from bise_ppl._model.program import Program
@@ -63,7 +63,8 @@ class Space:
     @cached_property
     def _inverse(self) -> Graph:
         def step(site: Message, value: Any) -> tuple[Any, Any]:
-            return value, biject_to(site["fn"].support).inv(execute.without_placeholders(site, value))
+            exact = supports.onto_support(site["fn"], execute.without_placeholders(site, value))
+            return value, biject_to(site["fn"].support).inv(exact)
 
         def outputs(inputs: dict[str, Any]) -> Outputs:
             walked = self._walk(self._reordered(inputs, list(inputs)), step)

@@ -1,0 +1,108 @@
+"""The target on its own latent sites, and old draws as points of its space."""
+
+import jax
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import coverage, program
+from bise_ppl._model.density import Draws
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.program import Program
+from bise_ppl._model.resize import Resize
+from bise_ppl._model.space import Space
+from bise_ppl._runs.adapters import intake
+from bise_ppl._runs.run import Run
+
+# The spread of a value that no old draw speaks of, about 0 in unconstrained space. The warm-up needs no more
+# than a finite density there, and drawing from the prior would compile a sampler for it.
+_NEW_SPREAD = 0.5
+
+
+def trace_target(spec: Spec, start: Run) -> Program:
+    """`spec` traced for draws of its own. As in NUTS, discrete sites that `start` lacks are summed out."""
+    draft = intake.trace_sites(spec, start.draws)
+    random = program.random_params(draft.spec, draft.graph.x64) if draft.named("param") else []
+    if unknown := [name for name in random if name not in spec.params]:
+        raise BiseError(f"the param site {unknown[0]!r} starts at a random value")
+    sites = {name: draft.sites[name] for name in draft.named("latent")}
+    latents = {
+        name: jax.ShapeDtypeStruct(site.shape, site.dtype)
+        for name, site in sites.items()
+        if not site.enumerable or name in start.space.held
+    }
+    return program.trace(draft.spec, latents, draft.graph.x64)
+
+
+def coordinates(space: Space, chosen: dict[str, np.ndarray], default: bool) -> np.ndarray:
+    """Which coordinates are `chosen`, given that for the values of some sites."""
+    parts = {name: np.full(shape, default) for name, shape in space.shapes.items()}
+    for name, values in chosen.items():
+        if name in parts:
+            same = values.shape == parts[name].shape
+            parts[name] = (
+                values if same else np.resize(values[tuple(map(slice, parts[name].shape))], parts[name].shape)
+            )
+    return space.flatten({name: part[None] for name, part in parts.items()})[0] > 0
+
+
+def moving(space: Space) -> np.ndarray:
+    """The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`."""
+    return coordinates(space, coverage.used_values(space.program), True)
+
+
+def angles(space: Space) -> np.ndarray:
+    """The coordinates in which a whole turn changes nothing."""
+    return coordinates(
+        space, {name: np.ones(space.shapes[name], bool) for name in space.program.angles}, False
+    )
+
+
+def site_at(space: Space, coordinate: int) -> str:
+    """The site to which a coordinate belongs."""
+    ends = np.cumsum([np.prod(shape) for shape in space.shapes.values()])
+    return space.free[np.searchsorted(ends, coordinate, side="right")]
+
+
+def _nearest_old(source: np.ndarray) -> np.ndarray:
+    """For each place along an axis, its own old index, or else that of the nearest place which has one."""
+    kept = np.flatnonzero(source >= 0)
+    if not len(kept):
+        return np.zeros_like(source)
+    return source[kept[np.rint(np.interp(np.arange(len(source)), kept, np.arange(len(kept)))).astype(int)]]
+
+
+def _old_values(
+    name: str, target: Program, start: Run, draws: Draws, rng: np.random.Generator
+) -> np.ndarray | None:
+    """A site's old draws in its new shape, NaN where they say nothing, or None if they say nothing at all.
+
+    A new element borrows its nearest neighbour's draws. That suits one more day and one more group alike.
+    """
+    site, before = target.sites[name], start.program.sites.get(name)
+    if name not in draws or before is None or before.discrete or not np.prod(before.shape):
+        return None
+    used = coverage.used_values(start.program).get(name, True)
+    values = np.where(used, draws[name], np.nan)
+    if site.shape == before.shape:
+        return values
+    if len(site.shape) != len(before.shape) or site.support != "interval":
+        return None
+    plan = Resize.between(name, before.shape, site.shape, start.settings, target.spec.settings)
+    borrowed = values[(slice(None), *np.ix_(*map(_nearest_old, plan.sources)))]
+    # Copies would look perfectly correlated, so each takes its values from other draws.
+    for place in np.argwhere(plan.fresh):
+        borrowed[:, *place] = rng.permutation(borrowed[:, *place])
+    return borrowed
+
+
+def old_points(space: Space, start: Run, draws: Draws, memory: float, rng: np.random.Generator) -> np.ndarray:
+    """`draws` of `start` as points of `space`. Values that are new, or outside the support, are made up."""
+    count, size = len(next(iter(draws.values()))), sum(int(np.prod(shape)) for shape in space.shapes.values())
+    made_up = rng.normal(0.0, _NEW_SPREAD, (count, size)) * moving(space)
+    values = space.constrain(made_up, {}, memory)[0]
+    for name in space.free:
+        if (old := _old_values(name, space.program, start, draws, rng)) is not None:
+            values[name] = np.where(np.isnan(old), values[name], old)
+    with np.errstate(all="ignore"):
+        points = space.unconstrain(values, memory)
+    return np.where(np.isfinite(points) & moving(space), points, made_up)
