@@ -1,0 +1,37 @@
+"""The log likelihood of each row at many draws, a window of rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+
+_START, _WINDOW = "\0start", ("window", "")
+
+
+def log_likelihoods(
+    program: Program, sites: Sequence[str], draws: Draws, memory: float
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Windows `(draw, row)` within an eighth of `memory`, each with its place among all the rows.
+
+    The rows are those of `sites`, laid end to end in C order. A row is one event of a site.
+    """
+    graph, count = program.graph, len(next(iter(draws.values())))
+    rows = sum(graph.shapes["term", site].size for site in sites)
+    width = int(np.clip(memory / 8 / (count * (8 if graph.x64 else 4)), 1, max(rows, 1)))
+
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        terms = graph.call(inputs, [("term", site) for site in sites]).values()
+        joined = jnp.pad(jnp.concatenate([jnp.ravel(term) for term in terms]), (0, -rows % width))
+        return {_WINDOW: jax.lax.dynamic_slice_in_dim(joined, inputs[_START], width)}
+
+    window = Graph(outputs, {**graph.inputs, _START: jax.ShapeDtypeStruct((), np.int32)}, graph.x64)
+    for start in range(0, rows, width):
+        values = evaluate(window, [_WINDOW], draws, memory, {_START: np.array([start])})[_WINDOW]
+        yield slice(start, min(start + width, rows)), values.reshape(count, width)[:, : rows - start]
