@@ -1,19 +1,47 @@
-"""What one equation of a traced function holds and costs."""
+"""One equation of a traced function: what it holds, what it gives and what it costs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
+# The steps that call their one inner function once, on their own inputs.
+CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
+
+
+def trusting(trusted: bool = True) -> AbstractContextManager[Any]:
+    """A context whose steps are known to be smooth and to index soundly, whatever they look like, or not."""
+    return jax.named_scope(_TRUST[trusted])
+
+
+def is_trusted(equation: Any, outside: bool) -> bool:
+    """What the innermost `trusting` around an equation says, or else `outside`."""
+    scopes = [scope for scope in str(equation.source_info.name_stack).split("/") if scope in _TRUST.values()]
+    return scopes[-1] == _TRUST[True] if scopes else outside
+
+
+def is_body(value: Any) -> bool:
+    """Whether an equation's parameter is a traced function."""
+    return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
 def bodies(equation: Any) -> list[Any]:
     """The functions inside an equation, such as the body of a loop or the branches of a `cond`."""
     held = (value if isinstance(value, tuple) else (value,) for value in equation.params.values())
-    return [item for items in held for item in items if isinstance(item, Jaxpr | ClosedJaxpr)]
+    return [item for items in held for item in items if is_body(item)]
+
+
+def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
+    """An equation's results at `values`."""
+    bound = equation.primitive.get_bind_params(equation.params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair before JAX 0.10.
+    results = equation.primitive.bind(*functions, *values, **params)
+    return results if equation.primitive.multiple_results else [results]
 
 
 def _sizes(equation: Any) -> list[int]:

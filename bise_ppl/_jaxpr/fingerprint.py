@@ -19,12 +19,16 @@ _IGNORED = frozenset(
     | {"sharding", "out_sharding", "in_shardings", "out_shardings", "ctx_mesh"}
 )
 _PLAIN = (type(None), bool, int, float, complex, str, np.generic, np.dtype, Enum)
+# Starts the name of what cannot be read, and of all that is computed from it.
+UNREADABLE = "\1"
 _known: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def digest(*parts: str) -> str:
     """A short name for a sequence of strings."""
-    return hashlib.blake2b("\0".join(parts).encode(), digest_size=16).hexdigest()
+    joined = "\0".join(parts)
+    name = hashlib.blake2b(joined.encode(), digest_size=16).hexdigest()
+    return UNREADABLE + name if UNREADABLE in joined else name
 
 
 def of_array(value: Any) -> str:
@@ -64,7 +68,7 @@ def _of_parameter(value: Any) -> str:
     if isinstance(value, np.ndarray | jax.Array):
         return of_array(value)
     # Anything else, such as a Python callback, may hide what it does behind any `repr`, so it equals nothing.
-    return repr(value) if isinstance(value, _PLAIN) else uuid.uuid4().hex
+    return repr(value) if isinstance(value, _PLAIN) else UNREADABLE + uuid.uuid4().hex
 
 
 def of_body(closed: Any) -> str:

@@ -6,8 +6,10 @@ likelihood alone, without evaluating either.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from bise_ppl._jaxpr import fingerprint
+from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices
+from bise_ppl._jaxpr.continuity import Mark
 from bise_ppl._jaxpr.equations import cost
 from bise_ppl._jaxpr.versions import enable_x64
 
@@ -56,9 +59,10 @@ class Graph:
         self, function: Callable[[dict[str, Any]], Outputs], inputs: Mapping[str, Any], x64: bool
     ) -> None:
         self.inputs, self.x64 = dict(sorted(inputs.items())), x64
-        with enable_x64(x64):
+        # An accelerator would otherwise multiply float32 matrices in fewer bits.
+        with enable_x64(x64), jax.default_matmul_precision("highest"):
             closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(self.inputs)
-        self._body = body = closed.jaxpr
+        self._body = body = callbacks.batchable(closed).jaxpr
         self._outputs = dict(zip(sorted(self.shapes), body.outvars, strict=True))
         self._names = dict(zip(body.invars, self.inputs, strict=True))
         self._operations = [fingerprint.of_operation(equation) for equation in body.eqns]
@@ -100,6 +104,40 @@ class Graph:
     def reads(self, key: Key) -> frozenset[str]:
         """The inputs on which an output depends."""
         return self._read_by(self._outputs[key])
+
+    @property
+    def opaque(self) -> bool:
+        """Whether some output rests on a step that cannot be read, such as a callback, so its id is fresh."""
+        return any(name.startswith(fingerprint.UNREADABLE) for name in self.ids.values())
+
+    def _marks(self, names: Collection[str]) -> Mark:
+        def start(name: str) -> Mark:
+            continuous = jnp.issubdtype(self.inputs[name].dtype, jnp.floating)
+            return Mark.ASKED if name in names else Mark.OTHER if continuous else Mark.NONE
+
+        return reduce(or_, continuity.follow(self._body, list(map(start, self.inputs))), Mark.NONE)
+
+    def is_exact_in(self, names: Collection[str]) -> bool:
+        """Whether the inputs `names`, with constants alone, meet no comparison, rounding or integer step.
+
+        Given as numbers, they would meet those in Python or NumPy, whose float64 may fall on the other side.
+        """
+        return Mark.INEXACT not in self._marks(names)
+
+    def is_smooth_in(self, names: Collection[str]) -> bool:
+        """Whether the inputs `names` meet no such step even with other inputs, and no kink such as `abs`."""
+        return Mark.ROUGH not in self._marks(names)
+
+    @cached_property
+    def overruns(self) -> "Graph | None":
+        """Whether each constant index passes the end of its array, as outputs named by the array's shape."""
+
+        def outputs(_: Any) -> Outputs:
+            constants = [self._constants[id(var)] for var in self._body.constvars]
+            checks = indices.overruns(self._body, constants, [None] * len(self.inputs))
+            return {(str(at), str(shape)): past for at, (shape, past) in enumerate(checks)}
+
+        return Graph(outputs, {}, self.x64) if indices.has_indexing(self._body) else None
 
     def keys(self, *roles: str) -> list[Key]:
         """The outputs that have one of `roles`."""
@@ -171,4 +209,6 @@ class Graph:
         def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
             return jax.core.eval_jaxpr(body, [], *constants, *(values[name] for name in names))
 
+        if any(callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps):
+            function = callbacks.with_batchable_gradient(function)
         return Slice(function, fingerprint.digest(*structure), constants, names, int(size), float(work))

@@ -21,3 +21,11 @@ def plain_parameter(value: Any) -> Any:
     if kind.__module__ == "jax._src.numpy.hijax":
         return kind.__name__, sorted(value.params.items())
     return value
+
+
+def scan_arguments(equation: Any) -> tuple[int, int]:
+    """How many of a `scan`'s inputs are constants, and how many after those are its carry."""
+    if "ft_in" in equation.params:  # From JAX 0.12 on.
+        constants, carry, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return equation.params["num_consts"], equation.params["num_carry"]

@@ -1,0 +1,84 @@
+"""Indices that pass the end of their array. JAX takes the nearest element, or drops the update, in silence.
+
+Only an index that follows from constants is checked, and not one inside a `cond`, which may guard it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+from jax.lax import GatherScatterMode
+
+from bise_ppl._jaxpr.equations import CALLS, apply, bodies, is_trusted
+from bise_ppl._jaxpr.versions import scan_arguments
+
+
+def _is_unchecked(equation: Any) -> bool:
+    """Whether a step indexes with no `mode` that says what happens out of bounds, or shows it as NaN."""
+    name, mode = equation.primitive.name, equation.params.get("mode")
+    if name.startswith("scatter"):
+        return mode != GatherScatterMode.CLIP
+    return name in ("dynamic_slice", "dynamic_update_slice") or mode == GatherScatterMode.PROMISE_IN_BOUNDS
+
+
+def has_indexing(body: Any) -> bool:
+    """Whether a traced function has a step that `overruns` would look at."""
+    steps = (equation for equation in body.eqns if not is_trusted(equation, False))
+    return any(_is_unchecked(equation) or any(map(has_indexing, bodies(equation))) for equation in steps)
+
+
+def _starts_and_limits(equation: Any, values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each index of a step, or None if it is not known, and the largest that would fit."""
+    name, shape, params = (
+        equation.primitive.name,
+        np.array(equation.invars[0].aval.shape, int),
+        equation.params,
+    )
+    if name == "dynamic_slice":
+        yield from zip(values[1:], shape - params["slice_sizes"], strict=True)
+    elif name == "dynamic_update_slice":
+        yield from zip(values[2:], shape - equation.invars[1].aval.shape, strict=True)
+    elif name == "gather":
+        yield values[1], (shape - params["slice_sizes"])[list(params["dimension_numbers"].start_index_map)]
+    else:
+        yield values[1], shape[list(params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1
+
+
+def _in_scan(equation: Any, values: Sequence[Any]) -> list[tuple[Any, Any]]:
+    first, count = scan_arguments(equation)
+    shapes = []
+
+    def step(rows: list[Any]) -> list[Any]:
+        checks = _inside(equation, [*values[:first], *[None] * count, *rows])
+        shapes.extend(shape for shape, _ in checks)
+        return [past for _, past in checks]
+
+    by_step = jax.vmap(step, axis_size=equation.params["length"])(list(values[first + count :]))
+    return [(shape, past.any()) for shape, past in zip(shapes, by_step, strict=True)]
+
+
+def _inside(equation: Any, arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+    closed = bodies(equation)[0]
+    return overruns(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), arguments)
+
+
+def overruns(body: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """For each known index, its array's shape and whether it passes the end. Unknown `arguments` are None."""
+    known, checks = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True)), []
+    for equation in (equation for equation in body.eqns if not is_trusted(equation, False)):
+        values = [var.val if isinstance(var, Literal) else known.get(var) for var in equation.invars]
+        if _is_unchecked(equation):
+            pairs = [
+                (jnp.asarray(at), last) for at, last in _starts_and_limits(equation, values) if at is not None
+            ]
+            checks += [(equation.invars[0].aval.shape, ((at < 0) | (at > last)).any()) for at, last in pairs]
+        elif equation.primitive.name in (*CALLS, "scan") and has_indexing(bodies(equation)[0]):
+            checks += (
+                _in_scan(equation, values) if equation.primitive.name == "scan" else _inside(equation, values)
+            )
+        if all(value is not None for value in values) and not equation.effects:
+            known.update(zip(equation.outvars, apply(equation, values), strict=True))
+    return checks
