@@ -2,26 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key
 from bise_ppl._model import supports
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import ABSENT, KEY, Program
+from bise_ppl._model.resize import needs_fresh_draws
 
 # A discrete value that a run never drew is outside its support, in effect, if a target makes it this many
 # times likelier. Chances under the second number are rounding.
 _LIKELIER, _LEAST_CHANCE = 100, 1e-6
 # A bound in the likelihood holds the posterior back if the draws come within this many sds of it.
 _TOUCHING = 0.5
+# One side's bound alone may be rounded to float32. That is forgiven only up to this many sds of the draws,
+# since at a large offset, such as a date, it can be all of the support.
+_ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
 
 
-def _exceeds(has: np.ndarray, had: np.ndarray) -> np.ndarray:
-    """For each target, whether it passes the run anywhere. One side alone may be rounded to float32."""
-    wider = (has > had) & ~np.isclose(has, had, rtol=1e-6, atol=0)
+def _exceeds(has: np.ndarray, had: np.ndarray, slack: np.ndarray | float) -> np.ndarray:
+    """For each target, whether it passes the run anywhere by more than `slack`."""
+    wider = has > had + slack
     return wider.reshape(len(wider), -1).any(axis=1)
 
 
@@ -35,6 +39,7 @@ class _Comparison:
     draws: Draws
     memory: float
     settings: Mapping[str, np.ndarray]
+    powers: Mapping[str, Any]
 
     def wider(self) -> Iterator[tuple[str, np.ndarray]]:
         """Sites, each with the targets that one test finds wider there."""
@@ -44,15 +49,33 @@ class _Comparison:
                 continue
             for key, sign in ((("lower", name), -1), (("upper", name), 1)):
                 if self._differs(key):
-                    had, has = self._on_shared_values(name, *self._both(key))
-                    yield name, _exceeds(sign * has, sign * had)
+                    yield name, self._moves_out(key, sign)
             if self._differs(("possible", name)):
                 yield name, self._likelier(name)
             if self._differs(("form", name)):
                 yield name, np.array([True])
+        held = self.run.site_powers() if self.bounds is self.run.graph else {}
         for key in self.bounds.keys("room below", "room above"):
-            if not self.bounds.reads(key).isdisjoint(self.run.latents) and self._differs(key):
-                yield key[1], self._roomier(key)
+            lifted = np.ravel(np.equal(self.powers.get(key[1], 1.0), 0))
+            binds = held.get(key[1], 1.0) != 0 and not self.bounds.reads(key).isdisjoint(self.run.latents)
+            if binds and (lifted.any() or self._differs(key)):
+                yield key[1], self._roomier(key, lifted)
+
+    def _reads_dropped(self, key: Key) -> bool:
+        """Whether a bound of the run's depends on a site that the target fixes or lacks.
+
+        The target gives the old values their prior, which reaches past what that bound let the run draw.
+        """
+        kept = [name for name in self.target.named("latent") if not self.target.sites[name].fixed]
+        free = {name for name in self.run.latents if not self.run.sites[name].fixed}
+        return bool(self._source(key).reads(key) & free - {*kept, key[1]})
+
+    def _moves_out(self, key: Key, sign: int) -> np.ndarray:
+        """Which targets move a latent site's bound outwards, which is the direction of `sign`."""
+        had, has = self._on_shared_values(key[1], *self._both(key))
+        spread = np.min(np.std(self.draws[key[1]], axis=0, dtype=float), initial=np.inf)
+        slack = np.minimum(_ROUNDING * np.abs(had), _NEGLIGIBLE * spread)
+        return _exceeds(sign * has, sign * had, slack) | self._reads_dropped(key)
 
     def _source(self, key: Key) -> Graph:
         return self.bounds if key in self.bounds.ids else self.run.graph
@@ -100,14 +123,17 @@ class _Comparison:
             wider = wider | rare.reshape(len(rare), -1).any(axis=1)
         return wider
 
-    def _roomier(self, key: Key) -> np.ndarray:
-        """Which targets loosen a bound that the data put on the latent sites, as `Uniform(0, theta)` does."""
+    def _roomier(self, key: Key, lifted: np.ndarray) -> np.ndarray:
+        """Which targets loosen a bound that the data put on the latent sites, as `Uniform(0, theta)` does.
+
+        Those that give the data a power of 0 have `lifted` it.
+        """
         had = self._rows(self.bounds, key, {})
         if not np.isfinite(had).all() or had.min() >= _TOUCHING * had.std():
             return np.array([False])
-        if key not in self.target.graph.ids:
+        if key not in self.target.graph.ids or self._reads_dropped(key):
             return np.array([True])
-        return _exceeds(self._rows(self.target.graph, key, self.settings), had + 1e-4 * had.std())
+        return _exceeds(self._rows(self.target.graph, key, self.settings), had, 1e-4 * had.std()) | lifted
 
 
 def widened(
@@ -117,10 +143,16 @@ def widened(
     draws: Draws,
     memory: float,
     settings: Mapping[str, np.ndarray],
+    powers: Mapping[str, Any] | None = None,
 ) -> dict[str, np.ndarray]:
-    """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do."""
+    """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do.
+
+    `settings` and `powers` hold a value for each target, the latter as for `Program.density`.
+    """
     flags: dict[str, np.ndarray] = {}
-    for name, wider in _Comparison(target, run, bounds, draws, memory, settings).wider():
+    for name, wider in _Comparison(
+        target, run, bounds, draws, memory, settings, target.site_powers(powers)
+    ).wider():
         flags[name] = flags.get(name, np.array([False])) | wider
     return {name: wider for name, wider in flags.items() if wider.any()}
 
@@ -147,6 +179,4 @@ def check_masks(target: Program, run: Program) -> None:
     for name in (name for _, name in changed if name in had or name in has):
         if name not in had or name not in has or not np.array_equal(had[name], has[name]):
             site = name.removesuffix("_unobserved")
-            raise BiseError(
-                f"the obs_mask of {site!r} differs from the runs', and a changed mask needs a refit"
-            )
+            raise needs_fresh_draws(f"the obs_mask of {site!r} differs from the runs'")

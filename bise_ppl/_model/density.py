@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bise_ppl._jaxpr.compiled import SUMMED, evaluate
+from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key
 
 Draws = Mapping[str, np.ndarray]
@@ -23,6 +23,11 @@ class Term:
     graph: Graph
     key: Key
     power: Any = 1.0
+
+    @property
+    def is_off(self) -> Any:
+        """Whether a power of 0 removes the term, bounds and all. A latent site keeps its support."""
+        return np.equal(self.power, 0) & (("lower", self.key[1]) not in self.graph.ids)
 
 
 # Terms by their ids.
@@ -42,10 +47,13 @@ def total(terms: Iterable[Term]) -> Density:
 
 def of(graph: Graph, powers: Mapping[str, Any] | None = None) -> Density:
     """A graph's log density, with the terms of some sites raised to `powers`."""
-    powers = powers or {}
-    return total(
-        Term(graph, key, powers.get(key[1], 1.0) if key[0] == "term" else 1.0) for key in graph.keys(*SUMMED)
-    )
+    terms = [Term(graph, key) for key in graph.keys("extra")]
+    for key in graph.keys("term"):
+        power = (powers or {}).get(key[1], 1.0)
+        # The prior of a reparameterised site is in the other terms once already.
+        term = Term(graph, key, power - 1 if ("counted", key[1]) in graph.ids else power)
+        terms += [] if np.all(term.is_off) else [term]
+    return total(sorted(terms, key=lambda term: term.key))
 
 
 def shared(densities: list[Density]) -> Density:
@@ -92,6 +100,8 @@ def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape
     with np.errstate(all="ignore"):
         for name, term in terms.items():
             value, power = np.atleast_2d(values[name]), np.reshape(term.power, (-1, 1))
+            if name in own and np.any(off := own[name].is_off):
+                value = np.where(np.reshape(off, (-1, 1)) & ~np.isfinite(value), 0.0, value)
             result.log_density += power * value
             if not np.isfinite(value).all():
                 zero = (value == -np.inf) & (name in own)

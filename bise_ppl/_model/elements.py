@@ -1,6 +1,7 @@
 """Names such as `"rate[1]"`, for one element of an array."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,11 @@ from bise_ppl._jaxpr.versions import is_traced
 def whole(name: str) -> str:
     """The array's name, without the element's brackets."""
     return re.sub(r"\[[^[]*\]$", "", name)
+
+
+def of(array: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `by_name` that are for elements of `array`."""
+    return {name: value for name, value in by_name.items() if name != array and whole(name) == array}
 
 
 def position(name: str, array: Any) -> tuple[int, ...]:
@@ -39,3 +45,9 @@ def replaced(name: str, array: Any, value: Any) -> Any:
     if isinstance(array, jax.Array):
         return jnp.where(chosen, value, array)
     return (jnp if is_traced(value) else np).where(chosen, value, np.asarray(array))
+
+
+def broadcasts(shape: tuple[int, ...], into: tuple[int, ...]) -> bool:
+    """Whether an array of `shape` broadcasts to the shape `into`."""
+    pairs = zip(shape[::-1], into[::-1], strict=False)
+    return len(shape) <= len(into) and all(size in (1, full) for size, full in pairs)

@@ -5,13 +5,33 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Outputs
-from bise_ppl._model import execute, private
+from bise_ppl._model import elements, execute, messages, private, terms, weights
 from bise_ppl._model.execute import Chooser, Message, Spec, Trace
 from bise_ppl._model.sites import Site
+
+_DENSITIES = ("term", "elements", "counted")
+
+
+def _row_mask(name: str, site: Message, spec: Spec) -> Any:
+    """The rows that `row_weights` keep, or None. No other weight can be moved inside a sum."""
+    if messages.FIXED in site or elements.of(name, spec.powers):
+        raise BiseError(f"discrete sites are summed out of {name!r}, so one element of it cannot be changed")
+    if name not in spec.row_weights:
+        return None
+    rows = weights.of_rows(name, site, spec.row_weights[name])
+    shape = rows.shape[: max(rows.ndim - terms.bundled(site), 0)]
+    if private.left_control_flow(site) or not np.isin(rows, (0, 1)).all() or rows.size != np.prod(shape):
+        raise BiseError(
+            f"discrete sites are summed out of {name!r}, so its row_weights can only keep or drop whole "
+            "rows, with 1 or 0, and not inside scan. Repeat rows in the data instead"
+        )
+    return jnp.asarray(rows.reshape(shape) > 0)
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,9 @@ class Joint:
             raise BiseError(
                 "the model's discrete sites have no draws, and summing them out needs `pip install funsor`"
             )
-        observed = [name for name, site in sites.items() if name in joined and site.kind != "latent"]
+        observed = [
+            name for name, site in sites.items() if name in joined and site.kind in ("observed", "factor")
+        ]
         return cls("+".join(observed or hidden), hidden, joined)
 
     def put_in(self, outputs: Outputs, spec: Spec, trace: Trace, choose: Chooser) -> Outputs:
@@ -42,10 +64,19 @@ class Joint:
         }
         frames = [frame for site in trace.values() for frame in site.get("cond_indep_stack", ())]
         nesting = -min((frame.dim for frame in frames if frame.dim is not None), default=0)
-        kept = {key: value for key, value in outputs.items() if key[0] != "term" or key[1] in apart}
-        return kept | {("term", self.name): self._log_density(spec, choose, apart, nesting)}
+        masks = {
+            name: _row_mask(name, site, spec)
+            for name, site in trace.items()
+            if site["type"] == "sample" and name not in apart
+        }
+        kept = {key: value for key, value in outputs.items() if key[0] not in _DENSITIES or key[1] in apart}
+        # The terms stay under another role, to show what the model does with its settings and indices.
+        kept |= {("joined", name): outputs["term", name] for name in masks if ("term", name) in outputs}
+        return kept | {("term", self.name): self._log_density(spec, choose, apart, masks, nesting)}
 
-    def _log_density(self, spec: Spec, choose: Chooser, apart: Collection[str], nesting: int) -> Any:
+    def _log_density(
+        self, spec: Spec, choose: Chooser, apart: Collection[str], masks: Mapping[str, Any], nesting: int
+    ) -> Any:
         """The log density of every site not in `apart`, found as the samplers find it."""
         from numpyro.contrib.funsor import config_enumerate, enum, log_density
 
@@ -55,6 +86,8 @@ class Joint:
         def silence(site: Message) -> None:
             if site["type"] == "sample" and site["name"] in apart:
                 site["fn"], site["scale"] = site["fn"].mask(False), None
+            elif site["type"] == "sample" and masks.get(site["name"]) is not None:
+                site["fn"] = site["fn"].mask(masks[site["name"]])
 
         model = handlers.substitute(execute.handled(spec, continuous), substitute_fn=silence)
         model = enum(config_enumerate(model), -nesting - 1)

@@ -1,7 +1,7 @@
 """Whether a distribution's parameters are valid. NumPyro does not check under `jit`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,48 +10,94 @@ from numpyro.distributions import constraints
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import is_traced
-from bise_ppl._model import supports
+from bise_ppl._model import elements, supports
 
 # A sum of probabilities may round to a little over one.
 _ROUNDING = 1e-6
 
 
-def _parameters(fn: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The parameters of a distribution and of those inside it: a description, a constraint and a value."""
+class _Parameter(NamedTuple):
+    """`aligned` says whether its batch axes are those of the outermost distribution."""
+
+    description: str
+    constraint: Any
+    value: Any
+    aligned: bool
+
+
+def _inside(fn: Any) -> list[Any]:
+    held = (value if isinstance(value, list | tuple) else [value] for value in vars(fn).values())
+    return [part for values in held for part in values if isinstance(part, dist.Distribution)]
+
+
+def parts(fn: Any) -> list[Any]:
+    """A distribution, and all that it is built from."""
+    return [fn, *(part for inner in _inside(fn) for part in parts(inner))]
+
+
+def _parameters(fn: Any, aligned: bool = True) -> Iterator[_Parameter]:
+    """The parameters of a distribution, and of those inside it."""
     for name, constraint in fn.arg_constraints.items():
         value = vars(fn).get(name)
         if name == "logits" and value is not None and isinstance(fn, dist.CategoricalLogits):
             value = jnp.where(value == -jnp.inf, 0.0, value)  # The usual way to rule a category out.
         if value is not None and not constraints.is_dependent(constraint):
-            yield f"the {name} of {type(fn).__name__}", constraint, value
-    for held in vars(fn).values():
-        for part in held if isinstance(held, list | tuple) else [held]:
-            if isinstance(part, dist.Distribution):
-                yield from _parameters(part)
+            yield _Parameter(f"the {name} of {type(fn).__name__}", constraint, value, aligned)
+    for part in _inside(fn):
+        yield from _parameters(part, aligned and part.batch_shape == fn.batch_shape)
 
 
 def are_valid(fn: Any) -> Any:
     """Whether every parameter meets its constraint exactly."""
-    checks = [jnp.all(constraint(jnp.asarray(value))) for _, constraint, value in _parameters(fn)]
+    checks = [jnp.all(each.constraint(jnp.asarray(each.value))) for each in _parameters(fn)]
     if isinstance(inner := supports.base(fn), dist.Uniform):
         checks.append(jnp.all(inner.low < inner.high))
     return jnp.array(checks, bool).all()
 
 
-def check(name: str, fn: Any) -> Any:
-    """Whether a traced parameter of the site `name` is out of range by more than rounding.
+def fractional_counts(fn: Any) -> list[Any]:
+    """The traced parameters that should be whole, and may not be. A sampler takes them as they are."""
+    values = [each.value for each in _parameters(fn) if each.constraint.is_discrete and is_traced(each.value)]
+    return [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
 
-    A known one that is out of range is refused. Under a mask only the parameters that all events share are
-    checked: the others may be padding.
+
+def _breaches(constraint: Any, value: Any) -> Iterator[Any]:
+    """The ways in which `value` may break `constraint` by more than rounding, each along the value's axes.
+
+    A matrix that is not positive definite needs no test: its Cholesky factor, and so the density, is NaN.
+    """
+    xp, allowed = jnp if is_traced(value) else np, supports.describe(constraint)
+    value, kind, slack = xp.asarray(value), allowed.kind, supports.STORED_DIGITS
+    if (outside := supports.past_bounds(allowed, value, _ROUNDING)) is not False:
+        yield outside
+    if kind == "simplex":
+        yield xp.abs(value.sum(axis=-1, keepdims=True) - 1) > slack
+    if kind == "ordered":
+        yield xp.diff(value, axis=-1) < 0
+    if kind in supports.SYMMETRIC or kind.endswith("Cholesky"):
+        stray = value - value.mT if kind in supports.SYMMETRIC else xp.triu(value, 1)
+        yield xp.abs(stray) > slack * xp.abs(value).max(axis=(-2, -1), keepdims=True, initial=0)
+    if kind in ("CorrMatrix", "CorrCholesky"):
+        variances = value * (np.eye(value.shape[-1], dtype=bool) if kind == "CorrMatrix" else value)
+        yield xp.abs(variances.sum(axis=-1, keepdims=True) - 1) > slack
+
+
+def check(name: str, fn: Any, shape: tuple[int, ...], *, masked: bool) -> Any:
+    """Which of a site's elements, of `shape`, have a parameter out of range. Plain False if none can.
+
+    A known parameter that is out of range is refused, unless it may be the padding of `masked` elements.
     """
     invalid: Any = False
-    for what, constraint, value in _parameters(fn):
-        if supports.is_masked(fn) and np.size(value) > 1:
-            continue
-        allowed = supports.describe(constraint)
-        if is_traced(value):
-            outside = supports.past_bounds(allowed, value, _ROUNDING)
-            invalid = invalid if outside is False else invalid | outside.any()
-        elif np.any(supports.past_bounds(allowed, np.asarray(value), _ROUNDING)):
-            raise BiseError(f"{what} at the site {name!r} is out of range")
+    for description, constraint, value, aligned in _parameters(fn):
+        for breach in _breaches(constraint, value):
+            breach = breach.any(axis=tuple(range(-min(constraint.event_dim, breach.ndim), 0)))
+            padding = masked and breach.size > 1
+            if not is_traced(breach) and not breach.any():
+                continue
+            if not is_traced(breach) and not padding:
+                raise BiseError(f"{description} at the site {name!r} is out of range")
+            if aligned and elements.broadcasts(breach.shape, shape):
+                invalid = invalid | breach
+            elif not padding:
+                invalid = invalid | breach.any()
     return invalid

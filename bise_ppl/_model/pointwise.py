@@ -9,6 +9,7 @@ import numpy as np
 
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import elements
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 
@@ -35,3 +36,22 @@ def log_likelihoods(
     for start in range(0, rows, width):
         values = evaluate(window, [_WINDOW], draws, memory, {_START: np.array([start])})[_WINDOW]
         yield slice(start, min(start + width, rows)), values.reshape(count, width)[:, : rows - start]
+
+
+def log_densities(
+    program: Program, names: Sequence[str], draws: Draws, memory: float
+) -> dict[str, np.ndarray]:
+    """The log density of some sites, or of elements such as "b[1]", at every draw. No power is applied."""
+    graph = program.graph
+    positions = {name: program.position(name) for name in names if program.is_baked(name)}
+
+    def outputs(inputs: dict[str, Any]) -> Outputs:
+        sites = graph.call(inputs, [("elements", elements.whole(name)) for name in positions])
+        return {("term", name): sites["elements", elements.whole(name)][at] for name, at in positions.items()}
+
+    values = evaluate(graph, [("term", name) for name in names if name not in positions], draws, memory)
+    if positions:
+        values |= evaluate(
+            Graph(outputs, graph.inputs, graph.x64), [("term", name) for name in positions], draws, memory
+        )
+    return {name: values["term", name] for name in names}

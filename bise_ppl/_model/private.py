@@ -1,9 +1,12 @@
 """This folder's uses of NumPyro's private names. One test file holds them all to NumPyro's behaviour."""
 
+import inspect
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
+from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 
 from bise_ppl._model import supports
@@ -25,6 +28,27 @@ def flow_kind(message: dict[str, Any]) -> str:
         return "cond"
     *_, reverse = message["args"]
     return "reverse scan" if reverse else "scan"
+
+
+def scan_length(message: dict[str, Any]) -> int:
+    """How many steps a "control_flow" message takes. A `cond` has none."""
+    if message["fn"] is not scan_wrapper:
+        return 0
+    _, _, rows, length, _ = message["args"]
+    return len(jax.tree.leaves(rows)[0]) if length is None else length
+
+
+def being_reparameterised() -> dict[str, Any] | None:
+    """The message of the site that `handlers.reparam` is replacing at this moment, if any.
+
+    No handler outside it can see that site's distribution, so it is read from the call stack.
+    """
+    message, frame = None, inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is handlers.reparam.process_message.__code__:
+            message = frame.f_locals["msg"]
+        frame = frame.f_back
+    return message
 
 
 def replays(trace: dict[str, dict[str, Any]]) -> bool:
@@ -63,13 +87,18 @@ def array_mask(fn: Any) -> Any:
     return jnp.stack(masks).all(axis=0) if masks else None
 
 
-def elements_on(fn: Any) -> Any:
-    """Which elements of a distribution's value count: a bool, or an array that broadcasts against it."""
+def elements_on(fn: Any, event_dim: int = 0) -> Any:
+    """Which parts of a distribution's value count: a bool, or an array that broadcasts against the value.
+
+    The array leaves out the value's last `event_dim` axes.
+    """
     on: Any = True
     for layer in supports.layers(fn):
         if isinstance(layer, dist.MaskedDistribution):
             mask = layer._mask
-            on &= mask if isinstance(mask, bool) else mask[(..., *[None] * layer.event_dim)]
+            if mask is False:
+                return False
+            on = on if mask is True else on & mask[(..., *[None] * (layer.event_dim - event_dim))]
     return on
 
 

@@ -1,6 +1,6 @@
 """A model at its settings, traced into a graph from one draw to every site's density and value."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
-from bise_ppl._model import density, execute
+from bise_ppl._model import density, elements, execute, weights
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.resize import Resize
+from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
 
 __all__ = ["ABSENT", "KEY", "Program", "explain", "random_params", "setting_input", "term_keys", "trace"]
+
+# A site that is deterministic and yet has a term is one that `reparam` replaced.
+_HAS_PRIOR = ("latent", "deterministic")
 
 
 def explain(error: Exception) -> str:
@@ -52,29 +56,72 @@ class Program:
         wrapped = {name.removesuffix("_factor") + "_unwrapped" for name in self.named("factor")}
         return [name for name in self.latents if name in wrapped]
 
+    @property
+    def terms(self) -> list[str]:
+        """The sites that have a log density, in the model's order."""
+        return [name for name in self.sites if ("term", name) in self.graph.ids]
+
+    def is_baked(self, name: str) -> bool:
+        """Whether a power called `name` is for one element. The graph holds it, so each value is traced."""
+        return name not in self.sites and elements.whole(name) != name
+
+    def position(self, name: str) -> tuple[int, ...]:
+        """Where the element `name` is in its site's output `elements`."""
+        site = elements.whole(name)
+        if site not in self.terms:
+            raise unknown_name("site", site, self.terms)
+        if ("elements", site) not in self.graph.ids:
+            raise BiseError(f"{name!r} has no density of its own, since discrete sites are summed out of it")
+        shape = self.graph.shapes["elements", site].shape
+        weights.check_independent(name, shape, self.sites[site].shape)
+        return elements.position(name, np.broadcast_to(False, shape))
+
     def component(self, name: str) -> list[str]:
-        """The terms that a power called `name` applies to: one site, the "prior" or the "likelihood"."""
-        terms = [site for site in self.sites if ("term", site) in self.graph.ids]
-        if name in terms:
+        """What a power called `name` applies to: a site or an element, the "prior" or the "likelihood"."""
+        if name in self.terms:
             return [name]
+        if self.is_baked(name):
+            self.position(name)
+            return [name]
+        own = {site: self.sites[site].kind for site in self.terms if not self.sites[site].stands_for}
         if name == "likelihood":
-            return [site for site in terms if self.sites[site].kind != "latent"]
+            return [site for site, kind in own.items() if kind not in _HAS_PRIOR]
         if name == "prior":
-            latent = self.latents.keys()
-            return [
-                site
-                for site in terms
-                if site in latent and self.graph.reads(("term", site)) & latent <= {site}
-            ]
-        raise unknown_name("site", name, [*terms, "prior", "likelihood"])
+            return [site for site, kind in own.items() if kind in _HAS_PRIOR and not self._has_parents(site)]
+        raise unknown_name("site", name, [*self.terms, "prior", "likelihood"])
+
+    def _has_parents(self, name: str) -> bool:
+        """Whether a site's prior depends on other latent sites. New ones are drawn from `KEY`."""
+        own = {name, *(added for added, site in self.sites.items() if site.stands_for == name)}
+        if ("parents", name) in self.graph.ids:
+            reads = self.graph.reads(("parents", name))
+        else:
+            reads = self.graph.reads(("term", name)) - ({KEY} if name in self.resized else set())
+        return bool(reads & {*self.latents, KEY} - own)
+
+    def is_exact_in(self, traced: Iterable[str]) -> bool:
+        """Whether these traced settings meet no step that could come out otherwise on plain numbers."""
+        names = set(map(setting_input, traced))
+        whole = [key for key in self.graph.keys("counts") if self.graph.reads(key) & names]
+        return not whole and self.graph.is_exact_in(names)
+
+    def is_smooth_in(self, traced: Iterable[str]) -> bool:
+        """Whether every draw's log density is smooth in these traced settings: no jump, kink or bound."""
+        names = set(map(setting_input, traced))
+        bounds = self.graph.keys("lower", "upper", "form", "room below", "room above", "counts")
+        return not any(self.graph.reads(key) & names for key in bounds) and self.graph.is_smooth_in(names)
+
+    def site_powers(self, powers: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The power of each site that has one. `powers` replace those of the spec by name."""
+        by_site: dict[str, Any] = {}
+        for name, power in {**self.spec.powers, **(powers or {})}.items():
+            for site in () if self.is_baked(name) else self.component(name):
+                by_site[site] = by_site.get(site, 1.0) * power
+        return by_site
 
     def density(self, powers: Mapping[str, Any] | None = None) -> density.Density:
         """The log density. `powers` replace those of the spec by name, and may be one for each target."""
-        by_site: dict[str, Any] = {}
-        for name, power in {**self.spec.powers, **(powers or {})}.items():
-            for site in self.component(name):
-                by_site[site] = by_site.get(site, 1.0) * power
-        return density.of(self.graph, by_site)
+        return density.of(self.graph, self.site_powers(powers))
 
 
 def trace(
@@ -92,10 +139,11 @@ def trace(
     example values of the settings that become inputs of the graph. `plain` is as in `sites.outputs`.
     """
     tracer = Tracer(spec, latents, x64, traced or {}, plain)
+    if source is not None:
+        tracer.source, tracer.source_sites = source.spec, source.sites
     graph = tracer.graph()
+    _check_names(spec, tracer.sites, graph)
     own = {name: site for name, site in tracer.sites.items() if site.kind == "latent"}
-    if strays := sorted(spec.priors.keys() - own.keys()):
-        raise _not_latent(strays[0], tracer.sites)
     hidden = [name for name, site in own.items() if name not in latents and site.enumerable]
     _orient(tracer, source)
     if source is not None:
@@ -106,6 +154,8 @@ def trace(
     if hidden and latents:
         _plan_enumeration(tracer, hidden, graph)
         graph = tracer.graph()
+    if source is not None:
+        _check_indices(graph, source.graph)
     return Program(spec, latents, tracer.sites, graph, tracer.resized)
 
 
@@ -119,11 +169,8 @@ def _orient(tracer: Tracer, source: Program | None) -> None:
 
 def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
     """Find the values of the sites `needed` that the draws lack, and those of the draws that are not."""
-    latents, tracer.source = tracer.latents, source.spec
+    latents = tracer.latents
     for name in (name for name in latents if name not in needed):
-        if name in tracer.sites:
-            kind = tracer.sites[name].kind
-            raise BiseError(f"the site {name!r} is latent in the runs but {kind} here; that needs a refit")
         tracer.lost[name] = np.ones(latents[name].shape, bool)
     for name in needed:
         shape = tracer.sites[name].shape
@@ -135,6 +182,26 @@ def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
             )
             tracer.resized[name] = plan
             tracer.lost |= {name: plan.lost} if plan.lost.any() else {}
+
+
+def _overrun_shapes(checks: Graph | None, passed: Collection[str] = ()) -> list[str]:
+    """The shapes of the arrays whose ends an index passes. Checks whose ids have `passed` are not run."""
+    if checks is None:
+        return []
+    values = evaluate(
+        checks, [key for key, name in checks.ids.items() if name not in passed], {ABSENT: np.zeros(1, bool)}
+    )
+    return [shape for (_, shape), past in values.items() if past[0]]
+
+
+def _check_indices(graph: Graph, source: Graph) -> None:
+    """Refuse an index past the end of its array, unless the runs' own model relies on one."""
+    shapes = _overrun_shapes(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
+    if shapes and not _overrun_shapes(source.overruns):
+        raise BiseError(
+            f"an index passes the end of an array of shape {shapes[0]}, and JAX would use another element or "
+            "none. Indices count from 0. If the data bring a new group, give the new number of groups too"
+        )
 
 
 def _check_served(tracer: Tracer) -> None:
@@ -152,16 +219,27 @@ def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
     """Sum out `hidden`. The terms that they reach in `draft` become one, and the values have no posterior."""
     reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
     if gaining := [name for name in tracer.resized if ("value", name) in reached]:
-        raise BiseError(
-            f"the site {gaining[0]!r} gains values that depend on {hidden[0]!r}, which is summed out; "
-            "that needs a refit"
+        raise needs_fresh_draws(
+            f"the site {gaining[0]!r} gains values that depend on {hidden[0]!r}, which is summed out"
         )
-    joint = Joint.of(hidden, [name for role, name in reached if role == "term"], tracer.sites)
+    joined = [name for role, name in reached if role == "term"]
+    joint = Joint.of(hidden, joined, tracer.sites)
     for name in (name for role, name in reached if role == "value"):
         tracer.sites[name] = replace(tracer.sites[name], kind="enumerated")
     if joint.name not in hidden:
         tracer.sites[joint.name] = replace(tracer.sites.get(joint.name, Site("factor")), kind="factor")
     tracer.joint = joint
+
+
+def _check_names(spec: Spec, sites: dict[str, Site], graph: Graph) -> None:
+    """Refuse priors, powers of elements and row weights that would fall on nothing."""
+    for name in spec.priors:
+        site = name if name in sites else elements.whole(name)
+        if site not in sites or not (sites[site].kind == "latent" or sites[site].fixed):
+            raise _not_latent(site, sites)
+    weights.check_names(
+        spec, {name: site.kind for name, site in sites.items() if ("term", name) in graph.ids}
+    )
 
 
 def _not_latent(name: str, sites: dict[str, Site]) -> BiseError:
@@ -190,4 +268,4 @@ def random_params(spec: Spec, x64: bool) -> list[str]:
 
 def term_keys(graph: Graph) -> list[Key]:
     """The outputs that add up to the log density."""
-    return graph.keys("term", "extra")
+    return [key for key in graph.keys("term", "extra") if ("counted", key[1]) not in graph.ids]

@@ -13,9 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._model import settings, supports
 from bise_ppl._model.execute import Message
+
+
+def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
+    """The error for a sound target that no weights on the runs' draws can stand for."""
+    return NeedsFreshDraws(f"{cause}, which no weights can follow; pass transport=True for fresh draws")
 
 
 def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: int) -> np.ndarray:
@@ -31,10 +36,8 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
         and getattr(after[name], "shape", ())[:1] == (has,)
     ]
     source = np.where(np.arange(has) < had, np.arange(has), -1)
-    rows = [
-        list(zip(*(map(_row_name, np.asarray(side[name])) for name in names), strict=True))
-        for side in (before, after)
-    ]
+    columns = [_row_names(before[name], after[name]) for name in names]
+    rows = [list(zip(*(column[side] for column in columns), strict=True)) for side in (0, 1)]
     if rows[0][:has] != rows[1][:had]:
         source[:] = -1
         for _, old_start, old_stop, start, stop in difflib.SequenceMatcher(
@@ -45,9 +48,13 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
     return source
 
 
-def _row_name(row: Any) -> Any:
-    row = np.asarray(row)
-    return row.astype(np.float32).tobytes() if row.dtype.kind in "fiub" else repr(row)
+def _row_names(old: Any, new: Any) -> list[list[Any]]:
+    """Names for the rows of a setting before and after, equal where the rows are in the coarser precision."""
+    sides = np.asarray(old), np.asarray(new)
+    if not all(side.dtype.kind in "fiub" for side in sides):
+        return [list(map(repr, side)) for side in sides]
+    dtype = np.float32 if any(side.dtype == np.float32 for side in sides) else np.float64
+    return [[row.tobytes() for row in side.astype(dtype)] for side in sides]
 
 
 @dataclass(frozen=True)
@@ -68,9 +75,7 @@ class Resize:
     ) -> "Resize":
         """The resizing of a site whose shape goes from `had` to `has` with the settings."""
         if len(had) != len(has):
-            raise BiseError(
-                f"the latent site {name!r} has shape {has}, but {had} in the runs; that needs a refit"
-            )
+            raise needs_fresh_draws(f"the latent site {name!r} has shape {has}, but {had} in the runs")
         return cls(
             tuple(
                 np.arange(m) if n == m else _pair_rows(old, new, n, m) for n, m in zip(had, has, strict=True)
@@ -102,9 +107,8 @@ def conditional_log_prob(site: Message, which: np.ndarray) -> Any:
     fn = supports.base(site["fn"])
     event = tuple(range(which.ndim - fn.event_dim, which.ndim))
     if (which.any(axis=event) != which.all(axis=event)).any():
-        raise BiseError(
-            f"the latent site {site['name']!r} changes size, and {type(fn).__name__} draws its values "
-            "jointly; that needs a refit"
+        raise needs_fresh_draws(
+            f"the latent site {site['name']!r} changes size, and {type(fn).__name__} draws its values jointly"
         )
     return jnp.where(which.any(axis=event), fn.log_prob(supports.onto_support(fn, site["value"])), 0.0)
 
@@ -112,7 +116,6 @@ def conditional_log_prob(site: Message, which: np.ndarray) -> Any:
 def check_proper(site: Message) -> None:
     """Refuse a site that changes size and has no prior to draw from."""
     if isinstance(supports.base(site["fn"]), dist.ImproperUniform):
-        raise BiseError(
-            f"the latent site {site['name']!r} gains or loses values, and its prior is improper; "
-            "that needs a refit"
+        raise needs_fresh_draws(
+            f"the latent site {site['name']!r} gains or loses values, and its prior is improper"
         )

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -105,13 +106,14 @@ def call(model: Model, settings: Settings, parameters_of: Model) -> Any:
 
 
 def unlabelled(value: Any, *, frames: bool = True) -> Any:
-    """`value` with pandas and xarray objects, at any depth, as plain arrays."""
+    """`value` with tables, columns and xarray objects, at any depth, as plain arrays."""
     if type(value) is dict:
         return {key: unlabelled(item, frames=frames) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(unlabelled(item, frames=frames) for item in value)
-    if isinstance(value, _LABELLED) and (frames or not isinstance(value, pd.DataFrame)):
-        return value.to_numpy()
+    table = as_pandas(value)
+    if isinstance(table, _LABELLED) and (frames or not isinstance(table, pd.DataFrame)):
+        return table.to_numpy()
     return value
 
 
@@ -119,18 +121,39 @@ def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def _survives_float32(array: np.ndarray) -> bool:
+    """Whether rounding to float32 is slight beside the array's range. For dates and timestamps it is not."""
+    values = array[np.isfinite(array)].astype(float)
+    with np.errstate(over="ignore"):
+        return not values.size or np.abs(values.astype(np.float32) - values).max() <= 1e-3 * (
+            np.ptp(values) or 1
+        )
+
+
+def as_pandas(value: Any) -> Any:
+    """A table or a column of Polars, Arrow or the like as pandas has it. Anything else stays as it is."""
+    if isinstance(value, _LABELLED):
+        return value
+    table = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(table, nw.DataFrame):
+        return pd.DataFrame({name: table[name].to_numpy() for name in table.columns})
+    return pd.Series(table.to_numpy()) if isinstance(table, nw.Series) else value
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether two settings are equal, be they numbers, arrays, containers or distributions."""
     if first is second:
         return True
-    first, second = (jax.random.key_data(each) if _is_key(each) else each for each in (first, second))
+    first, second = (
+        jax.random.key_data(each) if _is_key(each) else as_pandas(each) for each in (first, second)
+    )
     if isinstance(first, pd.DataFrame | xr.Dataset):
         return bool(first.equals(second))
     if isinstance(first, _ARRAYS + _LABELLED) or isinstance(second, _ARRAYS + _LABELLED):
         one, other = np.asarray(first), np.asarray(second)
         if {one.dtype.kind, other.dtype.kind} <= set("fiub"):
             # The same data, held once by NumPy and once by JAX, differ in precision alone.
-            if np.float32 in (one.dtype, other.dtype):
+            if np.float32 in (one.dtype, other.dtype) and _survives_float32(one) and _survives_float32(other):
                 one, other = one.astype(np.float32), other.astype(np.float32)
             return np.array_equal(one, other, equal_nan=True)
         return np.array_equal(one, other)
@@ -144,13 +167,15 @@ def same(first: Any, second: Any) -> bool:
 
 def show(value: Any) -> str:
     """A setting in a few characters."""
+    value = as_pandas(value)
     if _is_key(value):
         return f"key{jax.random.key_data(value).tolist()}"
     if isinstance(value, _ARRAYS + _LABELLED) and np.ndim(value):
         return f"array{np.shape(value)}"
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
     if isinstance(value, float):
-        return repr(float(f"{value:.4g}"))
+        # Four digits would make all the dates of a decade one.
+        return repr(round(value, 3) if 1e4 <= abs(value) < 1e15 else float(f"{value:.4g}"))
     if isinstance(value, Distribution):
         return f"{type(value).__name__}({', '.join(map(show, value.get_args().values()))})"
     text = getattr(value, "__name__", None) or repr(value)
@@ -208,8 +233,8 @@ def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Setti
         if changed.keys() != held.keys() and ("." in inner or not isinstance(holder, dict)):
             raise unknown_name("setting", prefix + inner, dict(leaves(held, prefix)))
         return settings | {outer: _with_field(holder, key, changed[key])}
-    if isinstance(settings.get(name), _ARRAYS) and isinstance(value, (list, tuple, *_LABELLED)):
-        value = np.asarray(value)
+    if isinstance(settings.get(name), _ARRAYS) and isinstance(as_pandas(value), (list, tuple, *_LABELLED)):
+        value = np.asarray(as_pandas(value))
     return settings | {name: value}
 
 

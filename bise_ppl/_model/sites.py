@@ -1,7 +1,8 @@
 """What a trace says about each site: its kind and shape, its log density, and its support."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,10 +12,13 @@ from numpyro import distributions as dist
 
 from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._jaxpr.versions import is_traced
-from bise_ppl._model import execute, parameters, private, supports
-from bise_ppl._model.execute import Message, Trace
+from bise_ppl._model import messages, parameters, private, supports, terms
+from bise_ppl._model.messages import Message, Trace
+from bise_ppl._model.patched import Patched
+from bise_ppl._model.terms import log_prob
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool_)
+_MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
 
 
@@ -24,7 +28,8 @@ class Site:
 
     `plates` names each axis that a plate covers, and `support` is the kind of a latent site's support.
     A `backward` site is in a reverse `scan`. The samplers hold its steps last first, and where they hand
-    them over like that its draws are `flipped`.
+    them over like that its draws are `flipped`. A `Delta` has `fixed` all or some of a site's values. A site
+    that a reparameteriser adds `stands_for` the one that it made deterministic.
     """
 
     kind: str
@@ -36,6 +41,8 @@ class Site:
     enumerable: bool = False
     backward: bool = False
     flipped: bool = False
+    fixed: bool = False
+    stands_for: str = ""
 
     def reorder(self, value: Any) -> Any:
         """A draw in the order of the model's trace, or the other way round."""
@@ -72,48 +79,32 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         support=supports.describe(fn.support).kind,
         discrete=fn.support.is_discrete,
         enumerable=bool(fn.has_enumerate_support),
-        backward=execute.is_backward(site),
-        flipped=execute.is_backward(site) and not replays,
+        backward=messages.is_backward(site),
+        flipped=messages.is_backward(site) and not replays,
+        fixed=messages.FIXED in site,
     )
 
 
-def describe(trace: Trace) -> dict[str, Site]:
-    """The model's own sites, in order."""
-    trace = {name: site for name, site in trace.items() if execute.MARK not in name}
+def describe(trace: Trace, stand_ins: Mapping[str, str] | None = None) -> dict[str, Site]:
+    """The model's own sites, in order. `stand_ins` gives what some of them stand for."""
+    trace = {name: site for name, site in trace.items() if messages.MARK not in name}
     sites, replays = {}, private.replays(trace)
     for name, site in trace.items():
         value = site["value"]
         if site["type"] == "param":
             sites[name] = Site("param")
         elif site["type"] == "sample":
-            sites[name] = _describe_sample(site, replays)
+            sites[name] = replace(_describe_sample(site, replays), stands_for=(stand_ins or {}).get(name, ""))
         elif site["type"] == "deterministic" and _is_numeric(value):
             shape = jnp.shape(value)
-            sites[name] = Site("deterministic", shape, jnp.result_type(value), _plates(site, shape))
+            sites[name] = Site(
+                "deterministic",
+                shape,
+                jnp.result_type(value),
+                _plates(site, shape),
+                fixed=messages.FIXED in site,
+            )
     return sites
-
-
-def _in_force(site: Message) -> Any:
-    """The elements that must lie in the support. A masked latent one must: the samplers keep it there."""
-    free = site["is_observed"] or execute.missing_data(site) is not None
-    return private.elements_on(site["fn"]) if free else True
-
-
-def log_prob(site: Message, *, plain: bool = False) -> Any:
-    """A site's log density for each event: `-inf` outside its support, and NaN at invalid parameters.
-
-    With `plain`, it is the density from which the site is drawn, which no `scale` or `mask` touches.
-    """
-    fn, value = supports.base(site["fn"]) if plain else site["fn"], jnp.asarray(site["value"])
-    density = fn.log_prob(value if site["is_observed"] else supports.onto_support(fn, value))
-    if not isinstance(supports.base(fn), dist.Unit):
-        where = True if plain else _in_force(site)
-        if (outside := supports.is_outside(fn, value, execute.is_stacked(site), where)) is not False:
-            density = jnp.where(outside, -jnp.inf, density)
-        on = private.elements_on(fn)
-        if on is not False and (invalid := parameters.check(site["name"], fn)) is not False:
-            density = jnp.where(invalid if on is True else invalid & jnp.any(on), jnp.nan, density)
-    return density if plain or site["scale"] is None else site["scale"] * density
 
 
 def _chances(fn: Any) -> Any:
@@ -127,7 +118,7 @@ def _chances(fn: Any) -> Any:
 
 def _support(name: str, site: Message) -> Outputs:
     fn = site["fn"]
-    kind, lower, upper = supports.support_of(fn, site["value"], execute.is_stacked(site))
+    kind, lower, upper = supports.support_of(fn, site["value"], messages.is_stacked(site))
     outputs = {
         ("lower", name): -np.inf if lower is None else lower,
         ("upper", name): np.inf if upper is None else upper,
@@ -141,63 +132,79 @@ def _support(name: str, site: Message) -> Outputs:
 
 def _peaks(name: str, site: Site, traced: Message) -> Outputs:
     """The means of a mixture's components along a last axis, the narrowest first."""
-    fn, stacked = supports.base(traced["fn"]), execute.is_stacked(traced)
+    fn, stacked = supports.base(traced["fn"]), messages.is_stacked(traced)
 
     def means(fn: Any) -> Any:
         mean, variance = jnp.broadcast_arrays(fn.component_mean, fn.component_variance)
         mean = jnp.take_along_axis(mean, jnp.argsort(variance, axis=-1), axis=-1)
         return jnp.broadcast_to(mean, (*site.shape[stacked:], fn.mixture_size))
 
-    if isinstance(fn, dist.MixtureSameFamily | dist.MixtureGeneral) and not fn.event_dim:
+    while isinstance(fn, Patched):
+        fn = fn.patch if isinstance(fn.patch, _MIXTURES) else fn.rest
+    if isinstance(fn, _MIXTURES) and not fn.event_dim:
         # A model needs only `log_prob` of its priors, so moments that are missing or fail must not stop it.
         with suppress(Exception):
             return {("peaks", name): site.reorder((jax.vmap(means) if stacked else means)(fn))}
     return {}
 
 
-def _room(name: str, site: Message) -> Outputs:
+def _room(name: str, site: Message, weights: Any) -> Outputs:
     """How near the data come to each computed bound. One that depends on latent sites bounds those."""
     value, arrays = site["value"], {}
-    _, lower, upper = supports.support_of(site["fn"], value, execute.is_stacked(site))
+    _, lower, upper = supports.support_of(site["fn"], value, messages.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
         if is_traced(bound):
-            room = jnp.where(_in_force(site), sign * (jnp.asarray(value, float) - bound), jnp.inf)
+            room = jnp.where(
+                terms.in_force(site, weights), sign * (jnp.asarray(value, float) - bound), jnp.inf
+            )
             arrays[role, name] = jnp.min(room, initial=jnp.inf)
     return arrays
 
 
-def _of_site(name: str, site: Site, traced: Message, plain: bool) -> Outputs:
+def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) -> Outputs:
     arrays: Outputs = {}
     if site.kind in ("latent", "deterministic"):
-        arrays["value", name] = site.reorder(traced["value"])
-    if site.kind == "latent" or (site.kind in ("observed", "factor") and not plain):
-        arrays["term", name] = log_prob(traced, plain=plain)
+        arrays["value", name] = site.reorder(messages.shown_value(traced))
+    if site.kind == "latent" and plain:
+        arrays["term", name] = log_prob(traced, plain=True)
+    if site.kind in ("latent", "observed", "factor") and not plain:
+        arrays["elements", name], arrays["term", name] = terms.elements_and_rows(traced, weights)
+        if counts := parameters.fractional_counts(traced["fn"]):
+            arrays["counts", name] = sum(map(jnp.sum, counts))
+    if site.kind == "latent" and site.fixed:
+        chosen = np.any([mask for mask, _ in traced[messages.FIXED]], axis=0)
+        alone = traced | {"fn": supports.by_element(traced["fn"])}
+        arrays["extra", f"{name} (placeholders)"] = jnp.where(chosen, log_prob(alone, plain=True), 0.0)
     if site.kind == "observed":
         arrays["observed", name] = traced["value"]
-        arrays |= {} if plain else _room(name, traced)
+        arrays |= {} if plain else _room(name, traced, weights)
     if site.kind == "latent":
         arrays |= _support(name, traced) | _peaks(name, site, traced)
     if site.kind in ("latent", "enumerated") and traced["type"] == "sample":
-        missing = execute.missing_data(traced)
+        missing = messages.missing_data(traced)
         arrays |= {} if missing is None else {("used", name): missing}
     return arrays
 
 
-def outputs(trace: Trace, sites: dict[str, Site], *, plain: bool = False) -> Outputs:
+def outputs(
+    trace: Trace, sites: dict[str, Site], weights: Mapping[str, Any] | None = None, *, plain: bool = False
+) -> Outputs:
     """A trace as arrays, by role. With `plain`, the density is that of drawing the latent sites in turn.
 
-    - `term`: a sample site's log density. `extra`: a part of the density that no power applies to.
+    - `term`: a sample site's log density by row, and `elements` by element, with its `weights`.
+    - `extra`: a part of the density that no power applies to.
     - `value`: a latent or deterministic site. `observed`: an observed one.
     - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
       few. `form`: the parameters of a support that bounds do not describe.
     - `room below`, `room above`: the least distance from an observed site's data to a computed bound.
+    - `counts`: reads the parameters that must be whole numbers, and are computed as floats.
     - `peaks`: where a latent site's prior may have a spike.
     - `used`: which values of an `obs_mask` site stand for missing data. The rest are placeholders.
     """
     arrays: Outputs = {}
     for name in (name for name in sites if name in trace):
-        arrays |= _of_site(name, sites[name], trace[name], plain)
-    for name, factor in execute.marked(trace, "jacobian").items():
+        arrays |= _of_site(name, sites[name], trace[name], (weights or {}).get(name), plain)
+    for name, factor in messages.marked(trace, "jacobian").items():
         if not plain and (factor["scale"] is not None or supports.is_masked(factor["fn"])):
             # The sampler's density has the handled Jacobian. Back in the site's own coordinates, one leaves.
             arrays["extra", f"{name} (Jacobian)"] = log_prob(factor) - supports.base(factor["fn"]).log_factor

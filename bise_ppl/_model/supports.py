@@ -1,6 +1,7 @@
 """What a distribution allows of its values, whether or not NumPyro's validation is on."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ _MONOTONE = (
     transforms.SoftplusTransform,
 )
 # How far a stored draw may be from a constraint such as "sums to one", for the digits that a file keeps.
-_STORED_DIGITS = 1e-3
+STORED_DIGITS = 1e-3
+# The kinds of support whose values are symmetric matrices.
+SYMMETRIC = ("PositiveDefinite", "PositiveSemiDefinite", "CorrMatrix")
 
 
 class Support(NamedTuple):
@@ -30,15 +33,22 @@ class Support(NamedTuple):
     upper: Any
 
 
-def describe(constraint: Any) -> Support:
-    """The kind and bounds of a NumPyro constraint."""
+def _unwrapped(constraint: Any) -> Any:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
+    return constraint
+
+
+def describe(constraint: Any) -> Support:
+    """The kind and bounds of a NumPyro constraint."""
+    constraint = _unwrapped(constraint)
     lower, upper = getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
     named = {
         type(constraints.real): Support("interval", None, None),
         type(constraints.boolean): Support("integer", 0, 1),
         type(constraints.simplex): Support("simplex", 0.0, None),
+        # Its `upper_bound` is the total of each row, and bounds no element by position.
+        constraints.multinomial: Support("multinomial", 0, None),
         type(constraints.ordered_vector): Support("ordered", None, None),
         type(constraints.positive_ordered_vector): Support("ordered", 0.0, None),
     }
@@ -65,6 +75,25 @@ def layers(fn: Any) -> Iterator[Any]:
 def base(fn: Any) -> Any:
     """The distribution under all of those wrappers."""
     return list(layers(fn))[-1]
+
+
+def by_element(fn: Any) -> Any:
+    """The distribution of `fn`'s independent factors. A flat prior between bounds has one for each value."""
+    inner = base(fn)
+    if (
+        isinstance(inner, dist.ImproperUniform)
+        and inner.event_dim
+        and not _unwrapped(inner.support).event_dim
+    ):
+        return dist.ImproperUniform(_unwrapped(inner.support), inner.shape(), (), validate_args=False)
+    return inner
+
+
+def stand_in(fn: Any, value: Any, batch_shape: tuple[int, ...]) -> Any:
+    """A value like `value` inside the support, or `value` itself if NumPyro knows of none."""
+    with suppress(NotImplementedError):
+        return fn.support.feasible_like(jnp.broadcast_to(value, batch_shape + fn.event_shape))
+    return value
 
 
 def is_masked(fn: Any) -> bool:
@@ -123,18 +152,23 @@ def onto_support(fn: Any, value: Any) -> Any:
 
     NumPyro's validation calls a float32 or six-digit draw of such a site impossible once it is in float64.
     """
-    kind = describe(fn.support).kind
+    support = _unwrapped(fn.support)
+    kind, axes = describe(support).kind, tuple(range(-getattr(support, "event_dim", 0), 0))
     if kind == "simplex":
         exact = value / value.sum(axis=-1, keepdims=True)
-    elif kind == "CorrCholesky":
+    elif kind in ("CorrCholesky", "Sphere"):
         exact = value / jnp.linalg.norm(value, axis=-1, keepdims=True)
+    elif kind in SYMMETRIC:
+        exact = (value + value.mT) / 2
+        exact = jnp.where(np.eye(value.shape[-1], dtype=bool), 1, exact) if kind == "CorrMatrix" else exact
     elif kind == "ZeroSum":
         exact = value
-        for axis in range(-base(fn).event_dim, 0):
+        for axis in axes:
             exact = exact - exact.mean(axis=axis, keepdims=True)
     else:
         return value
-    return jnp.where(jnp.abs(exact - value) <= _STORED_DIGITS * (1 + jnp.abs(value)), exact, value)
+    size = jnp.abs(value).max(axis=axes, keepdims=True)
+    return jnp.where(jnp.abs(exact - value) <= STORED_DIGITS * (1 + size), exact, value)
 
 
 def is_real(constraint: Any) -> bool:

@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bise_ppl._jaxpr.equations import trusting
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import execute, private, resize, settings, sites
+from bise_ppl._jaxpr.versions import enable_x64
+from bise_ppl._model import execute, messages, private, resize, settings, sites, terms, weights
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Message, Spec, Trace
-from bise_ppl._model.resize import Resize
+from bise_ppl._model.reparam import Originals
+from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
 
 # Inputs beside the latent sites: a draw's own random key, and a stand-in for any value that no draw gives.
@@ -47,36 +50,45 @@ class Tracer:
     x64: bool
     traced: Inputs
     plain: bool
+    # The model that made the draws, and its sites, if that is another.
+    source: Spec | None = None
+    source_sites: Mapping[str, Site] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
     # The sites whose draws hold their steps last first.
     flipped: set[str] = field(default_factory=set)
     # The sites that change shape, and with None those that are new.
     resized: dict[str, Resize | None] = field(default_factory=dict)
-    # The values that the draws have and this model lacks, and the model that gives them a prior.
+    # The values that the draws have and this model lacks.
     lost: dict[str, np.ndarray] = field(default_factory=dict)
-    source: Spec | None = None
     joint: Joint | None = None
     # The sites that took their values from the draw, as they all should.
     served: set[str] = field(default_factory=set)
 
     def graph(self) -> Graph:
         """The model as a function of a draw, its key and the traced settings."""
-        inputs = {setting_input(name): jax.typeof(value) for name, value in self.traced.items()}
+        with enable_x64(self.x64):
+            inputs = {setting_input(name): jax.typeof(value) for name, value in self.traced.items()}
         inputs |= {**self.latents, KEY: KEY_TYPE, ABSENT: jax.ShapeDtypeStruct((), bool)}
         return Graph(self._outputs, inputs, self.x64)
 
     def _outputs(self, inputs: Inputs) -> Outputs:
         spec, draw = self._spec_at(inputs), {**inputs, **{name: inputs[name][::-1] for name in self.flipped}}
-        trace = self._execute(spec, draw)
-        self.sites = self.sites or sites.describe(trace)
+        originals = Originals()
+        trace = self._execute(spec, draw, originals)
+        self.sites = self.sites or sites.describe(trace, originals.stand_ins(trace))
         whole = self._whole_sites()
         # `scan` stacks the values again, which hides that they are the draw's own.
         trace |= {name: trace[name] | {"value": draw[name]} for name in whole}
-        outputs = sites.outputs(trace, self.sites, plain=self.plain)
-        outputs |= {("value", name): inputs[name] for name in whole}
-        outputs |= self._new_values(trace) | self._lost_values(draw)
-        if self.joint is not None:
-            outputs = self.joint.put_in(outputs, spec, trace, lambda site: self._value(site, draw))
+        # Our checks and NumPyro's densities branch on their parameters, and yet are smooth in them.
+        with trusting():
+            samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
+            weighted = {name: weights.of_site(name, site, spec) for name, site in samples.items()}
+            outputs = sites.outputs(trace, self.sites, weighted, plain=self.plain)
+            outputs |= {("value", name): inputs[name] for name in whole if not self.sites[name].fixed}
+            outputs |= self._new_values(trace) | self._lost_values(draw)
+            outputs |= {} if self.plain else originals.outputs(trace, spec)
+            if self.joint is not None:
+                outputs = self.joint.put_in(outputs, spec, trace, lambda site: self._value(site, draw))
         return outputs
 
     def _spec_at(self, inputs: Inputs) -> Spec:
@@ -85,13 +97,13 @@ class Tracer:
             values = settings.assign(values, name, inputs[setting_input(name)])
         return replace(self.spec, settings=values)
 
-    def _execute(self, spec: Spec, draw: Inputs) -> Trace:
+    def _execute(self, spec: Spec, draw: Inputs, originals: Originals) -> Trace:
         def choose(site: Message) -> Any:
             value = self._value(site, draw)
             execute.add_jacobian(site, value)
             return value
 
-        return execute.execute(spec, choose)
+        return execute.execute(spec, choose, watch=originals.watch)
 
     def _whole_sites(self) -> list[str]:
         """The latent sites that are the draw's own, unchanged."""
@@ -101,10 +113,14 @@ class Tracer:
     def _value(self, site: Message, draw: Inputs) -> Any:
         """A latent site's value: the draw's, a resized one, or a stand-in that shows in what reads it."""
         name, in_scan = site["name"], private.scan_step(site) is not None
+        had = self.source_sites.get(name) if name in self.latents else None
+        if name in self.spec.priors and had is not None and had.discrete != site["fn"].support.is_discrete:
+            kind = "discrete" if had.discrete else "continuous"
+            raise needs_fresh_draws(f"the site {name!r} is {kind} in the runs, and its new prior is not")
         if name in self.resized:
             self.served.add(name)
             return self._resized_value(site, draw)
-        if name in self.latents and self.latents[name].shape[in_scan:] == execute.shape_of(site):
+        if name in self.latents and self.latents[name].shape[in_scan:] == messages.shape_of(site):
             self.served.add(name)
             return execute.this_step(site, draw[name])
         value = execute.any_value(site)
@@ -130,6 +146,8 @@ class Tracer:
             fresh = np.ones(self.sites[name].shape, bool) if plan is None else plan.fresh
             if fresh.any():
                 outputs["extra", f"{name} (new values)"] = -resize.conditional_log_prob(trace[name], fresh)
+            if not messages.is_stacked(trace[name]):
+                outputs["parents", name] = terms.at_any_value(trace[name])
         return outputs
 
     def _lost_values(self, draw: Inputs) -> Outputs:

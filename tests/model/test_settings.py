@@ -203,7 +203,7 @@ def test_a_long_sweep_over_a_count_of_rows():
 def test_a_shape_as_a_setting():
     result = reweight(normal_run(size=(2,)), {"size": (3,), "loc": 0.2})
     assert_matches(result, "x", np.full(3, 0.2), within=0.03)
-    with pytest.raises(ValueError, match="needs a refit"):
+    with pytest.raises(ValueError, match="transport=True"):
         reweight(normal_run(size=(2,)), {"size": (2, 2)})
 
 

@@ -1,0 +1,90 @@
+"""What a site's message says of it, and the keys and sites that this package adds to a trace."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import elements, private
+
+Message = dict[str, Any]
+Trace = dict[str, Message]
+
+# Sites that this package adds have this in their names. A `scope` may put its prefix in front.
+MARK = "\0"
+# Keys of a sample site: its `private.flow_kind` or "", and the length of the `scan` that it is in.
+FLOW, STEPS = "\0flow", "\0steps"
+# The key of a site that a `Delta` fixes. It holds a mask and a value for each element that is fixed alone.
+FIXED = "\0fixed"
+
+
+def shape_of(site: Message) -> tuple[int, ...]:
+    """The shape that a sample site's value must have."""
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def is_stacked(site: Message) -> bool:
+    """Whether a traced site came out of `scan`, with a first axis for the steps."""
+    return site.get(FLOW, "").endswith("scan")
+
+
+def is_backward(site: Message) -> bool:
+    """Whether a site is in a `scan` with `reverse=True`."""
+    return site.get(FLOW) == "reverse scan"
+
+
+def this_step(site: Message, stacked: Any) -> Any:
+    """Inside `scan`, this step's part of a value that is stacked as `scan` stacks. Elsewhere, the value."""
+    step = private.scan_step(site)
+    if step is None:
+        return stacked
+    return jnp.asarray(stacked)[len(stacked) - 1 - step if is_backward(site) else step]
+
+
+def any_value(site: Message) -> Any:
+    """A value in the site's support, for when only shapes matter."""
+    support, shape = site["fn"].support, shape_of(site)
+    dtype = int if support.is_discrete else float
+    # The value takes after the bounds, which are often written as integers.
+    return jnp.asarray(support.feasible_like(jnp.zeros(shape, dtype)), dtype)
+
+
+def missing_data(site: Message) -> Any:
+    """For the latent half of an `obs_mask` site, which events are missing data. None for any other site."""
+    return private.array_mask(site["fn"]) if site["name"].endswith("_unobserved") else None
+
+
+def without_placeholders(site: Message, value: Any) -> Any:
+    """`value`, with the placeholders of an `obs_mask` site inside the support, wherever that now lies."""
+    if missing_data(site) is None:
+        return value
+    return jnp.where(private.elements_on(site["fn"]), value, any_value(site))
+
+
+def marked(trace: Trace, role: str) -> Trace:
+    """The sites that were added under `role`, by the name of the site that each is about."""
+    parts = ((name.split(MARK), site) for name, site in trace.items())
+    return {name[2]: site for name, site in parts if len(name) == 3 and name[1] == role}
+
+
+def mark(role: str, name: str) -> str:
+    """The name for an added site, which passes through the model's handlers and out of `scan`."""
+    return MARK.join(["", role, name])
+
+
+def element_mask(site: Message, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Where the element `name` is among those of a site, which have `shape`."""
+    if is_backward(site):
+        raise BiseError(f"{name!r} is in a reverse scan, whose order is ambiguous. Use a setting, or model=")
+    chosen = np.zeros(shape, bool)
+    chosen[elements.position(name, chosen)] = True
+    return chosen
+
+
+def shown_value(site: Message) -> Any:
+    """A site's value as the model sees it, with fixed elements in the place of their placeholders."""
+    value = site["value"]
+    for chosen, fixed in site.get(FIXED, ()):
+        value = jnp.where(chosen, fixed, value)
+    return value

@@ -1,0 +1,104 @@
+"""A new prior for a site or for one of its elements. A `Delta` fixes what it is given to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import is_traced
+from bise_ppl._model import messages, private, settings, supports
+from bise_ppl._model.messages import FIXED, Message
+from bise_ppl._model.patched import Patched
+
+
+def replace(site: Message, priors: Mapping[str, Any]) -> None:
+    """Give a latent site `priors`, which are for the whole of it or for its elements, the whole first.
+
+    A site that is fixed whole becomes deterministic. A fixed element stays as a placeholder with its old
+    prior, which integrates to one, and the model is shown the fixed value in its place.
+    """
+    for name, prior in priors.items():
+        if not isinstance(prior, dist.Distribution):
+            given = (
+                f"the class {prior.__name__}: call it" if isinstance(prior, type) else settings.show(prior)
+            )
+            raise BiseError(f"the prior for {name!r} must be a NumPyro distribution, not {given}")
+        if site["type"] != "sample":
+            raise BiseError(f"the site {site['name']!r} is fixed whole, so {name!r} cannot have a prior")
+        if name != site["name"]:
+            _replace_element(site, name, prior)
+        elif isinstance(supports.base(prior), dist.Delta):
+            _fitted(site, prior)
+            value = jnp.broadcast_to(_fixed_value(site, name, prior), messages.shape_of(site))
+            site.update({"type": "deterministic", "value": value, FIXED: ()})
+        else:
+            site["fn"] = _masked_like(site, _fitted(site, prior))
+
+
+def _fitted(site: Message, prior: Any) -> Any:
+    """`prior` with the site's plates and event."""
+    old, shape = site["fn"], site["fn"].shape()
+    try:
+        new = prior.expand(shape[: len(shape) - prior.event_dim])
+    except ValueError:
+        new = prior
+    if new.shape() != shape:
+        where = " at each step of its scan" if messages.is_stacked(site) else ""
+        raise BiseError(
+            f"the prior for {site['name']!r} has shape {prior.shape()}, but the site has shape {shape}{where}"
+        )
+    return new.to_event(max(old.event_dim - new.event_dim, 0))
+
+
+def _masked_like(site: Message, new: Any) -> Any:
+    """`new` under the site's array mask. `mask(False)` is a flat prior, and that is being replaced."""
+    mask = private.array_mask(site["fn"])
+    if mask is not None and new.event_dim > site["fn"].event_dim:
+        name = site["name"]
+        raise BiseError(f"the site {name!r} is masked value by value, so its prior cannot be a joint one")
+    return new if mask is None else new.mask(mask)
+
+
+def _fixed_value(site: Message, name: str, delta: Any) -> Any:
+    value, discrete = supports.base(delta).v, site["fn"].support.is_discrete
+    if not is_traced(value) and (np.isnan(value).any() or (discrete and np.any(np.mod(value, 1)))):
+        wanted = "a whole number" if discrete else "a number"
+        raise BiseError(f"{name!r} must be fixed at {wanted}, not {settings.show(value)}")
+    return jnp.asarray(value, int if discrete else float)
+
+
+def _replace_element(site: Message, name: str, prior: Any) -> None:
+    old, whole, rest = site["fn"], site["name"], supports.by_element(site["fn"])
+    if rest.event_dim or messages.missing_data(site) is not None:
+        why = f"{type(rest).__name__} draws its values jointly" if rest.event_dim else "it has an obs_mask"
+        raise BiseError(
+            f"{name!r} cannot have a prior of its own, since {why}. Give one for all of {whole!r}"
+        )
+    if prior.shape():
+        raise BiseError(
+            f"the prior for the element {name!r} must be for one number, not of shape {prior.shape()}"
+        )
+    steps = (site[messages.STEPS],) if messages.is_stacked(site) else ()
+    chosen = messages.element_mask(site, name, steps + messages.shape_of(site))
+    on, proper = private.elements_on(old), not isinstance(rest, dist.ImproperUniform)
+    if isinstance(supports.base(prior), dist.Delta):
+        if site[messages.FLOW] or (site["scale"] is not None and not supports.is_real(old.support)):
+            where = "inside scan or cond" if site[messages.FLOW] else "with bounds under a scale"
+            raise BiseError(f"{name!r} is an element of a site {where}, so it can be fixed only with model=")
+        site[FIXED] = (*site.get(FIXED, ()), (chosen, _fixed_value(site, name, prior)))
+        if proper:
+            return
+        prior = dist.TransformedDistribution(
+            dist.Normal().expand(rest.batch_shape), dist.biject_to(rest.support)
+        )
+    elif prior.support.is_discrete != old.support.is_discrete:
+        raise BiseError(
+            f"the prior for {name!r} and the rest of {whole!r} must be both discrete or both continuous"
+        )
+    chosen = messages.this_step(site, chosen)
+    new = Patched(rest, prior, chosen)
+    site["fn"] = (new if on is True else new.mask(on | chosen)).to_event(old.event_dim)
+    site["kwargs"] = {**site["kwargs"], "sample_shape": ()}

@@ -1,0 +1,71 @@
+"""The priors that `handlers.reparam` hides, recovered so that a power means the same with it or without.
+
+A reparameteriser makes its site deterministic, and adds latent sites or factors of its own. Those hold the
+site's prior mixed with a Jacobian, or in other coordinates, so they are neither prior nor likelihood.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+
+from bise_ppl._jaxpr.graph import Outputs
+from bise_ppl._model import messages, private, terms, weights
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.messages import Message, Trace
+
+
+@dataclass
+class Originals:
+    """Watches one pass of a model, and notes for which site each added one stands."""
+
+    # A message has its full name only once it has passed every `scope`, so the messages are kept.
+    _replaced: dict[str, Message] = field(default_factory=dict)
+
+    def watch(self, site: Message) -> None:
+        """If a reparameteriser is adding `site`, put the distribution that it replaces in the trace."""
+        original = None if messages.MARK in site["name"] else private.being_reparameterised()
+        if original is not None and not original["is_observed"]:
+            self._replaced[site["name"]], mask = original, numpyro.get_mask()
+            fn = original["fn"] if mask is None else original["fn"].mask(mask)
+            numpyro.deterministic(messages.mark("prior", site["name"]), fn)
+
+    def stand_ins(self, trace: Trace) -> dict[str, str]:
+        """For each site that a reparameteriser added, the deterministic site that it stands for."""
+        names = {added: original["name"] for added, original in self._replaced.items()}
+        priors = messages.marked(trace, "prior")
+        return {
+            added: name
+            for added, name in names.items()
+            if added in priors and added in trace and trace.get(name, {}).get("type") == "deterministic"
+        }
+
+    def outputs(self, trace: Trace, spec: Spec) -> Outputs:
+        """Each such site's prior, as a `term` that the others already hold: `counted` marks it as one."""
+        priors, outputs = messages.marked(trace, "prior"), {}
+        # Of the sites that stand for one, the last has the scale of its density.
+        for name, added in {name: added for added, name in self.stand_ins(trace).items()}.items():
+            fn, value = priors[added]["value"], trace[name]["value"]
+            fn = _Steps(fn, jnp.shape(value)) if messages.is_stacked(trace[added]) else fn
+            site = trace[added] | {"name": name, "fn": fn, "value": value, "is_observed": False}
+            powers = weights.of_site(name, site, spec)
+            outputs["elements", name], outputs["term", name] = terms.elements_and_rows(site, powers)
+            outputs["counted", name], outputs["parents", name] = True, terms.at_any_value(site)
+            if powers is not None:
+                outputs["extra", f"{name} (powers)"] = outputs["term", name] - terms.log_prob(site)
+        return outputs
+
+
+class _Steps(numpyro.distributions.Distribution):
+    """The distributions of a `scan`'s steps, whose parameters it has stacked, as one."""
+
+    support = numpyro.distributions.constraints.real
+
+    def __init__(self, stacked: Any, shape: tuple[int, ...]) -> None:
+        self.stacked, batch = stacked, len(shape) - stacked.event_dim
+        super().__init__(shape[:batch], shape[batch:], validate_args=False)
+
+    def log_prob(self, value: Any) -> Any:
+        return jax.vmap(lambda fn, step: fn.log_prob(step))(self.stacked, value)

@@ -1,0 +1,116 @@
+"""A site's log density, element by element, with any weights on its rows and powers on its elements.
+
+An element here is one independent factor of the density. A row is one event, which `to_event` may make of
+several elements.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+from numpyro.distributions.util import sum_rightmost
+
+from bise_ppl._jaxpr.equations import trusting
+from bise_ppl._model import messages, parameters, private, supports
+from bise_ppl._model.messages import Message
+from bise_ppl._model.patched import Patched
+
+_KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile, dist.Delta)
+
+
+def bundled(site: Message) -> int:
+    """How many axes of elements make one row."""
+    return site["fn"].event_dim - supports.by_element(site["fn"]).event_dim
+
+
+def element_shape(site: Message) -> tuple[int, ...]:
+    """The shape of a traced site's elements."""
+    fn, shape = supports.by_element(site["fn"]), jnp.shape(site["value"])
+    expanded = [
+        layer.shape()[: len(layer.shape()) - fn.event_dim]
+        for layer in supports.layers(site["fn"])
+        if isinstance(layer, dist.ExpandedDistribution)
+    ]
+    mask = jnp.shape(private.elements_on(site["fn"], fn.event_dim))
+    return np.broadcast_shapes(fn.batch_shape, shape[: max(len(shape) - fn.event_dim, 0)], mask, *expanded)
+
+
+def _pad(array: Any, axes: int) -> Any:
+    """`array` with more axes of length one at its end. A bool stays as it is."""
+    return array if isinstance(array, bool) else jnp.reshape(array, jnp.shape(array) + (1,) * axes)
+
+
+def _counted(site: Message, weights: Any) -> Any:
+    """The elements that no mask hides and no weight of 0 removes: a bool, or an array."""
+    on = private.elements_on(site["fn"], supports.by_element(site["fn"]).event_dim)
+    return on if weights is None or on is False else on & (weights > 0)
+
+
+def in_force(site: Message, weights: Any = None) -> Any:
+    """The values that must lie in the support. A masked latent one must: the samplers keep it there."""
+    if site["is_observed"] or messages.missing_data(site) is not None:
+        return _pad(_counted(site, weights), supports.by_element(site["fn"]).event_dim)
+    return True
+
+
+def _is_smooth(fn: Any) -> bool:
+    """Whether a density is known to be smooth in its parameters inside its support."""
+    return all(
+        (type(part).__module__.startswith("numpyro.") or isinstance(part, Patched))
+        and not isinstance(part, _KINKED)
+        for part in parameters.parts(fn)
+    )
+
+
+def _where_counted(fn: Any, value: Any, counted: Any, shape: tuple[int, ...]) -> Any:
+    """`fn.log_prob(value)` where it counts and 0 elsewhere, whatever the value there."""
+    if counted is False:
+        return jnp.zeros(shape)
+    if counted is not True and not isinstance(fn, dist.Unit):
+        # A NaN that is thrown away would still reach the gradient.
+        value = jnp.where(_pad(counted, fn.event_dim), value, supports.stand_in(fn, value, shape))
+    with trusting(_is_smooth(fn)):
+        density = fn.log_prob(value)
+    density = jnp.broadcast_to(density, np.broadcast_shapes(shape, jnp.shape(density)))
+    return density if counted is True else jnp.where(counted, density, 0.0)
+
+
+def _unscaled(site: Message, weights: Any) -> Any:
+    fn, value, shape = supports.by_element(site["fn"]), jnp.asarray(site["value"]), element_shape(site)
+    counted = _counted(site, weights)
+    density = _where_counted(
+        fn, value if site["is_observed"] else supports.onto_support(fn, value), counted, shape
+    )
+    density = density if weights is None else weights * density
+    if isinstance(fn, dist.Unit):
+        return density
+    outside = supports.is_outside(fn, value, messages.is_stacked(site), in_force(site, weights))
+    density = density if outside is False else jnp.where(outside, -jnp.inf, density)
+    invalid = counted is not False and parameters.check(site["name"], fn, shape, masked=counted is not True)
+    return density if invalid is False else jnp.where(invalid & counted, jnp.nan, density)
+
+
+def elements_and_rows(site: Message, weights: Any = None) -> tuple[Any, Any]:
+    """The log density of each element and of each row, times `weights` on the elements and any `scale`.
+
+    It is `-inf` outside the support, and NaN at invalid parameters.
+    """
+    elements, axes = _unscaled(site, weights), bundled(site)
+    rows = sum_rightmost(elements, axes) if axes else elements
+    if site["scale"] is None:
+        return elements, rows
+    return _pad(site["scale"], axes) * elements, site["scale"] * rows
+
+
+def log_prob(site: Message, *, plain: bool = False) -> Any:
+    """A site's log density for each row.
+
+    With `plain`, it is the density from which the site is drawn, which no `scale` or `mask` touches.
+    """
+    return elements_and_rows(site | {"fn": supports.base(site["fn"]), "scale": None} if plain else site)[1]
+
+
+def at_any_value(site: Message) -> Any:
+    """A site's log density at a constant. It means nothing, but reads what the distribution depends on."""
+    return log_prob(site | {"value": jnp.zeros(jnp.shape(site["value"]), jnp.result_type(site["value"]))})

@@ -1,0 +1,77 @@
+"""The weights on a site's elements: those of `row_weights`, and powers such as `{"b[1]": 0.5}`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._model import elements, messages, settings, supports, terms
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.messages import Message
+
+
+def _as_array(name: str, given: Any) -> np.ndarray:
+    try:
+        weights = np.ma.filled(np.ma.asarray(settings.unlabelled(given), float), np.nan)
+    except (TypeError, ValueError):
+        shown = settings.show(given)
+        raise BiseError(f"the row_weights of {name!r} must be an array of numbers, not {shown}") from None
+    if bad := np.sum(~((weights >= 0) & (weights < np.inf))):
+        raise BiseError(
+            f"the row_weights of {name!r} must be 0 or more, and {bad} are negative, NaN or infinite"
+        )
+    return weights
+
+
+def of_rows(name: str, site: Message, given: Any) -> np.ndarray:
+    """Weights for a site's rows, or for its elements, as an array that broadcasts against the elements."""
+    weights, shape, axes = _as_array(name, given), terms.element_shape(site), terms.bundled(site)
+    rows = shape[: len(shape) - axes]
+    if elements.broadcasts(weights.shape, rows):
+        return weights.reshape(weights.shape + (1,) * axes)
+    if weights.ndim == len(shape) and elements.broadcasts(weights.shape, shape):
+        return weights
+    hint, fn = f", or {shape} for its elements" if axes else "", supports.by_element(site["fn"])
+    if fn.event_shape not in ((), (0,)):
+        hint += f". {type(fn).__name__} draws {fn.event_shape} values jointly, and those make one row"
+    raise BiseError(f"the row_weights of {name!r} have shape {weights.shape}, but its rows need {rows}{hint}")
+
+
+def check_independent(name: str, shape: tuple[int, ...], value_shape: tuple[int, ...]) -> None:
+    """Refuse `name` if it is one of some values that are drawn jointly. Its site's elements have `shape`."""
+    if len(shape) < name.rpartition("[")[2].count(",") + 1 <= len(value_shape):
+        raise BiseError(
+            f"{name!r} has no density of its own, since its distribution draws several values jointly. "
+            f"Name all of {elements.whole(name)!r}"
+        )
+
+
+def _of_power(name: str, site: Message, power: float) -> np.ndarray:
+    check_independent(name, terms.element_shape(site), jnp.shape(site["value"]))
+    return np.where(messages.element_mask(site, name, terms.element_shape(site)), power, 1.0)
+
+
+def of_site(name: str, site: Message, spec: Spec) -> Any:
+    """All that multiplies the log density of a site's elements, or None if nothing does.
+
+    It is one constant of the graph, so other weights of the same shape reuse the compiled code.
+    """
+    factors = [of_rows(name, site, spec.row_weights[name])] if name in spec.row_weights else []
+    factors += [_of_power(key, site, power) for key, power in elements.of(name, spec.powers).items()]
+    factors += [~chosen for chosen, _ in site.get(messages.FIXED, ())]
+    return jnp.asarray(np.prod(np.broadcast_arrays(*factors), axis=0), float) if factors else None
+
+
+def check_names(spec: Spec, kinds: Mapping[str, str]) -> None:
+    """Refuse weights that would fall on nothing. `kinds` has the kind of each site that has a density."""
+    likelihood = [name for name, kind in kinds.items() if kind in ("observed", "factor")]
+    for name in spec.row_weights:
+        if name in kinds and name not in likelihood:
+            raise UnknownName(f"The site {name!r} is not observed, so it has no rows to weigh. Use powers=.")
+        if name not in likelihood:
+            raise unknown_name("observed site", name, likelihood)
+    for name in spec.powers:
+        if name not in kinds and elements.whole(name) not in (name, *kinds):
+            raise unknown_name("site", elements.whole(name), kinds)
