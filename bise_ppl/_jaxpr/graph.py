@@ -201,9 +201,10 @@ class Graph:
             if any(map(self._read_by, equation.invars)):
                 size, work = np.add((size, work), cost(equation))
         results = [use(var) for var in outputs]
-        body = type(self._body)(
-            [], arguments + inputs, results, equations, debug_info=self._body.debug_info.with_unknown_names()
+        unnamed = self._body.debug_info._replace(
+            arg_names=("",) * len(arguments + inputs), result_paths=("",) * len(results)
         )
+        body = type(self._body)([], arguments + inputs, results, equations, debug_info=unnamed)
         names = [self._names[var] for var in inputs]
 
         def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:

@@ -10,8 +10,8 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-# A censored value is a limit, which may lie anywhere.
-_CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution, dist.IntervalCensoredDistribution)
+# A censored value is a limit, which may lie anywhere. NumPyro 0.19 has none of these.
+_CENSORED = tuple(kind for name, kind in vars(dist).items() if name.endswith("CensoredDistribution"))
 _MONOTONE = (
     transforms.AffineTransform,
     transforms.ExpTransform,
