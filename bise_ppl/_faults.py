@@ -78,6 +78,11 @@ class Fault(Enum):
         "Write it as a discrete choice that is summed out, or fit the spike and the rest each by itself",
         False,
     )
+    POOR_BRIDGE = (
+        "bridge sampling's proposal overlaps the posterior too little",
+        "Draw more, or reparameterise the model so that its posterior is nearer a normal",
+        False,
+    )
     IMPRECISE = "a standard error is over the one asked for", "Allow more runs, or longer ones", True
     HEAVY_QUANTITY = (
         "a quantity has a heavy tail, so its mean has no error bar",
