@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from bise_ppl._jaxpr import fingerprint
+from bise_ppl._jaxpr import fingerprint, tracing
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
 from bise_ppl._jaxpr.versions import enable_x64
 
@@ -45,14 +45,15 @@ def cached(key: Hashable, build: Callable[[], T]) -> T:
         return _executables.setdefault(key, built)
 
 
-def call(function: Callable[..., Any], *arguments: Any) -> Any:
+def call(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
     """`jax.jit(function)(*arguments)`, traced at every call but compiled only where the trace is new.
 
     JAX's own cache is keyed on the function, and would go on using the old value of a global that it reads.
     """
-    traced, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    traced, shapes = tracing.trace(function, arguments, x64)
     executable = cached(fingerprint.of_body(traced), lambda: jax.jit(jaxpr_as_fun(traced)))
-    return jax.tree.unflatten(jax.tree.structure(shapes), executable(*jax.tree.leaves(arguments)))
+    with enable_x64(x64):
+        return jax.tree.unflatten(jax.tree.structure(shapes), executable(*jax.tree.leaves(arguments)))
 
 
 def partial_sums(values: Any) -> Any:

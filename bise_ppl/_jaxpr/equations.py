@@ -36,6 +36,43 @@ def bodies(equation: Any) -> list[Any]:
     return [item for items in held for item in items if is_body(item)]
 
 
+def map_equations(closed: Any, change: Callable[[Any], Any], change_body: Callable[[Any], Any]) -> Any:
+    """A traced function with each equation changed, or dropped for None, and each function inside one.
+
+    It is the same object if nothing changes. An effect goes with the last equation that has it.
+    """
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, tuple) and any(map(is_body, value)):
+            return getattr(value, "_make", tuple)(map(swap, value))
+        return change_body(value) if is_body(value) else value
+
+    def inside(equation: Any) -> Any:
+        if not (old := bodies(equation)):
+            return equation
+        new = equation.replace(params={key: swap(value) for key, value in equation.params.items()})
+        return (
+            equation if _same(bodies(new), old) else new.replace(effects=_still(equation, old, bodies(new)))
+        )
+
+    body = getattr(closed, "jaxpr", closed)
+    equations = [inside(equation) for equation in map(change, body.eqns) if equation is not None]
+    if _same(equations, body.eqns):
+        return closed
+    changed = body.replace(eqns=equations, effects=_still(body, body.eqns, equations))
+    return changed if body is closed else closed.replace(jaxpr=changed)
+
+
+def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return list(map(id, ours)) == list(map(id, theirs))
+
+
+def _still(whole: Any, old: Sequence[Any], new: Sequence[Any]) -> set[Any]:
+    """The effects that `whole` still has once its parts `old` are `new`."""
+    had, has = ({effect for part in parts for effect in part.effects} for parts in (old, new))
+    return set(whole.effects) - (had - has)
+
+
 def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
     """An equation's results at `values`."""
     bound = equation.primitive.get_bind_params(equation.params)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices
+from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Mark
 from bise_ppl._jaxpr.equations import cost
 from bise_ppl._jaxpr.versions import enable_x64
@@ -59,9 +59,7 @@ class Graph:
         self, function: Callable[[dict[str, Any]], Outputs], inputs: Mapping[str, Any], x64: bool
     ) -> None:
         self.inputs, self.x64 = dict(sorted(inputs.items())), x64
-        # An accelerator would otherwise multiply float32 matrices in fewer bits.
-        with enable_x64(x64), jax.default_matmul_precision("highest"):
-            closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(self.inputs)
+        closed, self.shapes = tracing.trace(function, (self.inputs,), x64)
         self._body = body = callbacks.batchable(closed).jaxpr
         self._outputs = dict(zip(sorted(self.shapes), body.outvars, strict=True))
         self._names = dict(zip(body.invars, self.inputs, strict=True))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
+from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
 from bise_ppl._errors import BiseError, unknown_name
@@ -154,7 +155,7 @@ def log_jacobian(site: Message, free: Any, value: Any) -> Any:
     The placeholders of an `obs_mask` site are flat in those coordinates, and have none.
     """
     log_det = dist.biject_to(site["fn"].support).log_abs_det_jacobian(free, value)
-    log_det = dist.util.sum_rightmost(log_det, jnp.ndim(log_det) - jnp.ndim(value) + site["fn"].event_dim)
+    log_det = sum_rightmost(log_det, jnp.ndim(log_det) - jnp.ndim(value) + site["fn"].event_dim)
     return log_det if (missing := messages.missing_data(site)) is None else jnp.where(missing, log_det, 0.0)
 
 

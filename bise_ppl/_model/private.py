@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.distributions import constraints
 
 from bise_ppl._model import supports
 
@@ -58,7 +59,7 @@ def replays(trace: dict[str, dict[str, Any]]) -> bool:
             return True
         if site["type"] == "sample" and not site["is_observed"]:
             support = site["fn"].support
-            if isinstance(support, dist.constraints.greater_than | dist.constraints.interval):
+            if isinstance(support, constraints.greater_than | constraints.interval):
                 bounds = support.lower_bound, getattr(support, "upper_bound", 0)
                 if not all(isinstance(bound, int | float) for bound in bounds):
                     return True

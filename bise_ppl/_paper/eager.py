@@ -43,8 +43,8 @@ def evaluate_in_float64(
         family, balance, targets, samples = _tabulate_balance(family, balance, targets, samples)
     policy = Policy.of(family, samples)
     arrays = (targets, samples, *_cast((baseline, payment_bound), np.float64))
-    with enable_x64(True):
-        return jax.tree.map(np.array, compiled.call(partial(evaluate, policy, method, balance), *arrays))
+    results = compiled.call(partial(evaluate, policy, method, balance), *arrays, x64=True)
+    return jax.tree.map(np.array, results)
 
 
 def _row(tree: PyTree, index: Any) -> PyTree:

@@ -55,12 +55,12 @@ def test_a_call_compiles_again_only_for_a_changed_global():
     def function(x):
         return {"scaled": x * held["scale"]}
 
-    assert compiled.call(function, 1.0)["scaled"] == 2
+    assert compiled.call(function, 1.0, x64=False)["scaled"] == 2
     known = set(compiled._executables)
-    assert compiled.call(lambda x: function(x), 2.0)["scaled"] == 4
+    assert compiled.call(lambda x: function(x), 2.0, x64=False)["scaled"] == 4
     assert set(compiled._executables) == known
     held["scale"] = 3.0
-    assert compiled.call(function, 1.0)["scaled"] == 3
+    assert compiled.call(function, 1.0, x64=False)["scaled"] == 3
 
 
 def test_threads_share_the_cache_while_it_evicts(monkeypatch):

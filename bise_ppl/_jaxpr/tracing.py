@@ -1,0 +1,65 @@
+"""Tracing a function so that nothing of the trace reaches the user's later work with JAX.
+
+While a trace holds a NumPy array that a function closed over, JAX hands the array out again as it first
+converted it: with its old contents, and in float64 even where float32 is asked for, which crashes.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import dtypes, util
+from jax.extend.core import ClosedJaxpr, Literal
+
+from bise_ppl._jaxpr.equations import map_equations
+from bise_ppl._jaxpr.versions import enable_x64
+
+
+def _is_jax_own(closed: Any) -> bool:
+    return str(Path(jax.__file__).parent) in closed.jaxpr.debug_info.func_src_info
+
+
+def _detached(closed: Any, originals: list[weakref.ref[Any]]) -> Any:
+    """A traced function with its own copies of the arrays that JAX converted, which go in `originals`."""
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or type(value) is np.ndarray:
+            return value
+        if value.itemsize == 8 and isinstance(value.base, np.ndarray):
+            originals.append(weakref.ref(value.base))
+        return value.copy()
+
+    def step(equation: Any) -> Any:
+        held = [isinstance(var, Literal) and isinstance(var.val, np.ndarray) for var in equation.invars]
+        pairs = zip(equation.invars, held, strict=True)
+        invars = [Literal(copy(var.val), var.aval) if is_array else var for var, is_array in pairs]
+        return equation.replace(invars=invars) if any(held) else equation
+
+    closed = map_equations(closed, step, lambda body: _detached(body, originals))
+    if isinstance(closed, ClosedJaxpr) and closed.consts and not _is_jax_own(closed):
+        return closed.replace(jaxpr=closed.jaxpr, consts=list(map(copy, closed.consts)))
+    return closed
+
+
+def _stuck_in_64_bits(original: weakref.ref[Any]) -> bool:
+    return (array := original()) is not None and dtypes.canonicalize_value(array).itemsize == 8
+
+
+def trace(function: Callable[..., Any], arguments: tuple[Any, ...], x64: bool) -> tuple[Any, Any]:
+    """`function` traced afresh in 32 or 64 bits, and the shapes of its results."""
+    originals: list[weakref.ref[Any]] = []
+    # An accelerator would otherwise multiply float32 matrices in fewer bits.
+    with enable_x64(x64), jax.default_matmul_precision("highest"):
+        # JAX keeps the trace of a function for as long as the function lives.
+        closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+        closed = _detached(closed, originals)
+    # The caches hold the traces of the user's own jitted functions. Clearing them keeps compiled code.
+    with enable_x64(False):
+        for release in (gc.collect, util.clear_all_caches, gc.collect):
+            if any(map(_stuck_in_64_bits, originals)):
+                release()
+    return closed, shapes
