@@ -48,6 +48,14 @@ class Slice:
     work: float
 
 
+def _known_name(value: Any) -> str:
+    """The name of a large array that a graph already holds. One that calls another meets its data again."""
+    with _data_lock:
+        return (
+            next((name for name, kept in _data.items() if kept is value), "") if value.size > 10_000 else ""
+        )
+
+
 def _becomes_argument(literal: Any) -> bool:
     return literal.aval.shape != () or jnp.issubdtype(literal.aval.dtype, jnp.floating)
 
@@ -88,7 +96,7 @@ class Graph:
         """Copy a constant, so that the user's later changes to it do not reach the graph."""
         if not isinstance(value, jax.Array):
             value = np.asarray(value, var.aval.dtype)
-        name = fingerprint.of_array(value)
+        name = _known_name(value) or fingerprint.of_array(value)
         with _data_lock, enable_x64(True):
             kept = _data.get(name)
             if kept is None:

@@ -1,0 +1,133 @@
+"""Some elements of a traced function's result, at a cost that does not grow with the rest of it.
+
+The positions are pushed back through the steps that treat rows one by one. At any other step the whole array
+is computed and indexed, which is always right.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from bise_ppl._jaxpr.equations import CALLS, apply, bodies
+
+# Positions along each axis of an array, which broadcast against each other.
+Index = tuple[Any, ...]
+
+_ELEMENTWISE = (
+    {"add", "sub", "mul", "div", "rem", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "abs", "sign"}
+    | {"exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "floor", "max", "min"}
+    | {"lgamma", "digamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e", "clamp", "select_n", "is_finite"}
+    | {
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "and",
+        "or",
+        "not",
+        "convert_element_type",
+        "copy",
+        "stop_gradient",
+    }
+)
+_REDUCTIONS = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_and": jnp.all, "reduce_or": jnp.any}
+
+
+class _Value:
+    """An array, with the step that made it and that step's operands."""
+
+    def __init__(self, whole: Any, equation: Any = None, operands: Sequence["_Value"] = ()) -> None:
+        self.whole, self.equation, self.operands = whole, equation, operands
+        self._picked: dict[tuple[int, ...], tuple[Index, Any]] = {}
+
+    def at(self, index: Index) -> Any:
+        """The elements at `index`. An axis of length one broadcasts."""
+        index = tuple(0 if size == 1 else at for size, at in zip(jnp.shape(self.whole), index, strict=False))
+        key = tuple(map(id, index))
+        if key not in self._picked:
+            self._picked[key] = index, self._pick(index)
+        return self._picked[key][1]
+
+    def _pick(self, index: Index) -> Any:
+        name = self.equation.primitive.name if self.equation is not None and index else ""
+        if name in _ELEMENTWISE:
+            return apply(self.equation, jnp.broadcast_arrays(*(each.at(index) for each in self.operands)))[0]
+        if name == "broadcast_in_dim":
+            return self.operands[0].at(
+                tuple(index[axis] for axis in self.equation.params["broadcast_dimensions"])
+            )
+        if name == "squeeze" or (name == "reshape" and self.equation.params["dimensions"] is None):
+            flat = jnp.ravel_multi_index(index, self.whole.shape, mode="clip")
+            return self.operands[0].at(jnp.unravel_index(flat, jnp.shape(self.operands[0].whole)))
+        if name in _REDUCTIONS and self.equation.params["axes"] == (len(index),):
+            return self._reduced(_REDUCTIONS[name], index)
+        if name in ("dot_general", "gather") and any(sliced := _has_rows(self.equation)):
+            return self._from_rows(sliced, index)
+        return jnp.asarray(self.whole)[index]
+
+    def _reduced(self, reduce: Callable[..., Any], index: Index) -> Any:
+        last = np.arange(self.operands[0].whole.shape[-1])
+        values = self.operands[0].at((*(jnp.asarray(at)[..., None] for at in index), last))
+        return reduce(jnp.broadcast_to(values, jnp.broadcast_shapes(jnp.shape(values), last.shape)), axis=-1)
+
+    def _rows(self, positions: Any) -> Any:
+        """Whole rows, along a first axis."""
+        shape = jnp.shape(self.whole)[1:]
+        first = positions.reshape(-1, *[1] * len(shape))
+        return jnp.broadcast_to(self.at((first, *np.ix_(*map(np.arange, shape)))), (len(positions), *shape))
+
+    def _from_rows(self, sliced: tuple[bool, bool], index: Index) -> Any:
+        """The step on some rows of the operands that are `sliced`, and on the whole of the other."""
+        positions, shape = jnp.ravel(index[0]), jnp.shape(index[0])
+        pairs = zip(self.operands, sliced, strict=True)
+        (rows,) = apply(self.equation, [each._rows(positions) if cut else each.whole for each, cut in pairs])
+        return rows[(np.arange(len(rows)).reshape(shape), *index[1:])] if index[1:] else rows.reshape(shape)
+
+
+def _has_rows(equation: Any) -> tuple[bool, bool]:
+    """Which operands of a product or a lookup have the first axis of its result as their own first."""
+    numbers, (first, second) = equation.params["dimension_numbers"], (each.aval for each in equation.invars)
+    if equation.primitive.name == "dot_general":
+        (contracted, _), (batch, _) = numbers
+        return first.ndim > 0 and not batch and 0 not in contracted, False
+    if 0 in numbers.offset_dims or second.ndim < 2:
+        return False, False
+    if not numbers.operand_batching_dims:
+        return False, True
+    paired = tuple(numbers.operand_batching_dims) == tuple(numbers.start_indices_batching_dims) == (0,)
+    return paired, paired
+
+
+def _values(closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
+    body = getattr(closed, "jaxpr", closed)
+    constants = map(_Value, getattr(closed, "consts", ()))
+    known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
+
+    def read(variable: Any) -> _Value:
+        return (
+            _Value(np.asarray(variable.val, variable.aval.dtype))
+            if isinstance(variable, Literal)
+            else known[variable]
+        )
+
+    for equation in body.eqns:
+        operands = list(map(read, equation.invars))
+        if equation.primitive.name in CALLS:
+            results = _values(bodies(equation)[0], operands)
+        else:
+            wholes = apply(equation, [operand.whole for operand in operands])
+            results = [_Value(whole, equation, operands) for whole in wholes]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, body.outvars))
+
+
+def pick(function: Callable[[], Any], positions: Any) -> Any:
+    """The one array that `function` gives, at flat `positions`. A `Graph` drops the steps left unused."""
+    (result,) = _values(jax.make_jaxpr(function)(), [])
+    return jnp.broadcast_to(result.at(jnp.unravel_index(positions, jnp.shape(result.whole))), positions.shape)
