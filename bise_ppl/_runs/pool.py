@@ -9,6 +9,7 @@ from numpyro.infer import MCMC
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._model import settings
+from bise_ppl._runs.adapters.intake import LARGEST_RUN
 from bise_ppl._runs.pooled import PooledDraws, has_model_of, latent_shapes
 from bise_ppl._runs.run import Run
 
@@ -28,6 +29,16 @@ def _as_runs(runs: Runs) -> list[Run]:
         "Open a saved file with load(path, model). Make a Run of other draws with "
         "Run.from_draws, Run.from_arviz or Run.from_svi."
     )
+
+
+def _check_size(runs: Sequence[Run], memory: float) -> None:
+    """Refuse a pool in which every run's density at every draw would not fit."""
+    size = 8 * len(runs) * sum(run.size for run in runs)
+    if size > max(memory, LARGEST_RUN):
+        raise BiseError(
+            f"A pool of {len(runs):,} runs needs {size / 1e9:,.0f} GB for their densities at each other's "
+            "draws. Pool fewer runs or shorter ones, or allow that with Pool(runs, memory=)."
+        )
 
 
 def check_same_model(runs: Sequence[Run]) -> None:
@@ -74,10 +85,11 @@ class Pool:
             raise BiseError("A pool needs at least one run.")
         if memory is None:
             memory = runs.memory if isinstance(runs, Pool) else DEFAULT_MEMORY
-        if isinstance(memory, str) or not 1e6 <= memory < np.inf:
+        if np.shape(memory) or np.asarray(memory).dtype.kind not in "fiu" or not 1e6 <= memory < np.inf:
             raise BiseError(
                 f"memory is a number of bytes, at least 1e6, such as 2e9. It cannot be {memory!r}."
             )
+        _check_size(members, memory)
         check_same_model(members)
         self.pooled = PooledDraws(members, float(memory))
 
@@ -101,6 +113,7 @@ class Pool:
     def add(self, runs: Runs) -> "Pool":
         """A new pool with more runs. The old runs are not evaluated on each other again."""
         more = _as_runs(runs)
+        _check_size([*self.runs, *more], self.memory)
         check_same_model([*self.runs, *more])
         return pool_of(self.pooled.with_runs(more))
 
@@ -141,5 +154,11 @@ def pool_of(pooled: PooledDraws) -> Pool:
 
 
 def as_pool(runs: Runs) -> Pool:
-    """`runs` as a pool, which it may be already."""
-    return runs if isinstance(runs, Pool) else Pool(runs)
+    """`runs` as a pool for one request. It is refused if its model has changed since the runs were made."""
+    pool = runs if isinstance(runs, Pool) else Pool(runs)
+    # An MCMC has been traced just now, and its health compares the model with what was sampled.
+    if not isinstance(runs, MCMC):
+        # Targets use the first run's model. What changed after any of its runs changed after the oldest.
+        same_model = [run for run in pool if run.model == pool[0].model]
+        min(same_model, key=lambda run: run.serial_number).check_unchanged()
+    return pool

@@ -1,5 +1,6 @@
 """One finished run: a model, its settings and its draws."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,17 +11,25 @@ import numpy as np
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import density
+from bise_ppl._model import program as programs
 from bise_ppl._model import settings as model_settings
+from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model
 from bise_ppl._model.space import Space
+from bise_ppl._runs import precision
 from bise_ppl._runs.adapters import draws as draws_adapter
 from bise_ppl._runs.adapters import intake, labelled, prior
 from bise_ppl._runs.adapters import mcmc as mcmc_adapter
 from bise_ppl._runs.adapters import svi as svi_adapter
-from bise_ppl._runs.adapters.recording import Recording
+from bise_ppl._runs.adapters.recording import MAX_DIVERGENCES, Recording
+from bise_ppl._runs.health import snapshot
 from bise_ppl._runs.health.examine import Health, examine
-from bise_ppl.core import chains
+from bise_ppl.core import chains, repeats
 from bise_ppl.core.batches import Layout
+
+# Draws with a longer autocorrelation time than this are still in the order of their chain.
+_IN_SEQUENCE = 1.5
+_serial_numbers = itertools.count()
 
 
 class Run:
@@ -42,19 +51,40 @@ class Run:
         What made the draws, such as "NUTS".
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, program: Program | None = None) -> None:
         if not isinstance(recording, Recording):
             raise BiseError("Make a Run with Run.from_mcmc, from_svi, from_prior, from_arviz or from_draws.")
-        self.program, self.draws = intake.admit(recording)
+        self.program, self.draws = intake.admit(recording, program)
         self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
         self.model, self.settings = recording.spec.model, self.program.spec.settings
         self.source = recording.source
         self.shape: tuple[int, int] = next(iter(self.draws.values())).shape[:2]
         self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in self.draws.items()}
         self.space = Space(self.program)
+        if recording.imported:
+            self.space = precision.with_gradient(self.space, self.flat)
+            self.program = self.space.program
+        self.serial_number = next(_serial_numbers)
+        # The density that the draws follow, or None if it is known at those draws alone.
+        self.graph: Graph | None = self.program.graph if recording.proposal is None else None
+        if callable(recording.proposal):
+            self.graph = Graph(recording.proposal, self.program.graph.inputs, self.program.graph.x64)
+        # A callback is called afresh at each evaluation, so what it gives now must be kept now.
+        self._snapshots = self._take_snapshots() if any(graph.opaque for graph in self._graphs) else None
 
     @classmethod
-    def from_mcmc(cls, mcmc: Any, *, check: bool = True) -> "Run":
+    def _imported(cls, recording: Recording, check: bool, max_divergences: float) -> "Run":
+        run = cls(intake.with_options(recording, check, max_divergences))
+        if (period := run.mixing.period) > 1:
+            raise BiseError(
+                f"The draws seem to interleave {period} chains: each is most like the one {period} rows "
+                f"before it. Give a frame a column chain=np.arange(len(frame)) % {period}, and turn flat "
+                f"arrays into (chain, draw, ...) with x.reshape(-1, {period}, ...).swapaxes(0, 1)."
+            )
+        return run
+
+    @classmethod
+    def from_mcmc(cls, mcmc: Any, *, check: bool = True, max_divergences: float = MAX_DIVERGENCES) -> "Run":
         """The last run of a NumPyro `MCMC`, which is left as it is.
 
         Parameters
@@ -63,13 +93,15 @@ class Run:
             A `numpyro.infer.MCMC` that has run, with any kernel that samples its model's own posterior.
         check
             Whether the verdict tests that the draws are the model's.
+        max_divergences
+            The share of divergent transitions that you accept, in this run and in draws made from it.
 
         Examples
         --------
         >>> bise.Run.from_mcmc(mcmc).settings["tau_scale"]
         5.0
         """
-        return cls(mcmc_adapter.record(mcmc, check))
+        return cls(intake.with_options(mcmc_adapter.record(mcmc), check, max_divergences))
 
     @classmethod
     def from_draws(
@@ -80,6 +112,7 @@ class Run:
         *,
         params: Mapping[str, Any] | None = None,
         check: bool = True,
+        max_divergences: float = MAX_DIVERGENCES,
     ) -> "Run":
         """Posterior draws from any sampler.
 
@@ -88,14 +121,17 @@ class Run:
         model
             The NumPyro model whose posterior was drawn from.
         draws
-            Each latent site's draws, `(chain, draw, ...)`. Other keys are ignored. Or a data frame with
-            columns such as `theta[1]` or `theta.1`, and columns for the chain and the draw.
+            Each latent site's draws, `(chain, draw, ...)`. Or a pandas, Polars or Arrow table with
+            columns such as `theta[1]` or `theta.1`, and columns for the chain and the draw. A key or a
+            column such as `diverging` gives the divergences. Weighted draws are refused.
         settings
             The model's arguments by name. Defaults may be left out.
         params
             Values for the model's `param` sites, where they were not the initial ones.
         check
             Whether the verdict tests that the draws are the model's.
+        max_divergences
+            The share of divergent transitions that you accept, in this run and in draws made from it.
 
         Examples
         --------
@@ -103,7 +139,8 @@ class Run:
         >>> bise.Run.from_draws(eight_schools, draws, {"y": y, "sigma": sigma}).draws["mu"].shape
         (4, 1000)
         """
-        return cls(draws_adapter.record(intake.spec_of(model, settings, params), draws, check))
+        recording = draws_adapter.record(intake.spec_of(model, settings, params), draws)
+        return cls._imported(recording, check, max_divergences)
 
     @classmethod
     def from_arviz(
@@ -116,6 +153,7 @@ class Run:
         dims: Mapping[str, Sequence[str]] | None = None,
         params: Mapping[str, Any] | None = None,
         check: bool = True,
+        max_divergences: float = MAX_DIVERGENCES,
     ) -> "Run":
         """Posterior draws that ArviZ holds, from NumPyro, PyMC or Stan, with their labels and divergences.
 
@@ -136,6 +174,8 @@ class Run:
             Values for the model's `param` sites, where they were not the initial ones.
         check
             Whether the verdict tests that the draws are the model's.
+        max_divergences
+            The share of divergent transitions that you accept, in this run and in draws made from it.
 
         Examples
         --------
@@ -144,8 +184,10 @@ class Run:
         >>> bise.Run.from_arviz(eight_schools, "fit.nc", {"y": y, "sigma": sigma}).draws["z"].shape
         (4, 1000, 8)
         """
-        spec = intake.spec_of(model, settings, params)
-        return cls(labelled.record(spec, data, names or {}, dims or {}, check))
+        intake.check_mapping("names", names)
+        intake.check_mapping("dims", dims)
+        recording = labelled.record(intake.spec_of(model, settings, params), data, names or {}, dims or {})
+        return cls._imported(recording, check, max_divergences)
 
     @classmethod
     def from_svi(
@@ -223,30 +265,24 @@ class Run:
         """The number of draws in all chains."""
         return self.shape[0] * self.shape[1]
 
-    @cached_property
-    def graph(self) -> Graph | None:
-        """The density that the draws follow, or None if it is known at those draws alone."""
-        proposal = self.recording.proposal
-        if callable(proposal):
-            return Graph(proposal, self.program.graph.inputs, self.program.graph.x64)
-        return self.program.graph if proposal is None else None
+    # What is cached below is a pure function of the run, so threads that race to compute it agree.
 
     @cached_property
     def density(self) -> density.Density:
-        """The terms of that density. There are none if it is known at the draws alone."""
+        """The terms of `graph`. There are none if the density is known at the draws alone."""
         if self.recording.proposal is None:
             return self.program.density()
         return {} if self.graph is None else density.of(self.graph)
 
-    @cached_property
-    def mixing(self) -> chains.Mixing:
-        """R-hat and autocorrelation times. Draws from a proposal are independent."""
-        if self.recording.proposal is not None:
-            return chains.Mixing()
+    def _mixing_in(self, order: np.ndarray | slice, find_period: bool = False) -> chains.Mixing:
+        draws = {name: value[order].reshape(self.draws[name].shape) for name, value in self.flat.items()}
         # An angle drifts by whole turns, so its sine and cosine are judged in its place.
-        angles = {name: np.sin(self.draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
-        mixing = chains.mixing({**self.draws, **angles}.values())
-        return replace(mixing, typical_time=mixing.typical_time * self.shape[0] / self._distinct_chains)
+        angles = {name: np.sin(draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
+        return chains.mixing((draws | angles).values(), find_period=find_period)
+
+    @cached_property
+    def _mixing_as_given(self) -> chains.Mixing:
+        return self._mixing_in(slice(None), find_period=self.recording.imported)
 
     @cached_property
     def _distinct_chains(self) -> int:
@@ -254,23 +290,70 @@ class Run:
         by_chain = zip(*self.draws.values(), strict=True)
         return len({b"".join(site.tobytes() for site in chain) for chain in by_chain})
 
-    @property
+    @cached_property
+    def _repeats(self) -> repeats.Repeats | None:
+        """The copies that resampling has scattered. Discrete sites repeat by nature, and show nothing."""
+        if not self.recording.imported or not self.space.free or self._distinct_chains < self.shape[0]:
+            return None
+        columns = np.concatenate([self.flat[name].reshape(self.size, -1) for name in self.space.free], axis=1)
+        return repeats.find(columns, self._mixing_as_given.typical_time > _IN_SEQUENCE)
+
+    @cached_property
+    def mixing(self) -> chains.Mixing:
+        """R-hat and autocorrelation times. Draws from a proposal are independent."""
+        if self.recording.proposal is not None:
+            return chains.Mixing()
+        given = self._mixing_as_given
+        if self._repeats is None:
+            return replace(given, typical_time=given.typical_time * self.shape[0] / self._distinct_chains)
+        together, least = self._mixing_in(self._repeats.order), self._repeats.inflation
+        typical, longest = max(together.typical_time, least), max(together.longest_time, least)
+        return replace(given, typical_time=typical, longest_time=longest)
+
+    @cached_property
     def layout(self) -> Layout:
-        """How the draws depend on each other."""
+        """How the draws depend on each other. An island counts as one batch."""
         coupled = self.recording.coupled or self._distinct_chains < self.shape[0]
-        return Layout(*self.shape, self.mixing.longest_time, coupled)
+        time = self.shape[1] if self.recording.islands else self.mixing.longest_time
+        position = None if self._repeats is None else np.argsort(self._repeats.order)
+        return Layout(*self.shape, time, coupled, position)
 
     @cached_property
     def health(self) -> Health:
         """Whether the chains have converged, and whether the draws are the model's."""
-        return examine(self.recording, self.space, self.flat, self.mixing, self.layout)
+        return examine(self.recording, self.space, self.flat, self.mixing, self.layout, self._repeats)
+
+    @property
+    def _graphs(self) -> list[Graph]:
+        """The model's graph, then the proposal's if it has one."""
+        return [graph for graph in dict.fromkeys([self.program.graph, self.graph]) if graph is not None]
+
+    def _take_snapshots(self) -> list[snapshot.Snapshot]:
+        return [snapshot.Snapshot.of(graph, self.flat) for graph in self._graphs]
+
+    def check_unchanged(self) -> None:
+        """Refuse the run if its model, traced again now, gives another density than when the run was made."""
+        then, name = self.program, model_settings.show(self.model)
+        try:
+            now = programs.trace(then.spec, then.latents, then.graph.x64).graph
+        except Exception as error:
+            raise snapshot.refusal(name, []) from error
+        if snapshot.ids(now) != snapshot.ids(then.graph):
+            self._snapshots = self._snapshots or self._take_snapshots()
+            if sites := self._snapshots[0].changed_sites(now, self.flat):
+                raise snapshot.refusal(name, sites)
 
     def __getstate__(self) -> dict[str, Any]:
         # Traced and compiled code stays in its process. A worker traces again, and reuses the health.
-        return {"recording": self.recording, "health": self.health, "mixing": self.mixing}
+        self._snapshots = self._snapshots or self._take_snapshots()
+        kept = ("recording", "health", "mixing", "layout", "_snapshots")
+        return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Run.__init__(self, state.pop("recording"))
+        for before, graph in zip(state["_snapshots"], self._graphs, strict=True):
+            if sites := before.changed_sites(graph, self.flat):
+                raise snapshot.refusal(model_settings.show(self.model), sites)
         vars(self).update(state)
 
     def __repr__(self) -> str:

@@ -15,12 +15,16 @@ FEWEST_BATCHES = 12
 
 
 class Layout(NamedTuple):
-    """A run's shape, its longest autocorrelation time, and whether its chains depend on each other."""
+    """A run's shape, its longest autocorrelation time, and whether its chains depend on each other.
+
+    `position` is where each draw would lie if resampling had left its copies side by side, or None.
+    """
 
     chains: int
     length: int
     time: float
     coupled: bool
+    position: np.ndarray | None = None
 
 
 class Batches:
@@ -39,7 +43,12 @@ class Batches:
             time = float(np.quantile([layouts[run].time for run in members], 0.75, method="higher"))
             coupled = any(layouts[run].coupled for run in members)
             of_draw |= dict.fromkeys(members, self._add_lane(Layout(*shape, time, coupled)))
-        self.of_draw = np.concatenate([of_draw[run] for run in range(len(layouts))])
+        self.of_draw = np.concatenate(
+            [
+                of_draw[run] if layout.position is None else of_draw[run][layout.position]
+                for run, layout in enumerate(layouts)
+            ]
+        )
 
     def _add_lane(self, layout: Layout) -> np.ndarray:
         rows = 1 if layout.coupled else min(layout.chains, MOST_BATCHES)

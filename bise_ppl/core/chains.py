@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from numpyro.diagnostics import autocorrelation, effective_sample_size, split_gelman_rubin
 from scipy.special import chdtri, ndtri
 from scipy.stats import rankdata
 
@@ -15,12 +15,16 @@ COLUMNS = 64
 
 @dataclass(frozen=True)
 class Mixing:
-    """R-hat with the limit that it must stay under, and the typical and longest autocorrelation times."""
+    """R-hat with the limit that it must stay under, and the typical and longest autocorrelation times.
+
+    `period` is the number of chains that take turns within what was given as one chain, or 1.
+    """
 
     rhat: float = 1.0
     rhat_limit: float = RHAT_LIMIT
     typical_time: float = 1.0
     longest_time: float = 1.0
+    period: int = 1
 
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:
@@ -40,12 +44,40 @@ def _chosen_columns(draws: np.ndarray) -> np.ndarray:
     size = draws.shape[-1]
     if size <= COLUMNS:
         return np.arange(size)
-    plain = np.concatenate([split_gelman_rubin(draws[..., at : at + 512]) for at in range(0, size, 512)])
+    plain = np.concatenate(
+        [split_gelman_rubin(draws[..., at : at + 512].astype(float)) for at in range(0, size, 512)]
+    )
     worst = np.argsort(-plain)[: COLUMNS // 4]
     return np.union1d(worst, np.linspace(0, size - 1, COLUMNS - len(worst)).astype(int))
 
 
-def mixing(arrays: Iterable[np.ndarray]) -> Mixing:
+def _period(scores: np.ndarray) -> int:
+    """The number of chains that take turns along the draws of `scores`, or 1.
+
+    No reversible chain is more autocorrelated at a long lag than at lag 2. Interleaved chains are, at the lag
+    that is their number. Two show only where they disagree, as autocorrelations that alternate for ever.
+    """
+    chains, length = scores.shape[:2]
+    # The autocorrelation of a rare event is too noisy to read.
+    scores = scores[..., np.mean(scores == np.median(scores, axis=(0, 1)), axis=(0, 1)) < 0.75]
+    if length < 32 or not scores.size:
+        return 1
+    by_lag = np.nan_to_num(autocorrelation(scores, axis=1)).mean(axis=0)[: length // 16 * 2]
+    # Chance reaches six standard errors once in 1e9 tries, and here are up to 1e6 lags and columns.
+    noise = max(6 / np.sqrt(chains * length), 0.05)
+    rise = by_lag[3:] - np.maximum(by_lag[1:3].max(axis=0), 0)
+    if rise.max() > noise:
+        rise = rise[:, rise.max(axis=0).argmax()]
+        return 3 + int(np.argmax(rise > 0.7 * rise.max()))
+    # In a shorter chain, the alternation that NUTS often gives may not have died out.
+    if length < 400:
+        return 1
+    late = by_lag[len(by_lag) // 4 * 2 :]
+    alternation = (late[::2] - late[1::2]).mean(axis=0) / 2
+    return 2 if ((alternation > noise) & (alternation > 0.7 * (by_lag[2] - by_lag[1]) / 2)).any() else 1
+
+
+def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing:
     """Rank-normalised, folded, split R-hat (Vehtari et al., 2021) of arrays `(chain, draw, ...)`."""
     draws = np.concatenate([array.reshape(*array.shape[:2], -1) for array in arrays], axis=-1)
     moving = np.flatnonzero((draws != draws[:1, :1]).any(axis=(0, 1)))
@@ -58,9 +90,11 @@ def mixing(arrays: Iterable[np.ndarray]) -> Mixing:
         scores = _normal_scores(np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], -1))
         rhat = np.nan_to_num(split_gelman_rubin(scores), nan=1.0, posinf=np.inf)
         times = np.clip(np.nan_to_num(chains * length / effective_sample_size(scores), nan=1.0), 0, None)
+        period = _period(scores) if find_period else 1
     return Mixing(
         rhat=float(rhat.max()),
         rhat_limit=_rhat_limit(chains, length, len(moving)),
         typical_time=max(1.0, float(times[: draws.shape[-1]].mean())),
         longest_time=max(1.0, float(times.max())),
+        period=period,
     )

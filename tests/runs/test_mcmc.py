@@ -61,6 +61,7 @@ def test_an_ensemble_is_refused_after_warm_up_and_right_after_its_run():
         bise.Run.from_mcmc(mcmc)
     mcmc.run(jax.random.split(KEY, 10), 1.0)
     assert_right(mcmc)
+    assert "divergen" not in str(bise.Run.from_mcmc(mcmc).health)
 
 
 def test_a_gibbs_kernel_is_right_and_a_dropped_site_is_refused():
@@ -71,6 +72,7 @@ def test_a_gibbs_kernel_is_right_and_a_dropped_site_is_refused():
     mcmc = sampler(DiscreteHMCGibbs(HMC(mixed, trajectory_length=1.0)))
     mcmc.run(KEY, 1.0)
     assert_right(mcmc)
+    assert "does not record divergences" in str(bise.Run.from_mcmc(mcmc, max_divergences=0.02).health.notes)
     # What extra_fields=("~z.x",) does, without a second compilation.
     del mcmc.get_samples(group_by_chain=True)["x"]
     with pytest.raises(bise.BiseError, match=r"latent site 'x'.*extra_fields"):

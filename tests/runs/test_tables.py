@@ -1,9 +1,14 @@
 """Draws from ArviZ, data frames and plain arrays, in any order."""
 
+import io
+import re
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import xarray as xr
 
@@ -150,6 +155,22 @@ def test_a_frame_gives_its_divergences():
         ({name: value[0] for name, value in DRAWS.items()}, "grouped by chain"),
         (DRAWS | {"a": np.where(DRAWS["a"] > 2, np.nan, 0)}, "'a' hold .* NaN"),
         ([1, 2], "must map each site"),
+        ("draws.csv", "not a path.*read_csv"),
+        (frame().iloc[:0], "empty"),
+        (pl.DataFrame(frame().to_dict("list")).lazy(), "collect"),
+        (DRAWS | {"a": [[0.0] * 300, [0.0] * 299]}, "'a' are ragged"),
+        (DRAWS | {"a": np.ma.masked_greater(DRAWS["a"], 2)}, "'a' hold .* NaN"),
+        (
+            {"a": DRAWS["a"]} | {f"m[{i},{j}]": DRAWS["a"][:, j:] for i, j in np.ndindex(2, 2)},
+            "different shapes",
+        ),
+        (
+            {
+                name: np.broadcast_to(each[:1, :1], (4, 10**11, *each.shape[2:]))
+                for name, each in DRAWS.items()
+            },
+            "GB",
+        ),
     ],
 )
 def test_bad_draws_are_refused_by_name(draws, message):
@@ -191,3 +212,124 @@ def test_data_left_at_none_are_named():
 def test_a_run_is_made_only_by_its_methods():
     with pytest.raises(bise.BiseError, match="from_mcmc"):
         bise.Run(DRAWS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"check": "no"}, "check must be True or False"),
+        ({"max_divergences": 12}, "max_divergences is a share"),
+        ({"max_divergences": "1%"}, "max_divergences is a share"),
+        ({"max_divergences": np.nan}, "max_divergences is a share"),
+        ({"names": ["a"]}, "names must map"),
+        ({"dims": "row"}, "dims must map"),
+        ({"dims": {"m": 2}}, "dims gives"),
+        ({"params": [1.0]}, "params must map"),
+    ],
+)
+def test_options_of_the_wrong_type_are_named(options, message):
+    with pytest.raises(bise.BiseError, match=message):
+        bise.Run.from_arviz(plated, tree(), **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_draws": 10**12}, {"num_draws": 10**30}, {"settings": {"size": (10**8,)}}]
+)
+def test_an_absurd_run_is_refused_at_once(options):
+    with pytest.raises(bise.BiseError, match=r"GB|num_draws"):
+        bise.Run.from_prior(normal, **options)
+
+
+def test_an_absurd_pool_is_refused_at_once():
+    run = bise.Run.from_draws(bare, DRAWS)
+    for runs, memory, message in [
+        ([run] * 10**5, None, "100,000 runs needs"),
+        (run, [2e9], "number of bytes"),
+    ]:
+        with pytest.raises(bise.BiseError, match=message):
+            bise.Pool(runs, memory=memory)
+
+
+def test_both_ways_of_numbering_unnamed_dims_are_read():
+    def with_an_event():
+        numpyro.sample("a", dist.Normal())
+        with numpyro.plate("row", 2):
+            numpyro.sample("m", dist.Normal(LOC).to_event(1))
+
+    for dims in [("row", "m_dim_0"), ("row", "m_dim_1"), ("m_dim_0", "column")]:
+        stored = tree(dims)["posterior"].to_dataset().transpose("chain", "draw", *dims)
+        assert_same_draws(bise.Run.from_arviz(bare, stored))
+        assert_same_draws(bise.Run.from_arviz(with_an_event, stored))
+    # Once it is transposed, only a plate or ArviZ's version says where a counted dim belongs.
+    assert_same_draws(bise.Run.from_arviz(with_an_event, tree(("row", "m_dim_0"))))
+    transposed = tree(("m_dim_0", "column"))["posterior"].to_dataset()
+    assert_same_draws(bise.Run.from_arviz(bare, transposed.assign_attrs(arviz_version="0.23.4")))
+    with pytest.raises(bise.BiseError, match="ambiguous"):
+        bise.Run.from_arviz(bare, transposed)
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.table, pd.DataFrame])
+def test_any_library_gives_the_same_draws(make):
+    assert_same_draws(
+        bise.Run.from_draws(bare, make({name: each.to_numpy() for name, each in frame().items()}))
+    )
+    nested = {"a": DRAWS["a"].ravel(), "x": DRAWS["m"][:, :, 0].reshape(600, 2).tolist()}
+    run = bise.Run.from_draws(normal, make(nested), {"size": (2,)}, check=False)
+    np.testing.assert_array_equal(run.draws["x"].ravel(), DRAWS["m"][:, :, 0].ravel())
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.table])
+def test_runs_on_one_polars_or_arrow_table_pool(make):
+    def model(data, tau_scale):
+        eight_schools(data["y"].to_numpy(), data["sigma"].to_numpy(), tau_scale)
+
+    runs = [
+        bise.Run.from_draws(
+            model, Schools(scale).draws(seed), {"data": make({"y": Y, "sigma": SIGMA}), "tau_scale": scale}
+        )
+        for seed, scale in enumerate([1.0, 5.0])
+    ]
+    assert_matches(
+        bise.reweight(runs, {"tau_scale": 2.0}, probe=False), "mu", Schools(2.0).mean["mu"], within=0.1
+    )
+    columns = make({"y": Y, "sigma": SIGMA})
+    run = bise.Run.from_draws(
+        eight_schools, Schools().draws(0), {"y": columns["y"], "sigma": columns["sigma"]}
+    )
+    result = bise.reweight(run, {"y": make({"y": Y + 1})["y"]}, probe=False)
+    assert_matches(result, "mu", Schools(y=Y + 1).mean["mu"], within=0.1)
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "message"),
+    [
+        ({"sep": ";"}, {}, "wrong separator.*sep=';'"),
+        ({"sep": "\t"}, {}, r"wrong separator.*sep='\\t'"),
+        ({"sep": ";", "decimal": ","}, {"on_bad_lines": "skip"}, "wrong separator.*decimal=','"),
+        ({}, {"sep": ";"}, "wrong separator.*sep=','"),
+        ({"sep": ";", "decimal": ","}, {"sep": ";"}, "decimal mark is a comma.*decimal=','"),
+        ({"sep": ";"}, {"sep": ";", "decimal": ","}, r"decimal='\.'"),
+    ],
+)
+def test_a_frame_that_was_read_wrongly_says_how(written, read, message):
+    text = frame("m.{}.{}").to_csv(index=False, **written)
+    with pytest.raises(bise.BiseError, match=message):
+        bise.Run.from_draws(bare, pd.read_csv(io.StringIO(text), **read))
+    assert_same_draws(bise.Run.from_draws(bare, pd.read_csv(io.StringIO(text), **written).astype(np.float32)))
+
+
+def test_cmdstan_files_and_zarr_folders_say_what_to_call(tmp_path):
+    paths = [tmp_path / f"output_{chain}.csv" for chain in (1, 2)]
+    for path, (_, rows) in zip(paths, frame("m.{}.{}").sort_values("iter__").groupby("chain__"), strict=True):
+        body = rows.drop(columns=["chain__", "iter__"]).to_csv(index=False, float_format="%.17g")
+        path.write_text(f"# stan_version_major = 2\n{body}# Elapsed Time: 0.1 seconds\n")
+    with pytest.raises(bise.BiseError, match=r"Zarr store, pass xarray\.open_datatree"):
+        bise.Run.from_arviz(bare, tmp_path)
+    with pytest.raises(bise.BiseError, match="comment='#'"):
+        bise.Run.from_draws(bare, pd.read_csv(paths[0]))
+    for data in (paths[0], paths):
+        with pytest.raises(bise.BiseError, match="CmdStan") as refusal:
+            bise.Run.from_arviz(bare, data)
+        recipe = re.search(r"pandas\.concat\(.*\]\)", str(refusal.value))[0]
+        run = bise.Run.from_draws(bare, eval(recipe, {"pandas": pd, "paths": paths}))
+        np.testing.assert_array_equal(np.float32(run.draws["m"]), DRAWS["m"])

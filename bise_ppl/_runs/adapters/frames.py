@@ -5,26 +5,33 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
-from bise_ppl._runs.adapters import intake
+from bise_ppl._runs.adapters import intake, labelled, statistics
 from bise_ppl._runs.adapters.recording import Recording
 
 # As CmdStanPy, R's posterior, ArviZ and others name them.
-_CHAIN = ("chain__", ".chain", "chain")
-_DRAW = ("iter__", ".iteration", "draw__", ".draw", "draw", "iteration")
-_DIVERGING = ("divergent__", "diverging")
+_CHAIN = ("chain__", ".chain", "chain", "Chain", "chain_id", "walker")
+_DRAW = ("iter__", ".iteration", "draw__", ".draw", "draw", "iteration", "Iteration")
+_SEPARATORS = (";", "\t", ",", "|", " ")
 _INDICES = r"(?:\[\s*(\d+(?:\s*,\s*\d+)*)\s*\]|((?:\.\d+)+)\.?)"
+
+
+def as_pandas(table: nw.DataFrame[Any]) -> pd.DataFrame:
+    """A Polars or Arrow table as a pandas frame. Its own `to_pandas` would need PyArrow."""
+    columns = {name: table[name].to_numpy() for name in table.columns}
+    return pd.DataFrame({name: list(each) if each.ndim > 1 else each for name, each in columns.items()})
 
 
 def _label(column: Any) -> str:
     """ArviZ names a column with a tuple of its group, its name and its coordinates."""
     if not isinstance(column, tuple):
-        return str(column)
+        return str(column).strip()
     if column[0] in ("posterior", "sample_stats") and len(column) > 1:
         return str(column[1])
     return str(column[0])
@@ -51,7 +58,10 @@ def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) ->
             f"The site {name!r} has shape {shape}, but the column {name}{list(mismatches[0])} {trouble}. "
             "Check the settings."
         )
-    stacked = np.stack([by_index[index] for index in wanted], axis=-1)
+    parts = [intake.as_array(f"{name}{list(index)}", by_index[index]) for index in wanted]
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise BiseError(f"The elements of {name!r} have draws of different shapes: {sorted(shapes)}.")
+    stacked = np.stack(parts, axis=-1)
     return stacked.reshape(*stacked.shape[:-1], *shape)
 
 
@@ -72,6 +82,10 @@ def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None
     if draw is None:
         numbered = frame.index.is_unique and pd.api.types.is_integer_dtype(frame.index)
         draw = frame.index.to_numpy() if numbered else np.arange(len(frame))
+    elif draw.dtype == object:
+        # As text, draw 10 would come before draw 2.
+        numbers = pd.to_numeric(draw, errors="coerce")
+        draw = draw if np.isnan(numbers).any() else numbers
     places = pd.DataFrame({"chain": 0 if chain is None else chain, "draw": draw})
     if places.isna().any(axis=None) or places.duplicated().any():
         raise BiseError(
@@ -85,10 +99,8 @@ def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None
     return places.sort_values(["chain", "draw"]).index.to_numpy().reshape(len(lengths), -1)
 
 
-def record(spec: Spec, frame: pd.DataFrame, check: bool) -> Recording:
-    """The draws in `frame`, whatever the order of its rows and columns."""
-    if frame.index.name is None and frame.index.nlevels == 1 and all(map(_is_pair, frame.index)):
-        frame = frame.set_axis(pd.MultiIndex.from_tuples(frame.index, names=["chain", "draw"]))
+def _columns(frame: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The frame's columns and the named levels of its index."""
     columns = {str(name): frame.index.get_level_values(name).to_numpy() for name in frame.index.names if name}
     seen = set()
     for name, column in frame.items():
@@ -97,17 +109,63 @@ def record(spec: Spec, frame: pd.DataFrame, check: bool) -> Recording:
             raise BiseError(f"Two columns are called {label!r}. Drop one.")
         seen.add(label)
         columns[label] = column.to_numpy()
-    if ".log_weight" in columns:
-        raise BiseError(
-            "These draws are weighted ('.log_weight'), so they are not a posterior's. Resample them."
-        )
+    return columns
+
+
+def _check_separator(frame: pd.DataFrame, traced: Program) -> None:
+    """Refuse a frame whose header was not split into names, or is not the file's header at all."""
+    site = re.compile(f"({'|'.join(map(re.escape, traced.named('latent')))})" + r"([.\[]\d.*)?")
+    for header in map(str, frame.columns):
+        if header.startswith("#"):
+            raise BiseError(
+                f"The frame's header is a comment ({header[:40]!r}). Read the file with comment='#'. "
+                f"{labelled.READ_CMDSTAN}"
+            )
+        if header == "Unnamed: 1":
+            raise BiseError("The frame's header is not a row of names. Read the file with skiprows=.")
+        for separator in _SEPARATORS:
+            names = [name.strip('" ') for name in header.split(separator)]
+            if len(names) > 1 and any(map(site.fullmatch, names)):
+                raise BiseError(
+                    f"The frame has a column called {header[:60]!r}, so its file was read with the wrong "
+                    f"separator. Read it with sep={separator!r}, and decimal=',' if it has decimal commas."
+                )
+
+
+def _check_decimal_mark(name: str, values: np.ndarray) -> None:
+    """Refuse a site whose numbers were left as text, and name the likeliest cause."""
+    texts = pd.Series([cell for cell in values.ravel() if isinstance(cell, str)], dtype=object)
+    if not len(texts):
+        return
+    unread = texts[pd.to_numeric(texts.str.replace(",", "."), errors="coerce").isna()]
+    commas, points = (texts[texts.str.contains(mark, regex=False)] for mark in ",.")
+    if len(unread):
+        example, way_out = unread.iloc[0], "Mend that cell, or drop its row if that is no draw"
+    elif len(commas):
+        example, way_out = commas.iloc[0], "Its decimal mark is a comma, so read the file with decimal=','"
+    else:
+        example = (points if len(points) else texts).iloc[0]
+        way_out = "Read the file with decimal='.', or convert the column with astype(float)"
+    raise BiseError(f"The draws of {name!r} must be numbers, not text such as {example!r}. {way_out}.")
+
+
+def record(spec: Spec, frame: pd.DataFrame) -> Recording:
+    """The draws in `frame`, whatever the order of its rows and columns."""
+    if frame.empty:
+        raise BiseError("The frame is empty, so it holds no draws.")
+    if frame.index.name is None and frame.index.nlevels == 1 and all(map(_is_pair, frame.index)):
+        frame = frame.set_axis(pd.MultiIndex.from_tuples(frame.index, names=["chain", "draw"]))
+    columns = _columns(frame)
     traced = intake.trace_sites(spec, columns)
+    latent = traced.named("latent")
+    sites = gather(traced, columns)
+    if not sites.keys() & latent:
+        _check_separator(frame, traced)
+    for name in (name for name in latent if name in sites and sites[name].dtype == object):
+        _check_decimal_mark(name, sites[name])
+        # Cells may hold arrays, or numbers as Python objects.
+        sites[name] = intake.as_array(name, sites[name].tolist())
     rows = _rows(frame, _named_column(columns, _CHAIN, traced), _named_column(columns, _DRAW, traced))
-    diverging = _named_column(columns, _DIVERGING, traced)
-    return Recording(
-        spec,
-        {name: value[rows] for name, value in gather(traced, columns).items()},
-        "draws",
-        diverging=None if diverging is None else diverging[rows].astype(bool),
-        check=check,
-    )
+    named = {name: value[rows] for name, value in columns.items() if statistics.is_statistic(name)}
+    draws = {name: value[rows] for name, value in sites.items()}
+    return Recording(spec, draws, "draws", diverging=statistics.read(named, traced))

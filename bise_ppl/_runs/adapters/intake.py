@@ -1,7 +1,9 @@
 """Checking a recording against its model: which draws are latent, and whether they can be used."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import jax
@@ -16,13 +18,44 @@ from bise_ppl._model.settings import Model
 from bise_ppl._runs.adapters.recording import Recording
 
 SHORTEST_CHAIN = 4
+# A run of more bytes than this is refused. A request holds some 25 floats for each draw beside its values.
+LARGEST_RUN, BYTES_BESIDE_A_DRAW = 16e9, 200
+# The relative error of a number in a CmdStan file, which keeps six digits, with room to spare.
+_FILE_ROUNDING = 1e-5
+
+
+def check_mapping(name: str, value: Any) -> None:
+    """Refuse an option that is neither a mapping nor None."""
+    if not isinstance(value, Mapping | None):
+        raise BiseError(f"The {name} must map names to values, not be a {type(value).__name__}.")
+
+
+def check_size(count: int, numbers: int) -> None:
+    """Refuse `count` draws of so many `numbers` each, if they are too large to work with."""
+    size = count * (8 * numbers + BYTES_BESIDE_A_DRAW)
+    if size > LARGEST_RUN:
+        raise BiseError(
+            f"{count:,} draws of {numbers:,} latent values need {size // 10**9:,} GB, and a run may take "
+            f"{LARGEST_RUN / 1e9:.0f} GB. Use fewer draws: a few thousand are usually enough."
+        )
+
+
+def with_options(recording: Recording, check: Any, max_divergences: Any) -> Recording:
+    """`recording` with the user's options for its verdict."""
+    if not isinstance(check, int | np.bool_):
+        raise BiseError(f"check must be True or False, not {settings.show(check)}.")
+    share = max_divergences.item() if getattr(max_divergences, "shape", None) == () else max_divergences
+    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 1:
+        raise BiseError(
+            f"max_divergences is a share of the draws, from 0 to 1, such as 0.02, not {settings.show(share)}."
+        )
+    return replace(recording, check=bool(check), max_divergences=float(share))
 
 
 def spec_of(model: Model, given: Any, params: Any = None) -> Spec:
     """A model with a copy of the settings and params that the user states."""
-    for name, value in (("settings", given), ("params", params)):
-        if not isinstance(value, Mapping | None):
-            raise BiseError(f"The {name} must map names to values, not be a {type(value).__name__}.")
+    check_mapping("settings", given)
+    check_mapping("params", params)
     return Spec(model, settings.bind(model, (), given or {}), settings.snapshot(dict(params or {})))
 
 
@@ -66,7 +99,20 @@ def missing_data(traced: Program) -> str:
     return hint if empty else ""
 
 
-def _latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def as_array(name: str, value: Any) -> np.ndarray:
+    """The draws of `name` as an array, in which masked values are NaN."""
+    if np.ma.is_masked(value):
+        return value.astype(float).filled(np.nan)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise BiseError(
+            f"The draws of {name!r} are ragged. Chains must be equally long, and draws of one shape."
+        ) from error
+
+
+def latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The draws of each latent site, checked for their shape and type but not copied."""
     latent: dict[str, np.ndarray] = {}
     for name in traced.named("latent"):
         site = traced.sites[name]
@@ -79,7 +125,7 @@ def _latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.nda
                 "Every latent site is needed, also one that `reparam` adds or that extra_fields leaves out."
                 + missing_data(traced)
             )
-        value = np.asarray(draws[name])
+        value = as_array(name, draws[name])
         first = next(iter(latent.values()), value).shape[:2]
         if value.ndim < 2 or value.shape != (*first, *site.shape):
             wanted = ", ".join(map(str, (*(first if latent else ("chain", "draw")), *site.shape)))
@@ -89,7 +135,7 @@ def _latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.nda
             )
         if value.dtype.kind not in "fiub":
             raise BiseError(f"The draws of {name!r} must be numbers, not {value.dtype}.")
-        latent[name] = np.array(value, dtype=float if value.dtype.kind != "f" and not site.discrete else None)
+        latent[name] = value
     if not latent:
         raise BiseError("There are no draws of any latent site of the model.")
     chains, length = next(iter(latent.values())).shape[:2]
@@ -97,6 +143,7 @@ def _latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.nda
         raise BiseError(
             f"The draws have {chains} chains of {length}, too few to use. Their axes are (chain, draw, ...)."
         )
+    check_size(chains * length, sum(math.prod(value.shape[2:]) for value in latent.values()))
     return latent
 
 
@@ -118,18 +165,45 @@ def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
                 )
 
 
-def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
-    """The recording's model traced for its draws, and a copy of the latent draws."""
-    if not isinstance(recording.draws, Mapping):
-        raise BiseError(
-            f"The draws must map each site to an array, not be a {type(recording.draws).__name__}."
-        )
-    traced = trace_sites(recording.spec, recording.draws)
-    draws = _latent_draws(traced, recording.draws)
+def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A site's draws, with those that rounding left just outside a bound reflected back inside it.
+
+    In float32 a draw can lie on a bound such as 0.1, which in float64 it then passes.
+    """
+    values, site = draws[name], traced.sites[name]
+    keys = [("lower", name), ("upper", name)]
+    if not all(traced.graph.reads(key) <= draws.keys() for key in keys):
+        return values
+    flat = {other: each.reshape(math.prod(each.shape[:2]), *each.shape[2:]) for other, each in draws.items()}
+    # With the draws on the last axis, a bound broadcasts against its site and `reorder` applies.
+    moved = site.reorder(np.moveaxis(flat[name], 0, -1))
+    bounds = {
+        side: np.moveaxis(each, 0, -1) for (side, _), each in evaluate(traced.graph, keys, flat).items()
+    }
+    with np.errstate(invalid="ignore", over="ignore"):
+        for side, bound in bounds.items():
+            excess = bound - moved if side == "lower" else moved - bound
+            if (excess > 0).any():
+                size = sum(np.nan_to_num(np.abs(each), posinf=0) for each in bounds.values())
+                in_float32 = np.where(moved == moved.astype(np.float32), np.finfo(np.float32).eps * size, 0)
+                # At a large offset, such as a date, a small relative error is a large one.
+                in_a_file = np.minimum(_FILE_ROUNDING * size, 0.01 * moved.std(axis=-1, keepdims=True))
+                rounded = (excess > 0) & (excess <= np.maximum(in_float32, in_a_file))
+                moved = np.where(rounded, 2 * bound - moved, moved)
+    return np.moveaxis(site.reorder(moved), -1, 0).reshape(values.shape).astype(values.dtype, copy=False)
+
+
+def _copied_draws(traced: Program, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A copy of the latent draws, checked for their values."""
+    draws = {
+        name: np.array(value, None if value.dtype.kind == "f" or traced.sites[name].discrete else float)
+        for name, value in latent_draws(traced, given).items()
+    }
     for name, used in coverage.used_values(traced).items():
         # The values that obs_mask adds for observed rows drift without bound. Fixed, they cannot spoil R-hat.
         if name in draws:
-            fixed = evaluate(traced.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
+            bare = program.trace(traced.spec, {}, traced.graph.x64) if traced.latents else traced
+            fixed = evaluate(bare.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
             draws[name] = np.where(used, draws[name], fixed).astype(draws[name].dtype)
     for name, value in draws.items():
         if count := np.sum(~np.isfinite(value)):
@@ -138,13 +212,29 @@ def admit(recording: Recording) -> tuple[Program, dict[str, np.ndarray]]:
             )
         if traced.sites[name].discrete and (value != np.round(value)).any():
             raise BiseError(f"The site {name!r} is discrete, but its draws are not whole numbers.")
-        value.flags.writeable = False
-    if not recording.coupled:
-        _check_axes(draws)
+    return draws
+
+
+def _trace_for(traced: Program, recording: Recording, names: Iterable[str]) -> Program:
+    """The model traced again, as a function of the draws of the sites `names`."""
     latents = {
-        name: jax.ShapeDtypeStruct(traced.sites[name].shape, traced.sites[name].dtype) for name in draws
+        name: jax.ShapeDtypeStruct(traced.sites[name].shape, traced.sites[name].dtype) for name in names
     }
     try:
-        return program.trace(_with_params(traced, recording.sampler_params), latents, traced.graph.x64), draws
+        return program.trace(_with_params(traced, recording.sampler_params), latents, traced.graph.x64)
     except BiseError as error:
         raise BiseError(f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}.") from error
+
+
+def admit(recording: Recording, ready: Program | None) -> tuple[Program, dict[str, np.ndarray]]:
+    """The recording's model traced for its draws, unless that is `ready`, and a copy of the latent draws."""
+    traced = ready or trace_sites(recording.spec, recording.draws)
+    draws = _copied_draws(traced, recording.draws)
+    if not recording.coupled and not recording.islands:
+        _check_axes(draws)
+    traced = ready or _trace_for(traced, recording, draws)
+    for name in draws:
+        if recording.imported and not traced.sites[name].discrete:
+            draws[name] = _inside_bounds(traced, name, draws)
+        draws[name].flags.writeable = False
+    return traced, draws

@@ -9,49 +9,91 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from pandas.errors import InvalidIndexError
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.sites import Site
 from bise_ppl._result.labels import legal
-from bise_ppl._runs.adapters import intake
+from bise_ppl._runs.adapters import intake, statistics
 from bise_ppl._runs.adapters.recording import Recording
 
 _SAMPLE = ("chain", "draw")
+READ_CMDSTAN = (
+    "For CmdStan's CSV files, give Run.from_draws the frame of CmdStanPy's draws_pd(), or "
+    "pandas.concat({path: pandas.read_csv(path, comment='#') for path in paths}, names=['chain', 'draw'])."
+)
 
 
 def _open(path: Path) -> xr.DataTree:
+    if ".csv" in map(str.lower, path.suffixes):
+        raise BiseError(
+            f"{path} is a CSV file, and from_arviz reads netCDF. {READ_CMDSTAN} "
+            "For any other, give pandas.read_csv(path) to Run.from_draws."
+        )
+    if path.is_dir():
+        raise BiseError(
+            f"{path} is a folder, and from_arviz reads netCDF. If it is a Zarr store, pass "
+            f"xarray.open_datatree(path, engine='zarr'), which needs the zarr package. {READ_CMDSTAN}"
+        )
     with open(path, "rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as tree:
-                for group in (tree[name] for name in ("posterior", "sample_stats") if name in tree.children):
-                    group.load()
+                for name, group in tree.children.items():
+                    if name in ("posterior", "sample_stats") or statistics.is_weight(name):
+                        group.load()
                 return tree if tree.children else tree.load()
         except (OSError, ValueError, KeyError) as error:
             raise BiseError(
-                f"{path} is truncated or not a netCDF-4 file ({error}). Write it again."
+                f"{path} is truncated or not a netCDF-4 file ({error}). Write it again. {READ_CMDSTAN}"
             ) from error
 
 
-def _groups(data: Any) -> tuple[xr.Dataset, xr.Dataset]:
-    """The posterior and the sampler's statistics."""
+def _groups(data: Any) -> Mapping[str, Any]:
+    """The groups of `data`, with a posterior among them."""
     if isinstance(data, str | os.PathLike):
         data = _open(Path(data).expanduser())
     if isinstance(data, xr.DataTree):
         data = {name: group.to_dataset() for name, group in data.children.items()} or data.to_dataset()
     if isinstance(data, xr.Dataset):
-        return data, xr.Dataset()
+        return {"posterior": data}
     if not isinstance(data, Mapping):
         raise BiseError(
-            f"Expected a DataTree, an InferenceData or a netCDF path, not a {type(data).__name__}."
+            f"Expected a DataTree, an InferenceData or a netCDF path, not a {type(data).__name__}. "
+            f"Give arrays or a data frame to Run.from_draws. {READ_CMDSTAN}"
         )
     if "posterior" not in data or not isinstance(data["posterior"], xr.Dataset):
         raise BiseError(
             f"The data have no posterior group, only {', '.join(map(repr, data)) or 'nothing'}. "
             "Give plain arrays to Run.from_draws, and open a file that save() wrote with load()."
         )
-    return data["posterior"], data.get("sample_stats", xr.Dataset())
+    return data
+
+
+def _statistics(groups: Mapping[str, Any], posterior: xr.Dataset, sites: set[Any]) -> dict[str, np.ndarray]:
+    """What the sampler recorded of each of the posterior's draws, `(chain, draw)`."""
+    columns = {}
+    for title in groups:
+        if title not in ("posterior", "sample_stats") and not statistics.is_weight(title):
+            continue
+        group = posterior.drop_vars(sites) if title == "posterior" else groups[title]
+        for name in group.variables:
+            label = title if statistics.is_weight(title) else str(name)
+            if not statistics.is_statistic(label) or set(group[name].dims) != set(_SAMPLE):
+                continue
+            try:
+                # The posterior alone may have been thinned or sorted.
+                shared = [dim for dim in _SAMPLE if dim in posterior.indexes and dim in group.indexes]
+                moved = [dim for dim in shared if not group.indexes[dim].equals(posterior.indexes[dim])]
+                column = group[name].sel({dim: posterior[dim] for dim in moved}).transpose(*_SAMPLE)
+                columns[label] = np.broadcast_to(column.values, [posterior.sizes[dim] for dim in _SAMPLE])
+            except (KeyError, ValueError, InvalidIndexError) as error:
+                raise BiseError(
+                    f"{name!r} in {title} does not have the posterior's chains and draws. "
+                    "Select the same ones in both groups."
+                ) from error
+    return columns
 
 
 def _axis_number(dim: str) -> int | None:
@@ -60,18 +102,43 @@ def _axis_number(dim: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _fits(order: Sequence[str], site: Site) -> bool:
-    """Whether no dim's name says that it belongs elsewhere."""
+def _fits_plates(order: Sequence[str], site: Site) -> bool:
+    """Whether each dim that is named after a plate lies on that plate's axis."""
     plates = [plate and legal(plate) for plate in site.plates]
-    numbers = {axis: number for axis, dim in enumerate(order) if (number := _axis_number(dim)) is not None}
-    if any(legal(dim) in plates and plates[axis] != legal(dim) for axis, dim in enumerate(order)):
-        return False
-    if max(numbers.values(), default=0) < len(order):
-        return all(axis == number for axis, number in numbers.items())
-    return list(numbers.values()) == sorted(numbers.values())
+    return all(legal(dim) not in plates or plates[axis] == legal(dim) for axis, dim in enumerate(order))
 
 
-def _order(name: str, site: Site, array: xr.DataArray, given: Any) -> list[str]:
+def _numbered(order: Sequence[str]) -> dict[int, int]:
+    """The number in each made-up name, by its axis."""
+    return {axis: number for axis, dim in enumerate(order) if (number := _axis_number(dim)) is not None}
+
+
+def _fits_numbers(order: Sequence[str], old_arviz: bool) -> bool:
+    """Whether made-up names could have been given in this order.
+
+    ArviZ 0.x numbers them by their axis, with or without the chain and the draw. ArviZ 1.x counts them.
+    """
+    numbers = list((numbered := _numbered(order)).values())
+    if max(numbers, default=0) >= len(order):
+        return numbers == sorted(numbers)
+    return numbers == list(numbered) or (not old_arviz and numbers == list(range(len(numbers))))
+
+
+def _candidates(own: list[str], site: Site, array: xr.DataArray, old_arviz: bool) -> list[Sequence[str]]:
+    """The orders of the dims `own` that their lengths and names allow."""
+    orders = [
+        order
+        for order in itertools.permutations(own)
+        if tuple(array.sizes[dim] for dim in order) == site.shape
+        and _fits_plates(order, site)
+        and _fits_numbers(order, old_arviz)
+    ]
+    # A count does not give an axis. In an array that was not transposed, made-up names are where they belong.
+    in_place = [order for order in orders if _numbered(order) == _numbered(own)]
+    return [*(in_place if in_place and array.dims[:2] == _SAMPLE else orders)]
+
+
+def _order(name: str, site: Site, array: xr.DataArray, given: Any, old_arviz: bool) -> list[str]:
     """The array's own dims in the order of the site's axes."""
     own = [str(dim) for dim in array.dims if dim not in _SAMPLE]
     if array.ndim - len(own) != 2:
@@ -79,12 +146,10 @@ def _order(name: str, site: Site, array: xr.DataArray, given: Any) -> list[str]:
             f"The draws of {name!r} have the dims {array.dims}. They need 'chain' and 'draw', unstacked."
         )
     if given is not None:
-        given = [given] if isinstance(given, str) else [dim for dim in given if dim not in _SAMPLE]
+        given = [str(dim) for dim in np.ravel(given) if dim not in _SAMPLE]
         if sorted(given) != sorted(own):
             raise BiseError(f"dims gives {given} for {name!r}, but its draws have the dims {own}.")
-    orders = (
-        [order for order in itertools.permutations(own) if _fits(order, site)] if given is None else [given]
-    )
+    orders = _candidates(own, site, array, old_arviz) if given is None else [given]
     orders = [order for order in orders if tuple(array.sizes[dim] for dim in order) == site.shape]
     way_out = f"List its dims in the model's order, with Run.from_arviz(..., dims={{{name!r}: [...]}})."
     if not orders:
@@ -124,11 +189,11 @@ def _variables(traced: Program, posterior: xr.Dataset, names: Mapping[str, str])
     return {site: posterior[variable] for site, variable in chosen.items() if variable in stored}
 
 
-def record(
-    spec: Spec, data: Any, names: Mapping[str, str], dims: Mapping[str, Any], check: bool
-) -> Recording:
+def record(spec: Spec, data: Any, names: Mapping[str, str], dims: Mapping[str, Any]) -> Recording:
     """The posterior in `data`, with its labels and divergences."""
-    posterior, stats = _groups(data)
+    groups = _groups(data)
+    posterior = groups["posterior"]
+    old_arviz = str(posterior.attrs.get("arviz_version")).startswith("0.")
     if "draw" in posterior.indexes and posterior["draw"].dims == ("draw",):
         posterior = posterior.sortby("draw")
     traced = intake.trace_sites(spec, {str(name): array for name, array in posterior.data_vars.items()})
@@ -138,7 +203,7 @@ def record(
     for name, array in variables.items():
         site = traced.sites[name]
         try:
-            order = _order(name, site, array, dims.get(name))
+            order = _order(name, site, array, dims.get(name), old_arviz)
         except BiseError:
             # A deterministic site is recomputed, so skipping it loses only its labels.
             if site.kind == "latent" or name in dims:
@@ -151,13 +216,14 @@ def record(
                 dim if _axis_number(dim) is None else site.plates[axis] or f"{name}_dim_{axis}"
                 for axis, dim in enumerate(order)
             ]
+    sites = {array.name for array in variables.values()}
+    columns = _statistics(groups, posterior, sites) if draws else {}
     named = {dim for order in labels.values() for dim in order if dim in posterior.coords}
     return Recording(
         spec,
         draws,
         "ArviZ",
-        diverging=np.array(stats["diverging"], bool) if "diverging" in stats else None,
-        check=check,
+        diverging=statistics.read(columns, traced),
         dims=labels,
         coords={dim: np.array(posterior[dim]) for dim in sorted(named)},
     )

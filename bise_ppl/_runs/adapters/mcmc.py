@@ -38,9 +38,12 @@ def _only_warmed_up(mcmc: Any) -> bool:
 
 
 def _diverging(mcmc: Any) -> np.ndarray | None:
+    """Which draws diverged. None for a kernel that can diverge, and was not asked to record it."""
+    states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "diverging"))
     # SA calls a poor proposal "diverging". It rejects those, so they do no harm.
-    if isinstance(mcmc.sampler, infer.SA):
-        return None
+    if isinstance(mcmc.sampler, infer.SA) or not any(hasattr(state, "diverging") for state in states):
+        samples = jax.tree.leaves(mcmc.get_samples(group_by_chain=True))
+        return np.zeros(samples[0].shape[:2], bool) if samples else None
     extra = mcmc.get_extra_fields(group_by_chain=True)
     flags = [value for name, value in extra.items() if name.endswith("diverging")]
     return np.any(flags, axis=0) if flags else None
@@ -92,7 +95,7 @@ def _check_usable(mcmc: Any) -> None:
         raise BiseError("This MCMC has only warmed up, so it has not run. Call mcmc.run(...) first.")
 
 
-def record(mcmc: Any, check: bool) -> Recording:
+def record(mcmc: Any) -> Recording:
     """The draws, settings and last state of `mcmc`, copied."""
     _check_usable(mcmc)
     kernel = mcmc.sampler
@@ -103,7 +106,6 @@ def record(mcmc: Any, check: bool) -> Recording:
         diverging=_diverging(mcmc),
         last_state=_last_state(mcmc),
         coupled=bool(getattr(kernel, "is_ensemble_kernel", False)),
-        check=check,
         sampler_params=partial(_sampler_params, mcmc),
         mcmc=copy.copy(mcmc),
     )

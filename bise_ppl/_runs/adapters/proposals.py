@@ -17,6 +17,7 @@ from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import execute, private, sites, supports
 from bise_ppl._model.execute import Message, Spec
+from bise_ppl._runs.adapters import intake
 
 _ROLES = ("term", "lower", "upper", "possible", "form")
 _BATCH = 256
@@ -138,11 +139,13 @@ def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
 def draw_many(sample: Callable[[Any], Any], count: int, seed: int, x64: bool) -> Any:
     """`count` results of `sample(key)`, as one chain `(1, count, ...)`."""
     for name, value, least in (("num_draws", count, 4), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise BiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        if not isinstance(value, int | np.integer) or not least <= value < 2**63:
+            raise BiseError(f"{name} must be a whole number, {least} or more and under 2**63, not {value!r}.")
     with enable_x64(x64):
         batch = jax.jit(lambda key: jax.vmap(sample)(jax.random.split(key, _BATCH)))
         key = jax.random.key(seed)
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.eval_shape(key))) // _BATCH
+        intake.check_size(int(count), numbers)
         # A pool takes its runs to be independent, so two proposals must not share one seed's random numbers.
         pilot = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(batch(key)))
         key = jax.random.fold_in(key, np.uint32(zlib.crc32(pilot)))

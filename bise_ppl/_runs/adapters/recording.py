@@ -9,6 +9,8 @@ import numpy as np
 from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._model.execute import Spec
 
+MAX_DIVERGENCES = 0.01
+
 
 @dataclass(frozen=True)
 class LastState:
@@ -32,6 +34,7 @@ class Recording:
     draws: Mapping[str, Any]
     source: str
     proposal: Callable[[dict[str, Any]], Outputs] | np.ndarray | None = None
+    # Which draws diverged, `(chain, draw)`, or None where the source does not say.
     diverging: np.ndarray | None = None
     last_state: LastState | None = None
     # Whether the chains move in the light of each other, as an ensemble's walkers do.
@@ -45,3 +48,12 @@ class Recording:
     coords: Mapping[str, Any] = field(default_factory=dict)
     # A copy of the `MCMC`, from which `explore` takes the kernel and its options.
     mcmc: Any = None
+    # The share of divergences that the user accepts, in this run and in draws that are made from it.
+    max_divergences: float = MAX_DIVERGENCES
+    # Whether these are many short chains that never mix, which their own sampler has judged already.
+    islands: bool = False
+
+    @property
+    def imported(self) -> bool:
+        """Whether the user brought the draws as numbers, so that anything may have been done to them."""
+        return self.source in ("draws", "ArviZ")

@@ -1,0 +1,64 @@
+"""A record of a run's density, which shows later whether its model still gives that density.
+
+A model may read a global or an array that it closes over. If that changes, every target changes with it, and
+the weights cannot tell.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Key
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import term_keys
+
+DRAWS = 256
+# Room for another order of operations: in nats, and in units of the last place of a log density.
+_SLACK, _LAST_PLACES = 1e-4, 32
+
+
+def ids(graph: Graph) -> dict[Key, str]:
+    """The ids of a graph's terms. Equal ids prove equal densities, but unequal ones prove nothing."""
+    return {key: graph.ids[key] for key in term_keys(graph)}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A graph's terms: their `ids`, and their `values` at some of a run's draws."""
+
+    ids: dict[Key, str]
+    values: dict[Key, np.ndarray]
+
+    @classmethod
+    def of(cls, graph: Graph, draws: Draws) -> "Snapshot":
+        """The snapshot of `graph`, at rows spread evenly over `draws`."""
+        rows = np.linspace(0, len(next(iter(draws.values()))) - 1, DRAWS).astype(int)
+        some = {name: value[rows] for name, value in draws.items()}
+        return cls(ids(graph), evaluate(graph, term_keys(graph), some))
+
+    def changed_sites(self, graph: Graph, draws: Draws) -> list[str]:
+        """The sites at which `graph` gives another density."""
+        if ids(graph) == self.ids:
+            return []
+        now = Snapshot.of(graph, draws).values
+        epsilon = np.finfo(np.float64 if graph.x64 else np.float32).eps
+        differing = now.keys() ^ self.values.keys()
+        for key in now.keys() & self.values.keys():
+            # The rounding errors of a term's elements are independent.
+            relative = _LAST_PLACES * epsilon / np.sqrt(graph.shapes[key].size or 1)
+            if not np.allclose(now[key], self.values[key], relative, _SLACK, equal_nan=True):
+                differing.add(key)
+        return sorted(site for _, site in differing)
+
+
+def refusal(model: str, sites: Sequence[str]) -> BiseError:
+    """The error for a model that no longer gives its run's density."""
+    where = f" at {', '.join(map(repr, sites))}" if sites else ""
+    return BiseError(
+        f"The model {model} no longer gives the density that its run was made with{where}. Something that it "
+        "reads from outside, such as a global or an array that it closes over, has changed since, or is "
+        "different in this process. Restore that, or refit. To vary it, make it an argument of the model."
+    )
