@@ -3,6 +3,7 @@
 from bise_ppl._api.explore import explore
 from bise_ppl._api.next_run import next_run
 from bise_ppl._api.reweight import expect, reweight, sweep
+from bise_ppl._api.update import update
 from bise_ppl._errors import BiseError, UnreliableWarning
 from bise_ppl._paper.estimate import estimate, estimate_array
 from bise_ppl._paper.kappa import kappa
@@ -56,4 +57,5 @@ __all__ = [
     "table",
     "tipping_point",
     "to_arviz",
+    "update",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from enum import Enum
 
-_NEARER = "Add a run nearer the target, as explore() does for a grid"
+_FRESH = "Use transport=True, which makes fresh draws there"
 
 
 class Fault(Enum):
@@ -13,11 +13,15 @@ class Fault(Enum):
     """
 
     INVALID = "the target is invalid", "Correct its settings", False
-    OTHER_SITES = "the runs' draws do not fit the target's latent sites", "Refit", True
-    SUPPORT = "the target's support is wider than the runs'", "Add a run whose support covers it", True
+    OTHER_SITES = "the runs' draws do not fit the target's latent sites", _FRESH, True
+    SUPPORT = (
+        "the target's support is wider than the runs'",
+        f"{_FRESH}, or add a run whose support covers it",
+        True,
+    )
     IMPOSSIBLE = (
         "the target is impossible at every draw",
-        "Check its settings and data for NaN or values out of range, or add a run there",
+        "Check its settings and data for NaN or values out of range, or else use transport=True",
         True,
     )
     UNDEFINED = (
@@ -31,6 +35,11 @@ class Fault(Enum):
         False,
     )
     UNCONVERGED = "a run has not converged", "Run it longer, reparameterise it, or leave it out", False
+    MISSED_REGION = (
+        "the target leans towards a run's divergent transitions",
+        "Refit with a higher target_accept_prob or another parameterisation, or raise max_divergences",
+        True,
+    )
     SPLIT = (
         "runs that share no mass each reach a part of the target",
         "Add a run that covers all the parts",
@@ -41,13 +50,10 @@ class Fault(Enum):
         "Give factor() its terms unsummed, or use float64",
         False,
     )
-    HEAVY_WEIGHTS = "the weights have a heavy tail", _NEARER, True
-    FEW_DRAWS = "too few effective draws", _NEARER, True
-    UNSEEN_MASS = (
-        "the probe found target mass that no draw reached",
-        "Add a run at the target, as explore() does for a grid",
-        True,
-    )
+    NEEDS_MIXTURE = "the runs reach the target only together", 'Use method="mixture"', True
+    HEAVY_WEIGHTS = "the weights have a heavy tail", _FRESH, True
+    FEW_DRAWS = "too few effective draws", _FRESH, True
+    UNSEEN_MASS = "the probe found target mass that no draw reached", _FRESH, True
     NO_GRADIENT = (
         "transport needs a gradient, and JAX has none for the model",
         "Give its callback a derivative with jax.custom_jvp, or refit with a sampler that needs none",
@@ -102,7 +108,7 @@ class Fault(Enum):
 # One target's faults, each with its particulars, such as "Pareto k 0.93", or with "".
 Faults = Mapping[Fault, str]
 # The faults of a target that is sound in itself, and lies too far from the draws.
-TOO_FAR = frozenset({Fault.HEAVY_WEIGHTS, Fault.FEW_DRAWS, Fault.UNSEEN_MASS})
+TOO_FAR = frozenset({Fault.NEEDS_MIXTURE, Fault.HEAVY_WEIGHTS, Fault.FEW_DRAWS, Fault.UNSEEN_MASS})
 
 
 def to_codes(faults: Iterable[Fault]) -> str:

@@ -125,7 +125,7 @@ class WeightedSample:
     def log_evidence_ratio(self) -> tuple[np.ndarray, np.ndarray]:
         """The log evidence over the first run's, and its error. NaN where no overlap links the two."""
         pooled = self.problem.pooled
-        if pooled.runs[0] is not self.problem.origin.runs[0] or not pooled.are_linked(0, self.leading_run):
+        if not self.problem.holds_origin or not pooled.are_linked(0, self.leading_run):
             return np.full(len(self.index), np.nan), np.full(len(self.index), np.nan)
         ratio = self.log_evidence - pooled.log_constant(0)
         return ratio.value, self.weights.error(ratio.error_terms)
@@ -165,7 +165,9 @@ def of_one_run(
     ratios, log_total = normalize(log_ratio)
     weights = Weights.of(ratios, ErrorModel(pooled.batches, pooled.batches.of_draw[rows], pooled.r_eff[run]))
     own = pooled.log_constant(run)
-    log_evidence = Estimate(log_total - np.log(len(rows)) + own.value, weights.mass + own.error_terms)
+    log_evidence = Estimate(
+        log_total - np.log(len(rows)) + own.value, weights.evidence_terms + own.error_terms
+    )
     share = np.tile(np.eye(len(pooled.runs))[run], (len(ratios), 1))
     log_kappa = np.log(np.maximum(len(rows) / kish_size(ratios), 1.0))
     log_kappa = np.where(pooled.twins == run, log_kappa[:, None], np.inf)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from bise_ppl._errors import BiseError, refuses_loose_settings, unknown_name
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._routes.refit import Fit, Refits
+from bise_ppl._routes.transport.route import run_for_pool
 from bise_ppl._runs.pool import Pool, Runs, as_pool, pool_of
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._store import files
@@ -65,6 +67,7 @@ def explore(
     *,
     max_runs: int = 20,
     moment_match: bool = True,
+    transport: bool = False,
     mcse: float | Mapping[str, float] | None = None,
     fit: Fit | None = None,
     path: str | os.PathLike[str] | None = None,
@@ -72,11 +75,13 @@ def explore(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
     probe: bool | int = True,
     seed: int = 0,
+    ci_prob: float | None = None,
     var_names: str | Sequence[str] | None = None,
     groups: str | Sequence[str] = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -98,11 +103,13 @@ def explore(
         The most runs in all, counting those given and any refit that is left out.
     moment_match
         Whether to try moving the draws before paying for a run.
+    transport
+        Whether new runs are made by transport, in the place of refits.
     mcse
         The largest standard error to accept for a mean: a number, or a dict of them by site.
     fit
         Your own way to refit. It takes a dict of all the settings, and returns an `MCMC` that has run, a
-        `Run`, or a dict of draws. It cannot be told of `priors` or `powers`, so it does not go with them.
+        `Run`, or a dict of draws. It cannot be told of `priors`, `powers` or `row_weights`.
     path
         A file to which the pool is saved after each run. A second call with the same runs resumes from it.
 
@@ -125,16 +132,32 @@ def explore(
         )
     if fit is not None and not callable(fit):
         raise BiseError(f"fit must be a function of a dict of settings, not {model_settings.show(fit)}.")
-    if fit is not None and (priors or powers):
+    if fit is not None and (priors or powers or row_weights or transport):
         raise BiseError(
-            "fit is given the settings alone, so it cannot follow priors or powers. Leave it out."
+            "fit is given the settings alone, so it does not go with priors, powers, row_weights "
+            "or transport."
         )
     if path is not None and model is not None:
         raise BiseError("A file holds the runs of one model, so path does not go with model=.")
     pool, file = as_pool(runs), None if path is None else Path(path).expanduser()
-    targets = Grid.of((), grid, settings=settings, priors=priors, model=model, powers=powers)
+    targets = Grid.of(
+        pool.pooled,
+        grid,
+        settings=settings,
+        priors=priors,
+        model=model,
+        powers=powers,
+        row_weights=row_weights,
+    )
     options = Options(
-        method, baseline, groups=check_groups(groups), moment_match=moment_match, probe=probe, seed=seed
+        method,
+        baseline,
+        groups=check_groups(groups),
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        ci_prob=ci_prob,
     )
 
     def keep(pooled: PooledDraws) -> None:
@@ -142,6 +165,8 @@ def explore(
             files.save(pool_of(pooled), file)
 
     with _dask.workers_of(client) as workers:
+        # Transport makes the runs here, so the ladder stops short of it.
+        options = replace(options, transport=False)
         request = Request.of(
             pool.pooled, targets, options, var_names, base, dims, coords, progress_bar, workers
         )
@@ -151,7 +176,8 @@ def explore(
         else:
             keep(pool.pooled)
         refits = Refits.like(pool.pooled, targets, fit, workers)
-        explorer, remarks = Explorer(request.on(pool.pooled), refits, max_runs, wanted, keep), []
+        run_at = partial(run_for_pool, workers) if transport else refits.run_at
+        explorer, remarks = Explorer(request.on(pool.pooled), run_at, max_runs, wanted, keep), []
         try:
             with tqdm(desc="Exploring", unit="refit", leave=False, disable=not progress_bar) as bar:
                 findings = explorer.explore(bar)

@@ -24,8 +24,10 @@ def next_run(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -46,11 +48,16 @@ def next_run(
     {'tau_scale': 0.001}
     """
     pooled = as_pool(runs).pooled
-    targets = Grid.of((), grid, settings=settings, priors=priors, model=model, powers=powers)
-    options = Options(method, moment_match=moment_match, probe=probe, seed=seed)
+    targets = Grid.of(
+        pooled, grid, settings=settings, priors=priors, model=model, powers=powers, row_weights=row_weights
+    )
+    options = Options(method, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
     findings = Request.of(pooled, targets, options, var_names=()).findings()
     if len(mendable := placement.mendable(findings.faults)):
         target = placement.best_target(pooled, findings.standing(mendable))
     else:
         target = int(np.nanargmin(findings.diagnostics.ess))
-    return {axis.dim: axis.values[position] for axis, position in targets.places(target)}
+    return {
+        axis.dim: position if axis.kind == "replicate" else axis.values[position]
+        for axis, position in targets.places(target)
+    }

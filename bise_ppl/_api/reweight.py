@@ -11,7 +11,7 @@ from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
-from bise_ppl._model.settings import Model, names_of, show
+from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
@@ -28,12 +28,15 @@ def reweight(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
+    ci_prob: float | None = None,
     var_names: Names | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -49,25 +52,32 @@ def reweight(
         New values for the model's arguments, data included. A key of a nested dict is `"outer.inner"`. What
         is left out is inherited from the runs.
     priors
-        New distributions for latent sites. One that depends on earlier sites is a function of a dict of
-        their values.
+        New distributions for latent sites, or for elements such as `"b[1]"`. One that depends on earlier
+        sites is a function of a dict of their values. `dist.Delta(value)` fixes a site or an element.
     model
-        Another model with the same latent sites.
+        Another model. One with other latent sites needs `transport`.
     powers
-        Powers for the densities of some sites, or of the whole `"prior"` or `"likelihood"`.
+        Powers for the densities of some sites or elements, or of the whole `"prior"` or `"likelihood"`.
+    row_weights
+        For some observed sites, a weight on each row's log likelihood. A weight of 0 drops its row.
     base
-        A target to compare with: a dict of settings, which may also hold `"priors"`, `"model"` and
-        `"powers"`. `{}` is the runs' own model. It adds the group `shift`, and Bayes factors.
+        A target to compare with: a dict of settings, which may also hold `"priors"`, `"model"`, `"powers"`
+        and `"row_weights"`. `{}` is the runs' own model. It adds the group `shift`, and Bayes factors.
     method
         `"normalized_balanced"`, `"balanced"`, `"normalized"`, `"standard"` or `"mixture"`.
     baseline
         The paper's `c`, for `"standard"` and `"balanced"`: a number, or a dict of them by site.
     moment_match
         Whether to move the draws towards a target that their weights cannot reach.
+    transport
+        Whether to try every route in turn until one passes. The last makes fresh draws at the target, by MCMC
+        that starts from the old ones. `"always"` makes them even where weights pass, as a second opinion.
     probe
         Whether to look for target mass that no draw reached, or the number of gradients to spend on that.
     seed
         Seeds the resample, the probe and any new latent values.
+    ci_prob
+        The probability of an equal-tailed interval to add to `summary`. 0.95 adds `q2.5` and `q97.5`.
     var_names
         The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
         latent and deterministic site.
@@ -94,9 +104,18 @@ def reweight(
     >>> round(float(result["summary"]["tau"].sel(statistic="mean")))
     2
     """
-    targets = Grid(Change.of(settings, priors, model, powers))
+    targets = Grid(Change.of(settings, priors, model, powers, row_weights))
     wanted = check_groups(("posterior", "weights", *check_groups(groups)))
-    options = Options(method, baseline, groups=wanted, moment_match=moment_match, probe=probe, seed=seed)
+    options = Options(
+        method,
+        baseline,
+        groups=wanted,
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        ci_prob=ci_prob,
+    )
     return Request.of(as_pool(runs).pooled, targets, options, var_names, base, dims, coords).answer()
 
 
@@ -110,12 +129,15 @@ def sweep(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | str | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
+    ci_prob: float | None = None,
     var_names: Names | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -133,9 +155,11 @@ def sweep(
         Values for some settings, each a list, or a dict that labels them. Every combination is a target.
     alternatives
         Changes by name, along the dim `alternative`. Each is a dict of settings, which may also hold
-        `"priors"`, `"model"` and `"powers"`.
+        `"priors"`, `"model"`, `"powers"` and `"row_weights"`.
     powers
         As for `reweight`. A list of powers adds a dim, such as `prior_power`.
+    row_weights
+        As for `reweight`. One more leading axis adds the dim `replicate`, as for a bootstrap.
     base
         As for `reweight`, or the name of an alternative.
     groups
@@ -158,16 +182,24 @@ def sweep(
     """
     pooled = as_pool(runs).pooled
     targets = Grid.of(
-        names_of(pooled.runs[0].model),
+        pooled,
         grid,
         alternatives,
         settings=settings,
         priors=priors,
         model=model,
         powers=powers,
+        row_weights=row_weights,
     )
     options = Options(
-        method, baseline, groups=check_groups(groups), moment_match=moment_match, probe=probe, seed=seed
+        method,
+        baseline,
+        groups=check_groups(groups),
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        ci_prob=ci_prob,
     )
     with _dask.workers_of(client) as workers:
         return Request.of(
@@ -186,12 +218,15 @@ def expect(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | str | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
+    ci_prob: float | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -226,13 +261,14 @@ def expect(
         )
     pooled = as_pool(runs).pooled
     targets = Grid.of(
-        names_of(pooled.runs[0].model),
+        pooled,
         grid,
         alternatives,
         settings=settings,
         priors=priors,
         model=model,
         powers=powers,
+        row_weights=row_weights,
     )
     options = Options(
         method,
@@ -240,8 +276,10 @@ def expect(
         fn=fn,
         groups=check_groups(groups),
         moment_match=moment_match,
+        transport=transport,
         probe=probe,
         seed=seed,
+        ci_prob=ci_prob,
     )
     with _dask.workers_of(client) as workers:
         return Request.of(pooled, targets, options, None, base, dims, coords, progress_bar, workers).answer()

@@ -14,8 +14,9 @@ from bise_ppl._result.labels import Labels, legal
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import wording
-from bise_ppl.core.summaries import STATISTICS
+from bise_ppl.core.summaries import statistic_names
 
 
 def verdicts(findings: Findings) -> dict[str, np.ndarray]:
@@ -78,7 +79,7 @@ def _weights(pooled: PooledDraws, findings: Findings, labels: Labels) -> xr.Data
 
 
 def tree(
-    pooled: PooledDraws,
+    problem: Problem,
     grid: Grid,
     options: Options,
     findings: Findings,
@@ -91,19 +92,21 @@ def tree(
     def ordered(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {**{name: arrays[name] for name in shapes if name in arrays}, **arrays}
 
+    pooled, statistics = problem.pooled, statistic_names(options.ci_prob)
     summary = findings.groups.get("summary") or {
-        name: np.full((grid.size, len(STATISTICS), *shape), np.nan) for name, shape in shapes.items()
+        name: np.full((grid.size, len(statistics), *shape), np.nan) for name, shape in shapes.items()
     }
     groups = {
-        "summary": labels.dataset(ordered(summary), {"statistic": STATISTICS}),
+        "summary": labels.dataset(ordered(summary), {"statistic": statistics}),
         "diagnostics": _diagnostics(pooled, grid, findings, base, labels),
     }
     if "shift" in findings.groups:
         groups["shift"] = labels.dataset(ordered(findings.groups["shift"]), {"statistic": SHIFTS})
-    resample = dict(zip(("chain", "draw"), map(np.arange, resample_shape(pooled)), strict=True))
+    resample = dict(zip(("chain", "draw"), map(np.arange, resample_shape(problem.origin)), strict=True))
     for name in (name for name in options.groups if name in findings.groups):
         if name == "weights":
             groups[name] = _weights(pooled, findings, labels)
         else:
             groups[name] = labels.dataset(findings.groups[name], {} if name == "observed_data" else resample)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs={"method": options.method}), **groups})
+    attrs = {"method": options.method} | ({"ci_prob": float(options.ci_prob)} if options.ci_prob else {})
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

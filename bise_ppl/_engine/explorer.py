@@ -13,9 +13,10 @@ from bise_ppl._errors import first_line
 from bise_ppl._faults import Fault
 from bise_ppl._routes import placement
 from bise_ppl._routes.moment_match import MomentMatching
-from bise_ppl._routes.refit import Refits
 from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._runs.run import Run
 from bise_ppl._sample import Failed
+from bise_ppl._targets.problem import Problem
 from bise_ppl.core.summaries import STATISTICS
 
 MOST_FAILURES = 3
@@ -25,10 +26,10 @@ _MARGIN = 1.3
 
 @dataclass
 class Explorer:
-    """Grows the pool of `request` by `refits`, and hands each larger pool to `keep`."""
+    """Grows the pool of `request` by `run_at(problem, target, sketch, seed)`, and gives each to `keep`."""
 
     request: Request
-    refits: Refits
+    run_at: Callable[[Problem, int, np.ndarray | None, int], Run]
     max_runs: int
     mcse: Mapping[str, float]
     keep: Callable[[PooledDraws], None]
@@ -61,6 +62,7 @@ class Explorer:
         self._moved.take_over(findings, findings.index[moved])
         imprecise = findings.reliable & (self._shortfall(findings) > 1)
         findings.remark([Failed(findings.index[imprecise], Fault.IMPRECISE)])
+        findings.tried["refit"].update(findings.faults)
         return findings
 
     def _shortfall(self, findings: Findings) -> np.ndarray:
@@ -90,7 +92,7 @@ class Explorer:
         entropy = [self.request.options.seed, len(self.pooled.runs), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
         try:
-            run = self.refits.run_at(self.request.problem, target, findings.sketches.get(target), seed)
+            run = self.run_at(self.request.problem, target, findings.sketches.get(target), seed)
             troubles = [*run.health.unconverged, *run.health.mismatched]
             pooled = self.pooled if troubles else self.pooled.with_runs([run])
         except Exception as error:

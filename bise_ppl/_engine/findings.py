@@ -40,6 +40,13 @@ class Arrays(dict[str, np.ndarray]):
     def __init__(self, count: int) -> None:
         self.count = count
 
+    def clear_rows(self, rows: np.ndarray) -> None:
+        """Forget some rows, which another route's may not cover: its sites and runs can be others."""
+        if self.count == 1:
+            self.clear()
+        for values in self.values():
+            values[rows] = np.nan
+
     def put(self, rows: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
         """Store some rows. Where there is only one row in all, nothing is padded and its type is kept."""
         for name, values in arrays.items():
@@ -74,6 +81,7 @@ class Findings:
         self.sketches: dict[int, np.ndarray] = {}
         # The targets that each route has been tried on, by its name.
         self.tried: defaultdict[str, set[int]] = defaultdict(set)
+        self.interrupted = False
         # The sample itself, kept only where a request has one target and runs in this process.
         self.sample: WeightedSample | None = None
 
@@ -96,7 +104,8 @@ class Findings:
 
     def remedy(self, target: int) -> str:
         """What to do about a target's faults. Empty if it has none."""
-        return wording.remedy(self.faults[target]) if target in self.faults else ""
+        tried = [route for route, targets in self.tried.items() if target in targets]
+        return wording.remedy(self.faults[target], tried) if target in self.faults else ""
 
     def put(self, targets: np.ndarray, group: str, arrays: Mapping[str, np.ndarray]) -> None:
         """Store some targets' rows in a group."""
@@ -116,6 +125,8 @@ class Findings:
         if not len(targets):
             return
         ours, theirs = self.rows(targets), other.rows(targets)
+        for arrays in (self.by_run, *self.groups.values()):
+            arrays.clear_rows(ours)
         for field in fields(Diagnostics):
             getattr(self.diagnostics, field.name)[ours] = getattr(other.diagnostics, field.name)[theirs]
         self.by_run.put(ours, {name: values[theirs] for name, values in other.by_run.items()})

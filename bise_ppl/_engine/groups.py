@@ -101,7 +101,7 @@ def of_sample(
     if not groups:
         return {}
     problem, weights, memory = sample.problem, sample.weights.values[0], sample.problem.pooled.memory
-    shape, rng = resample_shape(problem.pooled), np.random.default_rng([problem.seed, 1])
+    shape, rng = resample_shape(problem.origin), np.random.default_rng([problem.seed, 1])
     resample = take(sample.draws, summaries.resample(weights, math.prod(shape), rng))
     flat: dict[str, Mapping[str, np.ndarray]] = {}
     if "posterior" in groups:
@@ -115,8 +115,10 @@ def of_sample(
         front = (1,) if group == "observed_data" else (1, *shape)
         arrays[group] = {name: value.reshape((*front, *value.shape[1:])) for name, value in by_site.items()}
     if "weights" in groups:
-        log_weight = np.full((1, problem.pooled.num_draws), -np.inf)
-        with np.errstate(divide="ignore"):
-            log_weight[0, sample.rows] = np.log(weights)
+        # Where the pool is of other latent sites than the user's, none of their draws has any weight.
+        log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
+        if problem.holds_origin:
+            with np.errstate(divide="ignore"):
+                log_weight[0, sample.rows] = np.log(weights)
         arrays["weights"] = {"log_weight": log_weight}
     return arrays

@@ -13,7 +13,8 @@ from bise_ppl._engine.progress import progress
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.placement import spread
 from bise_ppl._routes.route import Route, Standing
-from bise_ppl._routes.weights import Weighing
+from bise_ppl._routes.transport.route import Transport
+from bise_ppl._routes.weights import MixtureWeighing, Weighing
 from bise_ppl._sample import Outcome, WeightedSample
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
@@ -27,9 +28,12 @@ TRIALS = 4
 def routes_for(options: Options) -> list[Route]:
     """The rungs that the options allow."""
     probe = Probe(options.probe, options.seed)
+    weighing = Weighing(probe, options.method)
     rungs: list[tuple[object, Route]] = [
-        (True, Weighing(probe, options.method)),
-        (options.moment_match, MomentMatching(probe)),
+        (True, weighing),
+        (options.transport is True, MixtureWeighing(probe)),
+        (options.moment_match or options.transport is True, MomentMatching(probe, not options.moment_match)),
+        (options.transport, Transport(probe, weighing, options.transport == "always")),
     ]
     return [route for allowed, route in rungs if allowed]
 
@@ -45,9 +49,19 @@ def _record(outcome: Outcome, findings: Findings, read: Reader) -> None:
         diagnostics.served_by[rows] = outcome.share.argmax(axis=1)
         ratio, error = outcome.log_evidence_ratio()
         diagnostics.log_evidence_ratio[rows], diagnostics.mcse_log_evidence_ratio[rows] = ratio, error
-        findings.by_run.put(rows, {"log_kappa": outcome.log_kappa, "share": outcome.share})
+        if outcome.problem.holds_origin:
+            findings.by_run.put(rows, {"log_kappa": outcome.log_kappa, "share": outcome.share})
         findings.remark(outcome.notes)
         read(outcome, findings)
+
+
+def _keep_better(findings: Findings, attempt: Findings, route: Route) -> None:
+    served = attempt.diagnostics.route != ""
+    better = attempt.reliable | (attempt.diagnostics.ess > findings.diagnostics.ess[attempt.index])
+    findings.take_over(attempt, attempt.index[served if route.final else better])
+    if route.final:
+        for target in attempt.faults.keys() & attempt.index[~served].tolist():
+            findings.faults[target] = attempt.faults[target]
 
 
 def _on_worker(shared: tuple[Problem, Reader], route: Route, standing: Standing) -> Findings:
@@ -86,42 +100,49 @@ class Ladder:
                 findings = self._try(route, np.setdiff1d(pending, first), findings)
         return findings
 
-    @staticmethod
-    def _pending(route: Route, findings: Findings) -> np.ndarray:
-        return findings.index[
-            [route.suits(findings.faults.get(target, {})) for target in findings.index.tolist()]
-        ]
+    def _pending(self, route: Route, findings: Findings) -> np.ndarray:
+        suited = [route.suits(findings.faults.get(target, {})) for target in findings.index.tolist()]
+        return route.worth_trying(self.problem, findings.index[suited])
 
     def _try(self, route: Route, index: np.ndarray, findings: Findings) -> Findings:
-        """`findings`, with those of the targets `index` replaced for which `route` does better."""
+        """`findings`, with those of the targets `index` replaced for which `route` does better.
+
+        An interrupt of the final route, which is the slow one, keeps what is finished.
+        """
         if not len(index):
             return findings
-        attempt = Findings(index)
+        attempt, done = Findings(index), list[int]()
         with progress(route.label, len(index), "target", self.progress_bar) as bar:
-            for count in self._fill(attempt, route, findings.standing(index)):
-                bar.update(count)
+            try:
+                for targets in self._fill(attempt, route, findings.standing(index)):
+                    done += targets.tolist()
+                    bar.update(len(targets))
+            except KeyboardInterrupt:
+                if not route.final or not done:
+                    raise
+                findings.interrupted, index, whole = True, np.unique(done), attempt
+                (attempt := Findings(index)).take_over(whole, index)
         self._review(attempt, route)
         if findings.tried:
-            better = attempt.reliable | (attempt.diagnostics.ess > findings.diagnostics.ess[index])
-            findings.take_over(attempt, index[better])
+            _keep_better(findings, attempt, route)
         else:
             findings = attempt
         findings.tried[route.name].update(index.tolist())
         return findings
 
-    def _fill(self, attempt: Findings, route: Route, standing: Standing) -> Iterator[int]:
-        """Record a route's outcomes, here or on the workers, and yield the number of targets in each."""
+    def _fill(self, attempt: Findings, route: Route, standing: Standing) -> Iterator[np.ndarray]:
+        """Record a route's outcomes, here or on the workers, and yield the targets of each."""
         if self.workers is None:
             for outcome in route.outcomes(self.problem, standing):
                 _record(outcome, attempt, self.read)
                 if self.problem.targets.size == 1 and isinstance(outcome, WeightedSample):
                     attempt.sample = outcome
-                yield len(outcome.index)
+                yield outcome.index
             return
         tasks = [(route, standing.of(part)) for part in route.tasks(self.problem, standing.index)]
         for part in self.workers.map(_on_worker, self._shared, tasks):
             attempt.take_over(part, part.index)
-            yield len(part.index)
+            yield part.index
 
     @cached_property
     def _shared(self) -> tuple[Problem, Reader]:

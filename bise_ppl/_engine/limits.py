@@ -46,7 +46,7 @@ def check_result(
 ) -> None:
     """Refuse a result that cannot fit, with `elements` quantities and the groups that `program` gives."""
     draws = math.prod(groups.resample_shape(pooled))
-    numbers = len(pooled.runs) * (SAMPLED + 2) + elements * len(summaries.STATISTICS)
+    numbers = len(pooled.runs) * (SAMPLED + 2) + elements * len(summaries.statistic_names(options.ci_prob))
     numbers += elements * len(SHIFTS) if shifts else 0
     numbers += pooled.num_draws if "weights" in options.groups else 0
     target_bytes = _VERDICT_BYTES + 8 * numbers

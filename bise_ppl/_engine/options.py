@@ -10,6 +10,7 @@ import numpy as np
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
+from bise_ppl._targets.change import is_number
 from bise_ppl.core import estimators
 
 
@@ -23,8 +24,10 @@ class Options:
     fn: Function | None = None
     groups: Sequence[str] = ()
     moment_match: bool = False
+    transport: bool | str = False
     probe: bool | int = True
     seed: int = 0
+    ci_prob: float | None = None
 
     def __post_init__(self) -> None:
         estimators.check_method(self.method)
@@ -32,6 +35,14 @@ class Options:
             raise BiseError(f"seed must be a whole number, 0 or more, not {show(self.seed)}.")
         if not isinstance(self.probe, Integral) or self.probe < 0:
             raise BiseError(f"probe must be True, False or a number of gradients, not {show(self.probe)}.")
+        if not isinstance(self.moment_match, bool | np.bool_ | Integral):
+            raise BiseError(f"moment_match must be True or False, not {show(self.moment_match)}.")
+        if isinstance(self.transport, np.bool_):
+            object.__setattr__(self, "transport", bool(self.transport))
+        if not isinstance(self.transport, bool | str) or self.transport not in (True, False, "always"):
+            raise BiseError(f'transport must be True, False or "always", not {show(self.transport)}.')
+        if self.ci_prob is not None and not (is_number(self.ci_prob) and 0 < self.ci_prob < 1):
+            raise BiseError(f"ci_prob must lie between 0 and 1, such as 0.95, not {show(self.ci_prob)}.")
 
     def baselines(self, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
         """The baseline of every element of quantities of these shapes, end to end."""

@@ -11,6 +11,7 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Note, WeightedSample
 from bise_ppl._targets.block import Block
@@ -51,8 +52,9 @@ class Summarizer:
         }
         if self.base is not None:
             rows, diagnostics = findings.rows(sample.index), findings.diagnostics
-            factor, error = self.base.log_bayes_factor(sample)
+            factor, error, note = self.base.log_bayes_factor(sample)
             diagnostics.log_bayes_factor[rows], diagnostics.mcse_log_bayes_factor[rows] = factor, error
+            findings.remark([Note(sample.index, note)] if note else [])
         # A quantity that reads a traced setting has other values under each target.
         varying = [name for name in wanted.names if wanted.graph.reads(("value", name)) & block.inputs.keys()]
         shared = [name for name in wanted.names if name not in varying]
@@ -63,7 +65,7 @@ class Summarizer:
                 self._summarize(one, replace(wanted, names=varying), findings)
                 for group, arrays in groups.of_sample(one, wanted, self.options.groups).items():
                     findings.put(one.index, group, arrays)
-        if "weights" in self.options.groups and sample.mixture is None:
+        if "weights" in self.options.groups and sample.route == MomentMatching.name:
             findings.remark([Note(sample.index, groups.MOVED_WEIGHTS)])
 
     def _summarize(self, sample: WeightedSample, wanted: Quantities, findings: Findings) -> None:

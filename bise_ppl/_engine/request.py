@@ -10,7 +10,7 @@ import xarray as xr
 
 from bise_ppl._dask import Workers
 from bise_ppl._engine import assemble, limits, quantities, summarize
-from bise_ppl._engine.base import Base
+from bise_ppl._engine.base import Base, Constant, Kept
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.ladder import Ladder, routes_for
 from bise_ppl._engine.options import Options
@@ -25,6 +25,7 @@ from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import Note
 from bise_ppl._targets import checks
 from bise_ppl._targets.block import Block
+from bise_ppl._targets.cautions import cautions
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import wording
@@ -34,7 +35,8 @@ from bise_ppl._verdict import wording
 class Request:
     """A grid of targets that has passed the checks, with the `shapes` and `labels` of its quantities.
 
-    `base_grid` holds the one target from which shifts are taken. `notes` concern every target.
+    `base_grid` holds the one target from which shifts are taken. `notes` concern every target, and so do
+    `cautions`, of which the result also warns.
     """
 
     problem: Problem
@@ -44,6 +46,7 @@ class Request:
     shapes: Mapping[str, tuple[int, ...]]
     labels: Labels
     notes: Sequence[str]
+    cautions: Sequence[str]
     progress_bar: bool = False
     workers: Workers | None = None
 
@@ -63,7 +66,7 @@ class Request:
         """Check a request, and refuse one that is malformed or cannot fit the memory budget."""
         limits.check_result(pooled, grid.size, options)
         problem = Problem(pooled, pooled, grid, options.seed)
-        first, notes = checks.first_program(problem, grid), list[str]()
+        first, notes = checks.first_program(problem, grid, fresh_draws=bool(options.transport)), list[str]()
         if options.fn is None:
             names, notes = _sites(pooled, first, var_names)
             options = replace(options, names=names)
@@ -73,7 +76,18 @@ class Request:
         options.check_baseline(shapes)
         labels = _labels(pooled, grid, first, shapes, Labels(dims=dims or {}, coords=coords or {}))
         base_grid = None if base is None else grid.base(base, settings.names_of(pooled.runs[0].model))
-        return cls(problem, grid, options, base_grid, shapes, labels, notes, progress_bar, workers)
+        return cls(
+            problem,
+            grid,
+            options,
+            base_grid,
+            shapes,
+            labels,
+            notes,
+            cautions(problem, grid, first),
+            progress_bar,
+            workers,
+        )
 
     def on(self, pooled: PooledDraws) -> "Request":
         """The same request, served by a pool that has gained runs."""
@@ -84,7 +98,7 @@ class Request:
         if self.base_grid is None:
             return None
         problem, options = replace(self.problem, targets=self.base_grid), replace(self.options, groups=())
-        checks.first_program(problem, self.base_grid)
+        checks.first_program(problem, self.base_grid, fresh_draws=bool(options.transport))
         reader = Summarizer(options)
         findings = _valid(Ladder(problem, routes_for(options), reader).climb())
         faults, sample = findings.faults.get(0, {}), findings.sample
@@ -94,7 +108,10 @@ class Request:
         moments = summarize.base_moments(
             sample, reader.quantities(sample.problem, sample.block).filled(), options
         )
-        return Base(faults, reason, sample.problem.pooled, sample.leading_run, sample.log_evidence, moments)
+        kept = Kept(
+            sample.problem.pooled, sample.leading_run, sample.log_evidence, Constant.of(sample), moments
+        )
+        return Base(faults, reason, kept)
 
     def findings(
         self, base: Base | None = None, known: Findings | None = None, *, give_up_early: bool = False
@@ -111,6 +128,9 @@ class Request:
 
     def result(self, findings: Findings, base: Base | None, remarks: Sequence[str] = ()) -> xr.DataTree:
         """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
+        remarks = [*self.cautions, *remarks]
+        if findings.interrupted:
+            remarks.append("transport was interrupted")
         findings.remark(Note(findings.index, text) for text in [*self.notes, *remarks])
         messages = self._complaints(findings)
         if base is not None and base.faults:
@@ -118,9 +138,7 @@ class Request:
         if messages or remarks:
             warn_unreliable(" ".join([*messages, *map(wording.sentence, remarks)]))
         labels = replace(self.labels, plates=findings.plates)
-        return assemble.tree(
-            self.problem.pooled, self.grid, self.options, findings, base, labels, self.shapes
-        )
+        return assemble.tree(self.problem, self.grid, self.options, findings, base, labels, self.shapes)
 
     def _complaints(self, findings: Findings) -> list[str]:
         if not findings.faults:
@@ -129,7 +147,7 @@ class Request:
             return [wording.warning(findings.faults[0], findings.remedy(0))]
         most_basic = min(findings.faults, key=lambda target: wording.rank(findings.faults[target]))
         messages = [wording.warning_for_many(self.grid, findings.faults, findings.remedy(most_basic))]
-        if len(mendable := placement.mendable(findings.faults)):
+        if not self.options.transport and len(mendable := placement.mendable(findings.faults)):
             best = placement.best_target(self.problem.pooled, findings.standing(mendable))
             messages.append(f"One more run would help most at {self.grid.where(np.array([best]))}.")
         return messages

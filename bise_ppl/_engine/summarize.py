@@ -9,6 +9,7 @@ import numpy as np
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
+from bise_ppl._model.program import Program
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.problem import LARGEST_BLOCK
 from bise_ppl.core import summaries
@@ -65,14 +66,27 @@ def _by_site(chunks: list[np.ndarray], shapes: Mapping[str, tuple[int, ...]]) ->
     return {name: part.reshape(*part.shape[:-1], *shape) for (name, shape), part in parts}
 
 
+def _may_vary(program: Program, name: str) -> bool:
+    """Whether a site that has one value at every draw could have another beyond them."""
+    site = program.sites[name]
+    return (site.discrete or site.kind == "deterministic") and bool(program.graph.reads(("value", name)))
+
+
 def _summaries(
     sample: WeightedSample, wanted: Quantities, options: Options
 ) -> Iterator[tuple[slice, summaries.Summary]]:
     """The summary of each chunk, with its place among all the columns."""
-    baseline, start = options.baselines(wanted.shapes), 0
+    baseline, asked, start = options.baselines(wanted.shapes), options.fn is not None, 0
+    sizes = list(map(math.prod, wanted.shapes.values()))
+    may_vary = np.repeat([asked or _may_vary(sample.block.program, name) for name in wanted.names], sizes)
     for chunk in _columns(sample, wanted):
         span = slice(start, start + len(chunk.centre))
-        yield span, summaries.summarize(sample.weights, chunk, baseline[span], asked=options.fn is not None)
+        yield (
+            span,
+            summaries.summarize(
+                sample.weights, chunk, baseline[span], may_vary[span], asked=asked, ci_prob=options.ci_prob
+            ),
+        )
         start = span.stop
 
 
@@ -80,7 +94,7 @@ def summarize(
     sample: WeightedSample, wanted: Quantities, options: Options, base: Base | None
 ) -> SiteSummaries:
     """Every statistic of `wanted`, under each of the sample's targets."""
-    moments = None if base is None else base.columns(wanted.shapes, sample.weights.error_model.batches.count)
+    moments = None if base is None else base.columns(wanted.shapes)
     statistics, pareto_k, shifts = [], [], []
     for span, summary in _summaries(sample, wanted, options):
         statistics.append(summary.statistics)
@@ -91,9 +105,10 @@ def summarize(
 
 
 def base_moments(sample: WeightedSample, wanted: Quantities, options: Options) -> BySite:
-    """`Base.moments`, from the sample of one target."""
+    """`Kept.moments`, from the sample of one target."""
+    rows = [summaries.STATISTICS.index(name) for name in ("mean", "sd", "mcse_mean")]
     chunks = [
-        np.concatenate([summary.statistics[0, :2], summary.means.error_terms[:, 0]])
+        np.concatenate([summary.statistics[0, rows], summary.means.error_terms[:, 0]])
         for _, summary in _summaries(sample, wanted, options)
     ]
     return _by_site(chunks, wanted.shapes)

@@ -4,6 +4,7 @@ A map fitted to the draws that it then weighs flatters them. So each half of eve
 fitted to the other half, and the verdict, with its probe, judges draws that no fit has seen.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,10 @@ from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import rules
 from bise_ppl.core import affine
+
+# On the way to transport: the most neighbours that are each moved to. And the effective draws for each
+# dimension under which the tempered moments of half a run add about 1 to log κ by their noise alone.
+CROWD, LEAST_DRAWS_PER_DIMENSION = 8, 15
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,22 @@ def _moved_sample(problem: Problem, block: Block, number: int) -> WeightedSample
     )
 
 
+def _is_hopeless(problem: Problem, block: Block, number: int) -> bool:
+    """New latent values are not moved, and the noise of a map fitted in many dimensions ruins the weights."""
+    run = problem.pooled.runs[number]
+    dimensions = sum(math.prod(shape) for shape in run.space.shapes.values())
+    draws_per_dimension = run.size * problem.pooled.r_eff[number] / dimensions
+    return bool(block.program.resized) or draws_per_dimension < LEAST_DRAWS_PER_DIMENSION
+
+
+@dataclass(frozen=True)
 class MomentMatching(Route):
-    """For a posterior that has moved or stretched, and kept its shape."""
+    """For a posterior that has moved or stretched, and kept its shape.
+
+    If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
+    """
+
+    a_step: bool = False
 
     name = "moment_match"
     label = "Moving draws"
@@ -110,11 +129,20 @@ class MomentMatching(Route):
         """Targets whose only fault is that they lie too far from the draws."""
         return bool(faults) and faults.keys() <= TOO_FAR
 
+    def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
+        """A few transported runs serve a crowd of neighbours for less than moving the draws to each."""
+        if not self.a_step:
+            return index
+        few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
+        return np.sort(np.concatenate([index[:0], *few]))
+
     def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
         """A sample for each target, probed by itself."""
         for target, sketch in zip(standing.index.tolist(), standing.sketches, strict=True):
             block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
             if not isinstance(block, Block) or not problem.pooled.runs[number].space.free:
+                continue
+            if self.a_step and _is_hopeless(problem, block, number):
                 continue
             covers = rules.judge_support(problem, block)[0][0, number]
             if covers and (sample := _moved_sample(problem, block, number)) is not None:

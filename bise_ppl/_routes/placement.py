@@ -47,11 +47,11 @@ def nearest_run(pooled: PooledDraws, sketch: np.ndarray | None) -> int:
 
 
 def mendable(faults: Mapping[int, Faults]) -> np.ndarray:
-    """The unreliable targets that another run could help."""
+    """The unreliable targets that another run in their pool could help."""
     targets = [
         target
         for target, own in faults.items()
-        if Fault.INVALID not in own and any(fault.mendable for fault in own)
+        if own.keys().isdisjoint([Fault.INVALID, Fault.OTHER_SITES]) and any(fault.mendable for fault in own)
     ]
     return np.array(sorted(targets), int)
 
@@ -67,6 +67,8 @@ def best_target(
     If some are `urgent`, it is the best of those that would mend one of these.
     """
     count = len(standing.index)
+    if count == 1:
+        return int(standing.index[0])
     chosen = np.union1d(spread(count, MOST_CANDIDATES), np.flatnonzero(np.isin(standing.index, urgent))[:32])
     targets, goal = standing.index[chosen], np.broadcast_to(goal, count)[chosen]
     sketches = np.stack([_or_blank(pooled, standing.sketches[row]) for row in chosen])

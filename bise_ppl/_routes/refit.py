@@ -128,7 +128,11 @@ class Refitter:
             last = state.z, state.potential_energy, getattr(state, "z_grad", None)
             last = last if together > 1 else jax.tree.map(lambda value: value[None], last)
             draws = mcmc.get_samples(group_by_chain=True)
-            return {name: draws[name] for name in start}, mcmc.get_extra_fields(True).get("diverging"), last
+            # Only Hamiltonian kernels diverge. SA gives that name to a rejection.
+            diverging = jnp.zeros((together, mcmc.num_samples // mcmc.thinning), bool)
+            if isinstance(self.sampler.kernel, infer.HMC):
+                diverging = mcmc.get_extra_fields(True)["diverging"]
+            return {name: draws[name] for name in start}, diverging, last
 
         fixed = dict(settings.leaves(given(dict.fromkeys(values, 0.0))))
         if self._compiled is None or not settings.same(self._compiled[0], fixed):

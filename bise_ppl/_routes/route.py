@@ -43,7 +43,9 @@ class Route(ABC):
     name: ClassVar[str]
     label: ClassVar[str]
     # How many targets make a task worth sending to a worker.
-    task_size: ClassVar[int]
+    task_size: ClassVar[int] = 1
+    # Whether its verdict replaces that of the routes before it, even where it is no better.
+    final: ClassVar[bool] = False
     # Whether a target costs so much that a few are tried before the rest, where a refit could follow.
     costly: ClassVar[bool] = False
 
@@ -54,6 +56,10 @@ class Route(ABC):
     @abstractmethod
     def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
         """Judged samples for the targets of `standing`. One that it cannot serve may be passed over."""
+
+    def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
+        """Those of the targets that it suits which are not better left to a later route."""
+        return index
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
         """The targets `index` in parts that workers can do apart."""

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._faults import Fault, Faults
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws
@@ -51,7 +52,8 @@ class Weighing(Route):
         """A sample for each set of a block's targets that one group of linked runs serves best."""
         pooled, index = problem.pooled, block.index
         if isinstance(block, Invalid):
-            yield NoSample(index, (Failed(index, Fault.INVALID, explain(block.error)),))
+            fault = Fault.OTHER_SITES if isinstance(block.error, NeedsFreshDraws) else Fault.INVALID
+            yield NoSample(index, (Failed(index, fault, explain(block.error)),))
             return
         values = problem.evaluate(block)
         covers, uncovered = rules.judge_support(problem, block)
@@ -93,7 +95,7 @@ class Weighing(Route):
             rows=mixture.index,
             mixture=mixture,
             weights=weights,
-            log_evidence=mixture.log_evidence(reach),
+            log_evidence=mixture.log_evidence(reach, weights),
             share=share,
             log_kappa=log_kappa[:, pooled.twins],
             log_source=partial(_log_mixture, pooled, mixture) if scores_new_points else None,
@@ -110,6 +112,46 @@ class Weighing(Route):
         if self.probe.budget and len(passed.index):
             for chain in problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs):
                 yield from vouching.vouch(chain, passed.of(chain.targets).ess, look)
+
+    def screen(self, problem: Problem, index: np.ndarray) -> tuple[Standing, dict[int, bool]]:
+        """How some targets stand, and for those that pass every rule, whether the probe was complete."""
+        faults: list[dict[Fault, str]] = [{} for _ in index]
+        sketches: list[np.ndarray | None] = [None] * len(index)
+        standing = Standing(index, faults, np.zeros(len(index)), np.zeros(len(index), int), sketches)
+        for outcome in self.outcomes(problem, standing):
+            rows = np.searchsorted(index, outcome.index)
+            for failed in outcome.faults:
+                for row in np.searchsorted(index, failed.targets):
+                    faults[row][failed.fault] = failed.detail
+            for row, sketch in zip(rows, () if outcome.sketch is None else outcome.sketch, strict=False):
+                sketches[row] = sketch
+            if isinstance(outcome, WeightedSample):
+                standing.ess[rows], standing.served_by[rows] = (
+                    outcome.weights.ess,
+                    outcome.share.argmax(axis=1),
+                )
+        passed = index[np.array([not own for own in faults], bool)]
+        probed = dict.fromkeys(passed.tolist(), False)
+        for targets, sighting in self.review(problem, standing.of(passed)):
+            for target in targets.tolist():
+                if sighting.fault:
+                    del probed[target]
+                else:
+                    probed[target] = sighting.complete
+        return standing, probed
+
+
+@dataclass(frozen=True)
+class MixtureWeighing(Weighing):
+    """The same draws under the mixture's weights, which let runs cover for each other's tails."""
+
+    method: str = "mixture"
+
+    name = "mixture"
+
+    def suits(self, faults: Faults) -> bool:
+        """Targets that the first route found to be within reach this way."""
+        return Fault.NEEDS_MIXTURE in faults
 
 
 def _best_ess(mixture: Mixture, reach: Reach) -> np.ndarray:

@@ -47,26 +47,36 @@ def has_model_of(run: Run, first: Run) -> bool:
     return density.of(twin.graph).keys() == density.of(run.program.graph).keys()
 
 
-def _marks(run: Run) -> np.ndarray:
-    """A number for each draw, the same for equal draws."""
+def _marks(run: Run, dtype: type) -> np.ndarray:
+    """A number for each draw, the same for draws that are equal in the precision `dtype`."""
     values = [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)]
-    bits = np.concatenate(values, axis=1, dtype=np.float32).view(np.uint32)
+    bits = np.concatenate(values, axis=1, dtype=dtype).view(np.uint32)
     return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
+
+
+def _share_found(marks: np.ndarray, among_sorted: np.ndarray) -> float:
+    some = marks[:: max(1, len(marks) // 200)]
+    return float(np.mean(among_sorted.take(np.searchsorted(among_sorted, some), mode="clip") == some))
 
 
 def _twins(runs: Sequence[Run]) -> np.ndarray:
     """For each run, the longest one whose draws it repeats, or itself. A repeat must not count twice."""
-    twins, marks = np.arange(len(runs)), list(map(_marks, runs))
-    ordered = list(map(np.sort, marks))
+    twins = np.arange(len(runs))
+    # A copy may have been rounded to float32. But draws also coincide by chance where they are discrete or
+    # coarse, as float32 makes them at a large offset. A run's two halves show how often.
+    marks = [{dtype: _marks(run, dtype) for dtype in (np.float32, np.float64)} for run in runs]
+    telling: list[dict[Any, np.ndarray]] = [{} for _ in runs]
+    for own, kept in zip(marks, telling, strict=True):
+        for dtype, values in own.items():
+            early, late = np.array_split(values, 2)
+            if not kept and _share_found(early, np.sort(late)) < 0.01:
+                kept[dtype] = np.sort(values)
 
     def repeats(number: int, other: int) -> bool:
-        if not runs[number].space.free:
-            # Discrete draws coincide by chance, so there only the whole sequence tells.
-            return np.array_equal(marks[number], marks[other])
-        some = marks[number][:: max(1, runs[number].size // 200)]
-        return bool(
-            np.mean(ordered[other].take(np.searchsorted(ordered[other], some), mode="clip") == some) > 0.1
-        )
+        for dtype, ordered in telling[other].items():
+            if _share_found(marks[number][dtype], ordered) > 0.1 and telling[number]:
+                return True
+        return np.array_equal(marks[number][np.float64], marks[other][np.float64])
 
     distinct: list[int] = []
     for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
@@ -138,6 +148,12 @@ class PooledDraws:
     def differing(self) -> dict[str, list[Any]]:
         """The settings on which the runs disagree."""
         return settings.differing([run.settings for run in self.runs])
+
+    @cached_property
+    def diverging(self) -> np.ndarray:
+        """Which draws are known to end a divergent transition."""
+        marks = [(run.recording.diverging, run.size) for run in self.runs]
+        return np.concatenate([np.zeros(size, bool) if own is None else own.ravel() for own, size in marks])
 
     @cached_property
     def of_one_model(self) -> bool:

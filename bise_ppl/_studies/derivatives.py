@@ -143,8 +143,10 @@ def derivatives(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -191,8 +193,10 @@ def derivatives(
     >>> round(float(attempt["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
     0.75
     """
-    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    focus = Focus(
+        runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
+    )
     chosen = numeric_settings.chosen(focus, wrt)
     size = sum(numeric.value.size for numeric in chosen)
     arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}

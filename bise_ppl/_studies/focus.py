@@ -1,6 +1,5 @@
 """One target, judged as `reweight` judges it, with its weights kept for a closer look."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from bise_ppl._engine.quantities import Quantities
 from bise_ppl._engine.reader import Summarizer
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, warn_unreliable
-from bise_ppl._model import settings
+from bise_ppl._model import elements, settings
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change
@@ -86,9 +85,10 @@ class Focus:
         return self._summarizer.quantities(self.sample.problem, block)
 
     def power_of(self, site: str) -> float:
-        """The power to which the target raises a site's density."""
-        powers = self.program.spec.powers
-        return math.prod(power for name, power in powers.items() if site in self.program.component(name))
+        """The power to which the target raises a site's term, or an element's density."""
+        own = self.program.spec.powers.get(site, 1.0) if self.program.is_baked(site) else 1.0
+        whole = elements.whole(site) if self.program.is_baked(site) else site
+        return float(own * self.program.site_powers().get(whole, 1.0))
 
     def terms(self, names: Names, option: str) -> list[str]:
         """The sites of some components, each a site, the "prior" or the "likelihood"."""

@@ -1,27 +1,22 @@
 """Derivatives of posterior means with respect to each observation's weight."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError
-from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model.pointwise import log_likelihoods
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names
 from bise_ppl._targets.change import Change
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
-
-_START, _WINDOW = "\0start", ("window", "")
 
 
 def _row_labels(focus: Focus, site: str) -> list[str]:
@@ -38,27 +33,6 @@ def _row_labels(focus: Focus, site: str) -> list[str]:
     return [f"{site}[{', '.join(index)}]" if index else site for index in product(*axes)]
 
 
-def _log_likelihoods(focus: Focus, sites: list[str], rows: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """Every row's log likelihood at every draw, `(draw, row)`, in windows that fit the memory budget."""
-    graph, memory = focus.program.graph, focus.memory
-    width = int(np.clip(memory / 8 / (focus.count * (8 if graph.x64 else 4)), 1, rows))
-
-    def outputs(inputs: dict[str, Any]) -> Outputs:
-        terms = graph.call(inputs, [("term", site) for site in sites]).values()
-        joined = jnp.pad(
-            jnp.concatenate(
-                [focus.power_of(site) * jnp.ravel(term) for site, term in zip(sites, terms, strict=True)]
-            ),
-            (0, -rows % width),
-        )
-        return {_WINDOW: jax.lax.dynamic_slice_in_dim(joined, inputs[_START], width)}
-
-    window = Graph(outputs, {**graph.inputs, _START: jax.ShapeDtypeStruct((), np.int32)}, graph.x64)
-    for start in range(0, rows, width):
-        found = evaluate(window, [_WINDOW], focus.draws, memory, {_START: np.array([start])})[_WINDOW]
-        yield slice(start, start + width), found.reshape(focus.count, width)[:, : rows - start]
-
-
 def influence(
     runs: Runs,
     settings: Mapping[str, Any] | None = None,
@@ -69,8 +43,10 @@ def influence(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -107,14 +83,18 @@ def influence(
     >>> str(found["observation"].values[0])
     'y[6]'
     """
-    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    focus = Focus(
+        runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
+    )
     sites = focus.terms("likelihood" if likelihood_sites is None else likelihood_sites, "likelihood_sites")
-    rows = sum(focus.program.graph.shapes["term", site].size for site in sites)
-    if not rows:
+    sizes = [focus.program.graph.shapes["term", site].size for site in sites]
+    if not (rows := sum(sizes)):
         raise BiseError("The model has no observations at these settings. Give it its data in settings.")
     arrays = focus.blank(rows, "observations")
-    for span, scores in _log_likelihoods(focus, sites, rows):
+    row_powers = np.repeat(list(map(focus.power_of, sites)), sizes)
+    for span, log_likelihood in log_likelihoods(focus.program, sites, focus.draws, focus.memory):
+        scores = log_likelihood * row_powers[span].astype(log_likelihood.dtype)
         for name, values in focus.values.items():
             arrays[name][span] = response.responses(focus.weights, scores, values, None, focus.memory)
     focus.warn()

@@ -10,7 +10,7 @@ import xarray as xr
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError
-from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._model.pointwise import log_densities
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names, labelled
@@ -39,8 +39,8 @@ def _components(
 
 def _terms(focus: Focus, sites: list[str]) -> dict[str, np.ndarray]:
     """Each site's log density at every draw."""
-    terms = evaluate(focus.program.graph, [("term", site) for site in sites], focus.draws, focus.memory)
-    return {site: focus.power_of(site) * terms["term", site] for site in sites}
+    terms = log_densities(focus.program, sites, focus.draws, focus.memory)
+    return {site: focus.power_of(site) * term for site, term in terms.items()}
 
 
 def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> bool:
@@ -77,8 +77,10 @@ def sensitivity(
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
+    transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
@@ -94,7 +96,8 @@ def sensitivity(
     settings
         The posterior to diagnose. The default is the runs' own.
     prior_sites
-        The sites that make the prior. The default is the latent sites that depend on no other latent site.
+        The sites, or elements such as `"b[1]"`, that make the prior. The default is the latent sites that
+        depend on no other latent site.
     likelihood_sites
         The sites that make the likelihood. The default is every observed site and `factor`.
     threshold
@@ -120,16 +123,18 @@ def sensitivity(
     """
     if not isinstance(threshold, Real) or not 0 < float(threshold) < np.inf:
         raise BiseError(f"threshold must be a positive number, such as 0.05, not {show(threshold)}.")
-    options = Options(method, fn=fn, moment_match=moment_match, probe=probe, seed=seed)
-    focus = Focus(runs, Change.of(settings, priors, model, powers), options, var_names, dims, coords)
+    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    focus = Focus(
+        runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
+    )
     components = _components(focus, prior_sites, likelihood_sites)
     # The draws with weight, in the order in which they were drawn.
     kept = np.argsort(focus.sample.rows)
     kept = kept[focus.weights.values[0, kept] > 0]
     weights = focus.weights.values[0, kept]
     terms = {part: _terms(focus, sites) for part, sites in components.items()}
-    log_densities = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
-    scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_densities])
+    totals = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
+    scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in totals])
     pooled = focus.sample.problem.pooled
     longest = max(pooled.runs[number].size for number in np.unique(pooled.owner[focus.sample.rows]))
     width = max(1, int(min(_CHUNK_BYTES, focus.memory / 4) / (100 * focus.count)))

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from bise_ppl._model import elements
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import look_up, show
 from bise_ppl._targets.change import Change, as_python, is_number
 from bise_ppl.core.curves import stretches
 
-Kind = Literal["setting", "power", "alternative"]
+Kind = Literal["setting", "power", "replicate", "alternative"]
 
 
 def _labels(values: list[Any]) -> list[Any]:
@@ -26,7 +27,7 @@ def _labels(values: list[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Axis:
-    """One dim of a grid. Its `values` are those of a setting or of a power called `key`, or whole changes."""
+    """One dim of a grid. Its `values` are those of the setting or power `key`, row weights, or changes."""
 
     kind: Kind
     key: str
@@ -37,6 +38,8 @@ class Axis:
     def of(cls, kind: Kind, key: str, given: Any) -> "Axis":
         """An axis from a sequence of values, or from a dict that labels them."""
         values = [as_python(value) for value in (given.values() if isinstance(given, Mapping) else given)]
+        if kind == "replicate":
+            return cls(kind, key, values, np.arange(len(values)))
         labels = [str(label) for label in given] if isinstance(given, Mapping) else _labels(values)
         return cls(kind, key, values, np.array(labels))
 
@@ -48,7 +51,12 @@ class Axis:
     @property
     def numeric(self) -> bool:
         """Whether the values are plain numbers, which label themselves."""
-        return self.labels.dtype.kind in "fi"
+        return self.kind in ("setting", "power") and self.labels.dtype.kind in "fi"
+
+    @property
+    def scales_terms(self) -> bool:
+        """Whether it is a power of whole sites, whose values can all share one trace of the model."""
+        return self.kind == "power" and elements.whole(self.key) == self.key
 
     def place_of(self, spec: Spec) -> float:
         """Where a run lies on a numeric axis. NaN unless its setting is one number, or repeats one."""
@@ -80,6 +88,8 @@ class Axis:
         value = self.values[position]
         if self.kind == "alternative":
             return value
+        if self.kind == "replicate":
+            return Change(row_weights=value)
         return Change.of(powers={self.key: value}) if self.kind == "power" else Change({self.key: value})
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from bise_ppl._model.program import Program
 class Block:
     """The targets `index`, which share a program, with each one's traced settings and powers.
 
-    `notes` are what a result should say of how they were evaluated.
+    `notes` are what a result should say of how they were evaluated. `extra_weights` are by site: each row's
+    weight less the 1 that the program gives it, as a dense or sparse matrix `(target, row)`.
     """
 
     index: np.ndarray
@@ -21,6 +23,7 @@ class Block:
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     powers: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    extra_weights: Mapping[str, Any] = field(default_factory=dict)
 
     def take(self, rows: np.ndarray | slice) -> "Block":
         """Some of the targets."""
@@ -29,6 +32,7 @@ class Block:
             index=self.index[rows],
             inputs={name: values[rows] for name, values in self.inputs.items()},
             powers={name: values[rows] for name, values in self.powers.items()},
+            extra_weights={site: values[rows] for site, values in self.extra_weights.items()},
         )
 
     @property

@@ -1,6 +1,6 @@
 """One target, as it differs from the runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model, show
 
-_PARTS = ("settings", "priors", "model", "powers")
+_PARTS = ("settings", "priors", "model", "powers", "row_weights")
 
 
 def as_dict(value: Any, name: str, example: str) -> dict[str, Any]:
@@ -32,6 +32,18 @@ def as_python(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 
 
+def _as_weights(site: str, given: Any) -> np.ndarray:
+    try:
+        weights = np.asarray(given, float)
+    except (TypeError, ValueError):
+        raise BiseError(
+            f"The row_weights of {site!r} must be an array of numbers, not {show(given)}."
+        ) from None
+    if not ((weights >= 0) & (weights < np.inf)).all():
+        raise BiseError(f"The row_weights of {site!r} must all be finite, and 0 or more.")
+    return weights
+
+
 @dataclass(frozen=True)
 class Change:
     """What a target sets. The rest is inherited from the runs."""
@@ -40,10 +52,16 @@ class Change:
     priors: Mapping[str, Any] = field(default_factory=dict)
     model: Model | None = None
     powers: Mapping[str, float] = field(default_factory=dict)
+    row_weights: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, settings: Any = None, priors: Any = None, model: Model | None = None, powers: Any = None
+        cls,
+        settings: Any = None,
+        priors: Any = None,
+        model: Model | None = None,
+        powers: Any = None,
+        row_weights: Any = None,
     ) -> "Change":
         """A change from the user's arguments."""
         powers = {
@@ -51,11 +69,18 @@ class Change:
         }
         for name, power in powers.items():
             if not is_number(power) or not 0 <= power < np.inf:
-                raise BiseError(f"The power of {name!r} must be a number, 0 or more, not {show(power)}.")
+                hint = " A power for each row goes in row_weights=." if isinstance(power, Sized) else ""
+                raise BiseError(
+                    f"The power of {name!r} must be a number, 0 or more, not {show(power)}.{hint}"
+                )
         if model is not None and not callable(model):
             raise BiseError(f"model must be a NumPyro model function, not {show(model)}.")
         settings = as_dict(settings, "settings", '{"scale": 2.0}')
-        return cls(settings, as_dict(priors, "priors", '{"tau": dist.HalfNormal(3)}'), model, powers)
+        priors = as_dict(priors, "priors", '{"tau": dist.HalfNormal(3)}')
+        given = as_dict(row_weights, "row_weights", '{"y": weights}')
+        return cls(
+            settings, priors, model, powers, {site: _as_weights(site, each) for site, each in given.items()}
+        )
 
     @classmethod
     def read(cls, change: Any, own_names: Sequence[str]) -> "Change":
@@ -76,4 +101,5 @@ class Change:
             {**self.priors, **other.priors},
             other.model or self.model,
             {**self.powers, **other.powers},
+            {**self.row_weights, **other.row_weights},
         )

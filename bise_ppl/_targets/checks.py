@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._errors import BiseError, NeedsFreshDraws, unknown_name
 from bise_ppl._model import settings
 from bise_ppl._model.program import Program, explain
 from bise_ppl._model.settings import Settings
+from bise_ppl._runs.adapters import intake
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets import inherit
 from bise_ppl._targets.block import Block
@@ -20,8 +21,11 @@ from bise_ppl._targets.problem import Problem
 _MOST_TRIED = 200
 
 
-def first_program(problem: Problem, grid: Grid) -> Program:
-    """Refuse what is wrong with the grid as a whole, and give the first program that runs."""
+def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) -> Program:
+    """Refuse what is wrong with the grid as a whole, and give the first program that runs.
+
+    Where the ladder may make `fresh_draws`, a target need not fit the runs' own.
+    """
     # Alternatives are the last axis, so the first few targets hold one of each, and so do the last few.
     named = max(len(grid.alternatives), 1)
     for target in range(named):
@@ -30,6 +34,9 @@ def first_program(problem: Problem, grid: Grid) -> Program:
     for target in [0, *np.random.default_rng(0).permutation(grid.size)[:_MOST_TRIED], 0]:
         if isinstance(block := problem.one(target), Block):
             return block.program
+        if fresh_draws and isinstance(block.error, NeedsFreshDraws):
+            spec = inherit.spec_of(problem.origin, grid.change(target), fill=True)
+            return intake.trace_sites(spec, problem.origin.draws)
     assert not isinstance(block, Block)
     advice = _rows_left_behind(problem.origin, grid.change(0))
     raise BiseError(f"The target is invalid: {explain(block.error)}.{advice}") from block.error

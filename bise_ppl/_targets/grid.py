@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model.settings import show
+from bise_ppl._model.settings import names_of, show
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
-from bise_ppl._targets import tracing
+from bise_ppl._targets import rows, tracing
 from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change, as_dict
@@ -21,8 +22,12 @@ from bise_ppl._targets.problem import Chain, Problem, Targets
 MOST_TARGETS = 10**8
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+
+
 def _length(name: str, values: Any) -> int:
-    if isinstance(values, str | set) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
+    if isinstance(values, set) or not _is_list(values):
         raise BiseError(
             f"The grid must give {name!r} a list of values, not {show(values)}. One value goes in settings=."
         )
@@ -41,28 +46,34 @@ class Grid(Targets):
     @classmethod
     def of(
         cls,
-        own_names: Sequence[str],
+        pooled: PooledDraws,
         grid: Any = None,
         alternatives: Any = None,
         *,
         powers: Any = None,
         **fixed: Any,
     ) -> "Grid":
-        """A grid from the user's arguments. A power with several values is an axis."""
+        """A grid from the user's arguments. A power with several values is an axis, and so are replicates."""
         grid = as_dict(grid, "grid", '{"scale": [1, 2, 5]}')
         powers = as_dict(powers, "powers", '{"prior": [0.5, 2]}')
         given: list[tuple[Kind, str, Any]] = [("setting", name, values) for name, values in grid.items()]
-        given += [("power", name, powers.pop(name)) for name in list(powers) if np.ndim(powers[name])]
+        given += [("power", name, powers.pop(name)) for name in list(powers) if _is_list(powers[name])]
+        change = Change.of(powers=powers, **fixed)
+        shared, replicates = rows.split_replicates(pooled.program, change.row_weights)
+        if replicates is not None:
+            given.append(("replicate", "replicate", replicates))
         if alternatives is not None:
             named = as_dict(alternatives, "alternatives", '{"weak": {"scale": 10}}')
-            changes = {name: Change.read(change, own_names) for name, change in named.items()}
+            changes = {
+                name: Change.read(each, names_of(pooled.runs[0].model)) for name, each in named.items()
+            }
             given.append(("alternative", "alternative", changes))
         size = math.prod(_length(name, values) for _, name, values in given)
         if size > MOST_TARGETS:
             raise BiseError(
                 f"The grid has {size:,} targets, and no result that large can fit. Use a coarser grid."
             )
-        made = cls(Change.of(powers=powers, **fixed), tuple(Axis.of(*axis) for axis in given))
+        made = cls(replace(change, row_weights=shared), tuple(Axis.of(*axis) for axis in given))
         made._check()
         return made
 
@@ -115,19 +126,21 @@ class Grid(Targets):
         return ", ".join(filter(None, (axis.where(positions) for axis, positions in axes)))
 
     def model_key(self, target: int) -> Hashable:
-        """A target's positions along all axes but the powers."""
-        return tuple(position for axis, position in self.places(target) if axis.kind != "power")
+        """A target's positions along all axes but the powers of whole sites."""
+        return tuple(position for axis, position in self.places(target) if not axis.scales_terms)
 
     def blocks(self, problem: Problem, index: np.ndarray) -> Iterator[Block | Invalid]:
         """Targets that differ in numbers alone share a program, where the model allows that."""
         return tracing.blocks(problem, self.axes, index)
 
     def chains(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Chain]:
-        """A chain for each side of each run along the numeric axes, and for each label along the others."""
+        """A chain for each side of each run along numeric axes, and for each label along named ones."""
         positions = positions_of(self.axes, index)
         sides, steps = positions.copy(), np.zeros_like(positions)
         for at, axis in enumerate(self.axes):
-            if axis.numeric:
+            if axis.kind == "replicate":
+                sides[:, at] = 0
+            elif axis.numeric:
                 places = np.array([axis.place_of(run.program.spec) for run in runs])
                 origins = np.where(np.isnan(places), np.median(axis.labels), places)
                 values = np.sort(axis.labels)
@@ -135,5 +148,12 @@ class Grid(Targets):
                 offset = rank - np.searchsorted(values, origins)[served_by] + 0.5
                 sides[:, at], steps[:, at] = offset > 0, np.abs(offset) + 0.5
         cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
+        has_replicates = any(axis.kind == "replicate" for axis in self.axes)
         for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):
-            yield Chain(index[members], steps[members])
+            yield Chain(index[members], steps[members], has_replicates)
+
+    def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
+        """Targets that differ along numeric axes alone, or in their replicate."""
+        apart = [at for at, axis in enumerate(self.axes) if not axis.numeric and axis.kind != "replicate"]
+        cell = np.unique(positions_of(self.axes, index)[:, apart], axis=0, return_inverse=True)[1].ravel()
+        return [index[cell == each] for each in np.unique(cell)]

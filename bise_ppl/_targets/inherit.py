@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._errors import BiseError, NeedsFreshDraws, UnknownName, unknown_name
 from bise_ppl._model import coverage, elements, program, settings
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
@@ -66,7 +66,7 @@ def _check_same_changes(pooled: PooledDraws, change: Change) -> None:
     """Runs that were made at changed models, priors or powers leave the target to say which it means."""
     if change.model is None and not pooled.of_one_model:
         raise BiseError("The runs are of different models, so the target must give model=.")
-    for part in ("priors", "powers"):
+    for part in ("priors", "powers", "row_weights"):
         held = [getattr(run.program.spec, part) for run in pooled.runs]
         for name in {name for each in held for name in each} - getattr(change, part).keys():
             if not all(settings.same(held[0].get(name), each.get(name)) for each in held):
@@ -90,9 +90,10 @@ def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
             shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
             raise BiseError(f"The runs differ in {name!r} ({shown}), so the target must set it.")
     _check_same_changes(pooled, change)
-    return Spec(
-        model, values, spec.params, {**spec.priors, **change.priors}, {**spec.powers, **change.powers}
-    )
+    priors, powers = {**spec.priors, **change.priors}, {**spec.powers, **change.powers}
+    # The run keeps the weights, so they are copied.
+    row_weights = {**spec.row_weights, **{site: each.copy() for site, each in change.row_weights.items()}}
+    return Spec(model, values, spec.params, priors, powers, row_weights)
 
 
 def _trace(source: Program, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
@@ -145,8 +146,9 @@ def program_of(
         _check_whole_dicts(origin, source, change, target, traced)
     unshared = sorted(set(target.named("latent")) ^ set(source.named("latent")))
     if change.model is not None and unshared:
-        raise BiseError(
-            f"model= needs the same latent sites as the runs, but only one of the two has {unshared[0]!r}"
+        raise NeedsFreshDraws(
+            f"without transport=True, model= needs the same latent sites as the runs, "
+            f"but only one of the two has {unshared[0]!r}"
         )
     coverage.check_masks(target, source)
     return target

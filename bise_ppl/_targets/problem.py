@@ -14,7 +14,7 @@ from bise_ppl._model.density import Values
 from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
-from bise_ppl._targets import inherit
+from bise_ppl._targets import inherit, rows
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
 
@@ -25,11 +25,13 @@ _MOST_PROGRAMS = 16
 class Chain(NamedTuple):
     """Targets in a row, nearest the runs first, of which a farther one vouches for those before it.
 
-    `steps` `(target, axis)` are their distances from the runs.
+    `steps` `(target, axis)` are their distances from the runs. Targets that are `exchangeable` have no order
+    of their own, and the one with the lower effective size counts as the farther.
     """
 
     targets: np.ndarray
     steps: np.ndarray
+    exchangeable: bool = False
 
 
 class Targets(ABC):
@@ -60,6 +62,10 @@ class Targets(ABC):
         """Which of `index` can vouch for which in the probe, given the run that each leans on most."""
         return (Chain(np.array([target]), np.zeros((1, 1), int)) for target in index)
 
+    def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
+        """`index` in sets whose targets are so alike that a run at one may serve others."""
+        return list(index[:, None])
+
 
 @dataclass
 class Problem:
@@ -80,6 +86,11 @@ class Problem:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.origin, self.pooled, self.targets, self.seed)
+
+    @property
+    def holds_origin(self) -> bool:
+        """Whether the pool begins with the user's runs. One of other latent sites does not."""
+        return self.pooled.runs[0] is self.origin.runs[0]
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
@@ -131,4 +142,8 @@ class Problem:
         rest = {name: term for name, term in terms.items() if name not in values}
         values |= density.term_values(rest, self.draws, pooled.memory, block.inputs)
         self._recent_terms = {name: value for name, value in values.items() if value.ndim == 1}
-        return density.add_up(terms, values, own, (len(block.index), pooled.num_draws))
+        total = density.add_up(terms, values, own, (len(block.index), pooled.num_draws))
+        if block.extra_weights:
+            with np.errstate(invalid="ignore"):
+                total.log_density += rows.weighted_change(block, self.draws, pooled.memory)
+        return total

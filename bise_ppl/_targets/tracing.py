@@ -1,13 +1,16 @@
 """One program for many targets of a grid, with the settings that vary as its inputs.
 
-Tracing a setting lets one compiled function serve a whole grid, but a model may branch on it, and
-`isinstance(scale, float)` takes the other branch in silence. So the traced model is held against the concrete
-one, and where they differ, or tracing fails, each target is traced at its own values.
+Tracing a setting lets one compiled function serve a whole grid, but it can change what the model computes. A
+comparison or a division of whole numbers may come out otherwise than on plain numbers, and the graph shows if
+there is any. A model may also branch on a setting's type, which leaves no mark in the graph, so the traced
+model is held against the concrete one too. Where either check fails, or tracing does, each target is traced
+by itself.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,8 +19,10 @@ from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import KEY, Program, setting_input
 from bise_ppl._runs.pooled import take
+from bise_ppl._targets import rows
 from bise_ppl._targets.axis import Axis, positions_of
 from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.change import Change
 from bise_ppl._targets.problem import Problem
 
 # Up to this many targets, tracing each is quicker than compiling for all and checking that.
@@ -29,7 +34,35 @@ def blocks(problem: Problem, axes: Sequence[Axis], index: np.ndarray) -> Iterato
     numeric = [at for at, axis in enumerate(axes) if axis.kind == "setting" and axis.numeric]
     # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
     traced = tuple(sorted(numeric, key=lambda at: axes[at].labels.dtype.kind == "f"))
+    if any(axis.kind == "replicate" for axis in axes):
+        return _replicate_blocks(problem, axes, index)
     return _blocks(problem, axes, index, traced, ())
+
+
+def _cells(axes: Sequence[Axis], index: np.ndarray, free: Sequence[int]) -> dict[tuple[int, ...], list[int]]:
+    """The targets `index` by their positions along the axes that are not `free` and need their own trace."""
+    fixed = [at for at, axis in enumerate(axes) if at not in free and not axis.scales_terms]
+    cells = defaultdict(list)
+    for target, cell in zip(index.tolist(), positions_of(axes, index)[:, fixed].tolist(), strict=True):
+        cells[tuple(cell)].append(target)
+    return cells
+
+
+def _replicate_blocks(problem: Problem, axes: Sequence[Axis], index: np.ndarray) -> Iterator[Block | Invalid]:
+    """Replicates share the program in which every weight is 1, where weights only scale its terms."""
+    at = next(at for at, axis in enumerate(axes) if axis.kind == "replicate")
+    for targets in _cells(axes, index, [at]).values():
+        first, members, example = problem.one(targets[0]), np.array(targets), axes[at].values[0]
+        if isinstance(first, Block):
+            change = problem.targets.change(targets[0])
+            ones = Change(row_weights={site: np.ones_like(weights) for site, weights in example.items()})
+            program = problem.trace(change.then(ones))
+        if isinstance(first, Invalid) or not rows.is_linear(program, example):
+            yield from map(problem.one, targets)
+            continue
+        replicates = [axes[at].values[position] for position in positions_of(axes, members)[:, at]]
+        extra = {site: np.stack([each[site].ravel() for each in replicates]) - 1 for site in example}
+        yield replace(_block(axes, members, program, (), ()), extra_weights=extra)
 
 
 def _blocks(
@@ -37,11 +70,7 @@ def _blocks(
 ) -> Iterator[Block | Invalid]:
     if math.prod(len(axes[at].values) for at in traced) <= FEW:
         traced = ()
-    fixed = [at for at, axis in enumerate(axes) if at not in traced and axis.kind != "power"]
-    cells = defaultdict(list)
-    for target, cell in zip(index.tolist(), positions_of(axes, index)[:, fixed].tolist(), strict=True):
-        cells[tuple(cell)].append(target)
-    for cell, targets in cells.items():
+    for cell, targets in _cells(axes, index, traced).items():
         members = np.array(targets)
         if not traced:
             first = problem.one(targets[0])
@@ -65,9 +94,7 @@ def _block(
     positions = positions_of(axes, index)
     inputs = {setting_input(axes[at].key): axes[at].labels[positions[:, at]] for at in traced}
     powers = {
-        axis.key: np.take(axis.values, positions[:, at])
-        for at, axis in enumerate(axes)
-        if axis.kind == "power"
+        axis.key: np.take(axis.values, positions[:, at]) for at, axis in enumerate(axes) if axis.scales_terms
     }
     return Block(index, program, inputs, powers, notes)
 
@@ -78,6 +105,8 @@ def _trace(problem: Problem, axes: Sequence[Axis], member: int, traced: tuple[in
     try:
         program = problem.trace(problem.targets.change(member), examples)
     except Exception:
+        return None
+    if not program.is_exact_in(examples):
         return None
     position, agreed = positions_of(axes, np.array([member]))[0], 0
     for fraction in (0, 1, 0.5, 0.25, 0.75):

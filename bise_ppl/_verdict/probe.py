@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import pdtrc
 
 from bise_ppl._faults import Fault
 from bise_ppl._model import density
@@ -21,12 +22,19 @@ from bise_ppl._sample import Failed, WeightedSample
 from bise_ppl._verdict import scouts
 from bise_ppl.core import hmc, jumps
 from bise_ppl.core.summaries import resample
+from bise_ppl.core.weights import unseen_mass
 
 # One target's budget. A cheap model gets the most steps, and a costly one what WORK pays for. One for which
 # even the fewest steps would cost MOST_WORK is not probed unless the user gives a number of gradients.
 MOST_STEPS, FEWEST_STEPS = 40, 4
 WORK, MOST_WORK = 1.5e9, 2e10
 FEWEST_PARTICLES = 32
+
+
+def _is_more_than_allowed(excess: np.ndarray, unseen: float) -> bool:
+    """Whether clearly more particles lie beyond the draws than the part `unseen` that errors allow for."""
+    count = np.count_nonzero(excess > hmc.MARGINS[0])
+    return bool(pdtrc(count - 1, 1.5 * unseen * len(excess)) < 0.01) if count > 2 else False
 
 
 class Sighting(NamedTuple):
@@ -139,8 +147,13 @@ class _Search:
         if (excess == np.inf).mean() > 0.01:
             return Fault.SUPPORT, moved
         pull = self._standardized(points) * (excess > hmc.MARGINS[0])[:, None]
-        too_many = hmc.is_unseen(excess, weights.ratios.max(), weights.pareto_k[0], weights.error_model.r_eff)
-        return Fault.UNSEEN_MASS if too_many or hmc.is_material(pull, weights.ess[0]) else None, moved
+        r_eff = weights.error_model.r_eff
+        unseen = (
+            hmc.is_unseen(excess, weights.ratios.max(), weights.pareto_k[0], r_eff)
+            or _is_more_than_allowed(excess, unseen_mass(weights.ratios, weights.pareto_k, r_eff)[0])
+            or hmc.is_material(pull, weights.ess[0])
+        )
+        return Fault.UNSEEN_MASS if unseen else None, moved
 
     def jump(self, count: int, rng: np.random.Generator) -> Fault | None:
         """The fault that `count` scouts for each particle show, if any."""

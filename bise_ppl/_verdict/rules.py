@@ -23,6 +23,10 @@ NEGLIGIBLE_SHARE = 0.01
 RIVAL_ESS = 30
 # In nats: more rounding than this in a log density shows in the estimates.
 COARSEST = 0.1
+# Unless the user accepts more than the usual share of divergences, a target that raises their weight this
+# many times may give them only the lower share. In centred hierarchies that keeps the bias under about two
+# errors.
+USUAL_LIMIT, LEANING, LEANING_LIMIT = 0.01, 1.25, 0.003
 
 
 def fails_tail(pareto_k: np.ndarray, ess: np.ndarray) -> np.ndarray:
@@ -40,7 +44,11 @@ def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
         else:
             yield Failed(index[[row]], Fault.UNDEFINED, f"{undefined[row].sum()} draws, at {sites}")
     for site, rounding in values.rounding.items():
-        yield Failed(index[rounding > COARSEST], Fault.ROUNDING, f"at {site!r}")
+        for row in np.flatnonzero(rounding > COARSEST):
+            finite = values.log_density[row, np.isfinite(values.log_density[row])]
+            # Far from the draws a density is huge, and so coarse, and its rounding is then not what is wrong.
+            if len(finite) and rounding[row] > 1e-3 * finite.std():
+                yield Failed(index[[row]], Fault.ROUNDING, f"at {site!r}")
 
 
 def judge_possible(index: np.ndarray, values: Values, possible: np.ndarray) -> Iterator[Failed]:
@@ -57,7 +65,9 @@ def judge_support(problem: Problem, block: Block) -> tuple[np.ndarray, Failed]:
     covers, sites = np.ones((len(block.index), len(pooled.runs)), bool), set()
     for number, run in enumerate(pooled.runs):
         bounds = run.graph or run.program.graph
-        wider = coverage.widened(block.program, run.program, bounds, draws, pooled.memory, block.inputs)
+        wider = coverage.widened(
+            block.program, run.program, bounds, draws, pooled.memory, block.inputs, block.powers
+        )
         for site, targets in wider.items():
             covers[:, number] &= ~targets
             sites.add(site)
@@ -67,11 +77,21 @@ def judge_support(problem: Problem, block: Block) -> tuple[np.ndarray, Failed]:
 
 def judge_weights(sample: WeightedSample) -> WeightedSample:
     """Rules 1, 2 and 4: the sample with the faults of its weights and of its runs."""
-    return sample.remarked([*_judge_tail_and_size(sample), *_judge_runs(sample)])
+    weights, index = sample.weights, sample.index
+    faults = [*judge_tail_and_size(index, weights.pareto_k, weights.ess)]
+    if faults and sample.mixture is not None and len(sample.mixture.runs) > 1:
+        together = sample.mixture.joint_ess(weights.ratios)
+        mends = _passes(weights.pareto_k, together) & ~_passes(weights.pareto_k, weights.ess)
+        faults.append(Failed(index[mends], Fault.NEEDS_MIXTURE))
+    return sample.remarked([*faults, *_judge_runs(sample), *_judge_divergences(sample)])
 
 
-def _judge_tail_and_size(sample: WeightedSample) -> Iterator[Failed]:
-    index, pareto_k, ess = sample.index, sample.weights.pareto_k, sample.weights.ess
+def _passes(pareto_k: np.ndarray, ess: np.ndarray) -> np.ndarray:
+    return ~fails_tail(pareto_k, ess) & (ess > LEAST_ESS)
+
+
+def judge_tail_and_size(index: np.ndarray, pareto_k: np.ndarray, ess: np.ndarray) -> Iterator[Failed]:
+    """Rules 1 and 2."""
     for row in np.flatnonzero(fails_tail(pareto_k, ess)):
         yield Failed(index[[row]], Fault.HEAVY_WEIGHTS, f"Pareto k {pareto_k[row]:.2f}")
     for row in np.flatnonzero(~(ess > LEAST_ESS)):
@@ -102,6 +122,22 @@ def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
     linked = pooled.place(sample.leading_run)[0].runs
     if unused := sorted(set(pooled.twins.tolist()) - set(linked.tolist())):
         yield Note(index, f"no overlap links the runs {unused} to those in use, so they are unused")
+
+
+def _judge_divergences(sample: WeightedSample) -> Iterator[Failed]:
+    """Divergences mark a region that a run explored poorly, so they count by the target's weight on them."""
+    pooled = sample.problem.pooled
+    marked = np.flatnonzero(pooled.diverging[sample.rows])
+    if not len(marked):
+        return
+    weighted = sample.weights.values[:, marked].sum(axis=1)
+    plain = sample.share @ (np.bincount(pooled.owner, pooled.diverging) / np.bincount(pooled.owner))
+    accepted = sample.share @ [run.recording.max_divergences for run in pooled.runs]
+    # A run misses far more than its divergences' share, so leaning towards them is held to a lower limit.
+    leans = (weighted > LEANING * plain) & (weighted > LEANING_LIMIT) & (accepted <= 1.001 * USUAL_LIMIT)
+    for row in np.flatnonzero(((weighted > accepted) & (plain <= accepted)) | leans):
+        detail = f"they hold {weighted[row]:.2%} of its weight, against {plain[row]:.2%} of the draws"
+        yield Failed(sample.index[[row]], Fault.MISSED_REGION, detail)
 
 
 def judge_site(index: np.ndarray, name: str, own_k: np.ndarray) -> Note:

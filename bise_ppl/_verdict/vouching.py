@@ -20,6 +20,9 @@ def vouch(
     The probe looks at the farthest target along each axis, and at the one with the least `ess`. After a
     failure it bisects for the nearest target that fails, fails all beyond it, and starts again on the rest.
     """
+    if chain.exchangeable:
+        order = np.argsort(-ess, kind="stable")
+        chain, ess = Chain(chain.targets[order], chain.steps[order]), ess[order]
 
     @functools.cache
     def at(position: int) -> Sighting:

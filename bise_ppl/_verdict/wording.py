@@ -1,7 +1,7 @@
 """Faults in words, for people. Programs read the codes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -22,12 +22,19 @@ def rank(faults: Faults) -> int:
     return min(map(list(Fault).index, root_causes(faults)))
 
 
-def remedy(faults: Faults) -> str:
-    """What to do about the most basic of the faults."""
+def remedy(faults: Faults, tried: Collection[str]) -> str:
+    """What to do about the most basic of the faults, given the routes that have been `tried`."""
     first = list(Fault)[rank(faults)]
-    if first in (Fault.HEAVY_WEIGHTS, Fault.FEW_DRAWS):
-        return "Try moment_match=True, or add a run nearer the target, as explore() does for a grid"
-    return first.remedy
+    if first is Fault.NEEDS_MIXTURE or first not in TOO_FAR:
+        return first.remedy
+    if "transport" in tried:
+        return "Refit there"
+    if "refit" in tried:
+        return "Allow more runs, with max_runs="
+    # Moving the draws keeps their shape, so it seldom finds mass that only the probe saw.
+    if "moment_match" in tried or first is Fault.UNSEEN_MASS:
+        return first.remedy
+    return f"{first.remedy}, or try moment_match=True"
 
 
 def sentence(clause: str) -> str:

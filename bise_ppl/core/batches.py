@@ -88,10 +88,8 @@ class Batches:
         sums[used] = np.add.reduceat(terms, starts, axis=1).T
         return sums
 
-    def dot(self, weights: np.ndarray, values: np.ndarray, batch: np.ndarray) -> np.ndarray:
-        """Batch sums `(batch, row, column)` of `weights @ values`, with draws sorted by their `batch`."""
+    def dot(self, weights: np.ndarray, values: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
+        """Put the batch sums `(batch, row, column)` of `weights @ values` in `out`."""
         edges = np.searchsorted(batch, np.arange(self.count + 1))
-        sums = np.empty((self.count, len(weights), values.shape[1]))
-        for out, start, stop in zip(sums, edges[:-1], edges[1:], strict=True):
-            np.matmul(weights[:, start:stop], values[start:stop], out=out)
-        return sums
+        for sums, start, stop in zip(out, edges[:-1], edges[1:], strict=True):
+            np.matmul(weights[:, start:stop], values[start:stop], out=sums)

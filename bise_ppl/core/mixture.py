@@ -47,7 +47,7 @@ class Mixture:
         self.own_log_odds = log_odds[self.owner, np.arange(len(index))]
         self.odds = np.exp(np.minimum(log_odds, LOG_HUGE, out=log_odds), out=log_odds)
         # Each batch's part in the error of each log constant, with the first held fixed.
-        self.log_z_error_terms = np.zeros((batches.count, len(runs)))
+        self.log_z_error_terms = np.zeros((batches.count + 1, len(runs)))
         inverse = np.linalg.pinv(normalizers.curvature(self.parts))
         self.log_z_error_terms[:, 1:] = self.error_model.sum(self.parts[1:]) @ inverse
 
@@ -75,14 +75,20 @@ class Mixture:
             log_size = estimators.log_effective_size(log_cost, log_balance, np.log(self.counts))
         return np.nan_to_num(np.exp(log_size))
 
+    def joint_ess(self, ratios: np.ndarray) -> np.ndarray:
+        """That of the mixture's own weights. Runs cover for each other's tails, so it can be far larger."""
+        return estimators.kish_size(ratios, self.r_eff[self.owner])
+
     def share(self, weights: np.ndarray) -> np.ndarray:
         """The part of `weights` `(target, draw)` that each run's draws carry, `(target, run)`."""
         return weights @ self._members
 
-    def log_evidence(self, reach: "Reach") -> Estimate:
+    def log_evidence(self, reach: "Reach", weights: Weights) -> Estimate:
         """The targets' log constants. Errors enter directly, and through the runs' own constants."""
-        indirect = self.log_z_error_terms[:, 1:] @ (self.parts[1:] @ reach.ratios.T)
-        return Estimate(reach.log_evidence, self.error_model.sum(reach.ratios) + indirect)
+        return Estimate(reach.log_evidence, weights.evidence_terms + self._through_constants(reach))
+
+    def _through_constants(self, reach: "Reach") -> np.ndarray:
+        return self.log_z_error_terms[:, 1:] @ (self.parts[1:] @ reach.ratios.T)
 
     def weigh(self, reach: "Reach", method: str) -> Weights:
         """The weights that `method` gives."""
@@ -93,11 +99,10 @@ class Mixture:
         if len(self.runs) == 1:
             return Weights(ratios, ratios, ess, shape, widening(ess), self.error_model)
         if method == "mixture":
-            # Runs cover for each other's tails here, so the weights count for more than the paper's size.
-            own_ess = estimators.kish_size(ratios, self.r_eff[self.owner])
+            ess = self.joint_ess(ratios)
             # Error in the constants is of first order for the mixture's weights alone.
             model = replace(self.error_model, constants=Constants(self.parts, self.log_z_error_terms))
-            return Weights(ratios, ratios, ess, shape, widening(np.maximum(ess, own_ess)), model)
+            return Weights(ratios, ratios, ess, shape, widening(ess), model)
         # With no finite κ the target is unreliable anyway. Equal balances still show roughly where it lies.
         log_balance[np.isinf(log_balance).all(axis=1)] = 0.0
         log_ratio = reach.log_ratio - reach.log_evidence[:, None] + self.own_log_odds
@@ -113,7 +118,9 @@ class Mixture:
         """The sum of the paper's weights, which divide by the target's constant and by the runs'."""
         relative = self.error_model.sum(weights) + self.log_z_error_terms @ self.share(weights).T
         total = np.exp(log_total)
-        return Estimate(total, total * (relative - self.log_evidence(reach).error_terms))
+        return Estimate(
+            total, total * (relative - self.error_model.sum(reach.ratios) - self._through_constants(reach))
+        )
 
 
 class Reach(NamedTuple):

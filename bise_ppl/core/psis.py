@@ -11,6 +11,8 @@ from bise_ppl._errors import BiseError
 SHORTEST_TAIL = 5
 # Log ratios this close together differ by rounding alone, and say nothing about a tail.
 TIE = 1e-3
+# And these are one value, computed twice in float32.
+_SAME = 1e-5
 
 
 def tail_length(count: int, r_eff: float) -> int:
@@ -37,7 +39,7 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     """The tail shape of each row of non-negative `values`.
 
     Where much of a tail is tied with its cutoff, as with discrete or nearly constant weights, only what
-    stands above the tie is fitted. A tail that is all ties has `k = -inf`.
+    stands above the tie is fitted. A tail of a few values has `k = -inf`, unless a lone draw dominates it.
     """
     length = tail_length(values.shape[1], r_eff)
     if length < SHORTEST_TAIL:
@@ -48,10 +50,16 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     with np.errstate(all="ignore"):
         shape = fit_pareto((excess / excess[:, -1:]).astype(np.float32))[0].astype(float)
     above = excess > TIE * tail[:, :1]
-    for row in np.flatnonzero(above.mean(axis=1) < 0.8):
+    few_values = np.count_nonzero(np.diff(tail, axis=1) > _SAME * tail[:, 1:], axis=1) < length / 10
+    for row in np.flatnonzero(few_values | (above.mean(axis=1) < 0.8)):
         rest = excess[row, above[row]]
-        flat = len(rest) < SHORTEST_TAIL or rest[-1] - rest[0] <= TIE * tail[row, -1]
-        shape[row] = -np.inf if flat else fit_pareto(rest[None])[0][0]
+        repeats = np.count_nonzero(tail[row] >= (1 - TIE) * tail[row, -1])
+        dominates = repeats < SHORTEST_TAIL and tail[row, -1] ** 2 > 0.1 * np.square(values[row]).sum()
+        flat = len(rest) < SHORTEST_TAIL or few_values[row] or rest[-1] - rest[0] <= TIE * tail[row, -1]
+        if flat and not dominates:
+            shape[row] = -np.inf
+        else:
+            shape[row] = np.inf if len(rest) < SHORTEST_TAIL else fit_pareto(rest[None])[0][0]
     return shape
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
+from scipy.stats import norm
 
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.quantiles import Ranked, quantiles
@@ -17,6 +19,38 @@ STATISTICS = (
 )
 # Beyond this shape a mean's terms have no variance, so its standard error means nothing.
 HEAVY_K = 0.5
+# A quantity with no more values than this is taken to be bounded, as an event is.
+FEW_VALUES = 8
+# The mass beyond the draws lies farther out than the heaviest of them do. In the calibration study it moved
+# variances and tail quantiles this many times as far as they suggest.
+_FARTHER = 2.5
+
+
+def interval_levels(ci_prob: float) -> tuple[float, float]:
+    """The ends of an equal-tailed interval."""
+    return round((1 - ci_prob) / 2, 10), round((1 + ci_prob) / 2, 10)
+
+
+def quantile_name(level: float) -> str:
+    """Such as "q2.5"."""
+    return f"q{100 * level:.10g}"
+
+
+def interval_names(ci_prob: float) -> tuple[str, str]:
+    """The statistics that hold the ends of an equal-tailed interval."""
+    low, high = interval_levels(ci_prob)
+    return quantile_name(low), quantile_name(high)
+
+
+def extra_levels(ci_prob: float | None) -> tuple[float, ...]:
+    """The quantiles that an interval needs beside `LEVELS`."""
+    return () if ci_prob is None else tuple(each for each in interval_levels(ci_prob) if each not in LEVELS)
+
+
+def statistic_names(ci_prob: float | None) -> tuple[str, ...]:
+    """`STATISTICS`, then any extra quantiles, then their errors."""
+    extra = list(map(quantile_name, extra_levels(ci_prob)))
+    return *STATISTICS, *extra, *(f"mcse_{name}" for name in extra)
 
 
 class Columns:
@@ -29,7 +63,12 @@ class Columns:
         self.ranked = Ranked(self.values)
         ends = self.values[self.ranked.order[:, [0, len(values) // 2, -1]].T, np.arange(values.shape[1])]
         self.low, self.centre, self.high = ends.astype(float)
-        self.two_valued = ((self.values == self.low) | (self.values == self.high)).all(axis=0)
+        # For each quantity that takes only a few values, how many draws hold the rarer of its two ends.
+        self.rarest = np.zeros(len(self.centre))
+        for column in np.flatnonzero(np.count_nonzero(np.diff(self.ranked.edges), axis=1) < FEW_VALUES):
+            counts = np.unique(self.values[:, column], return_counts=True)[1]
+            self.rarest[column] = min(counts[0], counts[-1]) if len(counts) <= FEW_VALUES else 0
+        self.few_valued = self.rarest > 0
 
     def powers(self) -> np.ndarray:
         """The first four powers of the centred values, side by side."""
@@ -47,7 +86,7 @@ class Columns:
 
 @dataclass
 class Summary:
-    """`STATISTICS` as `(target, statistic, quantity)`, the means, and each quantity's own k."""
+    """`statistic_names` as `(target, statistic, quantity)`, the means, and each quantity's k."""
 
     statistics: np.ndarray
     means: Estimate
@@ -61,7 +100,8 @@ def _own_k(weights: Weights, columns: Columns, points: np.ndarray, sd: np.ndarra
     """
     shapes = np.full(sd.shape, -np.inf)
     together = columns.own_k + np.maximum(weights.pareto_k, 0)[:, None]
-    wanted = (every | ((columns.own_k > HEAVY_K / 2) & (together > HEAVY_K))) & (sd > 0) & ~columns.two_valued
+    unbounded = (sd > 0) & ~columns.few_valued & (columns.own_k > -np.inf)
+    wanted = unbounded & (every | ((columns.own_k > HEAVY_K / 2) & (together > HEAVY_K)))
     # One outlier can swell the mean and the sd until they hide the tail, so quantiles stand in for them.
     centre, scale = points[1], (points[2] - points[0]) / 4
     for column in np.flatnonzero(wanted.any(axis=0)):
@@ -88,13 +128,43 @@ def _stretch(
     return np.maximum(ratio, weights.widening[:, None])
 
 
-def _grain(columns: Columns, asked: bool) -> np.ndarray:
-    """The step of each quantity that is an event. One `asked` for may have happened never or always."""
-    step = np.where(columns.two_valued, columns.high - columns.low, 0)
-    return np.where(asked & (columns.low == columns.high) & np.isin(columns.low, (0, 1)), 1.0, step)
+def _event_error(weights: Weights, columns: Columns, may_vary: np.ndarray) -> np.ndarray:
+    """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
+
+    It is about one effective draw. Where few draws saw the event, all the unseen mass may hold it too. A
+    quantity that `may_vary`, yet is always 0 or always 1, is taken for an event that no draw saw.
+    """
+    constant = columns.low == columns.high
+    step = np.where(columns.few_valued, columns.high - columns.low, 0)
+    step = np.where(may_vary & constant & np.isin(columns.low, (0, 1)), 1.0, step)
+    seen = np.where(constant, 0, columns.rarest * weights.error_model.r_eff)
+    return step * np.hypot(1 / np.maximum(weights.ess, 1)[:, None], weights.unseen[:, None] / (1 + seen))
 
 
-def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked: bool = False) -> Summary:
+def _unseen_in_quantiles(
+    weights: Weights, columns: Columns, levels: tuple[float, ...], points: np.ndarray
+) -> np.ndarray:
+    """How far the mass beyond the draws may move the quantiles `points`, `(level, target, quantity)`.
+
+    The draws end too soon to show the density in a tail, so it is that of a normal through the median.
+    """
+    level = np.reshape(levels, (-1, 1, 1))
+    score, median = ndtri(level), points[LEVELS.index(0.5)]
+    below = (columns.values[weights.heaviest] <= points[:, :, None]).mean(axis=2)
+    outer = (points[LEVELS.index(0.95)] - points[LEVELS.index(0.05)]) / (2 * ndtri(0.95))
+    scale = np.where(score == 0, outer, (points - median) / score)
+    return _FARTHER * weights.unseen[:, None] * (below - level) * scale / norm.pdf(score)
+
+
+def summarize(
+    weights: Weights,
+    columns: Columns,
+    baseline: np.ndarray,
+    may_vary: np.ndarray,
+    *,
+    asked: bool = False,
+    ci_prob: float | None = None,
+) -> Summary:
     """Every statistic of every quantity under every row of `weights`.
 
     Quantities that the user `asked` for by a function each get their own k.
@@ -107,22 +177,26 @@ def summarize(weights: Weights, columns: Columns, baseline: np.ndarray, *, asked
         variance = np.maximum(moments.value[:, size:] - np.square(first.value), 0)
         error_terms = moments.error_terms
         error_terms[..., size:] -= 2 * first.value * first.error_terms
-        errors = np.stack(np.split(weights.error(error_terms), 2, axis=1))
+        errors = np.stack(np.split(weights.batch_error(error_terms), 2, axis=1))
         stretch = _stretch(weights, powers, first.value, variance, errors)
-        points, quantile_errors = quantiles(columns.ranked, *weights.by_draw, LEVELS, stretch)
+        levels = LEVELS + extra_levels(ci_prob)
+        points, quantile_errors = quantiles(columns.ranked, *weights.by_draw, levels, stretch)
+        quantile_errors = np.hypot(quantile_errors, _unseen_in_quantiles(weights, columns, levels, points))
         sd = np.sqrt(variance)
         shapes = _own_k(weights, columns, points, sd, asked)
         means = weights.about(first, baseline - columns.centre)
-        mean_error = errors[0] if means is first else weights.error(means.error_terms)
-        # An event that few draws saw has an error of about one effective draw, however still it looks.
-        mean_error = np.hypot(mean_error, _grain(columns, asked) / np.maximum(weights.ess, 1)[:, None])
+        mean_error = errors[0] if means is first else weights.batch_error(means.error_terms)
+        mean_error = np.hypot(
+            np.hypot(mean_error, means.error_terms[-1]), _event_error(weights, columns, may_vary)
+        )
         # Squares are more skewed than values, so their error is widened once more.
-        sd_error = np.where(sd > 0, errors[1] / (2 * sd), 0) * weights.widening[:, None]
+        variance_error = np.hypot(errors[1] * weights.widening[:, None], _FARTHER * error_terms[-1, :, size:])
+        sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)
 
     mean = means.value + columns.centre
-    statistics = np.stack(
-        [mean, sd, *points, mean_error, sd_error, *quantile_errors, shapes > HEAVY_K], axis=1
-    )
+    usual, extra = slice(len(LEVELS)), slice(len(LEVELS), None)
+    rows = [mean, sd, *points[usual], mean_error, sd_error, *quantile_errors[usual], shapes > HEAVY_K]
+    statistics = np.stack([*rows, *points[extra], *quantile_errors[extra]], axis=1)
     if columns.undefined is not None:
         undefined = weights.values @ columns.undefined > 0
         statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = mean[undefined] = np.nan

@@ -9,10 +9,16 @@ from bise_ppl.core import estimators
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.psis import pareto_k
 
+# The mass beyond the draws is taken to be like this many of the heaviest.
+HEAVIEST = 10
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """Values `(target, ...)`, with each batch's first-order part in their error, `(batch, target, ...)`."""
+    """Values `(target, ...)`, with each batch's first-order part in their error, `(batch, target, ...)`.
+
+    After the batches comes one more term: how far the target's mass beyond the draws may move the value.
+    """
 
     value: np.ndarray
     error_terms: np.ndarray
@@ -47,8 +53,15 @@ class ErrorModel:
     constants: Constants | None = None
 
     def sum(self, terms: np.ndarray) -> np.ndarray:
-        """Batch sums `(batch, row)` of `terms` `(row, draw)`."""
-        return self.batches.sum(terms, self.batch)
+        """`terms` `(row, draw)` as error terms `(batch, row)`. The last, for unseen mass, is 0."""
+        return np.pad(self.batches.sum(terms, self.batch), [(0, 1), (0, 0)])
+
+    def dot(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The same for the terms of `weights @ values`."""
+        sums = np.empty((self.batches.count + 1, len(weights), values.shape[1]))
+        self.batches.dot(weights, values, self.batch, out=sums[:-1])
+        sums[-1] = 0.0
+        return sums
 
 
 def normalize(log_ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -65,6 +78,22 @@ def normalize(log_ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def widening(ess: np.ndarray) -> np.ndarray:
     """Few effective weights hide their own variance. The 3 is from the calibration study."""
     return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
+
+
+def _tail_shape(pareto_k: np.ndarray) -> np.ndarray:
+    return np.clip(np.nan_to_num(pareto_k), 0.0, 0.7)
+
+
+def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.ndarray:
+    """The part of each target that may lie past the largest of its `weights`, `(target, draw)`.
+
+    For a Pareto tail that is about the largest weight over `1 - k`. But the largest is small just when much
+    is unseen, so it is foretold from the fourth largest. The same misleads k, hence the power 1.5. That and
+    the allowance for autocorrelation are from the calibration study.
+    """
+    rank, shape = min(4, weights.shape[1]), _tail_shape(pareto_k)
+    largest = np.partition(weights, -rank, axis=1)[:, -rank] * rank**shape
+    return np.minimum(largest / (1 - shape) ** 1.5 / r_eff**0.25, 1.0)
 
 
 @dataclass(frozen=True)
@@ -111,15 +140,37 @@ class Weights:
         """The weight in each batch, `(batch, target)`."""
         return self.error_model.sum(self.values)
 
+    @cached_property
+    def heaviest(self) -> np.ndarray:
+        """The draws that stand for the mass beyond all of them, `(target, draw)`."""
+        count = min(HEAVIEST, self.values.shape[1])
+        return np.argpartition(self.values, -count, axis=1)[:, -count:]
+
+    @cached_property
+    def unseen(self) -> np.ndarray:
+        """The part of each target that may lie beyond the draws."""
+        top = np.take_along_axis(self.values, self.heaviest, axis=1)
+        return unseen_mass(top, self.pareto_k, self.error_model.r_eff)
+
+    @property
+    def evidence_terms(self) -> np.ndarray:
+        """The error terms of the log of the ratios' sum. The draws stand for `1 - k` of the unseen mass."""
+        terms = self.error_model.sum(self.ratios)
+        terms[-1] = self.unseen * _tail_shape(self.pareto_k)
+        return terms
+
     def means(self, values: np.ndarray, factors: np.ndarray | None = None) -> Estimate:
         """Self-normalised means of `values` `(draw, quantity)`, for each target.
 
         With `factors` `(factor, draw)` there is one target, and each factor multiplies each value.
         """
         model, rows = self.error_model, self.values if factors is None else self.values * factors
-        error_terms = model.batches.dot(rows, values, model.batch)
+        error_terms = model.dot(rows, values)
         mean = error_terms.sum(axis=0)
         error_terms -= self.mass[..., None] * mean
+        beyond = values[self.heaviest]
+        beyond = beyond if factors is None else beyond * factors[:, self.heaviest[0], None]
+        error_terms[-1] = self.unseen[:, None] * (beyond.mean(axis=1) - mean)
         if model.constants is not None:
             parts = model.constants.parts
             slopes = [(rows * part) @ values - (self.values @ part)[:, None] * mean for part in parts]
@@ -134,6 +185,10 @@ class Weights:
         error_terms = total * means.error_terms + self.total.error_terms[..., None] * excess
         return Estimate(baseline + total * excess, error_terms)
 
+    def batch_error(self, error_terms: np.ndarray) -> np.ndarray:
+        """The part of `error` that the draws themselves show."""
+        return (self.error_model.batches.error(error_terms).T * self.widening).T
+
     def error(self, error_terms: np.ndarray) -> np.ndarray:
         """Standard errors `(target, ...)` from error terms `(batch, target, ...)`."""
-        return (self.error_model.batches.error(error_terms).T * self.widening).T
+        return np.hypot(self.batch_error(error_terms), error_terms[-1])

@@ -148,7 +148,7 @@ def test_a_long_sweep_shows_its_progress_unless_told_not_to(capsys, slow_work, s
     [([0, 1, 8, 9], "x <= 1 or x >= 8"), ([2, 3, 6], "x between 2 and 3 or x = 6"), (range(10), "")],
 )
 def test_a_warning_names_each_bad_stretch_by_itself(chosen, words):
-    assert Grid.of((), {"x": range(10)}).where(np.array(chosen)) == words
+    assert Grid.of(bise.Pool(normal_run()).pooled, {"x": range(10)}).where(np.array(chosen)) == words
 
 
 def test_a_deterministic_site_too_large_for_the_budget_is_left_out_or_refused():

@@ -1,0 +1,57 @@
+"""`update`: a run at a changed model, from the draws of earlier ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bise_ppl._engine.options import Options
+from bise_ppl._errors import BiseError, refuses_loose_settings
+from bise_ppl._faults import describe
+from bise_ppl._model.settings import Model
+from bise_ppl._routes.transport.route import draw_at
+from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._runs.run import Run
+from bise_ppl._targets import checks
+from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict import wording
+
+
+@refuses_loose_settings
+def update(
+    runs: Runs,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Run:
+    """Fresh draws from a changed model, by MCMC that starts from the draws of earlier runs.
+
+    The new run is as good as a refit, so a model can follow its data from one update to the next with no loss
+    of accuracy. It remembers the change, and can be saved, pooled, reweighted and updated again. The
+    parameters are those of `reweight`. Give changed data whole, with the old rows as well as the new.
+
+    Raises
+    ------
+    BiseError
+        If the fresh draws fail their verdict. The message says why.
+
+    Examples
+    --------
+    >>> run = bise.update(mcmc, {"y": np.r_[y, 10.0], "sigma": np.r_[sigma, 12.0]})
+    >>> run.source, run.draws["z"].shape[2:]
+    ('transport', (9,))
+    """
+    options, pooled = Options(transport=True, seed=seed), as_pool(runs).pooled
+    grid = Grid(Change.of(settings, priors, model, powers, row_weights))
+    problem = Problem(pooled, pooled, grid, options.seed)
+    checks.first_program(problem, grid, fresh_draws=True)
+    made = draw_at(problem, 0, options.seed)
+    if made.faults or made.run is None:
+        raise BiseError(
+            f"The update failed: {describe(made.faults)}. {wording.remedy(made.faults, {'transport'})}."
+        )
+    return made.run

@@ -1,0 +1,154 @@
+"""The last route: fresh draws at a target. Their run joins the pool, and serves its neighbours by weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._dask import Workers
+from bise_ppl._errors import BiseError
+from bise_ppl._faults import Fault, Faults, describe
+from bise_ppl._routes import placement
+from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.transport import sampler
+from bise_ppl._routes.transport.sampler import Transported
+from bise_ppl._routes.weights import Weighing
+from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
+from bise_ppl._runs.run import Run
+from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_one_run
+from bise_ppl._targets import inherit
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict.probe import Probe
+
+# After this many failures among neighbours, the rest are not tried: each would cost as much and fail alike.
+MOST_FAILURES = 3
+
+
+def draw_at(problem: Problem, target: int, seed: int) -> Transported:
+    """Fresh draws at a target, from chains that start at the draws that serve it best."""
+    pooled, block = problem.pooled, problem.one(target)
+    weighed = next(Weighing(Probe(False, seed), "mixture").weigh(problem, block))
+    if isinstance(weighed, WeightedSample):
+        number, rows = weighed.leading_run, weighed.rows
+        with np.errstate(divide="ignore"):
+            log_weights = np.log(weighed.weights.ratios[0])
+    else:
+        number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
+        rows, log_weights = pooled.rows(number), None
+    start = pooled.runs[number]
+    # Chains that start from a faulty run would inherit any mode that it missed.
+    troubles = {Fault.UNCONVERGED: start.health.unconverged, Fault.MISMATCHED: start.health.mismatched}
+    if faults := {fault: f"run {number} {' and '.join(texts)}" for fault, texts in troubles.items() if texts}:
+        return Transported(None, faults)
+    if isinstance(block, Block):
+        spec = block.program.spec
+    else:
+        spec = inherit.spec_of(problem.origin, problem.targets.change(target), fill=True)
+    return sampler.sample(
+        spec,
+        start,
+        take(pooled.draws, rows),
+        log_weights,
+        seed=seed,
+        memory=pooled.memory,
+        max_divergences=start.recording.max_divergences,
+    )
+
+
+def _can_join(problem: Problem, target: int, run: Run) -> bool:
+    """Whether a run at a target has its density over the same values, and the same measure, as the pool's."""
+    first = problem.pooled.runs[0]
+    return (
+        isinstance(problem.one(target), Block)
+        and latent_shapes(run) == latent_shapes(first)
+        and all(run.program.sites[name].support == first.program.sites[name].support for name in run.draws)
+    )
+
+
+def run_for_pool(workers: Workers | None, problem: Problem, target: int, _: object, seed: int) -> Run:
+    """A sound run at a target, for `explore` to add to its pool in the place of a refit."""
+    (made,) = (
+        [draw_at(problem, target, seed)]
+        if workers is None
+        else workers.map(draw_at, problem, [(target, seed)])
+    )
+    if made.faults or made.run is None:
+        raise BiseError(describe(made.faults))
+    block = problem.one(target)
+    if not isinstance(block, Block) or not _can_join(problem, target, made.run):
+        raise BiseError("its latent sites are not the runs'")
+    # From a worker the model comes back as a copy, and the pool knows its own by identity.
+    return made.run if workers is None else Run(replace(made.run.recording, spec=block.program.spec))
+
+
+def _with_run(problem: Problem, target: int, run: Run) -> Problem:
+    if _can_join(problem, target, run):
+        return replace(problem, pooled=problem.pooled.with_runs([run]))
+    return replace(problem, pooled=PooledDraws([run], problem.pooled.memory))
+
+
+def _own_sample(problem: Problem, target: int) -> WeightedSample:
+    """The draws of the pool's last run, with equal weights."""
+    number = len(problem.pooled.runs) - 1
+    rows, block = problem.pooled.rows_by_batch(number), problem.one(target)
+    assert isinstance(block, Block)
+    sample = of_one_run(
+        problem, block, Transport.name, number, take(problem.draws, rows), np.zeros((1, len(rows)))
+    )
+    # The sampler makes the probe's search itself.
+    return replace(sample, probed=True)
+
+
+@dataclass(frozen=True)
+class Transport(Route):
+    """With `always`, every target gets fresh draws of its own, even one that passes without them."""
+
+    weighing: Weighing
+    always: bool
+
+    name = "transport"
+    label = "Transporting"
+    final = True
+
+    def suits(self, faults: Faults) -> bool:
+        """Targets with no fault that other draws would share. A quantity's tail may be due to the weights."""
+        mendable = all(fault.mendable or fault is Fault.HEAVY_QUANTITY for fault in faults)
+        return mendable and (bool(faults) or self.always)
+
+    def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
+        """Targets that could serve each other stay together."""
+        return list(index[:, None]) if self.always else problem.targets.neighbourhoods(index)
+
+    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+        """A sample for each target: its own fresh draws, or a neighbour's by weights."""
+        for neighbours in self.tasks(problem, standing.index):
+            yield from self._serve(problem, standing.of(neighbours))
+
+    def _serve(self, problem: Problem, pending: Standing) -> Iterator[Outcome]:
+        failures = 0
+        while len(pending.index):
+            target = placement.best_target(problem.pooled, pending)
+            index, rest = np.array([target]), pending.index[pending.index != target]
+            made = draw_at(
+                problem, target, int(np.random.default_rng([problem.seed, target]).integers(2**31))
+            )
+            faults = tuple(Failed(index, fault, detail) for fault, detail in made.faults.items())
+            if made.run is None:
+                yield NoSample(index, faults)
+            else:
+                joined = _with_run(problem, target, made.run)
+                yield _own_sample(joined, target).remarked(faults)
+            if faults:
+                pending, failures = pending.of(rest), failures + 1
+                if failures == MOST_FAILURES:
+                    detail = f"at {problem.targets.where(index)}, so it was not tried here"
+                    yield NoSample(rest, tuple(Failed(rest, fault, detail) for fault in made.faults))
+                    return
+                continue
+            problem = joined
+            pending, probed = self.weighing.screen(problem, rest)
+            for outcome in self.weighing.outcomes(problem, pending.of(np.array(sorted(probed), int))):
+                if isinstance(outcome, WeightedSample):
+                    yield replace(outcome, probed=all(probed[each] for each in outcome.index.tolist()))
+            pending = pending.of(np.setdiff1d(rest, list(probed)))
