@@ -1,6 +1,6 @@
 """Are the verdict and the error bars calibrated?
 
-    python -m benchmarks.calibration [--path weights|moment_match|explore] [--pools N] [--seed S]
+    python -m benchmarks.calibration [--path PATH ...] [--pools N] [--seed S] [--csv FILE]
 
 Each pool is a random family, dimension, set of runs and kind of draws. Its targets range from near to
 hopeless. Thresholds were set on seed 0; the manual reports seed 1.
@@ -15,12 +15,13 @@ import pandas as pd
 from numpyro.infer import NUTS
 
 import bise_ppl as bise
-from benchmarks.families import FAMILIES, LEVELS
+from benchmarks.families import CHANCES, FAMILIES, LEVELS, Groups
 from bise_ppl._model.execute import Spec
 from bise_ppl._routes import refit
 
-METHODS = ("normalized_balanced", "mixture")
-STATISTICS = ("mean", "sd", *LEVELS, "shift", "evidence")
+# Each path's number of pools. A grid's targets are vouched for by their neighbours, and the rest each probed.
+PATHS = {"weights": 120, "grid": 120, "groups": 120, "moment_match": 60, "transport": 60, "explore": 30}
+STATISTICS = ("mean", "sd", *LEVELS, *CHANCES, "shift", "evidence")
 KINDS = {"independent": 0.0, "autocorrelated": 0.7, "NUTS": None}
 TARGETS = 8
 SHAPE = (4, 1000)
@@ -39,9 +40,10 @@ def _nuts(family, size):
 
 
 def make_run(family, size, kind, rng, settings):
+    settings = {name: value for name, value in settings.items() if name != "cuts"}
     draws = family.draws(settings, rng, SHAPE, KINDS[kind] or 0.0)
     run = bise.Run.from_draws(
-        family.model, {name: np.float32(value) for name, value in draws.items()}, settings
+        family.model, {name: np.float32(each) for name, each in draws.items()}, settings
     )
     if kind != "NUTS":
         return run
@@ -55,116 +57,160 @@ def true_size(family, pool, target):
     return sizes @ np.exp([-family.log_kappa(target, run.settings) for run in pool])
 
 
-def score(family, pool, targets, result, /, **labels):
+def _event_levels(count):
+    """For each target, the levels of its events: in the lower tail and the upper by turns."""
+    chances = np.array(list(CHANCES.values()))
+    return np.where(np.arange(count)[:, None] % 2, 1 - chances, chances)
+
+
+def score(family, pool, targets, result):
     """One row for each target: the verdict, and how many standard errors each estimate is from the truth."""
-    diagnostics, first = result["diagnostics"], family.truth(pool[0].settings)
+    diagnostics, first, each = result["diagnostics"], family.truth(pool[0].settings), np.arange(len(targets))
 
     def read(group, statistic):
         # Targets share their draws. Reading another element for each keeps their errors further apart.
         values = result[group][family.site].sel(statistic=statistic).values.reshape(len(targets), -1)
-        return values[np.arange(len(targets)), np.arange(len(targets)) % values.shape[1]]
+        return values[each, each % values.shape[1]]
 
     truths = pd.DataFrame(map(family.truth, targets))
+    truths[list(LEVELS)] = [family.quantile(target, list(LEVELS.values())) for target in targets]
     rows = {
         name: (read("summary", name) - truths[name]) / read("summary", f"mcse_{name}")
-        for name in STATISTICS[:5]
+        for name in ("mean", "sd", *LEVELS)
     }
+    chance, error = (
+        result["summary"]["below"].sel(statistic=name).values[each, each] for name in ("mean", "mcse_mean")
+    )
+    rows |= dict(zip(CHANCES, ((chance - _event_levels(len(targets))) / error).T, strict=True))
     shift = (read("shift", "shift") - truths["mean"] + first["mean"]) / read("shift", "mcse_shift")
-    rows["shift"] = shift.where(diagnostics["base_reliable"].values.ravel())
-    evidence = diagnostics["log_evidence_ratio"].values.ravel() - truths["evidence"] + first["evidence"]
-    rows["evidence"] = evidence / diagnostics["mcse_log_evidence_ratio"].values.ravel()
-    names = ("reliable", "pareto_k", "ess", "probed", "moment_matched", "reason")
-    rows |= {name: diagnostics[name].values.ravel() for name in names}
+    rows["shift"] = shift.where(diagnostics["base_reliable"].values)
+    evidence = diagnostics["log_evidence_ratio"].values - truths["evidence"] + first["evidence"]
+    rows["evidence"] = evidence / diagnostics["mcse_log_evidence_ratio"].values
+    rows |= {name: diagnostics[name].values for name in ("reliable", "pareto_k", "ess", "route", "faults")}
     rows["true_ess"] = [true_size(family, pool, target) for target in targets]
-    return pd.DataFrame(rows).assign(family=family.name, runs=len(pool), **labels)
+    return pd.DataFrame(rows)
+
+
+def _groups_problem(rng, kind):
+    family, count, spread = Groups(), 12, float(np.exp(rng.uniform(np.log(0.3), np.log(2.0))))
+    y = rng.normal(0, np.hypot(1, spread), count)
+    whole = {"y": y, "kept": np.ones(count, bool), "spread": spread}
+    left_out = [rng.choice(count, rng.choice([1, 1, 2]), replace=False) for _ in range(TARGETS)]
+    targets = [whole | {"kept": ~np.isin(np.arange(count), groups)} for groups in left_out]
+    return family, bise.Pool(make_run(family, count, kind, rng, whole)), targets
+
+
+def _problem(family, path, rng, new_run, size):
+    """A pool, and the settings of targets around its runs."""
+    counts = {"weights": [1, 1, 1, 2, 2, 3, 4, 6, 8], "moment_match": [1, 1, 2]}.get(path, [1])
+    count = int(rng.choice(counts))
+    places = rng.normal(size=(count, 2)) * [0.6 * np.sqrt(count), 0.15]
+    pool = bise.Pool([new_run(family.settings(*place, size)) for place in places])
+    nearest = 0.3 if path in ("weights", "grid") else 1.5
+    reach = np.exp(rng.uniform(np.log(nearest), np.log(4.0), (TARGETS, 1)))
+    ends = places[rng.choice(count, TARGETS)] + reach * rng.normal(size=(TARGETS, 2)) * [1.0, 0.2]
+    return pool, [family.settings(*np.clip(place, [-5, -1], [5, 0.7]), size) for place in ends]
 
 
 def one_pool(number, seed, path, kinds=tuple(KINDS), families=FAMILIES, probe=True):
-    """The rows for one random pool, by both methods."""
-    rng = np.random.default_rng([seed, number, len(path)])
+    """The rows for one random pool. One of several runs is weighed by the default method or the mixture."""
+    rng = np.random.default_rng([seed, number, list(PATHS).index(path)])
     family, kind = families[number % len(families)], str(rng.choice(kinds))
     size = int(rng.choice(family.sizes))
-    count = (
-        1
-        if path == "explore"
-        else int(rng.choice([1, 1, 1, 2, 2, 3, 4, 6, 8] if path == "weights" else [1, 1, 2]))
-    )
-    places = rng.normal(size=(count, 2)) * [0.6 * np.sqrt(count), 0.15]
     new_run = functools.partial(make_run, family, size, kind, rng)
-    pool = bise.Pool([new_run(family.settings(*place, size)) for place in places])
-    reach = np.exp(rng.uniform(np.log(0.3 if path == "weights" else 1.5), np.log(4.0), (TARGETS, 1)))
-    steps = reach * rng.normal(size=(TARGETS, 2)) * [1.0, 0.2]
-    targets = [
-        family.settings(*np.clip(place, [-5, -1], [5, 0.7]), size)
-        for place in places[rng.choice(count, TARGETS)] + steps
-    ]
-    options = {"base": pool[0].settings, "var_names": family.site, "progress_bar": False, "probe": probe}
-    frames = []
-    for method in METHODS:
-        if path == "explore":
-            moving = "a" if family.site == "x" else "tau_scale"
-            grid = {moving: np.sort([target[moving] for target in targets])}
-            targets = [pool[0].settings | {moving: value} for value in grid[moving]]
-            used, result = bise.explore(pool, grid, fit=new_run, moment_match=False, method=method, **options)
-        else:
-            alternatives = {str(at): target for at, target in enumerate(targets)}
-            used, moved = pool, path == "moment_match"
-            result = bise.sweep(pool, alternatives=alternatives, moment_match=moved, method=method, **options)
-        frames.append(score(family, used, targets, result, method=method, kind=kind, size=size, pool=number))
-    return pd.concat(frames)
+    if path == "groups":
+        kind = kind.replace("NUTS", "independent")
+        family, pool, targets = _groups_problem(rng, kind)
+    else:
+        pool, targets = _problem(family, path, rng, new_run, size)
+    if path in ("grid", "explore"):
+        moving = str(rng.choice(["a", "b"] if family.site == "x" else ["tau_scale", "mu_scale"]))
+        grid = {moving: np.sort([target[moving] for target in targets])}
+        targets = [pool[0].settings | {moving: value} for value in grid[moving]]
+    targets = targets[: TARGETS // 2] if path == "transport" else targets
+    levels = _event_levels(len(targets))
+    method = str(rng.choice(["normalized_balanced", "mixture"]))
+    options = {
+        "settings": {"cuts": np.array(list(map(family.quantile, targets, levels)))},
+        "base": {name: value for name, value in pool[0].settings.items() if name != "cuts"},
+        "var_names": [family.site, "below"],
+        "method": method,
+        "probe": probe,
+        "ci_prob": 0.95,
+        "progress_bar": False,
+    }
+    if path == "explore":
+        pool, result = bise.explore(pool, grid, fit=new_run, moment_match=False, **options)
+    elif path == "grid":
+        result = bise.sweep(pool, grid, **options)
+    else:
+        options |= {
+            "moment_match": path == "moment_match",
+            "transport": "always" if path == "transport" else False,
+        }
+        result = bise.sweep(pool, alternatives={str(at): each for at, each in enumerate(targets)}, **options)
+    method = method if len(pool) > 1 else "one run"
+    return score(family, pool, targets, result).assign(
+        path=path, family=family.name, kind=kind, method=method
+    )
 
 
 def study(pools, seed, path="weights", **options):
     """The rows for `pools` pools."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", bise.UnreliableWarning)
-        return pd.concat(
-            [one_pool(number, seed, path, **options) for number in range(pools)], ignore_index=True
-        )
+        frames = [one_pool(number, seed, path, **options).assign(pool=number) for number in range(pools)]
+    return pd.concat(frames, ignore_index=True)
 
 
-def judge(rows, passed, statistic="mean"):
-    """How the targets that a rule passes fare, in percent."""
-    errors = rows[statistic][passed].dropna().abs()
+def judge(rows, statistics=STATISTICS):
+    """How the reliable targets fare, in percent."""
+    errors = rows.loc[rows["reliable"], list(statistics)].stack().dropna().abs()
     return {
-        "targets": len(rows),
-        "passed": 100 * passed.mean(),
+        "reliable": rows["reliable"].sum(),
+        "passed": 100 * rows["reliable"].mean(),
         "cover": 100 * (errors < 1.96).mean(),
         "over 4 errors": 100 * (errors > 4).mean(),
-        "passed, true size over 400": 100 * passed[rows["true_ess"] > 400].mean(),
+        "passed, true size over 400": 100 * rows["reliable"][rows["true_ess"] > 400].mean(),
+    }
+
+
+def strata(rows):
+    """The rows by path, family, kind of draws and method, and near the limits of k and of the size."""
+    weighed = rows[rows["route"] != "transport"]
+    k, ess = weighed["pareto_k"], weighed["ess"]
+    return {
+        "all": rows,
+        **{name: part for by in ("path", "family", "kind", "method") for name, part in rows.groupby(by)},
+        "moved draws": rows[rows["route"] == "moment_match"],
+        "k from 0.35 to 0.5": weighed[k.between(0.35, 0.5)],
+        "k from 0.5 to 0.7": weighed[k.between(0.5, 0.7)],
+        "ess from 100 to 200": weighed[ess.between(100, 200)],
+        "ess from 200 to 500": weighed[ess.between(200, 500)],
     }
 
 
 def show(rows):
-    def table(lines):
-        print(pd.DataFrame(lines).T.round(2).to_string(), end="\n\n")
-
-    for method, own in rows.groupby("method"):
-        print(method)
-        lines = {"k < 0.7": judge(own, own["pareto_k"] < 0.7), "reliable": judge(own, own["reliable"])}
-        if own["moment_matched"].any():
-            lines["moved"] = judge(own[own["moment_matched"]], own["reliable"][own["moment_matched"]])
-        table(lines)
-        table({name: judge(own, own["reliable"], name) for name in STATISTICS})
-        table(
-            {
-                name: judge(part, part["reliable"])
-                for by in ("family", "kind")
-                for name, part in own.groupby(by)
-            }
-        )
+    parts = strata(rows)
+    print(pd.DataFrame({name: judge(part) for name, part in parts.items()}).T.round(2).to_string())
+    for measure in ("cover", "over 4 errors"):
+        table = {
+            name: {each: judge(part, [each])[measure] for each in STATISTICS} for name, part in parts.items()
+        }
+        print(f"\n{measure}", pd.DataFrame(table).T.round(1).to_string(), sep="\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--path", choices=["weights", "moment_match", "explore"], default="weights")
-    parser.add_argument("--pools", type=int, default=300)
+    parser.add_argument("--path", choices=PATHS, nargs="+", default=list(PATHS))
+    parser.add_argument("--pools", type=int, help="for each path, in the place of its own number")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--csv", help="a file for every target's row")
     arguments = parser.parse_args()
-    found = study(arguments.pools, arguments.seed, arguments.path)
+    frames = [study(arguments.pools or PATHS[path], arguments.seed, path) for path in arguments.path]
+    every = pd.concat(frames, ignore_index=True)
     if arguments.csv:
-        found.to_csv(arguments.csv, index=False)
-    show(found)
+        every.to_csv(arguments.csv, index=False)
+    show(every)

@@ -12,7 +12,20 @@ from scipy.special import logsumexp
 
 from tests import problems
 
-LEVELS = {"q5": 0.05, "q50": 0.5, "q95": 0.95}
+LEVELS = {"q2.5": 0.025, "q5": 0.05, "q50": 0.5, "q95": 0.95, "q97.5": 0.975}
+# The study asks for the chance of lying beyond each target's own quantiles, in either tail.
+CHANCES = {"p0.5": 0.005, "p2": 0.02, "p5": 0.05, "p10": 0.1}
+
+
+def with_events(model, site):
+    """`model` with one more setting, `cuts`, and a site that says which of them `site` lies below."""
+
+    def extended(cuts=0.0, **settings):
+        with numpyro.handlers.trace() as trace:
+            model(**settings)
+        numpyro.deterministic("below", jnp.ravel(trace[site]["value"])[0] < cuts)
+
+    return extended
 
 
 def normal(a, b, size):
@@ -75,7 +88,7 @@ class Product:
     site = "x"
 
     def __init__(self, model, parameters, reference, points, sizes):
-        self.name, self.model, self.sizes = model.__name__.replace("_", "-"), model, sizes
+        self.name, self.model, self.sizes = model.__name__.replace("_", "-"), with_events(model, "x"), sizes
         self.parameters, self.reference, self.points = parameters, reference, points
 
     def settings(self, position, log_width, size):
@@ -88,10 +101,12 @@ class Product:
     def draws(self, settings, rng, shape, rho):
         return {"x": self.of(settings).ppf(stats.norm.cdf(_chains(rng, (*shape, settings["size"]), rho)))}
 
+    def quantile(self, settings, level):
+        return self.of(settings).ppf(level)
+
     def truth(self, settings):
         exact = self.of(settings)
-        quantiles = {name: exact.ppf(level) for name, level in LEVELS.items()}
-        return {"mean": exact.mean(), "sd": exact.std(), **quantiles, "evidence": 0.0}
+        return {"mean": exact.mean(), "sd": exact.std(), "evidence": 0.0}
 
     def log_kappa(self, target, source):
         with np.errstate(all="ignore"):
@@ -104,7 +119,8 @@ class Product:
 class Hierarchical:
     """Eight schools, over the scales of both priors. The study reads tau."""
 
-    name, site, sizes, model = "hierarchical", "tau", (10,), staticmethod(problems.eight_schools)
+    name, site, sizes = "hierarchical", "tau", (10,)
+    model = staticmethod(with_events(problems.eight_schools, "tau"))
 
     def settings(self, position, log_width, size):
         scales = {
@@ -126,11 +142,13 @@ class Hierarchical:
         )
         return {name: value[np.arange(shape[0])[:, None], source] for name, value in exact.items()}
 
+    def quantile(self, settings, level):
+        exact = self.of(settings)
+        return np.interp(level, np.cumsum(exact.p) - exact.p / 2, exact.tau)
+
     def truth(self, settings):
         exact = self.of(settings)
-        levels = np.cumsum(exact.p) - exact.p / 2
-        quantiles = {name: np.interp(level, levels, exact.tau) for name, level in LEVELS.items()}
-        return {"mean": exact.mean["tau"], "sd": exact.sd["tau"], **quantiles, "evidence": exact.log_evidence}
+        return {"mean": exact.mean["tau"], "sd": exact.sd["tau"], "evidence": exact.log_evidence}
 
     def log_kappa(self, target, source):
         """`p_target² / p_source` is the same model with other priors, so its evidence gives κ."""
@@ -155,6 +173,54 @@ class Hierarchical:
             draws["mu"], 0, source["mu_scale"]
         )
         return logsumexp(ratio) - np.log(ratio.size) + self.of(source).log_evidence - exact.log_evidence
+
+
+def grouped(y, kept, spread):
+    mean = numpyro.sample("mean", dist.Normal())
+    with numpyro.plate("group", len(y)):
+        effect = numpyro.sample("effect", dist.Normal(mean, spread))
+        with numpyro.handlers.mask(mask=kept):
+            numpyro.sample("y", dist.Normal(effect), obs=y)
+    # The study reads the effect of the first group that is left out.
+    numpyro.deterministic("x", effect[jnp.argmin(kept)])
+
+
+class Groups:
+    """A normal hierarchy from which groups are left out. Their effects widen, so the weights have a tail."""
+
+    name, site, model = "groups", "x", staticmethod(with_events(grouped, "x"))
+
+    def _posterior(self, settings):
+        """The mean and covariance of the overall mean and the effects."""
+        kept, count = settings["kept"], len(settings["y"])
+        prior = 1 + np.diag(np.r_[0, np.full(count, settings["spread"] ** 2)])
+        covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(np.r_[0, kept]))
+        return covariance @ np.r_[0, settings["y"] * kept], covariance
+
+    def of(self, settings):
+        (mean, covariance), at = self._posterior(settings), 1 + np.argmin(settings["kept"])
+        return stats.norm(mean[at], np.sqrt(covariance[at, at]))
+
+    def draws(self, settings, rng, shape, rho):
+        mean, covariance = self._posterior(settings)
+        points = mean + _chains(rng, (*shape, len(mean)), rho) @ np.linalg.cholesky(covariance).T
+        return {"mean": points[..., 0], "effect": points[..., 1:]}
+
+    def quantile(self, settings, level):
+        return self.of(settings).ppf(level)
+
+    def truth(self, settings):
+        y, exact = settings["y"][settings["kept"]], self.of(settings)
+        marginal = stats.multivariate_normal(cov=1 + (1 + settings["spread"] ** 2) * np.eye(len(y)))
+        return {"mean": exact.mean(), "sd": exact.std(), "evidence": marginal.logpdf(y)}
+
+    def log_kappa(self, target, source):
+        (mean, covariance), (other_mean, other) = self._posterior(target), self._posterior(source)
+        blend, gap = 2 * other - covariance, mean - other_mean
+        if np.linalg.eigvalsh(blend).min() <= 0:
+            return np.inf
+        log_det = [np.linalg.slogdet(each)[1] for each in (other, covariance, blend)]
+        return gap @ np.linalg.solve(blend, gap) + log_det[0] - (log_det[1] + log_det[2]) / 2
 
 
 def _gamma(position, width):

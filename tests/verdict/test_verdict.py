@@ -105,12 +105,11 @@ def test_a_slice_of_the_calibration_study():
     rows = calibration.study(
         16, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
     )
-    for _, own in rows.groupby("method"):
-        found = calibration.judge(own, own["reliable"])
-        assert 50 < found["passed"] < 95
-        assert found["passed, true size over 400"] >= 95
-        assert found["over 4 errors"] < 2
-        assert 0.7 < np.sqrt(np.mean(own["mean"][own["reliable"]] ** 2)) < 1.25
+    found = calibration.judge(rows)
+    assert 50 < found["passed"] < 95
+    assert found["passed, true size over 400"] >= 95
+    assert found["over 4 errors"] < 1
+    assert 0.7 < np.sqrt(np.mean(rows["mean"][rows["reliable"]] ** 2)) < 1.25
 
 
 def test_runs_that_share_no_mass_each_serve_their_own_targets():
