@@ -17,6 +17,8 @@ from bise_ppl._model.settings import show
 from bise_ppl._runs.run import Run
 
 ATTEMPTS = 3
+# Seconds to wait for a worker that no cluster is known to be starting. Adaptive ones decide every second.
+PATIENCE = 15
 # On a worker: the objects that it has unpickled, by token. They hold caches, so tasks need a lock.
 _unpickled: dict[str, Any] = {}
 _task_lock = threading.Lock()
@@ -54,6 +56,22 @@ class Workers:
         self._sent: dict[int, tuple[Any, str, list[str]]] = {}
         self._pickles: dict[str, Any] = {}
 
+    def _wait_for_a_worker(self) -> None:
+        """Data can be sent only to a worker, and an adaptive cluster starts one only for a task."""
+        from distributed import wait
+
+        # While this result is held, the cluster has a reason to keep its worker.
+        self._first_task = self.client.submit(int, pure=False)
+        while not self.client.nthreads():
+            try:
+                wait(self._first_task, timeout=PATIENCE)
+            except TimeoutError:
+                if not self.client.nthreads() and not getattr(self.client.cluster, "plan", None):
+                    raise BiseError(
+                        f"No worker has joined the Dask cluster in {PATIENCE} s. Call cluster.scale(n) or "
+                        "cluster.adapt(). If workers are on their way, call client.wait_for_workers(1) first."
+                    ) from None
+
     def _send(self, value: Any) -> tuple[str, list[str]]:
         import cloudpickle
 
@@ -69,6 +87,7 @@ class Workers:
 
         if id(value) not in self._sent:
             Pickler(stream := io.BytesIO()).dump(value)
+            self._wait_for_a_worker()
             self._pickles[token] = self.client.scatter(stream.getvalue(), broadcast=True, hash=False)
             self._sent[id(value)] = value, token, needs
         return self._sent[id(value)][1:]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 
 import numpy as np
 import numpyro
@@ -11,18 +12,27 @@ import xarray as xr
 
 import bise_ppl as bise
 from bise_ppl._engine.findings import Findings
+from tests.problems import assert_matches
 
 distributed = pytest.importorskip("dask.distributed")
 
 
-@pytest.fixture(scope="module")
-def client():
+@contextmanager
+def loopback_client(workers, processes):
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0, "silence_logs": 50}
-    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    options |= {"protocol": "tcp://", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
-        distributed.LocalCluster(2, 1, processes=True, scheduler_kwargs=scheduler, **options) as cluster,
+        distributed.LocalCluster(
+            n_workers=workers, threads_per_worker=1, processes=processes, **options
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
+        yield client
+
+
+@pytest.fixture
+def client():
+    with loopback_client(2, processes=True) as client:
         yield client
 
 
@@ -59,6 +69,18 @@ def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypa
     assert not victims
     for group in ("summary", "shift", "diagnostics"):
         xr.testing.assert_allclose(local[group].dataset, remote[group].dataset)
+
+
+def test_a_cluster_with_no_worker_is_refused_unless_it_adapts(monkeypatch):
+    monkeypatch.setattr("bise_ppl._dask.PATIENCE", 1)
+    run, grid = notebook_run(), {"loc": [0.0, 0.5]}
+    with loopback_client(0, processes=False) as client:
+        with pytest.raises(bise.BiseError, match=r"No worker.*cluster\.adapt"):
+            bise.sweep(run, grid, probe=False, client=client)
+        monkeypatch.undo()
+        client.cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        result = bise.sweep(run, grid, probe=False, client=client)
+    assert_matches(result, "x", grid["loc"], within=0.03)
 
 
 def test_a_client_that_is_none_is_refused():
