@@ -10,17 +10,10 @@ from pathlib import Path
 import xarray as xr
 
 from bise_ppl._errors import BiseError
+from bise_ppl._store import checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LIBRARY = "bise_ppl"
-
-
-def _checksums(group: xr.Dataset) -> dict[str, dict[str, bool]]:
-    return {
-        str(name): {"fletcher32": True}
-        for name, variable in group.variables.items()
-        if variable.ndim and variable.size and variable.dtype.kind in "fiu"
-    }
 
 
 def _replace(path: Path, contents: memoryview) -> None:
@@ -29,6 +22,7 @@ def _replace(path: Path, contents: memoryview) -> None:
     try:
         with open(temporary, "xb") as file:
             file.write(contents)
+            file.write(checksum.trailer(contents))
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
@@ -46,15 +40,14 @@ def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
     tree.attrs |= {"library": _LIBRARY, "format_version": FORMAT_VERSION, "kind": kind}
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     contents = io.BytesIO()
-    encoding = {node.path: _checksums(node.to_dataset(inherit=False)) for node in tree.subtree}
-    tree.to_netcdf(contents, engine="h5netcdf", encoding=encoding)
+    tree.to_netcdf(contents, engine="h5netcdf")
     _replace(path.resolve(), contents.getbuffer())
 
 
-def damaged(path: Path, error: Exception) -> BiseError:
+def damaged(path: Path, cause: Exception | str) -> BiseError:
     """The error for a file that cannot be read to its end."""
     return BiseError(
-        f"{path} is truncated, damaged or not a netCDF file ({error}). "
+        f"{path} is truncated, damaged or not a netCDF file ({cause}). "
         "Restore it from a copy, or save it again."
     )
 
@@ -63,6 +56,8 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
     """The kind of object in a file, and its groups by their paths, in memory."""
     with open(path, "rb") as file:
         try:
+            has_checksum = checksum.verify(file)
+            file.seek(0)
             with xr.open_datatree(file, engine="h5netcdf") as tree:
                 attrs = tree.load().attrs
                 groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
@@ -77,4 +72,6 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
             f"{path} has format version {attrs.get('format_version')}, which is newer than "
             f"this release reads (up to {FORMAT_VERSION}). Upgrade bise_ppl."
         )
+    if attrs["format_version"] > 1 and not has_checksum:
+        raise damaged(path, "its checksum was cut off, or another program has rewritten it")
     return str(attrs.get("kind")), groups

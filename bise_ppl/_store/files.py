@@ -11,9 +11,9 @@ from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model
-from bise_ppl._runs.pool import Pool, as_pool
+from bise_ppl._runs.pool import Pool
 from bise_ppl._runs.run import Run
-from bise_ppl._store import container, results, runs
+from bise_ppl._store import container, proposals, results, runs
 from bise_ppl._store.arrays import Arrays, Unstorable
 from bise_ppl._store.values import decode, encode
 
@@ -35,7 +35,7 @@ def _to_groups(obj: Any, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]:
     if isinstance(obj, Run | MCMC):
         kind, contents = "run", {"runs": [runs.describe(obj if isinstance(obj, Run) else Run.from_mcmc(obj))]}
     elif isinstance(obj, Pool | list | tuple):
-        pool = as_pool(obj)
+        pool = obj if isinstance(obj, Pool) else Pool(obj)
         kind, contents = "pool", {"runs": [runs.describe(run) for run in pool], "memory": pool.memory}
     else:
         raise BiseError(f"save takes a run, a pool or a result, then a path. It got a {type(obj).__name__}.")
@@ -46,7 +46,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write a run, a pool or a result to a netCDF file.
 
     A crash or a full disk leaves any earlier file at `path` whole. The file holds no code, so `load` needs
-    the model again, and any setting that is not data, such as a function.
+    the model again, and any setting or prior that is not data, such as a function.
 
     Parameters
     ----------
@@ -92,21 +92,44 @@ def _per_run(name: str, given: Any, count: int) -> Sequence[Any]:
     return given
 
 
-def _check_only_absent(given: Sequence[Any], stored: list[dict[str, Any]]) -> None:
-    absent = {name for run in stored for name in run["absent"]}
-    names = [name for each in given for name in each or ()]
+def _given_back(kind: str, given: Any, absent: set[str], count: int) -> list[Mapping[str, Any]]:
+    """The `settings` or the `priors` for each run. They may name only what is `absent` from the file."""
+    mappings = [{} if each is None else each for each in _per_run(kind, given, count)]
+    if not all(isinstance(each, Mapping) for each in mappings):
+        raise BiseError(f"{kind} must map names to values, or be a list with such a mapping for each run.")
+    names = [name for each in mappings for name in each]
     if extra := [name for name in names if not any(f"{other}.".startswith(f"{name}.") for other in absent)]:
         raise BiseError(
-            f"load takes back only the settings that the file lacks "
-            f"({', '.join(sorted(absent)) or 'none'}), not {extra[0]!r}. Change a setting with reweight."
+            f"load takes back only the {kind} that the file lacks "
+            f"({', '.join(sorted(absent)) or 'none'}), not {extra[0]!r}. Change the {kind} with reweight."
         )
+    return mappings
+
+
+def _restore(stored: list[dict[str, Any]], model: Any, settings: Any, priors: Any, guide: Any) -> list[Run]:
+    count = len(stored)
+    absent_settings = {name for run in stored for name in run["absent"]}
+    absent_priors = {name for run in stored for name, fn in run.get("priors", {}).items() if fn is None}
+    given = zip(
+        stored,
+        _per_run("model", model, count),
+        _given_back("settings", settings, absent_settings, count),
+        _given_back("priors", priors, absent_priors, count),
+        strict=True,
+    )
+    restored = [runs.restore(*each) for each in given]
+    return [
+        run if saved["proposal"] is None else proposals.restore(saved["proposal"], run, own_guide, count > 1)
+        for saved, run, own_guide in zip(stored, restored, _per_run("guide", guide, count), strict=True)
+    ]
 
 
 def load(
     path: str | os.PathLike[str],
-    model: Model | None = None,
+    model: Model | Sequence[Model] | None = None,
     *,
     settings: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    priors: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     guide: Any = None,
 ) -> Any:
     """Read what `save` wrote. Nothing in the file is run.
@@ -117,8 +140,11 @@ def load(
         The file.
     model
         The model of a run or a pool, which must give the log densities that it gave. A result needs none.
+        Where the runs of a pool have different models, a list with one for each.
     settings
         The settings that no file can hold, such as functions: one mapping, or a list with one for each run.
+    priors
+        Likewise the priors that no file can hold, of a run that was made with `priors=`.
     guide
         The guide of an SVI run, or a list with an item for each run, where no file can hold it: a flow, or a
         hand-written guide whose sites depend on each other. A run on its own loads without it, but is
@@ -139,6 +165,8 @@ def load(
     kind, groups = container.read(path)
     try:
         contents = _from_groups(kind, groups)
+    except BiseError:
+        raise
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(path, error) from error
     if kind in ("tree", "dataset"):
@@ -148,10 +176,5 @@ def load(
         raise BiseError(
             f"{path} holds a {kind}, which needs its model: load(path, model={stored[0]['model']})."
         )
-    given = _per_run("settings", settings, len(stored))
-    _check_only_absent(given, stored)
-    restored = [
-        runs.restore(run, model, own or {}, own_guide, len(stored) > 1)
-        for run, own, own_guide in zip(stored, given, _per_run("guide", guide, len(stored)), strict=True)
-    ]
+    restored = _restore(stored, model, settings, priors, guide)
     return restored[0] if kind == "run" else Pool(restored, memory=contents["memory"])

@@ -13,6 +13,7 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._runs.adapters import guides, prior, proposals
 from bise_ppl._runs.adapters.proposals import Joint, Proposal
 from bise_ppl._runs.run import Run
+from bise_ppl._store import params
 from bise_ppl._store.values import is_storable
 
 
@@ -44,7 +45,7 @@ def describe(run: Run) -> dict[str, Any] | None:
         return {"kind": "parts", "parts": parts}
     return {
         "kind": "guide",
-        "params": dict(proposal.params),
+        **params.describe(proposal.params),
         "log_density": _log_density(run, graph),
         "covers": not coverage.widened(run.program, run.program, graph, run.flat, DEFAULT_MEMORY, {}),
     }
@@ -55,7 +56,11 @@ def _attach(run: Run, proposal: Any) -> Run:
 
 
 def _with_guide(stored: dict[str, Any], run: Run, guide: Any) -> Run:
-    run = _attach(run, guides.prepare(guide, run.program, stored["params"])[1] or stored["log_density"])
+    # A guide may call the model's networks, and an automatic one declares none of its own.
+    fitted = {**run.recording.spec.params, **stored["params"]}
+    if stored.get("param_leaves", {}).keys() - fitted.keys():
+        fitted |= params.restore(stored, guides.spec_of(guide, run.program.spec, {}))
+    run = _attach(run, guides.prepare(guide, run.program, fitted)[1] or stored["log_density"])
     if run.graph is None or not np.allclose(_log_density(run, run.graph), stored["log_density"], 1e-4, 1e-2):
         raise BiseError(f"The guide does not match the one that was saved ({run.source}). Give it as it was.")
     return run

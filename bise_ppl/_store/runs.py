@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,18 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.adapters.recording import LastState, Recording
 from bise_ppl._runs.run import Run
-from bise_ppl._store import proposals
+from bise_ppl._store import params, proposals
 from bise_ppl._store.values import is_storable
 
 _CHECKED_DRAWS = 8
 # Room for another machine's rounding, in nats and as a share of the log density.
 _ATOL, _RTOL = 2e-3, 2e-5
+# The fields of a recording that a file holds as they are. One that an older file lacks takes its default.
+_PLAIN_FIELDS = [
+    field.name
+    for field in fields(Recording)
+    if field.name not in ("spec", "proposal", "last_state", "dims", "coords", "sampler_params", "mcmc")
+]
 
 
 def _log_densities(run: Run, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -41,22 +48,26 @@ def storable_settings(run: Run) -> tuple[Settings, list[str]]:
     return kept, absent
 
 
+def absent_priors(run: Run) -> dict[str, Any]:
+    """The priors that replace the model's own and that no file can hold, such as functions."""
+    return {name: prior for name, prior in run.recording.spec.priors.items() if not is_storable(prior)}
+
+
 def describe(run: Run) -> dict[str, Any]:
     """All that a file keeps of a run."""
     recording, rows = run.recording, np.linspace(0, run.size - 1, _CHECKED_DRAWS).astype(int)
-    kept, absent = storable_settings(run)
+    (kept, absent), spec, priors = storable_settings(run), recording.spec, absent_priors(run)
     return {
+        **{name: getattr(recording, name) for name in _PLAIN_FIELDS},
         "model": settings.show(run.model),
-        "source": run.source,
-        "draws": run.draws,
         "settings": kept,
         "absent": absent,
-        "params": dict(recording.spec.params),
+        **params.describe(spec.params),
+        "priors": {name: None if name in priors else prior for name, prior in spec.priors.items()},
+        "powers": dict(spec.powers),
+        "row_weights": dict(spec.row_weights),
         "proposal": proposals.describe(run),
-        "diverging": recording.diverging,
         "last_state": None if recording.last_state is None else vars(recording.last_state),
-        "coupled": recording.coupled,
-        "check": recording.check,
         "dims": dict(recording.dims),
         "coords": {dim: np.asarray(labels) for dim, labels in recording.coords.items()},
         "rows": rows,
@@ -82,6 +93,18 @@ def _settings(stored: dict[str, Any], given: Mapping[str, Any]) -> Settings:
     return values
 
 
+def _priors(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    priors = {
+        name: given.get(name) if prior is None else prior for name, prior in stored.get("priors", {}).items()
+    }
+    if missing := [name for name, prior in priors.items() if prior is None]:
+        raise BiseError(
+            f"No file can hold the run's prior for {missing[0]!r}. "
+            f"Give it back with load(path, model, priors={{{missing[0]!r}: ...}})."
+        )
+    return priors
+
+
 def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
     saved, now = stored["log_density"], _log_densities(run, stored["rows"])
     pairs: dict[str, Any] = {repr(site): (saved[site], now[site]) for site in saved if site in now}
@@ -96,18 +119,21 @@ def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
     ]
 
 
-def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any], guide: Any, pooled: bool) -> Run:
-    """The run that `describe` was given, if `model` is still its model."""
-    values = _settings(stored, given)
+def restore(
+    stored: dict[str, Any], model: Model, given_settings: Mapping[str, Any], given_priors: Mapping[str, Any]
+) -> Run:
+    """The run that `describe` was given, without its proposal, if `model` is still its model."""
+    values, priors = _settings(stored, given_settings), _priors(stored, given_priors)
+    changes = {name: stored.get(name, {}) for name in ("powers", "row_weights")}
     mismatch = f"The model does not match the one that was saved ({stored['model']})"
     way_out = "Load with the model as it was, then reweight to the new one with model=."
+    if given_settings or given_priors:
+        way_out += " The settings and priors that you give back must be as they were, too."
     try:
-        spec = Spec(model, settings.bind(model, (), values), stored["params"])
+        spec = Spec(model, settings.bind(model, (), values), priors=priors, **changes)
+        spec = replace(spec, params=params.restore(stored, spec))
         last_state = None if stored["last_state"] is None else LastState(**stored["last_state"])
-        same = {
-            name: stored[name]
-            for name in ("draws", "source", "diverging", "coupled", "check", "dims", "coords")
-        }
+        same = {name: stored[name] for name in (*_PLAIN_FIELDS, "dims", "coords") if name in stored}
         run = Run(Recording(spec, last_state=last_state, **same))
     except BiseError as error:
         raise BiseError(f"{mismatch}. {error} {way_out}") from error
@@ -115,4 +141,4 @@ def restore(stored: dict[str, Any], model: Model, given: Mapping[str, Any], guid
         raise BiseError(f"{mismatch}: it has no latent site {lost[0]!r}. {way_out}")
     if changed := _changed_sites(run, stored):
         raise BiseError(f"{mismatch}: its log density differs at {', '.join(changed)}. {way_out}")
-    return run if stored["proposal"] is None else proposals.restore(stored["proposal"], run, guide, pooled)
+    return run

@@ -1,49 +1,28 @@
 """Python values as JSON and arrays, and back.
 
 Anything but None, a bool, a number or a string becomes `{kind: contents}`. Reading builds only the types that
-this file lists: nothing that a file names is imported or called.
+this file lists, and NumPyro's distributions, transforms and constraints: a file cannot name any other code.
 """
 
-import weakref
+import importlib
+import io
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpyro.distributions import Distribution
-from numpyro.distributions.constraints import Constraint
-from numpyro.distributions.transforms import Transform
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import enable_x64, is_traced
+from bise_ppl._store import distributions, private
 from bise_ppl._store.arrays import Arrays, Unstorable
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
-
-
-def _numpyro_classes() -> dict[str, type]:
-    classes: dict[str, type] = {}
-    pending: list[type] = [Distribution, Transform, Constraint]
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
-        if kind.__module__.startswith("numpyro.distributions."):
-            classes[kind.__name__] = kind
-    return classes
-
-
-def _numpyro_object(name: str, attributes: dict[str, Any]) -> Any:
-    kind: Any = _numpyro_classes().get(name)
-    if kind is None:
-        raise BiseError(f"it holds a {name!r}, which is no distribution, transform or constraint of NumPyro")
-    instance = kind.__new__(kind)
-    # A constraint such as `real` has one instance for the whole process, which a file must not alter.
-    if instance is not kind.__new__(kind):
-        vars(instance).update(attributes)
-    return instance
+_PARQUET_READERS = {"polars": ("polars", "read_parquet"), "pyarrow": ("pyarrow.parquet", "read_table")}
 
 
 def _jax_array(array: np.ndarray) -> jax.Array:
@@ -92,6 +71,30 @@ def _xarray_parts(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
+def _table(library: str, parquet: np.ndarray, is_column: bool) -> Any:
+    module, reader = _PARQUET_READERS[library]
+    try:
+        frame = nw.from_native(getattr(importlib.import_module(module), reader)(io.BytesIO(parquet.data)))
+    except ImportError as error:
+        raise BiseError(f"The file holds a table of {library}. Install that, and load it again.") from error
+    return (frame[frame.columns[0]] if is_column else frame).to_native()
+
+
+def _table_parts(value: Any) -> tuple[Any, ...] | None:
+    """A table or a column of Polars or Arrow as Parquet, if that keeps its types."""
+    table = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    if not isinstance(table, nw.DataFrame | nw.Series) or table.implementation.value not in _PARQUET_READERS:
+        return None
+    frame = table.to_frame() if isinstance(table, nw.Series) else table
+    if nw.Object in frame.schema.dtypes():
+        return None
+    frame.write_parquet(stream := io.BytesIO())
+    library, parquet = table.implementation.value, np.frombuffer(stream.getvalue(), np.uint8)
+    if nw.from_native(_table(library, parquet, False)).schema != frame.schema:
+        return None
+    return "table", library, parquet, isinstance(table, nw.Series)
+
+
 def _parts(value: Any) -> tuple[Any, ...]:
     """A value's kind, and the simpler values from which `_BUILDERS` makes it."""
     if isinstance(value, jax.Array) and not is_traced(value):
@@ -104,11 +107,11 @@ def _parts(value: Any) -> tuple[Any, ...]:
         return "objects", value.shape, value.ravel().tolist()
     if type(value) in (range, slice):
         return type(value).__name__, value.start, value.stop, value.step
-    if isinstance(value, Distribution | Transform | Constraint):
-        if _numpyro_classes().get(type(value).__name__) is type(value):
-            kept = {name: item for name, item in vars(value).items() if not isinstance(item, weakref.ref)}
-            return "numpyro", type(value).__name__, kept
-    elif parts := _pandas_parts(value) or _xarray_parts(value):
+    if private.is_inverse(value):
+        return "inverse", value.inv
+    if isinstance(value, distributions.BASES):
+        return "constructor", *distributions.describe(value)
+    if parts := _pandas_parts(value) or _xarray_parts(value) or _table_parts(value):
         return parts
     raise Unstorable(f"a {type(value).__name__}")
 
@@ -120,7 +123,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "objects": _objects,
     "range": range,
     "slice": slice,
-    "numpyro": _numpyro_object,
+    "constructor": distributions.build,
+    "inverse": lambda transform: transform.inv,
+    "numpyro": distributions.from_attributes,
+    "table": _table,
     "frame": _frame,
     "series": lambda column, index, name: pd.Series(column, index, column.dtype, name),
     "levels": pd.MultiIndex.from_arrays,

@@ -1,10 +1,10 @@
 """Saving and loading."""
 
 import errno
+import json
 import os
 from pathlib import Path
 
-import h5netcdf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,9 @@ import xarray as xr
 from numpyro.infer import autoguide
 
 import bise_ppl as bise
+from bise_ppl._model.execute import Spec
+from bise_ppl._runs.adapters.recording import Recording
+from bise_ppl._store import container
 from tests.problems import assert_matches, diagnostic, eight_schools, normal, normal_run, stat
 from tests.runs import conjugate
 from tests.runs.conjugate import SETTINGS, svi_of
@@ -150,28 +153,62 @@ def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_damaged_file_is_refused(path):
-    run = normal_run()
-    bise.save(run, path)
-    whole = path.read_bytes()
-    at = whole.index(run.draws["x"].tobytes()[:16])
-    for contents in (b"", whole[:100], whole[:-10], whole[:at] + bytes(8) + whole[at + 8 :]):
-        path.write_bytes(contents)
-        with pytest.raises(bise.BiseError, match="truncated, damaged"):
-            bise.load(path, normal)
+def test_tables_of_polars_and_arrow_keep_their_types(path):
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame(
+        {
+            "x": pl.Series([0.5, None], dtype=pl.Float32),
+            "g": pl.Series(["b", "a"], dtype=pl.Enum(["b", "a", "c"])),
+            "day": np.array(["2020-01-01", "2020-06-01"], "M8[D]"),
+        }
+    )
+    table = pytest.importorskip("pyarrow").table({"n": [1, None], "s": ["u", "v"]})
+    value = [frame, frame["x"], table, table["n"]]
+    bise.save(bise.Run.from_draws(scoped, DRAWS, {"value": value}), path)
+    for new, old in zip(bise.load(path, scoped).settings["value"], value, strict=True):
+        assert type(new) is type(old)
+        assert new.equals(old)
+        assert repr(new).splitlines()[1:] == repr(old).splitlines()[1:]
 
 
-def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path):
-    bise.save(bise.Run.from_draws(scoped, DRAWS, {"value": dist.Normal()}), path)
-    for name, change, message in [
-        ("contents", lambda text: text.replace('"Normal"', '"Path"'), "no distribution"),
-        ("format_version", lambda version: version + 1, "newer.*Upgrade"),
-        ("library", lambda _: "other", "from_arviz"),
+def two_means(y):
+    a = numpyro.sample("a", dist.Normal())
+    b = numpyro.sample("b", dist.Normal())
+    numpyro.sample("y", dist.Normal(a + b), obs=y)
+
+
+def test_a_run_keeps_the_change_at_which_it_was_made(path):
+    priors = {"a": dist.Normal(0.0, 2.0), "b": lambda earlier: dist.Normal(earlier["a"])}
+    spec = Spec(two_means, {"y": np.float32([0.0, 1.0])}, {}, priors, {"y": 0.5}, {"y": np.array([2.0, 0.0])})
+    draws = {"a": DRAWS["a/x"], "b": DRAWS["a/x"][::-1]}
+    bise.save(bise.Run(Recording(spec, draws, "transport", max_divergences=0.05, islands=True)), path)
+    loaded = bise.load(path, two_means, priors={"b": priors["b"]}).recording
+    assert (loaded.max_divergences, loaded.islands) == (0.05, True)
+    assert (loaded.spec.priors["a"].scale, loaded.spec.powers) == (2.0, {"y": 0.5})
+    assert loaded.spec.row_weights["y"].tolist() == [2.0, 0.0]
+    for given, message in [
+        (None, r"prior for 'b'.*priors="),
+        (priors, "not 'a'"),
+        ({"b": dist.Cauchy()}, "differs at 'b'.*priors that you give back"),
+        (priors["b"], "must map names"),
     ]:
-        with h5netcdf.File(path, "a") as file:
-            file.attrs[name] = change(file.attrs[name])
         with pytest.raises(bise.BiseError, match=message):
-            bise.load(path, scoped)
+            bise.load(path, two_means, priors=given)
+
+
+def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path, monkeypatch):
+    contents = json.dumps({"constructor": ["Path", {"dict": []}, False]})
+    container.write(path, "run", {"/": xr.Dataset(attrs={"contents": contents})})
+    with pytest.raises(bise.BiseError, match="no distribution"):
+        bise.load(path, scoped)
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "FORMAT_VERSION", container.FORMAT_VERSION + 1)
+        bise.save(xr.Dataset(), path)
+    with pytest.raises(bise.BiseError, match=r"newer.*Upgrade"):
+        bise.load(path)
+    xr.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(bise.BiseError, match="from_arviz"):
+        bise.load(path)
 
 
 @pytest.mark.parametrize(

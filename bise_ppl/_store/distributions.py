@@ -1,0 +1,128 @@
+"""NumPyro's distributions, transforms and constraints as calls of their constructors.
+
+A constructor's arguments are public, and outlast a release. The attributes that it sets do not.
+"""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import Transform
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.versions import enable_x64, is_traced
+from bise_ppl._store import private
+from bise_ppl._store.arrays import Unstorable
+
+BASES = (Distribution, Transform, Constraint)
+# A constructor takes one of these, and works out the others from it.
+_ALTERNATIVES = {
+    *("covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix", "scale_tril"),
+    *("correlation_matrix", "correlation_cholesky", "covariance_row", "covariance_rfft"),
+}
+# An argument that is worked out again, as the mean of a `BetaProportion` is, comes back with rounding.
+_ROUNDING = 1e-4
+
+
+def _classes() -> dict[str, type]:
+    """NumPyro's own classes, by their names."""
+    classes: dict[str, type] = {}
+    pending: list[type] = list(BASES)
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if kind.__module__.startswith("numpyro.distributions."):
+            classes[kind.__name__] = kind
+    return classes
+
+
+def _constructors() -> dict[str, type]:
+    """Those classes by their public names. A constraint's is that of `positive` or `interval`, say."""
+    classes = _classes()
+    names = {kind: name for name, kind in classes.items()}
+    for name, value in vars(constraints).items():
+        kind = value if isinstance(value, type) else type(value)
+        if kind in names and not name.startswith("_"):
+            names[kind] = name
+    return {name: kind for kind, name in names.items()}
+
+
+def _look_up(name: str, classes: dict[str, type]) -> Any:
+    if name not in classes:
+        raise BiseError(
+            f"The file holds a {name!r}, which is no distribution, transform or constraint of this release "
+            "of NumPyro. Upgrade NumPyro."
+        )
+    return classes[name]
+
+
+def _arguments(instance: Any) -> dict[str, Any]:
+    parameters = inspect.signature(type(instance).__init__).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
+    if alternatives := [name for name in names if name in _ALTERNATIVES]:
+        # The one that was given is the first to have been set.
+        given = next((name for name in vars(instance) if name in alternatives), alternatives[-1])
+        names = [name for name in names if name == given or name not in alternatives]
+    return {name: value for name in names if (value := private.argument(instance, name)) is not None}
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Whether two objects hold the same values, in every attribute that both have."""
+    if private.is_inverse(first) and private.is_inverse(second):
+        return _agree(first.inv, second.inv)
+    if isinstance(first, BASES):
+        shared = vars(first).keys() & getattr(second, "__dict__", {}).keys()
+        return type(first) is type(second) and all(_agree(vars(first)[k], vars(second)[k]) for k in shared)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_agree, first, second))
+    if isinstance(first, int | float | np.number | np.ndarray | jax.Array):
+        return np.allclose(first, second, rtol=_ROUNDING, atol=0, equal_nan=True)
+    return True
+
+
+def build(name: str, arguments: dict[str, Any], x64: bool) -> Any:
+    """The object that `describe` was given."""
+    kind = _look_up(name, _constructors())
+    try:
+        with enable_x64(x64):
+            return kind(**arguments)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise BiseError(f"This release of NumPyro refuses the file's {name} ({error}).") from error
+
+
+def describe(instance: Any) -> tuple[str, dict[str, Any], bool]:
+    """The constructor's name and arguments, and whether it ran in 64 bits.
+
+    The call is tried, so that no file holds one which would give something else.
+    """
+    name = next((name for name, kind in _constructors().items() if kind is type(instance)), None)
+    leaves = jax.tree.leaves(instance) if name else []
+    if name is None or any(map(is_traced, leaves)):
+        raise Unstorable(f"a {type(instance).__name__}")
+    x64 = any(isinstance(leaf, jax.Array) and leaf.dtype == np.float64 for leaf in leaves)
+    try:
+        with enable_x64(x64):
+            arguments = _arguments(instance)
+        same = _agree(instance, build(name, arguments, x64))
+    except (TypeError, ValueError) as error:
+        raise Unstorable(f"a {name} that its constructor refuses") from error
+    if not same:
+        raise Unstorable(f"a {name} that its constructor does not give")
+    return name, arguments, x64
+
+
+def from_attributes(name: str, attributes: dict[str, Any]) -> Any:
+    """An object of format 1, which stored the attributes that NumPyro 0.22 gave it."""
+    kind = _look_up(name, _classes())
+    instance = kind.__new__(kind)
+    # A constraint such as `real` has one instance for the whole process, which a file must not alter.
+    if instance is kind.__new__(kind):
+        return instance
+    vars(instance).update(attributes)
+    try:
+        return build(*describe(instance))
+    except Unstorable:
+        return instance

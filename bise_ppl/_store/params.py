@@ -1,0 +1,44 @@
+"""The values of `param` sites. Those of a neural network may be a tree of its library's own classes.
+
+A file holds such a tree's leaves alone. The classes come back from the code that declares the param.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import execute
+from bise_ppl._model.execute import Spec
+from bise_ppl._store.values import is_storable
+
+
+def _leaves(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def describe(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The params that a file can hold as they are, and the leaves of the others by their paths."""
+    plain = {name: value for name, value in params.items() if is_storable(value)}
+    return {
+        "params": plain,
+        "param_leaves": {name: _leaves(value) for name, value in params.items() if name not in plain},
+    }
+
+
+def restore(stored: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+    """The params that `describe` was given, of which the model or the guide in `spec` declares the trees."""
+    params = dict(stored["params"])
+    if not stored.get("param_leaves"):
+        return params
+    declared = execute.execute(replace(spec, params={}), execute.any_value)
+    for name, leaves in stored["param_leaves"].items():
+        if name not in declared:
+            continue
+        paths = list(_leaves(declared[name]["value"]))
+        if set(paths) != set(leaves):
+            raise BiseError(f"The param {name!r} has other parts than it had.")
+        params[name] = jax.tree.structure(declared[name]["value"]).unflatten(leaves[path] for path in paths)
+    return params
