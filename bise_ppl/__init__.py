@@ -19,6 +19,7 @@ from bise_ppl._result.arviz import to_arviz
 from bise_ppl._runs.pool import Pool
 from bise_ppl._runs.run import Run
 from bise_ppl._store.files import load, save
+from bise_ppl._studies.combine import combine
 from bise_ppl._studies.derivatives import derivatives
 from bise_ppl._studies.empirical_bayes import empirical_bayes
 from bise_ppl._studies.influence import influence
@@ -31,6 +32,7 @@ __all__ = [
     "Pool",
     "Run",
     "UnreliableWarning",
+    "combine",
     "derivatives",
     "empirical_bayes",
     "estimate",

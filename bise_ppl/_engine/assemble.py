@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine import shared_draws
 from bise_ppl._engine.base import SHIFTS, Base
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.groups import resample_shape
@@ -108,5 +109,7 @@ def tree(
             groups[name] = _weights(pooled, findings, labels)
         else:
             groups[name] = labels.dataset(findings.groups[name], {} if name == "observed_data" else resample)
+    if grid.axes and shared_draws.GROUP in findings.groups:
+        groups[shared_draws.GROUP] = shared_draws.dataset(findings.groups[shared_draws.GROUP], labels.grid)
     attrs = {"method": options.method} | ({"ci_prob": float(options.ci_prob)} if options.ci_prob else {})
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

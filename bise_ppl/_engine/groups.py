@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bise_ppl._engine import shared_draws
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
@@ -102,7 +103,8 @@ def of_sample(
         return {}
     problem, weights, memory = sample.problem, sample.weights.values[0], sample.problem.pooled.memory
     shape, rng = resample_shape(problem.origin), np.random.default_rng([problem.seed, 1])
-    resample = take(sample.draws, summaries.resample(weights, math.prod(shape), rng))
+    chosen = summaries.resample(weights, math.prod(shape), rng)
+    resample = take(sample.draws, chosen)
     flat: dict[str, Mapping[str, np.ndarray]] = {}
     if "posterior" in groups:
         flat["posterior"] = wanted.at(wanted.names, resample, memory, sample.block.inputs)
@@ -114,6 +116,8 @@ def of_sample(
     for group, by_site in flat.items():
         front = (1,) if group == "observed_data" else (1, *shape)
         arrays[group] = {name: value.reshape((*front, *value.shape[1:])) for name, value in by_site.items()}
+    if "posterior" in groups:
+        arrays[shared_draws.GROUP] = shared_draws.of_sample(sample, chosen, shape)
     if "weights" in groups:
         # Where the pool is of other latent sites than the user's, none of their draws has any weight.
         log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)

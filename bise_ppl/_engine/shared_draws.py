@@ -1,0 +1,43 @@
+"""The group `batches` of a sweep with resamples, from which `combine` learns how the targets' errors covary.
+
+Every run is cut into the same number of batches. So a batch holds an equal part of each run, and means the
+same for every target, whether its route weighed the runs' draws, moved them or made its own.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._result.labels import Labels
+from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._sample import WeightedSample
+from bise_ppl.core.combination import BATCHES
+
+GROUP = "batches"
+
+
+def _batch_of_draw(pooled: PooledDraws) -> np.ndarray:
+    batch = np.zeros(pooled.num_draws, np.int8)
+    for run in range(len(pooled.runs)):
+        rows = pooled.rows_by_batch(run)
+        batch[rows] = np.arange(len(rows)) * BATCHES // max(len(rows), 1)
+    return batch
+
+
+def of_sample(sample: WeightedSample, resampled: np.ndarray, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+    """The batch of each `resampled` draw of one target, and each batch's part in its evidence's error."""
+    pooled, log_evidence = sample.problem.pooled, sample.log_evidence
+    if pooled.are_linked(0, sample.leading_run):
+        log_evidence = log_evidence - pooled.log_constant(0)
+    batch, own = _batch_of_draw(pooled), pooled.batches.of_draw
+    by_draw = log_evidence.error_terms[own, 0] / np.bincount(own)[own]
+    return {
+        "batch": batch[sample.rows[resampled]].reshape(1, *shape),
+        "log_evidence_error": np.bincount(batch, by_draw, BATCHES)[None],
+    }
+
+
+def dataset(arrays: Mapping[str, np.ndarray], grid: Mapping[str, np.ndarray]) -> xr.Dataset:
+    """Those arrays for all the targets, with labels."""
+    return Labels(grid, {"batch": ("chain", "draw"), "log_evidence_error": ("batch_number",)}).dataset(arrays)

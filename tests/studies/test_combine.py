@@ -1,0 +1,143 @@
+"""Mixtures along a dim of a sweep, against mixtures of normals."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import special
+
+import bise_ppl as bise
+from benchmarks.combine import scores
+from tests.problems import assert_less, assert_matches, diagnostic, stat
+from tests.studies import mixtures
+from tests.studies.mixtures import Y
+
+OPTIONS = {"groups": "posterior", "probe": False}
+LOCS, SCALES = [0.0, 0.4, 0.8], [0.5, 1.0]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    return bise.Pool(mixtures.run())
+
+
+@pytest.fixture(scope="module")
+def priors(pool):
+    return bise.sweep(pool, {"loc": LOCS, "scale": SCALES}, **OPTIONS)
+
+
+def sweep_of(runs, parts, **options):
+    return bise.sweep(
+        runs, alternatives={str(at): part for at, part in enumerate(parts)}, **OPTIONS | options
+    )
+
+
+def assert_is_mixture(result, parts, by_evidence=False, within=0.03):
+    truths = mixtures.truth(parts, by_evidence)[0]
+    for statistic in {"mean", "sd", "q5", "q50", "q95"} | (
+        truths.keys() & set(result["summary"]["statistic"].values)
+    ):
+        assert_matches(result, "mu", truths[statistic], statistic=statistic, within=within)
+
+
+def test_imputations_mix_equally(pool):
+    parts = [{"y": y} for y in mixtures.imputations(6)]
+    result = bise.combine(sweep_of(pool, parts), "alternative")
+    assert_is_mixture(result, parts)
+    draws = result["posterior"]["mu"]
+    assert draws.dims == ("chain", "draw")
+    np.testing.assert_allclose([draws.mean(), draws.std()], stat(result, "mu", ["mean", "sd"]), atol=0.015)
+
+
+def test_priors_mix_by_their_evidence_and_other_dims_stay(priors):
+    result = bise.combine(priors, "loc", weights="evidence")
+    assert result["diagnostics"]["reliable"].dims == ("scale",)
+    for scale in SCALES:
+        one, parts = result.sel(scale=scale), [{"loc": loc, "scale": scale} for loc in LOCS]
+        assert_is_mixture(one, parts, by_evidence=True)
+        truths, weights = mixtures.truth(parts, by_evidence=True)
+        assert_matches(one, "excess", truths["mean"] - weights @ LOCS, within=0.01)
+        assert_less(one["parts"]["mcse_weight"].values, 0.01)
+        assert_less(np.abs(one["parts"]["weight"].values - weights), 4 * one["parts"]["mcse_weight"].values)
+        log_evidence = np.array([mixtures.posterior(**part)[2] for part in parts]) - mixtures.posterior()[2]
+        error = diagnostic(one, "log_evidence_ratio") - special.logsumexp(log_evidence, b=1 / 3)
+        assert_less(
+            [abs(error) / 4, diagnostic(one, "mcse_log_evidence_ratio")],
+            [diagnostic(one, "mcse_log_evidence_ratio"), 0.02],
+        )
+
+
+def test_copies_of_one_target_are_no_more_precise_than_it(priors):
+    result = bise.combine(priors.isel(loc=[1] * 20), "loc")
+    for statistic in ("mean", "mcse_mean", "sd", "mcse_sd", "mcse_q50"):
+        ratio = stat(result, "mu", statistic) / stat(priors.isel(loc=1), "mu", statistic)
+        assert_less(np.abs(np.log(ratio)), 0.3)
+
+
+def test_errors_are_those_of_fresh_draws():
+    for case in ("priors by evidence", "imputations, slow chains"):
+        errors = [list(scores(case, seed).values()) for seed in range(12)]
+        assert 0.55 < np.sqrt(np.mean(np.square(errors))) < 1.3
+
+
+def test_parts_whose_draws_were_moved_mix_too(pool):
+    parts = [{"y": Y + shift} for shift in (-1.0, 0.0, 1.1)]
+    result = bise.combine(sweep_of(pool, parts, moment_match=True), "alternative")
+    assert "moment_match" in diagnostic(result, "route")
+    assert_is_mixture(result, parts)
+
+
+def test_an_unreliable_part_fails_the_mixture_if_it_has_weight(pool):
+    parts = [{}, {"loc": 0.5}, {"loc": 9.0, "scale": 0.2}]
+    with pytest.warns(bise.UnreliableWarning):
+        study = sweep_of(pool, parts)
+    with pytest.warns(bise.UnreliableWarning, match=r"1 of 3 parts is unreliable \(alternative=2\)"):
+        result = bise.combine(study, "alternative")
+    assert not diagnostic(result, "reliable")
+    assert diagnostic(result, "faults") == diagnostic(study, "faults")[2]
+    result = bise.combine(study, "alternative", weights="evidence")
+    assert_is_mixture(result, parts, by_evidence=True)
+    assert "alternative=2" in diagnostic(result, "note")
+
+
+@pytest.mark.parametrize("weights", ["equal", "evidence"])
+def test_an_invalid_part_leaves_no_numbers(pool, weights):
+    with pytest.warns(bise.UnreliableWarning):
+        study = bise.sweep(pool, {"scale": [1.0, -1.0], "loc": [0.0, 0.1]}, **OPTIONS)
+    with pytest.warns(bise.UnreliableWarning, match="2 of 2 mixtures.*invalid"):
+        assert np.isnan(stat(bise.combine(study, "scale", weights=weights), "mu")).all()
+    with pytest.warns(bise.UnreliableWarning, match="1 of 2 mixtures"):
+        result = bise.combine(study, "loc", weights=weights)
+    assert diagnostic(result, "reliable").tolist() == [True, False]
+
+
+def test_a_mixture_is_a_result_like_any_other(priors, tmp_path):
+    line = bise.combine(priors, "loc")
+    point = bise.combine(priors.sel(scale=1.0), "loc")
+    for result in (line, point):
+        assert "mu" in str(bise.report(result))
+        assert len(bise.table(result, "mu")) == result["diagnostics"]["reliable"].size
+        bise.save(result, tmp_path / "mixture.nc")
+        xr.testing.assert_identical(bise.load(tmp_path / "mixture.nc"), result)
+    bise.plot_sweep(line, "mu")
+    bise.plot_forest(point, "mu")
+    bise.plot_densities(point, "mu")
+    assert bise.to_arviz(point).posterior["mu"].shape == (4, 1000)
+
+
+def test_a_stored_sweep_mixes_as_it_did(priors, tmp_path):
+    bise.save(priors, tmp_path / "sweep.nc")
+    xr.testing.assert_identical(
+        *(bise.combine(each, "loc") for each in (priors, bise.load(tmp_path / "sweep.nc")))
+    )
+
+
+def test_what_cannot_be_mixed_is_refused(priors, pool):
+    for result, dim, options, message in [
+        (priors, "lox", {}, "'lox'.*loc"),
+        (priors, "loc", {"weights": [0.5, 0.5]}, '"equal" or "evidence"'),
+        (priors.drop_nodes("posterior"), "loc", {}, 'groups="posterior"'),
+        (priors.isel(loc=0, scale=0), "loc", {}, "needs a grid"),
+        (pool, "loc", {}, "whole result"),
+    ]:
+        with pytest.raises(bise.BiseError, match=message):
+            bise.combine(result, dim, **options)
