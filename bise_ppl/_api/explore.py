@@ -12,6 +12,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from bise_ppl import _dask
+from bise_ppl._api import resume
 from bise_ppl._engine.explorer import Explorer
 from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import Options
@@ -24,30 +25,8 @@ from bise_ppl._routes.transport.route import run_for_pool
 from bise_ppl._runs.pool import Pool, Runs, as_pool, pool_of
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._store import files
-from bise_ppl._store.runs import storable_settings
 from bise_ppl._targets.grid import Grid
 from bise_ppl.core.estimators import Method
-
-
-def _resumed(pool: Pool, path: Path) -> Pool:
-    """`pool` with the runs that an earlier call saved to `path`."""
-    own = dict(model_settings.leaves(pool[0].settings))
-    saved = files.load(
-        path, pool[0].model, settings={name: own[name] for name in storable_settings(pool[0])[1]}
-    )
-    mine = len(pool)
-    if (
-        not isinstance(saved, Pool)
-        or len(saved) < mine
-        or not all(
-            model_settings.same(dict(one.draws), dict(other.draws))
-            for one, other in zip(pool, saved, strict=False)
-        )
-    ):
-        raise BiseError(
-            f"{path} holds something other than an exploration from these runs. Give another path."
-        )
-    return pool.add(saved.runs[mine:]) if len(saved) > mine else pool
 
 
 def _wanted_errors(mcse: Any, names: Sequence[str]) -> dict[str, float]:
@@ -172,7 +151,7 @@ def explore(
         )
         wanted = _wanted_errors(mcse, list(request.shapes))
         if file is not None and file.exists():
-            pool = _resumed(pool, file)
+            pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))
         else:
             keep(pool.pooled)
         refits = Refits.like(pool.pooled, targets, fit, workers)

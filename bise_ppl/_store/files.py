@@ -84,6 +84,17 @@ def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> Any:
     return decode(json.loads(groups["/"].attrs["contents"]), arrays)
 
 
+def read(path: Path) -> tuple[str, Any]:
+    """The kind of object in a file, and a result as it was or the descriptions of runs."""
+    kind, groups = container.read(path)
+    try:
+        return kind, _from_groups(kind, groups)
+    except BiseError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise container.damaged(path, error) from error
+
+
 def _per_run(name: str, given: Any, count: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [given] * count
@@ -161,14 +172,7 @@ def load(
     >>> [run.settings["tau_scale"] for run in bise.load("pool.nc", eight_schools)]
     [0.5, 5.0]
     """
-    path = _path(path)
-    kind, groups = container.read(path)
-    try:
-        contents = _from_groups(kind, groups)
-    except BiseError:
-        raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise container.damaged(path, error) from error
+    kind, contents = read(_path(path))
     if kind in ("tree", "dataset"):
         return contents
     stored = contents["runs"]

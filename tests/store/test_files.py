@@ -196,6 +196,17 @@ def test_a_run_keeps_the_change_at_which_it_was_made(path):
             bise.load(path, two_means, priors=given)
 
 
+def test_an_exploration_with_a_function_for_a_prior_resumes(path):
+    def far(earlier):
+        return dist.Normal(8.0)
+
+    spec = Spec(normal, normal_run().settings, priors={"x": far})
+    bise.save([normal_run(), bise.Run(Recording(spec, normal_run(8.0).draws, "NUTS"))], path)
+    pool, result = bise.explore(normal_run(), {"scale": [1.0]}, priors={"x": far}, path=path, probe=False)
+    np.testing.assert_array_equal(pool[1].draws["x"], normal_run(8.0).draws["x"])
+    assert_matches(result, "x", 8.0, within=0.03)
+
+
 def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path, monkeypatch):
     contents = json.dumps({"constructor": ["Path", {"dict": []}, False]})
     container.write(path, "run", {"/": xr.Dataset(attrs={"contents": contents})})
