@@ -29,9 +29,14 @@ Arrays = dict[str, Any]
 def _shares(parts: Arrays, error_terms: np.ndarray, by_evidence: bool) -> Shares:
     if not by_evidence:
         return Shares.equal(len(error_terms))
-    log_evidence = np.where(parts["faults"] == Fault.IMPOSSIBLE.code, -np.inf, parts["log_evidence_ratio"])
+    possible = parts["faults"] != Fault.IMPOSSIBLE.code
+    # Where no overlap links a part to the first run, its Bayes factor may still be known, by a bridge.
+    bridged = "log_bayes_factor" in parts and np.isnan(parts["log_evidence_ratio"][possible]).any()
+    name = "log_bayes_factor" if bridged else "log_evidence_ratio"
     with np.errstate(invalid="ignore"):
-        return Shares.by_evidence(log_evidence, parts["mcse_log_evidence_ratio"], error_terms)
+        return Shares.by_evidence(
+            np.where(possible, parts[name], -np.inf), parts[f"mcse_{name}"], error_terms
+        )
 
 
 def _verdict(parts: Arrays, weights: np.ndarray, labels: list[str], by_evidence: bool) -> Arrays:
@@ -42,7 +47,7 @@ def _verdict(parts: Arrays, weights: np.ndarray, labels: list[str], by_evidence:
     faults = {fault: "" for at in failed for fault in from_codes(parts["faults"][at])}
     if not len(failed) and np.isnan(weights).any():
         faults = {Fault.SPLIT: "no overlap puts the parts' evidence on one scale"}
-        remedy, cause = Fault.SPLIT.remedy, describe(faults)
+        remedy, cause = "Give the sweep a base=, so that bridge sampling links them", describe(faults)
     elif not len(failed) or weights[failed].sum() * (EVIDENCE_MARGIN if by_evidence else 1) < NEGLIGIBLE:
         if len(failed):
             notes.append(
@@ -74,18 +79,19 @@ def _diagnostics(parts: Arrays, shares: Shares, by_evidence: bool) -> Arrays:
     """The mixture's numbers. Its `ess` and distances are the worst that the parts' own allow."""
     weights = shares.weights
     matter = ~(weights < NEGLIGIBLE / len(weights))
-    log_evidence = parts["log_evidence_ratio"]
     with np.errstate(all="ignore"):
+        log_evidence = logsumexp(
+            np.where(weights == 0, -np.inf, parts["log_evidence_ratio"]), b=1 / len(weights)
+        )
+        has_evidence = by_evidence and not np.isnan(log_evidence)
         return {
             "route": ",".join(dict.fromkeys(filter(None, parts["route"][matter]))),
             "probed": parts["probed"][matter].all(),
             "moment_matched": parts["moment_matched"][matter].any(),
             "ess": np.nan_to_num((weights[matter] @ parts["ess"][matter] ** -0.5) ** -2),
             "pareto_k": parts["pareto_k"][matter].max(),
-            "log_evidence_ratio": logsumexp(log_evidence[weights > 0], b=1 / len(weights))
-            if by_evidence and weights.max() > 0
-            else np.nan,
-            "mcse_log_evidence_ratio": shares.error(weights) if by_evidence else np.nan,
+            "log_evidence_ratio": log_evidence if has_evidence else np.nan,
+            "mcse_log_evidence_ratio": shares.error(weights) if has_evidence else np.nan,
             "log_kappa": 2 * np.log(weights[matter] @ np.exp(parts["log_kappa"][matter] / 2)),
             "share": weights @ parts["share"],
         }

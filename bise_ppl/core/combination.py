@@ -43,11 +43,12 @@ class Shares:
     @classmethod
     def by_evidence(cls, log_evidence: np.ndarray, mcse: np.ndarray, error_terms: np.ndarray) -> "Shares":
         """Weights in proportion to the evidence. An `mcse` may exceed what its terms give."""
-        mcse, error_terms = np.nan_to_num(mcse, posinf=0.0), np.nan_to_num(error_terms)
+        weights = softmax(log_evidence)
+        mcse, error_terms = np.where(weights > 0, mcse, 0.0), np.nan_to_num(error_terms)
         own = error_of(error_terms)
         scale = np.minimum(np.divide(mcse, own, out=np.ones_like(own), where=own > 0), _MOST_SCALING)
         unshared = np.sqrt(np.maximum(mcse**2 - (scale * own) ** 2, 0))
-        return cls(softmax(log_evidence), scale[:, None] * error_terms, unshared)
+        return cls(weights, scale[:, None] * error_terms, unshared)
 
     def take(self, parts: np.ndarray) -> "Shares":
         """Those of some parts, where the rest have no weight to speak of."""

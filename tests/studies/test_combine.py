@@ -1,6 +1,8 @@
 """Mixtures along a dim of a sweep, against mixtures of normals."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from scipy import special
@@ -41,7 +43,9 @@ def assert_is_mixture(result, parts, by_evidence=False, within=0.03):
 
 def test_imputations_mix_equally(pool):
     parts = [{"y": y} for y in mixtures.imputations(6)]
-    result = bise.combine(sweep_of(pool, parts), "alternative")
+    result = bise.combine(sweep_of(pool, parts, ci_prob=0.95), "alternative")
+    assert result.attrs["ci_prob"] == 0.95
+    assert "q97.5" in result["summary"]["statistic"]
     assert_is_mixture(result, parts)
     draws = result["posterior"]["mu"]
     assert draws.dims == ("chain", "draw")
@@ -86,6 +90,26 @@ def test_parts_whose_draws_were_moved_mix_too(pool):
     assert_is_mixture(result, parts)
 
 
+def test_a_model_with_a_new_site_is_weighed_by_a_bridge(pool):
+    def with_offset(y, loc=0.0, scale=1.0):
+        mu = numpyro.sample("mu", dist.Normal(loc, scale))
+        numpyro.sample("y", dist.Normal(mu + numpyro.sample("offset", dist.Normal(0.0, 2.0))), obs=y)
+
+    parts, options = [{}, {"model": with_offset}], {"transport": "always", "var_names": "mu"}
+    with pytest.warns(bise.UnreliableWarning, match="base="):
+        bise.combine(sweep_of(pool, parts, **options), "alternative", weights="evidence")
+    result = bise.combine(sweep_of(pool, parts, base={}, **options), "alternative", weights="evidence")
+    # With the offset, the sum has a prior variance of 5, and a fifth of it is expected to be `mu`.
+    means, _, log_evidence = np.transpose([mixtures.posterior(), mixtures.posterior(scale=5**0.5)])
+    assert_matches(result, "mu", special.softmax(log_evidence) @ (means / [1, 5]), within=0.02)
+
+
+def test_bootstrap_replicates_make_a_bagged_posterior(pool):
+    counts = np.random.default_rng(0).multinomial(len(Y), np.full(len(Y), 1 / len(Y)), 30)
+    study = bise.sweep(pool, row_weights={"y": counts}, moment_match=True, **OPTIONS)
+    assert_is_mixture(bise.combine(study, "replicate"), [{"y": np.repeat(Y, each)} for each in counts])
+
+
 def test_an_unreliable_part_fails_the_mixture_if_it_has_weight(pool):
     parts = [{}, {"loc": 0.5}, {"loc": 9.0, "scale": 0.2}]
     with pytest.warns(bise.UnreliableWarning):
@@ -110,11 +134,12 @@ def test_an_invalid_part_leaves_no_numbers(pool, weights):
     assert diagnostic(result, "reliable").tolist() == [True, False]
 
 
-def test_a_mixture_is_a_result_like_any_other(priors, tmp_path):
+def test_a_mixture_is_a_result_like_any_other(priors, tmp_path, capsys):
     line = bise.combine(priors, "loc")
     point = bise.combine(priors.sel(scale=1.0), "loc")
     for result in (line, point):
-        assert "mu" in str(bise.report(result))
+        bise.report(result)
+        assert "mu" in capsys.readouterr().out
         assert len(bise.table(result, "mu")) == result["diagnostics"]["reliable"].size
         bise.save(result, tmp_path / "mixture.nc")
         xr.testing.assert_identical(bise.load(tmp_path / "mixture.nc"), result)
