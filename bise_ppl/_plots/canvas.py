@@ -1,13 +1,13 @@
-"""What all figures share: their axes, their text, their legend, and the look of what is unreliable."""
+"""What all figures share: their axes, their text, and the look of what is unreliable."""
 
-import re
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._report.text import as_latex
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,16 +20,9 @@ HATCHED: dict[str, Any] = {
     "hatch": "///",
     "linewidth": 0,
 }
-UNRELIABLE, POSTERIOR = "unreliable", "90% posterior interval"
-ERRORS, MOST_INSIDE = 2, 7
+UNRELIABLE = "unreliable"
+ERRORS = 2
 MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
-_TEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\^{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-}
 
 
 def style(name: Any) -> Any:
@@ -39,7 +32,8 @@ def style(name: Any) -> Any:
     return matplotlib.rcParams[name]
 
 
-def _points(size: Any) -> float:
+def points(size: Any) -> float:
+    """A font size, such as "small", in points."""
     from matplotlib.font_manager import FontProperties
 
     return FontProperties(size=size).get_size_in_points()
@@ -53,7 +47,7 @@ def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
     if ax is None:
         width, height = style("figure.figsize")
         if rows:
-            line, tick = _points("medium") / 72, _points(style("ytick.labelsize")) / 72
+            line, tick = points("medium") / 72, points(style("ytick.labelsize")) / 72
             width = max(width, 0.6 * tick * max(map(len, rows)) + 36 * line)
             height = 1.9 * tick * len(rows) + 9 * line
         return plt.subplots(figsize=(width, height), layout="constrained")[1]
@@ -65,49 +59,13 @@ def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
 def escaped(text: str) -> str:
     """A user's words, escaped so that they are drawn as typed and never as mathematics."""
     if style("text.usetex"):
-        return re.sub(r"[\\~^<>$_%&#{}]", lambda match: _TEX.get(match[0], "\\" + match[0]), text)
+        return as_latex(text)
     return text.replace("$", r"\$") if style("text.parse_math") else text
 
 
 def legend_label(text: str) -> str:
     """An artist's label. Matplotlib leaves one that starts with "_" out of legends, so a space goes first."""
     return escaped(f" {text}" if text.startswith("_") else text)
-
-
-def _outside(ax: "Axes", place: str, entries: int) -> dict[str, Any]:
-    """Where a legend goes to be clear of the data. Only a figure that lays itself out has room for it."""
-    if ax.figure.figure.get_layout_engine() is None:
-        return {"frameon": True}
-    if place == "right":
-        return {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    ticks, label, own = map(_points, (style("xtick.labelsize"), style("axes.labelsize"), "small"))
-    if any(text.get_rotation() for text in ax.get_xticklabels()):
-        return {"frameon": True}
-    gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / own
-    columns = 2 if entries == 4 else 3
-    return {
-        "loc": "upper center",
-        "bbox_to_anchor": (0.5, 0),
-        "borderaxespad": gap,
-        "ncols": columns,
-        "frameon": False,
-    }
-
-
-def legend(ax: "Axes", place: Literal["inside", "right", "below"] = "inside") -> None:
-    """One entry for each label on the axes, those of earlier calls included, with the curves first."""
-    entries: dict[str, Any] = {}
-    for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-        entries.setdefault(label, handle)
-    labels = sorted(entries, key=lambda label: entries[label].get_gid() != "estimate")
-    if labels:
-        place = "right" if place == "inside" and len(labels) > MOST_INSIDE else place
-        # Words cannot be read on hatching, whatever the style says of frames.
-        inside = {"frameon": True} if UNRELIABLE in labels else {}
-        options = inside if place == "inside" else _outside(ax, place, len(labels))
-        box = ax.legend([entries[each] for each in labels], labels, fontsize="small", **options)
-        for text in box.get_texts():
-            text.set_text(re.sub("^ _", "_", text.get_text()))
 
 
 def check_threshold(threshold: float | None) -> None:

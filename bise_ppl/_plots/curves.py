@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._plots import canvas
+from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
 from bise_ppl._report.tree import ResultTree
@@ -54,11 +54,9 @@ class Curves:
             )
 
 
-def _band(
-    ax: "Axes", x: np.ndarray, ends: tuple[np.ndarray, np.ndarray], alone: np.ndarray, **options: Any
-) -> None:
+def _band(ax: "Axes", x: np.ndarray, ends: np.ndarray, alone: np.ndarray, **options: Any) -> None:
     """A band where targets have neighbours to join, and a bar at each that stands `alone`."""
-    low, high = ends
+    low, high = ends.T
     known = np.isfinite(low) & np.isfinite(high)
     if (known & ~alone).any():
         ax.fill_between(x, low, high, where=known & ~alone, linewidth=0, **options)
@@ -76,9 +74,8 @@ def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: Any) -> 
     line = Line2D(scale.places, np.where(near, curve.value, np.nan), color=color, linestyle=style, alpha=0.8)
     line.set(marker="x", markevery=marked.tolist(), markeredgewidth=1, gid="unreliable")
     ax.add_artist(line)
-    trusted = np.stack([curve.value, curve.low, curve.high])[:, curve.trusted]
-    margin = canvas.clip_unreliable(curve.value[~curve.trusted], trusted)
-    ax.update_datalim(np.c_[np.full(len(margin), scale.places[0]), margin])
+    in_view = curve.unreliable_in_view()
+    ax.update_datalim(np.c_[np.full(len(in_view), scale.places[0]), in_view])
 
 
 def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = None) -> Any:
@@ -95,11 +92,10 @@ def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = No
         x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate", **options
     )
     line.set_label(canvas.legend_label(label))
-    color, margin = line.get_color(), canvas.ERRORS * curve.error
-    interval = np.where(shown, curve.low, np.nan), curve.high
-    errors, name = (value - margin, value + margin), canvas.escaped(canvas.POSTERIOR)
-    _band(ax, x, interval, alone, color=color, alpha=0.15, label=name, gid="posterior")
-    _band(ax, x, errors, alone, color=color, alpha=0.35, label=canvas.MONTE_CARLO, gid="mcse")
+    color = line.get_color()
+    interval, band = (np.where(shown[:, None], ends, np.nan) for ends in (curve.interval, curve.band))
+    _band(ax, x, interval, alone, color=color, alpha=0.15, label=curve.interval_label, gid="posterior")
+    _band(ax, x, band, alone, color=color, alpha=0.35, label=canvas.MONTE_CARLO, gid="mcse")
     if not curve.trusted.all():
         _draw_unreliable(ax, scale, curve, color)
     return color
@@ -130,4 +126,4 @@ def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, 
         ax.set_xlim(edges[0], edges[-1])
     ax.autoscale_view()
     ax.set_ylabel(canvas.escaped(title))
-    canvas.legend(ax, "inside" if scale.continuous else "right")
+    legends.place(ax)

@@ -8,7 +8,7 @@ import xarray as xr
 from scipy.ndimage import gaussian_filter1d
 
 from bise_ppl._errors import BiseError
-from bise_ppl._plots import canvas
+from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.curves import MOST_CURVES
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import stacked
@@ -148,5 +148,5 @@ def plot_densities(
     if values is not None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel=canvas.escaped(samples[0].subject), ylabel="density" if values is None else "probability")
-    canvas.legend(ax)
+    legends.place(ax)
     return ax

@@ -1,20 +1,19 @@
 """The numbers that a figure draws."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.tree import ResultTree
+from bise_ppl._plots import canvas
+from bise_ppl._report.tree import ResultTree, is_event
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
-# For each statistic: its group, and its name on an axis.
-STATISTICS = {
+# For each statistic that is not a quantile: its group, and its name on an axis.
+MOMENTS = {
     "mean": ("summary", "posterior mean"),
     "sd": ("summary", "posterior sd"),
-    "q5": ("summary", "5% quantile"),
-    "q50": ("summary", "posterior median"),
-    "q95": ("summary", "95% quantile"),
     "shift": ("shift", "shift in the mean"),
     "standardized_shift": ("shift", "shift in posterior sds"),
 }
@@ -22,49 +21,80 @@ STATISTICS = {
 
 @dataclass(frozen=True)
 class Estimates:
-    """A value for each target, with its error and its verdict, and perhaps a posterior interval."""
+    """A value for each target, with its verdict, its Monte Carlo band and perhaps a credible interval.
+
+    The last axis of `band` and `interval` holds their two ends. `level` is that of the interval.
+    """
 
     value: np.ndarray
-    error: np.ndarray
     trusted: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+    band: np.ndarray
+    interval: np.ndarray
+    level: str = ""
 
     @classmethod
     def bare(cls, value: np.ndarray, error: np.ndarray | float, trusted: np.ndarray) -> "Estimates":
-        """Estimates with no posterior interval."""
-        missing = np.full(value.shape, np.nan)
-        return cls(value, np.broadcast_to(error, value.shape), trusted, missing, missing)
+        """Estimates with no credible interval. Their targets are numbered in C order."""
+        margin = canvas.ERRORS * np.broadcast_to(error, value.shape).reshape(-1, 1) * [-1, 1]
+        value = value.ravel()
+        return cls(value, trusted.ravel(), value[:, None] + margin, np.full(margin.shape, np.nan))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
+        """Several, end to end."""
+        arrays = zip(*(part._arrays for part in parts), strict=True)
+        value, trusted, band, interval = map(np.concatenate, arrays)
+        return cls(value, trusted, band, interval, max(part.level for part in parts))
+
+    @property
+    def _arrays(self) -> list[np.ndarray]:
+        return [self.value, self.trusted, self.band, self.interval]
 
     def take(self, targets: np.ndarray) -> "Estimates":
-        """Those of some targets, which are numbered in C order."""
-        return Estimates(*(np.ravel(each)[targets] for each in vars(self).values()))
+        """Those of some targets."""
+        value, trusted, band, interval = (each[targets] for each in self._arrays)
+        return Estimates(value, trusted, band, interval, self.level)
 
+    @property
+    def interval_label(self) -> str:
+        """The credible interval's name in a legend."""
+        return canvas.escaped(f"{self.level} posterior interval")
 
-def _is_event(statistics: dict[str, np.ndarray]) -> bool:
-    """Whether a quantity is 0 or 1. Its mean is then a probability, and its quantiles say nothing."""
-    ends = np.stack([statistics["q5"], statistics["q95"]])
-    return bool(np.isin(ends[np.isfinite(ends)], (0, 1)).all())
+    def unreliable_in_view(self) -> np.ndarray:
+        """The unreliable values, as they may count towards an axis's limits."""
+        trusted = np.c_[self.value, self.interval][self.trusted]
+        return canvas.clip_unreliable(self.value[~self.trusted], trusted)
 
 
 def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool = False) -> Estimates:
     """One statistic of one quantity. Under a heavy tail, moments have no error bar and are not trusted."""
-    if not isinstance(statistic, str) or statistic not in STATISTICS:
-        raise unknown_statistic(statistic, STATISTICS)
-    group = STATISTICS[statistic][0]
+    quantiles = [name for name in targets.statistic_names if name.startswith("q")]
+    if not isinstance(statistic, str) or statistic not in [*MOMENTS, *quantiles]:
+        raise unknown_statistic(statistic, [*MOMENTS, *quantiles])
+    group = MOMENTS[statistic][0] if statistic in MOMENTS else "summary"
     if group == "shift" and not targets.has_base:
         raise BiseError(
             f"The result has no {statistic!r}. Pass base= to the call that made it, such as base={{}}."
         )
-    every = targets.statistics([quantity]) | targets.statistics([quantity], group)
-    statistics = {name: values[..., 0] for name, values in every.items()}
-    value, error = statistics[statistic], statistics[f"mcse_{statistic}"]
-    trusted = targets.trusted(group) & (statistic.startswith("q") | (statistics["heavy_tailed"] != 1))
-    if interval and statistic in ("mean", "q50") and not _is_event(statistics):
-        return Estimates(value, error, trusted, statistics["q5"], statistics["q95"])
-    return Estimates.bare(value, error, trusted)
+    statistics = targets.statistics([quantity]) | targets.statistics([quantity], group)
+    trusted = targets.trusted(group)[..., None] & (statistic in quantiles or statistics["heavy_tailed"] != 1)
+    estimates = Estimates.bare(statistics[statistic], statistics[f"mcse_{statistic}"], trusted)
+    ends = np.stack([statistics[name].ravel() for name in targets.interval.ends], axis=-1)
+    event = is_event(statistics).all()
+    # A probability is the mean of an event, or of any quantity that stays within 0 and 1.
+    shown = np.c_[estimates.value, ends][estimates.trusted]
+    within = not ((shown < 0) | (shown > 1)).any()
+    if within and (statistic == "mean" or (event and group == "summary")):
+        estimates = replace(estimates, band=np.clip(estimates.band, 0, 1))
+    if interval and statistic in ("mean", "q50") and not event:
+        return replace(estimates, interval=ends, level=targets.interval.level)
+    return estimates
 
 
 def title(statistic: str, name: str) -> str:
     """What an axis shows, such as "tau, posterior mean"."""
-    return f"{name}, {STATISTICS[statistic][1]}" if name else STATISTICS[statistic][1]
+    if statistic in MOMENTS:
+        words = MOMENTS[statistic][1]
+    else:
+        words = "posterior median" if statistic == "q50" else f"{statistic.removeprefix('q')}% quantile"
+    return f"{name}, {words}" if name else words

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
@@ -57,9 +56,7 @@ def plot_forest(
         )
     canvas.check_threshold(threshold)
     parts = [estimates.of(targets, each, statistic, interval).take(targets.order) for each in quantities]
-    points = estimates.Estimates(
-        *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
-    )
+    points = estimates.Estimates.joined(parts)
     names = [
         ", ".join(filter(None, [each.name if len(quantities) > 1 else "", targets.name(target)])) or each.name
         for each in quantities

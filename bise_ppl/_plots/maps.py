@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._plots import canvas, estimates
+from bise_ppl._plots import canvas, estimates, legends
 from bise_ppl._plots.scales import Scale
 from bise_ppl._report.tree import ResultTree
 
@@ -63,7 +63,7 @@ def draw(
     _mark_runs(ax, x, y, targets)
     ax.grid(False)
     ax.set(xlim=x.edges[[0, -1]], ylim=y.edges[[0, -1]])
-    canvas.legend(ax, "below")
+    legends.place(ax)
     return ax
 
 

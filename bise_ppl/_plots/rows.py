@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bise_ppl._plots import canvas
+from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.estimates import Estimates
 
 if TYPE_CHECKING:
@@ -16,22 +16,19 @@ def draw(ax: "Axes", names: list[str], estimates: Estimates, label: str) -> None
     from matplotlib.lines import Line2D
 
     rows, good = np.arange(len(names)), estimates.trusted
-    value, margin = estimates.value[good], canvas.ERRORS * estimates.error[good]
-    (points,) = ax.plot(value, rows[good], "o", markersize=5, zorder=3, gid="estimate")
+    (points,) = ax.plot(estimates.value[good], rows[good], "o", markersize=5, zorder=3, gid="estimate")
     if good.any():
         points.set_label(canvas.legend_label(label))
-        thick = ax.hlines(rows[good], value - margin, value + margin, color=points.get_color(), gid="mcse")
+        thick = ax.hlines(rows[good], *estimates.band[good].T, color=points.get_color(), gid="mcse")
         thick.set(linewidth=9, alpha=0.4, capstyle="butt", label=canvas.MONTE_CARLO)
-    if np.isfinite(estimates.low[good]).any():
-        thin = ax.hlines(rows[good], estimates.low[good], estimates.high[good], color=points.get_color())
-        thin.set(linewidth=1.5, label=canvas.escaped(canvas.POSTERIOR), gid="posterior")
+    if np.isfinite(estimates.interval[good]).any():
+        thin = ax.hlines(rows[good], *estimates.interval[good].T, color=points.get_color())
+        thin.set(linewidth=1.5, label=estimates.interval_label, gid="posterior")
     if not good.all():
         crosses = Line2D(estimates.value[~good], rows[~good], color=canvas.GREY, linestyle="none", marker="x")
         crosses.set(markeredgewidth=1.2, gid="unreliable")
         ax.add_artist(crosses)
-        wild = canvas.clip_unreliable(
-            estimates.value[~good], np.stack([estimates.value, estimates.low, estimates.high])[:, good]
-        )
+        wild = estimates.unreliable_in_view()
         ax.update_datalim(np.c_[wild, np.zeros(len(wild))])
         ax.autoscale_view()
     suffixes = np.where(good, "", f" ({canvas.UNRELIABLE})")
@@ -45,4 +42,4 @@ def finish(ax: "Axes", rows: int, title: str) -> None:
     """Put the first row on top, and label the axes."""
     ax.set_ylim(rows - 0.4, -0.6)
     ax.set_xlabel(canvas.escaped(title))
-    canvas.legend(ax, "below")
+    legends.place(ax)

@@ -35,11 +35,13 @@ def plot_sweep(
         A site, or an element such as `"theta[0]"`. A site with several elements gives a curve for each. It
         can be left out where the result has one site.
     statistic
-        `"mean"`, `"sd"`, `"q5"`, `"q50"` or `"q95"`; with a base, also `"shift"` or `"standardized_shift"`.
+        `"mean"`, `"sd"`, or a quantile of the result such as `"q50"`; with a base, also `"shift"` or
+        `"standardized_shift"`.
     threshold
         Where to draw a horizontal line.
     interval
-        Whether a lone curve of means or medians gets the 90% posterior interval. A probability never does.
+        Whether a lone curve of means or medians gets its posterior interval: that of the result's `ci_prob`,
+        or else the 90% one. A probability never does.
     label, color
         The curve's name in the legend and its colour, for several calls on one `ax`.
     ax

@@ -1,15 +1,24 @@
 """What the verdicts of a result come to, in words."""
 
-import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
+from bise_ppl._faults import heavy_tail_note
 from bise_ppl._report.text import UNPROBED, count, listed
 from bise_ppl._report.tree import ResultTree
+from bise_ppl._result.labels import legal
+from bise_ppl._runs.health.examine import UNRECORDED
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
+ROUTES = {
+    "weights": "Weights on the runs' draws served",
+    "mixture": "The runs' mixture served",
+    "moment_match": "Moment matching moved the draws",
+    "transport": "Transport made fresh draws",
+}
 
 
 def where(targets: ResultTree, chosen: np.ndarray) -> str:
@@ -29,19 +38,13 @@ def where(targets: ResultTree, chosen: np.ndarray) -> str:
     return f"{axis.name} = {listed(spans)}"
 
 
-def _kinds(texts: np.ndarray, pattern: str) -> list[list[int]]:
-    """The targets that have a text, grouped by what is left of it without `pattern`, the commonest first."""
-    kinds = defaultdict(list)
-    for target, text in enumerate(np.ravel(texts)):
-        if text:
-            kinds[re.sub(pattern, "", text, flags=re.DOTALL)].append(target)
-    return sorted(kinds.values(), key=len, reverse=True)
-
-
-def _split(reason: str) -> tuple[str, str]:
-    """A reason as what is wrong, and what to do, which is its last sentence."""
-    fault, _, remedy = reason.rstrip(".").rpartition(". ")
-    return (fault, remedy) if fault else (remedy, "")
+def _holders(texts: Iterable[Iterable[str]]) -> dict[str, list[int]]:
+    """From each target's texts, the targets that have each one. The commonest comes first."""
+    holders = defaultdict(list)
+    for target, own in enumerate(texts):
+        for text in filter(None, own):
+            holders[text].append(target)
+    return dict(sorted(holders.items(), key=lambda item: -len(item[1])))
 
 
 def _lower(text: str) -> str:
@@ -53,36 +56,52 @@ def _at(targets: ResultTree, members: list[int] | np.ndarray) -> str:
     return f" at {where(targets, chosen)}" if targets.axes else ""
 
 
-def _faults(targets: ResultTree) -> list[list[int]]:
+def _by_fault(targets: ResultTree) -> list[list[int]]:
     """Unreliable targets by their first and most basic fault."""
-    return _kinds(targets.diagnostic("reason"), r"( \(|; |\. ).*")
+    return list(_holders(codes.split(",")[:1] for codes in targets.texts("faults")).values())
 
 
 def _reasons(targets: ResultTree) -> list[str]:
-    reasons, kinds, lines = np.ravel(targets.diagnostic("reason")), _faults(targets), []
+    reasons, remedies, kinds, lines = targets.texts("reason"), targets.texts("remedy"), _by_fault(targets), []
     for members in kinds[:MOST_KINDS]:
-        fault, remedy = _split(reasons[members[0]])
-        alike = len(set(reasons[members])) == 1
+        reason = reasons[members[0]]
+        if members is kinds[0]:
+            # The advice gives the remedy for the commonest fault.
+            reason = reason.removesuffix(f" {remedies[members[0]]}.")
+        alike = len({reasons[each] for each in members}) == 1
         example = ":" if alike else f". At {targets.name(members[0])}:"
-        # The advice gives the remedy for the commonest fault.
-        remedy = f" {remedy}." if remedy and members is not kinds[0] else ""
-        lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(fault)}.{remedy}")
+        lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(reason)}")
     if rest := sum(map(len, kinds[MOST_KINDS:])):
         lines.append(f"Unreliable for other reasons: {count(rest, 'target')}. table() gives every reason.")
     return lines
 
 
 def _notes(targets: ResultTree) -> list[str]:
-    holders = defaultdict(list)
-    for target, text in enumerate(np.ravel(targets.diagnostic("note"))):
-        # The report marks heavy tails itself, quantity by quantity.
-        for note in (note for note in str(text).split("; ") if note and "has a heavy tail" not in note):
-            holders[note].append(target)
-    notes = sorted(holders, key=lambda note: -len(holders[note]))
+    # The report marks heavy tails itself, quantity by quantity.
+    marked = {heavy_tail_note(site) for site in targets.sites.elements}
+    holders = _holders(notes.split("; ") for notes in targets.texts("note"))
+    # Many runs may lack divergences. They share one line, so that they crowd out no other note.
+    runs = range(targets.diagnostic("share").shape[-1])
+    silent = [str(run) for run in runs if holders.pop(f"run {run} {UNRECORDED}", None)]
+    notes = [note for note in holders if legal(note) not in marked]
     lines = [f"Note{_at(targets, holders[note])}: {note}." for note in notes[:MOST_KINDS]]
     if rest := notes[MOST_KINDS:]:
         lines.append(f"table() gives {count(len(rest), 'more note')}.")
+    if silent:
+        which = f"run {silent[0]} does" if len(silent) == 1 else f"runs {listed(silent)} do"
+        lines.append(f"Note: {which} not record divergences, so none were counted.")
     return lines
+
+
+def _routes(targets: ResultTree) -> list[str]:
+    """Which targets came by which route, unless plain weights served them all."""
+    holders = _holders([route] for route in targets.texts("route"))
+    if holders.keys() <= {"weights"}:
+        return []
+    return [
+        f"{ROUTES.get(route, f'The route {route!r} served')}{_at(targets, members)}."
+        for route, members in holders.items()
+    ]
 
 
 def _unprobed(targets: ResultTree) -> np.ndarray:
@@ -102,24 +121,26 @@ def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
         lines.append(f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}.")
     if len(unprobed := _unprobed(targets)):
         lines.append(f"Not probed{_at(targets, unprobed)}: {UNPROBED}.")
-    if len(moved := np.flatnonzero(targets.diagnostic("moment_matched"))):
-        lines.append(f"Moment matching moved the draws{_at(targets, moved)}.")
-    return lines + _notes(targets)
+    return lines + _routes(targets) + _notes(targets)
 
 
 def advice(targets: ResultTree, heavy: list[str]) -> str:
-    """One sentence on the most pressing thing to do."""
-    failed = int((~targets.reliable).sum())
-    if failed:
-        kinds = _faults(targets)
-        remedy = _split(np.ravel(targets.diagnostic("reason"))[kinds[0][0]])[1] if kinds else ""
+    """One sentence on the most pressing thing to do. It says that all is well only if no remark warns."""
+    if failed := int((~targets.reliable).sum()):
+        kinds = _by_fault(targets)
+        remedy = targets.texts("remedy")[kinds[0][0]] if kinds else ""
         which = f"the {count(failed, 'unreliable target')}" if targets.reliable.any() else "these numbers"
         return f"Do not use {which}: {_lower(remedy) or 'refit instead'}."
     if _base_fails(targets):
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."
     if len(_unprobed(targets)):
         return "The weights look sound; to check for missing mass too, set probe= to a number of gradients."
+    notes = _notes(targets)
+    weigh = f"weigh the {'note' if len(notes) == 1 else 'notes'} above"
     if heavy:
-        return f"Quote quantiles rather than means for {listed(heavy)}; the rest can be used as it stands."
+        rest = f", and {weigh}" if notes else "; the rest can be used as it stands"
+        return f"Quote quantiles rather than means for {listed(heavy)}{rest}."
+    if notes:
+        return f"No check failed, but {weigh} before you rely on these numbers."
     which = "All targets" if targets.reliable.size > 1 else "The target"
     return f"{which} passed every check, so no refit is needed."

@@ -1,8 +1,9 @@
-"""Power-scaling sensitivities as a page of text."""
+"""Power-scaling sensitivities as a page."""
 
 import numpy as np
 
 from bise_ppl._report import text
+from bise_ppl._report.page import Page
 from bise_ppl._report.study import Study
 from bise_ppl._result.quantities import Names, shortlist
 
@@ -39,7 +40,7 @@ def _non_centred(study: Study) -> str:
     )
 
 
-def page(study: Study, var_names: Names | None) -> str:
+def page(study: Study, var_names: Names | None) -> Page:
     """Each quantity's sensitivities. Where there are too many, those with a diagnosis come first."""
     quantities = study.sites.pick(var_names)
     sensitivities, diagnoses = study.sensitivities(quantities)
@@ -50,16 +51,16 @@ def page(study: Study, var_names: Names | None) -> str:
     )
     shown = np.isin(names, [each.name for each in few])
     columns = [
-        text.numbers(name, [text.rounded(each, 0.005) for each in row[shown]])
+        text.numbers(name, [text.rounded(each, text.SENSITIVITY_PRECISION) for each in row[shown]])
         for name, row in sensitivities.items()
     ]
-    lines = text.side_by_side(
-        [text.words("", names[shown].tolist()), *columns, text.words("diagnosis", diagnoses[shown].tolist())]
-    )
-    if not shown.all():
-        lines.append(
-            f"({len(few)} of {len(names):,} quantities, {flagged.sum():,} not ok; table() has them all)"
-        )
+    table = [
+        text.words("", names[shown].tolist()),
+        *columns,
+        text.words("diagnosis", diagnoses[shown].tolist()),
+    ]
+    left_out = f"{len(few)} of {len(names):,} quantities, {flagged.sum():,} not ok; table() has them all"
+    footnotes = [] if shown.all() else [left_out]
     reliable, reason = bool(study.columns["reliable"][0]), str(study.columns["reason"][0])
     scaled = [
         f"The {part} is {text.listed(sites.split(', '), 8)}." if sites else f"No site is in the {part}."
@@ -70,4 +71,4 @@ def page(study: Study, var_names: Names | None) -> str:
     heading = title if reliable else f"UNRELIABLE. {title}"
     caution = _non_centred(study) if flagged.any() else ""
     remarks = [*filter(None, [" ".join(scaled), caution, reason]), *study.remarks]
-    return text.page(heading, lines, remarks, _advice(names, diagnoses, reliable))
+    return Page(heading, [table], remarks, _advice(names, diagnoses, reliable), footnotes)

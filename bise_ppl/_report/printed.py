@@ -1,18 +1,17 @@
-"""A result tree as a page of text."""
+"""A result tree as a page."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from bise_ppl._report import advice, text
-from bise_ppl._report.tree import ResultTree
+from bise_ppl._report.page import Page
+from bise_ppl._report.text import Column
+from bise_ppl._report.tree import ResultTree, is_event
 from bise_ppl._result.quantities import Names, Quantity, shortlist
 
-MOST_QUANTITIES, MOST_TARGETS = 20, 9
-
-
-def _ess_text(ess: float) -> str:
-    return f"{ess:,.0f}"
+MOST_QUANTITIES, MOST_TARGETS, MOST_SIDE_BY_SIDE = 20, 9, 6
+Table = list[Column]
 
 
 def _k_text(pareto_k: float) -> str:
@@ -26,30 +25,24 @@ def _starred(quantity: Quantity, heavy_tailed: np.ndarray) -> str:
     return f"{quantity.name}*" if np.any(heavy_tailed == 1) else quantity.name
 
 
-def _shifts(targets: ResultTree, quantities: list[Quantity]) -> dict[str, np.ndarray]:
-    """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
-    statistics = targets.statistics(quantities, "shift")
-    same = np.hypot(statistics["standardized_shift"], statistics["mcse_standardized_shift"]) < 1e-12
-    return {name: np.where(same, 0.0, values).ravel() for name, values in statistics.items()}
+def _rounded(heading: str, statistics: dict[str, np.ndarray], name: str) -> Column:
+    values, errors = statistics[name].ravel(), statistics[f"mcse_{name.removeprefix('mcse_')}"].ravel()
+    return text.numbers(heading, list(map(text.rounded, values, errors)))
 
 
-def _by_quantity(targets: ResultTree, quantities: list[Quantity]) -> list[list[str]]:
+def _by_quantity(targets: ResultTree, quantities: list[Quantity]) -> Table:
     """The columns for one target: a row for each quantity."""
-    statistics = {name: np.ravel(values) for name, values in targets.statistics(quantities).items()}
-    names = list(map(_starred, quantities, statistics["heavy_tailed"]))
+    statistics = {name: values.ravel() for name, values in targets.statistics(quantities).items()}
+    low, high = targets.interval.ends
     columns = [
-        text.words("", names),
+        text.words("", list(map(_starred, quantities, statistics["heavy_tailed"]))),
         text.estimates("mean ± mcse", statistics["mean"], statistics["mcse_mean"]),
+        *(_rounded(name, statistics, name) for name in ("sd", low, "q50", high)),
     ]
-    for name in ("sd", "q5", "q50", "q95"):
-        columns.append(
-            text.numbers(name, list(map(text.rounded, statistics[name], statistics[f"mcse_{name}"])))
-        )
     if targets.has_base:
-        statistics = _shifts(targets, quantities)
-        in_sds = map(text.rounded, statistics["standardized_shift"], statistics["mcse_standardized_shift"])
-        columns.append(text.estimates("shift ± mcse", statistics["shift"], statistics["mcse_shift"]))
-        columns.append(text.numbers("shift/sd", list(in_sds)))
+        shifts = {name: values.ravel() for name, values in targets.shifts(quantities).items()}
+        columns.append(text.estimates("shift ± mcse", shifts["shift"], shifts["mcse_shift"]))
+        columns.append(_rounded("shift/sd", shifts, "standardized_shift"))
     return columns
 
 
@@ -62,19 +55,22 @@ def _shown(targets: ResultTree) -> np.ndarray:
     return targets.order[np.union1d(places, np.unique(verdicts, return_index=True)[1])]
 
 
-def _of_quantity(targets: ResultTree, quantity: Quantity, shown: np.ndarray) -> list[list[str]]:
-    statistics = {name: np.ravel(values) for name, values in targets.statistics([quantity]).items()}
-    heading = _starred(quantity, statistics["heavy_tailed"])
-    columns = [text.estimates(heading, statistics["mean"][shown], statistics["mcse_mean"][shown])]
+def _of_quantity(targets: ResultTree, quantity: Quantity, shown: np.ndarray) -> Table:
+    """A quantity's mean, its credible interval unless it is an event, the mean's error, and any shift."""
+    every = targets.statistics([quantity])
+    statistics = {name: values.ravel()[shown] for name, values in every.items()}
+    columns = [_rounded(_starred(quantity, every["heavy_tailed"]), statistics, "mean")]
+    if not is_event(every).all():
+        level, ends = targets.interval
+        columns.append(text.flush_right(f"{level} interval", text.intervals(statistics, ends)))
+    columns.append(_rounded("mcse", statistics, "mcse_mean"))
     if targets.has_base:
-        statistics = _shifts(targets, [quantity])
-        columns.append(
-            text.estimates("its shift", statistics["shift"][shown], statistics["mcse_shift"][shown])
-        )
+        shifts = {name: values.ravel()[shown] for name, values in targets.shifts([quantity]).items()}
+        columns.append(text.estimates("shift ± mcse", shifts["shift"], shifts["mcse_shift"]))
     return columns
 
 
-def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> list[list[str]]:
+def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> Table:
     """The columns for a grid: a row for each target that is `shown`."""
     columns = []
     for axis, places in zip(targets.axes, np.unravel_index(shown, targets.shape), strict=True):
@@ -83,71 +79,73 @@ def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarra
     for quantity in quantities:
         columns += _of_quantity(targets, quantity, shown)
     ess, pareto_k = (np.ravel(targets.diagnostic(name))[shown] for name in ("ess", "pareto_k"))
-    return [
-        *columns,
-        text.numbers("ess", list(map(_ess_text, ess))),
-        text.words("k", list(map(_k_text, pareto_k))),
-        text.verdicts(np.ravel(targets.reliable)[shown]),
-    ]
+    columns.append(text.numbers("ess", [f"{each:,.0f}" for each in ess]))
+    columns.append(text.words("k", list(map(_k_text, pareto_k))))
+    if len(set(routes := targets.texts("route")) - {""}) > 1:
+        columns.append(text.words("route", [routes[target] or text.MISSING for target in shown]))
+    return [*columns, text.verdicts(np.ravel(targets.reliable)[shown])]
 
 
-def _part(shown: int, total: int, noun: str) -> list[str]:
-    return [f"{shown} of {total:,} {noun}"] if shown < total else []
+def _left_out(**counts: tuple[int, int]) -> list[str]:
+    """A footnote, from how many of each thing are shown and how many there are."""
+    parts = [f"{shown} of {total:,} {noun}" for noun, (shown, total) in counts.items() if shown < total]
+    return [f"{' and '.join(parts)}; table() has them all"] if parts else []
 
 
-def _one_target(targets: ResultTree, quantities: list[Quantity]) -> tuple[str, list[str], list[str]]:
+def _one_target(targets: ResultTree, quantities: list[Quantity]) -> tuple[str, list[Table], list[str]]:
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
     verdict = "Reliable" if targets.reliable.all() else "UNRELIABLE"
     tail = "below zero" if pareto_k < 0 else "unknown" if np.isnan(pareto_k) else _k_text(pareto_k)
     heading = f"{verdict}{at}: {text.count(round(ess), 'effective draw')}, Pareto k {tail}."
-    few = shortlist(quantities, MOST_QUANTITIES)
-    omitted = _part(len(few), len(quantities), "quantities")
-    return heading, text.side_by_side(_by_quantity(targets, few)), omitted
+    few, (level, (low, high)) = shortlist(quantities, MOST_QUANTITIES), targets.interval
+    key = f"{low} to {high} is the {level} credible interval; mcse is the Monte Carlo error"
+    return heading, [_by_quantity(targets, few)], [*_left_out(quantities=(len(few), len(quantities))), key]
 
 
-def _widest(
-    targets: ResultTree, choices: Iterable[list[Quantity]], shown: np.ndarray
-) -> tuple[list[str], int]:
+def _widest(targets: ResultTree, choices: Iterable[list[Quantity]], shown: np.ndarray) -> tuple[Table, int]:
     """The table of the first choice that fits the page, or else of the last, and its number of quantities."""
     for chosen in choices:
-        lines = text.side_by_side(_by_target(targets, chosen, shown))
-        if max(map(len, lines)) <= text.WIDTH:
+        table = _by_target(targets, chosen, shown)
+        if max(map(len, text.side_by_side(table))) <= text.WIDTH:
             break
-    return lines, len(chosen)
+    return table, len(chosen)
 
 
-def _tables(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> list[str]:
+def _tables(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> list[Table]:
     """As many quantities side by side as fit the page, and the rest in tables below."""
-    lines, most = _widest(targets, (quantities[:end] for end in range(len(quantities), 0, -1)), shown)
-    return [*lines, "", *_tables(targets, quantities[most:], shown)] if quantities[most:] else lines
+    table, most = _widest(targets, (quantities[:end] for end in range(len(quantities), 0, -1)), shown)
+    return [table, *_tables(targets, quantities[most:], shown)] if quantities[most:] else [table]
 
 
 def _many_targets(
     targets: ResultTree, quantities: list[Quantity], named: bool
-) -> tuple[str, list[str], list[str]]:
+) -> tuple[str, list[Table], list[str]]:
     size, failed, shown = targets.reliable.size, int((~targets.reliable).sum()), _shown(targets)
     verdict = f"{failed:,} UNRELIABLE" if failed else "all reliable"
-    over = text.listed([axis.name for axis in targets.axes])
-    heading = f"{size:,} targets over {over}, {verdict}. Posterior means ± Monte Carlo errors:"
-    most = min(len(quantities), 6)
+    heading = f"{size:,} targets over {text.listed([axis.name for axis in targets.axes])}, {verdict}."
+    if is_event(targets.statistics(quantities)).all():
+        heading += " Posterior means:"
+    else:
+        heading += f" Posterior means and {targets.interval.level} credible intervals:"
+    most = min(len(quantities), MOST_SIDE_BY_SIDE)
     # A few quantities that were asked for are all shown. Otherwise one table is enough.
     if named and most == len(quantities):
-        lines = _tables(targets, quantities, shown)
+        tables = _tables(targets, quantities, shown)
     else:
-        lines, most = _widest(targets, (shortlist(quantities, few) for few in range(most, 0, -1)), shown)
-    return heading, lines, _part(len(shown), size, "targets") + _part(most, len(quantities), "quantities")
+        table, most = _widest(targets, (shortlist(quantities, few) for few in range(most, 0, -1)), shown)
+        tables = [table]
+    key = "mcse is the Monte Carlo error"
+    return heading, tables, [*_left_out(targets=(len(shown), size), quantities=(most, len(quantities))), key]
 
 
-def page(targets: ResultTree, var_names: Names | None) -> str:
+def page(targets: ResultTree, var_names: Names | None) -> Page:
     """The report. Its remarks and advice cover every target and chosen quantity, shown or not."""
     quantities = targets.sites.pick(var_names)
     if targets.reliable.size == 1:
-        heading, lines, omitted = _one_target(targets, quantities)
+        heading, tables, footnotes = _one_target(targets, quantities)
     else:
-        heading, lines, omitted = _many_targets(targets, quantities, var_names is not None)
-    if omitted:
-        lines.append(f"({' and '.join(omitted)}; table() has them all)")
+        heading, tables, footnotes = _many_targets(targets, quantities, var_names is not None)
     tails = (targets.statistics(quantities)["heavy_tailed"] == 1).reshape(-1, len(quantities)).any(axis=0)
     heavy = [each.name for each, tail in zip(quantities, tails, strict=True) if tail]
-    return text.page(heading, lines, advice.remarks(targets, heavy), advice.advice(targets, heavy))
+    return Page(heading, tables, advice.remarks(targets, heavy), advice.advice(targets, heavy), footnotes)

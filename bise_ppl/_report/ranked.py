@@ -1,8 +1,9 @@
-"""Derivatives or influence as a page of text."""
+"""Derivatives or influence as a page."""
 
 import numpy as np
 
 from bise_ppl._report import text
+from bise_ppl._report.page import Page
 from bise_ppl._report.study import Study
 from bise_ppl._result.quantities import Names
 
@@ -36,7 +37,7 @@ def _advice(study: Study, row: int, quantity: str, shift: float, error: float) -
     return f"Sweep {name} first: one step up would {'raise' if shift > 0 else 'lower'} {size}."
 
 
-def page(study: Study, var_names: Names | None) -> str:
+def page(study: Study, var_names: Names | None) -> Page:
     """The rows that move the chosen quantities most."""
     order, moved, effects = study.ranking(study.sites.pick(var_names))
     top, about = order[:MOST_ROWS], study.columns
@@ -54,14 +55,14 @@ def page(study: Study, var_names: Names | None) -> str:
         columns.append(
             text.estimates(heading, effects[name][:MOST_ROWS], effects[f"mcse_{name}"][:MOST_ROWS])
         )
-    lines = text.side_by_side([*columns, text.verdicts(about["reliable"][top])])
+    table, footnotes = [*columns, text.verdicts(about["reliable"][top])], []
     if len(top) < len(order):
-        lines.append(f"({len(top)} of {len(order):,} {study.kind}s; table() has them all)")
+        footnotes.append(f"{len(top)} of {len(order):,} {study.kind}s; table() has them all")
     if left_out := study.data.attrs.get("left_out"):
-        lines.append(f"(not varied: {text.listed(left_out.split(', '))}; choose with wrt=)")
+        footnotes.append(f"not varied: {text.listed(left_out.split(', '))}; choose with wrt=")
     by = "each setting" if study.kind == "setting" else "each observation's weight"
     advice = _advice(
         study, top[0], moved[0].name, effects["standardized"][0], effects["mcse_standardized"][0]
     )
     heading = f"Derivatives of posterior means by {by}, largest first, ± Monte Carlo errors:"
-    return text.page(heading, lines, [*_reasons(study), *study.remarks], advice)
+    return Page(heading, [table], [*_reasons(study), *study.remarks], advice, footnotes)

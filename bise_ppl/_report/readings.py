@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.text import wrapped
+from bise_ppl._report.page import Page
 from bise_ppl._result.quantities import Names
 
 
@@ -22,10 +22,10 @@ def frame(result: xr.Dataset, var_names: Names | None) -> pd.DataFrame:
     return pd.DataFrame({name: [result[name].item()] for name in result.variables})
 
 
-def page(result: xr.Dataset, var_names: Names | None) -> str:
+def page(result: xr.Dataset, var_names: Names | None) -> Page:
     """Each reading's sentence."""
     lines = []
     for row in frame(result, var_names).to_dict("records"):
         place = ", ".join(f"{dim} = {row[dim]}" for dim in result["message"].dims)
-        lines.append(wrapped(f"At {place}: {row['message']}" if place else row["message"]))
-    return "\n".join(lines)
+        lines.append(f"At {place}: {row['message']}" if place else row["message"])
+    return Page("", [], lines, "")

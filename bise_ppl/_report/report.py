@@ -1,9 +1,12 @@
 """The public calls: any result as a short page of text, or as a tidy table."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bise_ppl._errors import BiseError
 from bise_ppl._report import diagnoses, frames, printed, ranked, readings
+from bise_ppl._report import formatted as for_print
 from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names
@@ -13,7 +16,7 @@ def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> 
     """Print a result as a short table, and one sentence on what to do.
 
     Numbers are rounded by their Monte Carlo errors. A long result shows a few targets and quantities, but the
-    remarks and the advice cover them all.
+    remarks and the advice cover them all. In a notebook the table is HTML.
 
     Parameters
     ----------
@@ -27,18 +30,20 @@ def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> 
     --------
     >>> bise.report(bise.reweight(mcmc, {"tau_scale": 2.0}), var_names=["mu", "tau"])  # doctest: +ELLIPSIS
     Reliable: ... effective draws, Pareto k ...
-    The target passed every check, so no refit is needed.
+    (q5 to q95 is the 90% credible interval; mcse is the Monte Carlo error)...
     """
     if not isinstance(result, xr.Dataset):
-        print(printed.page(ResultTree(result), var_names))
+        printed.page(ResultTree(result), var_names).show()
     elif readings.is_reading(result):
-        print(readings.page(result, var_names))
+        readings.page(result, var_names).show()
     else:
         study = Study(result)
-        print((diagnoses if study.kind == "component" else ranked).page(study, var_names))
+        (diagnoses if study.kind == "component" else ranked).page(study, var_names).show()
 
 
-def table(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> pd.DataFrame:
+def table(
+    result: xr.DataTree | xr.Dataset, var_names: Names | None = None, *, formatted: bool = False
+) -> pd.DataFrame:
     """A result as a tidy table, with one row for each target and quantity.
 
     Parameters
@@ -48,6 +53,10 @@ def table(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> p
         `empirical_bayes`.
     var_names
         Sites, or elements such as `"theta[0]"`. The default is all of them.
+    formatted
+        Whether to give only what a paper prints, as text that is rounded by its Monte Carlo error: the mean,
+        the sd, the credible interval, the mean's error, any shift, and the verdict. That frame's `to_latex`,
+        `to_markdown` and `to_html` keep every label as it is written.
 
     Returns
     -------
@@ -66,9 +75,15 @@ def table(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> p
     1        2.0  theta[0]      True
     2        4.0       tau      True
     3        4.0  theta[0]      True
+    >>> list(bise.table(study, "tau", formatted=True))
+    ['tau_scale', 'quantity', 'mean', 'sd', '90% interval', 'MCSE of mean', 'verdict']
     """
+    if not isinstance(formatted, int | np.bool_):
+        raise BiseError(f"formatted must be True or False, not {formatted!r}.")
+    maker = for_print if formatted else frames
     if not isinstance(result, xr.Dataset):
-        return frames.of_targets(ResultTree(result), var_names)
+        return maker.of_targets(ResultTree(result), var_names)
     if readings.is_reading(result):
-        return readings.frame(result, var_names)
-    return frames.of_study(Study(result), var_names)
+        frame = readings.frame(result, var_names)
+        return for_print.of_reading(frame) if formatted else frame
+    return maker.of_study(Study(result), var_names)

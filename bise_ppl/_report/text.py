@@ -1,13 +1,39 @@
 """Numbers with no more digits than their errors allow, and lines of them."""
 
 import math
+import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 WIDTH = 100
 MISSING = "-"
 MEND_FIRST = "Do not use these numbers: mend the fault above first."
 UNPROBED = "the probe did not look for mass that no draw reached"
+# Sensitivities have no error of their own. They are read against a threshold of 0.05.
+SENSITIVITY_PRECISION = 0.005
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\^{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+
+class Column(NamedTuple):
+    """A heading and then its cells, padded to one width."""
+
+    cells: list[str]
+    numeric: bool
+
+
+def as_latex(words: str) -> str:
+    """Text that LaTeX prints as it is written."""
+    return re.sub(r"[\\~^<>|$_%&#{}]", lambda match: _LATEX.get(match[0], "\\" + match[0]), words)
 
 
 def _last_place(error: float) -> int:
@@ -36,6 +62,15 @@ def with_error(value: float, error: float) -> str:
     return f"{rounded(value, error)} ± {rounded(error, error)}" if math.isfinite(value) else MISSING
 
 
+def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> list[str]:
+    """Such as "[0.15, 7.1]", between the quantiles `ends`, for each entry of `statistics` in C order."""
+    values, errors = (np.stack([statistics[kind + end].ravel() for end in ends]) for kind in ("", "mcse_"))
+    # Both ends get the coarser one's decimals, as long as that leaves each about two digits.
+    errors = np.fmax(errors, np.minimum(errors[::-1], np.abs(values) / 5))
+    low, high = (map(rounded, *each) for each in zip(values, errors, strict=True))
+    return [MISSING if MISSING in pair else f"[{', '.join(pair)}]" for pair in zip(low, high, strict=True)]
+
+
 def count(number: int, noun: str) -> str:
     """Such as "1 target" or "1,000 targets"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
@@ -53,48 +88,42 @@ def _aligned(cells: Sequence[str]) -> list[str]:
     return [cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True)]
 
 
-def numbers(heading: str, cells: Sequence[str]) -> list[str]:
+def flush_right(heading: str, cells: Sequence[str]) -> Column:
+    """A column whose cells end in line."""
+    return Column([cell.rjust(max(map(len, [heading, *cells]))) for cell in [heading, *cells]], numeric=True)
+
+
+def numbers(heading: str, cells: Sequence[str]) -> Column:
     """A column of numbers, which may each have an error."""
     values, _, errors = zip(*(cell.partition(" ± ") for cell in cells), strict=True)
     tails = [f" ± {error}" if error else "" for error in errors]
     cells = [
         value + tail.ljust(max(map(len, tails))) for value, tail in zip(_aligned(values), tails, strict=True)
     ]
-    return [cell.rjust(max(map(len, [heading, *cells]))) for cell in [heading, *cells]]
+    return flush_right(heading, cells)
 
 
-def words(heading: str, cells: Sequence[str]) -> list[str]:
+def words(heading: str, cells: Sequence[str]) -> Column:
     """A column of text."""
     cells = [cell if len(cell) <= 40 else f"{cell[:25]}...{cell[-12:]}" for cell in [heading, *cells]]
-    return [cell.ljust(max(map(len, cells))) for cell in cells]
+    return Column([cell.ljust(max(map(len, cells))) for cell in cells], numeric=False)
 
 
-def estimates(heading: str, values: Iterable[float], errors: Iterable[float]) -> list[str]:
+def estimates(heading: str, values: Iterable[float], errors: Iterable[float]) -> Column:
     """A column of numbers with their errors."""
     return numbers(heading, list(map(with_error, values, errors)))
 
 
-def verdicts(reliable: Iterable[bool]) -> list[str]:
+def verdicts(reliable: Iterable[bool]) -> Column:
     """A column in which a failure stands out."""
     return words("verdict", ["reliable" if each else "UNRELIABLE" for each in reliable])
 
 
-def side_by_side(columns: Sequence[Sequence[str]]) -> list[str]:
+def side_by_side(columns: Sequence[Column]) -> list[str]:
     """The lines of a table."""
-    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    return ["  ".join(cells).rstrip() for cells in zip(*(each.cells for each in columns), strict=True)]
 
 
 def wrapped(sentence: str) -> str:
     """A sentence within the page's width, with its later lines indented."""
     return textwrap.fill(sentence, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-
-
-def page(heading: str, lines: Sequence[str], remarks: Sequence[str], advice: str) -> str:
-    """A heading, a table, remarks on it, and one sentence of advice."""
-    parts = [
-        textwrap.fill(heading, WIDTH),
-        "\n".join(lines),
-        "\n".join(map(wrapped, remarks)),
-        wrapped(advice),
-    ]
-    return "\n\n".join(filter(None, parts))

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
+from bise_ppl._report import format_1
 from bise_ppl._result.quantities import Quantity, Sites, stacked
-from bise_ppl.core.summaries import STATISTICS
+from bise_ppl.core.summaries import STATISTICS, interval_names
 
 
 def labels(values: np.ndarray) -> list[str]:
@@ -21,6 +22,21 @@ def labels(values: np.ndarray) -> list[str]:
         if len(set(texts)) == len(np.unique(values)):
             break
     return texts
+
+
+def is_event(statistics: dict[str, np.ndarray]) -> np.ndarray:
+    """Which quantities are 0 or 1 at every target. Their quantiles say nothing."""
+    quantiles = np.stack([values for name, values in statistics.items() if name.startswith("q")])
+    quantiles = quantiles.reshape(-1, quantiles.shape[-1])
+    binary = np.isin(quantiles, (0, 1))
+    return binary.any(axis=0) & (binary | np.isnan(quantiles)).all(axis=0)
+
+
+class Interval(NamedTuple):
+    """A credible interval: its `level`, such as "95%", and the statistics that are its `ends`."""
+
+    level: str
+    ends: tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -66,9 +82,11 @@ class ResultTree:
         self.reliable = self.diagnostics["reliable"].values.astype(bool)
         self.shape = self.reliable.shape
         summary, rank = result["summary"].to_dataset(), len(self.shape)
+        self.statistic_names: list[str] = []
         for site in summary.values():
-            complete = site.shape[: rank + 1] == (*self.shape, len(STATISTICS))
-            if not complete or not str(site.dims[rank]).startswith("statistic"):
+            if site.ndim > rank and site.shape[:rank] == self.shape:
+                self.statistic_names = site[site.dims[rank]].values.tolist()
+            if site.shape[:rank] != self.shape or not set(STATISTICS) <= set(self.statistic_names):
                 raise BiseError(
                     "Expected a result with all its statistics, and the same targets in each group."
                 )
@@ -92,6 +110,20 @@ class ResultTree:
         """One diagnostic."""
         return self.diagnostics[name].values
 
+    def texts(self, name: str) -> list[str]:
+        """A diagnostic in words or codes, for each target in C order."""
+        stored = name in self.diagnostics.data_vars
+        values = self.diagnostic(name) if stored else format_1.verdict_fields(self.diagnostics)[name]
+        return list(map(str, np.ravel(values)))
+
+    @cached_property
+    def interval(self) -> Interval:
+        """The credible interval that `ci_prob` asked for, or else the 90% one, which every result has."""
+        prob = self.tree.attrs.get("ci_prob")
+        if prob is None or not set(interval_names(prob)) <= set(self.statistic_names):
+            prob = 0.9
+        return Interval(f"{100 * prob:.6g}%", interval_names(prob))
+
     def trusted(self, group: str) -> np.ndarray:
         """Which targets have a reliable entry in `group`. A shift also rests on the base."""
         if group == "shift":
@@ -104,6 +136,12 @@ class ResultTree:
         values = stacked(data, quantities)
         dim = data[quantities[0].site].dims[len(self.shape)]
         return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
+
+    def shifts(self, quantities: list[Quantity]) -> dict[str, np.ndarray]:
+        """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
+        statistics = self.statistics(quantities, "shift")
+        same = np.hypot(statistics["standardized_shift"], statistics["mcse_standardized_shift"]) < 1e-12
+        return {name: np.where(same, 0.0, values) for name, values in statistics.items()}
 
     def runs_along(self, axis: GridDim) -> np.ndarray:
         """Where each run lies on an axis. NaN for a run that lies nowhere on it."""

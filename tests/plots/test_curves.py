@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import bise_ppl as bise
-from tests.plots.reading import band, drawn, hatched, legend, points, words
+from tests.plots.reading import band, bars, drawn, hatched, legend, points, words
 from tests.problems import stat
 from tests.report import results
 from tests.report.results import changed
@@ -60,6 +60,32 @@ def test_a_probability_has_no_posterior_band():
     loc, low, high = band(ax, "mcse")
     assert (abs((low + high) / 2 - stats.norm.cdf(loc)) < high - low).all()
     assert (high - low < 0.05).all()
+
+
+def test_a_band_for_a_probability_stays_within_0_and_1():
+    grid = {"loc": np.linspace(0, 1, 5)}
+
+    def events(draw):
+        return {"nearly always": draw["x"] > -3.3, "nearly never": draw["x"] < -3.3}
+
+    result = bise.expect(results.normals(), events, grid=grid, probe=False)
+    result = changed(result, "diagnostics", "reliable", ..., True)
+    assert (stat(result, "nearly never") < 2 * stat(result, "nearly never", "mcse_mean")).any()
+    assert band(bise.plot_sweep(result, "nearly never"), "mcse")[1].min() == 0
+    assert band(bise.plot_sweep(result, "nearly always"), "mcse")[2].max() == 1
+    assert bars(bise.plot_forest(result, "nearly always"), "mcse")[:, 2].max() == 1
+
+
+def test_figures_follow_ci_prob():
+    result = results.wide()
+    expected = [stat(result, "mu", name) for name in ("q2.5", "q97.5")]
+    sweep, forest = bise.plot_sweep(result, "mu"), bise.plot_forest(result, "mu")
+    np.testing.assert_array_equal(band(sweep, "posterior")[1:], expected)
+    np.testing.assert_array_equal(bars(forest, "posterior").T[1:], expected)
+    assert "95% posterior interval" in set(legend(sweep)) & set(legend(forest))
+    ax = bise.plot_sweep(result, "mu", statistic="q2.5")
+    assert ax.get_ylabel() == "mu, 2.5% quantile"
+    np.testing.assert_array_equal(drawn(ax, "estimate")[0].get_ydata(), expected[0])
 
 
 def test_a_second_dim_gives_curves_that_keep_their_own_verdicts():

@@ -2,6 +2,7 @@
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
@@ -50,6 +51,19 @@ def test_a_figure_with_nothing_reliable_says_so(plot, make):
     assert any("unreliable" in text.get_text() for text in texts)
     assert not drawn(ax, "mcse")
     assert not drawn(ax, "posterior")
+
+
+@pytest.mark.parametrize(("plot", "make"), FIGURES)
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_no_legend_hides_a_line(plot, make, layout):
+    ax = plot(make(), ax=Figure((4.5, 3), layout=layout).subplots())
+    ax.figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    for line in filter(lambda line: line.get_clip_box(), ax.lines):
+        xy = line.get_transform().transform(line.get_xydata())
+        along = np.linspace(xy[:-1], xy[1:], 20).reshape(-1, 2)
+        assert not any(box.contains(*point) and line.get_clip_box().contains(*point) for point in along)
+    assert ax.figure.bbox.padded(1).count_contains(box.corners()) == 4
 
 
 def test_calls_on_one_axes_take_the_styles_colours_in_turn_and_share_a_legend():

@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import bise_ppl as bise
-from tests.problems import Schools, normal_run
+from tests.problems import Schools, eight_schools, normal_run
 
 SCHOOLS = ["Choate", "Deerfield", "St. Paul's, NH", "_Exeter", "$5 to $6", "f", "g", "h"]
 # Unsorted. The runs at 0 and 1 reach neither end.
@@ -45,7 +45,8 @@ def normals():
 
 @once
 def schools():
-    return bise.Pool(Schools().run(shape=(2, 1000)))
+    draws = Schools().draws(0, (2, 1000)) | {"diverging": np.zeros((2, 1000), bool)}
+    return bise.Pool(bise.Run.from_draws(eight_schools, draws, Schools().settings))
 
 
 @once
@@ -61,6 +62,13 @@ def geometric():
 @once
 def line():
     return bise.sweep(normals(), {"loc": LOCS}, base={"loc": 0.0}, probe=False)
+
+
+@once
+def wide():
+    """Three targets with 95% intervals, and awkward labels."""
+    grid = {"mu_scale": [3.0, 4.0, 5.0]}
+    return bise.sweep(schools(), grid, base={}, coords={"school": SCHOOLS}, probe=False, ci_prob=0.95)
 
 
 @once

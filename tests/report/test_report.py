@@ -1,4 +1,9 @@
 import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -46,7 +51,7 @@ def test_an_unreliable_target_says_why_and_what_to_do(printed):
     page = printed(results.named().sel(alternative="far"))
     assert page.startswith("UNRELIABLE")
     assert "too few effective draws" in prose(page)
-    assert re.match("Do not use these numbers: .*add a run", advice(page))
+    assert re.match("Do not use these numbers: use transport=True", advice(page))
 
 
 def test_a_sweep_gives_each_unreliable_stretch(printed):
@@ -67,8 +72,11 @@ def test_a_sweep_gives_each_unreliable_stretch(printed):
 def test_one_failure_among_many_is_shown(printed):
     result = changed(results.geometric(), "diagnostics", "reliable", 1, False)
     result = changed(result, "diagnostics", "reason", 1, "It broke (at x. y). Mend it.")
+    result = changed(result, "diagnostics", "faults", 1, "invalid")
+    result = changed(result, "diagnostics", "remedy", 1, "Mend it")
     page = printed(result)
     assert re.search(r"^ +1\.08 .*UNRELIABLE$", page, re.MULTILINE)
+    assert "Unreliable at tau_scale = 1.08: it broke (at x. y).\n" in page
     assert advice(page) == "Do not use the 1 unreliable target: mend it."
 
 
@@ -76,7 +84,7 @@ def test_each_kind_of_fault_has_its_remedy(printed):
     page = prose(printed(results.named()))
     assert "Unreliable at far: " in page
     assert "Unreliable at broken: the target is invalid" in page
-    assert "add a run" in page
+    assert "use transport=True" in page
     assert "Correct its settings" in page
 
 
@@ -91,6 +99,7 @@ def test_a_heavy_tail_is_marked_and_changes_the_advice(printed):
     page = printed(result)
     assert "* Heavy tail, so the mean and sd have no valid error bar: run." in page
     assert advice(page).startswith("Quote quantiles rather than means for run")
+    assert "quote its quantiles" not in page
     assert "run*" in printed(result, var_names="run")
     assert "eavy" not in printed(result, var_names="mean")
 
@@ -99,7 +108,7 @@ def test_a_heavy_tail_is_marked_and_changes_the_advice(printed):
     ("name", "value", "remark"),
     [
         ("note", "run 0 has 3 divergent transitions", "Note: run 0 has 3 divergent transitions."),
-        ("moment_matched", True, "Moment matching moved the draws."),
+        ("route", "moment_match", "Moment matching moved the draws."),
         ("base_reliable", False, "Do not use the shifts"),
     ],
 )
@@ -108,9 +117,77 @@ def test_other_diagnostics_are_passed_on(printed, name, value, remark):
     assert remark in printed(changed(results.one(), "diagnostics", name, ..., value))
 
 
+@pytest.mark.parametrize(
+    ("group", "name", "index", "value"),
+    [
+        ("diagnostics", "note", ..., "run 0 has an R-hat of 1.030"),
+        ("diagnostics", "note", ..., "run 0 does not record divergences, so none were counted"),
+        ("diagnostics", "probed", ..., False),
+        ("diagnostics", "base_reliable", ..., False),
+        ("summary", "tau", -1, 1),
+    ],
+)
+def test_no_warning_sign_stands_beside_passed_every_check(printed, group, name, index, value):
+    page = printed(changed(results.one(), group, name, index, value))
+    assert "passed every check" not in page
+    assert "no refit is needed" not in page
+
+
+def test_runs_that_do_not_record_divergences_share_a_line(printed):
+    assert "Note: runs 0 and 1 do not record divergences" in printed(results.event())
+
+
+def test_it_says_which_targets_came_by_which_route(printed):
+    result = changed(results.geometric(), "diagnostics", "route", np.s_[25:], "transport")
+    page = printed(changed(result, "diagnostics", "route", 0, "a new way"), var_names="mu")
+    assert "Weights on the runs' draws served at tau_scale = 1.08 to 6.72." in page
+    assert "Transport made fresh draws at tau_scale = 7.28 to 10." in page
+    assert "The route 'a new way' served at tau_scale = 1." in page
+    assert re.search(r"^ +10 .* transport +reliable$", page, re.MULTILINE)
+
+
+def test_a_result_of_format_1_reads_as_a_new_one_does(printed):
+    for new in (results.named(), results.line()):
+        old = new.copy()
+        old["diagnostics"] = new["diagnostics"].to_dataset().drop_vars(["faults", "remedy", "route"])
+        assert printed(old) == printed(new)
+    stored = bise.load(Path(__file__).parents[1] / "store" / "format_1" / "result.nc")
+    assert "faults" not in bise.table(stored)
+    assert "90% credible interval" in printed(stored)
+
+
+def test_a_sweep_shows_the_credible_interval_and_names_the_monte_carlo_error(printed):
+    page, mu = printed(results.wide(), var_names="mu"), results.wide()["summary"]["mu"].sel(mu_scale=4.0)
+    assert "Posterior means and 95% credible intervals" in page
+    assert "mcse is the Monte Carlo error" in page
+    shown = numbers(re.sub(r"[\[\],]", " ", page), "4")[:4]
+    np.testing.assert_allclose(shown, mu.sel(statistic=["mean", "q2.5", "q97.5", "mcse_mean"]), atol=0.06)
+    assert "q2.5 to q97.5 is the 95% credible interval" in printed(results.wide().isel(mu_scale=0))
+    assert "90% credible" in printed(results.geometric())
+    assert "interval" not in printed(results.event())
+
+
+def test_a_notebook_gets_an_html_table_in_which_labels_stay_text(monkeypatch):
+    cell = type("OutStream", (), {"__module__": "ipykernel.iostream"})()
+    shown = []
+    monkeypatch.setitem(
+        sys.modules, "IPython.display", SimpleNamespace(display=lambda data, raw: shown.append(data))
+    )
+    result = results.named().map_over_datasets(
+        lambda group: group.assign_coords(alternative=["<b>", "a & b", "far", "$x$"]) if group else group
+    )
+    with redirect_stdout(cell):
+        assert bise.report(result) is None
+    html = ElementTree.fromstring(shown[0]["text/html"])
+    rows = [[cell.text for cell in row] for row in html.iter("tr")]
+    assert rows[0][:4] == ["alternative", "x", "90% interval", "mcse"]
+    assert [row[0] for row in rows[1:]] == ["<b>", "a & b", "far", "$x$"]
+    assert "".join(html[-1].itertext()) == advice(shown[0]["text/plain"])
+
+
 def test_a_thousand_targets_stay_short(printed):
     lines = printed(results.plane()).splitlines()
-    assert len(lines) < 26
+    assert len(lines) < 27
     assert max(map(len, lines)) <= 110
 
 

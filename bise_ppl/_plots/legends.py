@@ -1,0 +1,91 @@
+"""A legend that hides nothing: outside the axes where the figure makes room, and else in a clear space."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bise_ppl._plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.legend import Legend
+
+MOST_BELOW = 7
+
+
+def _draw(ax: "Axes", entries: dict[str, Any], **options: Any) -> "Legend":
+    legend = ax.legend(list(entries.values()), list(entries), fontsize="small", **options)
+    for text in legend.get_texts():
+        # This undoes `canvas.legend_label`.
+        text.set_text(re.sub("^ _", "_", text.get_text()))
+    return legend
+
+
+def _in_rows(ax: "Axes", entries: dict[str, Any], **options: Any) -> "Legend":
+    """The legend in as few rows as fit the width of the axes."""
+    for rows in range(1, len(entries) + 1):
+        legend = _draw(ax, entries, ncols=-(-len(entries) // rows), **options)
+        if legend.get_window_extent().width <= ax.bbox.width:
+            break
+    return legend
+
+
+def _outside(ax: "Axes", entries: dict[str, Any]) -> None:
+    if len(entries) > MOST_BELOW or any(text.get_rotation() for text in ax.get_xticklabels()):
+        _draw(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        return
+    ticks, label = (canvas.points(canvas.style(name)) for name in ("xtick.labelsize", "axes.labelsize"))
+    # In the legend's own font size, the room that the ticks' labels and the axis's label take.
+    gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
+    _in_rows(ax, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, frameon=False)
+
+
+def _hides_data(ax: "Axes", legend: "Legend") -> bool:
+    """Whether any line, bar or cell of a map lies under the legend."""
+    from matplotlib.collections import LineCollection, QuadMesh
+
+    strokes = [line.get_transform().transform(line.get_xydata()) for line in ax.lines]
+    for artist in ax.collections:
+        if isinstance(artist, QuadMesh):
+            return True
+        if isinstance(artist, LineCollection):
+            strokes += [artist.get_transform().transform(bar) for bar in artist.get_segments()]
+    box = legend.get_window_extent().padded(4)
+    between = [np.linspace(each[:-1], each[1:], 50).reshape(-1, 2) for each in strokes]
+    return any(box.count_contains(points) for points in [*strokes, *between])
+
+
+def _inside(ax: "Axes", entries: dict[str, Any]) -> None:
+    """The legend in a clear corner, or else in a strip that is added at the top."""
+    from matplotlib.transforms import Bbox, TransformedBbox
+
+    # Words cannot be read on hatching, whatever the style says of frames.
+    options: dict[str, Any] = {"frameon": True} if canvas.UNRELIABLE in entries else {}
+    bottom, top = ax.get_ylim()
+    if not _hides_data(ax, _draw(ax, entries, loc="best", **options)):
+        return
+    legend = _in_rows(ax, entries, loc="upper center", **options)
+    share = min((ax.bbox.y1 - legend.get_window_extent().y0 + 4) / ax.bbox.height, 0.7)
+    scale = ax.yaxis.get_transform()
+    low, high = scale.transform([bottom, top])
+    ax.set_ylim(bottom, scale.inverted().transform([low + (high - low) / (1 - share)])[0], auto=None)
+    # Wild unreliable values left the axes at the old top, and must not come back under the legend.
+    for line in ax.lines:
+        if line.get_gid() == "unreliable":
+            line.set_clip_box(TransformedBbox(Bbox([[0, bottom], [1, top]]), ax.get_yaxis_transform()))
+
+
+def place(ax: "Axes") -> None:
+    """One entry for each label on the axes, those of earlier calls included, with the curves first."""
+    from matplotlib.layout_engine import ConstrainedLayoutEngine, TightLayoutEngine
+
+    handles: dict[str, Any] = {}
+    for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+        handles.setdefault(label, handle)
+    entries = dict(sorted(handles.items(), key=lambda entry: entry[1].get_gid() != "estimate"))
+    if entries:
+        makes_room = isinstance(
+            ax.figure.figure.get_layout_engine(), ConstrainedLayoutEngine | TightLayoutEngine
+        )
+        (_outside if makes_room else _inside)(ax, entries)
