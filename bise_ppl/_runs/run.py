@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import density
 from bise_ppl._model import program as programs
@@ -54,12 +55,12 @@ class Run:
     def __init__(self, recording: Recording, program: Program | None = None) -> None:
         if not isinstance(recording, Recording):
             raise BiseError("Make a Run with Run.from_mcmc, from_svi, from_prior, from_arviz or from_draws.")
-        self.program, self.draws = intake.admit(recording, program)
-        self.recording = replace(recording, spec=self.program.spec, draws=self.draws, sampler_params=dict)
+        self.program, draws = intake.admit(recording, program)
+        self.recording = replace(recording, spec=self.program.spec, draws=draws, sampler_params=dict)
         self.model, self.settings = recording.spec.model, self.program.spec.settings
         self.source = recording.source
-        self.shape: tuple[int, int] = next(iter(self.draws.values())).shape[:2]
-        self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in self.draws.items()}
+        self.shape: tuple[int, int] = next(iter(draws.values())).shape[:2]
+        self.flat = {name: value.reshape(self.size, *value.shape[2:]) for name, value in draws.items()}
         self.space = Space(self.program)
         if recording.imported:
             self.space = precision.with_gradient(self.space, self.flat)
@@ -268,6 +269,16 @@ class Run:
     # What is cached below is a pure function of the run, so threads that race to compute it agree.
 
     @cached_property
+    def draws(self) -> dict[str, np.ndarray]:
+        """An element that a prior fixes has its value here, and a stand-in in `flat`."""
+        draws = dict(self.recording.draws)
+        keys = [("value", name) for name in draws if self.program.sites[name].fixed]
+        for (_, name), values in evaluate(self.program.graph, keys, self.flat).items():
+            draws[name] = values.reshape(draws[name].shape)
+            draws[name].flags.writeable = False
+        return draws
+
+    @cached_property
     def density(self) -> density.Density:
         """The terms of `graph`. There are none if the density is known at the draws alone."""
         if self.recording.proposal is None:
@@ -275,7 +286,9 @@ class Run:
         return {} if self.graph is None else density.of(self.graph)
 
     def _mixing_in(self, order: np.ndarray | slice, find_period: bool = False) -> chains.Mixing:
-        draws = {name: value[order].reshape(self.draws[name].shape) for name, value in self.flat.items()}
+        draws = {
+            name: value[order].reshape(*self.shape, *value.shape[1:]) for name, value in self.flat.items()
+        }
         # An angle drifts by whole turns, so its sine and cosine are judged in its place.
         angles = {name: np.sin(draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
         return chains.mixing((draws | angles).values(), find_period=find_period)
@@ -287,7 +300,7 @@ class Run:
     @cached_property
     def _distinct_chains(self) -> int:
         """Chains that were given one seed are copies of each other, and count once."""
-        by_chain = zip(*self.draws.values(), strict=True)
+        by_chain = zip(*self.recording.draws.values(), strict=True)
         return len({b"".join(site.tobytes() for site in chain) for chain in by_chain})
 
     @cached_property

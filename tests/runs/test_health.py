@@ -13,6 +13,7 @@ import pytest
 from scipy import stats
 
 import bise_ppl as bise
+from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._runs.adapters.recording import LastState, Recording
 from tests.problems import assert_matches, diagnostic, normal, normal_run, stat
 from tests.runs.test_not_plain_chains import FORMS, SHAPE, X, as_tree
@@ -185,6 +186,21 @@ def test_a_change_outside_the_model_is_refused_here_and_after_pickling(name, val
             with pytest.raises(bise.BiseError, match=f"no longer gives the density.* at {site}"):
                 call()
     assert_matches(bise.reweight(pickle.loads(parcel), probe=False), "x", 0.8, within=0.01)
+
+
+def test_a_run_is_the_same_where_it_is_unpickled_in_another_precision():
+    run = outside_run()
+    parcel = pickle.dumps(run)
+    with enable_x64(True):
+        assert pickle.loads(parcel).program.graph.x64 != run.program.graph.x64
+
+
+def test_the_draws_show_a_fixed_element_and_not_its_stand_in():
+    source = normal_run(size=(2,))
+    spec = replace(source.program.spec, priors={"x[1]": dist.Delta(3.0)})
+    run = bise.Run(Recording(spec, source.draws, "transport"))
+    np.testing.assert_array_equal(run.draws["x"], np.where([True, False], source.draws["x"], 3.0))
+    np.testing.assert_array_equal(run.recording.draws["x"], source.draws["x"])
 
 
 def test_a_pool_is_checked_once_by_its_oldest_run(monkeypatch):

@@ -65,7 +65,7 @@ class _Map:
         if not self.auxiliary or self.auxiliary.keys() & set(self.points):
             raise BiseError(f"The guide is a point mass at {names}, which no weights can spread. {_DIRECTLY}")
         real = all(supports.is_real(site["fn"].support) for site in self.auxiliary.values())
-        if not real or jax.eval_shape(self, self.start)[0].size != self.start.size:
+        if not real or not self.points or jax.eval_shape(self, self.start)[0].size != self.start.size:
             raise BiseError(
                 f"The guide draws {', '.join(map(repr, self.auxiliary))}, which the model lacks, "
                 f"so its density over the model's sites is not known. {_DIRECTLY}"

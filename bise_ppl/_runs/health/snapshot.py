@@ -31,24 +31,26 @@ class Snapshot:
 
     ids: dict[Key, str]
     values: dict[Key, np.ndarray]
+    x64: bool
 
     @classmethod
     def of(cls, graph: Graph, draws: Draws) -> "Snapshot":
         """The snapshot of `graph`, at rows spread evenly over `draws`."""
         rows = np.linspace(0, len(next(iter(draws.values()))) - 1, DRAWS).astype(int)
         some = {name: value[rows] for name, value in draws.items()}
-        return cls(ids(graph), evaluate(graph, term_keys(graph), some))
+        return cls(ids(graph), evaluate(graph, term_keys(graph), some), graph.x64)
 
     def changed_sites(self, graph: Graph, draws: Draws) -> list[str]:
         """The sites at which `graph` gives another density."""
         if ids(graph) == self.ids:
             return []
         now = Snapshot.of(graph, draws).values
-        epsilon = np.finfo(np.float64 if graph.x64 else np.float32).eps
+        epsilon = np.finfo(np.float64 if graph.x64 and self.x64 else np.float32).eps
         differing = now.keys() ^ self.values.keys()
         for key in now.keys() & self.values.keys():
-            # The rounding errors of a term's elements are independent.
-            relative = _LAST_PLACES * epsilon / np.sqrt(graph.shapes[key].size or 1)
+            # In one precision, the rounding errors of a term's elements are independent.
+            independent = graph.shapes[key].size if graph.x64 == self.x64 else 1
+            relative = _LAST_PLACES * epsilon / np.sqrt(independent or 1)
             if not np.allclose(now[key], self.values[key], relative, _SLACK, equal_nan=True):
                 differing.add(key)
         return sorted(site for _, site in differing)
