@@ -38,7 +38,8 @@ def parts(fn: Any) -> list[Any]:
 def _parameters(fn: Any, aligned: bool = True) -> Iterator[_Parameter]:
     """The parameters of a distribution, and of those inside it."""
     for name, constraint in fn.arg_constraints.items():
-        value = vars(fn).get(name)
+        # A parameter that is not stored follows from one that is checked. A copula stores neither of its own.
+        value = getattr(fn, name) if name == "correlation_cholesky" else vars(fn).get(name)
         if name == "logits" and value is not None and isinstance(fn, dist.CategoricalLogits):
             value = jnp.where(value == -jnp.inf, 0.0, value)  # The usual way to rule a category out.
         if value is not None and not constraints.is_dependent(constraint):

@@ -151,6 +151,5 @@ def _seen_size(
     """With feedback κ is approximate, so hold the size to what the trajectories themselves show."""
     past = (_by_sample(samples.thetas, samples), samples.states)
     diverges = in_blocks(lambda sample: policy.log_kappa(theta, *sample), past) == jnp.inf
-    squares = (weights**2).sum()
-    seen = jnp.where(squares > 0, weights.sum() ** 2 / jnp.where(squares > 0, squares, 1.0), 0.0)
+    seen = estimators.kish_size(weights)
     return jnp.where((diverges & (log_balance > -jnp.inf)).any(), 0.0, jnp.minimum(size, seen))

@@ -371,7 +371,6 @@ def zero_sum_effects():
     return Case(model, draws, {"scale": 0.5}, {"effect": 0.2 * (Y - Y.mean())})
 
 
-@case
 def censored_data():
     ends = np.array([[-np.inf, 0.5], [1.0, 2.0], [1.5, np.inf]])
     left, right = np.isinf(ends).T
@@ -401,6 +400,10 @@ def mixed(y, weight=0.5):
         return norm.logpdf(loc, 1) + each
 
     return Grid(log_density, (-6, 8))
+
+
+if hasattr(dist, "IntervalCensoredDistribution"):  # NumPyro 0.19 lacks it.
+    case(censored_data)
 
 
 @case

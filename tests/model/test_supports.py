@@ -48,7 +48,6 @@ WIDER = {
     "no bound": (dist.Uniform(), UNIT, dist.Normal(0.5, 0.3)),
     "one element": (dist.Uniform().expand([2]), PAIRS, dist.Uniform(0, np.array([0.9, 1.1]))),
     "transformed": (shifted(0.0, 1.0), UNIT, shifted(0.0, 1.1)),
-    "joined": (boxes(1.0), PAIRS, boxes(1.1)),
     "unordered": (
         dist.ImproperUniform(constraints.ordered_vector, (), (2,)),
         np.sort(PAIRS),
@@ -72,6 +71,8 @@ WIDER = {
     ),
     "count": (dist.Bernoulli(0.5), COINS[..., 0], dist.Poisson(0.5)),
 }
+if hasattr(constraints, "cat"):  # NumPyro 0.19 lacks it.
+    WIDER["joined"] = boxes(1.0), PAIRS, boxes(1.1)
 
 
 @pytest.mark.parametrize("name", WIDER)

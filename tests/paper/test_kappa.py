@@ -155,7 +155,6 @@ DIVERGENT = {
     "slow exponential": lambda: (dist.Exponential(1.0), dist.Exponential(2.0)),
     "beta at an edge": lambda: (dist.Beta(1.0, 2.0), dist.Beta(2.0, 2.0)),
     "missing category": lambda: (dist.Bernoulli(0.5), dist.Bernoulli(0.0)),
-    "Poisson of rate 0": lambda: (dist.Poisson(1.0), dist.Poisson(0.0)),
     "shifted uniform": lambda: (dist.Uniform(0.0, 1.0), dist.Uniform(0.1, 2.0)),
     "support not covered": lambda: (dist.Normal(0.0, 1.0), dist.Uniform(-100.0, 100.0)),
     "a sliver not covered": lambda: (affine(dist.Uniform(), 0.0, 1.0), affine(dist.Uniform(), 1e-5, 1.0)),
@@ -164,6 +163,8 @@ DIVERGENT = {
     "heavier counts": lambda: (dist.Geometric(0.1), dist.Geometric(0.2)),
     "counts against reals": lambda: (dist.Poisson(1.0), dist.Normal(0.0, 1.0)),
 }
+if dist.Poisson.arg_constraints["rate"](0.0):  # NumPyro 0.19 forbids that rate.
+    DIVERGENT["Poisson of rate 0"] = lambda: (dist.Poisson(1.0), dist.Poisson(0.0))
 
 
 @pytest.mark.parametrize("name", DIVERGENT)
