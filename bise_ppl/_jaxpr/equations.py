@@ -9,6 +9,8 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
+# A call into Python takes some hundreds of microseconds, which is about this many operations.
+_CALLBACK_WORK = 3e5
 # The steps that call their one inner function once, on their own inputs.
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
@@ -94,6 +96,8 @@ def cost(equation: Any) -> tuple[int, float]:
         work += count * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 4
     elif equation.primitive.name in _CUBIC:
         work += count * equation.invars[0].aval.shape[-1]
+    elif equation.primitive.name == "pure_callback":
+        work += _CALLBACK_WORK
     for body in bodies(equation):
         for inner_size, inner_work in map(cost, body.eqns):
             size, work = size + inner_size, work + inner_work * equation.params.get("length", 1)

@@ -116,6 +116,11 @@ class Graph:
         """Whether some output rests on a step that cannot be read, such as a callback, so its id is fresh."""
         return any(name.startswith(fingerprint.UNREADABLE) for name in self.ids.values())
 
+    @property
+    def calls_python(self) -> bool:
+        """Whether the function has a `pure_callback`."""
+        return any(map(callbacks.calls_python, self._body.eqns))
+
     def _marks(self, names: Collection[str]) -> Mark:
         def start(name: str) -> Mark:
             continuous = jnp.issubdtype(self.inputs[name].dtype, jnp.floating)
@@ -216,6 +221,8 @@ class Graph:
         def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
             return jax.core.eval_jaxpr(body, [], *constants, *(values[name] for name in names))
 
-        if any(callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps):
-            function = callbacks.with_batchable_gradient(function)
-        return Slice(function, fingerprint.digest(*structure), constants, names, int(size), float(work))
+        calls = any(
+            callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps
+        )
+        whole = callbacks.with_batchable_gradient(function) if calls else function
+        return Slice(whole, fingerprint.digest(*structure), constants, names, int(size), float(work))

@@ -49,7 +49,7 @@ def _starts_and_limits(equation: Any, values: Sequence[Any]) -> Iterator[tuple[A
 
 def _in_scan(equation: Any, values: Sequence[Any]) -> list[tuple[Any, Any]]:
     first, count = scan_arguments(equation)
-    shapes = []
+    shapes: list[Any] = []
 
     def step(rows: list[Any]) -> list[Any]:
         checks = _inside(equation, [*values[:first], *[None] * count, *rows])

@@ -36,7 +36,12 @@ _ELEMENTWISE = (
         "stop_gradient",
     }
 )
-_REDUCTIONS = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_and": jnp.all, "reduce_or": jnp.any}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": jnp.sum,
+    "reduce_max": jnp.max,
+    "reduce_and": jnp.all,
+    "reduce_or": jnp.any,
+}
 
 
 class _Value:
@@ -62,6 +67,9 @@ class _Value:
             return self.operands[0].at(
                 tuple(index[axis] for axis in self.equation.params["broadcast_dimensions"])
             )
+        if name == "slice" and self.equation.params["strides"] is None:
+            starts = zip(index, self.equation.params["start_indices"], strict=True)
+            return self.operands[0].at(tuple(at + start if start else at for at, start in starts))
         if name == "squeeze" or (name == "reshape" and self.equation.params["dimensions"] is None):
             flat = jnp.ravel_multi_index(index, self.whole.shape, mode="clip")
             return self.operands[0].at(jnp.unravel_index(flat, jnp.shape(self.operands[0].whole)))
@@ -110,11 +118,8 @@ def _values(closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
 
     def read(variable: Any) -> _Value:
-        return (
-            _Value(np.asarray(variable.val, variable.aval.dtype))
-            if isinstance(variable, Literal)
-            else known[variable]
-        )
+        dtype = variable.aval.dtype
+        return _Value(np.asarray(variable.val, dtype)) if isinstance(variable, Literal) else known[variable]
 
     for equation in body.eqns:
         operands = list(map(read, equation.invars))

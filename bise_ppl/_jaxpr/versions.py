@@ -6,7 +6,7 @@ import jax
 import jax.experimental
 
 # A context in which JAX computes in 64 bits, or in 32. It leaves the global configuration alone.
-enable_x64 = jax.enable_x64 if jax.__version_info__ >= (0, 8) else jax.experimental.enable_x64
+enable_x64 = (jax if jax.__version_info__ >= (0, 8) else jax.experimental).enable_x64
 
 
 def is_traced(value: Any) -> bool:

@@ -84,7 +84,7 @@ class Patched(dist.Distribution):
         sides = [supports.support_of(fn, chosen, stacked=False) for fn in (patch, rest)]
         lower = jnp.where(chosen, *(-jnp.inf if side.lower is None else side.lower for side in sides))
         upper = jnp.where(chosen, *(jnp.inf if side.upper is None else side.upper for side in sides))
-        self.support = _Bounds(lower * 1.0, upper * 1.0, rest.support.is_discrete)
+        self.support = _Bounds(jnp.asarray(lower, float), jnp.asarray(upper, float), rest.support.is_discrete)
         super().__init__(jnp.shape(chosen), validate_args=False)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:

@@ -142,7 +142,14 @@ def trace(
     if source is not None:
         tracer.source, tracer.source_sites = source.spec, source.sites
     graph = tracer.graph()
+    if x64 and not jax.config.read("jax_enable_x64") and graph.calls_python:
+        # JAX may run the callback in another thread, which sees only the global precision.
+        raise BiseError(
+            "a pure_callback can run in float64 only after numpyro.enable_x64(); or give float32 draws"
+        )
     _check_names(spec, tracer.sites, graph)
+    if source is not None:
+        _check_indices(graph, source.graph)
     own = {name: site for name, site in tracer.sites.items() if site.kind == "latent"}
     hidden = [name for name, site in own.items() if name not in latents and site.enumerable]
     _orient(tracer, source)
@@ -154,8 +161,6 @@ def trace(
     if hidden and latents:
         _plan_enumeration(tracer, hidden, graph)
         graph = tracer.graph()
-    if source is not None:
-        _check_indices(graph, source.graph)
     return Program(spec, latents, tracer.sites, graph, tracer.resized)
 
 

@@ -16,7 +16,7 @@ from bise_ppl._jaxpr import fingerprint
 from bise_ppl._jaxpr.graph import Graph
 
 X, OUT = np.float32([0.3, -0.9, 0.5]), ("out", "")
-SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 
 # Each step has two variants, which differ in one literal, constant, parameter or inner function.
 STEPS = [

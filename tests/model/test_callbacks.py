@@ -35,10 +35,11 @@ def test_a_callback_with_no_vmap_method(double, dtype):
         sample("y", dist.Normal(double(sample("x", dist.Normal())) / 2, noise), obs=Y)
 
     run = run_of(model, dtype)
-    result = bise.reweight(run, {"noise": 0.8})
+    result = bise.reweight(run, {"noise": 0.8}, probe=False)
     assert run.program.graph.opaque
     assert_matches(result, "x", location(Y, sd=0.8).mean[0], within=0.03)
-    assert diagnostic(result, "probed") == (double is not in_numpy)
+    # The check of the draws takes the gradient at each of them.
+    assert ("no gradient" in diagnostic(result, "note")) == (double is in_numpy)
 
 
 def test_nothing_is_printed_for_each_draw(capsys):
@@ -52,6 +53,8 @@ def test_nothing_is_printed_for_each_draw(capsys):
         scan(step, sample("x", dist.Normal()), Y)
 
     run = run_of(model)
-    assert_matches(bise.reweight(run, {"noise": 0.8}), "x", location(Y, sd=0.8).mean[0], within=0.03)
+    assert_matches(
+        bise.reweight(run, {"noise": 0.8}, probe=False), "x", location(Y, sd=0.8).mean[0], within=0.03
+    )
     assert not run.program.graph.opaque
     assert not capsys.readouterr().out

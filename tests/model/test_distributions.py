@@ -92,7 +92,9 @@ def test_a_distribution_is_read_as_its_own_support_says(name):
     values = np.stack(
         [np.flip(feasible, -1) if fn.event_dim else feasible, *(feasible + by for by in shifts)]
     )
-    inside = np.reshape(np.asarray(fn.support(values)), (len(values), *fn.batch_shape, -1)).all(axis=-1)
+    inside = np.reshape([fn.support(value) for value in values], (len(values), *fn.batch_shape, -1)).all(
+        axis=-1
+    )
     outside = np.broadcast_to(supports.is_outside(fn, values, stacked=False), inside.shape)
     assert inside.any()
     assert not (inside & outside).any()
