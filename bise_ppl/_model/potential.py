@@ -127,7 +127,7 @@ class Potential:
                 point, momentum, step = (grid(values, start, self._point.dtype) for values in particles)
                 held = {name: grid(others[name], start, type_.dtype) for name, type_ in self._others.items()}
                 plan = Plan(used, used * num_steps, point, held, momentum, step, np.full(step.shape, np.inf))
-                made = self._call(root, plan, np.ones(self._batch), 0.0, 0.0)[1]
+                made = self._call(root, plan, np.ones(self._batch), 0.0)[1]
                 parts.append((made.state.point, made.momentum, made.state.log_density, made.state.gradient))
         columns = (np.concatenate(column, dtype=float) for column in zip(*parts, strict=True))
         return [column.reshape(-1, *column.shape[2:])[:count] for column in columns]
@@ -146,7 +146,7 @@ class Potential:
         return self._trajectories(others, root, LEAPFROG_STEPS, points, momentum, step)[:3]
 
     def transitions(
-        self, root: Any, plan: Plan, step_size: np.ndarray, rate: float, aim: float
+        self, root: Any, plan: Plan, step_size: np.ndarray, rate: float
     ) -> tuple[np.ndarray, Transition]:
         """`leapfrog.transitions` for a `plan` of `TRANSITIONS` transitions of `CHAINS` chains."""
         parts = []
@@ -154,6 +154,6 @@ class Potential:
             for start in range(0, CHAINS, self._batch):
                 chains = slice(start, start + self._batch)
                 own = jax.tree.map(lambda field, chains=chains: field[:, chains], plan[2:])
-                parts.append(self._call(root, Plan(*plan[:2], *own), step_size[chains], rate, aim))
+                parts.append(self._call(root, Plan(*plan[:2], *own), step_size[chains], rate))
         step_sizes, made = zip(*parts, strict=True)
         return np.concatenate(step_sizes, dtype=float), jax.tree.map(lambda *x: np.concatenate(x, 1), *made)

@@ -16,6 +16,8 @@ from bise_ppl.core.hmc import FULL_METRIC
 
 # A large model's metric is diagonal but for this many directions, of which each step takes the blocks in use.
 MOST_RANK, _BLOCK = 128, 32
+# The share of proposals to accept, and the energy error of a divergence. Both are NumPyro's.
+ACCEPTANCE, DIVERGENT = 0.8, 1000.0
 # A GPU would otherwise round float32 products to about three digits.
 _dot = partial(jnp.matmul, precision="highest")
 
@@ -54,11 +56,11 @@ class State(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """The chains' new state, and the final momentum and the energy error of what was proposed."""
+    """The chains' new state, the final momentum of what was proposed, and whether that diverged."""
 
     state: State
     momentum: Any
-    energy_error: Any
+    diverging: Any
 
 
 def root_of(scale: np.ndarray, basis: np.ndarray | None = None, widths: np.ndarray | None = None) -> Any:
@@ -103,13 +105,12 @@ def transitions(
     plan: Plan,
     step_size: Any,
     rate: Any,
-    aim: Any,
 ) -> tuple[Any, Transition]:
     """Each chain's last step size, and every transition of `plan`.
 
     `differentiate(points, others)` gives the gradients, and `num_sums` partial sums of each log density.
     `root` is a square root of the inverse mass matrix. At a positive `rate`, each chain's `step_size` adapts
-    so that it accepts the share `aim` of its proposals.
+    so that it accepts the share `ACCEPTANCE` of its proposals.
     """
 
     def transition(carry: tuple[State, Any], now: Plan) -> tuple[tuple[State, Any], Transition]:
@@ -132,12 +133,15 @@ def transitions(
         )
         momentum += step / 2 * _force(root, proposal.gradient)
         # Differences are taken before sums, which float32 would round too coarsely.
-        error = jnp.sum(momentum**2 - now.momentum**2, axis=1) / 2
-        error += jnp.sum(origin.log_density - proposal.log_density, axis=1)
+        kinetic = jnp.sum(momentum**2 - now.momentum**2, axis=1) / 2
+        error = kinetic + jnp.sum(origin.log_density - proposal.log_density, axis=1)
         error = jnp.where(jnp.isfinite(error), error, jnp.inf)
         current = _choose((error <= now.tolerance)[:, None], proposal, origin)
-        step_size *= jnp.exp(jnp.where(now.num_steps > 0, rate, 0) * (jnp.exp(-jnp.maximum(error, 0)) - aim))
-        return (current, step_size), Transition(current, momentum, error)
+        # A sound trajectory that ends behind a wall is no divergence, and shorter steps would hardly mend it.
+        walled = (error > DIVERGENT) & (kinetic < DIVERGENT / 2)
+        acceptance = jnp.where(walled, ACCEPTANCE - 0.1, jnp.exp(-jnp.maximum(error, 0)))
+        step_size *= jnp.exp(jnp.where(now.num_steps > 0, rate, 0) * (acceptance - ACCEPTANCE))
+        return (current, step_size), Transition(current, momentum, (error > DIVERGENT) & ~walled)
 
     blank = jnp.zeros_like(plan.point, shape=plan.point.shape[1:])
     start = State(blank, jnp.zeros_like(blank, shape=(len(blank), num_sums)), blank)

@@ -9,9 +9,6 @@ import numpy as np
 from bise_ppl._model.potential import CHAINS, TRANSITIONS, Potential
 from bise_ppl.core import fisher, leapfrog
 
-# The share of proposals to accept, and the energy error of a divergence. Both are NumPyro's.
-ACCEPTANCE, DIVERGENT = 0.8, 1000.0
-
 
 class History(NamedTuple):
     """Arrays `(transition, chain, ...)`."""
@@ -77,16 +74,12 @@ class Chains:
             tolerance=rng.exponential(size=shape),
         )
         root = leapfrog.root_of(self.metric.scale, self.metric.basis, self.metric.widths)
-        self.step_sizes, made = self.potential.transitions(root, plan, self.step_sizes, rate, ACCEPTANCE)
+        self.step_sizes, made = self.potential.transitions(root, plan, self.step_sizes, rate)
         self.gradients += CHAINS * int(num_steps.sum() + 1)
         made = jax.tree.map(lambda field: field[:count], made)
         points = wrapped(made.state.point, self.angles, self.metric.mean)
         self.points = points[-1].astype(float)
-        with np.errstate(all="ignore"):
-            # A trajectory that met a wall, and was otherwise sound, is only rejected.
-            gain = (np.square(made.momentum) - np.square(momentum[:count])).sum(axis=-1) / 2
-            diverging = (made.energy_error > DIVERGENT) & ~(gain < DIVERGENT / 2)
-        return History(points, made.state.gradient, made.state.log_density, diverging)
+        return History(points, made.state.gradient, made.state.log_density, made.diverging)
 
 
 def wrapped(points: np.ndarray, angles: np.ndarray, centre: np.ndarray) -> np.ndarray:

@@ -16,6 +16,8 @@ from bise_ppl.core.islands import least_ess
 AIM, ENOUGH = 1000, 400
 # In transitions of a chain: the first look, the length past which ENOUGH will do, and the most in all.
 FIRST, PATIENCE, MOST_TRANSITIONS = 40, 1500, 4000
+# Half of the most that NUTS takes for 4 chains of 2,000 transitions.
+MOST_GRADIENTS = 4e6
 # The warm-up must have lasted this many autocorrelation times, which leaves under 1% of a start's offset.
 BURN_IN = 2.5
 # Steps are halved, at most this often, while more than this share of transitions diverge.
@@ -36,7 +38,7 @@ class Stretch:
         if self.modes is not None:
             # The modes' shares are still those of the start.
             self._window()
-        self.history = self._window()
+        self._spent_before, self.history = self.chains.gradients, self._window()
         self.length, self.thin, self.divergences = TRANSITIONS, 1, int(self.history.diverging.sum())
         # The least effective size of the coordinates, and of all that is watched.
         self.bulk_ess = self.ess = 1.0
@@ -81,6 +83,13 @@ class Stretch:
         least, aimed = self.length * 1.25 * ENOUGH / self.ess, self.length * AIM / self.bulk_ess
         return max(least, min(aimed, PATIENCE))
 
+    @property
+    def affordable(self) -> float:
+        """The length at which the budget of gradients runs out."""
+        return (
+            self.length * (MOST_GRADIENTS - self._spent_before) / (self.chains.gradients - self._spent_before)
+        )
+
     def retuned(self, halvings: int) -> "Stretch":
         """A new stretch, for which this one was warm-up."""
         history = self.history.take(
@@ -100,7 +109,7 @@ def collect(stretch: Stretch, max_divergences: float) -> Stretch:
     burnt, halvings = (1 if stretch.modes else 2) * TRANSITIONS, 0
     stretch.extend(FIRST)
     while True:
-        length, left = stretch.length, MOST_TRANSITIONS - burnt
+        length, left = stretch.length, min(MOST_TRANSITIONS - burnt, stretch.affordable)
         too_slow = length >= left or (length >= 5 * FIRST and length * ENOUGH / stretch.ess > left)
         if too_slow or (halvings == MOST_HALVINGS and stretch.divergent_share > max_divergences):
             return stretch

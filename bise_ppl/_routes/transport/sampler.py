@@ -49,8 +49,9 @@ def _candidates(
 ) -> tuple[Draws, np.ndarray]:
     """At most `most` of the old draws, the heaviest among them, and their weights."""
     count = len(next(iter(draws.values())))
-    usable = np.zeros(count, bool) if log_weights is None else np.isfinite(log_weights)
-    weights = softmax(np.where(usable, log_weights, -np.inf)) if usable.any() else np.full(count, 1 / count)
+    weights = np.full(count, 1 / count)
+    if log_weights is not None and np.isfinite(log_weights).any():
+        weights = softmax(np.where(np.isfinite(log_weights), log_weights, -np.inf))
     rows = np.union1d(rng.permutation(count)[:most], rng.choice(count, CHAINS, p=weights))
     return {name: value[rows] for name, value in draws.items()}, weights[rows]
 

@@ -96,11 +96,14 @@ def _centred(history: History, modes: Modes | None) -> np.ndarray:
 
 def _duration(metric: fisher.Normal, history: History, modes: Modes | None) -> float:
     """A quarter of the period of the widest direction that `metric` leaves."""
-    white = fisher.tamed(metric.whiten(_centred(history, modes)))[0]
+    raw = metric.whiten(_centred(history, modes))
+    white = fisher.tamed(raw)[0]
     # The direction is found on half of the chains and measured on the rest, where noise does not widen it.
     half = np.arange(len(white)) % history.log_density.shape[1] % 2 == 0
     widest = white[~half] @ fisher.leading_directions(white[half], 1)
-    return np.pi / 2 * max(1.0, widest.std(), 0.9 * white.std(axis=0).max())
+    # The outliers of a heavy tail count in part, since short trajectories take long to come back from there.
+    widths = np.minimum(np.sqrt(white.std(axis=0) * raw.std(axis=0)), 8 * white.std(axis=0))
+    return np.pi / 2 * max(1.0, widest.std(), 0.9 * widths.max())
 
 
 def learn(chains: Chains, history: History, modes: Modes | None = None) -> None:
