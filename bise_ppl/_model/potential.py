@@ -5,13 +5,14 @@ probe and transport therefore compile once between them, for all targets that di
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr import compiled
+from bise_ppl._jaxpr.haste import HASTY_WORK, hasty_jit
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
@@ -24,14 +25,24 @@ from bise_ppl.core.leapfrog import Plan, Transition
 TRANSITIONS, CHAINS = 8, 32
 # Models under this much work for a gradient get more particles in the probe.
 _CHEAP = 2e4
+# About as many as the probes of a sweep take.
+_USUAL_GRADIENTS = 3e5
 _JACOBIAN = ("extra", "(Jacobian)")
 
 
-def _kernel(gradient: Callable[..., Any], num_sums: int) -> Callable[..., Any]:
-    def run(shared: Any, *arguments: Any) -> Any:
-        return leapfrog.transitions(lambda *batch: gradient(*batch, shared), num_sums, *arguments)
+class _Functions(NamedTuple):
+    """A model's gradient by itself, and its kernel, compiled hastily and with care, each at first use."""
 
-    return jax.jit(run)
+    gradient: Callable[..., Any]
+    hasty_kernel: Callable[..., Any]
+    kernel: Callable[..., Any]
+
+    @classmethod
+    def of(cls, gradient: Callable[..., Any], num_sums: int) -> "_Functions":
+        def kernel(shared: Any, *arguments: Any) -> Any:
+            return leapfrog.transitions(lambda *batch: gradient(*batch, shared), num_sums, *arguments)
+
+        return cls(hasty_jit(gradient), hasty_jit(kernel), jax.jit(kernel))
 
 
 class Potential:
@@ -64,6 +75,8 @@ class Potential:
         # A gradient costs about three evaluations.
         self.work = 3 * (forward.work + target.work)
         self.particles = 256 if self.work < _CHEAP else 64
+        # Whether to compile the kernel hastily. By default it is so only where even many probes lose little.
+        self.hasty = self.work * _USUAL_GRADIENTS < HASTY_WORK
         self._batch = compiled.batch_size(3 * (forward.size + target.size), memory, CHAINS)
         self._key = ("transitions", forward.structure, target.structure, tuple(free), self._batch)
 
@@ -71,13 +84,13 @@ class Potential:
     def of(cls, space: Space, density: Density, memory: float) -> "Potential | None":
         """The potential, or None where there is no continuous site or JAX has no gradient for the model."""
         potential = cls(space, density, memory) if space.free else None
-        return potential if potential is not None and potential._function is not None else None
+        return potential if potential is not None and potential._functions is not None else None
 
     @property
-    def _function(self) -> Callable[..., Any] | None:
+    def _functions(self) -> _Functions | None:
         return compiled.cached(self._key, self._differentiated)
 
-    def _differentiated(self) -> Callable[..., Any] | None:
+    def _differentiated(self) -> _Functions | None:
         def batched(shape: Any) -> Any:
             return jax.ShapeDtypeStruct((self._batch, *shape.shape), shape.dtype)
 
@@ -91,7 +104,7 @@ class Potential:
                     sums = gradient.eval_shape(*inputs, self._shared)[1]
             except (ValueError, TypeError, NotImplementedError):
                 continue
-            return _kernel(gradient, sums.shape[1])
+            return _Functions.of(gradient, sums.shape[1])
         return None
 
     def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:
@@ -101,9 +114,10 @@ class Potential:
             value = np.asarray(value)
             return value.astype({"f": self._point.dtype, "b": bool}.get(value.dtype.kind, np.int32))
 
-        function, others = self._function, plan.others
+        functions, others = self._functions, plan.others
         root, plan, tuning = jax.tree.map(cast, (root, plan._replace(others={}), tuning))
-        assert function is not None
+        assert functions is not None
+        function = functions.hasty_kernel if self.hasty else functions.kernel
         with enable_x64(self._x64):
             output = function(self._shared, root, plan._replace(others=others), *tuning)
         step_size, made = jax.tree.map(np.asarray, output)
@@ -137,6 +151,24 @@ class Potential:
         root = leapfrog.root_of(np.zeros(self.size))
         *_, log_density, gradient = self._trajectories(others, root, 0, points, points, np.zeros(len(points)))
         return log_density, gradient
+
+    def at_few(self, others: Draws, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `at`, for a caller that makes no moves. A few points do not pay for compiling the kernel."""
+        if len(points) * self.work > HASTY_WORK / 8:
+            return self.at(others, points)
+        functions, parts = self._functions, []
+        assert functions is not None
+        with enable_x64(self._x64), np.errstate(all="ignore"):
+            for start in range(0, len(points), self._batch):
+                held = {
+                    n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()
+                }
+                batch = compiled.rows(points, start, self._batch, self._point.dtype)
+                parts.append(functions.gradient(batch, held, self._shared))
+            gradient, sums = (
+                np.concatenate(column, dtype=float)[: len(points)] for column in zip(*parts, strict=True)
+            )
+            return sums.sum(axis=1), gradient
 
     def leap(
         self, others: Draws, metric: Metric, points: np.ndarray, momentum: np.ndarray, step: np.ndarray

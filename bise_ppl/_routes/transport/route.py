@@ -53,6 +53,7 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
         seed=seed,
         memory=pooled.memory,
         max_divergences=start.recording.max_divergences,
+        repeated=problem.targets.size > 2,
     )
 
 

@@ -7,6 +7,7 @@ from scipy.special import softmax
 
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault
+from bise_ppl._jaxpr.haste import HASTY_WORK
 from bise_ppl._model import program
 from bise_ppl._model.density import Draws, difference
 from bise_ppl._model.execute import Spec
@@ -23,6 +24,8 @@ from bise_ppl._runs.run import Run
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 48
 # The most old draws among which the starts are chosen.
 MOST_CANDIDATES = 4096
+# What an easy target takes, in the benchmark.
+USUAL_GRADIENTS = 15_000
 
 
 class Transported(NamedTuple):
@@ -62,8 +65,15 @@ def _run_of(space: Space, history: History, memory: float, max_divergences: floa
     if not all(np.isfinite(value).all() for value in flat.values()):
         return None
     draws = {name: value.reshape(*points.shape[:2], *value.shape[1:]) for name, value in flat.items()}
-    recording = Recording(space.program.spec, draws, "transport", diverging=history.diverging.T, check=False)
-    return Run(recording)
+    recording = Recording(
+        space.program.spec,
+        draws,
+        "transport",
+        diverging=history.diverging.T,
+        max_divergences=max_divergences,
+        islands=True,
+    )
+    return Run(recording, space.program)
 
 
 def _warm_up(chains: Chains, space: Space, start: Run, memory: float) -> tuple[Modes | None, int | None]:
@@ -87,10 +97,12 @@ def sample(
     seed: int,
     memory: float,
     max_divergences: float,
+    repeated: bool = False,
 ) -> Transported:
     """A run at `spec`, by chains that begin at flat `draws` of the latent sites of `start`.
 
     `log_weights` lead from those draws towards the target, if they are known. They only choose the starts.
+    `repeated` says that more targets of this form will follow, which pays for compiling with care.
     """
     try:
         space = Space(starting.trace_target(spec, start))
@@ -102,6 +114,7 @@ def sample(
     if (potential := Potential.of(space, density, memory)) is None:
         return Transported(None, {Fault.NO_GRADIENT: "" if space.free else "no latent site is continuous"})
 
+    potential.hasty |= not repeated and potential.work * USUAL_GRADIENTS < HASTY_WORK
     rng, kept = np.random.default_rng([seed, 3]), _draws_kept(potential.size, memory)
     with np.errstate(all="ignore"):
         draws, weights = _candidates(draws, log_weights, min(CHAINS * kept, MOST_CANDIDATES), rng)

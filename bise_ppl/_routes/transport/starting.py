@@ -1,5 +1,8 @@
 """The target on its own latent sites, and old draws as points of its space."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -33,28 +36,30 @@ def trace_target(spec: Spec, start: Run) -> Program:
     return program.trace(draft.spec, latents, draft.graph.x64)
 
 
-def coordinates(space: Space, chosen: dict[str, np.ndarray], default: bool) -> np.ndarray:
-    """Which coordinates are `chosen`, given that for the values of some sites."""
-    parts = {name: np.full(shape, default) for name, shape in space.shapes.items()}
-    for name, values in chosen.items():
-        if name in parts:
-            same = values.shape == parts[name].shape
-            parts[name] = (
-                values if same else np.resize(values[tuple(map(slice, parts[name].shape))], parts[name].shape)
-            )
-    return space.flatten({name: part[None] for name, part in parts.items()})[0] > 0
+def _by_coordinate(events: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask that is constant over each of a site's events, in the site's unconstrained `shape`."""
+    while events.shape != shape[: events.ndim]:
+        events = events.any(axis=-1)
+    return np.broadcast_to(events[(..., *[None] * (len(shape) - events.ndim))], shape)
+
+
+def _coordinates(space: Space, masks: Mapping[str, Any], default: bool) -> np.ndarray:
+    """The `masks` of some sites, and `default` for the rest, as one mask of the coordinates."""
+    parts = {
+        name: _by_coordinate(np.asarray(masks.get(name, default)), shape)[None]
+        for name, shape in space.shapes.items()
+    }
+    return space.flatten(parts)[0] > 0
 
 
 def moving(space: Space) -> np.ndarray:
     """The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`."""
-    return coordinates(space, coverage.used_values(space.program), True)
+    return _coordinates(space, coverage.used_values(space.program), True)
 
 
 def angles(space: Space) -> np.ndarray:
     """The coordinates in which a whole turn changes nothing."""
-    return coordinates(
-        space, {name: np.ones(space.shapes[name], bool) for name in space.program.angles}, False
-    )
+    return _coordinates(space, dict.fromkeys(space.program.angles, True), False)
 
 
 def site_at(space: Space, coordinate: int) -> str:

@@ -117,15 +117,17 @@ def settle(chains: Chains, num_explorers: int, *, fewest: int) -> History:
     windows: list[History] = []
     before, explorers = np.full(CHAINS, -np.inf), np.arange(CHAINS) >= CHAINS - num_explorers
     for number in range(1, MOST_WINDOWS + 1):
-        windows.append(chains.advance(min(4 * 2**number, MOST_STEPS // 4), rate=2.0 if number == 1 else 1.2))
-        late = windows[-1].take(slice(3, None))
+        # Trajectories stay short while the metric is poor. The later half of the windows, up to four, is kept.
+        window = chains.advance(min(4 * 2**number, MOST_STEPS // 4), rate=2.0 if number == 1 else 1.2)
+        windows = [*windows, window][-min((number + 1) // 2, 4) :]
+        late = window.take(slice(3, None))
         density, lag = late.log_density.mean(axis=0), _lag(late, chains.metric, explorers)
         gain, before = density - before, density
         settled = number >= fewest and abs(np.median(gain[~explorers])) < 0.5 + 0.35 * np.sqrt(
             len(chains.metric.scale)
         )
         catching_up = (lag > 0) & (gain > lag / 3) & ~explorers
-        recent = History.joined(windows[number // 2 :][-4:]) if number > 1 else late
+        recent = History.joined(windows) if number > 1 else late
         if (settled and not catching_up.any()) or number == MOST_WINDOWS:
             break
         # Explorers would blur the metric, and so would chains that are far behind, if enough are not.

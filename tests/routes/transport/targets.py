@@ -18,7 +18,7 @@ def transport(run, settings=None, *, seed=0, memory=2e9, max_divergences=0.01, *
 
 
 def assert_mean(values, truth, *, within):
-    """`values` `(chain, draw, ...)` are within four errors of `truth`, and those errors are under `within`."""
+    """`values` `(chain, draw, ...)` are within four errors of `truth`, and the errors are under `within`."""
     means = np.mean(values, axis=1, dtype=float)
     error = means.std(axis=0, ddof=1) / np.sqrt(len(means))
     assert_less(error, within)
