@@ -51,10 +51,11 @@ class Chains:
     # How many gradients have been taken, at all chains together.
     gradients: int = 0
 
-    def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and its gradient. The density is zero where either is not finite."""
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """The log density at any number of points, taken a call's worth at a time to save memory."""
         self.gradients += len(points)
-        return finite_at(self.potential, points)
+        parts = np.split(points, range(TRANSITIONS * CHAINS, len(points), TRANSITIONS * CHAINS))
+        return np.concatenate([finite_at(self.potential, part)[0] for part in parts])
 
     def advance(self, most_steps: int, *, rate: float = 0.0, count: int = TRANSITIONS) -> History:
         """Make `count` transitions. At a positive `rate`, each chain adapts its own step size."""

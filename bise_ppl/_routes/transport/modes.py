@@ -35,7 +35,7 @@ def _separate(chains: Chains, points: np.ndarray) -> np.ndarray:
     means = np.array([points[:, labels == label].mean(axis=(0, 1), dtype=float) for label in range(count)])
     first, second = np.triu_indices(count, 1)
     lines = np.linspace(means[first], means[second], 9)
-    heights = chains.evaluate(lines.reshape(-1, lines.shape[-1]))[0].reshape(lines.shape[:2])
+    heights = chains.log_density(lines.reshape(-1, lines.shape[-1])).reshape(lines.shape[:2])
     linked = np.zeros((count, count), bool)
     linked[first, second] = heights[1:-1].min(axis=0) > heights[[0, -1]].min(axis=0) - VALLEY
     return connected_components(linked, directed=False)[1][labels]
@@ -94,7 +94,7 @@ class Modes:
         white = np.array([normal.whiten(chains.points) for normal in self.normals])[here, each]
         proposal = np.array([normal.colour(white) for normal in self.normals])[there, each]
         volumes = np.array([normal.log_volume for normal in self.normals])
-        log_ratio = chains.evaluate(proposal)[0] - log_density + volumes[there] - volumes[here]
+        log_ratio = chains.log_density(proposal) - log_density + volumes[there] - volumes[here]
         accept = (log_ratio > -chains.rng.exponential(size=len(here))) & (self.label(proposal) == there)
         # Between two equal modes a chain would otherwise alternate for ever.
         accept &= chains.rng.uniform(size=len(here)) < 0.75

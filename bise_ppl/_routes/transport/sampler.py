@@ -22,8 +22,6 @@ from bise_ppl._runs.run import Run
 # A chain keeps between these many draws, as memory allows. With its gradient and the copies that are made
 # of it, each coordinate of a draw takes this many bytes.
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 48
-# The most old draws among which the starts are chosen.
-MOST_CANDIDATES = 4096
 # What an easy target takes, in the benchmark.
 USUAL_GRADIENTS = 15_000
 
@@ -117,9 +115,10 @@ def sample(
     potential.hasty |= not repeated and potential.work * USUAL_GRADIENTS < HASTY_WORK
     rng, kept = np.random.default_rng([seed, 3]), _draws_kept(potential.size, memory)
     with np.errstate(all="ignore"):
-        draws, weights = _candidates(draws, log_weights, min(CHAINS * kept, MOST_CANDIDATES), rng)
+        draws, weights = _candidates(draws, log_weights, CHAINS * kept // 2, rng)
         points = starting.old_points(space, start, draws, memory, rng)
         chains = warmup.begin(potential, points, weights, starting.moving(space), starting.angles(space), rng)
+        del draws, points
         if chains is None:
             return Transported(None, {Fault.IMPOSSIBLE: "and at every other start that transport tried"})
         modes, spike = _warm_up(chains, space, start, memory)

@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 def _is_sharp(chains: Chains, points: np.ndarray, log_density: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    beside = chains.evaluate(np.concatenate([points - offsets, points + offsets]))[0]
+    beside = chains.log_density(np.concatenate([points - offsets, points + offsets]))
     return log_density > beside.reshape(2, -1).max(axis=0) + 1
 
 
@@ -38,7 +38,7 @@ def look(chains: Chains, history: History, space: Space, changed: Density, memor
     sent = scouts.send(space, space.program, changed, particles, points, sd, JUMPS, chains.rng, memory)
     if sent is None:
         return Found(points[:0])
-    landed = chains.evaluate(sent.points[:, 1:].reshape(-1, len(sd)))[0].reshape(len(points), JUMPS)
+    landed = chains.log_density(sent.points[:, 1:].reshape(-1, len(sd))).reshape(len(points), JUMPS)
     log_density = np.c_[history.log_density.ravel()[-PARTICLES:], landed]
     chance = jumps.chances(log_density - sent.log_proposal)
     particle, copy = np.nonzero((chance > LIKELY) & (np.arange(JUMPS + 1) > 0))

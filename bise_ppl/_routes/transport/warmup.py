@@ -117,7 +117,7 @@ def settle(chains: Chains, num_explorers: int, *, fewest: int) -> History:
     windows: list[History] = []
     before, explorers = np.full(CHAINS, -np.inf), np.arange(CHAINS) >= CHAINS - num_explorers
     for number in range(1, MOST_WINDOWS + 1):
-        # Trajectories stay short while the metric is poor. The later half of the windows, up to four, is kept.
+        # Trajectories stay short while the metric is poor. The later windows, up to four, are kept.
         window = chains.advance(min(4 * 2**number, MOST_STEPS // 4), rate=2.0 if number == 1 else 1.2)
         windows = [*windows, window][-min((number + 1) // 2, 4) :]
         late = window.take(slice(3, None))
