@@ -17,6 +17,8 @@ TIMINGS = {
     **{f"sweep: {case}": ("speed", "sweep", case) for case in CASES},
     "one target: logistic": ("speed", "one_target", "logistic"),
     "pool of 20 runs": ("speed", "pool"),
+    "limit: likelihood setting": ("limits", "likelihood_setting"),
+    "limit: many latent values": ("limits", "many_latent_values"),
     "estimate": ("estimate_speed", "measure"),
     "scale: usual": ("scale", "measure"),
     **{f"scale: {name} × 10": ("scale", "measure", name) for name in USUAL},
@@ -32,6 +34,10 @@ RATIOS = [
     ("pymbar, cold", "cold"),
     ("pymbar, warm", "warm"),
     ("pymbar, warm", "constants alone"),
+    ("pymbar, means", "means, warm"),
+    ("likelihood", "prior"),
+    ("two settings", "prior"),
+    ("sweep", "matrix product"),
 ]
 
 

@@ -24,6 +24,8 @@ class Block:
     powers: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     extra_weights: Mapping[str, Any] = field(default_factory=dict)
+    # Where the density is smooth in the traced settings: all the values that the grid gives each, sorted.
+    smooth_ranges: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def take(self, rows: np.ndarray | slice) -> "Block":
         """Some of the targets."""

@@ -10,13 +10,14 @@ import numpy as np
 
 from bise_ppl._errors import UnknownName
 from bise_ppl._model import density
-from bise_ppl._model.density import Values
+from bise_ppl._model.density import Density, Values
 from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
 from bise_ppl._targets import inherit, rows
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
+from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
 
 LARGEST_BLOCK = 128
 _MOST_PROGRAMS = 16
@@ -83,6 +84,7 @@ class Problem:
     traced: dict[Hashable, Program | None] = field(default_factory=dict, init=False)
     _programs: dict[Hashable, Program | Exception] = field(default_factory=dict, init=False)
     _recent_terms: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _interpolants: dict[str, Interpolant] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.origin, self.pooled, self.targets, self.seed)
@@ -133,12 +135,32 @@ class Problem:
             )
             yield from (block.take(slice(start, start + most)) for start in range(0, len(block.index), most))
 
+    def _interpolated(self, block: Block, terms: Density) -> dict[str, np.ndarray]:
+        """Those of `terms` that are costly, and can be had from a few values of the traced settings."""
+        values = {}
+        for name, term in terms.items():
+            varies = term.graph.reads(term.key) & block.smooth_ranges.keys()
+            if varies and term.graph.slice((term.key,)).work >= LEAST_WORK:
+                if name not in self._interpolants:
+                    # A grid's blocks come program by program, so an earlier program's fits are done with.
+                    self._interpolants = {
+                        key: each for key, each in self._interpolants.items() if key in terms
+                    }
+                    self._interpolants[name] = Interpolant(
+                        term, block.smooth_ranges, self.draws, self.pooled.memory
+                    )
+                values[name] = self._interpolants[name].at(block.inputs)
+        return {name: value for name, value in values.items() if value is not None}
+
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
         pooled, own = self.pooled, block.density
         terms = density.difference(own, pooled.common)
         values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
         values |= {name: self._recent_terms[name] for name in terms.keys() & self._recent_terms.keys()}
+        values |= self._interpolated(
+            block, {name: term for name, term in terms.items() if name not in values}
+        )
         rest = {name: term for name, term in terms.items() if name not in values}
         values |= density.term_values(rest, self.draws, pooled.memory, block.inputs)
         self._recent_terms = {name: value for name, value in values.items() if value.ndim == 1}

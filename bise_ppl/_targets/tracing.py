@@ -82,7 +82,11 @@ def _blocks(
         if (traced, cell) not in problem.traced:
             problem.traced[traced, cell] = _trace(problem, axes, targets[0], traced)
         if (program := problem.traced[traced, cell]) is not None:
-            yield _block(axes, members, program, traced, notes)
+            block = _block(axes, members, program, traced, notes)
+            if program.is_smooth_in(axes[at].key for at in traced):
+                ranges = {setting_input(axes[at].key): np.unique(axes[at].labels) for at in traced}
+                block = replace(block, smooth_ranges=ranges)
+            yield block
         else:
             note = f"the model was traced anew for each value of {axes[traced[0]].key!r}, which is slower"
             yield from _blocks(problem, axes, members, traced[1:], (*notes, note))

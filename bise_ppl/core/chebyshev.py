@@ -1,0 +1,45 @@
+"""Polynomial interpolation at Chebyshev nodes, which converges fast for a smooth function."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The `values` at which to evaluate a function of one number. Only `interpolates` nodes serve others."""
+
+    values: np.ndarray
+    interpolates: bool
+
+    @classmethod
+    def spanning(cls, wanted: np.ndarray, count: int) -> "Nodes":
+        """`count` nodes across the sorted numbers `wanted`, or those numbers if they are as few, or whole."""
+        if len(wanted) <= count or wanted.dtype.kind != "f":
+            return cls(wanted, False)
+        ends = cls(wanted[[0, -1]], True)._scaled(wanted[[0, -1]])
+        points = ends.mean() + np.ptp(ends) / 2 * chebyshev.chebpts2(count)
+        inner = np.exp(points) if wanted[0] > 0 else points
+        return cls(np.r_[wanted[0], inner[1:-1], wanted[-1]], True)
+
+    def _scaled(self, values: np.ndarray) -> np.ndarray:
+        """A positive setting is most often a scale, and densities are smoother in its logarithm."""
+        return np.log(values) if self.values[0] > 0 else values
+
+    def _polynomials(self, values: np.ndarray) -> np.ndarray:
+        low, high = self._scaled(self.values[[0, -1]])
+        return chebyshev.chebvander(
+            (2 * self._scaled(values) - low - high) / (high - low), len(self.values) - 1
+        )
+
+    def weights(self, values: np.ndarray) -> np.ndarray:
+        """Each node's part in the function at `values`, `(value, node)`."""
+        if not self.interpolates:
+            return (values[:, None] == self.values).astype(float)
+        return self._polynomials(values) @ np.linalg.inv(self._polynomials(self.values))
+
+    def last_terms(self, at_nodes: np.ndarray, axis: int) -> np.ndarray:
+        """The two highest coefficients along an axis of nodes. They are about the size of the error."""
+        rows = np.linalg.inv(self._polynomials(self.values))[-2:]
+        return np.tensordot(rows, at_nodes, (1, axis))
