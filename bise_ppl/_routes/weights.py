@@ -110,8 +110,8 @@ class Weighing(Route):
             return self.probe.look(sample) if isinstance(sample, WeightedSample) else Sighting()
 
         if self.probe.budget and len(passed.index):
-            for chain in problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs):
-                yield from vouching.vouch(chain, passed.of(chain.targets).ess, look)
+            chains = list(problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs))
+            yield from vouching.vouch(chains, lambda targets: passed.of(targets).ess, look)
 
     def screen(self, problem: Problem, index: np.ndarray) -> tuple[Standing, dict[int, bool]]:
         """How some targets stand, and for those that pass every rule, whether the probe was complete."""

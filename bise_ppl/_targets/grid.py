@@ -137,6 +137,7 @@ class Grid(Targets):
         """A chain for each side of each run along numeric axes, and for each label along named ones."""
         positions = positions_of(self.axes, index)
         sides, steps = positions.copy(), np.zeros_like(positions)
+        between = np.full(len(index), all(axis.numeric for axis in self.axes))
         for at, axis in enumerate(self.axes):
             if axis.kind == "replicate":
                 sides[:, at] = 0
@@ -147,10 +148,12 @@ class Grid(Targets):
                 rank = np.searchsorted(values, axis.labels[positions[:, at]])
                 offset = rank - np.searchsorted(values, origins)[served_by] + 0.5
                 sides[:, at], steps[:, at] = offset > 0, np.abs(offset) + 0.5
+                own = axis.labels[positions[:, at]]
+                between &= (own >= origins.min()) & (own <= origins.max()) & ~np.isnan(places).any()
         cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
         has_replicates = any(axis.kind == "replicate" for axis in self.axes)
         for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):
-            yield Chain(index[members], steps[members], has_replicates)
+            yield Chain(index[members], steps[members], has_replicates, bool(between[members].all()))
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
         """Targets that differ along numeric axes alone, or in their replicate."""

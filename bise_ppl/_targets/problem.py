@@ -27,12 +27,14 @@ class Chain(NamedTuple):
     """Targets in a row, nearest the runs first, of which a farther one vouches for those before it.
 
     `steps` `(target, axis)` are their distances from the runs. Targets that are `exchangeable` have no order
-    of their own, and the one with the lower effective size counts as the farther.
+    of their own, and the one with the lower effective size counts as the farther. A chain `between_runs` has
+    runs on both sides of it.
     """
 
     targets: np.ndarray
     steps: np.ndarray
     exchangeable: bool = False
+    between_runs: bool = False
 
 
 class Targets(ABC):

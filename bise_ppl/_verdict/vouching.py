@@ -1,7 +1,7 @@
 """Rule 5 for many targets: the probe looks at a few, and they vouch for the rest."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,12 +10,38 @@ from bise_ppl._verdict.probe import Sighting
 
 # Bisection stops within this part of a chain's length, so its cost does not grow with a grid's fineness.
 _RESOLUTION = 64
+# As many as lie on both sides of one gap between runs.
+WEAKEST = 2
+
+Look = Callable[[int], Sighting]
+Stretches = Iterator[tuple[np.ndarray, Sighting]]
 
 
-def vouch(
-    chain: Chain, ess: np.ndarray, look: Callable[[int], Sighting]
-) -> Iterator[tuple[np.ndarray, Sighting]]:
-    """The targets of a chain in stretches, each with what the probe found for it.
+def vouch(chains: Sequence[Chain], ess_of: Callable[[np.ndarray], np.ndarray], look: Look) -> Stretches:
+    """The targets of some chains in stretches, each with what the probe found for it.
+
+    Between runs, each side has been explored already. So there the few weakest chains are probed first, and
+    if they pass they vouch for the others.
+    """
+    look = functools.cache(look)
+    inner = sorted(
+        (chain for chain in chains if chain.between_runs), key=lambda chain: ess_of(chain.targets).min()
+    )
+    weakest, others = inner[:WEAKEST], inner[WEAKEST:]
+    sightings = []
+    for chain in weakest:
+        for targets, sighting in _vouch_along(chain, ess_of(chain.targets), look):
+            sightings.append(sighting)
+            yield targets, sighting
+    if all(sighting.complete and not sighting.fault for sighting in sightings):
+        yield from ((chain.targets, Sighting(complete=True)) for chain in others)
+        others = []
+    for chain in [*others, *(chain for chain in chains if not chain.between_runs)]:
+        yield from _vouch_along(chain, ess_of(chain.targets), look)
+
+
+def _vouch_along(chain: Chain, ess: np.ndarray, look: Look) -> Stretches:
+    """The same for one chain.
 
     The probe looks at the farthest target along each axis, and at the one with the least `ess`. After a
     failure it bisects for the nearest target that fails, fails all beyond it, and starts again on the rest.
@@ -24,7 +50,6 @@ def vouch(
         order = np.argsort(-ess, kind="stable")
         chain, ess = Chain(chain.targets[order], chain.steps[order]), ess[order]
 
-    @functools.cache
     def at(position: int) -> Sighting:
         return look(int(chain.targets[position]))
 

@@ -9,6 +9,8 @@ import math
 import numpy as np
 from scipy import sparse
 
+from bise_ppl.core.low_rank import Factored
+
 
 class Ranked:
     """Quantities `(draw, quantity)` in sorted order, in blocks of `width` draws."""
@@ -56,15 +58,20 @@ def _locate(mass: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def quantiles(
-    ranked: Ranked, weights: np.ndarray, squares: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
+    ranked: Ranked,
+    weights: np.ndarray,
+    factored: tuple[Factored, Factored],
+    levels: tuple[float, ...],
+    stretch: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Quantiles `(level, row, quantity)` under `weights` `(draw, row)`, and their standard errors.
 
-    `stretch` `(row, quantity)` is the error of a sum over these draws against one over independent draws.
+    `factored` holds the weights and their squares. `stretch` `(row, quantity)` is the error of a sum over
+    these draws against one over independent draws.
     """
     (size, count), rows = ranked.order.shape, weights.shape[1]
     level, quantity = np.reshape(levels, (-1, 1, 1)), np.arange(size)[:, None]
-    mass = ranked.cumulative(weights)
+    mass = factored[0].through(ranked.cumulative)
     block, part = _locate(mass, level)
 
     # Step through the block, counting the draws that leave the mass short of the level.
@@ -73,16 +80,16 @@ def quantiles(
     for step in range(ranked.width - 1):
         wanting -= weights.take(ranked.order.take(np.minimum(first + step, last)) * rows + np.arange(rows))
         short += wanting > 0
-    found = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
+    points = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
 
     # The error of the distribution function at the quantile, read back through its inverse.
-    summed = ranked.cumulative(squares)
+    summed = factored[1].through(ranked.cumulative)
     below = (1 - part) * _at(summed, block) + part * _at(summed, block + 1)
-    spread = np.sqrt((1 - level) ** 2 * below + level**2 * np.abs(summed[-1] - below)) * stretch.T
+    spread = np.sqrt((1 - level) ** 2 * np.abs(below) + level**2 * np.abs(summed[-1] - below)) * stretch.T
     ends = np.stack(
         [np.maximum(level - 2 * spread, level / 4), np.minimum(level + 2 * spread, (3 + level) / 4)]
     )
     block, part = _locate(mass, ends)
     low, high = (1 - part) * ranked.edges[quantity, block] + part * ranked.edges[quantity, block + 1]
     errors = spread * (high - low) / np.maximum(ends[1] - ends[0], 1e-300)
-    return found.swapaxes(1, 2), errors.swapaxes(1, 2)
+    return points.swapaxes(1, 2), errors.swapaxes(1, 2)

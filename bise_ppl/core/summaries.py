@@ -24,6 +24,8 @@ FEW_VALUES = 8
 # The mass beyond the draws lies farther out than the heaviest of them do. In the calibration study it moved
 # variances and tail quantiles this many times as far as they suggest.
 _FARTHER = 2.5
+# Factoring the weights costs about as much as finding the quantiles of this many quantities.
+_WORTH_FACTORING = 8
 
 
 def interval_levels(ci_prob: float) -> tuple[float, float]:
@@ -179,8 +181,9 @@ def summarize(
         error_terms[..., size:] -= 2 * first.value * first.error_terms
         errors = np.stack(np.split(weights.batch_error(error_terms), 2, axis=1))
         stretch = _stretch(weights, powers, first.value, variance, errors)
+        factored = weights.factored if size >= _WORTH_FACTORING else weights.unfactored
         levels = LEVELS + extra_levels(ci_prob)
-        points, quantile_errors = quantiles(columns.ranked, *weights.by_draw, levels, stretch)
+        points, quantile_errors = quantiles(columns.ranked, weights.by_draw, factored, levels, stretch)
         quantile_errors = np.hypot(quantile_errors, _unseen_in_quantiles(weights, columns, levels, points))
         sd = np.sqrt(variance)
         shapes = _own_k(weights, columns, points, sd, asked)

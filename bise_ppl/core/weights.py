@@ -7,6 +7,7 @@ import numpy as np
 
 from bise_ppl.core import estimators
 from bise_ppl.core.batches import Batches
+from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.psis import pareto_k
 
 # The mass beyond the draws is taken to be like this many of the heaviest.
@@ -130,10 +131,19 @@ class Weights:
         return np.square(self.values)
 
     @cached_property
-    def by_draw(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weights as `(draw, target)`, for gathering draws, and their squares, which float32 serves."""
-        weights = np.ascontiguousarray(self.values.T)
-        return weights, np.square(weights, dtype=np.float32)
+    def by_draw(self) -> np.ndarray:
+        """The weights as `(draw, target)`, for gathering draws."""
+        return np.ascontiguousarray(self.values.T)
+
+    @cached_property
+    def unfactored(self) -> tuple[Factored, Factored]:
+        """The weights and their squares, which float32 serves."""
+        return Factored(self.by_draw), Factored(np.square(self.by_draw, dtype=np.float32))
+
+    @cached_property
+    def factored(self) -> tuple[Factored, Factored]:
+        """The same in the form that is quickest for sums over many quantities."""
+        return Factored.of(self.values.T, np.float64), Factored.of(self.squares.T, np.float32)
 
     @cached_property
     def mass(self) -> np.ndarray:
@@ -173,8 +183,11 @@ class Weights:
         error_terms[-1] = self.unseen[:, None] * (beyond.mean(axis=1) - mean)
         if model.constants is not None:
             parts = model.constants.parts
-            slopes = [(rows * part) @ values - (self.values @ part)[:, None] * mean for part in parts]
-            error_terms += np.tensordot(model.constants.error_terms, np.stack(slopes), 1)
+            # Scaling the narrower side by each run's part is the cheaper.
+            narrow = values.shape[1] < len(rows)
+            sums = [rows @ (part[:, None] * values) if narrow else (rows * part) @ values for part in parts]
+            slopes = np.stack(sums) - (parts @ self.values.T)[..., None] * mean
+            error_terms += np.tensordot(model.constants.error_terms, slopes, 1)
         return Estimate(mean, error_terms)
 
     def about(self, means: Estimate, baseline: np.ndarray) -> Estimate:

@@ -6,6 +6,7 @@ from scipy.signal import lfilter
 
 from bise_ppl.core import chains
 from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.quantiles import Ranked, quantiles
 
 
@@ -36,7 +37,21 @@ def test_quantiles_are_numpys_weighted_ones():
     values = np.c_[rng.normal(size=1001), rng.poisson(3, 1001)]
     weights = rng.gamma(0.3, size=(1001, 5)) * (rng.uniform(size=(1001, 5)) < 0.7)
     weights /= weights.sum(axis=0)
-    found, _ = quantiles(Ranked(values), weights, weights**2, (0.05, 0.5, 0.95), np.ones((5, 2)))
+    found, _ = quantiles(
+        Ranked(values), weights, (Factored(weights), Factored(weights**2)), (0.05, 0.5, 0.95), np.ones((5, 2))
+    )
     for row in range(5):
         exact = np.quantile(values, (0.05, 0.5, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
         np.testing.assert_array_equal(found[:, row], exact)
+
+
+def test_the_weights_of_a_fine_grid_factor_without_changing_a_quantile():
+    values = np.random.default_rng(0).normal(size=(2000, 3))
+    weights = np.exp(np.outer(values[:, 0], np.linspace(0, 0.5, 64)))
+    weights /= weights.sum(axis=0)
+    factored = Factored.of(weights, np.float64), Factored.of(weights**2, np.float32)
+    assert factored[0].basis.shape[1] <= 10
+    points, _ = quantiles(Ranked(values), weights, factored, (0.05, 0.95), np.ones((64, 3)))
+    for row in range(1, 64, 7):
+        exact = np.quantile(values, (0.05, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
+        np.testing.assert_array_equal(points[:, row], exact)

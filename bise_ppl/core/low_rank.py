@@ -1,0 +1,33 @@
+"""Weights as a product of two thin matrices. Those of neighbouring targets are nearly linearly dependent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+# Directions with less than this part of the largest squared length are rounding in their Gram matrix.
+_NEGLIGIBLE = 1e-15
+
+
+@dataclass(frozen=True)
+class Factored:
+    """A matrix `(draw, target)` as `basis @ mixing`, or as `basis` alone where that would save nothing."""
+
+    basis: np.ndarray
+    mixing: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, dtype: type) -> "Factored":
+        """`matrix` to about 1e-7 of its largest column's length, in the precision `dtype`."""
+        lengths, directions = np.linalg.eigh(matrix.T @ matrix)
+        kept = directions[:, lengths > _NEGLIGIBLE * lengths[-1]]
+        if not 0 < kept.shape[1] <= matrix.shape[1] / 4:
+            return cls(np.ascontiguousarray(matrix, dtype))
+        return cls((matrix @ kept).astype(dtype), kept.T.astype(dtype))
+
+    def through(self, linear: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`linear(matrix)`, for a function that treats each column alike and keeps them on its last axis."""
+        image = linear(self.basis)
+        if self.mixing is None:
+            return image
+        return (image.reshape(-1, image.shape[-1]) @ self.mixing).reshape(*image.shape[:-1], -1)
