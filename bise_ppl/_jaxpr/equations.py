@@ -11,6 +11,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
 # A call into Python takes some hundreds of microseconds, which is about this many operations.
 _CALLBACK_WORK = 3e5
+# A `while_loop` does not say how long it runs. This is a guess at the steps of an ODE solver.
+_WHILE_PASSES = 30
 # The steps that call their one inner function once, on their own inputs.
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
@@ -98,9 +100,10 @@ def cost(equation: Any) -> tuple[int, float]:
         work += count * equation.invars[0].aval.shape[-1]
     elif equation.primitive.name == "pure_callback":
         work += _CALLBACK_WORK
+    passes = _WHILE_PASSES if equation.primitive.name == "while" else equation.params.get("length", 1)
     for body in bodies(equation):
         for inner_size, inner_work in map(cost, body.eqns):
-            size, work = size + inner_size, work + inner_work * equation.params.get("length", 1)
+            size, work = size + inner_size, work + inner_work * passes
     return size, work
 
 

@@ -11,7 +11,7 @@ from numpyro import handlers
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Outputs
-from bise_ppl._model import elements, execute, messages, private, terms, weights
+from bise_ppl._model import elements, execute, messages, parameters, private, supports, terms, weights
 from bise_ppl._model.execute import Chooser, Message, Spec, Trace
 from bise_ppl._model.sites import Site
 
@@ -91,4 +91,9 @@ class Joint:
 
         model = handlers.substitute(execute.handled(spec, continuous), substitute_fn=silence)
         model = enum(config_enumerate(model), -nesting - 1)
-        return execute.run(lambda *args, **kwargs: log_density(model, args, kwargs, {})[0], spec)
+        total, trace = execute.run(lambda *args, **kwargs: log_density(model, args, kwargs, {}), spec)
+        for name in masks.keys() & trace.keys():
+            fn = trace[name]["fn"]
+            invalid = parameters.check(name, supports.base(fn), (), masked=supports.is_masked(fn))
+            total = total if invalid is False else jnp.where(invalid, jnp.nan, total)
+        return total

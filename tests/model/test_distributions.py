@@ -164,3 +164,13 @@ def test_a_known_one_is_refused_without_numpyros_validation():
 
     with pytest.raises(BiseError, match="the probs of CategoricalProbs at the site 'k' is out of range"):
         traced(model, {})
+
+
+def test_an_invalid_parameter_of_a_site_that_is_summed_out():
+    def model():
+        chances = jnp.array([[0.5, 0.5], [sample("p", dist.Uniform()), 0.5]])
+        second = sample("second", dist.Categorical(chances[sample("first", dist.Bernoulli(0.5))]))
+        sample("y", dist.Normal(second), obs=1.0)
+
+    draws = {"p": np.array([0.5, 0.9])}
+    assert np.isnan(output(traced(model, draws), ("term", "y"), draws)).tolist() == [False, True]

@@ -9,6 +9,7 @@ from numpyro import deterministic, handlers, param, plate, prng_key, sample
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.contrib.funsor import config_enumerate, enum
 from numpyro.infer import HMC, MCMC
+from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import initialize_model
 from numpyro.primitives import Messenger
 
@@ -142,3 +143,27 @@ def test_draws_that_numpyro_constrained_with_stale_bounds_are_flagged(below):
 
     kernel = HMC(model, step_size=0.5, num_steps=1, trajectory_length=None, adapt_step_size=False)
     assert bise.Run.from_mcmc(short_run(kernel)).health.mismatched
+
+
+def test_a_scan_tells_its_length():
+    lengths = []
+
+    class Watch(Messenger):
+        def process_message(self, msg):
+            if msg["type"] == "control_flow":
+                lengths.append(private.scan_length(msg))
+
+    traced(Watch(lambda: (walk(Y), scan(lambda *_: (None, None), None, None, length=7))))
+    assert lengths == [4, 7]
+
+
+def test_a_site_is_seen_while_it_is_reparameterised():
+    seen = {}
+
+    def look(site):
+        original = private.being_reparameterised()
+        seen[site["name"]] = original and original["fn"].scale
+
+    model = handlers.reparam(lambda: sample("x", dist.Normal(0, 2)), {"x": LocScaleReparam(0)})
+    traced(handlers.substitute(model, substitute_fn=look))
+    assert seen == {"x_decentered": 2, "x": None}
