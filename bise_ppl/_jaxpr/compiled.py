@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from bise_ppl._jaxpr import fingerprint, tracing
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
+from bise_ppl._jaxpr.haste import HASTY_WORK, hasty_jit
 from bise_ppl._jaxpr.versions import enable_x64
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ _CPU_BATCH_BYTES = 2**27
 _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
 # For a graph of fewer bytes than this, a call costs more than its work, so batches are longer.
 _TINY = 1024
+# About how many draws one compiled function sees in a session: a few hundred passes over a run.
+_LIKELY_DRAWS = 1e6
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 _executables_lock = threading.Lock()
 
@@ -87,7 +90,9 @@ def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Ca
         return [partial_sums(output) if add else jnp.asarray(output) for output, add in outputs]
 
     over_draws = jax.vmap(one, (None, 0, None))
-    return jax.jit(jax.vmap(over_draws, (None, None, 0)) if over_targets else over_draws)
+    if over_targets:
+        return jax.jit(jax.vmap(over_draws, (None, None, 0)))
+    return hasty_jit(over_draws) if part.work < HASTY_WORK / _LIKELY_DRAWS else jax.jit(over_draws)
 
 
 class Compiled:
