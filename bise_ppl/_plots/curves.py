@@ -76,6 +76,7 @@ def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: Any) -> 
     ax.add_artist(line)
     in_view = curve.unreliable_in_view()
     ax.update_datalim(np.c_[np.full(len(in_view), scale.places[0]), in_view])
+    ax.update_datalim(np.c_[scale.places[[0, -1]], [0, 0]], updatey=False)
 
 
 def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = None) -> Any:

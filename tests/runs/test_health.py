@@ -51,6 +51,18 @@ def test_missing_divergences_are_noted_and_unclear_ones_refused(form):
         bise.Run.from_draws(normal, form("diverging", np.where(FEW, np.nan, 0)))
 
 
+def test_pymcs_running_count_is_no_flag_and_its_steps_may_each_diverge():
+    data = {
+        name: group.to_dataset()
+        for name, group in as_tree("divergences", FEW.cumsum(axis=1)).children.items()
+    }
+    data["sample_stats"]["diverging"] = (
+        ("chain", "draw", "step"),
+        np.stack([FEW & (X > 0), FEW & (X < 0)], -1),
+    )
+    np.testing.assert_array_equal(bise.Run.from_arviz(normal, data).recording.diverging, FEW)
+
+
 def test_a_prior_has_no_divergences_to_record():
     assert not bise.Run.from_prior(normal).health.notes
 
@@ -68,7 +80,7 @@ def test_divergences_follow_a_posterior_that_was_thinned_or_shuffled():
 
 
 def test_islands_are_not_judged_again_and_each_is_one_batch():
-    apart = np.random.default_rng(0).normal(size=(64, 1)) + np.zeros(50)
+    apart = np.random.default_rng(0).normal(size=(64, 1)) + X[0, :50] / 100
     source = normal_run()
     run = bise.Run(Recording(source.program.spec, {"x": apart}, "transport", islands=True), source.program)
     assert run.program is source.program

@@ -178,6 +178,7 @@ def test_warm_up_that_is_marked_is_refused_with_its_length(form):
     for name, values in [("tune", early), ("stepsize__", np.where(early, POSITIVE, 0.7))]:
         with pytest.raises(bise.BiseError, match=f"warm-up, as '{name}' shows. Drop the first 150 "):
             bise.Run.from_draws(normal, form(name, values))
+    assert bise.Run.from_draws(normal, form("warmup", np.full(SHAPE, 500))).shape == SHAPE
     for jittered_or_fixed in (POSITIVE, np.broadcast_to(POSITIVE[:, :1], SHAPE)):
         assert bise.Run.from_draws(normal, form("stepsize__", jittered_or_fixed)).shape == SHAPE
 

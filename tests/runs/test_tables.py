@@ -318,6 +318,12 @@ def test_a_frame_that_was_read_wrongly_says_how(written, read, message):
     assert_same_draws(bise.Run.from_draws(bare, pd.read_csv(io.StringIO(text), **written).astype(np.float32)))
 
 
+def test_one_column_that_was_split_at_its_decimal_commas_says_so():
+    text = pd.DataFrame({"x": DRAWS["a"].ravel().round(3)}).to_csv(index=False, sep=";", decimal=",")
+    with pytest.raises(bise.BiseError, match="decimal commas"):
+        bise.Run.from_draws(normal, pd.read_csv(io.StringIO(text)))
+
+
 def test_cmdstan_files_and_zarr_folders_say_what_to_call(tmp_path):
     paths = [tmp_path / f"output_{chain}.csv" for chain in (1, 2)]
     for path, (_, rows) in zip(paths, frame("m.{}.{}").sort_values("iter__").groupby("chain__"), strict=True):

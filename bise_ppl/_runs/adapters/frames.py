@@ -149,6 +149,16 @@ def _check_decimal_mark(name: str, values: np.ndarray) -> None:
     raise BiseError(f"The draws of {name!r} must be numbers, not text such as {example!r}. {way_out}.")
 
 
+def _check_split_decimals(frame: pd.DataFrame, values: Sequence[np.ndarray]) -> None:
+    """Refuse continuous `values` that were split at decimal commas. pandas makes the surplus an index."""
+    surplus = not any(frame.index.names) and (frame.index.nlevels > 1 or not frame.index.is_unique)
+    if surplus and values and all(each.dtype.kind == "i" for each in values):
+        raise BiseError(
+            "The frame has more fields than names, and holds only whole numbers, so its file seems to have "
+            "decimal commas. Read it with decimal=',' and another sep, such as ';'."
+        )
+
+
 def record(spec: Spec, frame: pd.DataFrame) -> Recording:
     """The draws in `frame`, whatever the order of its rows and columns."""
     if frame.empty:
@@ -165,6 +175,9 @@ def record(spec: Spec, frame: pd.DataFrame) -> Recording:
         _check_decimal_mark(name, sites[name])
         # Cells may hold arrays, or numbers as Python objects.
         sites[name] = intake.as_array(name, sites[name].tolist())
+    _check_split_decimals(
+        frame, [sites[name] for name in latent if name in sites and not traced.sites[name].discrete]
+    )
     rows = _rows(frame, _named_column(columns, _CHAIN, traced), _named_column(columns, _DRAW, traced))
     named = {name: value[rows] for name, value in columns.items() if statistics.is_statistic(name)}
     draws = {name: value[rows] for name, value in sites.items()}

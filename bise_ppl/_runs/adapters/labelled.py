@@ -80,13 +80,17 @@ def _statistics(groups: Mapping[str, Any], posterior: xr.Dataset, sites: set[Any
         group = posterior.drop_vars(sites) if title == "posterior" else groups[title]
         for name in group.variables:
             label = title if statistics.is_weight(title) else str(name)
-            if not statistics.is_statistic(label) or set(group[name].dims) != set(_SAMPLE):
+            column = group[name]
+            if statistics.is_divergence(label) and column.ndim > 2:
+                # PyMC has a further dim where several of its steps can diverge.
+                column = column.any([dim for dim in column.dims if dim not in _SAMPLE])
+            if not statistics.is_statistic(label) or set(column.dims) != set(_SAMPLE):
                 continue
             try:
                 # The posterior alone may have been thinned or sorted.
                 shared = [dim for dim in _SAMPLE if dim in posterior.indexes and dim in group.indexes]
                 moved = [dim for dim in shared if not group.indexes[dim].equals(posterior.indexes[dim])]
-                column = group[name].sel({dim: posterior[dim] for dim in moved}).transpose(*_SAMPLE)
+                column = column.sel({dim: posterior[dim] for dim in moved}).transpose(*_SAMPLE)
                 columns[label] = np.broadcast_to(column.values, [posterior.sizes[dim] for dim in _SAMPLE])
             except (KeyError, ValueError, InvalidIndexError) as error:
                 raise BiseError(

@@ -11,7 +11,8 @@ from bise_ppl._errors import BiseError
 from bise_ppl._model.program import Program
 
 # These match a name in lower case, without its dots, spaces and underscores.
-_DIVERGING = re.compile("(is|has)?diverg(ing|ent|ence|ences|ed)|numericalerror")
+# PyMC's "divergences" is left out, since it is a running count.
+_DIVERGING = re.compile("(is|has)?diverg(ing|ent|ence|ed)|numericalerror")
 _WEIGHT = re.compile(
     "(log|ln|l|importance|imp|is|psis|sample|posterior|post|particle|raw|norm|(un)?normali[sz]ed)*"
     "(weights?|wgts?|wts?|w)(log)?|multiplicity|logdpmean"
@@ -28,6 +29,11 @@ def _plain(name: object) -> str:
 def is_weight(name: object) -> bool:
     """Whether samplers give this name to the weights of their draws."""
     return bool(_WEIGHT.fullmatch(_plain(name)))
+
+
+def is_divergence(name: object) -> bool:
+    """Whether samplers give this name to their divergences."""
+    return bool(_DIVERGING.fullmatch(_plain(name)))
 
 
 def is_statistic(name: object) -> bool:
@@ -66,7 +72,8 @@ def _check_unweighted(name: str, values: np.ndarray) -> None:
 
 
 def _check_warmed_up(name: str, warming: np.ndarray | None) -> None:
-    if warming is not None and warming.any():
+    # A column that is true throughout marks no part, and may hold the length of a warm-up that was dropped.
+    if warming is not None and warming.any() and not warming.all():
         count = np.flatnonzero(warming.any(axis=0))[-1] + 1
         raise BiseError(
             f"The draws include warm-up, as {name!r} shows. Drop the first {count:,} draws of each chain."
@@ -92,12 +99,12 @@ def read(columns: Mapping[str, Any], traced: Program) -> np.ndarray | None:
         if name in traced.sites:
             continue
         values, plain = np.asarray(column), _plain(name)
-        if _WEIGHT.fullmatch(plain):
+        if is_weight(name):
             _check_unweighted(name, values)
         elif _WARM_UP.fullmatch(plain):
             _check_warmed_up(name, _flags(name, values))
         elif _STEP_SIZE.fullmatch(plain):
             _check_warmed_up(name, _adapting(_numbers(values)))
-        elif _DIVERGING.fullmatch(plain) and (flags := _flags(name, values)) is not None:
+        elif is_divergence(name) and (flags := _flags(name, values)) is not None:
             diverging.append(flags)
     return np.any(diverging, axis=0) if diverging else None
