@@ -95,7 +95,8 @@ def _notes(targets: ResultTree) -> list[str]:
 
 def _routes(targets: ResultTree) -> list[str]:
     """Which targets came by which route, unless plain weights served them all."""
-    holders = _holders([route] for route in targets.texts("route"))
+    # A combined target has the routes of all its parts.
+    holders = _holders(routes.split(",") for routes in targets.texts("route"))
     if holders.keys() <= {"weights"}:
         return []
     return [

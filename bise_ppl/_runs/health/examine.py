@@ -133,7 +133,7 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
         return
 
     def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return potential.at({name: draws[name][rows] for name in space.held}, points)
+        return potential.at_few({name: draws[name][rows] for name in space.held}, points)
 
     if recording.last_state is None:
         _check_score(health, space, draws, layout, potential.work, log_density)

@@ -60,7 +60,7 @@ def refusal(model: str, sites: Sequence[str]) -> BiseError:
     """The error for a model that no longer gives its run's density."""
     where = f" at {', '.join(map(repr, sites))}" if sites else ""
     return BiseError(
-        f"The model {model} no longer gives the density that its run was made with{where}. Something that it "
-        "reads from outside, such as a global or an array that it closes over, has changed since, or is "
-        "different in this process. Restore that, or refit. To vary it, make it an argument of the model."
+        f"The model {model!r} no longer gives the density that its run was made with{where}. Something "
+        "that it reads from outside, such as a global or an array that it closes over, has changed since, or "
+        "is different in this process. Restore that, or refit. To vary it, make it an argument of the model."
     )
