@@ -1,9 +1,13 @@
 # Every target sets up what it needs, in $(VENV). Choose the interpreter with `make test PYTHON=python3.12`.
+# With LOWEST=1, every dependency is at the lowest version that pyproject.toml declares. That takes Python 3.11.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv$(if $(LOWEST),-lowest)
 BIN := $(VENV)/bin
+PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
+INSTALL := $(BIN)/python -m pip install -q $(PINS:%=-c %)
 
 .PHONY: demo test lint docs notebooks package benchmarks calibration
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
 	$(BIN)/python -m bise_ppl.demo
@@ -35,10 +39,13 @@ calibration: $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+$(VENV)/lowest.txt: pyproject.toml .ci/lowest | $(BIN)/python
+	$(BIN)/python .ci/lowest > $@
+
+$(VENV)/.base: pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) -e '.[$*]'
 	touch $@
