@@ -105,7 +105,7 @@ def _per_run(name: str, given: Any, count: int) -> Sequence[Any]:
 
 def _given_back(kind: str, given: Any, absent: set[str], count: int) -> list[Mapping[str, Any]]:
     """The `settings` or the `priors` for each run. They may name only what is `absent` from the file."""
-    mappings = [{} if each is None else each for each in _per_run(kind, given, count)]
+    mappings: list[Any] = [{} if each is None else each for each in _per_run(kind, given, count)]
     if not all(isinstance(each, Mapping) for each in mappings):
         raise BiseError(f"{kind} must map names to values, or be a list with such a mapping for each run.")
     names = [name for each in mappings for name in each]

@@ -40,5 +40,6 @@ def restore(stored: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
         paths = list(_leaves(declared[name]["value"]))
         if set(paths) != set(leaves):
             raise BiseError(f"The param {name!r} has other parts than it had.")
-        params[name] = jax.tree.structure(declared[name]["value"]).unflatten(leaves[path] for path in paths)
+        structure = jax.tree.structure(declared[name]["value"])
+        params[name] = jax.tree.unflatten(structure, [leaves[path] for path in paths])
     return params

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from bise_ppl._engine import shared_draws
 from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
-from bise_ppl._faults import Fault, describe, from_codes, to_codes
+from bise_ppl._faults import Fault, Faults, describe, from_codes, to_codes
 from bise_ppl._result.labels import legal
 from bise_ppl._studies.grids import grid_of
 from bise_ppl._verdict import wording
@@ -39,36 +39,40 @@ def _shares(parts: Arrays, error_terms: np.ndarray, by_evidence: bool) -> Shares
         )
 
 
-def _verdict(parts: Arrays, weights: np.ndarray, labels: list[str], by_evidence: bool) -> Arrays:
-    """Whether the mixture is reliable, and why not. It has every fault of the parts that matter."""
-    failed = np.flatnonzero(~parts["reliable"].astype(bool))
-    named = ", ".join([labels[at] for at in failed[:3]] + (["..."] if len(failed) > 3 else []))
-    notes = [note for at in np.flatnonzero(weights > NEGLIGIBLE / len(weights)) for note in _notes(parts, at)]
-    faults = {fault: "" for at in failed for fault in from_codes(parts["faults"][at])}
-    if not len(failed) and np.isnan(weights).any():
-        faults = {Fault.SPLIT: "no overlap puts the parts' evidence on one scale"}
-        remedy, cause = "Give the sweep a base=, so that bridge sampling links them", describe(faults)
-    elif not len(failed) or weights[failed].sum() * (EVIDENCE_MARGIN if by_evidence else 1) < NEGLIGIBLE:
-        if len(failed):
-            notes.append(
-                f"unreliable parts are passed over, on their own estimate of a tiny weight ({named})"
-            )
-        faults, remedy, cause = {}, "", ""
-    else:
-        remedy = parts["remedy"][min(failed, key=lambda at: _rank(parts["faults"][at]))]
-        verb = "is" if len(failed) == 1 else "are"
-        cause = f"{len(failed)} of {len(weights)} parts {verb} unreliable ({named}): {describe(faults)}"
+def _matter(weights: np.ndarray) -> np.ndarray:
+    """Which parts count. All the others together are negligible."""
+    return np.isnan(weights) | (weights >= NEGLIGIBLE / len(weights))
+
+
+def _verdict(faults: Faults, cause: str, remedy: str, notes: list[str]) -> Arrays:
     return {
         "reliable": not faults,
         "reason": f"{wording.sentence(cause)} {remedy}." if faults else "",
-        "note": "; ".join(dict.fromkeys(notes)),
+        "note": "; ".join(dict.fromkeys(filter(None, notes))),
         "faults": to_codes(faults),
         "remedy": remedy,
     }
 
 
-def _notes(parts: Arrays, at: int) -> list[str]:
-    return parts["note"][at].split("; ") if parts["note"][at] else []
+def _judge(parts: Arrays, weights: np.ndarray, labels: list[str], by_evidence: bool) -> Arrays:
+    """The mixture's verdict. It has the faults of its parts, unless those have next to no weight."""
+    notes = [note for text in parts["note"][_matter(weights)] for note in text.split("; ")]
+    failed = np.flatnonzero(~parts["reliable"].astype(bool)).tolist()
+    if not failed and np.isnan(weights).any():
+        cause = "no overlap puts the parts' evidence on one scale"
+        remedy = "Give the sweep a base=, so that bridge sampling links them"
+        return _verdict({Fault.SPLIT: ""}, cause, remedy, notes)
+    if not failed:
+        return _verdict({}, "", "", notes)
+    named = ", ".join([labels[at] for at in failed[:3]] + (["..."] if len(failed) > 3 else []))
+    if weights[failed].sum() * (EVIDENCE_MARGIN if by_evidence else 1) < NEGLIGIBLE:
+        note = f"unreliable parts ({named}) seem to have no weight, which transport=True would check"
+        return _verdict({}, "", "", [*notes, note])
+    faults = {fault: "" for at in failed for fault in from_codes(parts["faults"][at])}
+    verb = "is" if len(failed) == 1 else "are"
+    cause = f"{len(failed)} of {len(weights)} parts {verb} unreliable ({named}): {describe(faults)}"
+    most_basic = min(failed, key=lambda at: _rank(parts["faults"][at]))
+    return _verdict(faults, cause, parts["remedy"][most_basic], notes)
 
 
 def _rank(codes: str) -> int:
@@ -77,8 +81,7 @@ def _rank(codes: str) -> int:
 
 def _diagnostics(parts: Arrays, shares: Shares, by_evidence: bool) -> Arrays:
     """The mixture's numbers. Its `ess` and distances are the worst that the parts' own allow."""
-    weights = shares.weights
-    matter = ~(weights < NEGLIGIBLE / len(weights))
+    weights, matter = shares.weights, _matter(shares.weights)
     with np.errstate(all="ignore"):
         log_evidence = logsumexp(
             np.where(weights == 0, -np.inf, parts["log_evidence_ratio"]), b=1 / len(weights)
@@ -103,15 +106,17 @@ def _summary(
     """A site's `(statistic, ...)`, from the parts' `statistics` and `draws` `(part, chain, draw, ...)`."""
     levels = {name: float(name[1:]) / 100 for name in names if name.startswith("q")}
     summary, used = np.full(statistics.shape[1:], np.nan), shares.weights > _NO_WEIGHT
-    if not used.any() or np.isnan(batch[used]).any():
+    if not summary.size or not used.any() or np.isnan(batch[used]).any():
         return summary
     combination = Combination(shares.take(used), batch[used].reshape(used.sum(), -1).astype(int))
-    for element in np.ndindex(summary.shape[1:]):
-        parts = dict(zip(names, statistics[(used, ..., *element)].T, strict=True))
-        values = draws[(used, ..., *element)].reshape(used.sum(), -1).astype(float)
+    statistics = statistics.reshape(len(used), len(names), -1)
+    draws, columns = draws.reshape(len(used), batch[0].size, -1), summary.reshape(len(names), -1)
+    for column in range(columns.shape[1]):
+        parts = dict(zip(names, statistics[used, :, column].T, strict=True))
+        values = draws[used, :, column].astype(float)
         if np.isfinite(values).all() and np.isfinite(parts["mean"]).all():
             combined = combination.summarize(parts, values, levels)
-            summary[(..., *element)] = [combined.get(name, np.nan) for name in names]
+            columns[:, column] = [combined[name] for name in names]
     return summary
 
 
@@ -129,18 +134,14 @@ def _one_mixture(
     """The groups of one combined target, from the `arrays` `(part, ...)` of its parts' groups."""
     parts, batches = arrays["diagnostics"], arrays[shared_draws.GROUP]
     shares = _shares(parts, batches["log_evidence_error"], by_evidence)
-    weights = shares.weights
+    weights, verdict = shares.weights, _judge(parts, shares.weights, labels, by_evidence)
     groups = {
         "summary": {
             name: _summary(statistics, values, arrays["posterior"][name], batches["batch"], shares)
             for name, values in arrays["summary"].items()
         },
-        "diagnostics": _verdict(parts, weights, labels, by_evidence)
-        | _diagnostics(parts, shares, by_evidence),
-        "parts": {
-            "weight": weights,
-            "mcse_weight": [shares.error_of_average(part) for part in np.eye(len(weights))],
-        },
+        "diagnostics": verdict | _diagnostics(parts, shares, by_evidence),
+        "parts": {"weight": weights, "mcse_weight": shares.mcse},
     }
     for group in {"posterior", "posterior_predictive"} & arrays.keys():
         groups[group] = {name: _resample(values, weights) for name, values in arrays[group].items()}

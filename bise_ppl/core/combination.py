@@ -59,6 +59,13 @@ class Shares:
         shared = error_of(terms + slopes @ self.error_terms)
         return float(np.hypot(shared, np.abs(slopes) @ self.unshared))
 
+    @property
+    def mcse(self) -> np.ndarray:
+        """The standard error of each weight."""
+        weights, terms = self.weights, self.error_terms
+        unshared = (1 - 2 * weights) * self.unshared + weights @ self.unshared
+        return weights * np.hypot(error_of(terms - weights @ terms), unshared)
+
     def error_of_average(self, values: np.ndarray, terms: np.ndarray | float = 0.0) -> float:
         """The error of the parts' average of `values`, which at fixed weights has these `terms`."""
         return self.error(self.weights * (values - self.weights @ values), terms)
