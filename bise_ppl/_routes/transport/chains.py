@@ -63,7 +63,7 @@ class Chains:
         # Random lengths break resonances, and an occasional short step gets a chain out of a narrow place.
         jitter = rng.uniform(size=shape) ** (1 / 3)
         typical = min(self.duration / (0.75 * np.median(self.step_sizes)), most_steps)
-        num_steps = np.maximum(np.rint(typical * rng.uniform(0.5, 1.5, TRANSITIONS)), 1).astype(int)
+        num_steps = np.maximum(np.rint(typical * rng.uniform(0.7, 1.3, TRANSITIONS)), 1).astype(int)
         num_steps[count:] = 0
         momentum = rng.standard_normal((*shape, self.potential.size), np.float32)
         plan = leapfrog.Plan(

@@ -106,7 +106,8 @@ def collect(stretch: Stretch, max_divergences: float) -> Stretch:
 
     Draws that came too early for how slowly the chains mix, or with too long a step, become warm-up.
     """
-    burnt, halvings = (1 if stretch.modes else 2) * TRANSITIONS, 0
+    # The chains have been at the target for three windows, but have jumped between its modes for one.
+    burnt, halvings = (1 if stretch.modes else 3) * TRANSITIONS, 0
     stretch.extend(FIRST)
     while True:
         length, left = stretch.length, min(MOST_TRANSITIONS - burnt, stretch.affordable)

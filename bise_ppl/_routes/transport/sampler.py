@@ -21,7 +21,7 @@ from bise_ppl._runs.run import Run
 
 # A chain keeps between these many draws, as memory allows. With its gradient and the copies that are made
 # of it, each coordinate of a draw takes this many bytes.
-FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 48
+FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
 # What an easy target takes, in the benchmark.
 USUAL_GRADIENTS = 15_000
 

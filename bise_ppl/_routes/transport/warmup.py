@@ -103,7 +103,9 @@ def _duration(metric: fisher.Normal, history: History, modes: Modes | None) -> f
     widest = white[~half] @ fisher.leading_directions(white[half], 1)
     # The outliers of a heavy tail count in part, since short trajectories take long to come back from there.
     widths = np.minimum(np.sqrt(white.std(axis=0) * raw.std(axis=0)), 8 * white.std(axis=0))
-    return np.pi / 2 * max(1.0, widest.std(), 0.9 * widths.max())
+    # The largest of many widths is too large by about this factor, by chance alone.
+    chance = 1 + np.sqrt(2 * np.log(2 * len(widths)) / len(white))
+    return np.pi / 2 * max(1.0, widest.std(), widths.max() / chance)
 
 
 def learn(chains: Chains, history: History, modes: Modes | None = None) -> None:
