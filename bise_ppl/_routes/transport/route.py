@@ -29,13 +29,14 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
     """Fresh draws at a target, from chains that start at the draws that serve it best."""
     pooled, block = problem.pooled, problem.one(target)
     weighed = next(Weighing(Probe(False, seed), "mixture").weigh(problem, block))
+    log_weights = None
     if isinstance(weighed, WeightedSample):
-        number, rows = weighed.leading_run, weighed.rows
+        # The runs that carry no weight here give starts too, since they may hold another mode.
+        number, log_weights = weighed.leading_run, np.full(sum(run.size for run in pooled.runs), -np.inf)
         with np.errstate(divide="ignore"):
-            log_weights = np.log(weighed.weights.ratios[0])
+            log_weights[weighed.rows] = np.log(weighed.weights.ratios[0])
     else:
         number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
-        rows, log_weights = pooled.rows(number), None
     start = pooled.runs[number]
     # Chains that start from a faulty run would inherit any mode that it missed.
     troubles = {Fault.UNCONVERGED: start.health.unconverged, Fault.MISMATCHED: start.health.mismatched}
@@ -48,7 +49,7 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
     return sampler.sample(
         spec,
         start,
-        take(pooled.draws, rows),
+        pooled.draws,
         log_weights,
         seed=seed,
         memory=pooled.memory,

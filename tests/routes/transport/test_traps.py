@@ -9,26 +9,7 @@ import pytest
 import bise_ppl as bise
 from bise_ppl._faults import Fault
 from tests import problems
-from tests.routes.transport.targets import assert_mean, passed, transport
-
-
-def two_modes(share, gap, width):
-    numpyro.sample("rest", dist.Normal().expand([10]))
-    components = dist.Normal(jnp.array([0.0, gap]), jnp.array([1.0, width]))
-    numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array([1 - share, share])), components))
-
-
-def two_modes_run(share, gap, width):
-    rng = np.random.default_rng(0)
-    second = rng.uniform(size=(4, 1000)) < share
-    draws = {
-        "x": rng.normal(second * gap, np.where(second, width, 1)),
-        "rest": rng.normal(size=(4, 1000, 10)),
-    }
-    settings = {"share": share, "gap": gap, "width": width}
-    return bise.Run.from_draws(
-        two_modes, {name: np.float32(value) for name, value in draws.items()}, settings
-    )
+from tests.routes.transport.targets import assert_mean, centred, passed, transport, two_modes_run
 
 
 @pytest.mark.parametrize(
@@ -61,13 +42,8 @@ def test_more_modes_than_chains_can_find_are_flagged():
 
 
 def test_a_funnel_is_flagged():
-    def centred(y, sigma):
-        mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfCauchy(0.5))
-        numpyro.sample(
-            "y", dist.Normal(numpyro.sample("theta", dist.Normal(mu, tau).expand([8])), sigma), obs=y
-        )
-
-    made = transport(problems.Schools().run(), {"y": problems.Y, "sigma": problems.SIGMA}, model=centred)
+    settings = {"y": problems.Y, "sigma": problems.SIGMA, "tau_scale": 0.5}
+    made = transport(problems.Schools().run(), settings, model=centred)
     assert made.faults.keys() & {Fault.DIVERGENT, Fault.NOT_MIXED}
 
 
@@ -83,3 +59,18 @@ def test_heavy_tails_and_walls_are_sampled_and_an_improper_target_is_flagged():
     walled = passed(transport(run, {"power": 3.0, "wall": 0.0}, model=tailed))["x"]
     assert_mean(walled, 4 / (3 * np.pi), within=0.02)
     assert Fault.NOT_MIXED in transport(run, {"power": 0.2, "wall": -np.inf}, model=tailed).faults
+
+
+def test_runs_that_each_hold_one_mode_give_both_their_shares():
+    def model(share):
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (12,)))
+        modes = dist.Normal(jnp.array([[500.0], [900.0]])).log_prob(x).sum(axis=1)
+        numpyro.factor("modes", jnp.logaddexp(*(modes + jnp.log(jnp.array([1 - share, share])))))
+
+    noise = np.random.default_rng(0).normal(size=(2, 4, 500, 12)).astype(np.float32)
+    runs = [
+        bise.Run.from_draws(model, {"x": 500 + 400 * at + noise[at]}, {"share": float(at)}) for at in (0, 1)
+    ]
+    result = bise.reweight(runs, {"share": 0.25}, transport=True)
+    assert problems.diagnostic(result, "route") == "transport"
+    problems.assert_matches(result, "x", 600, within=10)

@@ -1,0 +1,1 @@
+"""Transport against refits, on questions that weights alone seldom answer."""
