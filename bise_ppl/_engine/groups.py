@@ -19,6 +19,7 @@ from bise_ppl._model.tracer import KEY_TYPE, site_key
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block
+from bise_ppl._targets.change import as_names
 from bise_ppl.core import summaries
 
 AT_EACH_DRAW = ("posterior_predictive", "log_likelihood", "log_prior")
@@ -30,7 +31,7 @@ _NOISE = "\0noise"
 
 def check(groups: str | Sequence[str]) -> tuple[str, ...]:
     """The groups asked for. Those that go with a resample bring it along."""
-    names = [groups] if isinstance(groups, str) else list(groups)
+    names = as_names(groups, "groups")
     for name in names:
         if name not in GROUPS:
             raise unknown_name("group", name, GROUPS)

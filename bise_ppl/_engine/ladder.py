@@ -10,6 +10,7 @@ from bise_ppl._dask import Workers
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.progress import progress
+from bise_ppl._engine.reader import Summarizer
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.placement import spread
 from bise_ppl._routes.route import Route, Standing
@@ -27,7 +28,7 @@ TRIALS = 4
 
 def routes_for(options: Options) -> list[Route]:
     """The rungs that the options allow."""
-    probe = Probe(options.probe, options.seed)
+    probe = Probe(options.probe, options.seed, None if options.fn is None else Summarizer(options).values)
     weighing = Weighing(probe, options.method)
     rungs: list[tuple[object, Route]] = [
         (True, weighing),

@@ -13,6 +13,9 @@ from bise_ppl._model.settings import show
 from bise_ppl._targets.change import is_number
 from bise_ppl.core import estimators
 
+# Over 10,000 times the default probe.
+MOST_GRADIENTS = 10**9
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,6 +38,10 @@ class Options:
             raise BiseError(f"seed must be a whole number, 0 or more, not {show(self.seed)}.")
         if not isinstance(self.probe, Integral) or self.probe < 0:
             raise BiseError(f"probe must be True, False or a number of gradients, not {show(self.probe)}.")
+        if self.probe > MOST_GRADIENTS:
+            raise BiseError(
+                f"probe={self.probe:,} is too many. The most gradients allowed is {MOST_GRADIENTS:,}."
+            )
         if not isinstance(self.moment_match, bool | np.bool_ | Integral):
             raise BiseError(f"moment_match must be True or False, not {show(self.moment_match)}.")
         if isinstance(self.transport, np.bool_):

@@ -16,6 +16,7 @@ from bise_ppl._model import coverage, elements
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
+from bise_ppl._targets.change import as_names
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -25,7 +26,7 @@ def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[
     if var_names is None:
         return list(known)
     spellings = {legal(name): name for name in known} | {name: name for name in known}
-    given = [var_names] if isinstance(var_names, str) else list(var_names)
+    given = as_names(var_names, "var_names")
     wanted = [name if name in spellings else elements.whole(str(name)) for name in given]
     for name in wanted:
         if name not in spellings:

@@ -11,6 +11,7 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._model.density import Draws
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Note, WeightedSample
@@ -41,6 +42,12 @@ class Summarizer:
                 wanted = quantities.of_function(program, fn, example, problem.pooled.memory, inputs)
             self._last = program.graph, wanted
         return self._last[1]
+
+    def values(self, sample: WeightedSample, draws: Draws) -> np.ndarray:
+        """The quantities `(draw, element)` of a sample's one target, at any draws."""
+        wanted, count = self.quantities(sample.problem, sample.block), len(next(iter(draws.values())))
+        arrays = wanted.at(wanted.names, draws, sample.problem.pooled.memory, sample.block.inputs)
+        return np.concatenate([value.reshape(count, -1) for value in arrays.values()], axis=1)
 
     def __call__(self, sample: WeightedSample, findings: Findings) -> None:
         block, wanted = sample.block, self.quantities(sample.problem, sample.block)

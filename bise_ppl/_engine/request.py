@@ -1,7 +1,7 @@
 """One request from start to finish: check it, climb the ladder, warn, and label the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from bise_ppl._sample import Note
 from bise_ppl._targets import checks
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.cautions import cautions
+from bise_ppl._targets.change import as_dict, as_names
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import wording
@@ -74,7 +75,7 @@ class Request:
         elements = sum(map(math.prod, shapes.values()))
         limits.check_result(pooled, grid.size, options, elements, first, shifts=base is not None)
         options.check_baseline(shapes)
-        labels = _labels(pooled, grid, first, shapes, Labels(dims=dims or {}, coords=coords or {}))
+        labels = _labels(pooled, grid, first, shapes, _given_labels(dims, coords))
         base_grid = None if base is None else grid.base(base, settings.names_of(pooled.runs[0].model))
         return cls(
             problem,
@@ -173,6 +174,17 @@ def _sites(
         raise BiseError(f"The site {name!r} {why}. Summarise a part with expect(), or {limits.RAISE_IT}.")
     notes = [f"{name!r} {why}, so it is left out" for name, why in left_out.items()]
     return [name for name in names if name not in left_out], notes
+
+
+def _given_labels(dims: Any, coords: Any) -> Labels:
+    dims = as_dict(dims, "dims", '{"theta": ["school"]}')
+    coords = as_dict(coords, "coords", '{"school": ["A", "B"]}')
+    for site, names in dims.items():
+        as_names(names, f"dims[{site!r}]")
+    for dim, labels in coords.items():
+        if not isinstance(labels, Sized) or isinstance(labels, str):
+            raise BiseError(f"coords[{dim!r}] must be a list of labels, not {settings.show(labels)}.")
+    return Labels(dims=dims, coords=coords)
 
 
 def _labels(

@@ -15,7 +15,7 @@ from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import elements, settings
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.change import Change
+from bise_ppl._targets.change import Change, as_names
 from bise_ppl._targets.grid import Grid
 from bise_ppl._verdict import wording
 from bise_ppl.core import response
@@ -25,11 +25,10 @@ Dims = Mapping[str, Sequence[str]]
 
 
 def listed(names: Names, option: str) -> list[str]:
-    """One name, or several, as a list."""
-    given = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
-    if not given or not all(isinstance(name, str) for name in given):
+    """One name, or several, as a list. There must be some."""
+    if not (given := as_names(names, option)):
         raise BiseError(f"{option} must be a name or a list of names, not {settings.show(names)}.")
-    return list(dict.fromkeys(map(str, given)))
+    return given
 
 
 def labelled(dataset: xr.Dataset, coords: Mapping[str, Any]) -> xr.Dataset:

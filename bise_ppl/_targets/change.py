@@ -22,6 +22,14 @@ def as_dict(value: Any, name: str, example: str) -> dict[str, Any]:
     return dict(value)
 
 
+def as_names(value: Any, name: str) -> list[str]:
+    """The user's argument `name`, which is one name or several, as a list without repeats."""
+    names = list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+    if not all(isinstance(each, str) for each in names):
+        raise BiseError(f"{name} must be a name or a list of names, not {show(value)}.")
+    return list(dict.fromkeys(map(str, names)))
+
+
 def is_number(value: Any) -> bool:
     """Whether `value` is one real number, and not a bool."""
     return isinstance(value, Real) and not isinstance(value, bool)

@@ -4,6 +4,7 @@ Weights cannot show such mass. So particles are resampled from the draws and mov
 that pass the largest ratio of any draw are counted. Scouts then try jumps that the particles could not make.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -30,6 +31,9 @@ MOST_STEPS, FEWEST_STEPS = 40, 4
 WORK, MOST_WORK = 1.5e9, 2e10
 FEWEST_PARTICLES = 32
 
+# The user's function, under the target of a sample, at some draws: `(draw, element)`.
+Quantity = Callable[[WeightedSample, Draws], np.ndarray]
+
 
 def _is_more_than_allowed(excess: np.ndarray, unseen: float) -> bool:
     """Whether clearly more particles lie beyond the draws than the part `unseen` that errors allow for."""
@@ -51,10 +55,14 @@ class Sighting(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """`budget` is the user's `probe=`: True, False or a number of gradients."""
+    """`budget` is the user's `probe=`: True, False or a number of gradients.
+
+    Where the mean of a `quantity` is the whole answer, the probe also asks what that does beyond the draws.
+    """
 
     budget: bool | int
     seed: int
+    quantity: Quantity | None = None
 
     def _plan(self, potential: Potential) -> tuple[int, int]:
         """The particles and steps that the budget pays for."""
@@ -86,7 +94,7 @@ class Probe:
             return Sighting()
         search = _Search(sample, space, potential, rows[inside], start[inside])
         with np.errstate(all="ignore"):
-            fault, moved = search.walk(steps, rng)
+            fault, moved = search.walk(steps, rng, self.quantity)
             fault = fault or search.jump(min(steps, MOST_STEPS), rng)
         drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.values())
         return Sighting(fault, fault is not None or (moved > 0.5 and not space.held and not drew_new_values))
@@ -137,7 +145,27 @@ class _Search:
         scale = self.metric.scale
         return (points - self.start.mean(axis=0)) / np.where(scale > 0, scale, np.inf)
 
-    def walk(self, steps: int, rng: np.random.Generator) -> tuple[Fault | None, float]:
+    def _leaves_its_range(self, quantity: Quantity, points: np.ndarray, beyond: np.ndarray) -> bool:
+        """Whether the particles `beyond` the draws give a quantity values that no error bar allows for."""
+        if beyond.sum() < 2:
+            return False
+        sample, weights = self.sample, self.sample.weights
+        ends = self.space.constrain(points, self._held(self.rows), sample.problem.pooled.memory)[0]
+        seen, reached = (
+            np.nan_to_num(quantity(sample, draws).astype(float)) for draws in (sample.draws, ends)
+        )
+        low, high = seen.min(axis=0), seen.max(axis=0)
+        # An event that no draw saw has an error bar of its own.
+        is_event = (low == high) & np.isin(low, (0, 1))
+        low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
+        overshoot = (reached - np.clip(reached, low, high)) * beyond[:, None]
+        # The sum is cut by its own standard error, so that a single particle proves nothing.
+        bias = (np.abs(overshoot.sum(axis=0)) - np.linalg.norm(overshoot, axis=0)) / len(points)
+        return bool((bias > weights.unseen[0] * (high - low)).any())
+
+    def walk(
+        self, steps: int, rng: np.random.Generator, quantity: Quantity | None
+    ) -> tuple[Fault | None, float]:
         """The fault that steps of HMC show, if any, and the part of the particles that moved."""
         weights, held = self.sample.weights, self._held(self.rows)
         log_density = self.potential.at(held, self.start)[0]
@@ -152,6 +180,7 @@ class _Search:
             hmc.is_unseen(excess, weights.ratios.max(), weights.pareto_k[0], r_eff)
             or _is_more_than_allowed(excess, unseen_mass(weights.ratios, weights.pareto_k, r_eff)[0])
             or hmc.is_material(pull, weights.ess[0])
+            or (quantity is not None and self._leaves_its_range(quantity, points, excess > hmc.MARGINS[0]))
         )
         return Fault.UNSEEN_MASS if unseen else None, moved
 

@@ -19,7 +19,7 @@ IGNORES_BALANCE = ("standard", "normalized")
 
 def check_method(method: str) -> None:
     """Refuse a method that does not exist."""
-    if method not in METHODS:
+    if not isinstance(method, str) or method not in METHODS:
         raise unknown_name("method", method, METHODS)
 
 

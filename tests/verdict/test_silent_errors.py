@@ -93,3 +93,40 @@ def test_runs_are_not_taken_for_copies_where_their_draws_are_coarse(offset, digi
     one, other = run(0, 1000), run(1, 2000)
     assert diagnostic(bise.reweight([one, other], probe=False), "ess") > 11000
     assert diagnostic(bise.reweight([one, one], probe=False), "ess") < 4100
+
+
+def test_a_payoff_that_begins_beyond_the_draws_is_flagged():
+    run = normal_run(shape=(4, 500))
+    edge = float(run.draws["x"].max())
+
+    def payoff(draw):
+        return 1000.0 * (draw["x"] > edge)
+
+    assert diagnostic(bise.reweight(run, {"loc": 1.3}), "reliable")
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        bise.expect(run, payoff, {"loc": 1.3})
+
+
+def test_an_event_of_the_model_that_no_draw_saw_has_an_error():
+    def model(loc=0.0):
+        numpyro.deterministic("rare", numpyro.sample("x", dist.Normal(loc)) > 4.0)
+
+    result = bise.reweight(bise.Run.from_draws(model, normal_run().draws), {"loc": 1.0})
+    assert stat(result, "rare") == 0
+    assert_matches(result, "rare", stats.norm.sf(3.0), within=0.02)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"groups": 5},
+        {"var_names": [1]},
+        {"dims": 3},
+        {"dims": {"x": 3}},
+        {"coords": {"a": 3}},
+        {"probe": 10**15},
+    ],
+)
+def test_an_option_of_the_wrong_type_or_size_is_named(option):
+    with pytest.raises(bise.BiseError, match=next(iter(option))):
+        bise.reweight(normal_run(), **option)
