@@ -86,3 +86,12 @@ def test_a_cluster_with_no_worker_is_refused_unless_it_adapts(monkeypatch):
 def test_a_client_that_is_none_is_refused():
     with pytest.raises(ValueError, match=r"dask\.distributed\.Client"):
         bise.sweep(notebook_run(), {"loc": [0.0]}, client="localhost")
+
+
+def test_transport_on_a_worker_gives_the_local_answer(client):
+    options = {"alternatives": {"near": {"loc": 0.2}, "far": {"loc": 9.0}}, "transport": "always", "base": {}}
+    local, remote = (bise.sweep(notebook_run(), client=each, **options) for each in (None, client))
+    assert remote["diagnostics"]["reliable"].all()
+    assert (remote["diagnostics"]["route"] == "transport").all()
+    for group in ("summary", "shift"):
+        xr.testing.assert_allclose(local[group].dataset, remote[group].dataset, atol=1e-4)

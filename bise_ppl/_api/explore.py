@@ -144,8 +144,6 @@ def explore(
             files.save(pool_of(pooled), file)
 
     with _dask.workers_of(client) as workers:
-        # Transport makes the runs here, so the ladder stops short of it.
-        options = replace(options, transport=False)
         request = Request.of(
             pool.pooled, targets, options, var_names, base, dims, coords, progress_bar, workers
         )
@@ -164,7 +162,8 @@ def explore(
             if explorer.pooled is pool.pooled:
                 raise
             remarks.append("the exploration was interrupted")
-            explorer.request = replace(explorer.request, options=replace(request.options, moment_match=False))
+            by_weights = replace(request.options, moment_match=False, transport=False)
+            explorer.request = replace(explorer.request, options=by_weights)
             findings = explorer.assess()
     request = replace(explorer.request, notes=[*request.notes, *refits.notes])
     result = request.result(findings, explorer.base, [*remarks, *explorer.remarks(findings)])

@@ -1,7 +1,7 @@
 """The paper's loop: climb the ladder, run where that would help most, and climb again."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tqdm import tqdm
@@ -56,8 +56,10 @@ class Explorer:
 
     def assess(self) -> Findings:
         """The findings for the pool as it stands."""
+        # Where transport makes the new runs, the ladder stops short of it.
+        request = replace(self.request, options=replace(self.request.options, transport=False))
         self.base = self.request.base()
-        findings = self.request.findings(self.base, self._moved, give_up_early=self._can_refit)
+        findings = request.findings(self.base, self._moved, give_up_early=self._can_refit)
         moved = findings.reliable & (findings.diagnostics.route == MomentMatching.name)
         self._moved.take_over(findings, findings.index[moved])
         imprecise = findings.reliable & (self._shortfall(findings) > 1)
@@ -113,6 +115,11 @@ class Explorer:
             if self._extend(target, findings) or not self._can_refit:
                 findings = self.assess()
             bar.update()
+        # A run of other latent sites cannot join the pool, so such targets are transported as in a sweep.
+        if self.request.options.transport and any(
+            Fault.OTHER_SITES in own for own in findings.faults.values()
+        ):
+            return self.request.findings(self.base, self._moved)
         return findings
 
     def remarks(self, findings: Findings) -> list[str]:

@@ -94,6 +94,12 @@ def test_explore_uses_transport_in_the_place_of_refits():
     assert_matches(study, "x", grid["loc"], within=0.2)
 
 
+def test_explore_answers_targets_whose_runs_cannot_join_its_pool():
+    pool, study = bise.explore(level_run(), powers={"b": [1.0, 1.1]}, model=line, transport=True)
+    assert len(pool) == 1
+    assert_matches(study, "b", X @ Y / (X @ X + np.array([0.25, 0.275])), within=0.02)
+
+
 def test_a_model_follows_its_data_through_files(tmp_path):
     run = level_run(Y[:10])
     for rows in (20, 30):
