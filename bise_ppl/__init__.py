@@ -1,5 +1,7 @@
 """Reweight finished NumPyro runs to a changed model, with error bars and a verdict, instead of refitting."""
 
+from bise_ppl._api.cross_validate import cross_validate
+from bise_ppl._api.evidence import evidence
 from bise_ppl._api.explore import explore
 from bise_ppl._api.next_run import next_run
 from bise_ppl._api.reweight import expect, reweight, sweep
@@ -9,6 +11,7 @@ from bise_ppl._paper.estimate import estimate, estimate_array
 from bise_ppl._paper.kappa import kappa
 from bise_ppl._plots.densities import plot_densities
 from bise_ppl._plots.evidence import plot_evidence
+from bise_ppl._plots.folds import plot_folds
 from bise_ppl._plots.forest import plot_forest
 from bise_ppl._plots.maps import plot_map
 from bise_ppl._plots.ranking import plot_ranking
@@ -33,10 +36,12 @@ __all__ = [
     "Run",
     "UnreliableWarning",
     "combine",
+    "cross_validate",
     "derivatives",
     "empirical_bayes",
     "estimate",
     "estimate_array",
+    "evidence",
     "expect",
     "explore",
     "influence",
@@ -45,6 +50,7 @@ __all__ = [
     "next_run",
     "plot_densities",
     "plot_evidence",
+    "plot_folds",
     "plot_forest",
     "plot_map",
     "plot_ranking",

@@ -11,6 +11,7 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.progress import progress
 from bise_ppl._engine.reader import Summarizer
+from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.placement import spread
 from bise_ppl._routes.route import Route, Standing
@@ -33,6 +34,7 @@ def routes_for(options: Options) -> list[Route]:
     rungs: list[tuple[object, Route]] = [
         (True, weighing),
         (options.transport is True, MixtureWeighing(probe)),
+        (options.transport is True, Integration(probe)),
         (options.moment_match or options.transport is True, MomentMatching(probe, not options.moment_match)),
         (options.transport, Transport(probe, weighing, options.transport == "always")),
     ]

@@ -16,6 +16,7 @@ MOST_KINDS = 3
 ROUTES = {
     "weights": "Weights on the runs' draws served",
     "mixture": "The runs' mixture served",
+    "integrate": "Integrating out the values that lost their data served",
     "moment_match": "Moment matching moved the draws",
     "transport": "Transport made fresh draws",
 }

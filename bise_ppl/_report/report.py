@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report import diagnoses, frames, printed, ranked, readings
+from bise_ppl._report import diagnoses, frames, printed, ranked, readings, validation
 from bise_ppl._report import formatted as for_print
 from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
@@ -21,8 +21,8 @@ def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> 
     Parameters
     ----------
     result
-        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point` or
-        `empirical_bayes`.
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point`,
+        `empirical_bayes`, `cross_validate` or `evidence`.
     var_names
         Sites, or elements such as `"theta[0]"`. The default is all of them.
 
@@ -36,6 +36,8 @@ def report(result: xr.DataTree | xr.Dataset, var_names: Names | None = None) -> 
         printed.page(ResultTree(result), var_names).show()
     elif readings.is_reading(result):
         readings.page(result, var_names).show()
+    elif validation.is_validation(result):
+        validation.page(result, var_names).show()
     else:
         study = Study(result)
         (diagnoses if study.kind == "component" else ranked).page(study, var_names).show()
@@ -49,8 +51,8 @@ def table(
     Parameters
     ----------
     result
-        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point` or
-        `empirical_bayes`.
+        From `reweight`, `sweep`, `expect`, `sensitivity`, `derivatives`, `influence`, `tipping_point`,
+        `empirical_bayes`, `cross_validate` or `evidence`.
     var_names
         Sites, or elements such as `"theta[0]"`. The default is all of them.
     formatted
@@ -86,4 +88,7 @@ def table(
     if readings.is_reading(result):
         frame = readings.frame(result, var_names)
         return for_print.of_reading(frame) if formatted else frame
+    if validation.is_validation(result):
+        frame = validation.frame(result, var_names)
+        return validation.for_print(frame) if formatted else frame
     return maker.of_study(Study(result), var_names)

@@ -1,0 +1,81 @@
+"""The marginal likelihood of a run's model, or of any target."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._engine import evidence as target_evidence
+from bise_ppl._engine import single
+from bise_ppl._engine.options import Options
+from bise_ppl._errors import refuses_loose_settings, warn_unreliable
+from bise_ppl._faults import to_codes
+from bise_ppl._model.settings import Model
+from bise_ppl._runs.evidence import Evidence
+from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._targets.change import Change
+from bise_ppl._verdict import wording
+
+
+@refuses_loose_settings
+def evidence(
+    runs: Runs,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    model: Model | None = None,
+    powers: Mapping[str, float] | None = None,
+    row_weights: Mapping[str, Any] | None = None,
+    moment_match: bool = False,
+    transport: bool | str = True,
+    probe: bool | int = True,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The log marginal likelihood of the runs' model, or of a changed one, by bridge sampling.
+
+    The parameters are those of `reweight`, but `transport` is on unless you turn it off. Every term of the
+    model counts, a `factor` too, so a constant that the model leaves out is missing here.
+
+    Returns
+    -------
+    xarray.Dataset
+        `log_evidence`, `mcse_log_evidence`, and the verdict: `reliable`, `reason`, `faults` and `route`.
+        `note` names any improper prior, with which the number is good only against a model that has the same
+        one.
+
+    Warns
+    -----
+    UnreliableWarning
+        If the number cannot be trusted.
+
+    Examples
+    --------
+    >>> round(float(bise.evidence(mcmc)["log_evidence"]))
+    -31
+    >>> round(float(bise.evidence(mcmc, {"tau_scale": 25.0})["log_evidence"]))
+    -32
+    """
+    change = Change.of(settings, priors, model, powers, row_weights)
+    options = Options("mixture", moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    findings = single.climb(single.prepare(as_pool(runs).pooled, change, options)[0], options)
+    own = (
+        Evidence(np.nan, np.nan, {}, "")
+        if findings.sample is None
+        else target_evidence.of_sample(findings.sample, seed)
+    )
+    faults = {**own.faults, **findings.faults.get(0, {})}
+    remedy = findings.remedy(0) or (wording.remedy(faults, ()) if faults else "")
+    if faults:
+        warn_unreliable(wording.warning(faults, remedy))
+    return xr.Dataset(
+        {
+            "log_evidence": own.value,
+            "mcse_log_evidence": own.mcse,
+            "reliable": not faults,
+            "reason": wording.reason(faults, remedy),
+            "faults": to_codes(faults),
+            "route": findings.diagnostics.route[0],
+            "note": "; ".join(filter(None, [own.note, *findings.notes.get(0, ())])),
+        }
+    )

@@ -1,0 +1,109 @@
+"""A model's log density, element by element, as a function of single latent values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Key
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+
+
+def to_line(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Values between bounds, which may be infinite, as points on the whole line."""
+    tiny = np.finfo(np.float32).tiny
+    above = np.where(lower > -np.inf, np.log(np.maximum(values - lower, tiny)), 0.0)
+    below = np.where(upper < np.inf, np.log(np.maximum(upper - values, tiny)), 0.0)
+    return np.where((lower > -np.inf) | (upper < np.inf), above - below, values)
+
+
+def from_line(points: Any, lower: np.ndarray, upper: np.ndarray) -> tuple[Any, Any]:
+    """The inverse of `to_line`, and its log Jacobian."""
+    has_lower, has_upper = lower > -np.inf, upper < np.inf
+    low, high = np.where(has_lower, lower, 0.0), np.where(has_upper, upper, 1.0)
+    values, log_jacobian = points, jnp.zeros_like(points)
+    if (bounded := has_lower ^ has_upper).any():
+        outwards = jnp.where(has_lower, points, -points)
+        distance = jnp.exp(outwards)
+        values = jnp.where(bounded, jnp.where(has_lower, low + distance, high - distance), values)
+        log_jacobian = jnp.where(bounded, outwards, log_jacobian)
+    if (between := has_lower & has_upper).any():
+        width = np.where(between, high - low, 1.0)
+        slope = np.log(width) + jax.nn.log_sigmoid(points) + jax.nn.log_sigmoid(-points)
+        values = jnp.where(between, low + width * jax.nn.sigmoid(points), values)
+        log_jacobian = jnp.where(between, slope, log_jacobian)
+    return values, log_jacobian
+
+
+def _has_fixed_bounds(program: Program, name: str) -> bool:
+    reads = program.graph.reads(("lower", name)) | program.graph.reads(("upper", name))
+    return program.sites[name].support == "interval" and reads.isdisjoint(program.latents)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """The values of some sites end to end, and the elements of some `terms` end to end.
+
+    The sites are those of `program` in which one value can move while all others stay.
+    """
+
+    program: Program
+    terms: Sequence[tuple[Graph, Key]]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The sites' shapes."""
+        latents = self.program.latents
+        return {name: latents[name].shape for name in latents if _has_fixed_bounds(self.program, name)}
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each value's lower and upper bound."""
+        graph = self.program.graph
+        draw = {name: np.zeros((1, *value.shape), value.dtype) for name, value in graph.inputs.items()}
+        keys = [(role, name) for role in ("lower", "upper") for name in self.shapes]
+        found = evaluate(graph, keys, draw)
+        lower, upper = (
+            np.concatenate(
+                [np.broadcast_to(found[role, n][0], shape).ravel() for n, shape in self.shapes.items()]
+            )
+            for role in ("lower", "upper")
+        )
+        return lower.astype(float), upper.astype(float)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of elements in each term."""
+        return [graph.shapes[key].size for graph, key in self.terms]
+
+    def graph(self, function: Any, more_inputs: Mapping[str, Any]) -> Graph:
+        """`function` traced at the inputs of all the terms, and at more."""
+        inputs = {name: value for graph, _ in self.terms for name, value in graph.inputs.items()}
+        return Graph(function, inputs | dict(more_inputs), self.program.graph.x64)
+
+    def join(self, draws: Draws) -> np.ndarray:
+        """The values `(draw, value)` of some draws."""
+        return np.concatenate([draws[name].reshape(len(draws[name]), -1) for name in self.shapes], axis=1)
+
+    def split(self, values: Any) -> dict[str, Any]:
+        """The inverse of `join`, for any leading axes."""
+        sites, start = {}, 0
+        for name, shape in self.shapes.items():
+            stop = start + math.prod(shape)
+            sites[name], start = values[..., start:stop].reshape(*values.shape[:-1], *shape), stop
+        return sites
+
+    def elements(self, draw: Mapping[str, Any]) -> list[Any]:
+        """Each term's elements at one draw, in a way that JAX can trace."""
+        outputs = {
+            graph: graph.call(draw, [key for owner, key in self.terms if owner is graph])
+            for graph in dict.fromkeys(graph for graph, _ in self.terms)
+        }
+        return [jnp.ravel(outputs[graph][key]) * 1.0 for graph, key in self.terms]

@@ -1,0 +1,122 @@
+"""Finding the latent values that a fold frees, from which elements of the log density each one moves.
+
+A fold frees a value if it holds all the data that the value bears on. Freed values that meet in an element,
+such as a group's intercept and slope, are one *effect*, and are integrated together.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from bise_ppl._jaxpr.compiled import Compiled, batch_size
+from bise_ppl._model.density import Draws
+from bise_ppl._routes.integrate.coordinates import Coordinates
+
+# In place of a fold's number: an element that is data which stay, and one that is not data.
+KEPT, PRIOR = -1, -2
+# The curvature of an effect costs the square of its size.
+LARGEST_EFFECT = 6
+# Effects that meet in a prior take turns: the steps of a random walk need two, a lattice's cells a few more.
+MOST_TURNS = 4
+# Each value is moved by these steps, each from another draw, since an element may be flat in places.
+_STEPS = (2.0, -2.0, 0.5)
+_ELEMENTS = ("elements", "")
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Effects that share no element, and so are independent given all the other latent values.
+
+    `values` `(effect, slot)` numbers each one's values, with -1 in unused slots. `of_element` is the effect
+    that moves each element, or -1.
+    """
+
+    values: np.ndarray
+    fold: np.ndarray
+    of_element: np.ndarray
+
+
+def _moved(values: np.ndarray, step: float, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Other values inside the bounds."""
+    bound = upper if step > 0 else lower
+    return np.where(np.isfinite(bound), (values + bound) / 2, values + step * (1 + np.abs(values)))
+
+
+def _freed(
+    coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: float
+) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
+    """The freed values, the fold of each, and the elements that each moves."""
+    graph = coordinates.graph(lambda draw: {_ELEMENTS: jnp.concatenate(coordinates.elements(draw))}, {})
+    elements, total = Compiled(graph, [_ELEMENTS], memory), len(next(iter(draws.values())))
+    probes = {name: draws[name][np.linspace(0, total - 1, len(_STEPS)).astype(int)] for name in draws}
+    values = coordinates.join(probes)
+    count = values.shape[1]
+    size = min(count, batch_size(16 * (len(fold_of) + count), memory, 1024))
+
+    def at(probe: int, rows: np.ndarray) -> np.ndarray:
+        others = {
+            name: np.broadcast_to(value[probe], (size, *value.shape[1:])) for name, value in probes.items()
+        }
+        return np.nan_to_num(elements(others | coordinates.split(rows))[_ELEMENTS])
+
+    # Rounding can differ along a batch, so the unmoved draw is evaluated at every place in one.
+    unmoved = [at(probe, np.tile(row, (size, 1))) for probe, row in enumerate(values)]
+    freed, folds, patterns = [], [], []
+    for start in range(0, count, size):
+        index = np.arange(start, min(start + size, count))
+        moves = np.zeros((len(index), len(fold_of)), bool)
+        for probe, (row, step) in enumerate(zip(values, _STEPS, strict=True)):
+            rows = np.tile(row, (size, 1))
+            rows[index - start, index] = _moved(row, step, *coordinates.bounds)[index]
+            moves |= (at(probe, rows) != unmoved[probe])[: len(index)]
+        data = moves & (fold_of != PRIOR)
+        first = fold_of[data.argmax(axis=1)]
+        own = data.any(axis=1) & (first >= 0) & ~(data & (fold_of != first[:, None])).any(axis=1)
+        freed.append(index[own])
+        folds.append(first[own])
+        patterns.append(sparse.csr_array(moves[own]))
+    return np.concatenate(freed), np.concatenate(folds), sparse.vstack(patterns, format="csr")
+
+
+def _turns(meets: sparse.csr_array) -> np.ndarray:
+    """For each effect, the first turn that none of the earlier ones that it meets has."""
+    turns = np.full(meets.shape[0], -1)
+    for effect in range(len(turns)):
+        taken = set(turns[meets.indices[meets.indptr[effect] : meets.indptr[effect + 1]]].tolist())
+        turns[effect] = min(set(range(len(taken) + 1)) - taken)
+    return turns
+
+
+def find(coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: float) -> list[Effects]:
+    """The effects that folds free, turn by turn. `fold_of` gives each element's fold, `KEPT` or `PRIOR`."""
+    program = coordinates.program
+    # A discrete value can switch which elements a value moves, so a few draws would not show them all.
+    if not coordinates.shapes or any(program.sites[name].discrete for name in program.latents):
+        return []
+    freed, fold, pattern = _freed(coordinates, fold_of, draws, memory)
+    # The work of pairing is the square of the values in an element, and a joint prior holds them all.
+    if not len(freed) or pattern.sum(axis=0).max() > LARGEST_EFFECT * MOST_TURNS:
+        return []
+    one, other = (pattern @ pattern.T).nonzero()
+    together = fold[one] == fold[other]
+    links = sparse.csr_array((together[together], (one[together], other[together])), (len(freed),) * 2)
+    effect = csgraph.connected_components(links, directed=False)[1]
+    members = sparse.csr_array((np.ones(len(freed), bool), (effect, np.arange(len(freed)))))
+    members = members[np.flatnonzero(np.diff(members.indptr) <= LARGEST_EFFECT)]
+    moves = members @ pattern
+    turns = _turns(moves @ moves.T)
+    if turns.max(initial=0) >= MOST_TURNS:
+        return []
+    found = []
+    for turn in np.unique(turns):
+        own, of_element = members[np.flatnonzero(turns == turn)], np.full(len(fold_of), -1)
+        sizes = np.diff(own.indptr)
+        values = np.full((len(sizes), sizes.max()), -1)
+        values[np.arange(sizes.max()) < sizes[:, None]] = freed[own.indices]
+        number, element = (own @ pattern).nonzero()
+        of_element[element] = number
+        found.append(Effects(values, fold[own.indices[own.indptr[:-1]]], of_element))
+    return found

@@ -1,0 +1,121 @@
+"""The route for a target that drops all the data of some latent values.
+
+Those values go back to their prior, which is far wider than their draws, so plain weights fail. Here each
+draw is weighed with them integrated out, and is given new ones from their conditional under the target.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from bise_ppl._faults import TOO_FAR, Faults
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Outputs
+from bise_ppl._model import density
+from bise_ppl._model.density import Density, Draws
+from bise_ppl._model.program import Program
+from bise_ppl._routes import placement
+from bise_ppl._routes.integrate import effects
+from bise_ppl._routes.integrate.coordinates import Coordinates
+from bise_ppl._routes.integrate.effects import Effects
+from bise_ppl._routes.integrate.quadrature import Quadrature
+from bise_ppl._routes.route import Route, Standing
+from bise_ppl._runs.pooled import take
+from bise_ppl._sample import Outcome, WeightedSample, of_one_run
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict import rules
+
+_REST = ("extra", "")
+
+
+def _data_terms(program: Program, terms: Density) -> set[str]:
+    sites = {("term", name) for name in program.component("likelihood")}
+    return {name for name, term in terms.items() if term.key in sites and term.power != 0}
+
+
+@dataclass(frozen=True)
+class _Marginal:
+    """A target against a run, with `freed` integrated out of both. The powers are those of each element."""
+
+    coordinates: Coordinates
+    freed: Effects
+    run_powers: np.ndarray
+    target_powers: np.ndarray
+    seed: int
+    memory: float
+
+    @classmethod
+    def of(cls, run: Program, target: Program, draws: Draws, seed: int, memory: float) -> "_Marginal | None":
+        """None if the target frees no values."""
+        old, new = run.density(), target.density()
+        kept, terms = _data_terms(target, new), old | new
+        if not (dropped := _data_terms(run, old) - kept):
+            return None
+        coordinates = Coordinates(run, [(term.graph, term.key) for term in terms.values()])
+        kinds = [effects.KEPT if name in kept else 0 if name in dropped else effects.PRIOR for name in terms]
+        turns = effects.find(coordinates, np.repeat(kinds, coordinates.sizes), draws, memory)
+        run_powers, target_powers = (
+            np.repeat([side[name].power if name in side else 0.0 for name in terms], coordinates.sizes)
+            for side in (old, new)
+        )
+        return cls(coordinates, turns[0], run_powers, target_powers, seed, memory) if turns else None
+
+    def _rest(self, draw: Draws) -> Outputs:
+        powers = np.where(self.freed.of_element < 0, self.target_powers - self.run_powers, 0.0)
+        return {_REST: jnp.where(powers != 0, powers * jnp.concatenate(self.coordinates.elements(draw)), 0.0)}
+
+    def weigh(self, draws: Draws, *, of_run: bool) -> tuple[np.ndarray, Draws]:
+        """The log ratio at `draws`, which may be those `of_run`, and the draws with their new values."""
+        quadrature = Quadrature(self.coordinates, self.freed, draws, self.memory)
+        old = quadrature(self.run_powers, [self.seed, 6], divides=of_run)
+        new = quadrature(self.target_powers, [self.seed, 7], divides=False)
+        rest = evaluate(self.coordinates.graph(self._rest, {}), [_REST], draws, self.memory)[_REST]
+        values, used = self.coordinates.join(draws), self.freed.values >= 0
+        values[:, self.freed.values[used]] = new.picked[:, used]
+        with np.errstate(invalid="ignore"):
+            log_ratio = rest + np.sum(new.log_integral - old.log_integral, axis=1, dtype=float)
+        return log_ratio, {**draws, **self.coordinates.split(values)}
+
+
+def _sample(problem: Problem, block: Block, number: int) -> WeightedSample | None:
+    pooled, run = problem.pooled, problem.pooled.runs[number]
+    draws = take(problem.draws, pooled.rows_by_batch(number))
+    marginal = _Marginal.of(run.program, block.program, draws, problem.seed, pooled.memory)
+    if marginal is None:
+        return None
+    log_ratio, draws = marginal.weigh(draws, of_run=True)
+    if not np.isfinite(log_ratio.max()):
+        return None
+    log_scale = np.log(len(log_ratio)) - pooled.log_constant(number).value
+
+    def log_source(ends: Draws, *_: np.ndarray) -> np.ndarray:
+        log_target = density.log_density(block.density, pooled.common, ends, pooled.memory)
+        return log_scale + log_target - marginal.weigh(ends, of_run=False)[0]
+
+    return of_one_run(problem, block, Integration.name, number, draws, log_ratio[None], log_source)
+
+
+class Integration(Route):
+    """For a target without a group's rows, or with weights of zero on them."""
+
+    name = "integrate"
+    label = "Integrating"
+    task_size = 4
+    costly = True
+
+    def suits(self, faults: Faults) -> bool:
+        """Targets whose only fault is that they lie too far from the draws."""
+        return bool(faults) and faults.keys() <= TOO_FAR
+
+    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+        """A sample for each target that frees some values, probed by itself."""
+        for target, sketch in zip(standing.index.tolist(), standing.sketches, strict=True):
+            block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
+            if not isinstance(block, Block) or problem.pooled.runs[number].recording.proposal is not None:
+                continue
+            covers = rules.judge_support(problem, block)[0][0, number]
+            if covers and (sample := _sample(problem, block, number)) is not None:
+                yield self.probe.judge(rules.judge_weights(sample))
