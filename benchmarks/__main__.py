@@ -19,6 +19,7 @@ TIMINGS = {
     "pool of 20 runs": ("speed", "pool"),
     "limit: likelihood setting": ("limits", "likelihood_setting"),
     "limit: many latent values": ("limits", "many_latent_values"),
+    "limit: appended rows": ("limits", "appended_rows"),
     "estimate": ("estimate_speed", "measure"),
     "scale: usual": ("scale", "measure"),
     **{f"scale: {name} × 10": ("scale", "measure", name) for name in USUAL},
@@ -38,6 +39,7 @@ RATIOS = [
     ("likelihood", "prior"),
     ("two settings", "prior"),
     ("sweep", "matrix product"),
+    ("a million rows", "a thousand rows"),
 ]
 
 

@@ -14,6 +14,11 @@ def robust(x, y, scale=1.0, df=8.0, noise=1.0):
     numpyro.sample("y", dist.StudentT(df, x @ beta, noise), obs=y)
 
 
+def linear(x, y):
+    beta = numpyro.sample("beta", dist.Normal().expand([x.shape[1]]))
+    numpyro.sample("y", dist.Normal(x @ beta), obs=y)
+
+
 def _warm(pool, grid):
     bise.sweep(pool, grid, progress_bar=False)
     return timed(
@@ -40,3 +45,19 @@ def many_latent_values():
     product = min(timed(np.matmul, left, right.T)[0] for _ in range(5))
     pool = bise.Pool(normal_run(size=(1000,)))
     return {"sweep": _warm(pool, {"loc": np.linspace(-0.02, 0.02, 1000)}), "matrix product": product}
+
+
+def appended_rows():
+    """100 rows appended to a million, beside 100 appended to a thousand."""
+    rng, found = np.random.default_rng(0), {}
+    for name, rows in (("a thousand rows", 1000), ("a million rows", 1_000_000)):
+        x = rng.standard_normal((rows + 200, 5), np.float32)
+        y = x.sum(axis=1) + rng.standard_normal(rows + 200, np.float32)
+        covariance = np.linalg.inv(np.eye(5) + np.float64(x[:rows].T) @ x[:rows])
+        beta = rng.multivariate_normal(covariance @ (np.float64(y[:rows]) @ x[:rows]), covariance, (4, 1000))
+        pool = bise.Pool(
+            bise.Run.from_draws(linear, {"beta": np.float32(beta)}, {"x": x[:rows], "y": y[:rows]})
+        )
+        for new in (np.arange(rows + 100), np.r_[:rows, rows + 100 : rows + 200]):
+            found[name] = timed(bise.reweight, pool, {"x": x[new], "y": y[new]})[0]
+    return found

@@ -91,6 +91,7 @@ class Graph:
             for position, var in enumerate(equation.outvars):
                 ids[var], self._reads[var] = f"{result}.{position}", reads
         self.ids: dict[Key, str] = {key: identify(var) for key, var in self._outputs.items()}
+        self._ids = ids
 
     def _keep(self, var: Any, value: Any) -> str:
         """Copy a constant, so that the user's later changes to it do not reach the graph."""
@@ -179,12 +180,44 @@ class Graph:
             self._slices.setdefault(keys, self._slice([self._outputs[key] for key in keys]))
         return self._slices[keys]
 
-    def _slice(self, outputs: list[Any]) -> Slice:
+    def cut(self, key: Key, name: str) -> tuple[str, "Graph"]:
+        """An output, cut where the values that follow from the input `name` alone meet other inputs.
+
+        Returns an id for what follows the cut, and the graph from `name` to the values at it. Two outputs
+        with one such id are equal wherever those values are.
+        """
+        at_cut: dict[Any, str] = {}
+        after: dict[Any, str] = {}
+
+        def identify(var: Any) -> str:
+            if isinstance(var, Literal):
+                return fingerprint.of_literal(var)
+            if self._read_by(var) == {name}:
+                return at_cut.setdefault(var, f"cut {len(at_cut)}:{fingerprint.of_type(var)}")
+            return after.get(var, self._ids[var])
+
+        for equation, operation in self._steps([self._outputs[key]])[0]:
+            if self._read_by(equation.outvars[0]) > {name}:
+                result = fingerprint.digest(operation, *map(identify, equation.invars))
+                after |= {var: f"{result}.{position}" for position, var in enumerate(equation.outvars)}
+        formula, part = identify(self._outputs[key]), self._slice(list(at_cut))
+
+        def outputs(inputs: dict[str, Any]) -> Outputs:
+            return {("cut", str(at)): each for at, each in enumerate(part.function(part.constants, inputs))}
+
+        return formula, Graph(outputs, {name: self.inputs[name]}, self.x64)
+
+    def _steps(self, outputs: list[Any]) -> tuple[list[tuple[Any, str]], set[int]]:
+        """The equations that `outputs` need, in order and with their operations, and the variables' `id`s."""
         needed, steps = {id(var) for var in outputs}, []
         for equation, operation in zip(self._body.eqns[::-1], self._operations[::-1], strict=True):
             if any(id(var) in needed for var in equation.outvars):
                 needed.update(map(id, equation.invars))
                 steps.append((equation, operation))
+        return steps[::-1], needed
+
+    def _slice(self, outputs: list[Any]) -> Slice:
+        steps, needed = self._steps(outputs)
         inputs = [var for var in self._body.invars if id(var) in needed]
         numbers = {var: f"{self._names[var]}:{fingerprint.of_type(var)}" for var in inputs}
         arguments: list[Any] = []
@@ -205,7 +238,7 @@ class Graph:
             return var
 
         equations, size, work = [], 0, 0.0
-        for equation, operation in steps[::-1]:
+        for equation, operation in steps:
             structure.append(operation)
             equations.append(equation.replace(invars=[use(var) for var in equation.invars]))
             numbers |= {var: f"{len(numbers)}.{position}" for position, var in enumerate(equation.outvars)}

@@ -19,23 +19,14 @@ Index = tuple[Any, ...]
 
 _ELEMENTWISE = (
     {"add", "sub", "mul", "div", "rem", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "abs", "sign"}
-    | {"exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "floor", "max", "min"}
-    | {"lgamma", "digamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e", "clamp", "select_n", "is_finite"}
-    | {
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "and",
-        "or",
-        "not",
-        "convert_element_type",
-        "copy",
-        "stop_gradient",
-    }
+    | {"exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "sinpi", "erf", "erfc", "polynomial"}
+    | {"lgamma", "digamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e", "floor", "ceil", "round"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "is_finite", "max", "min", "clamp"}
+    | {"select_n", "convert_element_type", "bitcast_convert_type", "copy", "stop_gradient"}
+    | {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
 )
+# The steps that join arrays, and what each calls its axis.
+_JOINS = {"concatenate": "dimension", "stack": "axis"}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "reduce_sum": jnp.sum,
     "reduce_max": jnp.max,
@@ -61,7 +52,7 @@ class _Value:
 
     def _pick(self, index: Index) -> Any:
         name = self.equation.primitive.name if self.equation is not None and index else ""
-        if name in _ELEMENTWISE:
+        if name in _ELEMENTWISE and all(jnp.ndim(each.whole) in (0, len(index)) for each in self.operands):
             return apply(self.equation, jnp.broadcast_arrays(*(each.at(index) for each in self.operands)))[0]
         if name == "broadcast_in_dim":
             return self.operands[0].at(
@@ -73,10 +64,14 @@ class _Value:
         if name == "squeeze" or (name == "reshape" and self.equation.params["dimensions"] is None):
             flat = jnp.ravel_multi_index(index, self.whole.shape, mode="clip")
             return self.operands[0].at(jnp.unravel_index(flat, jnp.shape(self.operands[0].whole)))
+        if name in _REDUCTIONS and not self.equation.params["axes"]:
+            return self.operands[0].at(index)
         if name in _REDUCTIONS and self.equation.params["axes"] == (len(index),):
             return self._reduced(_REDUCTIONS[name], index)
         if name in ("dot_general", "gather") and any(sliced := _has_rows(self.equation)):
             return self._from_rows(sliced, index)
+        if name in _JOINS and self.equation.params[_JOINS[name]] > 0:
+            return self._from_rows([True] * len(self.operands), index)
         return jnp.asarray(self.whole)[index]
 
     def _reduced(self, reduce: Callable[..., Any], index: Index) -> Any:
@@ -90,7 +85,7 @@ class _Value:
         first = positions.reshape(-1, *[1] * len(shape))
         return jnp.broadcast_to(self.at((first, *np.ix_(*map(np.arange, shape)))), (len(positions), *shape))
 
-    def _from_rows(self, sliced: tuple[bool, bool], index: Index) -> Any:
+    def _from_rows(self, sliced: Sequence[bool], index: Index) -> Any:
         """The step on some rows of the operands that are `sliced`, and on the whole of the other."""
         positions, shape = jnp.ravel(index[0]), jnp.shape(index[0])
         pairs = zip(self.operands, sliced, strict=True)

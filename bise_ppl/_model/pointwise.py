@@ -19,6 +19,12 @@ from bise_ppl._model.program import Program
 _ROWS, _WINDOW = "\0rows", ("window", "")
 
 
+def rows_key(graph: Graph, site: str) -> Key:
+    """The output that holds a site's rows. Where `to_event` makes it one event, those are its elements."""
+    is_one_event = graph.shapes["term", site].size == 1 and ("elements", site) in graph.ids
+    return "elements" if is_one_event else "term", site
+
+
 def _window(graph: Graph, keys: list[Key], width: int) -> Graph:
     """From a draw and `width` positions to the outputs `keys` there, as if those were laid end to end."""
     sizes = np.array([graph.shapes[key].size for key in keys])

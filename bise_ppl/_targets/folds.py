@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.graph import Key
+from bise_ppl._model.pointwise import rows_key
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import Labels
@@ -28,11 +29,6 @@ def row_names(labels: Labels, site: str, shape: tuple[int, ...]) -> list[str]:
         own = [str(label) for label in np.asarray(labels.coords.get(dim, ()))]
         axes.append(own if len(set(own)) == size else list(map(str, range(size))))
     return [f"{site}[{', '.join(index)}]" if index else site for index in product(*axes)]
-
-
-def _rows_key(program: Program, site: str) -> Key:
-    is_one_event = program.graph.shapes["term", site].size == 1 and ("elements", site) in program.graph.ids
-    return "elements" if is_one_event else "term", site
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Rows:
     @classmethod
     def of(cls, program: Program, site: str | Sequence[str] | None) -> "Rows":
         """The rows of `site`, or of every observed site and every `factor` that has several."""
-        keys = {name: _rows_key(program, name) for name in program.component("likelihood")}
+        keys = {name: rows_key(program.graph, name) for name in program.component("likelihood")}
         known = {name: program.graph.shapes[key].shape for name, key in keys.items()}
         if site is None:
             names = [

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bise_ppl._errors import UnknownName
-from bise_ppl._model import density
+from bise_ppl._model import density, shared_rows
 from bise_ppl._model.density import Density, Values
 from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._runs.pooled import PooledDraws
@@ -86,6 +86,7 @@ class Problem:
     traced: dict[Hashable, Program | None] = field(default_factory=dict, init=False)
     _programs: dict[Hashable, Program | Exception] = field(default_factory=dict, init=False)
     _recent_terms: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _recent_rows: dict[Hashable, tuple[Density, Density]] = field(default_factory=dict, init=False)
     _interpolants: dict[str, Interpolant] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,10 +155,20 @@ class Problem:
                 values[name] = self._interpolants[name].at(block.inputs)
         return {name: value for name, value in values.items() if value is not None}
 
+    def _without_shared_rows(self, block: Block) -> tuple[Density, Density]:
+        """The block's density and the runs' common terms. The probe asks for a target's a second time."""
+        own, common = block.density, self.pooled.common
+        if block.inputs or block.powers:
+            return own, common
+        key = tuple((name, term.power) for name, term in own.items())
+        if key not in self._recent_rows:
+            self._recent_rows = {key: shared_rows.cancel(own, common, self.pooled.memory)}
+        return self._recent_rows[key]
+
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
-        pooled, own = self.pooled, block.density
-        terms = density.difference(own, pooled.common)
+        pooled, (own, common) = self.pooled, self._without_shared_rows(block)
+        terms = density.difference(own, common)
         values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
         values |= {name: self._recent_terms[name] for name in terms.keys() & self._recent_terms.keys()}
         values |= self._interpolated(

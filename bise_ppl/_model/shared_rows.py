@@ -1,0 +1,99 @@
+"""Rows of data that two log densities share, which cancel as whole terms do.
+
+A row's log likelihood is a formula in the latent values and in that row's own numbers. Rows with the same
+formula and the same numbers are equal at every draw. So new or corrected rows cost only themselves.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._jaxpr.picking import pick
+from bise_ppl._model import density
+from bise_ppl._model.density import Density, Term
+from bise_ppl._model.pointwise import rows_key
+
+# A term of less work for each draw is evaluated sooner than its rows are compared.
+LEAST_WORK = 2e5
+_ROW = "\0row"
+
+
+def _at(term: Term, inputs: dict[str, Any], rows: Any) -> Any:
+    return pick(partial(term.graph.call, inputs, [rows_key(term.graph, term.key[1])]), rows)
+
+
+def _one_row(term: Term) -> tuple[str, Graph]:
+    """An id for the formula of a term's rows, and the graph from a row's position to its numbers."""
+    inputs = {**term.graph.inputs, _ROW: jax.ShapeDtypeStruct((1,), np.int32)}
+    row = Graph(lambda inputs: {term.key: _at(term, inputs, inputs[_ROW])}, inputs, term.graph.x64)
+    return row.cut(term.key, _ROW)
+
+
+def _bytes_by_row(numbers: Graph, count: int, memory: float) -> np.ndarray:
+    """The numbers of each row as one value, so that NumPy can compare and sort rows."""
+    arrays = evaluate(numbers, numbers.shapes, {_ROW: np.arange(count)[:, None]}, memory).values()
+    table = np.hstack([array.reshape(count, -1).view(np.uint8) for array in arrays])
+    return table.view(f"V{table.shape[1]}").ravel()
+
+
+def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each side, the places of the values that it has more often than the other, and how much more."""
+    both = min(len(ours), len(theirs))
+    # Most rows are where they were, and that is seen without sorting.
+    moved = np.flatnonzero(ours[:both] != theirs[:both])
+    own, other = (np.r_[moved, np.arange(both, len(side))] for side in (ours, theirs))
+    _, first, kind = np.unique(np.concatenate([ours[own], theirs[other]]), True, True)
+    net = np.bincount(kind, np.repeat([1, -1], [len(own), len(other)]), len(first))
+    places = np.empty(len(first), int)
+    places[kind[len(own) :]] = other
+    return [(own[first[net > 0]], net[net > 0]), (places[net < 0], -net[net < 0])]
+
+
+def _only(term: Term, rows: np.ndarray, times: np.ndarray) -> list[Term]:
+    """A term that has just these `rows`, each so many `times`, or none if there are no rows."""
+    if not len(rows):
+        return []
+    graph = term.graph
+    part = Graph(lambda inputs: {term.key: times * _at(term, inputs, rows)}, graph.inputs, graph.x64)
+    return [Term(part, term.key, term.power)]
+
+
+def _unshared(ours: Term, theirs: Term, memory: float) -> list[list[Term]] | None:
+    """What is left of each term without the rows that both have, or None if that saves little."""
+    terms = ours, theirs
+    counts = [term.graph.shapes[rows_key(term.graph, term.key[1])].size for term in terms]
+    if min(counts) < 2 or ours.graph.slice((ours.key,)).work < LEAST_WORK:
+        return None
+    (formula, numbers), (other_formula, other_numbers) = map(_one_row, terms)
+    width = sum(each.size * each.dtype.itemsize for each in numbers.shapes.values())
+    if formula != other_formula or not 0 < width * max(counts) <= memory / 8:
+        return None
+    surplus = _surplus(
+        _bytes_by_row(numbers, counts[0], memory), _bytes_by_row(other_numbers, counts[1], memory)
+    )
+    if sum(len(rows) for rows, _ in surplus) > sum(counts) / 4:
+        return None
+    return [_only(term, *own) for term, own in zip(terms, surplus, strict=True)]
+
+
+def cancel(ours: Density, theirs: Density, memory: float) -> tuple[Density, Density]:
+    """Two densities with the same difference as these, without the rows that both have."""
+    ours, theirs = dict(ours), dict(theirs)
+    changed = {
+        theirs[name].key: name for name in theirs.keys() - ours.keys() if theirs[name].key[0] == "term"
+    }
+    for name in sorted(ours.keys() - theirs.keys()):
+        term, other = ours[name], changed.get(ours[name].key)
+        if other is None or not term.power or term.power != theirs[other].power:
+            continue
+        if (parts := _unshared(term, theirs[other], memory)) is not None:
+            del ours[name], theirs[other]
+            ours, theirs = (
+                density.total([*rest.values(), *part])
+                for rest, part in zip((ours, theirs), parts, strict=True)
+            )
+    return ours, theirs
