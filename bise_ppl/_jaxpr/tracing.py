@@ -58,7 +58,7 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], x64: bool) -
         closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
         closed = _detached(closed, originals)
     # The caches hold the traces of the user's own jitted functions. Clearing them keeps compiled code.
-    with enable_x64(False):
+    with enable_x64(False), np.errstate(over="ignore"):
         for release in (gc.collect, util.clear_all_caches, gc.collect):
             if any(map(_stuck_in_64_bits, originals)):
                 release()

@@ -20,6 +20,7 @@ def _elpd_data(result: xr.Dataset, arviz: Any) -> Any:
         "n_data_points": scores.size,
         "warning": not result["reliable"].all(),
     }
+    entries: dict[str, Any]
     if arviz.__version__.startswith("0."):
         # ArviZ 0.x knows no other kind than "loo", and prints the first entries by their position.
         entries = {"elpd_loo": elpd, "se": se, "p_loo": p, **counts, "loo_i": scores.rename("loo_i")}
@@ -32,13 +33,13 @@ def _elpd_data(result: xr.Dataset, arviz: Any) -> Any:
     if not hasattr(utils, "ELPDDataLOO"):
         # Before arviz-stats 1.3, one class served every kind.
         kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
-        return utils.ELPDData(**entries, kind=kind, n_folds=result.sizes["fold"])
+        return utils.ELPDData(**entries | {"kind": kind, "n_folds": result.sizes["fold"]})
     if attrs["kind"] == "loo":
         return utils.ELPDDataLOO(**entries)
     if attrs["kind"] == "folds":
         return utils.ELPDDataLOOKFold(**entries, n_folds=result.sizes["fold"])
-    series = {"forecast_horizon": int(attrs["horizon"]), "min_observations": int(attrs["future"])}
-    return utils.ELPDDataLFO(**entries, **series, refits=result["fold"].values[:0], n_refits=0)
+    entries |= {"forecast_horizon": int(attrs["horizon"]), "min_observations": int(attrs["future"])}
+    return utils.ELPDDataLFO(**entries, refits=result["fold"].values[:0], n_refits=0)
 
 
 def to_arviz(result: xr.DataTree | xr.Dataset) -> Any:

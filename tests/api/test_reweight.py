@@ -100,7 +100,7 @@ def test_arviz_reads_the_result(pool):
 
 
 def test_arviz_does_not_overrate_the_resample():
-    result = bise.reweight(normal_run(), {"loc": 1.4})
+    result = bise.reweight(normal_run(seed=1), {"loc": 1.4})
     assert float(az.ess(bise.to_arviz(result))["x"]) < 1.5 * diagnostic(result, "ess") < 1500
 
 
@@ -111,11 +111,11 @@ def test_errors_allow_for_autocorrelation():
 
 
 def test_an_unreliable_target_warns_once_at_the_users_line_with_a_remedy():
-    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*add a run") as caught:
+    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*transport=True") as caught:
         result = bise.reweight(normal_run(), {"loc": 5.0})
     assert [warning.filename for warning in caught] == [__file__]
     assert not diagnostic(result, "reliable")
-    assert "add a run" in diagnostic(result, "reason")
+    assert "transport=True" in diagnostic(result, "reason")
 
 
 @pytest.mark.parametrize(

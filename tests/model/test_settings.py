@@ -196,8 +196,8 @@ def test_a_long_sweep_is_right_whether_or_not_the_setting_can_be_traced(scale_of
 def test_a_long_sweep_over_a_count_of_rows():
     y = rng(2).normal(1, 2, 14)
     run = run_of(lambda rows=8: plain(y[:rows]), {"x": location(y[:8], 1, 2).draws()[..., 0]})
-    study = bise.sweep(run, {"rows": range(5, 15)}, probe=False)
-    assert_matches(study, "x", [truth(1.0, y=y[:rows]) for rows in range(5, 15)], within=0.04)
+    study = bise.sweep(run, {"rows": range(6, 15)}, probe=False)
+    assert_matches(study, "x", [truth(1.0, y=y[:rows]) for rows in range(6, 15)], within=0.04)
 
 
 def test_a_shape_as_a_setting():

@@ -26,7 +26,8 @@ def flax_network(random):
 
 
 def nnx_network(random):
-    nnx = pytest.importorskip("flax.nnx")
+    # NNX imports private names of JAX, so a new JAX can be out before a Flax that it can import.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     linear = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     if random:
         return lambda: module.random_nnx_module("net", linear, {"bias": PRIOR})

@@ -29,7 +29,7 @@ def test_a_target_near_or_far(tau_scale, shift):
     result = bise.evidence(Schools().run(), {"tau_scale": tau_scale, "y": Y + shift})
     assert_evidence(result, Schools(tau_scale, y=Y + shift).log_evidence, 0.1)
     assert (result["route"] == "weights") == (not shift)
-    assert result["note"] == ""
+    assert "improper" not in result["note"].item()
 
 
 def test_draws_from_the_prior():

@@ -17,7 +17,7 @@ def _faults(whole: Whole, table: Table, names: np.ndarray, fold_of: np.ndarray) 
     """Each unreliable fold's faults: its posterior's, its scores', and the whole's."""
     faults, passes, pointwise = dict(table.faults), table.passes, table.by_row(fold_of)
     needed = f"and over {rules.LEAST_ESS} are needed"
-    for fold in np.flatnonzero(passes & ~table.joint.reached):
+    for fold in np.flatnonzero(passes & ~table.joint.reached).tolist():
         faults[fold] = {Fault.FEW_DRAWS: f"{table.joint.ess[fold]:.0f} predict its rows, {needed}"}
     for row in np.flatnonzero(passes[fold_of] & ~pointwise.reached):
         faults[fold_of[row]] = {Fault.FEW_DRAWS: f"{pointwise.ess[row]:.0f} predict {names[row]}, {needed}"}

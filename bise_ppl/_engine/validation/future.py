@@ -120,7 +120,7 @@ def score(whole: Whole, steps: Parts, first: int, horizon: int) -> Table:
                 served = series.from_fold(int(pending.argmax()), effects is not None)
                 bar.update(pending[served].sum())
                 pending[served] = False
-        missed = np.flatnonzero(table.passes & ~table.joint.reached)
+        missed = np.flatnonzero(table.passes & ~table.joint.reached).tolist()
         whole.put_back(
             table.joint, {fold: Fold(series.rows(fold), series.rows(fold, horizon)) for fold in missed}
         )

@@ -6,13 +6,22 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 
 from bise_ppl._engine.validation.terms import Likelihood, Stream, Terms, Windows
+from bise_ppl._jaxpr.graph import Key
 from bise_ppl._model import density
 from bise_ppl._model.density import Term
+from bise_ppl._model.program import Program
 from bise_ppl._routes.integrate import effects
 from bise_ppl._routes.integrate.coordinates import Coordinates
 from bise_ppl._routes.integrate.effects import Effects
 from bise_ppl._routes.integrate.quadrature import Quadrature
 from bise_ppl._targets.folds import Parts
+
+
+def _data_terms(program: Program) -> set[Key]:
+    """The likelihood's terms, but for those that observe a latent value, and so are its prior."""
+    graph, sites = program.graph, program.component("likelihood")
+    observed = {site: graph.reads(("observed", site)) for site in program.named("observed")}
+    return {("term", site) for site in sites if program.latents.keys().isdisjoint(observed.get(site, ()))}
 
 
 @dataclass(frozen=True)
@@ -60,10 +69,7 @@ class Integrated:
         coordinates = Coordinates(
             program, [(program.graph, key) for key in [*scored, *(term.key for term in others)]]
         )
-        data, sizes = (
-            {("term", site) for site in program.component("likelihood")},
-            coordinates.sizes[len(scored) :],
-        )
+        data, sizes = _data_terms(program), coordinates.sizes[len(scored) :]
         kinds = np.repeat([effects.KEPT if term.key in data else effects.PRIOR for term in others], sizes)
         powers = np.repeat([term.power for term in others], sizes)
         turns = effects.find(coordinates, np.r_[parts.of_row, kinds], likelihood.draws, likelihood.memory)

@@ -86,9 +86,11 @@ def _climb(whole: Whole, table: Table, parts: Parts, freeing: np.ndarray) -> Non
     failed = np.flatnonzero(~table.passes)
     folds = [Fold(parts.rows(fold)) for fold in failed]
     climbed = whole.climb(
-        folds, [table.faults[fold] for fold in failed], parts if np.isin(failed, freeing).any() else None
+        folds,
+        [table.faults[fold] for fold in failed.tolist()],
+        parts if np.isin(failed, freeing).any() else None,
     )
-    for target, (number, fold) in enumerate(zip(failed, folds, strict=True)):
+    for target, (number, fold) in enumerate(zip(failed.tolist(), folds, strict=True)):
         if table.take_over(number, climbed.findings, target):
             joint = climbed.scores(JOINT, target)
             # Putting back rows that count once gives the whole, so their density is the fold's constant.
@@ -98,10 +100,10 @@ def _climb(whole: Whole, table: Table, parts: Parts, freeing: np.ndarray) -> Non
             if has_rows:
                 table.pointwise[fold.out] = climbed.scores(POINTWISE, target, len(fold.out))
     weighted = np.isin(np.arange(len(parts)), parts.of_row[whole.rows.counts != 1])
-    missed = np.flatnonzero(table.passes & weighted & ~table.joint.reached)
+    missed = np.flatnonzero(table.passes & weighted & ~table.joint.reached).tolist()
     whole.put_back(table.joint, {fold: Fold(*[parts.rows(fold)] * 2) for fold in missed})
     if has_rows:
-        missed = np.flatnonzero(table.passes[parts.of_row] & ~table.pointwise.reached)
+        missed = np.flatnonzero(table.passes[parts.of_row] & ~table.pointwise.reached).tolist()
         whole.put_back(
             table.pointwise, {row: Fold(parts.rows(parts.of_row[row]), np.array([row])) for row in missed}
         )

@@ -48,9 +48,9 @@ class Integrals(NamedTuple):
         For each element of a window, the log of the mean of its exponential under the integrand.
     """
 
-    log_integral: np.ndarray
-    picked: np.ndarray
-    log_mean: np.ndarray
+    log_integral: Any
+    picked: Any
+    log_mean: Any
 
 
 _KEYS = [(name, "") for name in Integrals._fields]
@@ -153,8 +153,8 @@ class Quadrature:
         rng = np.random.default_rng(seed)
         shift, pick = rng.random(self._own.shape, np.float32), rng.random(self._own.shape[:2], np.float32)
         draws = {**self._draws, _OWN: self._own, _SHIFT: shift, _PICK: pick}
-        settings = {_POWERS: powers, _DIVIDES: float(divides), _WINDOW: np.resize(window, self._width)}
-        settings = {name: np.array([value]) for name, value in settings.items()}
+        given = {_POWERS: powers, _DIVIDES: float(divides), _WINDOW: np.resize(window, self._width)}
+        settings = {name: np.array([value]) for name, value in given.items()}
         outputs = evaluate(self._graph, _KEYS, draws, self._memory, settings)
         log_integral, picked, log_mean = (outputs[key][0] for key in _KEYS)
         return Integrals(log_integral, picked, log_mean[:, : len(window)])

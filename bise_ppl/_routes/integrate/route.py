@@ -86,7 +86,7 @@ def _sample(problem: Problem, block: Block, number: int) -> WeightedSample | Non
     marginal = _Marginal.of(run.program, block.program, draws, problem.seed, pooled.memory)
     if marginal is None:
         return None
-    log_ratio, draws = marginal.weigh(draws, of_run=True)
+    log_ratio, renewed = marginal.weigh(draws, of_run=True)
     if not np.isfinite(log_ratio.max()):
         return None
     log_scale = np.log(len(log_ratio)) - pooled.log_constant(number).value
@@ -95,7 +95,7 @@ def _sample(problem: Problem, block: Block, number: int) -> WeightedSample | Non
         log_target = density.log_density(block.density, pooled.common, ends, pooled.memory)
         return log_scale + log_target - marginal.weigh(ends, of_run=False)[0]
 
-    return of_one_run(problem, block, Integration.name, number, draws, log_ratio[None], log_source)
+    return of_one_run(problem, block, Integration.name, number, renewed, log_ratio[None], log_source)
 
 
 class Integration(Route):
