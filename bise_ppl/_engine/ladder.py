@@ -30,7 +30,7 @@ TRIALS = 4
 def routes_for(options: Options) -> list[Route]:
     """The rungs that the options allow."""
     probe = Probe(options.probe, options.seed, None if options.fn is None else Summarizer(options).values)
-    weighing = Weighing(probe, options.method)
+    weighing = Weighing(probe, options.method, a_step=bool(options.transport))
     rungs: list[tuple[object, Route]] = [
         (True, weighing),
         (options.transport is True, MixtureWeighing(probe)),
@@ -41,7 +41,7 @@ def routes_for(options: Options) -> list[Route]:
     return [route for allowed, route in rungs if allowed]
 
 
-def _record(outcome: Outcome, findings: Findings, read: Reader) -> None:
+def _record(outcome: Outcome, findings: Findings, read: Reader | None) -> None:
     findings.remark(outcome.faults)
     if outcome.sketch is not None:
         findings.sketches.update(zip(outcome.index.tolist(), outcome.sketch, strict=True))
@@ -55,7 +55,8 @@ def _record(outcome: Outcome, findings: Findings, read: Reader) -> None:
         if outcome.problem.holds_origin:
             findings.by_run.put(rows, {"log_kappa": outcome.log_kappa, "share": outcome.share})
         findings.remark(outcome.notes)
-        read(outcome, findings)
+        if read is not None:
+            read(outcome, findings)
 
 
 def _keep_better(findings: Findings, attempt: Findings, route: Route) -> None:
@@ -101,7 +102,13 @@ class Ladder:
             findings = self._try(route, first, findings)
             if findings.reliable[first].all():
                 findings = self._try(route, np.setdiff1d(pending, first), findings)
+        if findings.sample is not None and self._is_read_last(findings.sample):
+            self.read(findings.sample, findings)
         return findings
+
+    def _is_read_last(self, outcome: Outcome) -> bool:
+        """Whether a lone target's sample has failed, and so is read only if the final route leaves it."""
+        return self.problem.targets.size == 1 and bool(outcome.faults) and self.routes[-1].final
 
     def _pending(self, route: Route, findings: Findings) -> np.ndarray:
         suited = [route.suits(findings.faults.get(target, {})) for target in findings.index.tolist()]
@@ -137,7 +144,7 @@ class Ladder:
         """Record a route's outcomes, here or on the workers, and yield the targets of each."""
         if self.workers is None:
             for outcome in route.outcomes(self.problem, standing):
-                _record(outcome, attempt, self.read)
+                _record(outcome, attempt, None if self._is_read_last(outcome) else self.read)
                 if self.problem.targets.size == 1 and isinstance(outcome, WeightedSample):
                     attempt.sample = outcome
                 yield outcome.index

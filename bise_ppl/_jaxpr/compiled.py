@@ -30,6 +30,8 @@ _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
 _TINY = 1024
 # About how many draws one compiled function sees in a session: a few hundred passes over a run.
 _LIKELY_DRAWS = 1e6
+# Drawing from a random key takes about this many times longer to compile than its work suggests.
+_SAMPLER_COMPILING = 100
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 _executables_lock = threading.Lock()
 
@@ -82,7 +84,7 @@ def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
     return np.asarray(batch, dtype)
 
 
-def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Callable[..., Any]:
+def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool, hasty: bool) -> Callable[..., Any]:
     function = part.function
 
     def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
@@ -92,7 +94,7 @@ def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Ca
     over_draws = jax.vmap(one, (None, 0, None))
     if over_targets:
         return jax.jit(jax.vmap(over_draws, (None, None, 0)))
-    return hasty_jit(over_draws) if part.work < HASTY_WORK / _LIKELY_DRAWS else jax.jit(over_draws)
+    return hasty_jit(over_draws) if hasty else jax.jit(over_draws)
 
 
 class Compiled:
@@ -113,7 +115,9 @@ class Compiled:
         self._settings = tuple(name for name in part.inputs if name in settings)
         self._latents = [name for name in part.inputs if name not in settings]
         key = part.structure, self._summed, self._settings
-        self._function = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
+        reads_key = any(graph.inputs[name].dtype == np.uint32 for name in part.inputs)
+        hasty = part.work * _LIKELY_DRAWS < HASTY_WORK * (_SAMPLER_COMPILING if reads_key else 1)
+        self._function = cached(key, lambda: _executable(part, self._summed, bool(self._settings), hasty))
         self._constants = part.constants
         self._targets = batch_size(part.size, memory, most_targets) if self._settings else 1
         self._draws = batch_size(

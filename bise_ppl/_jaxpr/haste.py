@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 
-# On a CPU such code compiles 2 to 4 times sooner and runs about 5 times slower. The two even out near this
-# much work, in the units of `Slice.work`, as measured on the models of the transport benchmark.
-HASTY_WORK = 2e9
-
 _OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+# On a CPU such code compiles about twice as soon and runs 5 to 10 times slower. The two even out near this
+# much work, in the units of `Slice.work`, as measured on the models of the transport benchmark.
+HASTY_WORK = 6e8
 if jax.__version_info__ < (0, 11):
     # The older code generator is quicker still. Later releases lack it.
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
+    _OPTIONS["xla_cpu_use_fusion_emitters"], HASTY_WORK = False, 2e9
 
 
 def hasty_jit(function: Callable[..., Any]) -> Callable[..., Any]:

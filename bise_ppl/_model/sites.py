@@ -29,7 +29,8 @@ class Site:
     `plates` names each axis that a plate covers, and `support` is the kind of a latent site's support.
     A `backward` site is in a reverse `scan`. The samplers hold its steps last first, and where they hand
     them over like that its draws are `flipped`. A `Delta` has `fixed` all or some of a site's values. A site
-    that a reparameteriser adds `stands_for` the one that it made deterministic.
+    that a reparameteriser adds `stands_for` the one that it made deterministic. A mask or a scale may turn
+    off some rows of a `masked` observed site.
     """
 
     kind: str
@@ -43,6 +44,7 @@ class Site:
     flipped: bool = False
     fixed: bool = False
     stands_for: str = ""
+    masked: bool = False
 
     def reorder(self, value: Any) -> Any:
         """A draw in the order of the model's trace, or the other way round."""
@@ -70,7 +72,8 @@ def _describe_sample(site: Message, replays: bool) -> Site:
     shape = jnp.shape(value)
     if site["is_observed"]:
         kind = "factor" if isinstance(supports.base(fn), dist.Unit) else "observed"
-        return Site(kind, shape, None, _plates(site, shape))
+        masked = supports.is_masked(fn) or site["scale"] is not None
+        return Site(kind, shape, None, _plates(site, shape), masked=masked)
     return Site(
         "latent",
         shape,

@@ -26,6 +26,9 @@ from bise_ppl.core import affine
 # On the way to transport: the most neighbours that are each moved to. And the effective draws for each
 # dimension under which the tempered moments of half a run add about 1 to log κ by their noise alone.
 CROWD, LEAST_DRAWS_PER_DIMENSION = 8, 15
+# Fitting the maps takes tens of passes over the draws, which is several times the gradients of transport.
+# From this much work for a pass on, that outweighs what transport spends beside its gradients.
+MOST_WORK = 2e7
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,13 @@ def _moved_sample(problem: Problem, block: Block, number: int) -> WeightedSample
     )
 
 
-def _is_hopeless(problem: Problem, block: Block, number: int) -> bool:
-    """New latent values are not moved, and the noise of a map fitted in many dimensions ruins the weights."""
+def _is_better_transported(problem: Problem, block: Block, number: int) -> bool:
+    """New latent values are not moved, a map fitted in many dimensions is noisy, and a pass may be costly."""
     run = problem.pooled.runs[number]
     dimensions = sum(math.prod(shape) for shape in run.space.shapes.values())
     draws_per_dimension = run.size * problem.pooled.r_eff[number] / dimensions
-    return bool(block.program.resized) or draws_per_dimension < LEAST_DRAWS_PER_DIMENSION
+    work = run.size * block.program.graph.slice(tuple(term.key for term in block.density.values())).work
+    return bool(block.program.resized) or draws_per_dimension < LEAST_DRAWS_PER_DIMENSION or work > MOST_WORK
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class MomentMatching(Route):
             block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
             if not isinstance(block, Block) or not problem.pooled.runs[number].space.free:
                 continue
-            if self.a_step and _is_hopeless(problem, block, number):
+            if self.a_step and _is_better_transported(problem, block, number):
                 continue
             covers = rules.judge_support(problem, block)[0][0, number]
             if covers and (sample := _moved_sample(problem, block, number)) is not None:

@@ -10,15 +10,30 @@ from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._faults import Fault, Faults
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws
-from bise_ppl._model.program import explain
+from bise_ppl._model.program import KEY, explain
 from bise_ppl._routes.route import Route, Standing
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
+from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules, vouching
 from bise_ppl._verdict.probe import Sighting
 from bise_ppl.core.mixture import Mixture, Reach
+
+# On the way to transport: the most new values, drawn from their prior, that weights must fit to data.
+MOST_NEW_VALUES = 4
+
+
+def _is_better_transported(problem: Problem, block: Block) -> bool:
+    """Whether data bear on a new site, or on many new values, of one of a few targets.
+
+    Draws from the prior seldom fit such data, and compiling their sampler takes longer than transport.
+    """
+    program = block.program
+    count = sum(np.inf if plan is None else plan.fresh.sum() for plan in program.resized.values())
+    bear = any(KEY in program.graph.reads(("term", site)) for site in program.component("likelihood"))
+    return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
 
 
 def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
@@ -31,9 +46,13 @@ def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.nda
 
 @dataclass(frozen=True)
 class Weighing(Route):
-    """Targets share the draws here, so a few of them can vouch for the rest in the probe."""
+    """Targets share the draws here, so a few of them can vouch for the rest in the probe.
+
+    If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
+    """
 
     method: str
+    a_step: bool = False
 
     name = "weights"
     label = "Reweighting"
@@ -54,6 +73,9 @@ class Weighing(Route):
         if isinstance(block, Invalid):
             fault = Fault.OTHER_SITES if isinstance(block.error, NeedsFreshDraws) else Fault.INVALID
             yield NoSample(index, (Failed(index, fault, explain(block.error)),))
+            return
+        if self.a_step and _is_better_transported(problem, block):
+            yield NoSample(index, (Failed(index, Fault.OTHER_SITES, "data bear on new latent values"),))
             return
         values = problem.evaluate(block)
         covers, uncovered = rules.judge_support(problem, block)

@@ -4,6 +4,7 @@ Those values go back to their prior, which is far wider than their draws, so pla
 draw is weighed with them integrated out, and is given new ones from their conditional under the target.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,6 +37,19 @@ def _data_terms(program: Program, terms: Density) -> set[str]:
     return {name for name, term in terms.items() if term.key in sites and term.power != 0}
 
 
+def _may_drop_rows(run: Program, target: Program) -> bool:
+    """Whether a target may lack some of a run's rows. This much shows without compiling."""
+    powers = target.site_powers()
+
+    def may_drop(name: str) -> bool:
+        site = target.sites.get(name)
+        if site is None or site.masked or site.kind != "observed" or name in target.spec.row_weights:
+            return True
+        return powers.get(name) == 0 or math.prod(site.shape) < math.prod(run.sites[name].shape)
+
+    return any(map(may_drop, run.component("likelihood")))
+
+
 @dataclass(frozen=True)
 class _Marginal:
     """A target against a run, with `freed` integrated out of both. The powers are those of each element."""
@@ -52,7 +66,7 @@ class _Marginal:
         """None if the target frees no values."""
         old, new = run.density(), target.density()
         kept, terms = _data_terms(target, new), old | new
-        if not (dropped := _data_terms(run, old) - kept):
+        if not (dropped := _data_terms(run, old) - kept) or not _may_drop_rows(run, target):
             return None
         coordinates = Coordinates(run, [(term.graph, term.key) for term in terms.values()])
         kinds = [effects.KEPT if name in kept else 0 if name in dropped else effects.PRIOR for name in terms]

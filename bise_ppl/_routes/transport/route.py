@@ -28,7 +28,7 @@ MOST_FAILURES = 3
 def draw_at(problem: Problem, target: int, seed: int) -> Transported:
     """Fresh draws at a target, from chains that start at the draws that serve it best."""
     pooled, block = problem.pooled, problem.one(target)
-    weighed = next(Weighing(Probe(False, seed), "mixture").weigh(problem, block))
+    weighed = next(Weighing(Probe(False, seed), "mixture", a_step=True).weigh(problem, block))
     log_weights = None
     if isinstance(weighed, WeightedSample):
         # The runs that carry no weight here give starts too, since they may hold another mode.
