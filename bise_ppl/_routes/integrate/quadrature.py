@@ -9,6 +9,7 @@ makes the reciprocal of the sum unbiased. So an error of quadrature is noise in 
 sees it. For that to hold, Newton must not start from the draw's own value.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -130,7 +131,7 @@ class Quadrature:
         self._coordinates, self._effects, self._draws, self._memory = coordinates, effects, draws, memory
         self._used = effects.values >= 0
         self._bounds = [bound[effects.values] for bound in coordinates.bounds]
-        self._own = to_line(coordinates.join(draws)[:, effects.values], *self._bounds)
+        self._own = self._on_line(draws)
         self._start, self._spread = self._own.mean(axis=0), np.maximum(self._own.std(axis=0), 1e-12)
         self._width = int(np.clip(memory / 64 / len(self._own), 1, len(effects.of_element)))
         dtype, shape = np.float64 if coordinates.program.graph.x64 else np.float32, effects.values.shape
@@ -145,6 +146,15 @@ class Quadrature:
         self._graph = coordinates.graph(
             self._outputs, inputs | {_WINDOW: jax.ShapeDtypeStruct((self._width,), np.int32)}
         )
+
+    def _on_line(self, draws: Draws) -> np.ndarray:
+        return to_line(self._coordinates.join(draws)[:, self._effects.values], *self._bounds)
+
+    def at(self, draws: Draws) -> "Quadrature":
+        """The same integrals at other draws, without tracing again."""
+        other = copy.copy(self)
+        other._draws, other._own = draws, self._on_line(draws)
+        return other
 
     def __call__(
         self, powers: np.ndarray, seed: Sequence[int], *, divides: bool, window: np.ndarray = _FIRST

@@ -7,13 +7,14 @@ draw is weighed with them integrated out, and is given new ones from their condi
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._faults import TOO_FAR, Faults
 from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.graph import Outputs
+from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import Program
@@ -56,6 +57,7 @@ class _Marginal:
 
     coordinates: Coordinates
     freed: Effects
+    quadrature: Quadrature
     run_powers: np.ndarray
     target_powers: np.ndarray
     seed: int
@@ -75,7 +77,14 @@ class _Marginal:
             np.repeat([side[name].power if name in side else 0.0 for name in terms], coordinates.sizes)
             for side in (old, new)
         )
-        return cls(coordinates, turns[0], run_powers, target_powers, seed, memory) if turns else None
+        if not turns:
+            return None
+        quadrature = Quadrature(coordinates, turns[0], draws, memory)
+        return cls(coordinates, turns[0], quadrature, run_powers, target_powers, seed, memory)
+
+    @cached_property
+    def _rest_graph(self) -> Graph:
+        return self.coordinates.graph(self._rest, {})
 
     def _rest(self, draw: Draws) -> Outputs:
         powers = np.where(self.freed.of_element < 0, self.target_powers - self.run_powers, 0.0)
@@ -83,10 +92,10 @@ class _Marginal:
 
     def weigh(self, draws: Draws, *, of_run: bool) -> tuple[np.ndarray, Draws]:
         """The log ratio at `draws`, which may be those `of_run`, and the draws with their new values."""
-        quadrature = Quadrature(self.coordinates, self.freed, draws, self.memory)
+        quadrature = self.quadrature.at(draws)
         old = quadrature(self.run_powers, [self.seed, 6], divides=of_run)
         new = quadrature(self.target_powers, [self.seed, 7], divides=False)
-        rest = evaluate(self.coordinates.graph(self._rest, {}), [_REST], draws, self.memory)[_REST]
+        rest = evaluate(self._rest_graph, [_REST], draws, self.memory)[_REST]
         values, used = self.coordinates.join(draws), self.freed.values >= 0
         values[:, self.freed.values[used]] = new.picked[:, used]
         with np.errstate(invalid="ignore"):
