@@ -1,1 +1,1 @@
-"""The only code that builds labels: arrays in, xarray out."""
+"""Labels for arrays, and a result as ArviZ takes it."""
