@@ -73,7 +73,7 @@ def _may_vary(program: Program, name: str) -> bool:
 
 
 def _summaries(
-    sample: WeightedSample, wanted: Quantities, options: Options
+    sample: WeightedSample, wanted: Quantities, options: Options, keep_terms: bool
 ) -> Iterator[tuple[slice, summaries.Summary]]:
     """The summary of each chunk, with its place among all the columns."""
     baseline, asked, start = options.baselines(wanted.shapes), options.fn is not None, 0
@@ -84,7 +84,13 @@ def _summaries(
         yield (
             span,
             summaries.summarize(
-                sample.weights, chunk, baseline[span], may_vary[span], asked=asked, ci_prob=options.ci_prob
+                sample.weights,
+                chunk,
+                baseline[span],
+                may_vary[span],
+                asked=asked,
+                ci_prob=options.ci_prob,
+                keep_terms=keep_terms,
             ),
         )
         start = span.stop
@@ -96,7 +102,7 @@ def summarize(
     """Every statistic of `wanted`, under each of the sample's targets."""
     moments = None if base is None else base.columns(wanted.shapes)
     statistics, pareto_k, shifts = [], [], []
-    for span, summary in _summaries(sample, wanted, options):
+    for span, summary in _summaries(sample, wanted, options, keep_terms=base is not None):
         statistics.append(summary.statistics)
         pareto_k.append(summary.pareto_k)
         if base is not None and moments is not None:
@@ -109,6 +115,6 @@ def base_moments(sample: WeightedSample, wanted: Quantities, options: Options) -
     rows = [summaries.STATISTICS.index(name) for name in ("mean", "sd", "mcse_mean")]
     chunks = [
         np.concatenate([summary.statistics[0, rows], summary.means.error_terms[:, 0]])
-        for _, summary in _summaries(sample, wanted, options)
+        for _, summary in _summaries(sample, wanted, options, keep_terms=True)
     ]
     return _by_site(chunks, wanted.shapes)

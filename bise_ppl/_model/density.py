@@ -102,7 +102,7 @@ def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape
             value, power = np.atleast_2d(values[name]), np.reshape(term.power, (-1, 1))
             if name in own and np.any(off := own[name].is_off):
                 value = np.where(np.reshape(off, (-1, 1)) & ~np.isfinite(value), 0.0, value)
-            result.log_density += power * value
+            result.log_density += value if np.all(power == 1) else power * value
             if not np.isfinite(value).all():
                 zero = (value == -np.inf) & (name in own)
                 impossible = impossible | zero

@@ -5,7 +5,8 @@ consecutive draws, these are its *error terms*, and their spread gives the stand
 that last step, so the error terms of a difference between two estimates are the difference of theirs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,15 +72,28 @@ class Batches:
 
     def error(self, sums: np.ndarray) -> np.ndarray:
         """The standard error of a total, from its batch sums on the first axis."""
-        variance = np.zeros(sums.shape[1:])
+        return self._error(sums, partial(np.einsum, "b...,b...->..."))
+
+    def _error(
+        self, sums: np.ndarray, products: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        variances = []
         for lane, fraction, follows, factor in self._lanes:
             centred = sums[lane] - np.multiply.outer(fraction, sums[lane].sum(axis=0))
-            own = np.einsum("b...,b...->...", centred, centred)
+            own = np.maximum(products(centred, centred), 0)
             if follows.any():
-                shared = np.einsum("b...,b...->...", centred[1:][follows], centred[:-1][follows])
-                own = np.maximum(own + 2 * shared, own / 2)
-            variance += factor * own
-        return np.sqrt(variance)
+                own = np.maximum(own + 2 * products(centred[1:][follows], centred[:-1][follows]), own / 2)
+            variances.append(factor * own)
+        return np.sqrt(sum(variances))
+
+    def error_of_combinations(self, sums: np.ndarray, mixing: np.ndarray) -> np.ndarray:
+        """The `error` of each mix of `sums` `(batch, set, part)`, by `mixing` `(set, part, mix)`."""
+
+        def products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+            gram = left.transpose(1, 2, 0) @ right.swapaxes(0, 1)
+            return np.einsum("spt,spt->st", mixing, gram @ mixing)
+
+        return self._error(sums, products)
 
     def sum(self, terms: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Batch sums `(batch, row)` of `terms` `(row, draw)`, whose draws are sorted by their `batch`."""

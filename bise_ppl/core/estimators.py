@@ -66,7 +66,9 @@ def log_weights(method: str, log_ratio: Array, log_balance: Array) -> Array:
 def kish_size(weights: Array, r_eff: Array = 1.0) -> Array:
     """Kish's effective size, `(Σ w)² / Σ w²`, where a sample is worth `r_eff` independent ones."""
     xp = weights.__array_namespace__()
-    squares = xp.sum(weights**2 / r_eff, axis=-1)
+    squares = xp.einsum(
+        "...i,...i,...i->...", weights, weights, xp.broadcast_to(1 / r_eff, weights.shape[-1:])
+    )
     return xp.sum(weights, axis=-1) ** 2 / xp.where(squares > 0, squares, 1.0)
 
 

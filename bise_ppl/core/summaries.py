@@ -1,4 +1,4 @@
-"""Estimate, standard deviations and quantiles under many targets at once, each with its error."""
+"""Means, standard deviations and quantiles under many targets at once, each with its error."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import norm
 
+from bise_ppl.core.moments import Moments, factored_moments, moments
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.quantiles import Ranked, quantiles
 from bise_ppl.core.weights import Estimate, Weights
@@ -114,19 +115,12 @@ def _own_k(weights: Weights, columns: Columns, points: np.ndarray, sd: np.ndarra
     return shapes
 
 
-def _stretch(
-    weights: Weights, powers: np.ndarray, mean: np.ndarray, variance: np.ndarray, errors: np.ndarray
-) -> np.ndarray:
-    """How much the `errors` of the mean and the variance exceed those that independent draws would give.
+def _stretch(weights: Weights, found: Moments) -> np.ndarray:
+    """How much the errors of the mean and the variance exceed those that independent draws would give.
 
     Quantiles borrow the larger factor, as batch sums of their own would cost more than all the rest.
     """
-    s0 = weights.squares.sum(axis=1, keepdims=True)
-    s1, s2, s3, s4 = np.split(weights.squares @ powers, 4, axis=1)
-    second = s2 - mean * (2 * s1 - mean * s0)
-    fourth = s4 - mean * (4 * s3 - mean * (6 * s2 - mean * (4 * s1 - mean * s0)))
-    independent = np.sqrt([second, fourth - variance * (2 * second - variance * s0)])
-    ratio = np.nan_to_num(errors / independent, nan=1.0, posinf=1.0).max(axis=0)
+    ratio = np.nan_to_num(found.errors / found.independent, nan=1.0, posinf=1.0).max(axis=0)
     return np.maximum(ratio, weights.widening[:, None])
 
 
@@ -166,26 +160,24 @@ def summarize(
     *,
     asked: bool = False,
     ci_prob: float | None = None,
+    keep_terms: bool = True,
 ) -> Summary:
     """Every statistic of every quantity under every row of `weights`.
 
-    Quantities that the user `asked` for by a function each get their own k.
+    Quantities that the user `asked` for by a function each get their own k. Unless `keep_terms`, the means
+    may come without their batches' error terms.
     """
-    size = len(columns.centre)
+    worth_factoring = len(columns.centre) >= _WORTH_FACTORING
     with np.errstate(all="ignore"):
-        powers = columns.powers()
-        moments = weights.means(powers[:, : 2 * size])
-        first = Estimate(moments.value[:, :size], moments.error_terms[..., :size])
-        variance = np.maximum(moments.value[:, size:] - np.square(first.value), 0)
-        error_terms = moments.error_terms
-        error_terms[..., size:] -= 2 * first.value * first.error_terms
-        errors = np.stack(np.split(weights.batch_error(error_terms), 2, axis=1))
-        stretch = _stretch(weights, powers, first.value, variance, errors)
-        factored = weights.factored if size >= _WORTH_FACTORING else weights.unfactored
+        powers, may_skip_terms = columns.powers(), not keep_terms and weights.total is None
+        found = factored_moments(weights, powers) if worth_factoring and may_skip_terms else None
+        found = found or moments(weights, powers)
+        first, errors, stretch = found.means, found.errors, _stretch(weights, found)
+        factored = weights.factored if worth_factoring else weights.unfactored
         levels = LEVELS + extra_levels(ci_prob)
         points, quantile_errors = quantiles(columns.ranked, weights.by_draw, factored, levels, stretch)
         quantile_errors = np.hypot(quantile_errors, _unseen_in_quantiles(weights, columns, levels, points))
-        sd = np.sqrt(variance)
+        sd = np.sqrt(found.variance)
         shapes = _own_k(weights, columns, points, sd, asked)
         means = weights.about(first, baseline - columns.centre)
         mean_error = errors[0] if means is first else weights.batch_error(means.error_terms)
@@ -193,7 +185,7 @@ def summarize(
             np.hypot(mean_error, means.error_terms[-1]), _event_error(weights, columns, may_vary)
         )
         # Squares are more skewed than values, so their error is widened once more.
-        variance_error = np.hypot(errors[1] * weights.widening[:, None], _FARTHER * error_terms[-1, :, size:])
+        variance_error = np.hypot(errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1])
         sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)
 
     mean = means.value + columns.centre

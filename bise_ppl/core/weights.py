@@ -1,5 +1,6 @@
 """Normalised weights on draws, and the means and standard errors that they give."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -76,6 +77,17 @@ def normalize(log_ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ratios, (peak + np.log(total))[:, 0]
 
 
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Where each row's `count` largest lie. They are in the `count` stretches that reach highest."""
+    length = values.shape[1]
+    width = math.isqrt(length // count)
+    peaks = np.maximum.reduceat(values, np.arange(0, length, width), axis=1)
+    stretches = np.argpartition(peaks, -count, axis=1)[:, -count:]
+    places = (stretches[..., None] * width + np.arange(width)).reshape(len(values), count * width)
+    found = np.where(places < length, np.take_along_axis(values, places % length, axis=1), -np.inf)
+    return np.take_along_axis(places, np.argpartition(found, -count, axis=1)[:, -count:], axis=1)
+
+
 def widening(ess: np.ndarray) -> np.ndarray:
     """Few effective weights hide their own variance. The 3 is from the calibration study."""
     return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
@@ -95,6 +107,18 @@ def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.n
     rank, shape = min(4, weights.shape[1]), _tail_shape(pareto_k)
     largest = np.partition(weights, -rank, axis=1)[:, -rank] * rank**shape
     return np.minimum(largest / (1 - shape) ** 1.5 / r_eff**0.25, 1.0)
+
+
+def _by_run(rows: np.ndarray, parts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`(rows * part) @ values` for each run's part, `(run, row, quantity)`, with the narrower side scaled."""
+    together = len(rows) // max(values.shape[1], 1)
+    if not together:
+        return np.stack([(rows * part) @ values for part in parts])
+    columns, sums = np.ascontiguousarray(values.T), []
+    for start in range(0, len(parts), together):
+        scaled = parts[start : start + together, None] * columns
+        sums.append((scaled.reshape(-1, len(values)) @ rows.T).reshape(*scaled.shape[:2], len(rows)))
+    return np.concatenate(sums).swapaxes(1, 2)
 
 
 @dataclass(frozen=True)
@@ -131,6 +155,11 @@ class Weights:
         return np.square(self.values)
 
     @cached_property
+    def sum_of_squares(self) -> np.ndarray:
+        """For each target."""
+        return self.squares.sum(axis=1)
+
+    @cached_property
     def by_draw(self) -> np.ndarray:
         """The weights as `(draw, target)`, for gathering draws."""
         return np.ascontiguousarray(self.values.T)
@@ -153,8 +182,7 @@ class Weights:
     @cached_property
     def heaviest(self) -> np.ndarray:
         """The draws that stand for the mass beyond all of them, `(target, draw)`."""
-        count = min(HEAVIEST, self.values.shape[1])
-        return np.argpartition(self.values, -count, axis=1)[:, -count:]
+        return largest(self.values, min(HEAVIEST, self.values.shape[1]))
 
     @cached_property
     def unseen(self) -> np.ndarray:
@@ -183,10 +211,7 @@ class Weights:
         error_terms[-1] = self.unseen[:, None] * (beyond.mean(axis=1) - mean)
         if model.constants is not None:
             parts = model.constants.parts
-            # Scaling the narrower side by each run's part is the cheaper.
-            narrow = values.shape[1] < len(rows)
-            sums = [rows @ (part[:, None] * values) if narrow else (rows * part) @ values for part in parts]
-            slopes = np.stack(sums) - (parts @ self.values.T)[..., None] * mean
+            slopes = _by_run(rows, parts, values) - (parts @ self.values.T)[..., None] * mean
             error_terms += np.tensordot(model.constants.error_terms, slopes, 1)
         return Estimate(mean, error_terms)
 

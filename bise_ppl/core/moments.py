@@ -1,0 +1,86 @@
+"""Means and variances of many quantities under many targets, with their errors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bise_ppl.core.weights import Estimate, Weights
+
+# Factored weights are used only if they give every moment to within this part of its error.
+_TOLERANCE = 1e-3
+
+
+class Moments(NamedTuple):
+    """Arrays `(target, quantity)`. The last three have a leading axis, for the mean and the variance.
+
+    `errors` are those that the batches show, `independent` those that independent draws would have, and
+    `unseen` how far the mass beyond the draws may move each.
+    """
+
+    means: Estimate
+    variance: np.ndarray
+    errors: np.ndarray
+    independent: np.ndarray
+    unseen: np.ndarray
+
+
+def _moments(
+    means: Estimate, squares: np.ndarray, errors: np.ndarray, unseen: np.ndarray, sums: list[np.ndarray]
+) -> Moments:
+    """`sums` are those of the values' powers 0 to 4, under the squared weights."""
+    (s0, s1, s2, s3, s4), mean = sums, means.value
+    variance = np.maximum(squares - np.square(mean), 0)
+    second = s2 - mean * (2 * s1 - mean * s0)
+    fourth = s4 - mean * (4 * s3 - mean * (6 * s2 - mean * (4 * s1 - mean * s0)))
+    independent = np.sqrt([second, fourth - variance * (2 * second - variance * s0)])
+    return Moments(means, variance, errors, independent, unseen)
+
+
+def moments(weights: Weights, powers: np.ndarray) -> Moments:
+    """From the first four `powers` of the values, side by side, `(draw, power * quantity)`."""
+    size = powers.shape[1] // 4
+    both = weights.means(powers[:, : 2 * size])
+    error_terms = both.error_terms
+    means = Estimate(both.value[:, :size], error_terms[..., :size])
+    error_terms[..., size:] -= 2 * means.value * means.error_terms
+    errors, unseen = (
+        np.stack(np.split(each, 2, axis=1)) for each in (weights.batch_error(error_terms), error_terms[-1])
+    )
+    sums = [weights.sum_of_squares[:, None], *np.split(weights.squares @ powers, 4, axis=1)]
+    return _moments(means, both.value[:, size:], errors, unseen, sums)
+
+
+def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:
+    """The same from batch sums under a few basis weights, or None where those do not serve.
+
+    It is far quicker for many targets, as it never forms their error terms. The means keep only the last.
+    """
+    factored, model, size = weights.factored[0], weights.error_model, powers.shape[1] // 4
+    if factored.mixing is None or model.constants is not None:
+        return None
+    values, basis = powers[:, : 2 * size], factored.basis.T
+    both = weights.values @ values
+    mean, squares = np.split(both, 2, axis=1)
+
+    # In each batch, sums of the values' powers 0 to 2 under each basis weight: `(batch, quantity, sum)`.
+    summed = model.dot(basis, values)[:-1]
+    mass = np.broadcast_to(model.sum(basis)[:-1, :, None], (*summed.shape[:2], size))
+    parts = np.concatenate([mass, *np.split(summed, 2, axis=2)], axis=1).swapaxes(1, 2)
+
+    def error(*by_power: np.ndarray) -> np.ndarray:
+        """That of a polynomial in the values, whose coefficients are `(target, quantity)`."""
+        mixing = np.concatenate([each.T[:, None] * factored.mixing for each in by_power], axis=1)
+        return model.batches.error_of_combinations(parts[..., : mixing.shape[1]], mixing).T
+
+    one = np.ones_like(mean)
+    errors = np.stack([error(-mean, one), error(2 * mean**2 - squares, -2 * mean, one)])
+    # A wild value can make the smallest slip in its weight matter.
+    if not (np.abs(factored.mixing.T @ summed.sum(axis=0) - both) <= _TOLERANCE * np.hstack(errors)).all():
+        return None
+    unseen = np.stack(
+        np.split(weights.unseen[:, None] * (values[weights.heaviest].mean(axis=1) - both), 2, 1)
+    )
+    unseen[1] -= 2 * mean * unseen[0]
+    under_squares = weights.factored[1].through(lambda basis: powers.T @ basis).T
+    sums = [weights.sum_of_squares[:, None], *np.split(under_squares, 4, axis=1)]
+    return _moments(Estimate(mean, unseen[:1]), squares, errors * weights.widening[:, None], unseen, sums)
