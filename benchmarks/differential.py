@@ -159,7 +159,7 @@ def study(cases, seed, client=None):
 
 
 if __name__ == "__main__":
-    from dask.distributed import Client
+    from tests.clusters import loopback_client
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -167,7 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    with Client(n_workers=1, threads_per_worker=1, dashboard_address=None) as workers:
+    with loopback_client(1, processes=True) as workers:
         table = study(arguments.cases, arguments.seed, workers)
     errors = table.loc[table["reliable"], ["mean", "evidence"]].abs()
     print(f"{table['reliable'].sum()} of {len(table)} are reliable.")

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import contextmanager
 
 import numpy as np
 import numpyro
@@ -12,22 +11,10 @@ import xarray as xr
 
 import bise_ppl as bise
 from bise_ppl._engine.findings import Findings
+from tests.clusters import loopback_client
 from tests.problems import assert_matches
 
 distributed = pytest.importorskip("dask.distributed")
-
-
-@contextmanager
-def loopback_client(workers, processes):
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0, "silence_logs": 50}
-    options |= {"protocol": "tcp://", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with (
-        distributed.LocalCluster(
-            n_workers=workers, threads_per_worker=1, processes=processes, **options
-        ) as cluster,
-        distributed.Client(cluster) as client,
-    ):
-        yield client
 
 
 @pytest.fixture

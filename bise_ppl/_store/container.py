@@ -3,8 +3,10 @@
 import io
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import xarray as xr
@@ -40,7 +42,10 @@ def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
     tree.attrs |= {"library": _LIBRARY, "format_version": FORMAT_VERSION, "kind": kind}
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     contents = io.BytesIO()
-    tree.to_netcdf(contents, engine="h5netcdf")
+    # While a Dask client is open, xarray would ask its cluster to lock the file by name, and memory has none.
+    dask = sys.modules.get("dask")
+    with nullcontext() if dask is None else dask.config.set(scheduler="synchronous"):
+        tree.to_netcdf(contents, engine="h5netcdf")
     _replace(path.resolve(), contents.getbuffer())
 
 

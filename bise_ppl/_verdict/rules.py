@@ -40,7 +40,9 @@ def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
     for row in np.flatnonzero(undefined.any(axis=1)):
         sites = ", ".join(repr(site) for site, part in values.undefined.items() if part[row] > 0)
         if not np.isfinite(values.log_density[row]).any():
-            yield Failed(index[[row]], Fault.INVALID, f"a parameter of {sites} is out of range or NaN")
+            yield Failed(
+                index[[row]], Fault.INVALID, f"a parameter of {sites} is out of range or NaN, or its data are"
+            )
         else:
             yield Failed(index[[row]], Fault.UNDEFINED, f"{undefined[row].sum()} draws, at {sites}")
     for site, rounding in values.rounding.items():

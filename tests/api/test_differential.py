@@ -1,11 +1,10 @@
-from dask.distributed import Client
-
 from benchmarks import differential
+from tests.clusters import loopback_client
 from tests.problems import assert_less
 
 
 def test_random_models_and_changes_agree_with_the_truth_however_they_are_asked():
-    with Client(n_workers=1, processes=False, dashboard_address=None) as client:
+    with loopback_client(1, processes=False) as client:
         cases = differential.study(3, seed=0, client=client)
     assert cases["reliable"].sum() >= 2
     assert_less(cases.loc[cases["reliable"], ["mean", "evidence"]].abs().to_numpy(), 4)

@@ -96,6 +96,7 @@ def test_a_changed_closure_is_not_served_stale_code():
     assert [before, after] == pytest.approx([np.exp(-((s * (0.2 - THETAS)) ** 2)).sum() for s in (1, 1.5)])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="JAX 0.7 cannot compile a float32 draw in float64")
 def test_a_seeded_family_keeps_its_float32_meaning():
     def noise():
         return jax.random.uniform(jax.random.key(0))

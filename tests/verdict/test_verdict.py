@@ -198,7 +198,11 @@ def test_a_target_that_is_impossible_at_every_draw():
 
 def test_a_nan_in_new_data_names_its_site():
     run = hidden_mass.spike([1.1, 0.4], 0)[0]
-    unreliable(r"\(at 'y'\).*data for NaN", run, {"y": np.array([1.1, np.nan])})
+    # NumPyro gives a NaN observation the density 0 where it validates, as new releases do, and else NaN.
+    with pytest.raises(
+        (bise.UnreliableWarning, bise.BiseError), match=r"'y'.*(data for NaN|NaN, or its data)"
+    ):
+        bise.reweight(run, {"y": np.array([1.1, np.nan])})
 
 
 def test_an_angle_that_drifts_by_whole_turns_has_converged():
