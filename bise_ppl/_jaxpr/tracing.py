@@ -29,8 +29,11 @@ def _detached(closed: Any, originals: list[weakref.ref[Any]]) -> Any:
     def copy(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or type(value) is np.ndarray:
             return value
-        if value.itemsize == 8 and isinstance(value.base, np.ndarray):
-            originals.append(weakref.ref(value.base))
+        original = value.base
+        while type(original) is type(value):  # JAX may have converted one of its own conversions.
+            original = original.base
+        if value.itemsize == 8 and isinstance(original, np.ndarray):
+            originals.append(weakref.ref(original))
         return value.copy()
 
     def step(equation: Any) -> Any:

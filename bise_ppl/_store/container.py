@@ -44,7 +44,7 @@ def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
     contents = io.BytesIO()
     # While a Dask client is open, xarray would ask its cluster to lock the file by name, and memory has none.
     dask = sys.modules.get("dask")
-    with nullcontext() if dask is None else dask.config.set(scheduler="synchronous"):
+    with nullcontext() if dask is None else dask.config.set(scheduler=dask.get):
         tree.to_netcdf(contents, engine="h5netcdf")
     _replace(path.resolve(), contents.getbuffer())
 

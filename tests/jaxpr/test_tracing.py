@@ -47,3 +47,14 @@ def test_a_change_to_an_array_is_seen_while_a_graph_of_it_lives():
     data[:] = 2
     assert jax.jit(lambda x: x * data)(1.0).tolist() == [2, 2, 2]
     assert held.size == 10
+
+
+def test_tracing_one_of_our_own_float64_graphs_clears_no_cache(monkeypatch):
+    def model(loc):
+        numpyro.deterministic("effect", loc + numpyro.sample("x", dist.Normal()))
+
+    cleared = []
+    monkeypatch.setattr("jax._src.util.clear_all_caches", lambda: cleared.append(True))
+    run = bise.Run.from_draws(model, {"x": np.random.default_rng(0).normal(size=(4, 500))}, {"loc": 1.0})
+    assert bise.expect(run, lambda draw: draw["effect"] ** 2, probe=False)["diagnostics"]["reliable"]
+    assert not cleared
