@@ -126,7 +126,12 @@ def one_target(case):
     mcmc = _fit(_mcmc(model), data, source)
     cold, _ = timed(bise.reweight, mcmc, {"scale": 0.5 * source})
     warm, _ = timed(bise.reweight, mcmc, {"scale": 0.6 * source})
-    return {"cold": cold, "warm": warm, "refit": timed(_fit, _mcmc(model), data, 0.5 * source)[0]}
+    return {
+        "cold": cold,
+        "warm": warm,
+        "refit": timed(_fit, _mcmc(model), data, 0.5 * source)[0],
+        "refits, all under jit": _jitted_refit(model, data, 0.5 * source),
+    }
 
 
 def _constants(log_density, counts):
