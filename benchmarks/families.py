@@ -116,6 +116,35 @@ class Product:
         return np.inf if diverges else target["size"] * logsumexp(terms)
 
 
+def contrast(a, b, size):
+    moved, others = (
+        numpyro.sample("moved", dist.Normal(a, b)),
+        numpyro.sample("others", dist.Normal().expand([size])),
+    )
+    numpyro.deterministic("x", moved - others.sum())
+
+
+class Contrast(Product):
+    """A difference, as between a trial's arms. The weights read one term, so they only hint at its tails."""
+
+    def __init__(self):
+        super().__init__(contrast, lambda position, width: (position, width), stats.norm, _LINE, (1, 3))
+        self.moved = Product(normal, self.parameters, stats.norm, _LINE, (1,))
+
+    def settings(self, position, log_width, size):
+        return self.moved.settings(position, log_width, 1) | {"size": size}
+
+    def of(self, settings):
+        return stats.norm(settings["a"], np.sqrt(settings["b"] ** 2 + settings["size"]))
+
+    def draws(self, settings, rng, shape, rho):
+        moved = settings["a"] + settings["b"] * _chains(rng, shape, rho)
+        return {"moved": moved, "others": _chains(rng, (*shape, settings["size"]), rho)}
+
+    def log_kappa(self, target, source):
+        return self.moved.log_kappa(target | {"size": 1}, source)
+
+
 class Hierarchical:
     """Eight schools, over the scales of both priors. The study reads tau."""
 
@@ -245,4 +274,5 @@ FAMILIES = [
     Product(bounded, _beta, stats.beta, 1 / (1 + np.exp(-np.linspace(-28, 28, 4001))), (1, 20)),
     Hierarchical(),
     Product(two_mode, lambda position, width: (position, width), TwoModes, _LINE, (1, 2)),
+    Contrast(),
 ]

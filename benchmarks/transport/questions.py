@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpyro.infer import init_to_median
 
 from benchmarks.transport import models
 
@@ -128,7 +129,8 @@ def studies():
             "four more years": {"y": y},
             "a carrying capacity": {"capacity": True},
         },
-        {"dense_mass": True},
+        # At NumPyro's default start the solver can give negative numbers of animals, and NUTS then raises.
+        {"dense_mass": True, "init_strategy": init_to_median},
     )
     y = data(models.mixture_data)
     made["mixture"] = Study(

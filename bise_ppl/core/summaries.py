@@ -25,6 +25,11 @@ FEW_VALUES = 8
 # The mass beyond the draws lies farther out than the heaviest of them do. In the calibration study it moved
 # variances and tail quantiles this many times as far as they suggest.
 _FARTHER = 2.5
+# An event that is rare at the draws can hold much of the mass beyond them, even if the heaviest lack it.
+# This share gave 95% cover for normal events at every correlation with the log weights.
+_UNSEEN_EVENT = 0.3
+# That mass lies this much farther from the median than the heaviest draws do, as a part of their distance.
+_PUSH = 0.5
 # Factoring the weights costs about as much as finding the quantiles of this many quantities.
 _WORTH_FACTORING = 8
 
@@ -127,14 +132,16 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
 def _event_error(weights: Weights, columns: Columns, may_vary: np.ndarray) -> np.ndarray:
     """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
 
-    It is about one effective draw. Where few draws saw the event, all the unseen mass may hold it too. A
-    quantity that `may_vary`, yet is always 0 or always 1, is taken for an event that no draw saw.
+    It is about one effective draw. A part of the unseen mass may hold the event too, and all of it where few
+    draws saw the event. A quantity that `may_vary`, yet is always 0 or always 1, is taken for an event that
+    no draw saw.
     """
     constant = columns.low == columns.high
     step = np.where(columns.few_valued, columns.high - columns.low, 0)
     step = np.where(may_vary & constant & np.isin(columns.low, (0, 1)), 1.0, step)
     seen = np.where(constant, 0, columns.rarest * weights.error_model.r_eff)
-    return step * np.hypot(1 / np.maximum(weights.ess, 1)[:, None], weights.unseen[:, None] / (1 + seen))
+    beyond = weights.unseen[:, None] * np.maximum(1 / (1 + seen), _UNSEEN_EVENT)
+    return step * np.hypot(1 / np.maximum(weights.ess, 1)[:, None], beyond)
 
 
 def _unseen_in_quantiles(
@@ -146,10 +153,15 @@ def _unseen_in_quantiles(
     """
     level = np.reshape(levels, (-1, 1, 1))
     score, median = ndtri(level), points[LEVELS.index(0.5)]
-    below = (columns.values[weights.heaviest] <= points[:, :, None]).mean(axis=2)
+    heaviest = columns.values[weights.heaviest]
+    below = (heaviest <= points[:, :, None]).mean(axis=2)
+    # The heaviest draws make up a tail quantile, so few lie past it even where all the unseen mass does.
+    push = _PUSH * (heaviest.mean(axis=1) - median)
+    pushed_below = (heaviest <= (points - push)[:, :, None]).mean(axis=2)
+    imbalance = np.maximum(_FARTHER * np.abs(below - level), np.abs(pushed_below - level))
     outer = (points[LEVELS.index(0.95)] - points[LEVELS.index(0.05)]) / (2 * ndtri(0.95))
     scale = np.where(score == 0, outer, (points - median) / score)
-    return _FARTHER * weights.unseen[:, None] * (below - level) * scale / norm.pdf(score)
+    return weights.unseen[:, None] * imbalance * scale / norm.pdf(score)
 
 
 def summarize(

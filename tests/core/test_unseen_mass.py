@@ -1,0 +1,39 @@
+"""Error bars of tails where a target has mass beyond the draws, over repeats with a known answer."""
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.summaries import Columns, statistic_names, summarize
+from bise_ppl.core.weights import ErrorModel, Weights, normalize
+
+# The draws are standard normal, and the target is moved and a little wider.
+LOC, SCALE, REPEATS = 0.9, 1.15, 150
+
+
+def repeated(quantity, statistic, truth):
+    """How many errors `statistic` is from the truth. `quantity` reads two values that are N(0, 1) there."""
+    batches, names, scores = Batches([Layout(4, 1000, 1.0, False)]), statistic_names(0.95), []
+    for seed in range(REPEATS):
+        moved, other = np.random.default_rng(seed).normal(size=(2, 4000))
+        ratios = normalize((norm.logpdf(moved, LOC, SCALE) - norm.logpdf(moved))[None])[0]
+        weights = Weights.of(ratios, ErrorModel(batches, batches.of_draw, 1.0))
+        columns = Columns(quantity((moved - LOC) / SCALE, other)[:, None] * 1.0)
+        found = summarize(weights, columns, np.zeros(1), np.ones(1, bool), ci_prob=0.95).statistics[0, :, 0]
+        scores.append((found[names.index(statistic)] - truth) / found[names.index(f"mcse_{statistic}")])
+    return np.array(scores)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "statistic", "truth"),
+    [
+        pytest.param(lambda a, b: 0.6 * a + 0.8 * b > norm.isf(0.04), "mean", 0.04, id="event of two values"),
+        pytest.param(lambda a, b: a, "q97.5", norm.ppf(0.975), id="quantile on the heavy side"),
+    ],
+)
+def test_a_tail_that_the_heaviest_draws_may_lack_is_covered(quantity, statistic, truth):
+    scores = repeated(quantity, statistic, truth)
+    assert np.mean(np.abs(scores) < 1.96) >= 0.92
+    assert np.abs(scores).max() < 4
+    assert np.sqrt(np.mean(scores**2)) > 0.5
