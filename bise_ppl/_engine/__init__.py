@@ -1,1 +1,1 @@
-"""One request: its budget, the ladder of routes, and the findings."""
+"""One request: its budget, the ladder of routes, and the findings. Also its folds, evidence or exploring."""

@@ -100,8 +100,9 @@ def _routes(targets: ResultTree) -> list[str]:
     holders = _holders(routes.split(",") for routes in targets.texts("route"))
     if holders.keys() <= {"weights"}:
         return []
+    some = " for some parts" if len(holders) > 1 and not targets.axes else ""
     return [
-        f"{ROUTES.get(route, f'The route {route!r} served')}{_at(targets, members)}."
+        f"{ROUTES.get(route, f'The route {route!r} served')}{_at(targets, members)}{some}."
         for route, members in holders.items()
     ]
 

@@ -1,6 +1,6 @@
 """The verdicts of results that were stored in format 1, which has no `faults`, `remedy` or `route`.
 
-This is the only code that reads our own English. Those sentences can no longer change.
+This is the only code that reads a verdict from our own English. Those sentences can no longer change.
 """
 
 import re

@@ -1,7 +1,7 @@
 """The few rounded columns that a paper prints."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,10 @@ def of_targets(targets: ResultTree, var_names: Names | None) -> TextFrame:
     columns = {name: moment(statistics[name], statistics[f"mcse_{name}"]) for name in ("mean", "sd")}
     if heavy.any():
         columns["median"] = _rounded(statistics["q50"], statistics["mcse_q50"])
-    if not (events := is_event(statistics)).all():
+    if (events := is_event(statistics)).all():
+        del columns["sd"]
+    else:
+        columns["sd"] = np.where(events, text.MISSING, columns["sd"])
         intervals = np.reshape(text.intervals(statistics, targets.interval.ends), heavy.shape)
         columns[f"{targets.interval.level} interval"] = np.where(events, text.MISSING, intervals)
     columns["MCSE of mean"] = moment(statistics["mcse_mean"], statistics["mcse_mean"])
@@ -144,3 +147,20 @@ def of_reading(frame: pd.DataFrame) -> TextFrame:
         else:
             columns[name] = _rounded(values, 0.0)
     return TextFrame(columns)
+
+
+def of_tipping_point(frame: pd.DataFrame, attrs: Mapping[str, Any]) -> TextFrame:
+    """What crosses which threshold, where, and that place's Monte Carlo interval."""
+    rounded = of_reading(frame)
+    interval = "[" + rounded["lower"] + ", " + rounded["upper"] + "]"
+    labels = rounded.iloc[:, : list(rounded).index("value")].rename(columns=lambda name: f"at {name}")
+    return TextFrame(
+        {
+            "quantity": f"{attrs['statistic']} of {attrs['var_name']}",
+            "threshold": f"{attrs['threshold']:g}",
+            **labels,
+            f"{attrs['dim']} at crossing": rounded["value"],
+            f"{100 * attrs['prob']:g}% Monte Carlo interval": interval,
+            "crossings": rounded["crossings"],
+        }
+    )

@@ -87,6 +87,8 @@ def table(
         return maker.of_targets(ResultTree(result), var_names)
     if readings.is_reading(result):
         frame = readings.frame(result, var_names)
+        if formatted and "threshold" in result.attrs:
+            return for_print.of_tipping_point(frame, result.attrs)
         return for_print.of_reading(frame) if formatted else frame
     if validation.is_validation(result):
         frame = validation.frame(result, var_names)

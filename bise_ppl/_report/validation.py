@@ -49,7 +49,7 @@ def heading(result: xr.Dataset) -> str:
     if result.attrs["kind"] == "future":
         ahead = text.count(result.attrs["horizon"], "step")
         return f"Leave-future-out, {ahead} ahead, from {text.count(folds, 'origin')}"
-    return f"Leave-one-out on {rows}" if result.attrs["kind"] == "loo" else f"{folds:,} folds of {rows}"
+    return f"Leave-one-out on {rows}" if result.attrs["kind"] == "loo" else f"{rows} in {folds:,} folds"
 
 
 def _routes(result: xr.Dataset) -> list[Column]:
@@ -63,10 +63,11 @@ def _routes(result: xr.Dataset) -> list[Column]:
     ]
 
 
-def _worst(rows: pd.DataFrame) -> list[Column]:
+def _worst(rows: pd.DataFrame, with_folds: bool) -> list[Column]:
     rows = rows.sort_values("elpd_i", na_position="first").head(MOST_ROWS)
     return [
         text.words("worst predicted", rows["observation"].tolist()),
+        *([text.words("fold", list(map(str, rows["fold"])))] if with_folds else []),
         text.estimates("elpd_i", rows["elpd_i"], rows["mcse_elpd_i"]),
         text.words("route", rows["route"].tolist()),
         text.verdicts(rows["reliable"]),
@@ -107,4 +108,5 @@ def page(result: xr.Dataset, var_names: Names | None) -> Page:
         advice = f"Do not use the score: it rests on {text.count(failed, 'unreliable fold')}."
     footnote = "± is the Monte Carlo error; se is the sampling error; p is the effective number of parameters"
     remarks = [*_reasons(result), *_notes(result)]
-    return Page(f"{heading(result)}: {score}.", [_routes(result), _worst(rows)], remarks, advice, [footnote])
+    tables = [_routes(result), _worst(rows, result.attrs["kind"] == "folds")]
+    return Page(f"{heading(result)}: {score}.", tables, remarks, advice, [footnote])

@@ -10,6 +10,19 @@ from bise_ppl._errors import BiseError
 _GOOD_K = 0.7
 
 
+def _by_fold(result: xr.Dataset) -> xr.Dataset:
+    """A cross-validation in which each fold is one observation, scored by the joint density of its rows."""
+    scores = result["elpd_fold"].values
+    return result.drop_dims("observation").assign(
+        elpd_i=xr.DataArray(scores, {"observation": result["fold"].values}),
+        fold_of=("observation", result["fold"].values),
+        elpd=scores.sum(),
+        se=len(scores) ** 0.5 * scores.std(),
+        # It would take the joint densities under the whole posterior.
+        p=float("nan"),
+    )
+
+
 def _elpd_data(result: xr.Dataset, arviz: Any) -> Any:
     """A cross-validation as the `ELPDData` of the installed ArviZ."""
     elpd, se, p = (float(result[name]) for name in ("elpd", "se", "p"))
@@ -42,13 +55,14 @@ def _elpd_data(result: xr.Dataset, arviz: Any) -> Any:
     return utils.ELPDDataLFO(**entries, refits=result["fold"].values[:0], n_refits=0)
 
 
-def to_arviz(result: xr.DataTree | xr.Dataset) -> Any:
+def to_arviz(result: xr.DataTree | xr.Dataset, *, joint: bool = False) -> Any:
     """A result as the installed ArviZ reads it: the tree itself on 1.x, and an `InferenceData` on 0.23.
 
     ArviZ sees the equally weighted resample in `posterior`. For numbers to publish, prefer the result's own
     `summary`, which comes from the weights. The resample repeats draws, which can make the Pareto k of
     `arviz.loo` NaN or wrong. Use `cross_validate` with the same change instead: its result becomes an
-    `ELPDData`, which `arviz.compare` takes beside ArviZ's own.
+    `ELPDData`, which `arviz.compare` takes beside ArviZ's own. With `joint=True` its observations are the
+    folds, each scored by the joint density of its rows, which asks how well a whole new group is predicted.
 
     Examples
     --------
@@ -60,7 +74,9 @@ def to_arviz(result: xr.DataTree | xr.Dataset) -> Any:
     import arviz
 
     if isinstance(result, xr.Dataset) and "elpd_i" in result:
-        return _elpd_data(result, arviz)
+        return _elpd_data(_by_fold(result) if joint and result.attrs["kind"] == "folds" else result, arviz)
+    if joint:
+        raise BiseError("joint=True is for a result of cross_validate.")
     if not isinstance(result, xr.DataTree):
         raise BiseError(
             f"Expected a result of reweight, sweep, expect or cross_validate, not a {type(result).__name__}."

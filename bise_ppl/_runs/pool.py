@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
@@ -24,6 +25,11 @@ def _as_runs(runs: Runs) -> list[Run]:
         return [Run.from_mcmc(runs)]
     if isinstance(runs, Pool | Sequence | Iterator) and not isinstance(runs, str | bytes):
         return [run for item in runs for run in _as_runs(item)]
+    if isinstance(runs, xr.DataTree):
+        raise BiseError(
+            "Expected runs, not a result. Give this call the MCMC or Run and the same change, or make a Run "
+            "at the change with update(). For another tool's draws, use Run.from_arviz."
+        )
     raise BiseError(
         f"Expected an MCMC, a Run, a Pool or a list of them, not a {type(runs).__name__}. "
         "Open a saved file with load(path, model). Make a Run of other draws with "

@@ -11,7 +11,7 @@ from bise_ppl._engine import shared_draws
 from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
 from bise_ppl._faults import Fault, Faults, describe, from_codes, to_codes
 from bise_ppl._result.labels import legal
-from bise_ppl._studies.grids import grid_of
+from bise_ppl._studies.grids import grid_of, is_power
 from bise_ppl._verdict import wording
 from bise_ppl.core.combination import Combination, Shares, interleave
 
@@ -223,6 +223,12 @@ def combine(result: xr.DataTree, dim: str, *, weights: Literal["equal", "evidenc
     site = next(iter(result["summary"].data_vars.values()))
     statistics = list(map(str, site[site.dims[grid.ndim]].values))
     own = grid[grid.dims[axis]]
+    unnormalised = dim == "replicate" or is_power(result["diagnostics"].to_dataset(), str(dim))
+    if weights == "evidence" and unnormalised:
+        raise BiseError(
+            f"A density with a power or with row weights is not normalised, so the parts along {dim!r} have "
+            'no evidence to compare. Use weights="equal".'
+        )
     labels = [f"{own.name}={label}" for label in own.values]
     shape = tuple(size for at, size in enumerate(grid.shape) if at != axis)
     mixtures = [

@@ -7,7 +7,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import show
-from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl._studies.grids import Scale, grid_of, is_numeric, is_power
 from bise_ppl.core import curves
 
 # A difference in log evidence under this many standard errors may be noise.
@@ -18,7 +18,7 @@ Place = tuple[int, ...]
 def _evidence(diagnostics: xr.Dataset, grid: xr.DataArray) -> str:
     """The field to maximise. Bayes factors serve where no overlap links the targets to the first run."""
     for dim in (str(dim) for dim in grid.dims):
-        if dim.endswith("_power") and np.any(diagnostics.get(f"run_{dim}", np.nan) == 1):
+        if is_power(diagnostics, dim):
             raise BiseError(
                 f"A density raised to a power is not normalised, so {dim!r} has no evidence to maximise. "
                 "Sweep the prior's own settings, or select one power with result.sel()."

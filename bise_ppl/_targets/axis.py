@@ -66,7 +66,7 @@ class Axis:
 
     def where(self, positions: np.ndarray) -> str:
         """Some positions in a few words, or none if they are all over the axis."""
-        labels = np.unique(self.labels)
+        labels = np.unique(self.labels) if self.numeric else np.array(list(dict.fromkeys(self.labels)))
         chosen = np.isin(labels, self.labels[positions])
         if chosen.all() and len(labels) > 1:
             return ""

@@ -1,1 +1,1 @@
-"""The mathematics: arrays in, arrays out."""
+"""The mathematics, on arrays and on functions of arrays. It knows nothing of models or of labels."""

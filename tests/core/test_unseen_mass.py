@@ -9,7 +9,7 @@ from bise_ppl.core.summaries import Columns, statistic_names, summarize
 from bise_ppl.core.weights import ErrorModel, Weights, normalize
 
 # The draws are standard normal, and the target is moved and a little wider.
-LOC, SCALE, REPEATS = 0.9, 1.15, 150
+LOC, SCALE, REPEATS = 0.7, 1.3, 120
 
 
 def repeated(quantity, statistic, truth):

@@ -82,7 +82,9 @@ def test_studies_and_readings_are_formatted_too():
     assert frame.iloc[0].tolist()[1:3] == [f"{each:.3f}" for each in results.sensitivity()["mu"].values]
     reading = bise.tipping_point(results.wide(), "mu", 3.5)
     row = bise.table(reading, formatted=True).iloc[0]
-    assert len(row["value"]) <= 5
-    assert float(row["lower"]) < reading["value"] < float(row["upper"])
+    assert (row["quantity"], row["threshold"]) == ("mean of mu", "3.5")
+    assert len(row[f"{reading.attrs['dim']} at crossing"]) <= 5
+    lower, upper = map(float, row["95% Monte Carlo interval"].strip("[]").split(","))
+    assert lower < reading["value"] < upper
     with pytest.raises(bise.BiseError, match="True or False"):
         bise.table(reading, formatted="latex")

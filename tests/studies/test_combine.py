@@ -163,6 +163,12 @@ def test_what_cannot_be_mixed_is_refused(priors, pool):
         (priors.drop_nodes("posterior"), "loc", {}, 'groups="posterior"'),
         (priors.isel(loc=0, scale=0), "loc", {}, "needs a grid"),
         (pool, "loc", {}, "whole result"),
+        (
+            bise.sweep(pool, powers={"y": [0.9, 1.0]}, **OPTIONS),
+            "y_power",
+            {"weights": "evidence"},
+            "normalised",
+        ),
     ]:
         with pytest.raises(bise.BiseError, match=message):
             bise.combine(result, dim, **options)

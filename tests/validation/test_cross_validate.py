@@ -64,6 +64,22 @@ def test_random_folds_are_even_and_depend_on_the_seed_alone(run):
     assert np.array_equal(bise.cross_validate(EASY.run(1), folds=12)["fold_of"], labels)
 
 
+def test_groups_are_compared_by_their_joint_scores_and_named_in_the_figure(run):
+    labels = np.array(list("abcdef"))[ROWS % 6]
+    result, exact = bise.cross_validate(run, folds=labels), by_folds(EASY, labels)[1]
+    data = bise.to_arviz(result, joint=True)
+    assert len(az.compare({"one": data, "same": data}, method="pseudo-BMA")) == 2
+    scores = data.elpd_i if hasattr(data, "elpd_i") else data.loo_i
+    assert_less(abs(scores.values - exact), 4 * result["mcse_elpd_fold"].values)
+    assert data.se == pytest.approx(np.sqrt(6) * exact.std(), abs=0.1)
+    assert [each.get_text() for each in bise.plot_folds(result).get_xticklabels()] == list("abcdef")
+
+
+def test_a_result_in_the_place_of_runs_is_refused(run):
+    with pytest.raises(bise.BiseError, match="the same change"):
+        bise.cross_validate(bise.reweight(run, probe=False))
+
+
 def test_labels_are_sorted_and_a_small_budget_changes_nothing(run):
     labels = np.array([f"fold {59 - row:02}" if row > 11 else "big" for row in ROWS])
     result = bise.cross_validate(run, folds=labels)
