@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv$(if $(LOWEST),-lowest)
 BIN := $(VENV)/bin
 PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
-INSTALL := $(BIN)/python -m pip install -q $(PINS:%=-c %)
+INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
 
 .PHONY: demo test lint docs notebooks package benchmarks calibration
 .DELETE_ON_ERROR:

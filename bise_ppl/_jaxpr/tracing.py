@@ -29,7 +29,7 @@ def _detached(closed: Any, originals: list[weakref.ref[Any]]) -> Any:
     def copy(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or type(value) is np.ndarray:
             return value
-        original = value.base
+        original: Any = value.base
         while type(original) is type(value):  # JAX may have converted one of its own conversions.
             original = original.base
         if value.itemsize == 8 and isinstance(original, np.ndarray):

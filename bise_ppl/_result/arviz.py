@@ -46,7 +46,8 @@ def _elpd_data(result: xr.Dataset, arviz: Any) -> Any:
     if not hasattr(utils, "ELPDDataLOO"):
         # Before arviz-stats 1.3, one class served every kind.
         kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
-        return utils.ELPDData(**entries | {"kind": kind, "n_folds": result.sizes["fold"]})
+        entries |= {"kind": kind, "n_folds": result.sizes["fold"]}
+        return utils.ELPDData(**entries)
     if attrs["kind"] == "loo":
         return utils.ELPDDataLOO(**entries)
     if attrs["kind"] == "folds":

@@ -75,7 +75,7 @@ def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:
     one = np.ones_like(mean)
     errors = np.stack([error(-mean, one), error(2 * mean**2 - squares, -2 * mean, one)])
     # A wild value can make the smallest slip in its weight matter.
-    if not (np.abs(factored.mixing.T @ summed.sum(axis=0) - both) <= _TOLERANCE * np.hstack(errors)).all():
+    if not (np.abs(factored.mixing.T @ summed.sum(axis=0) - both) <= _TOLERANCE * np.hstack([*errors])).all():
         return None
     unseen = np.stack(
         np.split(weights.unseen[:, None] * (values[weights.heaviest].mean(axis=1) - both), 2, 1)
