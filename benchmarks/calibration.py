@@ -3,7 +3,7 @@
     python -m benchmarks.calibration [--path PATH ...] [--pools N] [--seed S] [--csv FILE]
 
 Each pool is a random family, dimension, set of runs and kind of draws. Its targets range from near to
-hopeless. Thresholds were set on seed 0; the manual reports seed 1.
+hopeless. Thresholds were set on seeds 0 and 1; the manual reports seed 2.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._routes import refit
 
 # Each path's number of pools. A grid's targets are vouched for by their neighbours, and the rest each probed.
-PATHS = {"weights": 120, "grid": 120, "groups": 120, "moment_match": 60, "transport": 60, "explore": 30}
+PATHS = {"weights": 120, "grid": 120, "groups": 120, "moment_match": 60, "transport": 90, "explore": 90}
 STATISTICS = ("mean", "sd", *LEVELS, *CHANCES, "shift", "evidence")
 KINDS = {"independent": 0.0, "autocorrelated": 0.7, "NUTS": None}
 TARGETS = 8
@@ -206,7 +206,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--path", choices=PATHS, nargs="+", default=list(PATHS))
     parser.add_argument("--pools", type=int, help="for each path, in the place of its own number")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--csv", help="a file for every target's row")
     arguments = parser.parse_args()
     frames = [study(arguments.pools or PATHS[path], arguments.seed, path) for path in arguments.path]

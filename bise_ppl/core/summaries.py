@@ -28,7 +28,10 @@ _FARTHER = 2.5
 # An event that is rare at the draws can hold much of the mass beyond them, even if the heaviest lack it.
 # This share gave 95% cover for normal events at every correlation with the log weights.
 _UNSEEN_EVENT = 0.3
-# That mass lies this much farther from the median than the heaviest draws do, as a part of their distance.
+# Draws that saw an event too seldom also understate its error. Adding the error of this many effective draws
+# takes the interval about as far as Wilson's score interval goes.
+_EVENT_DRAWS = 2
+# The unseen mass lies farther from the median than the heaviest draws do, by this part of their distance.
 _PUSH = 0.5
 # Factoring the weights costs about as much as finding the quantiles of this many quantities.
 _WORTH_FACTORING = 8
@@ -132,16 +135,16 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
 def _event_error(weights: Weights, columns: Columns, may_vary: np.ndarray) -> np.ndarray:
     """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
 
-    It is about one effective draw. A part of the unseen mass may hold the event too, and all of it where few
-    draws saw the event. A quantity that `may_vary`, yet is always 0 or always 1, is taken for an event that
-    no draw saw.
+    It is `_EVENT_DRAWS` effective draws. A part of the unseen mass may hold the event too, and all of it
+    where few draws saw the event. A quantity that `may_vary`, yet is always 0 or always 1, is taken for an
+    event that no draw saw.
     """
     constant = columns.low == columns.high
     step = np.where(columns.few_valued, columns.high - columns.low, 0)
     step = np.where(may_vary & constant & np.isin(columns.low, (0, 1)), 1.0, step)
     seen = np.where(constant, 0, columns.rarest * weights.error_model.r_eff)
     beyond = weights.unseen[:, None] * np.maximum(1 / (1 + seen), _UNSEEN_EVENT)
-    return step * np.hypot(1 / np.maximum(weights.ess, 1)[:, None], beyond)
+    return step * np.hypot(_EVENT_DRAWS / np.maximum(weights.ess, _EVENT_DRAWS)[:, None], beyond)
 
 
 def _unseen_in_quantiles(

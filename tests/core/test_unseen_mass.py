@@ -37,3 +37,15 @@ def test_a_tail_that_the_heaviest_draws_may_lack_is_covered(quantity, statistic,
     assert np.mean(np.abs(scores) < 1.96) >= 0.92
     assert np.abs(scores).max() < 4
     assert np.sqrt(np.mean(scores**2)) > 0.5
+
+
+def test_an_event_that_few_draws_saw_is_covered_from_below():
+    """Each draw is held for four steps, so an event of chance 0.005 is seen 7.5 times on average."""
+    batches, names = Batches([Layout(30, 200, 4.0, False)]), statistic_names(None)
+    weights = Weights.of(np.full((1, 6000), 1 / 6000), ErrorModel(batches, np.sort(batches.of_draw), 0.25))
+    events = np.repeat(np.random.default_rng(0).random((1500, 2000)) < 0.005, 4, axis=0)
+    found = summarize(weights, Columns(events * 1.0), np.zeros(2000), np.ones(2000, bool)).statistics[0]
+    scores = (found[names.index("mean")] - 0.005) / found[names.index("mcse_mean")]
+    assert np.mean(scores < -1.96) < 0.03
+    assert np.abs(scores).max() < 4
+    assert np.sqrt(np.mean(scores**2)) > 0.7
