@@ -24,8 +24,9 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
 
+# The last notebook is the longest, so it starts first.
 notebooks: $(VENV)/.dev
-	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter-execute --timeout=600
+	ls -r notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter-execute --timeout=600
 
 package: $(VENV)/.dev
 	.ci/package $(BIN)/python
