@@ -6,6 +6,7 @@ sets its constant, which float32 can round differently from one target to the ne
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from bise_ppl.core.chebyshev import Nodes
 # A term of less work for each draw is evaluated about as fast as it is interpolated.
 LEAST_WORK = 2000
 # The nodes to try along each setting. A compiled batch takes 32 targets, so fewer in all would save nothing.
-NODE_COUNTS, FEWEST_NODES = (8, 16, 32), 32
+NODE_COUNTS, FEWEST_NODES = (4, 8, 16, 32), 32
 # In nats. An error this small in a log weight is far inside any Monte Carlo error.
 TOLERANCE = 1e-3
 _CHECKED_DRAWS = 8
@@ -52,27 +53,65 @@ class Interpolant:
     ranges: Mapping[str, np.ndarray]
     draws: Draws
     memory: float
-    _counts: list[int] = field(default_factory=lambda: list(NODE_COUNTS), init=False)
     _fit: _Fit | None = field(default=None, init=False)
 
     def _exact(self, inputs: Mapping[str, np.ndarray], draws: Draws) -> np.ndarray:
         return evaluate(self.term.graph, [self.term.key], draws, self.memory, inputs)[self.term.key]
 
+    def _agrees(self, values: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
+        """Whether they differ by no more than a constant for each target, `tolerance` and rounding."""
+        output, gap = self.term.graph.shapes[self.term.key], exact - values
+        rounding = 30 * np.finfo(output.dtype).eps * np.abs(exact).max() / np.sqrt(output.size)
+        return bool(np.isfinite(gap).all() and np.ptp(gap, axis=1).max() <= tolerance + rounding)
+
+    def _counts_to_try(self, name: str, ranges: Mapping[str, np.ndarray]) -> tuple[int, ...]:
+        """The node counts along one setting, from the least that serves a few draws with the others held."""
+        count = len(next(iter(self.draws.values())))
+        few = take(self.draws, np.linspace(0, count - 1, _CHECKED_DRAWS, dtype=int))
+
+        def along(values: np.ndarray) -> np.ndarray:
+            held = {other: np.full(len(values), each[len(each) // 2]) for other, each in ranges.items()}
+            return self._exact(held | {name: values}, few)
+
+        exact = along(ranges[name])
+        for start, size in enumerate(NODE_COUNTS[:-1]):
+            nodes = Nodes.spanning(ranges[name], size)
+            # The worst of all the draws will be further off than these few.
+            if self._agrees(nodes.weights(ranges[name]) @ along(nodes.values), exact, TOLERANCE / 4):
+                return NODE_COUNTS[start:]
+        return NODE_COUNTS[-1:]
+
+    @property
+    def _most_nodes(self) -> float:
+        """More nodes than a third of the targets would save too little."""
+        return math.prod(map(len, self.ranges.values())) / 3
+
+    @functools.cached_property
+    def _meshes(self) -> list[dict[str, Nodes]]:
+        """The nodes that are left to try, from coarse to fine. Each setting starts at the number it needs."""
+        if self._most_nodes < FEWEST_NODES:
+            return []
+        read = self.term.graph.reads(self.term.key)
+        ranges = {name: values for name, values in self.ranges.items() if name in read}
+        counts = [self._counts_to_try(name, ranges) if len(ranges) > 1 else NODE_COUNTS for name in ranges]
+        return [
+            {name: Nodes.spanning(ranges[name], size) for name, size in zip(ranges, sizes, strict=True)}
+            for sizes in itertools.zip_longest(*counts, fillvalue=NODE_COUNTS[-1])
+        ]
+
     def _next_fit(self) -> _Fit | None:
         """The fit with the next larger number of nodes that would save work, and fits the memory."""
-        read, count = self.term.graph.reads(self.term.key), len(next(iter(self.draws.values())))
-        ranges = {name: values for name, values in self.ranges.items() if name in read}
-        while self._counts:
-            per_setting = self._counts.pop(0)
-            nodes = {name: Nodes.spanning(values, per_setting) for name, values in ranges.items()}
+        count = len(next(iter(self.draws.values())))
+        while self._meshes:
+            nodes = self._meshes.pop(0)
             shape = [len(each.values) for each in nodes.values()]
-            saves_work = FEWEST_NODES <= math.prod(shape) <= math.prod(map(len, self.ranges.values())) / 3
+            saves_work = FEWEST_NODES <= math.prod(shape) <= self._most_nodes
             if not saves_work or 8 * math.prod(shape) * count > self.memory / 8:
                 continue
             mesh = np.meshgrid(*(each.values for each in nodes.values()), indexing="ij")
             values = self._exact(dict(zip(nodes, map(np.ravel, mesh), strict=True)), self.draws)
             if not np.isfinite(values).all():
-                self._counts.clear()
+                self._meshes.clear()
                 return None
             centred, roughness = (
                 (values - values.mean(axis=1, keepdims=True)).reshape(*shape, -1),
@@ -91,13 +130,10 @@ class Interpolant:
 
     def at(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """The term `(target, draw)`, or None if no fit is worth making or passes the check."""
-        output = self.term.graph.shapes[self.term.key]
         while (fit := self._fit or self._next_fit()) is not None:
             values, exact = fit.at(inputs), self._exact(inputs, take(self.draws, fit.checked))
-            gap = exact - values[:, fit.checked]
-            rounding = 30 * np.finfo(output.dtype).eps * np.abs(exact).max() / np.sqrt(output.size)
-            if np.isfinite(gap).all() and np.ptp(gap, axis=1).max() <= TOLERANCE + rounding:
+            if self._agrees(values[:, fit.checked], exact, TOLERANCE):
                 self._fit = fit
-                return values + gap.mean(axis=1, keepdims=True)
+                return values + (exact - values[:, fit.checked]).mean(axis=1, keepdims=True)
             self._fit = None
         return None

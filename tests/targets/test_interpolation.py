@@ -50,3 +50,16 @@ def test_the_answers_are_the_exact_ones(monkeypatch, noises, shifts, bend, inter
     np.testing.assert_allclose(
         diagnostic(study, "log_evidence_ratio"), log_total - np.log(mu.size), atol=2e-3
     )
+
+
+def test_a_setting_that_bends_the_density_little_gets_few_nodes(monkeypatch):
+    fits, next_fit = [], interpolation.Interpolant._next_fit
+    monkeypatch.setattr(
+        interpolation.Interpolant, "_next_fit", lambda self: fits.append(next_fit(self)) or fits[-1]
+    )
+    # The log density is a parabola in the shift, and far from one in the noise.
+    grid = {"noise": np.geomspace(0.5, 50, 40), "shift": np.linspace(0, 0.02, 20)}
+    with pytest.warns(bise.UnreliableWarning):
+        bise.sweep(bise.Run.from_draws(model, {"mu": MU}), grid, probe=False)
+    [fit] = fits
+    assert len(fit.nodes["shift"].values) == 4 < len(fit.nodes["noise"].values)
