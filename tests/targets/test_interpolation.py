@@ -62,4 +62,4 @@ def test_a_setting_that_bends_the_density_little_gets_few_nodes(monkeypatch):
     with pytest.warns(bise.UnreliableWarning):
         bise.sweep(bise.Run.from_draws(model, {"mu": MU}), grid, probe=False)
     [fit] = fits
-    assert len(fit.nodes["shift"].values) == 4 < len(fit.nodes["noise"].values)
+    assert {each.values[-1]: len(each.values) for each in fit.nodes.values()} == {50: 16, 0.02: 4}
