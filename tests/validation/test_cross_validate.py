@@ -11,7 +11,7 @@ from scipy import stats
 
 import bise_ppl as bise
 from tests.problems import assert_less
-from tests.validation.exact import SHAPE, Regression, assert_exact, by_folds, by_origins
+from tests.validation.exact import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
 
 EASY = Regression.random(60, 2)
 ROWS = np.arange(60)
@@ -98,6 +98,14 @@ def test_an_outlier_climbs_the_ladder(outlier):
     result = bise.cross_validate(outlier.run())
     assert_exact(result, *by_folds(outlier, ROWS), within=0.1)
     assert result["route"].values[0] in ("moment_match", "transport")
+
+
+def test_the_error_of_the_sum_allows_for_folds_that_pass_by_missing_their_tails():
+    problem, labels = Counts(20, 15), np.arange(300) % 10
+    exact = by_folds(problem, labels)[0].sum()
+    results = [bise.cross_validate(problem.run(seed), folds=labels, seed=seed) for seed in range(100, 112)]
+    gaps = np.array([(each["elpd"] - exact) / each["mcse_elpd"] for each in results])
+    assert 0.6 < np.sqrt(np.mean(gaps**2)) < 1.25
 
 
 def test_a_row_too_surprising_for_its_folds_draws_is_a_ratio_of_constants(outlier):

@@ -67,7 +67,7 @@ def dataset(
         {
             "elpd": total.value[0],
             "se": sampling_error(data, attrs.get("horizon", 1)) if len(data) else np.nan,
-            "mcse_elpd": total.error(whole.batches)[0],
+            "mcse_elpd": np.hypot(total.error(whole.batches)[0], table.bias),
             "p": table.in_sample - total.value[0],
             "elpd_i": ("observation", scores),
             "mcse_elpd_i": ("observation", pointwise.error(whole.batches)),

@@ -77,7 +77,20 @@ def score(whole: Whole, parts: Parts) -> Table:
     table.faults |= dict(_widening(whole, parts, every))
     if whole.may_climb:
         _climb(whole, table, parts, freeing)
+    table.bias = _bias(table, np.diff(parts.edges))
     return table
+
+
+def _bias(table: Table, sizes: np.ndarray) -> float:
+    """About how much too high the sum of the scores may be, for folds with `sizes` rows.
+
+    Weights pass more often when the draws missed the fold's tail, which is where its rows fit worst. So the
+    errors of the folds that pass add up, and do not cancel. That shows once weights have no fourth moment.
+    One row gains at most the missed mass, and many rows up to 5 times that. The 5 and the third are from the
+    closed forms in `benchmarks/validation.py`.
+    """
+    is_heavy = table.pareto_k > 1 / 4
+    return float((table.unseen * np.minimum(np.sqrt(sizes), 5))[is_heavy].sum() / 3)
 
 
 def _climb(whole: Whole, table: Table, parts: Parts, freeing: np.ndarray) -> None:
