@@ -12,8 +12,10 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
 demo: $(VENV)/.base
 	$(BIN)/python -m bise_ppl.demo
 
+# Half of the tests' time is compiling, so XLA optimises less. The notebooks and the demo run at its default.
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 XLA_FLAGS="--xla_backend_optimization_level=1 $$XLA_FLAGS" \
+		$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
