@@ -49,6 +49,7 @@ $(VENV)/.base: pyproject.toml $(PINS) | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 
+# The extra `dev` includes `test`.
 $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(PINS) | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
-	touch $@
+	touch $@ $(VENV)/.test

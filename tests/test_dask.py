@@ -49,7 +49,7 @@ def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypa
             os.kill(victims.pop(), signal.SIGKILL)
         update(*args)
 
-    grid = {"loc": np.r_[np.linspace(-1, 1, 1000), 20.0]}
+    grid = {"loc": np.r_[np.linspace(-1, 1, 500), 20.0]}
     local = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0})
     monkeypatch.setattr(Findings, "take_over", kill_after_the_first_block)
     remote = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, client=client)

@@ -74,6 +74,7 @@ def test_each_method_is_its_formula(method):
     assert diagnostic(result, "log_kappa") == pytest.approx((0.5 - locs) ** 2, abs=0.1)
 
 
+@pytest.mark.study
 def test_distant_runs_do_no_harm():
     """The paper's point. The unbalanced estimator, on the same pools, is ruined."""
     errors = {"alone": [], "normalized_balanced": [], "normalized": []}

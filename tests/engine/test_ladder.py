@@ -55,11 +55,10 @@ def test_a_slow_path_is_noted():
         numpyro.sample("x", dist.Normal(float(loc)))
 
     run = bise.Run.from_draws(model, normal_run().draws)
-    result = bise.expect(
-        run, lambda draw: float(draw["x"]), grid={"loc": np.linspace(0, 0.5, 9)}, probe=False
-    )
-    assert "traced anew for each value of 'loc'" in diagnostic(result, "note")[0]
-    assert "called draw by draw" in diagnostic(result, "note")[0]
+    study = bise.sweep(run, {"loc": np.linspace(0, 0.5, 9)}, probe=False)
+    assert "traced anew for each value of 'loc'" in diagnostic(study, "note")[0]
+    result = bise.expect(run, lambda draw: float(draw["x"]), probe=False)
+    assert "called draw by draw" in diagnostic(result, "note")
 
 
 def test_threads_can_share_a_new_pool():

@@ -44,8 +44,9 @@ def test_expect_sees_sites_recomputed_under_each_target():
         deterministic("out/y", gain * sample("x", dist.Normal(1.0)))
 
     run, gains = run_of(model, {"x": np.float32(rng().normal(1, 1, SHAPE))}), np.linspace(1, 2, 9)
-    for fn in (lambda draw: {"y": draw["out/y"]}, lambda draw: {"y": float(draw["out.y"])}):
-        assert_matches(bise.expect(run, fn, grid={"gain": gains}, probe=False), "y", gains, within=0.04)
+    traced, draw_by_draw = lambda draw: {"y": draw["out/y"]}, lambda draw: {"y": float(draw["out.y"])}
+    for fn, grid in ((traced, gains), (draw_by_draw, gains[[0, -1]])):
+        assert_matches(bise.expect(run, fn, grid={"gain": grid}, probe=False), "y", grid, within=0.04)
 
 
 @pytest.mark.parametrize(

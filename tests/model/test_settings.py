@@ -212,10 +212,10 @@ def test_a_shape_as_a_setting():
 def test_a_parameter_out_of_range_is_invalid_traced_or_not(validate, masked):
     def model(a=2.0):
         with handlers.mask(mask=np.array([True, True])) if masked else handlers.scale():
-            sample("p", dist.Beta(a, 2.0).expand([2]))
+            sample("p", dist.Gamma(a, 1.0).expand([2]))
 
     with numpyro.validation_enabled(validate):
-        run = run_of(model, {"p": np.float32(rng().beta(2, 2, (*SHAPE, 2)))})
+        run = run_of(model, {"p": np.float32(rng().gamma(2, 1, (*SHAPE, 2)))})
         with pytest.raises(ValueError, match="invalid"):
             reweight(run, {"a": -0.5})
         with pytest.warns(bise.UnreliableWarning):

@@ -141,6 +141,7 @@ NUMERICAL = {
 
 
 @pytest.mark.parametrize("name", NUMERICAL)
+@pytest.mark.study
 def test_quadrature_matches_the_definition(name):
     target, source, truth = NUMERICAL[name]()
     assert kappa(target, source) == pytest.approx(truth, rel=1e-4)

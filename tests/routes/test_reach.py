@@ -100,6 +100,7 @@ def test_explore_moves_draws_before_it_pays_for_a_run():
     assert_matches(study, "x", grid["loc"], within=0.2)
 
 
+@pytest.mark.study
 def test_explore_on_two_settings_of_a_hierarchical_model():
     def exact(settings):
         return Schools(settings["tau_scale"], settings["mu_scale"]).draws(seed=1)

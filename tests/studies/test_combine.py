@@ -77,6 +77,7 @@ def test_copies_of_one_target_are_no_more_precise_than_it(priors):
         assert_less(np.abs(np.log(ratio)), 0.3)
 
 
+@pytest.mark.study
 def test_errors_are_those_of_fresh_draws():
     for case in ("priors by evidence", "imputations, slow chains"):
         errors = [list(scores(case, seed).values()) for seed in range(12)]

@@ -22,6 +22,7 @@ def test_rows_match_the_closed_form_and_are_ranked():
     assert found["reliable"].item()
 
 
+@pytest.mark.study
 def test_errors_match_the_spread_over_repeats():
     repeats = [influence(conjugate.run(seed, (2, 250)))["mu"].sel(observation="y[2]") for seed in range(40)]
     spread, typical = np.std(repeats, axis=0), np.mean(repeats, axis=0)

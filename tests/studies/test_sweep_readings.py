@@ -39,6 +39,7 @@ def test_shifts_and_bayes_factors_match_closed_forms(pool, method):
         assert_less(np.abs(result["diagnostics"][field].values - exact), 4 * error)
 
 
+@pytest.mark.study
 def test_errors_of_shifts_and_tipping_points_match_the_spread_over_repeats():
     root = optimize.brentq(lambda scale: posterior(scale=scale)[0] - 0.55, 0.5, 2)
     rows = []

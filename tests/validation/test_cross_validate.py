@@ -100,6 +100,7 @@ def test_an_outlier_climbs_the_ladder(outlier):
     assert result["route"].values[0] in ("moment_match", "transport")
 
 
+@pytest.mark.study
 def test_the_error_of_the_sum_allows_for_folds_that_pass_by_missing_their_tails():
     problem, labels = Counts(20, 15), np.arange(300) % 10
     exact = by_folds(problem, labels)[0].sum()

@@ -62,6 +62,7 @@ def standard():
     st.sampled_from([("a", "b"), ("z", "chain_"), ("b", "a")]),
     st.sampled_from([1, -1]),
 )
+@pytest.mark.study
 def test_the_verdict_does_not_depend_on_units_names_or_order(standard, offset, scale, names, order):
     faults, ess, mean = ask(offset, scale, names, order)
     assert faults.tolist() == standard[0].tolist()

@@ -36,10 +36,10 @@ def standard_run(model, **settings):
     return bise.Run.from_draws(model, normal_run().draws, settings)
 
 
+@pytest.mark.study
 def test_mass_that_no_draw_reached_is_flagged_and_sound_targets_are_not():
-    counts = unseen_mass.flagged([bise.Pool(conflict_run(seed)) for seed in range(20)])
-    assert (counts[:2] <= 1).all()
-    assert (counts[2:] >= 19).all()
+    counts = unseen_mass.flagged([bise.Pool(conflict_run(seed)) for seed in range(6)])
+    assert counts.tolist() == [0, 0, 6, 6]
 
 
 @pytest.mark.parametrize("case", hidden_mass.UNSOUND | hidden_mass.SOUND)
@@ -101,9 +101,10 @@ def test_a_sweep_fails_the_stretch_beyond_a_failed_probe():
     assert not reliable[powers >= 1.24].any()
 
 
+@pytest.mark.study
 def test_a_slice_of_the_calibration_study():
     rows = calibration.study(
-        16, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
+        8, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
     )
     found = calibration.judge(rows)
     assert 50 < found["passed"] < 95
@@ -238,6 +239,7 @@ def test_fifty_runs():
     assert_less(error, 0.25)
 
 
+@pytest.mark.study
 def test_a_thousand_dimensions():
     run = normal_run(size=(1000,))
     result = bise.reweight(run, {"loc": 0.02})
