@@ -10,6 +10,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+from benchmarks.compiling import CALLS
 from benchmarks.models import CASES
 from benchmarks.scale import USUAL
 
@@ -20,6 +21,7 @@ TIMINGS = {
     "limit: likelihood setting": ("limits", "likelihood_setting"),
     "limit: many latent values": ("limits", "many_latent_values"),
     "limit: appended rows": ("limits", "appended_rows"),
+    **{f"compiling: {call}": ("compiling", "measure", call) for call in CALLS},
     "estimate": ("estimate_speed", "measure"),
     "scale: usual": ("scale", "measure"),
     **{f"scale: {name} × 10": ("scale", "measure", name) for name in USUAL},

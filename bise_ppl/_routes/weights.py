@@ -8,14 +8,14 @@ import numpy as np
 
 from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._faults import Fault, Faults
-from bise_ppl._model import density
+from bise_ppl._model import density, padding
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
 from bise_ppl._routes.route import Route, Standing
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
+from bise_ppl._targets.problem import LARGEST_BLOCK, Chain, Problem
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules, vouching
 from bise_ppl._verdict.probe import Sighting
@@ -23,6 +23,8 @@ from bise_ppl.core.mixture import Mixture, Reach
 
 # On the way to transport: the most new values, drawn from their prior, that weights must fit to data.
 MOST_NEW_VALUES = 4
+# The probe compiles one kernel for up to this many chains of targets, even if their formulas differ.
+MOST_PADDED = 12
 
 
 def _is_better_transported(problem: Problem, block: Block) -> bool:
@@ -34,6 +36,13 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
     count = sum(np.inf if plan is None else plan.fresh.sum() for plan in program.resized.values())
     bear = any(KEY in program.graph.reads(("term", site)) for site in program.component("likelihood"))
     return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
+
+
+def _slots(problem: Problem, chains: list[Chain]) -> padding.Slots:
+    """The terms of some targets that the probe is sure to trace: the far ends of chains."""
+    ends = [int(chain.targets[-1]) for chain in chains if not (chain.between_runs or chain.exchangeable)]
+    blocks = map(problem.one, ends[:MOST_PADDED])
+    return padding.slots_of(block.density for block in blocks if isinstance(block, Block))
 
 
 def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
@@ -126,14 +135,16 @@ class Weighing(Route):
 
     def review(self, problem: Problem, passed: Standing) -> Iterator[tuple[np.ndarray, Sighting]]:
         """Probe a few targets of each chain."""
+        if not (self.probe.budget and len(passed.index)):
+            return
+        chains = list(problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs))
+        slots = _slots(problem, chains)
 
         def look(target: int) -> Sighting:
             sample = next(self.weigh(problem, problem.one(target)))
-            return self.probe.look(sample) if isinstance(sample, WeightedSample) else Sighting()
+            return self.probe.look(sample, slots) if isinstance(sample, WeightedSample) else Sighting()
 
-        if self.probe.budget and len(passed.index):
-            chains = list(problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs))
-            yield from vouching.vouch(chains, lambda targets: passed.of(targets).ess, look)
+        yield from vouching.vouch(chains, lambda targets: passed.of(targets).ess, look)
 
     def screen(self, problem: Problem, index: np.ndarray) -> tuple[Standing, dict[int, bool]]:
         """How some targets stand, and for those that pass every rule, whether the probe was complete."""

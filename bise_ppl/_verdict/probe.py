@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import pdtrc
 
 from bise_ppl._faults import Fault
-from bise_ppl._model import density
+from bise_ppl._model import density, padding
 from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
@@ -76,15 +76,21 @@ class Probe:
             return particles, 0
         return particles, int(np.clip(WORK / step_work, FEWEST_STEPS, MOST_STEPS))
 
-    def look(self, sample: WeightedSample) -> Sighting:
-        """Probe the sample of one target, which is at its own concrete settings."""
+    def look(self, sample: WeightedSample, slots: padding.Slots | None = None) -> Sighting:
+        """Probe the sample of one target, which is at its own concrete settings.
+
+        Targets that are given the same `slots` share one compiled kernel, where that is cheap.
+        """
         if not self.budget or sample.log_source is None:
             return Sighting()
         pooled, target = sample.problem.pooled, sample.block.density
         space = pooled.runs[sample.leading_run].space
-        potential = Potential.of(space, target, pooled.memory)
-        particles, steps = (0, 0) if potential is None else self._plan(potential)
-        if potential is None or steps < FEWEST_STEPS:
+        shared = Potential.of(space, padding.padded(target, slots or {}), pooled.memory)
+        # Another target's term may have no gradient.
+        if (potential := shared or Potential.of(space, target, pooled.memory)) is None:
+            return Sighting()
+        particles, steps = self._plan(Potential(space, target, pooled.memory))
+        if steps < FEWEST_STEPS:
             return Sighting()
         rng = np.random.default_rng([self.seed, 2])
         rows = resample(sample.weights.ratios[0], particles, rng)

@@ -8,6 +8,7 @@ import numpy as np
 from bise_ppl._engine.ladder import routes_for
 from bise_ppl._engine.options import Options
 from bise_ppl._faults import Faults
+from bise_ppl._model.padding import Slots
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.route import Route, Standing
 from bise_ppl._routes.weights import Weighing
@@ -24,9 +25,9 @@ PROBE_BUDGET = 8192
 class _FoldProbe(Probe):
     """A probe costs as much as a few percent of a fit, so it is kept for the samples that pass narrowly."""
 
-    def look(self, sample: WeightedSample) -> Sighting:
+    def look(self, sample: WeightedSample, slots: Slots | None = None) -> Sighting:
         ample = sample.weights.ess[0] > rules.AMPLE_ESS and sample.weights.pareto_k[0] < rules.FINITE_K
-        return Sighting() if ample else super().look(sample)
+        return Sighting() if ample else super().look(sample, slots)
 
 
 @dataclass(frozen=True)
