@@ -41,6 +41,8 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
 def _slots(problem: Problem, chains: list[Chain]) -> padding.Slots:
     """The terms of some targets that the probe is sure to trace: the far ends of chains."""
     ends = [int(chain.targets[-1]) for chain in chains if not (chain.between_runs or chain.exchangeable)]
+    if len(ends) < 2:
+        return {}
     blocks = map(problem.one, ends[:MOST_PADDED])
     return padding.slots_of(block.density for block in blocks if isinstance(block, Block))
 

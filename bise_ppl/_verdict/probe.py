@@ -85,11 +85,15 @@ class Probe:
             return Sighting()
         pooled, target = sample.problem.pooled, sample.block.density
         space = pooled.runs[sample.leading_run].space
-        shared = Potential.of(space, padding.padded(target, slots or {}), pooled.memory)
-        # Another target's term may have no gradient.
-        if (potential := shared or Potential.of(space, target, pooled.memory)) is None:
+        padded = padding.padded(target, slots) if slots else target
+        shared = None if padded is target else Potential.of(space, padded, pooled.memory)
+        # The target's own potential sets the budget. Its gradient is traced only where none is shared.
+        own = (
+            Potential(space, target, pooled.memory) if shared else Potential.of(space, target, pooled.memory)
+        )
+        if own is None:
             return Sighting()
-        particles, steps = self._plan(Potential(space, target, pooled.memory))
+        particles, steps = self._plan(own)
         if steps < FEWEST_STEPS:
             return Sighting()
         rng = np.random.default_rng([self.seed, 2])
@@ -98,7 +102,7 @@ class Probe:
         inside = np.isfinite(start).all(axis=1)
         if inside.mean() < 0.5:
             return Sighting()
-        search = _Search(sample, space, potential, rows[inside], start[inside])
+        search = _Search(sample, space, shared or own, rows[inside], start[inside])
         with np.errstate(all="ignore"):
             fault, moved = search.walk(steps, rng, self.quantity)
             fault = fault or search.jump(min(steps, MOST_STEPS), rng)
