@@ -1,8 +1,10 @@
-"""A graph's outputs at many draws, compiled once and evaluated in batches that fit a memory budget."""
+"""A graph's outputs at many draws, evaluated in batches that fit a memory budget."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from bise_ppl._jaxpr import fingerprint, tracing
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
-from bise_ppl._jaxpr.haste import HASTY_WORK, hasty_jit
+from bise_ppl._jaxpr.haste import HASTY_WORK, Ways, repeats
 from bise_ppl._jaxpr.versions import enable_x64
 
 T = TypeVar("T")
@@ -84,7 +86,7 @@ def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
     return np.asarray(batch, dtype)
 
 
-def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool, hasty: bool) -> Callable[..., Any]:
+def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Ways:
     function = part.function
 
     def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
@@ -92,9 +94,7 @@ def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool, hasty
         return [partial_sums(output) if add else jnp.asarray(output) for output, add in outputs]
 
     over_draws = jax.vmap(one, (None, 0, None))
-    if over_targets:
-        return jax.jit(jax.vmap(over_draws, (None, None, 0)))
-    return hasty_jit(over_draws) if hasty else jax.jit(over_draws)
+    return Ways(jax.vmap(over_draws, (None, None, 0)) if over_targets else over_draws)
 
 
 class Compiled:
@@ -117,7 +117,8 @@ class Compiled:
         key = part.structure, self._summed, self._settings
         reads_key = any(graph.inputs[name].dtype == np.uint32 for name in part.inputs)
         hasty = part.work * _LIKELY_DRAWS < HASTY_WORK * (_SAMPLER_COMPILING if reads_key else 1)
-        self._function = cached(key, lambda: _executable(part, self._summed, bool(self._settings), hasty))
+        self._ways = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
+        self._compiled = self._ways.hasty if hasty and not self._settings else self._ways.careful
         self._constants = part.constants
         self._targets = batch_size(part.size, memory, most_targets) if self._settings else 1
         self._draws = batch_size(
@@ -127,10 +128,20 @@ class Compiled:
     def _rows(self, arrays: Mapping[str, Any], names: Iterable[str], start: int, size: int) -> dict[str, Any]:
         return {name: rows(arrays[name], start, size, self._graph.inputs[name].dtype) for name in names}
 
-    def _batch(self, draws: dict[str, Any], settings: dict[str, Any]) -> list[np.ndarray]:
+    def _batch(self, draws: Mapping[str, Any], start: int) -> dict[str, Any]:
         # vmap takes the batch's size from its arguments, and the outputs may read no latent site at all.
-        outputs = self._function(self._constants, draws or {"": np.zeros(self._draws, bool)}, settings)
-        arrays = [np.asarray(output) if settings else np.asarray(output)[None] for output in outputs]
+        return self._rows(draws, self._latents, start, self._draws) or {"": np.zeros(self._draws, bool)}
+
+    def _function(self, calls: int, *example: Any) -> Callable[..., Any]:
+        """The function of a batch of draws and one of settings, in the way that is soonest for `calls`."""
+        if repeats() < math.inf and not self._graph.needs_xla:
+            interpreted = self._ways.interpreted(self._constants, *example)
+            if interpreted.is_sooner(calls * repeats()) and not interpreted.drifts:
+                return interpreted.given(self._constants)
+        return partial(self._compiled, self._constants)
+
+    def _added_up(self, outputs: list[Any]) -> list[np.ndarray]:
+        arrays = [np.asarray(output) if self._settings else np.asarray(output)[None] for output in outputs]
         pairs = zip(arrays, self._summed, strict=True)
         return [array.sum(axis=-1, dtype=float) if add else array for array, add in pairs]
 
@@ -141,12 +152,16 @@ class Compiled:
         settings = {name: (settings or {})[name] for name in self._settings}
         count = len(next(iter(draws.values())))
         targets = len(next(iter(settings.values()))) if settings else 1
+        starts, firsts = range(0, count, self._draws), range(0, targets, self._targets)
         results: list[np.ndarray] = []
+        function: Callable[..., Any] | None = None
         with enable_x64(self._graph.x64), np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, count, self._draws):
-                batch = self._rows(draws, self._latents, start, self._draws)
-                for first in range(0, targets, self._targets):
-                    outputs = self._batch(batch, self._rows(settings, settings, first, self._targets))
+            for start in starts:
+                batch = self._batch(draws, start)
+                for first in firsts:
+                    some = self._rows(settings, settings, first, self._targets)
+                    function = function or self._function(len(starts) * len(firsts), batch, some)
+                    outputs = self._added_up(function(batch, some))
                     results = results or [np.empty((targets, count, *o.shape[2:]), o.dtype) for o in outputs]
                     for result, output in zip(results, outputs, strict=True):
                         corner = result[first : first + self._targets, start : start + self._draws]

@@ -21,6 +21,7 @@ from jax.extend.core import Literal, Var
 from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Mark
 from bise_ppl._jaxpr.equations import cost
+from bise_ppl._jaxpr.interpreter.elementwise import APPROXIMATE
 from bise_ppl._jaxpr.versions import enable_x64
 
 # An output's role and its name.
@@ -122,12 +123,13 @@ class Graph:
         """Whether the function has a `pure_callback`."""
         return any(map(callbacks.calls_python, self._body.eqns))
 
-    def _marks(self, names: Collection[str]) -> Mark:
+    def _marks(self, names: Collection[str], sources: Collection[str] = ()) -> Mark:
         def start(name: str) -> Mark:
             continuous = jnp.issubdtype(self.inputs[name].dtype, jnp.floating)
             return Mark.ASKED if name in names else Mark.OTHER if continuous else Mark.NONE
 
-        return reduce(or_, continuity.follow(self._body, list(map(start, self.inputs))), Mark.NONE)
+        marks = continuity.follow(self._body, list(map(start, self.inputs)), sources=sources)
+        return reduce(or_, marks, Mark.NONE)
 
     def is_exact_in(self, names: Collection[str]) -> bool:
         """Whether the inputs `names`, with constants alone, meet no comparison, rounding or integer step.
@@ -139,6 +141,11 @@ class Graph:
     def is_smooth_in(self, names: Collection[str]) -> bool:
         """Whether the inputs `names` meet no such step even with other inputs, and no kink such as `abs`."""
         return Mark.ROUGH not in self._marks(names)
+
+    @cached_property
+    def needs_xla(self) -> bool:
+        """Whether it rounds or compares, say, the `log` of its data, so that a last digit can decide."""
+        return Mark.INEXACT in self._marks((), APPROXIMATE)
 
     @cached_property
     def overruns(self) -> "Graph | None":

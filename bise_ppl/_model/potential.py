@@ -1,18 +1,19 @@
 """A log density over a run's unconstrained space, with its gradient and its Hamiltonian moves.
 
-One compiled function does all three, with the model's numbers and powers as arguments. A run's check, the
-probe and transport therefore compile once between them, for all targets that differ in numbers alone.
+One function does all three, with the model's numbers and powers as arguments. A run's check, the probe and
+transport therefore compile at most once between them, for all targets that differ in numbers alone.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr import compiled
-from bise_ppl._jaxpr.haste import HASTY_WORK, hasty_jit
+from bise_ppl._jaxpr.haste import HASTY_WORK, Interpreted, Ways
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
@@ -27,22 +28,25 @@ TRANSITIONS, CHAINS = 8, 32
 _CHEAP = 2e4
 # About as many as the probes of a sweep take.
 _USUAL_GRADIENTS = 3e5
+# The kernel's own steps: the seconds that NumPy takes for them with each gradient, and XLA to compile them.
+_LEAPFROG, _KERNEL_COMPILING = 5e-5, 0.3
+# Compiling the kernel with care and running that takes about this many times as long as hasty compiling.
+_CAREFUL = 2.5
 _JACOBIAN = ("extra", "(Jacobian)")
 
 
 class _Functions(NamedTuple):
-    """A model's gradient by itself, and its kernel, compiled hastily and with care, each at first use."""
+    """A model's gradient by itself, and its kernel."""
 
-    gradient: Callable[..., Any]
-    hasty_kernel: Callable[..., Any]
-    kernel: Callable[..., Any]
+    gradient: Ways
+    kernel: Ways
 
     @classmethod
     def of(cls, gradient: Callable[..., Any], num_sums: int) -> "_Functions":
         def kernel(shared: Any, *arguments: Any) -> Any:
-            return leapfrog.transitions(lambda *batch: gradient(*batch, shared), num_sums, *arguments)
+            return leapfrog.transitions(lambda *batch: gradient(shared, *batch), num_sums, *arguments)
 
-        return cls(hasty_jit(gradient), hasty_jit(kernel), jax.jit(kernel))
+        return cls(Ways(gradient), Ways(kernel))
 
 
 class Potential:
@@ -53,6 +57,7 @@ class Potential:
         graph, keys = terms[0].graph, (_JACOBIAN, *(("value", name) for name in space.free))
         forward, target = space.forward.slice(keys), graph.slice(tuple(term.key for term in terms))
         self._x64, self._point = graph.x64 or space.forward.x64, space.forward.inputs[POINT]
+        self._needs_xla = graph.needs_xla or space.forward.needs_xla
         types = {name: graph.inputs[name].dtype for name in target.inputs}
         held = [name for name in (*space.held, *target.inputs) if name not in (*space.free, ABSENT)]
         self._others = {name: graph.inputs[name] for name in held}
@@ -61,7 +66,7 @@ class Potential:
             self._shared = jax.device_put((forward.constants, target.constants, powers))
         constrain, evaluate, free = forward.function, target.function, space.free
 
-        def log_density(point: Any, others: dict[str, Any], shared: Any) -> Any:
+        def log_density(shared: Any, point: Any, others: dict[str, Any]) -> Any:
             bounds, data, powers = shared
             jacobian, *values = constrain(bounds, others | {POINT: point})
             draw = others | dict(zip(free, values, strict=True)) | {ABSENT: False}
@@ -75,8 +80,9 @@ class Potential:
         # A gradient costs about three evaluations.
         self.work = 3 * (forward.work + target.work)
         self.particles = 256 if self.work < _CHEAP else 64
-        # Whether to compile the kernel hastily. By default it is so only where even many probes lose little.
-        self.hasty = self.work * _USUAL_GRADIENTS < HASTY_WORK
+        # Unless a job is foreseen, the kernel is compiled hastily only where even many probes lose little.
+        self._way: Literal["numpy", "hasty", "careful"] = self._compiler_for(_USUAL_GRADIENTS)
+        self._numpy_kernel: Callable[..., Any] | None = None
         self._batch = compiled.batch_size(3 * (forward.size + target.size), memory, CHAINS)
         self._key = ("transitions", forward.structure, target.structure, tuple(free), self._batch)
 
@@ -90,22 +96,62 @@ class Potential:
     def _functions(self) -> _Functions | None:
         return compiled.cached(self._key, self._differentiated)
 
-    def _differentiated(self) -> _Functions | None:
+    @property
+    def _example(self) -> tuple[Any, ...]:
+        """The arguments of the gradient."""
+
         def batched(shape: Any) -> Any:
             return jax.ShapeDtypeStruct((self._batch, *shape.shape), shape.dtype)
 
+        return self._shared, *jax.tree.map(batched, (self._point, self._others))
+
+    def _differentiated(self) -> _Functions | None:
         # A `while_loop` has forward derivatives only.
         for differentiate in (jax.grad, jax.jacfwd):
             # The trace that is made here is the one that the kernel uses.
-            gradient = jax.jit(jax.vmap(differentiate(self._log_density, has_aux=True), (0, 0, None)))
+            gradient = jax.jit(jax.vmap(differentiate(self._log_density, 1, has_aux=True), (None, 0, 0)))
             try:
                 with enable_x64(self._x64):
-                    inputs = jax.tree.map(batched, (self._point, self._others))
-                    sums = gradient.eval_shape(*inputs, self._shared)[1]
+                    sums = gradient.eval_shape(*self._example)[1]
             except (ValueError, TypeError, NotImplementedError):
                 continue
             return _Functions.of(gradient, sums.shape[1])
         return None
+
+    @cached_property
+    def _numpy_gradient(self) -> Interpreted:
+        assert self._functions is not None
+        with enable_x64(self._x64):
+            return self._functions.gradient.interpreted(*self._example)
+
+    def _compiler_for(self, gradients: float) -> Literal["hasty", "careful"]:
+        return "hasty" if self.work * gradients < HASTY_WORK else "careful"
+
+    def _is_numpy_sooner(self, gradients: float) -> bool:
+        if self._needs_xla:
+            return False
+        cost = self._numpy_gradient.cost
+        seconds = cost.starting + gradients / self._batch * (cost.running + _LEAPFROG)
+        return seconds < _CAREFUL * (cost.compiling + _KERNEL_COMPILING)
+
+    def foresee(self, gradients: float) -> None:
+        """Choose how to run the kernel, for a job of about so many `gradients` that no other will follow."""
+        self._way = "numpy" if self._is_numpy_sooner(gradients) else self._compiler_for(gradients)
+
+    def review(self, gradients: float) -> None:
+        """Compile with care from now on, if that pays for so many more `gradients`."""
+        hasty = self._way == "hasty" and self._compiler_for(gradients) == "hasty"
+        if not hasty and not (self._way == "numpy" and self._is_numpy_sooner(gradients)):
+            self._way = "careful"
+
+    def _kernel(self, *arguments: Any) -> Any:
+        assert self._functions is not None
+        ways = self._functions.kernel
+        if self._way != "numpy":
+            return (ways.hasty if self._way == "hasty" else ways.careful)(self._shared, *arguments)
+        if self._numpy_kernel is None:
+            self._numpy_kernel = ways.interpreted(self._shared, *arguments).given(self._shared)
+        return self._numpy_kernel(*arguments)
 
     def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:
         """`leapfrog.transitions` for one batch of chains, with the log densities added up in float64."""
@@ -114,12 +160,10 @@ class Potential:
             value = np.asarray(value)
             return value.astype({"f": self._point.dtype, "b": bool}.get(value.dtype.kind, np.int32))
 
-        functions, others = self._functions, plan.others
+        others = plan.others
         root, plan, tuning = jax.tree.map(cast, (root, plan._replace(others={}), tuning))
-        assert functions is not None
-        function = functions.hasty_kernel if self.hasty else functions.kernel
         with enable_x64(self._x64):
-            output = function(self._shared, root, plan._replace(others=others), *tuning)
+            output = self._kernel(root, plan._replace(others=others), *tuning)
         step_size, made = jax.tree.map(np.asarray, output)
         log_density = made.state.log_density.sum(axis=-1, dtype=float)
         return step_size, made._replace(state=made.state._replace(log_density=log_density))
@@ -152,19 +196,24 @@ class Potential:
         *_, log_density, gradient = self._trajectories(others, root, 0, points, points, np.zeros(len(points)))
         return log_density, gradient
 
-    def at_few(self, others: Draws, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def at_few(
+        self, others: Draws, points: np.ndarray, by_xla: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """As `at`, for a caller that makes no moves. A few points do not pay for compiling the kernel."""
-        if len(points) * self.work > HASTY_WORK / 8:
+        assert self._functions is not None
+        starts, parts = range(0, len(points), self._batch), []
+        by_numpy = not (by_xla or self._needs_xla) and self._numpy_gradient.is_sooner(len(starts))
+        if not by_numpy and len(points) * self.work > HASTY_WORK / 8:
             return self.at(others, points)
-        functions, parts = self._functions, []
-        assert functions is not None
         with enable_x64(self._x64), np.errstate(all="ignore"):
-            for start in range(0, len(points), self._batch):
+            hasty = partial(self._functions.gradient.hasty, self._shared)
+            function = self._numpy_gradient.given(self._shared) if by_numpy else hasty
+            for start in starts:
                 held = {
                     n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()
                 }
                 batch = compiled.rows(points, start, self._batch, self._point.dtype)
-                parts.append(functions.gradient(batch, held, self._shared))
+                parts.append(function(batch, held))
             gradient, sums = (
                 np.concatenate(column, dtype=float)[: len(points)] for column in zip(*parts, strict=True)
             )

@@ -76,7 +76,6 @@ def test_the_largest_array_is_found_inside_a_branch():
 
 def test_no_other_folder_touches_the_internals():
     internal = re.compile(r"jax\.(_src|core|extend|interpreters)|make_jaxpr|\.jaxpr\b|\.eqns\b")
-    files = [
-        path for path in Path(bise_ppl.__file__).parent.rglob("*.py") if internal.search(path.read_text())
-    ]
-    assert {path.parent.name for path in files} == {"_jaxpr"}
+    package = Path(bise_ppl.__file__).parent
+    files = [path for path in package.rglob("*.py") if internal.search(path.read_text())]
+    assert {path.relative_to(package).parts[0] for path in files} == {"_jaxpr"}

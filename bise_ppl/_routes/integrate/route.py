@@ -6,7 +6,7 @@ draw is weighed with them integrated out, and is given new ones from their condi
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -53,11 +53,15 @@ def _may_drop_rows(run: Program, target: Program) -> bool:
 
 @dataclass(frozen=True)
 class _Marginal:
-    """A target against a run, with `freed` integrated out of both. The powers are those of each element."""
+    """A target against a run, with `freed` integrated out of both. The powers are those of each element.
+
+    The `quadrature` has only the terms that `freed` moves, whose elements are the `integrated` ones.
+    """
 
     coordinates: Coordinates
     freed: Effects
     quadrature: Quadrature
+    integrated: np.ndarray
     run_powers: np.ndarray
     target_powers: np.ndarray
     seed: int
@@ -79,8 +83,11 @@ class _Marginal:
         )
         if not turns:
             return None
-        quadrature = Quadrature(coordinates, turns[0], draws, memory)
-        return cls(coordinates, turns[0], quadrature, run_powers, target_powers, seed, memory)
+        freed, owner = turns[0], np.repeat(np.arange(len(terms)), coordinates.sizes)
+        moved = np.unique(owner[freed.of_element >= 0])
+        integrated, own = np.isin(owner, moved), Coordinates(run, [coordinates.terms[at] for at in moved])
+        quadrature = Quadrature(own, replace(freed, of_element=freed.of_element[integrated]), draws, memory)
+        return cls(coordinates, freed, quadrature, integrated, run_powers, target_powers, seed, memory)
 
     @cached_property
     def _rest_graph(self) -> Graph:
@@ -93,8 +100,8 @@ class _Marginal:
     def weigh(self, draws: Draws, *, of_run: bool) -> tuple[np.ndarray, Draws]:
         """The log ratio at `draws`, which may be those `of_run`, and the draws with their new values."""
         quadrature = self.quadrature.at(draws)
-        old = quadrature(self.run_powers, [self.seed, 6], divides=of_run)
-        new = quadrature(self.target_powers, [self.seed, 7], divides=False)
+        old = quadrature(self.run_powers[self.integrated], [self.seed, 6], divides=of_run)
+        new = quadrature(self.target_powers[self.integrated], [self.seed, 7], divides=False)
         rest = evaluate(self._rest_graph, [_REST], draws, self.memory)[_REST]
         values, used = self.coordinates.join(draws), self.freed.values >= 0
         values[:, self.freed.values[used]] = new.picked[:, used]

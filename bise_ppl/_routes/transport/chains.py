@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bise_ppl._jaxpr.haste import HASTY_WORK
 from bise_ppl._model.potential import CHAINS, TRANSITIONS, Potential
 from bise_ppl.core import fisher, leapfrog
 
@@ -75,8 +74,8 @@ class Chains:
             jitter=jitter,
             tolerance=rng.exponential(size=shape),
         )
-        # A job that has proved long pays for careful compiling.
-        self.potential.hasty &= self.gradients * self.potential.work < HASTY_WORK
+        # A job that has proved long is likely to last a good while yet.
+        self.potential.review(self.gradients / 2)
         root = leapfrog.root_of(self.metric.scale, self.metric.basis, self.metric.widths)
         self.step_sizes, made = self.potential.transitions(root, plan, self.step_sizes, rate)
         self.gradients += CHAINS * int(num_steps.sum() + 1)

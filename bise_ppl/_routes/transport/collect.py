@@ -56,6 +56,7 @@ class Stretch:
         """Sample until there have been `length` transitions, and find what the draws are worth."""
         while length > self.most_kept * self.thin:
             self.history, self.thin = self.history.take(slice(None, None, 2)), 2 * self.thin
+        self.chains.potential.review(self._spent * (length / self.length - 1))
         parts = [self.history]
         while self.length < length:
             window = self._window()
@@ -73,6 +74,10 @@ class Stretch:
         return self
 
     @property
+    def _spent(self) -> int:
+        return self.chains.gradients - self._spent_before
+
+    @property
     def divergent_share(self) -> float:
         """The share of all transitions that diverged."""
         return self.divergences / (CHAINS * self.length)
@@ -86,9 +91,7 @@ class Stretch:
     @property
     def affordable(self) -> float:
         """The length at which the budget of gradients runs out."""
-        return (
-            self.length * (MOST_GRADIENTS - self._spent_before) / (self.chains.gradients - self._spent_before)
-        )
+        return self.length * (MOST_GRADIENTS - self._spent_before) / self._spent
 
     def retuned(self, halvings: int) -> "Stretch":
         """A new stretch, for which this one was warm-up."""

@@ -7,7 +7,6 @@ from scipy.special import softmax
 
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault
-from bise_ppl._jaxpr.haste import HASTY_WORK
 from bise_ppl._model import program
 from bise_ppl._model.density import Draws, difference
 from bise_ppl._model.execute import Spec
@@ -112,7 +111,8 @@ def sample(
     if (potential := Potential.of(space, density, memory)) is None:
         return Transported(None, {Fault.NO_GRADIENT: "" if space.free else "no latent site is continuous"})
 
-    potential.hasty |= not repeated and potential.work * USUAL_GRADIENTS < HASTY_WORK
+    if not repeated:
+        potential.foresee(USUAL_GRADIENTS)
     rng, kept = np.random.default_rng([seed, 3]), _draws_kept(potential.size, memory)
     with np.errstate(all="ignore"):
         draws, weights = _candidates(draws, log_weights, CHAINS * kept // 2, rng)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -132,13 +133,17 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
         health.notes.append(f"could not be checked against its model, which has no {lacks}")
         return
 
-    def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return potential.at_few({name: draws[name][rows] for name in space.held}, points)
+    def log_density(
+        points: np.ndarray, rows: np.ndarray, by_xla: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return potential.at_few({name: draws[name][rows] for name in space.held}, points, by_xla)
 
-    if recording.last_state is None:
+    if (state := recording.last_state) is None:
         _check_score(health, space, draws, layout, potential.work, log_density)
-    else:
-        health.mismatched += _check_last_state(recording.last_state, space, draws, layout.length, log_density)
+    elif _check_last_state(state, space, draws, layout.length, log_density):
+        # The sampler's energy has XLA's rounding errors. Where large terms cancel, NumPy's are far others.
+        by_xla = partial(log_density, by_xla=True)
+        health.mismatched += _check_last_state(state, space, draws, layout.length, by_xla)
 
 
 def _check_mixing(health: Health, mixing: Mixing, repeats: Repeats | None) -> None:
