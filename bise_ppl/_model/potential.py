@@ -124,6 +124,11 @@ class Potential:
         with enable_x64(self._x64):
             return self._functions.gradient.interpreted(*self._example)
 
+    @property
+    def drifts(self) -> bool:
+        """Whether NumPy's log density may be off XLA's by more than the rounding of a sum."""
+        return self._numpy_gradient.drifts
+
     def _compiler_for(self, gradients: float) -> Literal["hasty", "careful"]:
         return "hasty" if self.work * gradients < HASTY_WORK else "careful"
 

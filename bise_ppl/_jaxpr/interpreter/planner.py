@@ -20,7 +20,8 @@ _CALL, _ELEMENT, _JAX_CALL = 1.5e-6, 2.5e-10, 5e-5
 COMPILING, COMPILING_EQUATION = 0.02, 2e-3
 
 _TYPES = {np.dtype(code) for code in "?bBhHiIlLqQfd"}
-_COPIES = ("copy", "stop_gradient", "optimization_barrier")
+# These give their inputs back, unless they change the type.
+_COPIES = ("convert_element_type", "copy", "device_put", "optimization_barrier", "stop_gradient")
 _VIEWS = ("reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack")
 # Parameters that say how or where to compute, and not what. `scan_arguments` reads the last four.
 _HINTS = (
@@ -151,8 +152,8 @@ class Planner:
             return self.call(equations.bodies(equation)[0], inputs)
         if name in ("empty", "empty2"):
             return [self._constant(0, params["dtype"])]
-        same_type = name == "convert_element_type" and params["new_dtype"] == equation.invars[0].aval.dtype
-        if name in _COPIES or same_type:
+        pairs = zip(equation.invars, equation.outvars, strict=False)
+        if name in _COPIES and all(given.aval.dtype == made.aval.dtype for given, made in pairs):
             return inputs
         shapes = tuple(var.aval.shape for var in equation.invars)
         key = equation.primitive, tuple(params.items()), tuple(inputs), shapes

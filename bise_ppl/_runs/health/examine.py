@@ -140,10 +140,12 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
 
     if (state := recording.last_state) is None:
         _check_score(health, space, draws, layout, potential.work, log_density)
-    elif _check_last_state(state, space, draws, layout.length, log_density):
-        # The sampler's energy has XLA's rounding errors. Where large terms cancel, NumPy's are far others.
-        by_xla = partial(log_density, by_xla=True)
-        health.mismatched += _check_last_state(state, space, draws, layout.length, by_xla)
+        return
+    # Where NumPy evaluates the model, this also checks that it does so as the sampler did.
+    check = partial(_check_last_state, state, space, draws, layout.length)
+    if (found := check(log_density)) and potential.drifts:
+        found = check(partial(log_density, by_xla=True))
+    health.mismatched += found
 
 
 def _check_mixing(health: Health, mixing: Mixing, repeats: Repeats | None) -> None:
