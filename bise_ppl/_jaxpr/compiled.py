@@ -136,7 +136,7 @@ class Compiled:
         """The function of a batch of draws and one of settings, in the way that is soonest for `calls`."""
         if repeats() < math.inf and not self._graph.needs_xla:
             interpreted = self._ways.interpreted(self._constants, *example)
-            if interpreted.is_sooner(calls * repeats()) and not interpreted.drifts:
+            if interpreted.is_sooner(calls * repeats()) and not interpreted.biased:
                 return interpreted.given(self._constants)
         return partial(self._compiled, self._constants)
 

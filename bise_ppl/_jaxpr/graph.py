@@ -144,7 +144,10 @@ class Graph:
 
     @cached_property
     def needs_xla(self) -> bool:
-        """Whether it rounds or compares, say, the `log` of its data, so that a last digit can decide."""
+        """Whether NumPy must not run it, because it has a step such as `floor(log(data))`.
+
+        There a difference in the last digit of the `log` can change the result at every draw.
+        """
         return Mark.INEXACT in self._marks((), APPROXIMATE)
 
     @cached_property

@@ -17,7 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from bise_ppl._jaxpr.equations import flattened
 from bise_ppl._jaxpr.interpreter.elementwise import SPECIAL
 from bise_ppl._jaxpr.interpreter.planner import COMPILING, Cost
-from bise_ppl._jaxpr.interpreter.routine import Routine, is_plain
+from bise_ppl._jaxpr.interpreter.routine import Routine, arithmetic, is_plain
 
 _OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 # On a CPU such code compiles about twice as soon and runs 5 to 10 times slower. The two even out near this
@@ -41,7 +41,7 @@ def repeating(times: float) -> Iterator[None]:
         _repeats.reset(token)
 
 
-def compiling() -> AbstractContextManager[None]:
+def by_xla() -> AbstractContextManager[None]:
     """A context in which XLA makes every evaluation, for numbers to compare with its earlier ones."""
     return repeating(math.inf)
 
@@ -54,8 +54,13 @@ def repeats() -> float:
 class Interpreted:
     """A function, traced at an `example` of its arguments and run by NumPy. The first serves many calls.
 
-    `drifts` says that it has a special function in float32. XLA's error in one is the same for equal numbers,
-    so over many rows it adds up, and would not cancel against a sum that NumPy made.
+    Attributes
+    ----------
+    possible
+        Whether NumPy can run it at all.
+    biased
+        Whether it has a special function in float32. NumPy's may be off XLA's by the same amount in every
+        row, so a log likelihood from the one must not be subtracted from one that the other gave.
     """
 
     def __init__(self, function: Any, *example: Any) -> None:
@@ -68,10 +73,11 @@ class Interpreted:
             closed.replace(jaxpr=body, consts=closed.consts),
             [True] * len(jax.tree.leaves(example[0])),
         )
-        self._routine = Routine(closed, fixed) if is_plain(closed) else None
+        self.possible = is_plain(closed)
+        self._routine = Routine(closed, fixed) if self.possible else None
         self.cost = Cost(math.inf) if self._routine is None else self._routine.cost
         special = (step for step in flattened(body) if step.primitive.name in SPECIAL)
-        self.drifts = any(step.outvars[0].aval.dtype == np.float32 for step in special)
+        self.biased = any(step.outvars[0].aval.dtype == np.float32 for step in special)
 
     def is_sooner(self, calls: float) -> bool:
         """Whether so many `calls` would be over before the function was compiled."""
@@ -81,12 +87,12 @@ class Interpreted:
         """The function of the other arguments."""
         assert self._routine is not None
         fixed = list(map(np.asarray, jax.tree.leaves(first), self._types))
-        with np.errstate(all="ignore"):
+        with arithmetic():
             run = self._routine.given(*fixed)
 
         def function(*others: Any) -> Any:
             arrays = map(np.asarray, jax.tree.leaves(others), self._types[len(fixed) :])
-            with np.errstate(all="ignore"):
+            with arithmetic():
                 return jax.tree.unflatten(self._results, run(*fixed, *arrays))
 
         return function

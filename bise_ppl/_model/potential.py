@@ -125,9 +125,9 @@ class Potential:
             return self._functions.gradient.interpreted(*self._example)
 
     @property
-    def drifts(self) -> bool:
+    def biased(self) -> bool:
         """Whether NumPy's log density may be off XLA's by more than the rounding of a sum."""
-        return self._numpy_gradient.drifts
+        return self._numpy_gradient.biased
 
     def _compiler_for(self, gradients: float) -> Literal["hasty", "careful"]:
         return "hasty" if self.work * gradients < HASTY_WORK else "careful"
@@ -143,8 +143,8 @@ class Potential:
         """Choose how to run the kernel, for a job of about so many `gradients` that no other will follow."""
         self._way = "numpy" if self._is_numpy_sooner(gradients) else self._compiler_for(gradients)
 
-    def review(self, gradients: float) -> None:
-        """Compile with care from now on, if that pays for so many more `gradients`."""
+    def reconsider(self, gradients: float) -> None:
+        """Change to careful code if that pays for so many more `gradients`, and else go on as before."""
         hasty = self._way == "hasty" and self._compiler_for(gradients) == "hasty"
         if not hasty and not (self._way == "numpy" and self._is_numpy_sooner(gradients)):
             self._way = "careful"
@@ -152,11 +152,15 @@ class Potential:
     def _kernel(self, *arguments: Any) -> Any:
         assert self._functions is not None
         ways = self._functions.kernel
-        if self._way != "numpy":
-            return (ways.hasty if self._way == "hasty" else ways.careful)(self._shared, *arguments)
-        if self._numpy_kernel is None:
-            self._numpy_kernel = ways.interpreted(self._shared, *arguments).given(self._shared)
-        return self._numpy_kernel(*arguments)
+        if self._way == "numpy" and self._numpy_kernel is None:
+            # JAX 0.7 prunes an unused random key from the gradient, but not from the kernel's loop.
+            if (interpreted := ways.interpreted(self._shared, *arguments)).possible:
+                self._numpy_kernel = interpreted.given(self._shared)
+            else:
+                self._way = "hasty"
+        if self._way == "numpy" and self._numpy_kernel is not None:
+            return self._numpy_kernel(*arguments)
+        return (ways.hasty if self._way == "hasty" else ways.careful)(self._shared, *arguments)
 
     def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:
         """`leapfrog.transitions` for one batch of chains, with the log densities added up in float64."""

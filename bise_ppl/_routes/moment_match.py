@@ -29,7 +29,9 @@ from bise_ppl.core import affine
 CROWD, LEAST_DRAWS_PER_DIMENSION = 8, 15
 # Fitting the maps takes tens of passes over the draws, which is several times the gradients of transport.
 # From this much work for a pass on, that outweighs what transport spends beside its gradients.
-MOST_WORK, PASSES = 2e7, 20
+MOST_WORK = 2e7
+# About how many passes the maps take.
+PASSES = 20
 
 
 @dataclass(frozen=True)

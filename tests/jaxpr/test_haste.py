@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 from jax.scipy.special import gammaln
+from numpyro.contrib.control_flow import scan
 
 import bise_ppl as bise
 from bise_ppl._jaxpr import compiled, haste
@@ -46,7 +47,7 @@ def test_a_job_is_compiled_once_it_is_long_or_will_be_repeated(compilations):
     with haste.repeating(10_000):
         evaluate(jnp.log)
     assert compilations() == 1
-    with haste.compiling():
+    with haste.by_xla():
         evaluate(jnp.sin)
     assert compilations() == 1
     evaluate(jnp.cos)
@@ -85,6 +86,18 @@ def test_a_wrong_rule_would_not_pass_in_silence(mcmc, compilations, monkeypatch)
         assert bise.Run.from_mcmc(mcmc).health.mismatched
     finally:
         compiled._executables.clear()
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_transport_copes_with_the_unused_key_of_a_scan(seeded):
+    def series(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        scan(lambda _, each: (None, numpyro.sample("y", dist.Normal(mu), obs=each)), None, y)
+
+    key, draws = jax.random.key(1), np.random.default_rng(0).normal(0, 0.5, (4, 1000))
+    model = (lambda y: numpyro.handlers.seed(series, key)(y)) if seeded else series
+    run = bise.Run.from_draws(model, {"mu": draws}, {"y": np.zeros(3)})
+    assert_matches(bise.reweight(run, {"y": np.full(3, 20.0)}, transport="always"), "mu", 15.0, within=0.03)
 
 
 def test_a_small_transport_compiles_nothing_and_repeats_exactly(compilations, monkeypatch):

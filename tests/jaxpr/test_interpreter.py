@@ -123,7 +123,8 @@ def lookups(x, at):
         return results
 
     many = jnp.stack([at, at + 1, -at])
-    return each(x[0], at), jax.vmap(each, (0, None))(x, at), jax.vmap(each)(x, many)
+    scalars = [jnp.zeros(()).at[...].set(x.sum()), x.sum().at[None].add(1.0)]
+    return scalars, each(x[0], at), jax.vmap(each, (0, None))(x, at), jax.vmap(each)(x, many)
 
 
 def loops(row, x):
@@ -199,15 +200,23 @@ def test_jax_runs_an_equation_with_a_parameter_that_its_rule_lacks(left_to_jax):
     assert left_to_jax == ["neg"]
 
 
-def test_a_long_float32_sum_down_a_column_is_accurate():
-    column = np.full((2_000_000, 2), 0.1, "float32")
-    total = Ways(lambda _, x: x.sum(0)).interpreted((), column).given(())(column)
-    np.testing.assert_allclose(total, 200_000, rtol=1e-6)
+@pytest.mark.parametrize("rows", [1000, 200_000])
+def test_long_float32_sums_are_accurate_along_any_axis(rows):
+    x = np.full((rows, 2), 0.1, "float32")
+    sums = Ways(lambda _, x: [x.sum(0), x.T.sum(1), x.sum() / 2, jnp.ones(rows) @ x, jnp.cumsum(x, 0)[-1]])
+    for total in sums.interpreted((), x).given(())(x):
+        np.testing.assert_allclose(total, rows / 10, rtol=5e-7)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU may keep subnormal numbers")
-def test_a_subnormal_number_has_no_logarithm():
-    assert_as_xla(lambda _, x: jnp.log(x), 0.0, np.float32([1e-37, 1e-40]))
+@pytest.mark.parametrize(("x64", "low"), [(False, -80), (True, -700)])
+def test_what_underflows_is_zero(x64, low):
+    def function(_, x):
+        small = jnp.exp(x), jax.nn.sigmoid(x), jnp.exp(x / 2) * jnp.exp(x / 2 - 0.1), 3.0 ** (0.9 * x)
+        # XLA may rewrite log(exp(x)) as x.
+        return [(p > 0, jnp.log(p), special.entr(p), p**0.01) for p in lax.optimization_barrier(small)]
+
+    assert_as_xla(function, 0.0, low - np.array([0.0, 12, 20, 100]), x64=x64)
 
 
 def test_keys_callbacks_and_open_loops_never_seem_soon():

@@ -10,8 +10,10 @@ import numpy as np
 
 from bise_ppl._jaxpr.interpreter.elementwise import Function, Rule
 
-# NumPy is slow to reduce a short last axis. It may add one by one, so a long sum is taken in float64.
-_SHORT, _LONG = 8, 1024
+# NumPy is slow to reduce a last axis this short, in an array this large.
+_SHORT, _LARGE = 8, 1024
+# Rounding errors pile up in a strided sum and in a matrix product. Longer ones than these use float64.
+_LONGEST_SUM, _LONGEST_PRODUCT = 32, 512
 
 
 def _reshape(equation: Any) -> Function:
@@ -55,10 +57,13 @@ def _reduce(ufunc: np.ufunc, equation: Any, *, axes: Sequence[int]) -> Function 
     count = math.prod(given.shape[axis] for axis in axes)
     if not count and ufunc.identity is None:
         return None
-    if 0 < count <= _SHORT and axes == (given.ndim - 1,) and given.size > _LONG:
+    if 0 < count <= _SHORT and axes == (given.ndim - 1,) and given.size > _LARGE:
         return lambda x: reduce(ufunc, [x[..., at] for at in range(count)])
-    if count > _LONG and ufunc is np.add and dtype == np.float32:
-        return lambda x: np.add.reduce(x, axes, float).astype(dtype)
+    if count > _LONGEST_SUM and ufunc is np.add and dtype == np.float32:
+        last = axes == tuple(range(given.ndim - len(axes), given.ndim))
+        return lambda x: np.add.reduce(x, axes, None if last and x.flags.c_contiguous else float).astype(
+            dtype
+        )
     return lambda x: ufunc.reduce(x, axes, dtype)
 
 
@@ -88,7 +93,9 @@ def _dot(equation: Any, *, dimension_numbers: Any, preferred_element_type: Any =
 
     first = as_matrices(left.shape, batch_left, rows, summed_left)
     second = as_matrices(right.shape, batch_right, summed_right, columns)
-    return lambda x, y: np.matmul(first(x), second(y)).reshape(result.shape)
+    is_long = math.prod(left.shape[axis] for axis in summed_left) > _LONGEST_PRODUCT
+    multiply = partial(np.matmul, dtype=float if is_long and result.dtype.kind == "f" else None)
+    return lambda x, y: multiply(first(x), second(y)).astype(result.dtype, copy=False).reshape(result.shape)
 
 
 RULES: dict[str, Rule] = {

@@ -13,7 +13,6 @@ Rule = Callable[..., Function | None]
 
 # `np.where` branches at each element, which from this many on is slower than a few passes without a branch.
 _MANY = 2000
-_TINY = {4: np.finfo(np.float32).tiny, 8: np.finfo(np.float64).tiny}
 
 
 def _select(which: Any, no: Any, yes: Any) -> Any:
@@ -26,12 +25,6 @@ def _select(which: Any, no: Any, yes: Any) -> Any:
         return no
     bits = f"u{yes.itemsize}"
     return ((no.view(bits) ^ yes.view(bits)) * which ^ no.view(bits)).view(yes.dtype)
-
-
-def _log(x: Any) -> Any:
-    """XLA takes a subnormal number for 0, so no sampler goes there."""
-    result, subnormal = np.log(x), np.abs(x) < _TINY[x.itemsize]
-    return np.where(subnormal, -np.inf, result) if subnormal.any() else result
 
 
 def _polynomial(x: Any, *coefficients: Any) -> Any:
@@ -91,7 +84,7 @@ _TRANSCENDENTAL: dict[str, Function] = {
     "cosh": np.cosh,
     "exp": np.exp,
     "expm1": np.expm1,
-    "log": _log,
+    "log": np.log,
     "log1p": np.log1p,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "polynomial": _polynomial,
@@ -113,7 +106,7 @@ SPECIAL: dict[str, Function] = {
 # The operations whose last digits may differ from XLA's.
 APPROXIMATE = frozenset([*_TRANSCENDENTAL, *SPECIAL, "rsqrt"])
 # About how many times as long as an addition each element takes.
-SLOWER = dict.fromkeys([*_TRANSCENDENTAL, "select_n"], 4) | dict.fromkeys([*SPECIAL, "rem"], 50)
+SLOWER = dict.fromkeys([*_TRANSCENDENTAL, "select_n"], 4) | dict.fromkeys([*SPECIAL, "pow", "rem"], 40)
 
 
 def _types(equation: Any) -> set[np.dtype]:

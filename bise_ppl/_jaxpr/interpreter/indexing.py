@@ -28,7 +28,7 @@ class _Windows:
         walks |= {axis: index_axes[at] for axis, at in zip(batched, batched_indices, strict=True)}
         steps = np.indices(taken, sparse=True)
         self._offsets = sum(strides[axis] * steps[along] for axis, along in walks.items())
-        self._strides, self._last = strides[list(indexed)], (shape - widths)[list(indexed)]
+        self._strides, self._last = strides[list(indexed)], (np.array(shape, int) - widths)[list(indexed)]
 
     def positions(self, indices: Any) -> Any:
         """Each element's place in the flat array. A window that does not fit is moved until it does."""

@@ -14,9 +14,10 @@ from bise_ppl._jaxpr import equations
 from bise_ppl._jaxpr.interpreter import axes, control, elementwise, indexing, matrices
 from bise_ppl._jaxpr.interpreter.elementwise import Function
 
-# In seconds, as measured on the models of the transport benchmark: one call of NumPy, each element of an
-# addition, and one call of JAX. And what XLA takes to compile any function, and each equation in it.
-_CALL, _ELEMENT, _JAX_CALL = 1.5e-6, 2.5e-10, 5e-5
+# In seconds, as measured on the models of the transport benchmark: one call of NumPy, one of JAX, each
+# element of an addition, each pass along a last axis, and each matrix of a stack.
+_CALL, _JAX_CALL, _ELEMENT, _ROW, _MATRIX = 1.5e-6, 5e-5, 2.5e-10, 1e-8, 1e-7
+# What XLA takes to compile any function, and each equation in it.
 COMPILING, COMPILING_EQUATION = 0.02, 2e-3
 
 _TYPES = {np.dtype(code) for code in "?bBhHiIlLqQfd"}
@@ -50,7 +51,7 @@ class Value(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """In seconds: a call, the compiling of what is left to JAX, and the compiling that NumPy saves."""
+    """In seconds: each call, what is done once before the first, and what XLA would take to compile it."""
 
     running: float = 0.0
     starting: float = 0.0
@@ -76,6 +77,24 @@ def _by_rule(rules: dict[str, Any], equation: Any, *arguments: Any) -> Any:
         return rule(equation, *arguments, **params)
     except TypeError:
         return None
+
+
+def _rows(shape: Sequence[int]) -> int:
+    return math.prod([size for size in shape if size > 1][:-1])
+
+
+def _seconds_along_axes(equation: Any) -> float:
+    """About how long a rule of `axes` takes."""
+    name, shapes = equation.primitive.name, [var.aval.shape for var in (*equation.invars, *equation.outvars)]
+    if name in _VIEWS:
+        return 2 * _CALL
+    work = sum(map(math.prod, shapes)) * (10 if name.startswith(("cum", "arg")) else 1)
+    if name == "dot_general":
+        batch = equation.params["dimension_numbers"][1][0]
+        loops = _MATRIX * math.prod(shapes[0][axis] for axis in batch)
+    else:
+        loops = _ROW * max(map(_rows, shapes))
+    return 2 * _CALL + loops + _ELEMENT * (work + equations.cost(equation)[1] / 4)
 
 
 def _by_jax(equation: Any) -> tuple[Function, Cost]:
@@ -171,6 +190,7 @@ class Planner:
         if function := _by_rule(elementwise.RULES, equation):
             shape = np.broadcast_shapes(*(value.shape for value in inputs))
             running = _CALL + math.prod(shape) * _ELEMENT * elementwise.SLOWER.get(name, 1)
+            running += _ROW * _rows(shape) * any(value.shape not in ((), shape) for value in inputs)
             return [self._add(function, inputs, shape, Cost(running, 0.0, COMPILING_EQUATION))]
         return None
 
@@ -185,8 +205,7 @@ class Planner:
             return float(routine.cost.running)
 
         if function := _by_rule(axes.RULES, equation):
-            work = 0.0 if equation.primitive.name in _VIEWS else elements + equations.cost(equation)[1] / 4
-            cost = Cost(2 * _CALL + _ELEMENT * work, 0.0, COMPILING_EQUATION)
+            cost = Cost(_seconds_along_axes(equation), 0.0, COMPILING_EQUATION)
         elif function := _by_rule(indexing.RULES, equation):
             cost = Cost(15 * _CALL + 10 * _ELEMENT * elements, 0.0, COMPILING_EQUATION)
         elif function := _by_rule(matrices.RULES, equation):

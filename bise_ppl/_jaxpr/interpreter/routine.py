@@ -16,7 +16,8 @@ _Call = tuple[Callable[..., Any], tuple[int, ...], int, list[int]]
 def is_plain(closed: Any) -> bool:
     """Whether a traced function only computes with arrays: it has no random key, callback or effect."""
     steps = list(flattened(closed))
-    variables = [*closed.jaxpr.outvars, *(var for step in steps for var in (*step.invars, *step.outvars))]
+    ends = [*closed.jaxpr.constvars, *closed.jaxpr.invars, *closed.jaxpr.outvars]
+    variables = [*ends, *(var for step in steps for var in (*step.invars, *step.outvars))]
     types = {getattr(var.aval, "dtype", None) for var in variables}
     return (
         not closed.effects
@@ -36,9 +37,24 @@ def _needed(steps: Sequence[Step], wanted: set[int]) -> tuple[list[_Call], list[
     return calls[::-1], costs
 
 
+def arithmetic() -> np.errstate:
+    """The context in which a routine must run. NumPy warns of nothing, and raises where a step underflows."""
+    return np.errstate(all="ignore", under="raise")
+
+
+def _flushed(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """A step's result with 0 for each subnormal number, as XLA has it on a CPU."""
+    with np.errstate(under="ignore"):
+        result = function(*arguments)
+        return result * (np.abs(result) >= np.finfo(result.dtype).tiny)
+
+
 def _run(calls: Sequence[_Call], slots: list[Any]) -> None:
     for function, inputs, output, done_with in calls:
-        slots[output] = function(*[slots[at] for at in inputs])
+        try:
+            slots[output] = function(*[slots[at] for at in inputs])
+        except FloatingPointError:
+            slots[output] = _flushed(function, [slots[at] for at in inputs])
         for at in done_with:
             slots[at] = None
 

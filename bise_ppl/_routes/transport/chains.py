@@ -74,8 +74,8 @@ class Chains:
             jitter=jitter,
             tolerance=rng.exponential(size=shape),
         )
-        # A job that has proved long is likely to last a good while yet.
-        self.potential.review(self.gradients / 2)
+        # For all that is known here, a job will take half as many gradients again as it has taken.
+        self.potential.reconsider(self.gradients / 2)
         root = leapfrog.root_of(self.metric.scale, self.metric.basis, self.metric.widths)
         self.step_sizes, made = self.potential.transitions(root, plan, self.step_sizes, rate)
         self.gradients += CHAINS * int(num_steps.sum() + 1)

@@ -56,7 +56,7 @@ class Stretch:
         """Sample until there have been `length` transitions, and find what the draws are worth."""
         while length > self.most_kept * self.thin:
             self.history, self.thin = self.history.take(slice(None, None, 2)), 2 * self.thin
-        self.chains.potential.review(self._spent * (length / self.length - 1))
+        self.chains.potential.reconsider(self._spent * (length / self.length - 1))
         parts = [self.history]
         while self.length < length:
             window = self._window()

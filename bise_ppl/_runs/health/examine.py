@@ -143,7 +143,7 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
         return
     # Where NumPy evaluates the model, this also checks that it does so as the sampler did.
     check = partial(_check_last_state, state, space, draws, layout.length)
-    if (found := check(log_density)) and potential.drifts:
+    if (found := check(log_density)) and potential.biased:
         found = check(partial(log_density, by_xla=True))
     health.mismatched += found
 
