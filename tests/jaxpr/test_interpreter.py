@@ -213,8 +213,8 @@ def test_long_float32_sums_are_accurate_along_any_axis(rows):
 def test_what_underflows_is_zero(x64, low):
     def function(_, x):
         small = jnp.exp(x), jax.nn.sigmoid(x), jnp.exp(x / 2) * jnp.exp(x / 2 - 0.1), 3.0 ** (0.9 * x)
-        # XLA may rewrite log(exp(x)) as x.
-        return [(p > 0, jnp.log(p), special.entr(p), p**0.01) for p in lax.optimization_barrier(small)]
+        # Without the factor, XLA may rewrite log(exp(x)) as x.
+        return [(p > 0, jnp.log(p), special.entr(p), p**0.01) for p in 1.5 * jnp.stack(small)]
 
     assert_as_xla(function, 0.0, low - np.array([0.0, 12, 20, 100]), x64=x64)
 
