@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpyro.diagnostics import autocorrelation, effective_sample_size, split_gelman_rubin
+from numpyro.diagnostics import autocorrelation, split_gelman_rubin
 from scipy.special import chdtri, ndtri
 from scipy.stats import rankdata
+
+from bise_ppl.core.autocorrelation import autocorrelation_time
 
 RHAT_LIMIT = 1.05
 # Ranks and autocorrelations are costly, so they are found for this many columns of a larger model.
@@ -89,7 +91,7 @@ def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing
         draws = draws[..., _chosen_columns(draws)].astype(float)
         scores = _normal_scores(np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], -1))
         rhat = np.nan_to_num(split_gelman_rubin(scores), nan=1.0, posinf=np.inf)
-        times = np.clip(np.nan_to_num(chains * length / effective_sample_size(scores), nan=1.0), 0, None)
+        times = np.clip(np.nan_to_num(autocorrelation_time(scores), nan=1.0), 0, None)
         period = _period(scores) if find_period else 1
     return Mixing(
         rhat=float(rhat.max()),

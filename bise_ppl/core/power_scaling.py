@@ -1,9 +1,9 @@
 """Power-scaling sensitivity (Kallioinen, Paananen, Bürkner and Vehtari, 2024), for weighted draws."""
 
 import numpy as np
-from numpyro.diagnostics import effective_sample_size
 from scipy.special import rel_entr, softmax
 
+from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.psis import psis
 
 POWERS = (0.99, 1.01)
@@ -13,8 +13,8 @@ def _tail_efficiency(values: np.ndarray) -> float:
     """The relative effective size of the outer 5% of `values`, which sets how long a tail is smoothed."""
     halves = values[: len(values) // 2 * 2].reshape(2, -1, 1)
     with np.errstate(all="ignore"):
-        sizes = effective_sample_size((halves <= np.quantile(values, [0.05, 0.95])).astype(float))
-    length = 3 * np.sqrt(len(values) * (halves.size / sizes.min() if (sizes > 0).all() else 1.0))
+        times = autocorrelation_time(halves <= np.quantile(values, [0.05, 0.95]))
+    length = 3 * np.sqrt(len(values) * (times.max() if (times > 0).all() else 1.0))
     # `psis` rounds that length up, and ArviZ down. In a heavy tail one draw shows in the third digit.
     return float(9 * len(values) / (np.floor(length) - 0.5) ** 2)
 

@@ -58,7 +58,9 @@ def test_heavy_tails_and_walls_are_sampled_and_an_improper_target_is_flagged():
     assert_mean(np.abs(cauchy) > np.tan(0.45 * np.pi), 0.1, within=0.02)
     walled = passed(transport(run, {"power": 3.0, "wall": 0.0}, model=tailed))["x"]
     assert_mean(walled, 4 / (3 * np.pi), within=0.02)
-    assert Fault.NOT_MIXED in transport(run, {"power": 0.2, "wall": -np.inf}, model=tailed).faults
+    for power, seed in [(0.2, 0), (0.4, 2)]:
+        improper = transport(run, {"power": power, "wall": -np.inf}, model=tailed, seed=seed)
+        assert Fault.NOT_MIXED in improper.faults
 
 
 def test_runs_that_each_hold_one_mode_give_both_their_shares():

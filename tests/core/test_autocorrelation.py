@@ -1,0 +1,42 @@
+"""Autocorrelation times, and the effective sizes that rest on them."""
+
+import numpy as np
+import pytest
+from numpyro.diagnostics import effective_sample_size
+from scipy.signal import lfilter
+
+from bise_ppl.core import chains, islands
+from bise_ppl.core.autocorrelation import autocorrelation_time
+
+
+def autoregression(correlation, shape):
+    noise = np.random.default_rng(0).normal(size=shape)
+    return lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], noise, axis=1)
+
+
+@pytest.mark.parametrize("correlation", [-0.3, 0.0, 0.8])
+def test_an_autoregression_has_its_exact_time(correlation):
+    times = autocorrelation_time(autoregression(correlation, (4, 50_000, 2)))
+    np.testing.assert_allclose(times, (1 + correlation) / (1 - correlation), rtol=0.06)
+
+
+@pytest.mark.parametrize("shape", [(1, 101), (3, 2, 2), (4, 5, 3), (64, 24, 2, 2)])
+def test_the_time_is_numpyros_where_every_chain_moves(shape):
+    draws = autoregression(0.6, shape)
+    np.testing.assert_allclose(
+        autocorrelation_time(draws), shape[0] * shape[1] / effective_sample_size(draws)
+    )
+
+
+def test_a_chain_that_stands_still_does_not_hide_how_slow_the_others_are():
+    draws = autoregression(0.9, (32, 400, 1))
+    # At the median its normal score is exactly 0, so rounding does not make it seem to move.
+    draws[0] = np.median(draws[1:])
+    # The exact time of the others is 19.
+    assert chains.mixing([draws]).longest_time > 15
+    assert islands.least_ess(draws.swapaxes(0, 1)) < draws.size / 15
+
+
+def test_chains_that_never_leave_their_modes_are_worth_one_draw_each_at_most():
+    labels = np.broadcast_to(np.arange(32)[:, None] % 2, (100, 32, 1))
+    assert islands.least_ess(labels) < 1.1 * 32
