@@ -87,7 +87,7 @@ def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
 
 
 def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Ways:
-    function = part.function
+    function = part.inlined
 
     def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
         outputs = zip(function(constants, draw | target), summed, strict=True)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
 # A call into Python takes some hundreds of microseconds, which is about this many operations.
@@ -15,6 +15,8 @@ _CALLBACK_WORK = 3e5
 _WHILE_PASSES = 30
 # The steps that call their one inner function once, on their own inputs.
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+# A jitted function of up to this many equations, as `jnp.where` is, counts as short.
+_SHORT = 20
 _TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
 
 
@@ -91,6 +93,34 @@ def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
     functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair before JAX 0.10.
     results = equation.primitive.bind(*functions, *values, **params)
     return results if equation.primitive.multiple_results else [results]
+
+
+def _is_short_call(equation: Any) -> bool:
+    if equation.primitive.name not in ("jit", "pjit"):
+        return False
+    called = equation.params["jaxpr"]
+    return not called.consts and len(called.eqns) <= _SHORT
+
+
+def apply_inlined(body: Any, arguments: Sequence[Any]) -> list[Any]:
+    """A traced function's results, with its short jitted functions written out.
+
+    JAX takes several times longer to batch or differentiate such a call than the equations in it.
+    """
+    values = dict(zip(body.invars, arguments, strict=True))
+
+    def read(var: Any) -> Any:
+        return values[var] if isinstance(var, Var) else var.val
+
+    for equation in body.eqns:
+        given = list(map(read, equation.invars))
+        with equation.ctx.manager:
+            if _is_short_call(equation):
+                results = apply_inlined(equation.params["jaxpr"].jaxpr, given)
+            else:
+                results = apply(equation, given)
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, body.outvars))
 
 
 def _sizes(equation: Any) -> list[int]:

@@ -20,13 +20,14 @@ from jax.extend.core import Literal, Var
 
 from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Mark
-from bise_ppl._jaxpr.equations import cost
+from bise_ppl._jaxpr.equations import apply_inlined, cost
 from bise_ppl._jaxpr.interpreter.elementwise import APPROXIMATE
 from bise_ppl._jaxpr.versions import enable_x64
 
 # An output's role and its name.
 Key = tuple[str, str]
 Outputs = dict[Key, Any]
+Function = Callable[[list[Any], Mapping[str, Any]], list[Any]]
 
 # Graphs that hold the same data share one copy of it.
 _data: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
@@ -39,9 +40,11 @@ class Slice:
 
     `function(constants, inputs)` gives those outputs. Slices with one `structure` differ only in their
     constants, so they can share compiled code. `size` and `work` are rough bytes and operations for one draw.
+    `inlined` gives the same outputs and is sooner traced, but loses the names that an analysis would read.
     """
 
-    function: Callable[[list[Any], Mapping[str, Any]], list[Any]]
+    function: Function
+    inlined: Function
     structure: str
     constants: list[Any]
     inputs: list[str]
@@ -264,8 +267,12 @@ class Graph:
         def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
             return jax.core.eval_jaxpr(body, [], *constants, *(values[name] for name in names))
 
-        calls = any(
-            callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps
+        def inlined(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
+            return apply_inlined(body, [*constants, *(values[name] for name in names)])
+
+        both: list[Function] = [function, inlined]
+        if any(callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps):
+            both = [callbacks.with_batchable_gradient(function)] * 2
+        return Slice(
+            both[0], both[1], fingerprint.digest(*structure), constants, names, int(size), float(work)
         )
-        whole = callbacks.with_batchable_gradient(function) if calls else function
-        return Slice(whole, fingerprint.digest(*structure), constants, names, int(size), float(work))

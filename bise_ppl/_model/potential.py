@@ -61,18 +61,20 @@ class Potential:
         types = {name: graph.inputs[name].dtype for name in target.inputs}
         held = [name for name in (*space.held, *target.inputs) if name not in (*space.free, ABSENT)]
         self._others = {name: graph.inputs[name] for name in held}
-        powers = np.array([np.ravel(term.power)[0] for term in terms], self._point.dtype)
+        powers = [np.array(np.ravel(term.power)[0], self._point.dtype) for term in terms]
         with enable_x64(self._x64):
             self._shared = jax.device_put((forward.constants, target.constants, powers))
-        constrain, evaluate, free = forward.function, target.function, space.free
+        constrain, evaluate, free = forward.inlined, target.inlined, space.free
 
         def log_density(shared: Any, point: Any, others: dict[str, Any]) -> Any:
             bounds, data, powers = shared
             jacobian, *values = constrain(bounds, others | {POINT: point})
             draw = others | dict(zip(free, values, strict=True)) | {ABSENT: False}
             terms = evaluate(data, {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
-            parts = [powers[at] * compiled.partial_sums(term) for at, term in enumerate(terms)]
-            total = jacobian + sum(powers[at] * jnp.sum(term) for at, term in enumerate(terms))
+            total = jacobian + sum(power * jnp.sum(term) for power, term in zip(powers, terms, strict=True))
+            # JAX would otherwise spend time on the derivatives of these sums too.
+            jacobian, terms = jax.lax.stop_gradient((jacobian, terms))
+            parts = [power * compiled.partial_sums(term) for power, term in zip(powers, terms, strict=True)]
             return total, jnp.concatenate([jnp.ravel(jacobian), *parts], dtype=point.dtype)
 
         self._log_density = log_density

@@ -177,6 +177,7 @@ def test_every_rule_that_this_jax_can_reach_has_a_case():
 
     met = {name_of(step) for each, given in CASES.items() for step in flattened(jax.make_jaxpr(each)(*given))}
     rules = {name for module in (axes, control, elementwise, indexing, matrices) for name in module.RULES}
+    rules |= indexing.LOCATED_RULES.keys()
     newer = {"cospi", "one_minus_square", "polynomial", "sinpi", "stack", "unstack"}
     assert rules - met <= (set() if jax.__version_info__ >= (0, 12) else newer)
 

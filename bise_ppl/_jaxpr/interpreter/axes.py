@@ -52,11 +52,25 @@ def _iota(_: Any, *, dtype: np.dtype, shape: tuple[int, ...], dimension: int) ->
     return lambda: np.broadcast_to(np.arange(shape[dimension]).astype(dtype).reshape(along), shape)
 
 
+def _sum_as_product(shape: tuple[int, ...], axes: Sequence[int], dtype: np.dtype) -> Function:
+    """A sum over adjacent axes. BLAS multiplies by ones up to 20 times sooner than NumPy adds."""
+    before, summed, after = shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]
+    ones, width, result = np.ones(math.prod(summed), dtype), math.prod(after), (*before, *after)
+    if len(ones) == 1:
+        return lambda x: x.reshape(result)
+    if width == 1:
+        return lambda x: x.reshape(-1, len(ones)).dot(ones).reshape(result)
+    return lambda x: (ones @ x.reshape(-1, len(ones), width)).reshape(result)
+
+
 def _reduce(ufunc: np.ufunc, equation: Any, *, axes: Sequence[int]) -> Function | None:
     given, dtype, axes = equation.invars[0].aval, equation.outvars[0].aval.dtype, tuple(axes)
     count = math.prod(given.shape[axis] for axis in axes)
     if not count and ufunc.identity is None:
         return None
+    if ufunc is np.add and dtype.kind == "f" and given.size and count <= _LONGEST_PRODUCT:
+        if axes and axes == tuple(range(axes[0], axes[-1] + 1)):
+            return _sum_as_product(given.shape, axes, dtype)
     if 0 < count <= _SHORT and axes == (given.ndim - 1,) and given.size > _LARGE:
         return lambda x: reduce(ufunc, [x[..., at] for at in range(count)])
     if count > _LONGEST_SUM and ufunc is np.add and dtype == np.float32:

@@ -16,15 +16,25 @@ _MANY = 2000
 
 
 def _select(which: Any, no: Any, yes: Any) -> Any:
-    if which.size < _MANY and yes.size < _MANY:
+    if not which.ndim and no.shape == yes.shape:
+        return yes if which else no
+    if which.size < _MANY and no.size < _MANY and yes.size < _MANY:
         return np.where(which, yes, no)
-    shape = np.broadcast(which, no, yes).shape
-    if yes.shape == shape and which.all():
-        return yes
-    if no.shape == shape and not which.any():
-        return no
+    if (count := np.count_nonzero(which)) in (0, which.size):
+        chosen, shape = yes if count else no, np.broadcast(which, no, yes).shape
+        return chosen if chosen.shape == shape else np.broadcast_to(chosen, shape)
     bits = f"u{yes.itemsize}"
     return ((no.view(bits) ^ yes.view(bits)) * which ^ no.view(bits)).view(yes.dtype)
+
+
+def _log1p(x: Any) -> Any:
+    """On many CPUs NumPy vectorises `log` but not `log1p`. The last term undoes the rounding of `1 + x`."""
+    if x.size >= _MANY:
+        rounded = 1 + x
+        result = np.log(rounded) - (rounded - 1 - x) / rounded
+        if not np.isnan(result).any():
+            return result
+    return np.log1p(x)
 
 
 def _polynomial(x: Any, *coefficients: Any) -> Any:
@@ -85,7 +95,7 @@ _TRANSCENDENTAL: dict[str, Function] = {
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
-    "log1p": np.log1p,
+    "log1p": _log1p,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "polynomial": _polynomial,
     "pow": np.power,

@@ -1,14 +1,26 @@
 """Rules for the equations that read or write at indices which are known only when they run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
 from bise_ppl._jaxpr.interpreter.elementwise import Function, Rule
+
+
+class Places(NamedTuple):
+    """Each element's position in the flat array, and whether its window fits there. None says that all do."""
+
+    positions: Any
+    fit: Any
+
+
+# A function from the indices to `Places`, and one that takes those in their stead. The first runs only once
+# where the indices are data, as a hierarchy's groups are.
+Located = tuple[Function, Function]
 
 
 class _Windows:
@@ -30,14 +42,12 @@ class _Windows:
         self._offsets = sum(strides[axis] * steps[along] for axis, along in walks.items())
         self._strides, self._last = strides[list(indexed)], (np.array(shape, int) - widths)[list(indexed)]
 
-    def positions(self, indices: Any) -> Any:
-        """Each element's place in the flat array. A window that does not fit is moved until it does."""
-        starts = np.minimum(np.maximum(indices.astype(int), 0), self._last) @ self._strides
-        return np.expand_dims(starts, self._window_axes) + self._offsets
-
-    def fit(self, indices: Any) -> Any:
-        """Whether each element's window lies inside the array."""
-        return np.expand_dims(((indices >= 0) & (indices <= self._last)).all(axis=-1), self._window_axes)
+    def locate(self, indices: Any) -> Places:
+        """Where the elements are. A window that does not fit is moved until it does."""
+        moved = np.minimum(np.maximum(indices.astype(int), 0), self._last)
+        fit = (moved == indices).all(axis=-1)
+        positions = np.expand_dims(moved @ self._strides, self._window_axes) + self._offsets
+        return Places(positions, None if fit.all() else np.expand_dims(fit, self._window_axes))
 
 
 def _is_plain(equation: Any, mode: Mode) -> bool:
@@ -47,38 +57,38 @@ def _is_plain(equation: Any, mode: Mode) -> bool:
 
 def _gather(
     equation: Any, *, dimension_numbers: Any, slice_sizes: Any, mode: Mode, fill_value: Any = None
-) -> Function | None:
+) -> Located | None:
     if not _is_plain(equation, mode):
         return None
     result = equation.outvars[0].aval
     windows = _Windows(equation.invars[0].aval.shape, result.shape, dimension_numbers)
 
-    def gather(array: Any, indices: Any) -> Any:
-        taken = array.take(windows.positions(indices))
-        if mode != Mode.FILL_OR_DROP:
+    def gather(array: Any, places: Places) -> Any:
+        taken = array.take(places.positions)
+        if mode != Mode.FILL_OR_DROP or places.fit is None:
             return taken
-        return np.where(windows.fit(indices), taken, np.asarray(fill_value, result.dtype))
+        return np.where(places.fit, taken, np.asarray(fill_value, result.dtype))
 
-    return gather
+    return windows.locate, gather
 
 
 def _scatter(
     combine: Function, equation: Any, *, dimension_numbers: Any, mode: Mode, update_consts: Any, **update: Any
-) -> Function | None:
+) -> Located | None:
     """`combine(flat, positions, values)` acts in place. A plain scatter may hold a function of its own."""
     if not _is_plain(equation, mode) or update.keys() - (set() if combine is np.put else {"update_jaxpr"}):
         return None
     windows = _Windows(equation.invars[0].aval.shape, equation.invars[2].aval.shape, dimension_numbers)
 
-    def scatter(array: Any, indices: Any, values: Any) -> Any:
-        flat, positions = array.flatten(), windows.positions(indices)
-        if mode != Mode.CLIP and not (fit := windows.fit(indices)).all():
-            kept = np.broadcast_to(fit, values.shape)
+    def scatter(array: Any, places: Places, values: Any) -> Any:
+        flat, positions = array.flatten(), places.positions
+        if mode != Mode.CLIP and places.fit is not None:
+            kept = np.broadcast_to(places.fit, values.shape)
             positions, values = positions[kept], values[kept]
         combine(flat, positions.ravel(), values.ravel())
         return flat.reshape(array.shape)
 
-    return scatter
+    return windows.locate, scatter
 
 
 def _window(shape: Sequence[int], sizes: Sequence[int], starts: Sequence[Any]) -> tuple[slice, ...]:
@@ -100,6 +110,8 @@ def _updated(array: Any, values: Any, *starts: Any) -> Any:
 RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": lambda _: _updated,
+}
+LOCATED_RULES: dict[str, Callable[..., Located | None]] = {
     "gather": _gather,
     "scatter": partial(_scatter, np.put),
     "scatter-add": partial(_scatter, np.add.at),

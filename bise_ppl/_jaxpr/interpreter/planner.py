@@ -20,6 +20,9 @@ _CALL, _JAX_CALL, _ELEMENT, _ROW, _MATRIX = 1.5e-6, 5e-5, 2.5e-10, 1e-8, 1e-7
 # What XLA takes to compile any function, and each equation in it.
 COMPILING, COMPILING_EQUATION = 0.02, 2e-3
 
+# Filling an array of fewer elements than this is quicker than making a view.
+_FEW = 2000
+
 _TYPES = {np.dtype(code) for code in "?bBhHiIlLqQfd"}
 # These give their inputs back, unless they change the type.
 _COPIES = ("convert_element_type", "copy", "device_put", "optimization_barrier", "stop_gradient")
@@ -131,7 +134,7 @@ class Planner:
         """`value` in the shape that the trace gives it."""
         if value.shape == (shape := var.aval.shape):
             return value
-        expand = partial(np.broadcast_to, shape=shape)
+        expand = partial(np.full, shape) if math.prod(shape) < _FEW else partial(np.broadcast_to, shape=shape)
         return self._once((value.slot, shape), lambda: self._add(expand, [value], shape, Cost(2 * _CALL)))
 
     def call(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -208,6 +211,9 @@ class Planner:
             cost = Cost(_seconds_along_axes(equation), 0.0, COMPILING_EQUATION)
         elif function := _by_rule(indexing.RULES, equation):
             cost = Cost(15 * _CALL + 10 * _ELEMENT * elements, 0.0, COMPILING_EQUATION)
+        elif located := _by_rule(indexing.LOCATED_RULES, equation):
+            function, cost = located[1], Cost(2 * _CALL + 5 * _ELEMENT * elements, 0.0, COMPILING_EQUATION)
+            inputs[1] = self._add(located[0], inputs[1:2], (), Cost(13 * _CALL + 5 * _ELEMENT * elements))
         elif function := _by_rule(matrices.RULES, equation):
             count = math.prod(equation.outvars[0].aval.shape[:-2])
             cost = Cost(2 * _CALL * count + _ELEMENT * equations.cost(equation)[1], 0.0, 2 * COMPILING)

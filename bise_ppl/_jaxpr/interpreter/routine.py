@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from bise_ppl._jaxpr.equations import flattened
 from bise_ppl._jaxpr.interpreter.planner import Cost, Planner, Step
 
-# A step's function, its inputs' slots, its output's, and the slots that nothing reads after it.
-_Call = tuple[Callable[..., Any], tuple[int, ...], int, list[int]]
+# A step's function, what takes its inputs from the slots, its output's slot, and those that nothing reads later.
+_Call = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int, list[int]]
 
 
 def is_plain(closed: Any) -> bool:
@@ -26,12 +27,19 @@ def is_plain(closed: Any) -> bool:
     )
 
 
+def _taker(inputs: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """From the slots to those at `inputs`. `itemgetter` of one position would give no sequence."""
+    if len(inputs) > 1:
+        return itemgetter(*inputs)
+    return itemgetter(slice(inputs[0], inputs[0] + 1) if inputs else slice(0))
+
+
 def _needed(steps: Sequence[Step], wanted: set[int]) -> tuple[list[_Call], list[Cost]]:
     """The steps that fill the slots `wanted`, and their costs. The slots that they read join `wanted`."""
     calls, costs = [], []
     for function, inputs, output, cost in reversed(steps):
         if output.slot in wanted:
-            calls.append((function, inputs, output.slot, list(set(inputs) - wanted)))
+            calls.append((function, _taker(inputs), output.slot, list(set(inputs) - wanted)))
             costs.append(cost)
             wanted.update(inputs)
     return calls[::-1], costs
@@ -50,11 +58,11 @@ def _flushed(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def _run(calls: Sequence[_Call], slots: list[Any]) -> None:
-    for function, inputs, output, done_with in calls:
+    for function, take, output, done_with in calls:
         try:
-            slots[output] = function(*[slots[at] for at in inputs])
+            slots[output] = function(*take(slots))
         except FloatingPointError:
-            slots[output] = _flushed(function, [slots[at] for at in inputs])
+            slots[output] = _flushed(function, take(slots))
         for at in done_with:
             slots[at] = None
 
