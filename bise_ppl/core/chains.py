@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpyro.diagnostics import autocorrelation, split_gelman_rubin
-from scipy.special import chdtri, ndtri
-from scipy.stats import rankdata
+from scipy.special import chdtri
 
 from bise_ppl.core.autocorrelation import autocorrelation_time
+from bise_ppl.core.ranks import normal_scores
 
 RHAT_LIMIT = 1.05
 # Ranks and autocorrelations are costly, so they are found for this many columns of a larger model.
@@ -27,11 +27,6 @@ class Mixing:
     typical_time: float = 1.0
     longest_time: float = 1.0
     period: int = 1
-
-
-def _normal_scores(draws: np.ndarray) -> np.ndarray:
-    ranks = rankdata(draws.reshape(-1, draws.shape[-1]), axis=0)
-    return ndtri((ranks - 0.375) / (len(ranks) + 0.25)).reshape(draws.shape)
 
 
 def _rhat_limit(chains: int, length: int, columns: int) -> float:
@@ -89,7 +84,7 @@ def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing
     with np.errstate(all="ignore"):
         draws = draws[..., moving]
         draws = draws[..., _chosen_columns(draws)].astype(float)
-        scores = _normal_scores(np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], -1))
+        scores = normal_scores(np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], -1))
         rhat = np.nan_to_num(split_gelman_rubin(scores), nan=1.0, posinf=np.inf)
         times = np.clip(np.nan_to_num(autocorrelation_time(scores), nan=1.0), 0, None)
         period = _period(scores) if find_period else 1

@@ -1,10 +1,9 @@
 """What the draws of many short chains are worth."""
 
 import numpy as np
-from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from bise_ppl.core.autocorrelation import autocorrelation_time
+from bise_ppl.core.ranks import normal_scores
 
 # Ranks and autocorrelations are costly, so they are found for the columns in which the chains differ most.
 COLUMNS = 16
@@ -22,6 +21,5 @@ def least_ess(draws: np.ndarray) -> float:
         if np.isnan(between).all():
             return float(draws[..., 0].size)
         chosen = halves[..., np.argsort(-between)[: min(COLUMNS, np.isfinite(between).sum())]].swapaxes(0, 1)
-        ranks = rankdata(chosen.reshape(-1, chosen.shape[-1]), axis=0)
-        times = autocorrelation_time(ndtri((ranks - 0.5) / len(ranks)).reshape(chosen.shape))
-    return len(ranks) / max(1.0, float(times.max()))
+        times = autocorrelation_time(normal_scores(chosen))
+    return chosen[..., 0].size / max(1.0, float(times.max()))

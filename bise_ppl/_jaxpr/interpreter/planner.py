@@ -95,6 +95,8 @@ def _seconds_along_axes(equation: Any) -> float:
     if name == "dot_general":
         batch = equation.params["dimension_numbers"][1][0]
         loops = _MATRIX * math.prod(shapes[0][axis] for axis in batch)
+    elif name == "reduce_sum":
+        loops = _ROW * _rows(shapes[0]) / 4
     else:
         loops = _ROW * max(map(_rows, shapes))
     return 2 * _CALL + loops + _ELEMENT * (work + equations.cost(equation)[1] / 4)

@@ -56,7 +56,6 @@ class Stretch:
         """Sample until there have been `length` transitions, and find what the draws are worth."""
         while length > self.most_kept * self.thin:
             self.history, self.thin = self.history.take(slice(None, None, 2)), 2 * self.thin
-        self.chains.potential.reconsider(self._spent * (length / self.length - 1))
         parts = [self.history]
         while self.length < length:
             window = self._window()
@@ -93,6 +92,10 @@ class Stretch:
         """The length at which the budget of gradients runs out."""
         return self.length * (MOST_GRADIENTS - self._spent_before) / self._spent
 
+    def expect(self, transitions: float) -> None:
+        """Have the kernel compiled, if that pays for so many more `transitions`."""
+        self.chains.potential.reconsider(self._spent * transitions / self.length)
+
     def retuned(self, halvings: int) -> "Stretch":
         """A new stretch, for which this one was warm-up."""
         history = self.history.take(
@@ -120,12 +123,14 @@ def collect(stretch: Stretch, max_divergences: float) -> Stretch:
         halve = halvings < MOST_HALVINGS and stretch.divergences > max(1, STRAY * CHAINS * length)
         if halve or burnt < BURN_IN * CHAINS * length / stretch.ess:
             burnt, halvings = burnt + length + TRANSITIONS, halvings + halve
+            stretch.expect(min(stretch.wanted, left))
             stretch = stretch.retuned(halvings).extend(
                 max(FIRST, min(burnt - 3 * TRANSITIONS, stretch.wanted))
             )
         elif length >= stretch.wanted:
             return stretch
         else:
+            stretch.expect(min(stretch.wanted, left) - length)
             stretch.extend(min(1.1 * stretch.wanted, 4 * length, left))
 
 
