@@ -12,7 +12,7 @@ def normal_scores(draws: np.ndarray) -> np.ndarray:
     columns = np.ascontiguousarray(draws.reshape(-1, draws.shape[-1]).T)
     count, scores = columns.shape[1], np.empty(columns.shape)
     by_twice_the_rank = ndtri((np.arange(2 * count + 1) / 2 - 0.375) / (count + 0.25))
-    for column, score in zip(columns, scores, strict=True):
+    for at, column in enumerate(columns):
         _, which, ties = np.unique(column, return_inverse=True, return_counts=True)
-        score[:] = by_twice_the_rank[2 * np.cumsum(ties) - ties + 1][which]
+        scores[at] = by_twice_the_rank[2 * np.cumsum(ties) - ties + 1][which]
     return scores.T.reshape(draws.shape)

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpyro.diagnostics import effective_sample_size
 from scipy.signal import lfilter
+from scipy.stats import norm, rankdata
 
 from bise_ppl.core import chains, islands
 from bise_ppl.core.autocorrelation import autocorrelation_time
+from bise_ppl.core.ranks import normal_scores
 
 
 def autoregression(correlation, shape):
@@ -26,6 +28,13 @@ def test_the_time_is_numpyros_where_every_chain_moves(shape):
     np.testing.assert_allclose(
         autocorrelation_time(draws), shape[0] * shape[1] / effective_sample_size(draws)
     )
+
+
+def test_normal_scores_are_those_of_scipys_ranks_with_ties_too():
+    draws = autoregression(0.5, (3, 50, 3))
+    draws[..., 1], draws[..., 2] = draws[..., 1].round(), 7.0
+    ranks = rankdata(draws.reshape(150, 3), axis=0).reshape(draws.shape)
+    np.testing.assert_allclose(normal_scores(draws), norm.ppf((ranks - 3 / 8) / (150 + 1 / 4)))
 
 
 def test_a_chain_that_stands_still_does_not_hide_how_slow_the_others_are():

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.scipy import special
 
-from bise_ppl._jaxpr.equations import flattened
+from bise_ppl._jaxpr.equations import apply_inlined, flattened
 from bise_ppl._jaxpr.haste import Ways
 from bise_ppl._jaxpr.interpreter import axes, control, elementwise, indexing, matrices, planner
 from bise_ppl._jaxpr.versions import enable_x64
@@ -77,8 +77,8 @@ def of_integers(x, y):
 
 def choices(wide, _):
     row = wide[0]
-    masks = wide > 0, wide > -9, wide > 9, row > -9, row[0] > 0
-    cases = (wide, -jnp.inf), (0.0, wide), (row, 1.0), (wide > 1, wide < 0), (3, jnp.arange(3))
+    masks = wide > 0, wide > -9, wide > 9, row > -9, row[0] > 0, row[0] < 0, wide[:, :1] > 9
+    cases = (wide, -jnp.inf), (0.0, wide), (row, 1.0), (wide, -wide), (wide > 1, wide < 0), (3, jnp.arange(3))
     return [jnp.where(mask, yes, no) for mask in masks for yes, no in cases]
 
 
@@ -103,6 +103,7 @@ def reductions(x, wide):
     return [
         [getattr(jnp, name)(each, 1) for name in names for each in (x, holed, wide, (3 * x).astype("int32"))],
         [wide.mean(0), x.sum((0, 2)), x[:0].sum(0), (x > 0).any(2), (wide > -1).all(1), (x > 0).sum()],
+        [x.sum(2), x.sum((0, 1)), x.sum((1, 2)), x.sum(), x[:, :1].sum(1), jnp.log(x > 0).sum(1)],
         [jnp.broadcast_to(x[0, 0], x.shape).sum(1), lax.cumsum(x, 1, reverse=True), lax.cumprod(x, 2)],
     ]
 
@@ -207,6 +208,27 @@ def test_long_float32_sums_are_accurate_along_any_axis(rows):
     sums = Ways(lambda _, x: [x.sum(0), x.T.sum(1), x.sum() / 2, jnp.ones(rows) @ x, jnp.cumsum(x, 0)[-1]])
     for total in sums.interpreted((), x).given(())(x):
         np.testing.assert_allclose(total, rows / 10, rtol=5e-7)
+
+
+@pytest.mark.parametrize("edges", [[], [-1, -2, np.inf, np.nan]])
+def test_log1p_of_a_large_array_keeps_its_digits_at_any_size(edges):
+    x = np.r_[np.geomspace(1e-30, 1e30, 3000), -np.geomspace(1e-30, 0.999, 3000), 0, edges].astype("float32")
+    found = Ways(lambda _, x: jnp.log1p(x)).interpreted((), x).given(())(x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, np.log1p(x, dtype=float), rtol=6e-7)
+
+
+def test_short_calls_are_written_out_and_keep_their_derivatives():
+    def function(x):
+        return jnp.where(x > 0, x, 2.0) * jax.nn.relu(x) + jax.nn.softplus(x)
+
+    x = np.float32([-1, 0, 3])
+    body = jax.make_jaxpr(function)(x).jaxpr
+    inlined = jax.grad(lambda x: apply_inlined(body, [x])[0].sum())
+    np.testing.assert_allclose(inlined(x), 2 * x * (x > 0) + 1 / (1 + np.exp(-x)), rtol=1e-6)
+    again = jax.make_jaxpr(lambda x: apply_inlined(body, [x]))(x)
+    assert "_where" in str(body)
+    assert "_where" not in str(again)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU may keep subnormal numbers")

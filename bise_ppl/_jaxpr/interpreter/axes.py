@@ -68,9 +68,9 @@ def _reduce(ufunc: np.ufunc, equation: Any, *, axes: Sequence[int]) -> Function 
     count = math.prod(given.shape[axis] for axis in axes)
     if not count and ufunc.identity is None:
         return None
-    if ufunc is np.add and dtype.kind == "f" and given.size and count <= _LONGEST_PRODUCT:
-        if axes and axes == tuple(range(axes[0], axes[-1] + 1)):
-            return _sum_as_product(given.shape, axes, dtype)
+    adjacent = axes and axes == tuple(range(axes[0], axes[-1] + 1))
+    if ufunc is np.add and dtype.kind == "f" and adjacent and given.size and count <= _LONGEST_PRODUCT:
+        return _sum_as_product(given.shape, axes, dtype)
     if 0 < count <= _SHORT and axes == (given.ndim - 1,) and given.size > _LARGE:
         return lambda x: reduce(ufunc, [x[..., at] for at in range(count)])
     if count > _LONGEST_SUM and ufunc is np.add and dtype == np.float32:

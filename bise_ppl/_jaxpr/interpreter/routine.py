@@ -10,7 +10,7 @@ import numpy as np
 from bise_ppl._jaxpr.equations import flattened
 from bise_ppl._jaxpr.interpreter.planner import Cost, Planner, Step
 
-# A step's function, what takes its inputs from the slots, its output's slot, and those that nothing reads later.
+# A step's function, what takes its inputs from the slots, its output's slot, and the slots not read after it.
 _Call = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int, list[int]]
 
 
