@@ -36,17 +36,32 @@ _JACOBIAN = ("extra", "(Jacobian)")
 
 
 class _Functions(NamedTuple):
-    """A model's gradient by itself, and its kernel."""
+    """A model's gradient by itself, and its kernel.
+
+    `numpy_kernel` skips the log density inside a trajectory. To do so it holds the gradient twice, which XLA
+    would take longer to compile.
+    """
 
     gradient: Ways
     kernel: Ways
+    numpy_kernel: Ways
 
     @classmethod
     def of(cls, gradient: Callable[..., Any], num_sums: int) -> "_Functions":
         def kernel(shared: Any, *arguments: Any) -> Any:
-            return leapfrog.transitions(lambda *batch: gradient(shared, *batch), num_sums, *arguments)
+            return leapfrog.transitions(lambda _, *batch: gradient(shared, *batch), num_sums, *arguments)
 
-        return cls(Ways(gradient), Ways(kernel))
+        def without_sums(*given: Any) -> tuple[Any, Any]:
+            gradients, sums = gradient(*given)
+            return gradients, jnp.zeros_like(sums)
+
+        def numpy_kernel(shared: Any, *arguments: Any) -> Any:
+            def differentiate(at_an_end: Any, *batch: Any) -> Any:
+                return jax.lax.cond(at_an_end, gradient, without_sums, shared, *batch)
+
+            return leapfrog.transitions(differentiate, num_sums, *arguments)
+
+        return cls(Ways(gradient), Ways(kernel), Ways(numpy_kernel))
 
 
 class Potential:
@@ -156,7 +171,7 @@ class Potential:
         ways = self._functions.kernel
         if self._way == "numpy" and self._numpy_kernel is None:
             # JAX 0.7 prunes an unused random key from the gradient, but not from the kernel's loop.
-            if (interpreted := ways.interpreted(self._shared, *arguments)).possible:
+            if (interpreted := self._functions.numpy_kernel.interpreted(self._shared, *arguments)).possible:
                 self._numpy_kernel = interpreted.given(self._shared)
             else:
                 self._way = "hasty"

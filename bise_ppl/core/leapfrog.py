@@ -99,7 +99,7 @@ def _choose(first: Any, one: Any, other: Any) -> Any:
 
 
 def transitions(
-    differentiate: Callable[[Any, Any], tuple[Any, Any]],
+    differentiate: Callable[[Any, Any, Any], tuple[Any, Any]],
     num_sums: int,
     root: Any,
     plan: Plan,
@@ -108,7 +108,8 @@ def transitions(
 ) -> tuple[Any, Transition]:
     """Each chain's last step size, and every transition of `plan`.
 
-    `differentiate(points, others)` gives the gradients, and `num_sums` partial sums of each log density.
+    `differentiate(at_an_end, points, others)` gives the gradients, and `num_sums` partial sums of each log
+    density. The sums are read only at the two ends of a trajectory.
     `root` is a square root of the inverse mass matrix. At a positive `rate`, each chain's `step_size` adapts
     so that it accepts the share `ACCEPTANCE` of its proposals.
     """
@@ -123,7 +124,7 @@ def transitions(
             kick = jnp.where(index == 1, 0.5, 1.0) * step
             momentum = jnp.where(index > 0, momentum + kick * _force(root, state.gradient), momentum)
             point = jnp.where(index > 0, state.point + step * _velocity(root, momentum), now.point)
-            gradient, log_density = differentiate(point, now.others)
+            gradient, log_density = differentiate((index == 0) | (index == now.num_steps), point, now.others)
             state = State(point, log_density, gradient)
             return _choose(index == 0, state, origin), state, momentum
 

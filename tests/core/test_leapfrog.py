@@ -15,8 +15,8 @@ ROOTS = {
 }
 
 
-def log_gamma(points, others):
-    return SHAPES - jnp.exp(points), SHAPES * points - jnp.exp(points)
+def log_gamma(at_an_end, points, others):
+    return SHAPES - jnp.exp(points), jnp.where(at_an_end, SHAPES * points - jnp.exp(points), jnp.nan)
 
 
 @pytest.mark.parametrize("root", ROOTS)

@@ -16,13 +16,16 @@ _MANY = 2000
 
 
 def _select(which: Any, no: Any, yes: Any) -> Any:
-    if not which.ndim and no.shape == yes.shape:
-        return yes if which else no
-    if which.size < _MANY and no.size < _MANY and yes.size < _MANY:
+    # Most choices are checks that every element passes.
+    count = np.count_nonzero(which)
+    chosen, other = (yes, no) if count else (no, yes)
+    is_uniform, covered = count in (0, which.size), ((), chosen.shape)
+    if is_uniform and which.shape in covered and other.shape in covered:
+        return chosen
+    if (whole := np.broadcast(which, no, yes)).size < _MANY:
         return np.where(which, yes, no)
-    if (count := np.count_nonzero(which)) in (0, which.size):
-        chosen, shape = yes if count else no, np.broadcast(which, no, yes).shape
-        return chosen if chosen.shape == shape else np.broadcast_to(chosen, shape)
+    if is_uniform:
+        return np.broadcast_to(chosen, whole.shape)
     bits = f"u{yes.itemsize}"
     return ((no.view(bits) ^ yes.view(bits)) * which ^ no.view(bits)).view(yes.dtype)
 
