@@ -76,7 +76,8 @@ class Fault(Enum):
     )
     UNKNOWN_SHARES = (
         "the target has separate modes whose shares are unknown",
-        "Rule out all but one, as by ordering a mixture's components, or fit each by itself",
+        "Rule out all but one, as by ordering a mixture's components, or fit each by itself. "
+        "If they are a funnel's neck and mouth, reparameterise the model",
         False,
     )
     SPIKE = (

@@ -41,10 +41,11 @@ def test_more_modes_than_chains_can_find_are_flagged():
     assert faults.keys() & {Fault.UNKNOWN_SHARES, Fault.NOT_MIXED}
 
 
-def test_a_funnel_is_flagged():
+def test_a_funnel_is_flagged_with_the_advice_to_reparameterise():
     settings = {"y": problems.Y, "sigma": problems.SIGMA, "tau_scale": 0.5}
-    made = transport(problems.Schools().run(), settings, model=centred)
-    assert made.faults.keys() & {Fault.DIVERGENT, Fault.NOT_MIXED}
+    faults = transport(problems.Schools().run(), settings, model=centred).faults
+    assert faults
+    assert all("reparameterise" in fault.remedy.lower() for fault in faults)
 
 
 def tailed(power, wall):
