@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 from scipy import stats
+from scipy.signal import lfilter
 
 import bise_ppl as bise
 
@@ -59,6 +60,12 @@ class Schools:
 
     def run(self, seed=0, shape=(4, 1000)):
         return bise.Run.from_draws(eight_schools, self.draws(seed, shape), self.settings)
+
+
+def ar1(rho, shape=(4, 1000), seed=0):
+    """Stationary standard normal chains `(chain, draw, ...)` with lag-one correlation `rho`."""
+    noise = np.random.default_rng(seed).normal(size=(shape[0], shape[1] + 200, *shape[2:]))
+    return lfilter([np.sqrt(1 - rho**2)], [1, -rho], noise, axis=1)[:, 200:]
 
 
 def normal(loc=0.0, scale=1.0, size=()):

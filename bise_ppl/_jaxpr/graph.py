@@ -7,7 +7,7 @@ likelihood alone, without evaluating either.
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any
@@ -270,9 +270,10 @@ class Graph:
         def inlined(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
             return apply_inlined(body, [*constants, *(values[name] for name in names)])
 
-        both: list[Function] = [function, inlined]
-        if any(callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps):
-            both = [callbacks.with_batchable_gradient(function)] * 2
-        return Slice(
-            both[0], both[1], fingerprint.digest(*structure), constants, names, int(size), float(work)
+        part = Slice(
+            function, inlined, fingerprint.digest(*structure), constants, names, int(size), float(work)
         )
+        if any(callbacks.calls_python(step) and any(map(self._read_by, step.invars)) for step, _ in steps):
+            whole = callbacks.with_batchable_gradient(function)
+            return replace(part, function=whole, inlined=whole)
+        return part

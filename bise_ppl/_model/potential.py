@@ -168,7 +168,6 @@ class Potential:
 
     def _kernel(self, *arguments: Any) -> Any:
         assert self._functions is not None
-        ways = self._functions.kernel
         if self._way == "numpy" and self._numpy_kernel is None:
             # JAX 0.7 prunes an unused random key from the gradient, but not from the kernel's loop.
             if (interpreted := self._functions.numpy_kernel.interpreted(self._shared, *arguments)).possible:
@@ -177,6 +176,7 @@ class Potential:
                 self._way = "hasty"
         if self._way == "numpy" and self._numpy_kernel is not None:
             return self._numpy_kernel(*arguments)
+        ways = self._functions.kernel
         return (ways.hasty if self._way == "hasty" else ways.careful)(self._shared, *arguments)
 
     def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:

@@ -2,17 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter
 
 from bise_ppl.core import chains
 from bise_ppl.core.batches import Batches, Layout
 from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.quantiles import Ranked, quantiles
-
-
-def ar1(rho, shape, seed=0):
-    noise = np.random.default_rng(seed).normal(size=(shape[0], shape[1] + 200, *shape[2:]))
-    return lfilter([np.sqrt(1 - rho**2)], [1, -rho], noise, axis=1)[:, 200:]
+from tests.problems import ar1
 
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.5, 0.9])

@@ -7,20 +7,14 @@ import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
-from scipy.signal import lfilter
 
 import bise_ppl as bise
 from bise_ppl.core import chains, repeats
-from tests.problems import assert_less, diagnostic, normal, stat
+from tests.problems import ar1, assert_less, diagnostic, normal, stat
 
 SHAPE = (4, 1000)
 X = np.random.default_rng(0).normal(size=SHAPE)
 POSITIVE = np.random.default_rng(1).exponential(size=SHAPE)
-
-
-def ar1(rho, shape=SHAPE, seed=0):
-    noise = np.random.default_rng(seed).normal(size=(shape[0], shape[1] + 200, *shape[2:]))
-    return lfilter([np.sqrt(1 - rho**2)], [1, -rho], noise, axis=1)[:, 200:]
 
 
 def metropolis(step, shape=SHAPE):

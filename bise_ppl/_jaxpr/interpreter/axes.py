@@ -13,6 +13,7 @@ from bise_ppl._jaxpr.interpreter.elementwise import Function, Rule
 # NumPy is slow to reduce a last axis this short, in an array this large.
 _SHORT, _LARGE = 8, 1024
 # Rounding errors pile up in a strided sum and in a matrix product. Longer ones than these use float64.
+# A sum over adjacent axes is made as a product, and has the product's limit.
 _LONGEST_SUM, _LONGEST_PRODUCT = 32, 512
 
 
