@@ -11,7 +11,6 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.progress import progress
 from bise_ppl._engine.reader import Summarizer
-from bise_ppl._jaxpr.haste import repeating
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.placement import spread
@@ -71,9 +70,8 @@ def _keep_better(findings: Findings, attempt: Findings, route: Route) -> None:
 
 def _on_worker(shared: tuple[Problem, Reader], route: Route, standing: Standing) -> Findings:
     (problem, read), findings = shared, Findings(standing.index)
-    with repeating(problem.targets.size):
-        for outcome in route.outcomes(problem, standing):
-            _record(outcome, findings, read)
+    for outcome in route.outcomes(problem, standing):
+        _record(outcome, findings, read)
     return findings
 
 
@@ -101,10 +99,9 @@ class Ladder:
                 findings.take_over(known, settled)
                 pending = np.setdiff1d(pending, settled)
             first = pending[spread(len(pending), TRIALS)] if route.costly and give_up_early else pending
-            with repeating(self.problem.targets.size):
-                findings = self._try(route, first, findings)
-                if findings.reliable[first].all():
-                    findings = self._try(route, np.setdiff1d(pending, first), findings)
+            findings = self._try(route, first, findings)
+            if findings.reliable[first].all():
+                findings = self._try(route, np.setdiff1d(pending, first), findings)
         if findings.sample is not None and self._is_read_last(findings.sample):
             self.read(findings.sample, findings)
         return findings

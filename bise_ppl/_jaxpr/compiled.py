@@ -1,10 +1,8 @@
 """A graph's outputs at many draws, evaluated in batches that fit a memory budget."""
 
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -13,8 +11,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from bise_ppl._jaxpr import fingerprint, tracing
+from bise_ppl._jaxpr.builds import Builds
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
-from bise_ppl._jaxpr.haste import HASTY_WORK, Ways, repeats
 from bise_ppl._jaxpr.versions import enable_x64
 
 T = TypeVar("T")
@@ -86,7 +84,9 @@ def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
     return np.asarray(batch, dtype)
 
 
-def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Ways:
+def _executable(
+    part: Slice, summed: tuple[bool, ...], over_targets: bool
+) -> Builds[Callable[..., list[jax.Array]]]:
     function = part.inlined
 
     def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
@@ -94,7 +94,7 @@ def _executable(part: Slice, summed: tuple[bool, ...], over_targets: bool) -> Wa
         return [partial_sums(output) if add else jnp.asarray(output) for output, add in outputs]
 
     over_draws = jax.vmap(one, (None, 0, None))
-    return Ways(jax.vmap(over_draws, (None, None, 0)) if over_targets else over_draws)
+    return Builds(jax.vmap(over_draws, (None, None, 0)) if over_targets else over_draws)
 
 
 class Compiled:
@@ -116,9 +116,9 @@ class Compiled:
         self._latents = [name for name in part.inputs if name not in settings]
         key = part.structure, self._summed, self._settings
         reads_key = any(graph.inputs[name].dtype == np.uint32 for name in part.inputs)
-        hasty = part.work * _LIKELY_DRAWS < HASTY_WORK * (_SAMPLER_COMPILING if reads_key else 1)
-        self._ways = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
-        self._compiled = self._ways.hasty if hasty and not self._settings else self._ways.careful
+        builds = cached(key, lambda: _executable(part, self._summed, bool(self._settings)))
+        work = part.work * _LIKELY_DRAWS / (_SAMPLER_COMPILING if reads_key else 1)
+        self._compiled = builds.optimized if self._settings else builds.for_work(work)
         self._constants = part.constants
         self._targets = batch_size(part.size, memory, most_targets) if self._settings else 1
         self._draws = batch_size(
@@ -131,14 +131,6 @@ class Compiled:
     def _batch(self, draws: Mapping[str, Any], start: int) -> dict[str, Any]:
         # vmap takes the batch's size from its arguments, and the outputs may read no latent site at all.
         return self._rows(draws, self._latents, start, self._draws) or {"": np.zeros(self._draws, bool)}
-
-    def _function(self, calls: int, *example: Any) -> Callable[..., Any]:
-        """The function of a batch of draws and one of settings, in the way that is soonest for `calls`."""
-        if repeats() < math.inf and not self._graph.needs_xla:
-            interpreted = self._ways.interpreted(self._constants, *example)
-            if interpreted.is_sooner(calls * repeats()) and not interpreted.biased:
-                return interpreted.given(self._constants)
-        return partial(self._compiled, self._constants)
 
     def _added_up(self, outputs: list[Any]) -> list[np.ndarray]:
         arrays = [np.asarray(output) if self._settings else np.asarray(output)[None] for output in outputs]
@@ -154,14 +146,12 @@ class Compiled:
         targets = len(next(iter(settings.values()))) if settings else 1
         starts, firsts = range(0, count, self._draws), range(0, targets, self._targets)
         results: list[np.ndarray] = []
-        function: Callable[..., Any] | None = None
         with enable_x64(self._graph.x64), np.errstate(over="ignore", invalid="ignore"):
             for start in starts:
                 batch = self._batch(draws, start)
                 for first in firsts:
                     some = self._rows(settings, settings, first, self._targets)
-                    function = function or self._function(len(starts) * len(firsts), batch, some)
-                    outputs = self._added_up(function(batch, some))
+                    outputs = self._added_up(self._compiled(self._constants, batch, some))
                     results = results or [np.empty((targets, count, *o.shape[2:]), o.dtype) for o in outputs]
                     for result, output in zip(results, outputs, strict=True):
                         corner = result[first : first + self._targets, start : start + self._draws]

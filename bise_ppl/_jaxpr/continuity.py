@@ -3,7 +3,7 @@
 Marks flow forward from the inputs, so a step whose result no output uses counts for nothing.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
@@ -63,27 +63,27 @@ def _jumps(equation: Any, marks: Sequence[Mark]) -> bool:
     return name in _JUMPS or (to_discrete and any(_is(variable, jnp.inexact) for variable in asked))
 
 
-def _through_scan(equation: Any, marks: list[Mark], trusted: bool, sources: Collection[str]) -> list[Mark]:
+def _through_scan(equation: Any, marks: list[Mark], trusted: bool) -> list[Mark]:
     """The carry brings each step's marks to the next, until they stop spreading."""
     first, count = scan_arguments(equation)
     while True:
-        results = follow(bodies(equation)[0], marks, trusted, sources)
+        results = follow(bodies(equation)[0], marks, trusted)
         carry = list(map(or_, marks[first : first + count], results))
         if carry == marks[first : first + count]:
             return carry + results[count:]
         marks = [*marks[:first], *carry, *marks[first + count :]]
 
 
-def _through(equation: Any, marks: list[Mark], trusted: bool, sources: Collection[str]) -> list[Mark]:
+def _through(equation: Any, marks: list[Mark], trusted: bool) -> list[Mark]:
     name, inner, joined = equation.primitive.name, bodies(equation), reduce(or_, marks, Mark.NONE)
     trusted = is_trusted(equation, trusted) or equation.params.get("name") in _SMOOTH
     if name == "scan":
-        return _through_scan(equation, marks, trusted, sources)
+        return _through_scan(equation, marks, trusted)
     if name == "cond":
-        branches = [follow(body, marks[1:], trusted, sources) for body in inner]
+        branches = [follow(body, marks[1:], trusted) for body in inner]
         return [reduce(or_, results, marks[0]) for results in zip(*branches, strict=True)]
     if name in CALLS:
-        return follow(inner[0], marks, trusted, sources)
+        return follow(inner[0], marks, trusted)
     if Mark.ASKED in joined and not trusted:
         if _jumps(equation, marks):
             joined |= Mark.ROUGH if Mark.OTHER in joined else Mark.ROUGH | Mark.INEXACT
@@ -91,17 +91,12 @@ def _through(equation: Any, marks: list[Mark], trusted: bool, sources: Collectio
             joined |= Mark.ROUGH
     for body in inner:
         given = [joined] * len(getattr(body, "jaxpr", body).invars)
-        joined = reduce(or_, follow(body, given, trusted, sources), joined)
-    return [joined | Mark.ASKED if name in sources else joined] * len(equation.outvars)
+        joined = reduce(or_, follow(body, given, trusted), joined)
+    return [joined] * len(equation.outvars)
 
 
-def follow(
-    closed: Any, marks: Sequence[Mark], trusted: bool = False, sources: Collection[str] = ()
-) -> list[Mark]:
-    """The marks of a traced function's outputs, from those of its inputs.
-
-    What an operation named in `sources` gives is in question too.
-    """
+def follow(closed: Any, marks: Sequence[Mark], trusted: bool = False) -> list[Mark]:
+    """The marks of a traced function's outputs, from those of its inputs."""
     body = getattr(closed, "jaxpr", closed)
     known = dict(zip(body.invars, marks, strict=True))
 
@@ -110,6 +105,6 @@ def follow(
 
     for equation in body.eqns:
         given = list(map(mark_of, equation.invars))
-        if (any(given) or sources) and equation.outvars:
-            known.update(zip(equation.outvars, _through(equation, given, trusted, sources), strict=True))
+        if any(given) and equation.outvars:
+            known.update(zip(equation.outvars, _through(equation, given, trusted), strict=True))
     return list(map(mark_of, body.outvars))

@@ -1,7 +1,7 @@
 """One equation of a traced function: what it holds, what it gives and what it costs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -40,14 +40,6 @@ def bodies(equation: Any) -> list[Any]:
     """The functions inside an equation, such as the body of a loop or the branches of a `cond`."""
     held = (value if isinstance(value, tuple) else (value,) for value in equation.params.values())
     return [item for items in held for item in items if is_body(item)]
-
-
-def flattened(body: Any) -> Iterator[Any]:
-    """A traced function's equations, and those of the functions inside them."""
-    for equation in body.eqns:
-        yield equation
-        for inner in bodies(equation):
-            yield from flattened(inner)
 
 
 def map_equations(closed: Any, change: Callable[[Any], Any], change_body: Callable[[Any], Any]) -> Any:

@@ -21,7 +21,6 @@ from jax.extend.core import Literal, Var
 from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Mark
 from bise_ppl._jaxpr.equations import apply_inlined, cost
-from bise_ppl._jaxpr.interpreter.elementwise import APPROXIMATE
 from bise_ppl._jaxpr.versions import enable_x64
 
 # An output's role and its name.
@@ -126,12 +125,12 @@ class Graph:
         """Whether the function has a `pure_callback`."""
         return any(map(callbacks.calls_python, self._body.eqns))
 
-    def _marks(self, names: Collection[str], sources: Collection[str] = ()) -> Mark:
+    def _marks(self, names: Collection[str]) -> Mark:
         def start(name: str) -> Mark:
             continuous = jnp.issubdtype(self.inputs[name].dtype, jnp.floating)
             return Mark.ASKED if name in names else Mark.OTHER if continuous else Mark.NONE
 
-        marks = continuity.follow(self._body, list(map(start, self.inputs)), sources=sources)
+        marks = continuity.follow(self._body, list(map(start, self.inputs)))
         return reduce(or_, marks, Mark.NONE)
 
     def is_exact_in(self, names: Collection[str]) -> bool:
@@ -144,14 +143,6 @@ class Graph:
     def is_smooth_in(self, names: Collection[str]) -> bool:
         """Whether the inputs `names` meet no such step even with other inputs, and no kink such as `abs`."""
         return Mark.ROUGH not in self._marks(names)
-
-    @cached_property
-    def needs_xla(self) -> bool:
-        """Whether NumPy must not run it, because it has a step such as `floor(log(data))`.
-
-        There a difference in the last digit of the `log` can change the result at every draw.
-        """
-        return Mark.INEXACT in self._marks((), APPROXIMATE)
 
     @cached_property
     def overruns(self) -> "Graph | None":

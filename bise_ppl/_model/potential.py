@@ -5,15 +5,14 @@ transport therefore compile at most once between them, for all targets that diff
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr import compiled
-from bise_ppl._jaxpr.haste import HASTY_WORK, Interpreted, Ways
+from bise_ppl._jaxpr.builds import WORK_WORTH_OPTIMIZING, Builds
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import ABSENT
@@ -28,40 +27,21 @@ TRANSITIONS, CHAINS = 8, 32
 _CHEAP = 2e4
 # About as many as the probes of a sweep take.
 _USUAL_GRADIENTS = 3e5
-# The kernel's own steps: the seconds that NumPy takes for them with each gradient, and XLA to compile them.
-_LEAPFROG, _KERNEL_COMPILING = 5e-5, 0.3
-# Compiling the kernel with care and running that takes about this many times as long as hasty compiling.
-_CAREFUL = 2.5
 _JACOBIAN = ("extra", "(Jacobian)")
 
 
 class _Functions(NamedTuple):
-    """A model's gradient by itself, and its kernel.
+    """A model's gradient by itself, and its HMC kernel."""
 
-    `numpy_kernel` skips the log density inside a trajectory. To do so it holds the gradient twice, which XLA
-    would take longer to compile.
-    """
-
-    gradient: Ways
-    kernel: Ways
-    numpy_kernel: Ways
+    gradient: Builds[Callable[..., Any]]
+    kernel: Builds[Callable[..., Any]]
 
     @classmethod
     def of(cls, gradient: Callable[..., Any], num_sums: int) -> "_Functions":
         def kernel(shared: Any, *arguments: Any) -> Any:
             return leapfrog.transitions(lambda _, *batch: gradient(shared, *batch), num_sums, *arguments)
 
-        def without_sums(*given: Any) -> tuple[Any, Any]:
-            gradients, sums = gradient(*given)
-            return gradients, jnp.zeros_like(sums)
-
-        def numpy_kernel(shared: Any, *arguments: Any) -> Any:
-            def differentiate(at_an_end: Any, *batch: Any) -> Any:
-                return jax.lax.cond(at_an_end, gradient, without_sums, shared, *batch)
-
-            return leapfrog.transitions(differentiate, num_sums, *arguments)
-
-        return cls(Ways(gradient), Ways(kernel), Ways(numpy_kernel))
+        return cls(Builds(gradient), Builds(kernel))
 
 
 class Potential:
@@ -72,7 +52,6 @@ class Potential:
         graph, keys = terms[0].graph, (_JACOBIAN, *(("value", name) for name in space.free))
         forward, target = space.forward.slice(keys), graph.slice(tuple(term.key for term in terms))
         self._x64, self._point = graph.x64 or space.forward.x64, space.forward.inputs[POINT]
-        self._needs_xla = graph.needs_xla or space.forward.needs_xla
         types = {name: graph.inputs[name].dtype for name in target.inputs}
         held = [name for name in (*space.held, *target.inputs) if name not in (*space.free, ABSENT)]
         self._others = {name: graph.inputs[name] for name in held}
@@ -97,9 +76,8 @@ class Potential:
         # A gradient costs about three evaluations.
         self.work = 3 * (forward.work + target.work)
         self.particles = 256 if self.work < _CHEAP else 64
-        # Unless a job is foreseen, the kernel is compiled hastily only where even many probes lose little.
-        self._way: Literal["numpy", "hasty", "careful"] = self._compiler_for(_USUAL_GRADIENTS)
-        self._numpy_kernel: Callable[..., Any] | None = None
+        # How many gradients the kernel is expected to make, which decides whether XLA optimises it.
+        self._gradients = _USUAL_GRADIENTS
         self._batch = compiled.batch_size(3 * (forward.size + target.size), memory, CHAINS)
         self._key = ("transitions", forward.structure, target.structure, tuple(free), self._batch)
 
@@ -135,49 +113,17 @@ class Potential:
             return _Functions.of(gradient, sums.shape[1])
         return None
 
-    @cached_property
-    def _numpy_gradient(self) -> Interpreted:
-        assert self._functions is not None
-        with enable_x64(self._x64):
-            return self._functions.gradient.interpreted(*self._example)
-
-    @property
-    def biased(self) -> bool:
-        """Whether NumPy's log density may be off XLA's by more than the rounding of a sum."""
-        return self._numpy_gradient.biased
-
-    def _compiler_for(self, gradients: float) -> Literal["hasty", "careful"]:
-        return "hasty" if self.work * gradients < HASTY_WORK else "careful"
-
-    def _is_numpy_sooner(self, gradients: float) -> bool:
-        if self._needs_xla:
-            return False
-        cost = self._numpy_gradient.cost
-        seconds = cost.starting + gradients / self._batch * (cost.running + _LEAPFROG)
-        return seconds < _CAREFUL * (cost.compiling + _KERNEL_COMPILING)
-
     def foresee(self, gradients: float) -> None:
-        """Choose how to run the kernel, for a job of about so many `gradients` that no other will follow."""
-        self._way = "numpy" if self._is_numpy_sooner(gradients) else self._compiler_for(gradients)
+        """Choose the kernel's build, for a job of about so many `gradients` that no other will follow."""
+        self._gradients = gradients
 
     def reconsider(self, gradients: float) -> None:
-        """Change to careful code if that pays for so many more `gradients`, and else go on as before."""
-        hasty = self._way == "hasty" and self._compiler_for(gradients) == "hasty"
-        if not hasty and not (self._way == "numpy" and self._is_numpy_sooner(gradients)):
-            self._way = "careful"
+        """Change to the optimised build if that pays for so many more `gradients`."""
+        self._gradients = max(self._gradients, gradients)
 
     def _kernel(self, *arguments: Any) -> Any:
         assert self._functions is not None
-        if self._way == "numpy" and self._numpy_kernel is None:
-            # JAX 0.7 prunes an unused random key from the gradient, but not from the kernel's loop.
-            if (interpreted := self._functions.numpy_kernel.interpreted(self._shared, *arguments)).possible:
-                self._numpy_kernel = interpreted.given(self._shared)
-            else:
-                self._way = "hasty"
-        if self._way == "numpy" and self._numpy_kernel is not None:
-            return self._numpy_kernel(*arguments)
-        ways = self._functions.kernel
-        return (ways.hasty if self._way == "hasty" else ways.careful)(self._shared, *arguments)
+        return self._functions.kernel.for_work(self.work * self._gradients)(self._shared, *arguments)
 
     def _call(self, root: Any, plan: Plan, *tuning: Any) -> tuple[np.ndarray, Transition]:
         """`leapfrog.transitions` for one batch of chains, with the log densities added up in float64."""
@@ -222,24 +168,19 @@ class Potential:
         *_, log_density, gradient = self._trajectories(others, root, 0, points, points, np.zeros(len(points)))
         return log_density, gradient
 
-    def at_few(
-        self, others: Draws, points: np.ndarray, by_xla: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def at_few(self, others: Draws, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `at`, for a caller that makes no moves. A few points do not pay for compiling the kernel."""
         assert self._functions is not None
         starts, parts = range(0, len(points), self._batch), []
-        by_numpy = not (by_xla or self._needs_xla) and self._numpy_gradient.is_sooner(len(starts))
-        if not by_numpy and len(points) * self.work > HASTY_WORK / 8:
+        if len(points) * self.work > WORK_WORTH_OPTIMIZING / 8:
             return self.at(others, points)
         with enable_x64(self._x64), np.errstate(all="ignore"):
-            hasty = partial(self._functions.gradient.hasty, self._shared)
-            function = self._numpy_gradient.given(self._shared) if by_numpy else hasty
             for start in starts:
                 held = {
                     n: compiled.rows(others[n], start, self._batch, t.dtype) for n, t in self._others.items()
                 }
                 batch = compiled.rows(points, start, self._batch, self._point.dtype)
-                parts.append(function(batch, held))
+                parts.append(self._functions.gradient.unoptimized(self._shared, batch, held))
             gradient, sums = (
                 np.concatenate(column, dtype=float)[: len(points)] for column in zip(*parts, strict=True)
             )

@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 
 from bise_ppl._faults import TOO_FAR, Faults
-from bise_ppl._jaxpr.haste import repeating
 from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._routes import placement
@@ -30,8 +29,6 @@ CROWD, LEAST_DRAWS_PER_DIMENSION = 8, 15
 # Fitting the maps takes tens of passes over the draws, which is several times the gradients of transport.
 # From this much work for a pass on, that outweighs what transport spends beside its gradients.
 MOST_WORK = 2e7
-# About how many passes the maps take.
-PASSES = 20
 
 
 @dataclass(frozen=True)
@@ -83,8 +80,7 @@ def _moved_sample(problem: Problem, block: Block, number: int) -> WeightedSample
         return affine.match(points[used], log_own[used], partial(densities.at, target, held=take(held, used)))
 
     late = (rows - pooled.rows(number)[0]) % run.shape[1] >= run.shape[1] // 2
-    with repeating(PASSES):
-        move = _Move(fitted_to(late), fitted_to(~late), late)
+    move = _Move(fitted_to(late), fitted_to(~late), late)
     moved = move(points)
     log_ratio = (
         densities.at(target, moved, held) + move.log_det - np.where(log_own > -np.inf, log_own, np.inf)

@@ -8,7 +8,6 @@ import numpy as np
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._jaxpr.graph import Graph
-from bise_ppl._jaxpr.haste import by_xla
 from bise_ppl._model import coverage, density
 from bise_ppl._model.execute import Spec
 from bise_ppl._runs.adapters import guides, prior, proposals
@@ -19,8 +18,7 @@ from bise_ppl._store.values import is_storable
 
 
 def _log_density(run: Run, graph: Graph) -> np.ndarray:
-    with by_xla():
-        return density.log_density(density.of(graph), {}, run.flat, DEFAULT_MEMORY).reshape(run.shape)
+    return density.log_density(density.of(graph), {}, run.flat, DEFAULT_MEMORY).reshape(run.shape)
 
 
 def _describe_part(part: Spec | Joint, graph: Graph) -> dict[str, Any] | None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.haste import by_xla
 from bise_ppl._model import program, settings
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Model, Settings
@@ -31,10 +30,7 @@ _PLAIN_FIELDS = [
 
 def _log_densities(run: Run, rows: np.ndarray) -> dict[str, np.ndarray]:
     graph = run.program.graph
-    with by_xla():
-        terms = evaluate(
-            graph, program.term_keys(graph), {name: value[rows] for name, value in run.flat.items()}
-        )
+    terms = evaluate(graph, program.term_keys(graph), {name: value[rows] for name, value in run.flat.items()})
     return {site: value for (_, site), value in terms.items()}
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -133,19 +132,13 @@ def _check_identity(health: Health, recording: Recording, space: Space, draws: D
         health.notes.append(f"could not be checked against its model, which has no {lacks}")
         return
 
-    def log_density(
-        points: np.ndarray, rows: np.ndarray, by_xla: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return potential.at_few({name: draws[name][rows] for name in space.held}, points, by_xla)
+    def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return potential.at_few({name: draws[name][rows] for name in space.held}, points)
 
     if (state := recording.last_state) is None:
         _check_score(health, space, draws, layout, potential.work, log_density)
         return
-    # Where NumPy evaluates the model, this also checks that it does so as the sampler did.
-    check = partial(_check_last_state, state, space, draws, layout.length)
-    if (found := check(log_density)) and potential.biased:
-        found = check(partial(log_density, by_xla=True))
-    health.mismatched += found
+    health.mismatched += _check_last_state(state, space, draws, layout.length, log_density)
 
 
 def _check_mixing(health: Health, mixing: Mixing, repeats: Repeats | None) -> None:

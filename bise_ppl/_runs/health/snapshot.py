@@ -12,7 +12,6 @@ import numpy as np
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key
-from bise_ppl._jaxpr.haste import by_xla
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import term_keys
 
@@ -39,8 +38,7 @@ class Snapshot:
         """The snapshot of `graph`, at rows spread evenly over `draws`."""
         rows = np.linspace(0, len(next(iter(draws.values()))) - 1, DRAWS).astype(int)
         some = {name: value[rows] for name, value in draws.items()}
-        with by_xla():
-            return cls(ids(graph), evaluate(graph, term_keys(graph), some), graph.x64)
+        return cls(ids(graph), evaluate(graph, term_keys(graph), some), graph.x64)
 
     def changed_sites(self, graph: Graph, draws: Draws) -> list[str]:
         """The sites at which `graph` gives another density."""

@@ -1,0 +1,1 @@
+"""The constants that decide a verdict, each with its source."""

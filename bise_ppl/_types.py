@@ -1,0 +1,13 @@
+"""Names for the types that every layer uses."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+# An array that may be NumPy's, JAX's, or a JAX tracer.
+Array: TypeAlias = np.ndarray | jax.Array
+Shape: TypeAlias = tuple[int, ...]
+# Arrays by the name of a site or of a graph's input.
+Arrays: TypeAlias = Mapping[str, Array]
