@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 from numpyro.infer import NUTS
 
 import bise_ppl as bise
+import problems
 from benchmarks.models import schools
-from tests import problems
 
 
 def _alternatives():

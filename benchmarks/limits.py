@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 
 import bise_ppl as bise
 from benchmarks.speed import timed
-from tests.problems import fit, normal_run
+from problems import fit, normal_run
 
 
 def robust(x, y, scale=1.0, df=8.0, noise=1.0):

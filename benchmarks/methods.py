@@ -12,7 +12,7 @@ import pandas as pd
 
 import bise_ppl as bise
 from bise_ppl.core.estimators import METHODS
-from tests.problems import normal, stat
+from problems import normal, stat
 
 POOLS = {
     "one near run": [0.5],

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 import bise_ppl as bise
-from benchmarks.calibration import KINDS, make_run
-from benchmarks.families import FAMILIES
+from problems.calibration import KINDS, make_run
+from problems.families import FAMILIES
 
 RUNS = 600
 MOVES = (0.0, 0.05, 0.2, 0.5)

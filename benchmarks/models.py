@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.contrib.control_flow import scan
 
-from tests import problems
+import problems
 
 
 def schools(y, sigma, scale):

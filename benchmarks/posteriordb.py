@@ -12,8 +12,7 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import bise_ppl as bise
-from tests.problems import diagnostic, stat
-from tests.runs import posteriordb
+from problems import diagnostic, posteriordb, stat
 
 
 def refit(name, run):

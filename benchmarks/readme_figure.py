@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import bise_ppl as bise
-from tests.problems import SIGMA, Schools, Y, eight_schools, fit
+from problems import SIGMA, Schools, Y, eight_schools, fit
 
 PATH = Path(__file__).resolve().parents[1] / "docs" / "_static" / "sweep.png"
 

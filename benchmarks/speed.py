@@ -18,7 +18,7 @@ from scipy.special import logsumexp
 import bise_ppl as bise
 from benchmarks.models import CASES
 from bise_ppl.core import normalizers
-from tests.problems import normal_run
+from problems import normal_run
 
 TARGETS = 1000
 

@@ -6,33 +6,13 @@ The model has a prior in conflict with its data. Two of its power-scaled targets
 no draw lands, and two are sound. The table counts the seeds, of 20, for which each is flagged.
 """
 
-import warnings
-
 import pandas as pd
 
 import bise_ppl as bise
 from bise_ppl._verdict import probe
 from bise_ppl.core.hmc import LEAPFROG_STEPS
-from tests.problems import conflict_run
-
-TARGETS = {
-    "prior^0.5 (sound)": {"powers": {"prior": 0.5}},
-    "likelihood^1.25 (sound)": {"powers": {"likelihood": 1.25}},
-    "prior^1.25 (unsound)": {"powers": {"prior": 1.25}},
-    "likelihood^0.8 (unsound)": {"powers": {"likelihood": 0.8}},
-}
-
-
-def flagged(pools, **options):
-    """For each target, the number of pools for which it is unreliable."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", bise.UnreliableWarning)
-        studies = [
-            bise.sweep(pool, alternatives=TARGETS, progress_bar=False, seed=at, **options)
-            for at, pool in enumerate(pools)
-        ]
-    return sum((~study["diagnostics"]["reliable"]).to_series() for study in studies)
-
+from problems import conflict_run
+from problems.unseen_mass import flagged
 
 if __name__ == "__main__":
     pools = [bise.Pool(conflict_run(seed)) for seed in range(20)]

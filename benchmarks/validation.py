@@ -24,9 +24,10 @@ from numpyro.infer import NUTS, log_likelihood
 from scipy.special import logsumexp
 
 import bise_ppl as bise
-from tests import problems
-from tests.validation import exact, roaches, sleep
-from tests.validation.exact import Counts, Regression
+import problems
+from problems import exact_scores as exact
+from problems import roaches, sleep
+from problems.exact_scores import Counts, Regression
 
 cross_validate = partial(bise.cross_validate, progress_bar=False)
 

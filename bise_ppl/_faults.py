@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from enum import Enum
 
-_FRESH = "Use transport=True, which makes fresh draws there"
+_FRESH = "Leave out transport=False, so that fresh draws are made there"
 
 
 class Fault(Enum):
@@ -21,7 +21,7 @@ class Fault(Enum):
     )
     IMPOSSIBLE = (
         "the target is impossible at every draw",
-        "Check its settings and data for NaN or values out of range, or else use transport=True",
+        "Check its settings and data for NaN or values out of range",
         True,
     )
     UNDEFINED = (

@@ -6,7 +6,7 @@ project = "bise_ppl"
 release = metadata.version(project)
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build"]
+exclude_patterns = ["_build", "tables"]
 myst_heading_anchors = 3
 
 # Docstrings put code between single backticks, as the pages do.

@@ -12,7 +12,7 @@ plt.switch_backend("Agg")
 @pytest.fixture(scope="session")
 def mcmc():
     """NUTS on eight schools at tau_scale=5."""
-    from tests.problems import SIGMA, Y, eight_schools, fit
+    from problems import SIGMA, Y, eight_schools, fit
 
     return fit(eight_schools, Y, SIGMA)
 
@@ -20,7 +20,7 @@ def mcmc():
 @pytest.fixture(scope="session")
 def narrow():
     """NUTS on eight schools at tau_scale=0.5."""
-    from tests.problems import SIGMA, Y, eight_schools, fit
+    from problems import SIGMA, Y, eight_schools, fit
 
     return fit(eight_schools, Y, SIGMA, tau_scale=0.5, seed=2)
 
@@ -44,7 +44,7 @@ def _example_names(request, doctest_namespace):
     if not isinstance(request.node, pytest.DoctestItem):
         return
     import bise_ppl
-    from tests.problems import SIGMA, Y, eight_schools
+    from problems import SIGMA, Y, eight_schools
 
     request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
     doctest_namespace.update(bise=bise_ppl, np=np, eight_schools=eight_schools, y=Y, sigma=SIGMA)

@@ -11,8 +11,8 @@ import xarray as xr
 
 import bise_ppl as bise
 from bise_ppl._engine.findings import Findings
-from tests.clusters import loopback_client
-from tests.problems import assert_matches
+from problems import assert_matches
+from problems.clusters import loopback_client
 
 distributed = pytest.importorskip("dask.distributed")
 
@@ -50,9 +50,9 @@ def test_workers_give_the_local_results_also_when_one_is_killed(client, monkeypa
         update(*args)
 
     grid = {"loc": np.r_[np.linspace(-1, 1, 500), 20.0]}
-    local = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0})
+    local = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, transport=False)
     monkeypatch.setattr(Findings, "take_over", kill_after_the_first_block)
-    remote = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, client=client)
+    remote = bise.sweep(pool, grid, moment_match=True, base={"loc": 0.0}, client=client, transport=False)
     assert not victims
     for group in ("summary", "shift", "diagnostics"):
         xr.testing.assert_allclose(local[group].dataset, remote[group].dataset)

@@ -9,9 +9,9 @@ import warnings
 import numpy as np
 
 import bise_ppl as bise
-from tests import problems
-from tests.problems import SIGMA, Schools, Y
-from tests.routes.transport.targets import centred, two_modes_run
+import problems
+from problems import SIGMA, Schools, Y
+from problems.far_targets import centred, two_modes_run
 
 
 def _centred(sigma):

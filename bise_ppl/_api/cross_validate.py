@@ -19,7 +19,7 @@ from bise_ppl._result.labels import Labels
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._runs.run import Run
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.folds import Parts, Rows
+from bise_ppl._targets.partition import Partition, Rows
 from bise_ppl._verdict import wording
 
 
@@ -111,7 +111,7 @@ def cross_validate(
     options = Options("mixture", moment_match=moment_match, transport=transport, probe=probe, seed=seed)
     problem, program = single.prepare(pooled, change, options)
     rows = Rows.of(program, site)
-    parts = Parts.of(rows, folds, seed) if future is None else Parts.in_time(rows, future, horizon)
+    parts = Partition.of(rows, folds, seed) if future is None else Partition.in_time(rows, future, horizon)
     names = rows.names(_labels(pooled.runs[0], program, dims or {}, coords or {}))
 
     findings = single.climb(problem, options)

@@ -54,7 +54,7 @@ def next_run(
     options = Options(method, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
     findings = Request.of(pooled, targets, options, var_names=()).findings()
     if len(mendable := placement.mendable(findings.faults)):
-        target = placement.best_target(pooled, findings.standing(mendable))
+        target = placement.best_target(pooled, findings.prospects(mendable))
     else:
         target = int(np.nanargmin(findings.diagnostics.ess))
     return {

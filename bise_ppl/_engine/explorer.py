@@ -87,7 +87,7 @@ class Explorer:
         goal = np.maximum(np.where(imprecise, needed, 0), placement.GOAL)
         # Where moving the draws has failed, nothing but a run will do.
         urgent = np.intersect1d(targets[~imprecise], list(findings.tried[MomentMatching.name]))
-        return placement.best_target(self.pooled, findings.standing(targets), goal, urgent)
+        return placement.best_target(self.pooled, findings.prospects(targets), goal, urgent)
 
     def _extend(self, target: int, findings: Findings) -> bool:
         """Refit at a target. A run that fails or cannot be trusted is left out, and that is recorded."""

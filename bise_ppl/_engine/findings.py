@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bise_ppl._faults import Fault
-from bise_ppl._routes.route import Standing
+from bise_ppl._routes.route import Prospects
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._verdict import wording
 
@@ -94,11 +94,11 @@ class Findings:
         """Which targets have a sample and no fault."""
         return (self.diagnostics.route != "") & ~np.isin(self.index, list(self.faults))
 
-    def standing(self, targets: np.ndarray) -> Standing:
+    def prospects(self, targets: np.ndarray) -> Prospects:
         """What a route needs to know of some targets."""
         rows, numbers = self.rows(targets), targets.tolist()
         faults, sketches = [self.faults.get(t, {}) for t in numbers], [self.sketches.get(t) for t in numbers]
-        return Standing(
+        return Prospects(
             targets, faults, self.diagnostics.ess[rows], self.diagnostics.served_by[rows], sketches
         )
 

@@ -14,7 +14,7 @@ from bise_ppl._engine.reader import Summarizer
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.placement import spread
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport.route import Transport
 from bise_ppl._routes.weights import MixtureWeighing, Weighing
 from bise_ppl._sample import Outcome, WeightedSample
@@ -68,9 +68,9 @@ def _keep_better(findings: Findings, attempt: Findings, route: Route) -> None:
             findings.faults[target] = attempt.faults[target]
 
 
-def _on_worker(shared: tuple[Problem, Reader], route: Route, standing: Standing) -> Findings:
-    (problem, read), findings = shared, Findings(standing.index)
-    for outcome in route.outcomes(problem, standing):
+def _on_worker(shared: tuple[Problem, Reader], route: Route, prospects: Prospects) -> Findings:
+    (problem, read), findings = shared, Findings(prospects.index)
+    for outcome in route.outcomes(problem, prospects):
         _record(outcome, findings, read)
     return findings
 
@@ -124,7 +124,7 @@ class Ladder:
         attempt, done = Findings(index), list[int]()
         with progress(route.label, len(index), "target", self.progress_bar) as bar:
             try:
-                for targets in self._fill(attempt, route, findings.standing(index)):
+                for targets in self._fill(attempt, route, findings.prospects(index)):
                     done += targets.tolist()
                     bar.update(len(targets))
             except KeyboardInterrupt:
@@ -140,16 +140,16 @@ class Ladder:
         findings.tried[route.name].update(index.tolist())
         return findings
 
-    def _fill(self, attempt: Findings, route: Route, standing: Standing) -> Iterator[np.ndarray]:
+    def _fill(self, attempt: Findings, route: Route, prospects: Prospects) -> Iterator[np.ndarray]:
         """Record a route's outcomes, here or on the workers, and yield the targets of each."""
         if self.workers is None:
-            for outcome in route.outcomes(self.problem, standing):
+            for outcome in route.outcomes(self.problem, prospects):
                 _record(outcome, attempt, None if self._is_read_last(outcome) else self.read)
                 if self.problem.targets.size == 1 and isinstance(outcome, WeightedSample):
                     attempt.sample = outcome
                 yield outcome.index
             return
-        tasks = [(route, standing.of(part)) for part in route.tasks(self.problem, standing.index)]
+        tasks = [(route, prospects.of(part)) for part in route.tasks(self.problem, prospects.index)]
         for part in self.workers.map(_on_worker, self._shared, tasks):
             attempt.take_over(part, part.index)
             yield part.index
@@ -160,9 +160,9 @@ class Ladder:
         return self.problem, self.read
 
     def _review(self, attempt: Findings, route: Route) -> None:
-        passed = attempt.standing(attempt.index[attempt.reliable])
+        passed = attempt.prospects(attempt.index[attempt.reliable])
         with progress("Probing", len(passed.index), "target", self.progress_bar) as bar:
-            for targets, sighting in route.review(self.problem, passed):
-                attempt.diagnostics.probed[attempt.rows(targets)] = sighting.complete
-                attempt.remark(sighting.faults(targets))
+            for targets, probe_result in route.review(self.problem, passed):
+                attempt.diagnostics.probed[attempt.rows(targets)] = probe_result.complete
+                attempt.remark(probe_result.faults(targets))
                 bar.update(len(targets))

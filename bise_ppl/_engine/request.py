@@ -149,7 +149,7 @@ class Request:
         most_basic = min(findings.faults, key=lambda target: wording.rank(findings.faults[target]))
         messages = [wording.warning_for_many(self.grid, findings.faults, findings.remedy(most_basic))]
         if not self.options.transport and len(mendable := placement.mendable(findings.faults)):
-            best = placement.best_target(self.problem.pooled, findings.standing(mendable))
+            best = placement.best_target(self.problem.pooled, findings.prospects(mendable))
             messages.append(f"One more run would help most at {self.grid.where(np.array([best]))}.")
         return messages
 

@@ -20,7 +20,7 @@ from bise_ppl._model.execute import Message
 
 def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
     """The error for a sound target that no weights on the runs' draws can stand for."""
-    return NeedsFreshDraws(f"{cause}, which no weights can follow; pass transport=True for fresh draws")
+    return NeedsFreshDraws(f"{cause}, which no weights can follow; leave out transport=False for fresh draws")
 
 
 def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from bise_ppl._faults import TOO_FAR, Faults
 from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._routes import placement
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Outcome, WeightedSample, of_one_run
 from bise_ppl._targets.block import Block
@@ -140,9 +140,9 @@ class MomentMatching(Route):
         few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
         return np.sort(np.concatenate([index[:0], *few]))
 
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """A sample for each target, probed by itself."""
-        for target, sketch in zip(standing.index.tolist(), standing.sketches, strict=True):
+        for target, sketch in zip(prospects.index.tolist(), prospects.sketches, strict=True):
             block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
             if not isinstance(block, Block) or not problem.pooled.runs[number].space.free:
                 continue

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bise_ppl._faults import Fault, Faults
-from bise_ppl._routes.route import Standing
+from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
 from bise_ppl._verdict import rules
 
@@ -58,20 +58,20 @@ def mendable(faults: Mapping[int, Faults]) -> np.ndarray:
 
 def best_target(
     pooled: PooledDraws,
-    standing: Standing,
+    prospects: Prospects,
     goal: np.ndarray | float = GOAL,
     urgent: np.ndarray | Sequence[int] = (),
 ) -> int:
-    """The target of `standing` at which a run would bring most of them up to their `goal` in effective size.
+    """The target of `prospects` at which a run would bring most of them up to their `goal` in effective size.
 
     If some are `urgent`, it is the best of those that would mend one of these.
     """
-    count = len(standing.index)
+    count = len(prospects.index)
     if count == 1:
-        return int(standing.index[0])
-    chosen = np.union1d(spread(count, MOST_CANDIDATES), np.flatnonzero(np.isin(standing.index, urgent))[:32])
-    targets, goal = standing.index[chosen], np.broadcast_to(goal, count)[chosen]
-    sketches = np.stack([_or_blank(pooled, standing.sketches[row]) for row in chosen])
+        return int(prospects.index[0])
+    chosen = np.union1d(spread(count, MOST_CANDIDATES), np.flatnonzero(np.isin(prospects.index, urgent))[:32])
+    targets, goal = prospects.index[chosen], np.broadcast_to(goal, count)[chosen]
+    sketches = np.stack([_or_blank(pooled, prospects.sketches[row]) for row in chosen])
     run_ess = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
     gains = np.empty((len(targets), len(targets)))
     for at, sketch in enumerate(sketches):
@@ -79,7 +79,7 @@ def best_target(
         with np.errstate(invalid="ignore"):
             gains[at] = run_ess * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, run_ess)
-    have = np.minimum(np.nan_to_num(standing.ess[chosen]), goal / 2)
+    have = np.minimum(np.nan_to_num(prospects.ess[chosen]), goal / 2)
     # The fourth power keeps a run that half mends many targets from beating one that wholly mends a few.
     mended = np.minimum(gains / np.minimum(goal - have, run_ess), 1.0) ** 4
     # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.

@@ -10,11 +10,11 @@ import numpy as np
 from bise_ppl._faults import Faults
 from bise_ppl._sample import Outcome
 from bise_ppl._targets.problem import Problem
-from bise_ppl._verdict.probe import Probe, Sighting
+from bise_ppl._verdict.probe import Probe, ProbeResult
 
 
 @dataclass(frozen=True)
-class Standing:
+class Prospects:
     """What the routes so far have found for the sorted targets `index`.
 
     `served_by` is the run that carries most of each one's weight. A `sketch` is as for `NoSample`.
@@ -26,11 +26,11 @@ class Standing:
     served_by: np.ndarray
     sketches: Sequence[np.ndarray | None]
 
-    def of(self, targets: np.ndarray) -> "Standing":
+    def of(self, targets: np.ndarray) -> "Prospects":
         """That of some of the targets."""
         rows = np.searchsorted(self.index, targets)
         faults, sketches = [self.faults[row] for row in rows], [self.sketches[row] for row in rows]
-        return Standing(self.index[rows], faults, self.ess[rows], self.served_by[rows], sketches)
+        return Prospects(self.index[rows], faults, self.ess[rows], self.served_by[rows], sketches)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Route(ABC):
         """Whether to try a target that has these faults so far."""
 
     @abstractmethod
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
-        """Judged samples for the targets of `standing`. One that it cannot serve may be passed over."""
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
+        """Judged samples for the targets of `prospects`. One that it cannot serve may be passed over."""
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
         """Those of the targets that it suits which are not better left to a later route."""
@@ -65,6 +65,6 @@ class Route(ABC):
         """The targets `index` in parts that workers can do apart."""
         return [index[start : start + self.task_size] for start in range(0, len(index), self.task_size)]
 
-    def review(self, problem: Problem, passed: Standing) -> Iterator[tuple[np.ndarray, Sighting]]:
+    def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
         """What the probe finds for the targets that `passed`, if that is left until all are weighed."""
         return iter(())

@@ -11,19 +11,19 @@ from bise_ppl._faults import Fault, Faults
 from bise_ppl._model import density, padding
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.problem import LARGEST_BLOCK, Chain, Problem
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem, Ray
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules, vouching
-from bise_ppl._verdict.probe import Sighting
+from bise_ppl._verdict.probe import ProbeResult
 from bise_ppl.core.mixture import Mixture, Reach
 
 # On the way to transport: the most new values, drawn from their prior, that weights must fit to data.
 MOST_NEW_VALUES = 4
-# The probe compiles one kernel for up to this many chains of targets, even if their formulas differ.
+# The probe compiles one kernel for up to this many rays of targets, even if their formulas differ.
 MOST_PADDED = 12
 
 
@@ -38,9 +38,9 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
     return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
 
 
-def _slots(problem: Problem, chains: list[Chain]) -> padding.Slots:
-    """The terms of some targets that the probe is sure to trace: the far ends of chains."""
-    ends = [int(chain.targets[-1]) for chain in chains if not (chain.between_runs or chain.exchangeable)]
+def _slots(problem: Problem, rays: list[Ray]) -> padding.Slots:
+    """The terms of some targets that the probe is sure to trace: the far ends of rays."""
+    ends = [int(ray.targets[-1]) for ray in rays if not (ray.between_runs or ray.exchangeable)]
     if len(ends) < 2:
         return {}
     blocks = map(problem.one, ends[:MOST_PADDED])
@@ -73,9 +73,9 @@ class Weighing(Route):
         """Every target starts here."""
         return True
 
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """The samples of whole blocks of targets, judged by all rules but the probe."""
-        for block in problem.blocks(standing.index):
+        for block in problem.blocks(prospects.index):
             yield from self.weigh(problem, block)
 
     def weigh(self, problem: Problem, block: Block | Invalid) -> Iterator[Outcome]:
@@ -135,25 +135,25 @@ class Weighing(Route):
             sketch=sketch,
         )
 
-    def review(self, problem: Problem, passed: Standing) -> Iterator[tuple[np.ndarray, Sighting]]:
-        """Probe a few targets of each chain."""
+    def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
+        """Probe a few targets of each ray."""
         if not (self.probe.budget and len(passed.index)):
             return
-        chains = list(problem.targets.chains(passed.index, passed.served_by, problem.pooled.runs))
-        slots = _slots(problem, chains)
+        rays = list(problem.targets.rays(passed.index, passed.served_by, problem.pooled.runs))
+        slots = _slots(problem, rays)
 
-        def look(target: int) -> Sighting:
+        def look(target: int) -> ProbeResult:
             sample = next(self.weigh(problem, problem.one(target)))
-            return self.probe.look(sample, slots) if isinstance(sample, WeightedSample) else Sighting()
+            return self.probe.look(sample, slots) if isinstance(sample, WeightedSample) else ProbeResult()
 
-        yield from vouching.vouch(chains, lambda targets: passed.of(targets).ess, look)
+        yield from vouching.vouch(rays, lambda targets: passed.of(targets).ess, look)
 
-    def screen(self, problem: Problem, index: np.ndarray) -> tuple[Standing, dict[int, bool]]:
+    def screen(self, problem: Problem, index: np.ndarray) -> tuple[Prospects, dict[int, bool]]:
         """How some targets stand, and for those that pass every rule, whether the probe was complete."""
         faults: list[dict[Fault, str]] = [{} for _ in index]
         sketches: list[np.ndarray | None] = [None] * len(index)
-        standing = Standing(index, faults, np.zeros(len(index)), np.zeros(len(index), int), sketches)
-        for outcome in self.outcomes(problem, standing):
+        prospects = Prospects(index, faults, np.zeros(len(index)), np.zeros(len(index), int), sketches)
+        for outcome in self.outcomes(problem, prospects):
             rows = np.searchsorted(index, outcome.index)
             for failed in outcome.faults:
                 for row in np.searchsorted(index, failed.targets):
@@ -161,19 +161,19 @@ class Weighing(Route):
             for row, sketch in zip(rows, () if outcome.sketch is None else outcome.sketch, strict=False):
                 sketches[row] = sketch
             if isinstance(outcome, WeightedSample):
-                standing.ess[rows], standing.served_by[rows] = (
+                prospects.ess[rows], prospects.served_by[rows] = (
                     outcome.weights.ess,
                     outcome.share.argmax(axis=1),
                 )
         passed = index[np.array([not own for own in faults], bool)]
         probed = dict.fromkeys(passed.tolist(), False)
-        for targets, sighting in self.review(problem, standing.of(passed)):
+        for targets, probe_result in self.review(problem, prospects.of(passed)):
             for target in targets.tolist():
-                if sighting.fault:
+                if probe_result.fault:
                     del probed[target]
                 else:
-                    probed[target] = sighting.complete
-        return standing, probed
+                    probed[target] = probe_result.complete
+        return prospects, probed
 
 
 @dataclass(frozen=True)

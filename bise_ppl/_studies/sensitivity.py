@@ -80,7 +80,7 @@ def sensitivity(
     row_weights: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
-    transport: bool | str = False,
+    transport: bool | str = True,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,

@@ -16,7 +16,7 @@ from bise_ppl._targets import rows, tracing
 from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change, as_dict
-from bise_ppl._targets.problem import Chain, Problem, Targets
+from bise_ppl._targets.problem import Problem, Ray, Targets
 
 # No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
 MOST_TARGETS = 10**8
@@ -133,8 +133,8 @@ class Grid(Targets):
         """Targets that differ in numbers alone share a program, where the model allows that."""
         return tracing.blocks(problem, self.axes, index)
 
-    def chains(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Chain]:
-        """A chain for each side of each run along numeric axes, and for each label along named ones."""
+    def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
+        """A ray for each side of each run along numeric axes, and for each label along named ones."""
         positions = positions_of(self.axes, index)
         sides, steps = positions.copy(), np.zeros_like(positions)
         between = np.full(len(index), all(axis.numeric for axis in self.axes))
@@ -153,7 +153,7 @@ class Grid(Targets):
         cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
         has_replicates = any(axis.kind == "replicate" for axis in self.axes)
         for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):
-            yield Chain(index[members], steps[members], has_replicates, bool(between[members].all()))
+            yield Ray(index[members], steps[members], has_replicates, bool(between[members].all()))
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
         """Targets that differ along numeric axes alone, or in their replicate."""

@@ -147,7 +147,7 @@ def program_of(
     unshared = sorted(set(target.named("latent")) ^ set(source.named("latent")))
     if change.model is not None and unshared:
         raise NeedsFreshDraws(
-            f"without transport=True, model= needs the same latent sites as the runs, "
+            f"with transport=False, model= needs the same latent sites as the runs, "
             f"but only one of the two has {unshared[0]!r}"
         )
     coverage.check_masks(target, source)

@@ -23,11 +23,11 @@ LARGEST_BLOCK = 128
 _MOST_PROGRAMS = 16
 
 
-class Chain(NamedTuple):
+class Ray(NamedTuple):
     """Targets in a row, nearest the runs first, of which a farther one vouches for those before it.
 
     `steps` `(target, axis)` are their distances from the runs. Targets that are `exchangeable` have no order
-    of their own, and the one with the lower effective size counts as the farther. A chain `between_runs` has
+    of their own, and the one with the lower effective size counts as the farther. A ray `between_runs` has
     runs on both sides of it.
     """
 
@@ -61,9 +61,9 @@ class Targets(ABC):
         """The targets `index`, with as many together as can share a program."""
         return map(problem.one, index.tolist())
 
-    def chains(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Chain]:
+    def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
         """Which of `index` can vouch for which in the probe, given the run that each leans on most."""
-        return (Chain(np.array([target]), np.zeros((1, 1), int)) for target in index)
+        return (Ray(np.array([target]), np.zeros((1, 1), int)) for target in index)
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
         """`index` in sets whose targets are so alike that a run at one may serve others."""

@@ -41,7 +41,7 @@ def _is_more_than_allowed(excess: np.ndarray, unseen: float) -> bool:
     return bool(pdtrc(count - 1, 1.5 * unseen * len(excess)) < 0.01) if count > 2 else False
 
 
-class Sighting(NamedTuple):
+class ProbeResult(NamedTuple):
     """The fault that the probe found, if any, and whether it could look everywhere."""
 
     fault: Fault | None = None
@@ -76,13 +76,13 @@ class Probe:
             return particles, 0
         return particles, int(np.clip(WORK / step_work, FEWEST_STEPS, MOST_STEPS))
 
-    def look(self, sample: WeightedSample, slots: padding.Slots | None = None) -> Sighting:
+    def look(self, sample: WeightedSample, slots: padding.Slots | None = None) -> ProbeResult:
         """Probe the sample of one target, which is at its own concrete settings.
 
         Targets that are given the same `slots` share one compiled kernel, where that is cheap.
         """
         if not self.budget or sample.log_source is None:
-            return Sighting()
+            return ProbeResult()
         pooled, target = sample.problem.pooled, sample.block.density
         space = pooled.runs[sample.leading_run].space
         padded = padding.padded(target, slots) if slots else target
@@ -92,29 +92,31 @@ class Probe:
             Potential(space, target, pooled.memory) if shared else Potential.of(space, target, pooled.memory)
         )
         if own is None:
-            return Sighting()
+            return ProbeResult()
         particles, steps = self._plan(own)
         if steps < FEWEST_STEPS:
-            return Sighting()
+            return ProbeResult()
         rng = np.random.default_rng([self.seed, 2])
         rows = resample(sample.weights.ratios[0], particles, rng)
         start = space.unconstrain(take(sample.draws, rows), pooled.memory)
         inside = np.isfinite(start).all(axis=1)
         if inside.mean() < 0.5:
-            return Sighting()
+            return ProbeResult()
         search = _Search(sample, space, shared or own, rows[inside], start[inside])
         with np.errstate(all="ignore"):
             fault, moved = search.walk(steps, rng, self.quantity)
             fault = fault or search.jump(min(steps, MOST_STEPS), rng)
         drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.values())
-        return Sighting(fault, fault is not None or (moved > 0.5 and not space.held and not drew_new_values))
+        return ProbeResult(
+            fault, fault is not None or (moved > 0.5 and not space.held and not drew_new_values)
+        )
 
     def judge(self, sample: WeightedSample) -> WeightedSample:
         """The sample of one target with what the probe finds, unless it has failed already."""
         if sample.faults:
             return sample
-        sighting = self.look(sample)
-        return replace(sample.remarked(sighting.faults(sample.index)), probed=sighting.complete)
+        probe_result = self.look(sample)
+        return replace(sample.remarked(probe_result.faults(sample.index)), probed=probe_result.complete)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-from benchmarks import differential
-from tests.clusters import loopback_client
-from tests.problems import assert_less
+from problems import assert_less, differential
+from problems.clusters import loopback_client
 
 
 def test_random_models_and_changes_agree_with_the_truth_however_they_are_asked():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import Schools, assert_matches, diagnostic, normal_run, stat
+from problems import Schools, assert_matches, diagnostic, normal_run, stat
 
 METHODS = ("normalized_balanced", "mixture", "balanced", "normalized", "standard")
 
@@ -85,7 +85,9 @@ def test_distant_runs_do_no_harm():
         for name, found in errors.items():
             options = {"runs": runs[0]} if name == "alone" else {"runs": pool, "method": name}
             with pytest.warns(bise.UnreliableWarning) if name == "normalized" else np.errstate():
-                found.append(stat(bise.sweep(grid=grid, probe=False, **options), "x") - grid["loc"])
+                found.append(
+                    stat(bise.sweep(grid=grid, probe=False, transport=False, **options), "x") - grid["loc"]
+                )
     alone, balanced, unbalanced = (np.sqrt(np.mean(np.square(found))) for found in errors.values())
     assert balanced < 1.1 * alone < 0.06
     assert unbalanced > 3 * alone
@@ -112,11 +114,11 @@ def test_errors_allow_for_autocorrelation():
 
 
 def test_an_unreliable_target_warns_once_at_the_users_line_with_a_remedy():
-    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*transport=True") as caught:
-        result = bise.reweight(normal_run(), {"loc": 5.0})
+    with pytest.warns(bise.UnreliableWarning, match="too few effective draws.*transport=False") as caught:
+        result = bise.reweight(normal_run(), {"loc": 5.0}, transport=False)
     assert [warning.filename for warning in caught] == [__file__]
     assert not diagnostic(result, "reliable")
-    assert "transport=True" in diagnostic(result, "reason")
+    assert "transport=False" in diagnostic(result, "reason")
 
 
 @pytest.mark.parametrize(

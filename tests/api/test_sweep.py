@@ -9,7 +9,7 @@ import bise_ppl as bise
 from bise_ppl._jaxpr import compiled
 from bise_ppl._targets.grid import Grid
 from bise_ppl._verdict import probe
-from tests.problems import Schools, assert_less, assert_matches, diagnostic, normal_run, stat
+from problems import Schools, assert_less, assert_matches, diagnostic, normal_run, stat
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_a_shift_has_a_far_smaller_error_than_either_mean():
 def test_an_invalid_target_is_marked_and_the_others_come_back(count):
     scales = np.r_[-1.0, np.linspace(0.8, 1.1, count)]
     with pytest.warns(bise.UnreliableWarning, match=rf"1 of {count + 1} targets .*scale = -1.0.*invalid"):
-        study = bise.sweep(normal_run(), {"scale": scales})
+        study = bise.sweep(normal_run(), {"scale": scales}, transport=False)
     assert diagnostic(study, "reliable").tolist() == [False] + [True] * count
     assert np.isnan(stat(study, "x")[0])
     np.testing.assert_allclose(stat(study, "x", "sd")[1:], scales[1:], atol=0.05)
@@ -86,7 +86,7 @@ def test_the_warning_says_where_and_quotes_the_next_run():
     best = bise.next_run(run, grid)["loc"]
     assert 2.3 < best < 3.7
     with pytest.warns(bise.UnreliableWarning, match=rf"unreliable \(loc >= .*help most at loc = {best:.1f}"):
-        bise.sweep(run, grid)
+        bise.sweep(run, grid, transport=False)
 
 
 def test_the_probes_cost_does_not_grow_with_the_grid(monkeypatch):

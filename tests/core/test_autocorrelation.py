@@ -8,7 +8,7 @@ from scipy.stats import norm, rankdata
 from bise_ppl.core import chains, islands
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.ranks import normal_scores
-from tests.problems import ar1
+from problems import ar1
 
 
 @pytest.mark.parametrize("correlation", [-0.3, 0.0, 0.8])

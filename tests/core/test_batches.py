@@ -7,7 +7,7 @@ from bise_ppl.core import chains
 from bise_ppl.core.batches import Batches, Layout
 from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.quantiles import Ranked, quantiles
-from tests.problems import ar1
+from problems import ar1
 
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.5, 0.9])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bise_ppl.core import fisher, leapfrog
-from tests.problems import assert_less
+from problems import assert_less
 
 
 def test_a_normal_target_is_recovered_from_the_points_of_another():

@@ -3,7 +3,7 @@ import pytest
 from scipy import special, stats
 
 from bise_ppl.core import hmc
-from tests.problems import assert_less
+from problems import assert_less
 
 SHAPES = np.array([0.7, 3.0])
 

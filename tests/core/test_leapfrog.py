@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from bise_ppl.core import leapfrog
-from tests.problems import assert_less
+from problems import assert_less
 
 SHAPES = np.array([0.7, 3.0])
 BASIS, SCALE, WIDTH = np.array([[0.6], [0.8]]), np.array([1.5, 0.5]), 1.7

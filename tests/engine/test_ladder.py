@@ -8,14 +8,15 @@ import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
-from tests.problems import assert_less, assert_matches, diagnostic, normal_run
+from problems import assert_less, assert_matches, diagnostic, normal_run
 
 
 def test_faults_and_routes_reach_programs_as_codes():
     targets = {"near": {"loc": 0.2}, "far": {"loc": 5.0}, "bad": {"scale": -1.0}}
     with pytest.warns(bise.UnreliableWarning):
         plain, moved = (
-            bise.sweep(normal_run(), alternatives=targets, moment_match=on) for on in (False, True)
+            bise.sweep(normal_run(), alternatives=targets, moment_match=on, transport=False)
+            for on in (False, True)
         )
     assert diagnostic(plain, "faults").tolist() == ["", "heavy_weights,few_draws", "invalid"]
     assert diagnostic(moved, "faults").tolist() == ["", "", "invalid"]
@@ -29,9 +30,9 @@ def test_explore_follows_a_power_and_its_runs_remember_it():
     assert 2 <= len(pool) <= 3
     assert_matches(study, "x", powers**-0.5, statistic="sd", within=0.1 * powers**-0.5)
     power = float(study["diagnostics"]["run_prior_power"][1])
-    assert_matches(bise.reweight(pool[1]), "x", power**-0.5, statistic="sd", within=0.3)
+    assert_matches(bise.reweight(pool[1], transport=False), "x", power**-0.5, statistic="sd", within=0.3)
     with pytest.raises(bise.BiseError, match=r"differ in powers\['prior'\]"):
-        bise.reweight(pool)
+        bise.reweight(pool, transport=False)
     assert bise.next_run(pool[0], powers={"prior": powers}) == {"prior_power": power}
 
 
@@ -42,7 +43,7 @@ def test_a_study_gains_moment_matching_and_powers():
 
     # With the likelihood to the power 3, the mean is loc / 4.
     run = bise.Run.from_draws(model, normal_run().draws)
-    slope = bise.derivatives(run, {"loc": 24.0}, powers={"y": 3.0}, moment_match=True)
+    slope = bise.derivatives(run, {"loc": 24.0}, powers={"y": 3.0}, moment_match=True, transport=False)
     assert slope["reliable"].all()
     assert slope.attrs["route"] == "moment_match"
     value, error = slope["x"].sel(setting="loc", statistic=["derivative", "mcse_derivative"]).values

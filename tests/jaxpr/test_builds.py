@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 from numpyro.contrib.control_flow import scan
 
 import bise_ppl as bise
-from tests.problems import assert_matches, fit
+from problems import assert_matches, fit
 
 
 def series(y):

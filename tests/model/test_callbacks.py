@@ -8,8 +8,8 @@ from numpyro import sample
 from numpyro.contrib.control_flow import scan
 
 import bise_ppl as bise
+from problems import assert_matches, diagnostic
 from tests.model.truths import location
-from tests.problems import assert_matches, diagnostic
 
 Y = np.array([1.2, 0.4, 2.1])
 

@@ -10,10 +10,10 @@ from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
+from problems import SIGMA, Schools, assert_matches, diagnostic, stat
+from problems import Y as EFFECTS
 from tests.model.gallery import CASES, COUNTS, Y, mixed, walk, walked
 from tests.model.truths import SHAPE, Grid, Linear, location, reweight, rng, run_of, total
-from tests.problems import SIGMA, Schools, assert_matches, diagnostic, stat
-from tests.problems import Y as EFFECTS
 
 
 @functools.cache

@@ -8,9 +8,9 @@ import pytest
 from numpyro import sample
 
 import bise_ppl as bise
+from problems import assert_matches, stat
 from tests.model.gallery import Y
 from tests.model.truths import location
-from tests.problems import assert_matches, stat
 
 
 def flat(y, scales):

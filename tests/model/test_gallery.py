@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
+from problems import assert_less, diagnostic, stat
 from tests.model.gallery import CASES
-from tests.problems import assert_less, diagnostic, stat
 
 # The probe compiles once more, so it runs where unconstrained space is most unlike the sites' own.
 PROBED = ("missing_positive_data", "reverse_scan", "support_from_another_site", "sampled_discrete_sites")

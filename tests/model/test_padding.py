@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import bise_ppl as bise
-from benchmarks import hidden_mass
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._model import padding
 from bise_ppl._model.potential import Potential
+from problems import hidden_mass
 
 POINTS = np.array([-2.0, -0.5, 0.0, 0.7, 3.0])
 
@@ -52,7 +52,7 @@ def test_alternatives_compile_one_kernel_and_keep_their_own_verdicts(caplog):
         "Student-t": {"priors": {"x": dist.StudentT(4.0, 0.0, 2.0)}},
     }
     with jax.log_compiles(), pytest.warns(bise.UnreliableWarning, match="no draw reached"):
-        diagnostics = bise.sweep(run, alternatives=alternatives)["diagnostics"]
+        diagnostics = bise.sweep(run, alternatives=alternatives, transport=False)["diagnostics"]
     assert diagnostics["reliable"].values.tolist() == [True, False, True]
     assert diagnostics["probed"].all()
     assert sum(text.startswith("Compiling") and "kernel" in text for text in caplog.messages) == 1

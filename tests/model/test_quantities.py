@@ -12,9 +12,9 @@ from scipy import special
 from scipy.stats import norm
 
 import bise_ppl as bise
+from problems import assert_matches, normal_run
 from tests.model.gallery import CASES, Y, walked
 from tests.model.truths import SHAPE, location, reweight, rng, run_of
-from tests.problems import assert_matches, normal_run
 
 GROUPS = ("posterior_predictive", "log_likelihood", "log_prior", "observed_data")
 NOISE = rng(3)

@@ -14,9 +14,9 @@ import pytest
 from numpyro import handlers, sample
 
 import bise_ppl as bise
+from problems import assert_matches, diagnostic, normal, normal_run, stat
 from tests.model.gallery import Y
 from tests.model.truths import SHAPE, location, reason, reweight, rng, run_of
-from tests.problems import assert_matches, diagnostic, normal, normal_run, stat
 
 DRAWS = {"x": location(Y, 1, 2).draws()[..., 0]}
 
@@ -201,10 +201,10 @@ def test_a_long_sweep_over_a_count_of_rows():
 
 
 def test_a_shape_as_a_setting():
-    result = reweight(normal_run(size=(2,)), {"size": (3,), "loc": 0.2})
+    result = reweight(normal_run(size=(2,)), {"size": (3,), "loc": 0.2}, transport=False)
     assert_matches(result, "x", np.full(3, 0.2), within=0.03)
-    with pytest.raises(ValueError, match="transport=True"):
-        reweight(normal_run(size=(2,)), {"size": (2, 2)})
+    with pytest.raises(ValueError, match="transport=False"):
+        reweight(normal_run(size=(2,)), {"size": (2, 2)}, transport=False)
 
 
 @pytest.mark.parametrize("validate", [True, False])
@@ -217,9 +217,9 @@ def test_a_parameter_out_of_range_is_invalid_traced_or_not(validate, masked):
     with numpyro.validation_enabled(validate):
         run = run_of(model, {"p": np.float32(rng().gamma(2, 1, (*SHAPE, 2)))})
         with pytest.raises(ValueError, match="invalid"):
-            reweight(run, {"a": -0.5})
+            reweight(run, {"a": -0.5}, transport=False)
         with pytest.warns(bise.UnreliableWarning):
-            study = bise.sweep(run, {"a": np.r_[-0.5, np.linspace(2, 3, 9)]}, probe=False)
+            study = bise.sweep(run, {"a": np.r_[-0.5, np.linspace(2, 3, 9)]}, probe=False, transport=False)
     assert diagnostic(study, "reliable").tolist() == [False] + [True] * 9
     assert "invalid" in reason(study)
     assert np.isnan(stat(study, "p")[0]).all()

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import bise_ppl as bise
 from bise_ppl._model import density, shared_rows
-from tests.problems import diagnostic
+from problems import diagnostic
 
 ROWS, GROUPS = 400, 6
 RNG = np.random.default_rng(0)

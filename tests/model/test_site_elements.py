@@ -14,9 +14,9 @@ import bise_ppl as bise
 from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._model import pointwise
 from bise_ppl._model.space import Space
+from problems import assert_less, assert_matches, diagnostic, stat
 from tests.model.densities import MEMORY, assert_close, log_density, output, traced
 from tests.model.truths import SHAPE, Linear, reweight, rng, run_of
-from tests.problems import assert_less, assert_matches, diagnostic, stat
 
 DESIGN, Y = np.array([[1.0, 0.3, 0], [0.5, 0.2, 1], [0, 0.1, 1]]), np.array([1.2, 0.4, 2.1])
 B = rng().uniform(0.1, 0.9, (5, 3))
@@ -101,9 +101,11 @@ def test_a_prior_for_one_coefficient(run):
 
 def test_a_wider_support_for_one_element_is_flagged():
     run = run_of(lambda: sample("b", dist.Uniform().expand([2])), {"b": rng().uniform(size=(*SHAPE, 2))})
-    assert_matches(reweight(run, priors={"b[1]": dist.Uniform(0.4, 1)}), "b", [0.5, 0.7], within=0.01)
+    assert_matches(
+        reweight(run, priors={"b[1]": dist.Uniform(0.4, 1)}, transport=False), "b", [0.5, 0.7], within=0.01
+    )
     with pytest.warns(bise.UnreliableWarning, match="support is wider"):
-        reweight(run, priors={"b[1]": dist.HalfNormal(0.3)})
+        reweight(run, priors={"b[1]": dist.HalfNormal(0.3)}, transport=False)
 
 
 def assert_evidence(result, truth):
@@ -164,7 +166,7 @@ def test_fixing_a_site_that_bounds_another_is_flagged():
     top = rng().uniform(1, 2, SHAPE)
     run = run_of(model, {"top": top, "x": rng(1).uniform(0, top)})
     with pytest.warns(bise.UnreliableWarning, match="support is wider"):
-        reweight(run, priors={"top": dist.Delta(1.001)})
+        reweight(run, priors={"top": dist.Delta(1.001)}, transport=False)
 
 
 def test_a_new_site_is_part_of_the_prior_and_its_child_is_not():
@@ -205,6 +207,6 @@ def test_what_is_refused(prior, change, message):
 
 def test_a_discrete_prior_for_a_continuous_site_needs_fresh_draws():
     draws, priors = {"b": B}, {"b": dist.Categorical(np.ones(2) / 2)}
-    with pytest.raises(NeedsFreshDraws, match="transport=True"):
+    with pytest.raises(NeedsFreshDraws, match="transport=False"):
         traced(regression, draws, priors=priors, source=traced(regression, draws))
     assert traced(regression, {}, priors=priors).sites["b"].discrete

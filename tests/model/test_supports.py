@@ -12,9 +12,9 @@ from numpyro.distributions.transforms import AffineTransform
 from scipy import stats
 
 import bise_ppl as bise
+from problems import assert_matches, diagnostic
 from tests.model.gallery import CASES, Y
 from tests.model.truths import SHAPE, Grid, reweight, rng, run_of
-from tests.problems import assert_matches, diagnostic
 
 UNIT = np.float32(rng().uniform(size=SHAPE))
 
@@ -116,7 +116,7 @@ def test_supports_inside_scan():
 def test_a_bound_that_depends_on_a_site_across_a_long_sweep():
     case, parts = CASES["support_from_another_site"](), np.linspace(0.6, 1.1, 11)
     with pytest.warns(bise.UnreliableWarning, match="support is wider"):
-        study = bise.sweep(run_of(case.model, case.draws), {"part": parts}, probe=False)
+        study = bise.sweep(run_of(case.model, case.draws), {"part": parts}, probe=False, transport=False)
     assert diagnostic(study, "reliable").tolist() == (parts < 1.001).tolist()
 
 
@@ -158,6 +158,8 @@ def test_the_probe_finds_a_bound_in_a_factor():
         factor("wall", jnp.where(sample("x", dist.Normal()) > low, 0.0, -jnp.inf))
 
     run = run_of(model, {"x": np.abs(np.float32(rng().normal(size=SHAPE)))}, check=True)
-    assert_matches(bise.reweight(run, {"low": 0.5}), "x", stats.truncnorm.mean(0.5, np.inf), within=0.02)
+    assert_matches(
+        bise.reweight(run, {"low": 0.5}, transport=False), "x", stats.truncnorm.mean(0.5, np.inf), within=0.02
+    )
     with pytest.warns(bise.UnreliableWarning, match="probe"):
-        bise.reweight(run, {"low": -0.5})
+        bise.reweight(run, {"low": -0.5}, transport=False)

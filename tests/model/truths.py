@@ -3,7 +3,7 @@
 import numpy as np
 
 import bise_ppl as bise
-from tests.problems import diagnostic
+from problems import diagnostic
 
 SHAPE = (4, 1000)
 
@@ -65,6 +65,6 @@ def reason(result):
     return str(diagnostic(result, "reason"))
 
 
-def reweight(run, *args, **options):
-    """Without the probe, so that what is flagged is flagged by the model's own description."""
-    return bise.reweight(run, *args, probe=False, **options)
+def reweight(run, *args, transport=False, **options):
+    """By weights and without the probe, so that what is flagged is flagged by the model's own description."""
+    return bise.reweight(run, *args, probe=False, transport=transport, **options)

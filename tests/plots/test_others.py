@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import bise_ppl as bise
+from problems import Schools, stat
 from tests.plots.reading import bars, drawn, hatched, legend, points, words
-from tests.problems import Schools, stat
 from tests.report import results
 from tests.report.results import changed
 

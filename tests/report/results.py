@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import bise_ppl as bise
-from tests.problems import Schools, eight_schools, normal_run
+from problems import Schools, eight_schools, normal_run
 
 SCHOOLS = ["Choate", "Deerfield", "St. Paul's, NH", "_Exeter", "$5 to $6", "f", "g", "h"]
 # Unsorted. The runs at 0 and 1 reach neither end.
@@ -56,37 +56,45 @@ def one():
 
 @once
 def geometric():
-    return bise.sweep(schools(), {"tau_scale": np.geomspace(1, 10, 30)}, groups="posterior", probe=False)
+    return bise.sweep(
+        schools(), {"tau_scale": np.geomspace(1, 10, 30)}, groups="posterior", probe=False, transport=False
+    )
 
 
 @once
 def line():
-    return bise.sweep(normals(), {"loc": LOCS}, base={"loc": 0.0}, probe=False)
+    return bise.sweep(normals(), {"loc": LOCS}, base={"loc": 0.0}, probe=False, transport=False)
 
 
 @once
 def wide():
     """Three targets with 95% intervals, and awkward labels."""
     grid = {"mu_scale": [3.0, 4.0, 5.0]}
-    return bise.sweep(schools(), grid, base={}, coords={"school": SCHOOLS}, probe=False, ci_prob=0.95)
+    return bise.sweep(
+        schools(), grid, base={}, coords={"school": SCHOOLS}, probe=False, transport=False, ci_prob=0.95
+    )
 
 
 @once
 def plane():
     grid = {"loc": np.linspace(3, -3, 40), "scale": np.geomspace(0.4, 2.5, 25)}
-    return bise.sweep(normals(), grid, probe=False)
+    return bise.sweep(normals(), grid, probe=False, transport=False)
 
 
 @once
 def named():
     run = normals().runs[0]
-    return bise.sweep(run, alternatives=ALTERNATIVES, base="_as fitted", groups="posterior", probe=False)
+    return bise.sweep(
+        run, alternatives=ALTERNATIVES, base="_as fitted", groups="posterior", probe=False, transport=False
+    )
 
 
 @once
 def event():
     grid = {"loc": np.linspace(0, 1, 5)}
-    return bise.expect(normals(), lambda draw: draw["x"] > 0, grid=grid, groups="posterior", probe=False)
+    return bise.expect(
+        normals(), lambda draw: draw["x"] > 0, grid=grid, groups="posterior", probe=False, transport=False
+    )
 
 
 def _clashing(mean=0.0, count=2):
@@ -100,19 +108,19 @@ def clashing():
     """Sites named like dims and columns. `run` has a heavy tail, and `statistic` changes its length."""
     draws = {"mean": np.random.default_rng(0).normal(size=(2, 1000))}
     run = bise.Run.from_draws(_clashing, draws, {})
-    return bise.sweep(run, {"mean": [0.0, 0.2, 0.4], "count": [2, 3]}, probe=False)
+    return bise.sweep(run, {"mean": [0.0, 0.2, 0.4], "count": [2, 3]}, probe=False, transport=False)
 
 
 @once
 def derivatives():
-    return bise.derivatives(schools(), probe=False)
+    return bise.derivatives(schools(), probe=False, transport=False)
 
 
 @once
 def influence():
-    return bise.influence(schools(), probe=False, coords={"school": SCHOOLS})
+    return bise.influence(schools(), probe=False, transport=False, coords={"school": SCHOOLS})
 
 
 @once
 def sensitivity():
-    return bise.sensitivity(schools(), prior_sites=["mu", "tau"], probe=False)
+    return bise.sensitivity(schools(), prior_sites=["mu", "tau"], probe=False, transport=False)

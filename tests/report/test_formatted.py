@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
-from tests.problems import Schools, assert_less
+from problems import Schools, assert_less
 from tests.report import results
 from tests.report.results import changed
 

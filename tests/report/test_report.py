@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
-from tests.problems import Schools
+from problems import Schools
 from tests.report import results
 from tests.report.results import changed
 
@@ -51,7 +51,7 @@ def test_an_unreliable_target_says_why_and_what_to_do(printed):
     page = printed(results.named().sel(alternative="far"))
     assert page.startswith("UNRELIABLE")
     assert "too few effective draws" in prose(page)
-    assert re.match("Do not use these numbers: use transport=True", advice(page))
+    assert re.match("Do not use these numbers: leave out transport=False", advice(page))
 
 
 def test_a_sweep_gives_each_unreliable_stretch(printed):
@@ -84,7 +84,7 @@ def test_each_kind_of_fault_has_its_remedy(printed):
     page = prose(printed(results.named()))
     assert "Unreliable at far: " in page
     assert "Unreliable at broken: the target is invalid" in page
-    assert "use transport=True" in page
+    assert "leave out transport=False" in page
     assert "Correct its settings" in page
 
 

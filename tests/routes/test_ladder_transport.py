@@ -8,7 +8,7 @@ from scipy import stats
 
 import bise_ppl as bise
 from bise_ppl._routes.transport import route
-from tests.problems import assert_less, assert_matches, diagnostic, normal_run, stat
+from problems import assert_less, assert_matches, diagnostic, normal_run, stat
 
 X = np.linspace(-1, 1, 30)
 Y = 0.5 + 1.5 * X + np.random.default_rng(0).normal(size=30)
@@ -30,8 +30,8 @@ def level_run(y=Y):
 
 
 def test_a_new_site_gets_its_posterior_a_shift_and_a_bayes_factor():
-    with pytest.raises(bise.BiseError, match="transport=True"):
-        bise.reweight(level_run(), model=line)
+    with pytest.raises(bise.BiseError, match="transport=False"):
+        bise.reweight(level_run(), model=line, transport=False)
     result = bise.reweight(level_run(), model=line, transport=True, base={}, ci_prob=0.95)
     precision = X @ X + 0.25
     slope = stats.norm(X @ Y / precision, precision**-0.5)

@@ -8,9 +8,8 @@ import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
-from benchmarks import hidden_mass
 from bise_ppl._model import density
-from tests.problems import Schools, assert_less, assert_matches, diagnostic, fit, normal, normal_run
+from problems import Schools, assert_less, assert_matches, diagnostic, fit, hidden_mass, normal, normal_run
 
 OUTLIER = np.array([1.4395244, 1.7698225, 3.5587083, 2.0705084, 2.1292877, 2.4609162, 0.7349388, 1.3131471])
 OUTLIER = np.r_[OUTLIER, 1.5543380, 23.7150650]
@@ -32,8 +31,8 @@ def test_moment_matching_drops_an_outlier():
     draws = {"mu": rng.normal(OUTLIER.mean(), sigma / np.sqrt(10)), "log_sigma": np.log(sigma)}
     run = bise.Run.from_draws(flat, draws, {"y": OUTLIER})
     with pytest.warns(bise.UnreliableWarning):
-        bise.reweight(run, {"y": OUTLIER[:-1]})
-    result = bise.reweight(run, {"y": OUTLIER[:-1]}, moment_match=True)
+        bise.reweight(run, {"y": OUTLIER[:-1]}, transport=False)
+    result = bise.reweight(run, {"y": OUTLIER[:-1]}, moment_match=True, transport=False)
     assert diagnostic(result, "moment_matched")
     assert "moved draws" in diagnostic(result, "note")
     assert_matches(result, "mu", 1.892355, within=0.02)
@@ -43,7 +42,9 @@ def test_moment_matching_drops_an_outlier():
 def test_a_move_that_does_not_help_leaves_the_plain_result():
     run, change, *_ = hidden_mass.spike([1.1], 0)
     with pytest.warns(bise.UnreliableWarning):
-        plain, tried = (bise.reweight(run, change, moment_match=flag) for flag in (False, True))
+        plain, tried = (
+            bise.reweight(run, change, moment_match=flag, transport=False) for flag in (False, True)
+        )
     assert not diagnostic(tried, "moment_matched")
     np.testing.assert_array_equal(tried["summary"]["x"], plain["summary"]["x"])
 
@@ -51,8 +52,8 @@ def test_a_move_that_does_not_help_leaves_the_plain_result():
 def test_moment_matching_moves_and_widens_eight_dimensions():
     run, target = normal_run(size=(8,)), {"loc": 5.0, "scale": 1.3}
     with pytest.warns(bise.UnreliableWarning):
-        bise.reweight(run, target)
-    result = bise.reweight(run, target, moment_match=True)
+        bise.reweight(run, target, transport=False)
+    result = bise.reweight(run, target, moment_match=True, transport=False)
     assert_matches(result, "x", 5.0, within=0.05)
     assert_matches(result, "x", 1.3, statistic="sd", within=0.05)
     assert diagnostic(result, "probed")
@@ -74,7 +75,7 @@ def test_moment_matching_in_a_sweep_of_a_pool_with_a_constrained_site():
         for rate in (1.0, 1.5)
     ]
     rates = np.array([0.05, 1.2, 30.0])
-    study = bise.sweep(runs, {"rate": rates}, moment_match=True)
+    study = bise.sweep(runs, {"rate": rates}, moment_match=True, transport=False)
     assert diagnostic(study, "moment_matched").tolist() == [True, False, True]
     assert_matches(study, "x", 20 / rates, within=0.2 / rates)
     gap = np.abs(diagnostic(study, "log_evidence_ratio"))

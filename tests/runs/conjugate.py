@@ -8,7 +8,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import assert_matches, diagnostic
+from problems import assert_matches, diagnostic
 
 Y = np.array([0.4, 1.3, 0.7])
 SETTINGS = {"y": Y}

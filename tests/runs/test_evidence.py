@@ -10,7 +10,7 @@ from scipy import special, stats
 import bise_ppl as bise
 from bise_ppl._faults import Fault
 from bise_ppl._runs.evidence import log_evidence
-from tests.problems import SIGMA, Schools, Y, assert_less, eight_schools
+from problems import SIGMA, Schools, Y, assert_less, eight_schools
 
 SHAPE = (4, 1000)
 COUNTS = np.array([3, 0, 7])

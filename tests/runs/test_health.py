@@ -15,7 +15,7 @@ from scipy import stats
 import bise_ppl as bise
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._runs.adapters.recording import LastState, Recording
-from tests.problems import assert_matches, diagnostic, normal, normal_run, stat
+from problems import assert_matches, diagnostic, normal, normal_run, stat
 from tests.runs.test_not_plain_chains import FORMS, SHAPE, X, as_tree
 
 FEW = np.arange(4000).reshape(SHAPE) % 50 == 7
@@ -26,10 +26,10 @@ JULIAN = 2459000.0
 def test_max_divergences_is_the_share_that_passes(form):
     draws = form("diverging", FEW)
     with pytest.warns(bise.UnreliableWarning, match="80 divergent.*max_divergences=0.01"):
-        bise.reweight(bise.Run.from_draws(normal, draws), probe=False)
+        bise.reweight(bise.Run.from_draws(normal, draws), probe=False, transport=False)
     run = bise.Run.from_draws(normal, draws, max_divergences=0.02)
     np.testing.assert_array_equal(run.recording.diverging, FEW)
-    result = bise.reweight(run, probe=False)
+    result = bise.reweight(run, probe=False, transport=False)
     assert_matches(result, "x", 0.0, within=0.02)
     assert "80 divergent" in diagnostic(result, "note")
 

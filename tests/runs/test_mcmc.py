@@ -8,7 +8,7 @@ import pytest
 from numpyro.infer import AIES, HMC, HMCECS, MCMC, NUTS, SA, DiscreteHMCGibbs
 
 import bise_ppl as bise
-from tests.problems import assert_matches
+from problems import assert_matches
 
 KEY = jax.random.key(0)
 
@@ -45,7 +45,7 @@ def test_a_thinned_run_keeps_its_random_param_and_later_changes_are_flagged():
     outside["shift"] = 0.0
     y += 0.1
     with pytest.warns(bise.UnreliableWarning, match="not their model's"):
-        bise.reweight(mcmc, probe=False)
+        bise.reweight(mcmc, probe=False, transport=False)
 
 
 def test_draws_that_a_postprocess_fn_changed_are_flagged():

@@ -10,7 +10,7 @@ from scipy import stats
 
 import bise_ppl as bise
 from bise_ppl.core import chains, repeats
-from tests.problems import ar1, assert_less, diagnostic, normal, stat
+from problems import ar1, assert_less, diagnostic, normal, stat
 
 SHAPE = (4, 1000)
 X = np.random.default_rng(0).normal(size=SHAPE)
@@ -182,7 +182,7 @@ def test_warm_up_that_rhat_misses_fails_the_run(check):
     run = bise.Run.from_draws(normal, {"x": X + 12 * 0.8 ** np.arange(1000)}, check=check)
     assert run.mixing.rhat < 1.05
     with pytest.warns(bise.UnreliableWarning, match="holds warm-up"):
-        bise.reweight(run, probe=False)
+        bise.reweight(run, probe=False, transport=False)
 
 
 def test_a_start_in_a_heavy_tail_is_no_warm_up():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
-from tests.problems import Schools, assert_matches
-from tests.runs import posteriordb
+from problems import Schools, assert_matches, posteriordb
 
 pytestmark = pytest.mark.skipif(not posteriordb.FOLDER.exists(), reason="needs the draws of posteriordb")
 

@@ -11,7 +11,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_feasible
 
 import bise_ppl as bise
-from tests.problems import assert_matches, diagnostic, stat
+from problems import assert_matches, diagnostic, stat
 from tests.runs import conjugate
 from tests.runs.conjugate import JOINT, NORMAL, SETTINGS, Y, assert_right, model, svi_of
 
@@ -70,7 +70,7 @@ def test_a_guide_with_a_narrower_support_is_flagged():
         numpyro.sample("s", dist.LogNormal())
 
     with pytest.warns(bise.UnreliableWarning, match="support is wider"):
-        bise.reweight(bise.Run.from_svi(svi_of(guide), {}, SETTINGS), probe=False)
+        bise.reweight(bise.Run.from_svi(svi_of(guide), {}, SETTINGS), probe=False, transport=False)
 
 
 def test_draws_of_a_guide_that_the_model_rules_out_get_no_weight():
@@ -174,7 +174,7 @@ def test_reweighting_corrects_an_annealed_guide():
     guide = autoguide.AutoDAIS(one_row, K=2, init_scale=1.0, init_loc_fn=init_to_feasible)
     svi = SVI(one_row, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
     run = bise.Run.from_svi(svi, svi.init(jax.random.key(0), 1.0), {"y": 1.0})
-    result = bise.reweight(run)
+    result = bise.reweight(run, transport=False)
     assert abs(stat(result, "x", "mean") - 0.5) < 4 * stat(result, "x", "mcse_mean") < 0.1
     assert abs(stat(result, "x", "sd") - 0.5**0.5) < 4 * stat(result, "x", "mcse_sd") < 0.1
     assert not diagnostic(result, "probed")

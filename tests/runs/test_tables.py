@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import bise_ppl as bise
-from tests.problems import SIGMA, Schools, Y, assert_matches, eight_schools, normal
+from problems import SIGMA, Schools, Y, assert_matches, eight_schools, normal
 
 LOC = np.arange(4.0).reshape(2, 2)
 RNG = np.random.default_rng(0)
@@ -75,7 +75,7 @@ def test_a_file_gives_its_labels_and_divergences(tmp_path):
     run = bise.Run.from_arviz(plated, tmp_path / "fit.nc")
     assert_same_draws(run)
     with pytest.warns(bise.UnreliableWarning, match="30 divergent"):
-        result = bise.reweight(run, probe=False)
+        result = bise.reweight(run, probe=False, transport=False)
     assert float(result["summary"]["m"].sel(statistic="mean", row="bottom", column=1)) == pytest.approx(
         3, abs=0.17
     )
@@ -197,7 +197,7 @@ def test_labelled_data_work_and_later_changes_do_not_reach_the_run():
 def test_wrongly_stated_settings_are_flagged():
     run = bise.Run.from_draws(eight_schools, Schools().draws(0), {"y": Y, "sigma": SIGMA, "mu_scale": 3.0})
     with pytest.warns(bise.UnreliableWarning, match="not their model's"):
-        bise.reweight(run, probe=False)
+        bise.reweight(run, probe=False, transport=False)
 
 
 def test_data_left_at_none_are_named():

@@ -19,7 +19,7 @@ import bise_ppl as bise
 from bise_ppl._model.execute import Spec
 from bise_ppl._runs.adapters.recording import Recording
 from bise_ppl._store import container
-from tests.problems import assert_matches, diagnostic, eight_schools, normal, normal_run, stat
+from problems import assert_matches, diagnostic, eight_schools, normal, normal_run, stat
 from tests.runs import conjugate
 from tests.runs.conjugate import SETTINGS, svi_of
 

@@ -55,7 +55,9 @@ def run_of(model, guide):
 
 
 def assert_same_answer(saved, loaded):
-    xr.testing.assert_identical(*(bise.reweight(run, {"scale": 0.9}, probe=False) for run in (saved, loaded)))
+    xr.testing.assert_identical(
+        *(bise.reweight(run, {"scale": 0.9}, probe=False, transport=False) for run in (saved, loaded))
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import pytest
 from numpyro.infer import autoguide
 
 import bise_ppl as bise
-from tests.problems import assert_matches, stat
+from problems import assert_matches, stat
 from tests.runs import conjugate
 from tests.store import zoo
 

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import assert_less
+from problems import assert_less
 
 Y = np.array([1.2, 0.4, 2.9, 1.7, -0.6])
 

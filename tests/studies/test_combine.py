@@ -8,12 +8,11 @@ import xarray as xr
 from scipy import special
 
 import bise_ppl as bise
-from benchmarks.combine import scores
-from tests.problems import assert_less, assert_matches, diagnostic, stat
-from tests.studies import mixtures
-from tests.studies.mixtures import Y
+from problems import assert_less, assert_matches, diagnostic, mixtures, stat
+from problems.combinations import scores
+from problems.mixtures import Y
 
-OPTIONS = {"groups": "posterior", "probe": False}
+OPTIONS = {"groups": "posterior", "probe": False, "transport": False}
 LOCS, SCALES = [0.0, 0.4, 0.8], [0.5, 1.0]
 
 

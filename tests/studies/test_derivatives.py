@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import Schools
+from problems import Schools
 from tests.studies import conjugate
 from tests.studies.conjugate import Y, assert_near, posterior, slope
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
-from tests.problems import normal_run
+from problems import normal_run
 from tests.studies import conjugate
 from tests.studies.conjugate import Y, assert_near, posterior, slope
 

@@ -11,7 +11,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import SIGMA, Schools, Y, normal_run
+from problems import SIGMA, Schools, Y, normal_run
 from tests.studies import conjugate
 
 sensitivity = partial(bise.sensitivity, probe=False)

@@ -8,7 +8,7 @@ import xarray as xr
 from scipy import optimize, stats
 
 import bise_ppl as bise
-from tests.problems import assert_less
+from problems import assert_less
 from tests.studies import conjugate
 from tests.studies.conjugate import Y, assert_near, log_evidence, posterior
 

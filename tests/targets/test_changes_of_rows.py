@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
-from tests.problems import assert_matches, diagnostic, normal_run, stat
+from problems import assert_matches, diagnostic, normal_run, stat
 
 Y = np.random.default_rng(0).normal(1, 1, 40)
 
@@ -44,14 +44,16 @@ def test_bad_weights_are_refused(run, weights):
 
 def test_a_power_for_each_row_is_not_taken_for_a_grid_in_silence(run):
     with pytest.warns(bise.UnreliableWarning, match="row_weights"):
-        bise.sweep(run, powers={"y": np.linspace(0.8, 1, 40)}, probe=False)
+        bise.sweep(run, powers={"y": np.linspace(0.8, 1, 40)}, probe=False, transport=False)
     with pytest.raises(bise.BiseError, match="row_weights"):
-        bise.reweight(run, powers={"y": np.ones(40)})
+        bise.reweight(run, powers={"y": np.ones(40)}, transport=False)
 
 
 def test_a_prior_that_overrides_the_swept_setting_is_named(run):
     with pytest.warns(bise.UnreliableWarning, match="'prior_sd' has no effect"):
-        bise.sweep(run, {"prior_sd": [1.0, 3.0]}, priors={"mu": dist.Normal(0.0, 1.5)}, probe=False)
+        bise.sweep(
+            run, {"prior_sd": [1.0, 3.0]}, priors={"mu": dist.Normal(0.0, 1.5)}, probe=False, transport=False
+        )
 
 
 def test_a_traced_setting_does_not_break_a_tie():

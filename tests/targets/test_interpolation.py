@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 import bise_ppl as bise
 from bise_ppl._targets import interpolation
-from tests.problems import diagnostic, stat
+from problems import diagnostic, stat
 
 Y = np.random.default_rng(0).normal(size=1000)
 MU = np.float32(np.random.default_rng(1).normal(Y.mean(), len(Y) ** -0.5, (2, 200)))
@@ -60,6 +60,6 @@ def test_a_setting_that_bends_the_density_little_gets_few_nodes(monkeypatch):
     # The log density is a parabola in the shift, and far from one in the noise.
     grid = {"noise": np.geomspace(0.5, 50, 40), "shift": np.linspace(0, 0.02, 20)}
     with pytest.warns(bise.UnreliableWarning):
-        bise.sweep(bise.Run.from_draws(model, {"mu": MU}), grid, probe=False)
+        bise.sweep(bise.Run.from_draws(model, {"mu": MU}), grid, probe=False, transport=False)
     [fit] = fits
     assert {each.values[-1]: len(each.values) for each in fit.nodes.values()} == {50: 16, 0.02: 4}

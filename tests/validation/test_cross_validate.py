@@ -10,8 +10,8 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import assert_less
-from tests.validation.exact import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
+from problems import assert_less
+from problems.exact_scores import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
 
 EASY = Regression.random(60, 2)
 ROWS = np.arange(60)
@@ -115,7 +115,7 @@ def test_a_row_too_surprising_for_its_folds_draws_is_a_ratio_of_constants(outlie
 
 
 def test_without_transport_a_bad_fold_is_flagged(outlier, capsys):
-    with pytest.warns(bise.UnreliableWarning, match="1 of 60 folds is unreliable.*transport=True"):
+    with pytest.warns(bise.UnreliableWarning, match="1 of 60 folds is unreliable.*transport=False"):
         result = bise.cross_validate(outlier.run(), transport=False)
     assert list(np.flatnonzero(~result["reliable"])) == [0]
     assert bise.to_arviz(result)["warning"]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import bise_ppl as bise
-from tests.problems import SIGMA, Schools, Y, assert_less, eight_schools
-from tests.validation import sleep
+from problems import SIGMA, Schools, Y, assert_less, eight_schools, sleep
 
 
 def assert_evidence(result, truth, within):

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import assert_less, assert_matches, diagnostic
-from tests.validation.exact import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
+from problems import assert_less, assert_matches, diagnostic
+from problems.exact_scores import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
 
 
 class Gaussian:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bise_ppl as bise
-from tests.problems import diagnostic, stat
+from problems import diagnostic, stat
 
 # Near, far and wider than the runs, in standard units.
 TARGETS = {"near": (0.3, 3.0), "far": (-6.0, 3.0), "wider": (0.3, 3.5)}
@@ -39,7 +39,9 @@ def ask(offset, scale, names, order):
     runs = [run(0.0, 0), run(1.0, 1)][::order]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", bise.UnreliableWarning)
-        study = bise.sweep(runs, alternatives={name: at(*each) for name, each in TARGETS.items()})
+        study = bise.sweep(
+            runs, alternatives={name: at(*each) for name, each in TARGETS.items()}, transport=False
+        )
     return (
         diagnostic(study, "faults"),
         diagnostic(study, "ess")[0],

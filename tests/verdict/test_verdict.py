@@ -10,24 +10,26 @@ from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import bise_ppl as bise
-from benchmarks import calibration, hidden_mass, unseen_mass
-from benchmarks.families import FAMILIES
 from bise_ppl._runs.adapters.recording import Recording
-from tests.problems import (
+from problems import (
     assert_less,
     assert_matches,
+    calibration,
     conflict_run,
     diagnostic,
     fit,
+    hidden_mass,
     normal,
     normal_run,
     stat,
+    unseen_mass,
 )
+from problems.families import FAMILIES
 
 
-def unreliable(message, *args, call=bise.reweight, **kwargs):
+def unreliable(message, *args, call=bise.reweight, transport=False, **kwargs):
     with pytest.warns(bise.UnreliableWarning, match=message):
-        result = call(*args, **kwargs)
+        result = call(*args, transport=transport, **kwargs)
     assert not diagnostic(result, "reliable").any()
     return result
 
@@ -51,7 +53,7 @@ def test_spikes_and_plateaus_are_flagged_where_they_hold_mass(case):
 def test_a_sweep_does_not_turn_reliable_again_where_a_spike_slips_between_the_draws():
     run, sds = hidden_mass.spike([1.1], 0)[0], np.geomspace(1e-6, 2, 20)
     with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
-        reliable = diagnostic(bise.sweep(run, {"spike_sd": sds}), "reliable")
+        reliable = diagnostic(bise.sweep(run, {"spike_sd": sds}, transport=False), "reliable")
     assert not reliable[sds < 1e-3].any()
     assert reliable[sds > 0.5].all()
 
@@ -87,7 +89,7 @@ def test_a_spike_written_as_a_factor_is_found():
 def test_without_the_probe_the_result_says_so():
     run = conflict_run(0)
     for probe in (False, 10):
-        result = bise.reweight(run, powers={"prior": 0.5}, probe=probe)
+        result = bise.reweight(run, powers={"prior": 0.5}, probe=probe, transport=False)
         assert not diagnostic(result, "probed")
         assert_matches(result, "mu", 9.709, within=0.01)
 
@@ -95,7 +97,7 @@ def test_without_the_probe_the_result_says_so():
 def test_a_sweep_fails_the_stretch_beyond_a_failed_probe():
     powers = np.linspace(0.6, 1.3, 71)
     with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
-        study = bise.sweep(conflict_run(0), powers={"prior": powers})
+        study = bise.sweep(conflict_run(0), powers={"prior": powers}, transport=False)
     reliable = diagnostic(study, "reliable")
     assert reliable[powers <= 1.0].all()
     assert not reliable[powers >= 1.24].any()
@@ -172,7 +174,9 @@ def test_divergences_fail_a_run_only_where_it_carries_weight():
 
     unreliable("80 divergent transitions", diverging(normal_run(), 0.02))
     mild = bise.reweight(
-        [diverging(normal_run(), 0.002), diverging(normal_run(4.0, seed=1), 0.5)], {"loc": 0.0}
+        [diverging(normal_run(), 0.002), diverging(normal_run(4.0, seed=1), 0.5)],
+        {"loc": 0.0},
+        transport=False,
     )
     assert diagnostic(mild, "reliable")
     assert "8 divergent transitions" in diagnostic(mild, "note")
@@ -203,7 +207,7 @@ def test_a_nan_in_new_data_names_its_site():
     with pytest.raises(
         (bise.UnreliableWarning, bise.BiseError), match=r"'y'.*(data for NaN|NaN, or its data)"
     ):
-        bise.reweight(run, {"y": np.array([1.1, np.nan])})
+        bise.reweight(run, {"y": np.array([1.1, np.nan])}, transport=False)
 
 
 def test_an_angle_that_drifts_by_whole_turns_has_converged():
@@ -226,7 +230,12 @@ def test_undefined_densities_are_named(beyond):
 
 def test_a_hidden_bound_raises_no_false_alarm_and_its_removal_is_flagged():
     run = bise.Run.from_draws(cut, {"x": np.abs(normal_run().draws["x"])}, {"edge": 0.0})
-    assert_matches(bise.reweight(run, {"edge": 0.5}), "x", stats.truncnorm.mean(0.5, np.inf), within=0.02)
+    assert_matches(
+        bise.reweight(run, {"edge": 0.5}, transport=False),
+        "x",
+        stats.truncnorm.mean(0.5, np.inf),
+        within=0.02,
+    )
     unreliable("support is wider", run, {"edge": -1.0})
 
 
@@ -242,7 +251,7 @@ def test_fifty_runs():
 @pytest.mark.study
 def test_a_thousand_dimensions():
     run = normal_run(size=(1000,))
-    result = bise.reweight(run, {"loc": 0.02})
+    result = bise.reweight(run, {"loc": 0.02}, transport=False)
     assert diagnostic(result, "reliable")
     assert np.std((stat(result, "x") - 0.02) / stat(result, "x", "mcse_mean")) == pytest.approx(0.95, abs=0.1)
     unreliable("too few", run, {"loc": 0.2})
@@ -252,7 +261,7 @@ def test_a_heavy_tailed_quantity_is_flagged_where_the_weights_are_sound():
     def model():
         numpyro.deterministic("ratio", 1 / numpyro.sample("x", dist.Normal()))
 
-    result = bise.reweight(standard_run(model))
+    result = bise.reweight(standard_run(model), transport=False)
     assert diagnostic(result, "reliable")
     assert [stat(result, name, "heavy_tailed") for name in ("x", "ratio")] == [0, 1]
     own = unreliable("quantity has a heavy tail", normal_run(), lambda draw: 1 / draw["x"], call=bise.expect)

@@ -28,7 +28,7 @@ def _faults(whole: Whole, table: Table, names: np.ndarray, fold_of: np.ndarray) 
 
 def _remedy(whole: Whole, faults: Faults) -> str:
     if not whole.options.transport and all(fault.mendable for fault in faults):
-        return "Use transport=True"
+        return "Leave out transport=False"
     return "Refit without the fold's rows" if faults.keys() <= TOO_FAR else wording.remedy(faults, ())
 
 

@@ -20,7 +20,8 @@ from bise_ppl._engine.validation.terms import Likelihood, Stream
 from bise_ppl._engine.validation.whole import Whole
 from bise_ppl._faults import TOO_FAR
 from bise_ppl._routes.integrate.route import Integration
-from bise_ppl._targets.folds import Fold, Parts
+from bise_ppl._targets.folds import Fold
+from bise_ppl._targets.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class _Series:
     """Fold `n` has its origin at the step `first + n`, and predicts `horizon` steps from there."""
 
     whole: Whole
-    steps: Parts
+    steps: Partition
     first: int
     horizon: int
     table: Table
@@ -102,7 +103,7 @@ class _Series:
         return folds[better]
 
 
-def score(whole: Whole, steps: Parts, first: int, horizon: int) -> Table:
+def score(whole: Whole, steps: Partition, first: int, horizon: int) -> Table:
     """Every origin from the step `first` on."""
     count = len(steps) - first - horizon + 1
     table = Table.blank(count, count, whole.batches)

@@ -14,7 +14,7 @@ from bise_ppl._routes.integrate import effects
 from bise_ppl._routes.integrate.coordinates import Coordinates
 from bise_ppl._routes.integrate.effects import Effects
 from bise_ppl._routes.integrate.quadrature import Quadrature
-from bise_ppl._targets.folds import Parts
+from bise_ppl._targets.partition import Partition
 
 
 def _data_terms(program: Program) -> set[Key]:
@@ -61,7 +61,7 @@ class Integrated:
     turns: list[Effects]
 
     @classmethod
-    def of(cls, likelihood: Likelihood, parts: Parts) -> "Integrated":
+    def of(cls, likelihood: Likelihood, parts: Partition) -> "Integrated":
         """Find the effects."""
         program, scored, by_site = likelihood.program, likelihood.rows.keys, likelihood.program.site_powers()
         own = density.total(Term(program.graph, ("term", site), by_site.get(site, 1.0)) for _, site in scored)

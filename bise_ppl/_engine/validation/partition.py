@@ -12,16 +12,19 @@ from bise_ppl._engine.validation.terms import Stream
 from bise_ppl._engine.validation.whole import Whole
 from bise_ppl._faults import Fault
 from bise_ppl._routes.integrate.route import Integration
-from bise_ppl._targets.folds import Fold, Parts
+from bise_ppl._targets.folds import Fold
+from bise_ppl._targets.partition import Partition
 
 
-def _in_chunks(parts: Parts, folds: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _in_chunks(parts: Partition, folds: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some of `folds` at a time, with the edges of their rows among those of all `folds`."""
     edges = np.r_[0, np.cumsum(np.diff(parts.edges)[folds])]
     return ((folds[at : at + size], edges[at : at + size + 1]) for at in range(0, len(folds), size))
 
 
-def _weigh(whole: Whole, table: Table, parts: Parts, folds: np.ndarray, stream: Stream, route: str) -> None:
+def _weigh(
+    whole: Whole, table: Table, parts: Partition, folds: np.ndarray, stream: Stream, route: str
+) -> None:
     """Score `folds`, whose rows are those of `stream`, at the whole's draws."""
     scorer, order, is_plain = whole.scorer, parts.rows(folds), (whole.rows.counts == 1).all()
     with progress("Cross-validating", len(folds), "fold", whole.progress_bar) as bar:
@@ -45,14 +48,14 @@ def _weigh(whole: Whole, table: Table, parts: Parts, folds: np.ndarray, stream: 
             bar.update(len(some))
 
 
-def _integration_helps(whole: Whole, integrated: Integrated, parts: Parts, failed: np.ndarray) -> bool:
+def _integration_helps(whole: Whole, integrated: Integrated, parts: Partition, failed: np.ndarray) -> bool:
     """Whether some of the `failed` folds would pass, but for the rows that have effects."""
     stream = integrated.others().in_order(parts.rows(failed))
     sums = (stream.sums(edges)[0] for _, edges in _in_chunks(parts, failed, stream.chunk))
     return any(whole.scorer.weigh(-fitted, fit_tail=True).passes.any() for fitted in sums)
 
 
-def _widening(whole: Whole, parts: Parts, folds: np.ndarray) -> Iterator[tuple[int, dict[Fault, str]]]:
+def _widening(whole: Whole, parts: Partition, folds: np.ndarray) -> Iterator[tuple[int, dict[Fault, str]]]:
     """Those of `folds` that hold a row which bounds the posterior, found by halving, with that fault."""
     if faults := whole.support_faults(parts.rows(folds)):
         if len(folds) == 1:
@@ -62,7 +65,7 @@ def _widening(whole: Whole, parts: Parts, folds: np.ndarray) -> Iterator[tuple[i
                 yield from _widening(whole, parts, half)
 
 
-def score(whole: Whole, parts: Parts) -> Table:
+def score(whole: Whole, parts: Partition) -> Table:
     """Every fold, by the cheapest route that passes."""
     table, every = Table.blank(len(parts), len(whole.rows), whole.batches), np.arange(len(parts))
     _weigh(whole, table, parts, every, whole.likelihood.in_order(parts.order), whole.sample.route)
@@ -93,7 +96,7 @@ def _bias(table: Table, sizes: np.ndarray) -> float:
     return float((table.unseen * np.minimum(np.sqrt(sizes), 5))[is_heavy].sum() / 3)
 
 
-def _climb(whole: Whole, table: Table, parts: Parts, freeing: np.ndarray) -> None:
+def _climb(whole: Whole, table: Table, parts: Partition, freeing: np.ndarray) -> None:
     """Take the folds that failed up the ladder, then any score that a fold's own sample does not reach."""
     has_rows = table.pointwise is not table.joint
     failed = np.flatnonzero(~table.passes)

@@ -13,7 +13,8 @@ from bise_ppl._engine.validation.scores import Ratios, Scorer, Scores, bridged
 from bise_ppl._engine.validation.terms import Likelihood
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import WeightedSample
-from bise_ppl._targets.folds import Fold, Folds, Parts
+from bise_ppl._targets.folds import Fold, Folds
+from bise_ppl._targets.partition import Partition
 from bise_ppl.core.weights import Estimate, widening
 
 # The groups of the findings that the reader fills. `CONSTANT` is the fold's log constant over the whole's.
@@ -62,7 +63,7 @@ class FoldReader:
     log_evidence: Estimate
     leading_run: int
     log_ratios: np.ndarray
-    parts: Parts | None
+    parts: Partition | None
     predicts: bool
     seed: int
 

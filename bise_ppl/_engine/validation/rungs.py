@@ -10,13 +10,13 @@ from bise_ppl._engine.options import Options
 from bise_ppl._faults import Faults
 from bise_ppl._model.padding import Slots
 from bise_ppl._routes.integrate.route import Integration
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.weights import Weighing
 from bise_ppl._runs.pooled import SAMPLED
 from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import rules
-from bise_ppl._verdict.probe import Probe, Sighting
+from bise_ppl._verdict.probe import Probe, ProbeResult
 
 # The gradients that the probe spends on a fold: its fewest steps, with all its particles.
 PROBE_BUDGET = 8192
@@ -25,9 +25,9 @@ PROBE_BUDGET = 8192
 class _FoldProbe(Probe):
     """A probe costs as much as a few percent of a fit, so it is kept for the samples that pass narrowly."""
 
-    def look(self, sample: WeightedSample, slots: Slots | None = None) -> Sighting:
+    def look(self, sample: WeightedSample, slots: Slots | None = None) -> ProbeResult:
         ample = sample.weights.ess[0] > rules.AMPLE_ESS and sample.weights.pareto_k[0] < rules.FINITE_K
-        return Sighting() if ample else super().look(sample, slots)
+        return ProbeResult() if ample else super().look(sample, slots)
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class _Weighed(Route):
     def suits(self, faults: Faults) -> bool:
         return True
 
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         sketch = np.full((1, len(problem.pooled.runs), SAMPLED), np.nan)
         sketch[:, self.leading_run] = 0.0
-        for index in standing.index[:, None]:
+        for index in prospects.index[:, None]:
             yield NoSample(
                 index, tuple(Failed(index, *each) for each in self.faults[index[0]].items()), sketch
             )

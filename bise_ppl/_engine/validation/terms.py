@@ -10,7 +10,7 @@ import numpy as np
 from bise_ppl._model.density import Draws
 from bise_ppl._model.pointwise import log_likelihoods
 from bise_ppl._model.program import Program
-from bise_ppl._targets.folds import Rows
+from bise_ppl._targets.partition import Rows
 
 # This many rows of a few thousand draws stay in the processor's cache through all the passes over them.
 _MOST_ROWS = 64

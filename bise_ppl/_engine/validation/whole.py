@@ -20,7 +20,8 @@ from bise_ppl._runs.evidence import Evidence
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.folds import Fold, Folds, Parts, Rows
+from bise_ppl._targets.folds import Fold, Folds
+from bise_ppl._targets.partition import Partition, Rows
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import rules
 from bise_ppl.core.batches import Batches
@@ -123,7 +124,7 @@ class Whole:
         return Ladder(self._problem(folds), routes, read, self.progress_bar, workers).climb()
 
     def climb(
-        self, folds: Sequence[Fold], faults: Sequence[Faults] | None, parts: Parts | None = None
+        self, folds: Sequence[Fold], faults: Sequence[Faults] | None, parts: Partition | None = None
     ) -> Climbed:
         """The same, with their scores. Folds with no known `faults` are wanted for their constants alone."""
         if not folds:

@@ -23,7 +23,7 @@ from bise_ppl._routes.integrate import effects
 from bise_ppl._routes.integrate.coordinates import Coordinates
 from bise_ppl._routes.integrate.effects import Effects
 from bise_ppl._routes.integrate.quadrature import Quadrature
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Outcome, WeightedSample, of_one_run
 from bise_ppl._targets.block import Block
@@ -140,9 +140,9 @@ class Integration(Route):
         """Targets whose only fault is that they lie too far from the draws."""
         return bool(faults) and faults.keys() <= TOO_FAR
 
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """A sample for each target that frees some values, probed by itself."""
-        for target, sketch in zip(standing.index.tolist(), standing.sketches, strict=True):
+        for target, sketch in zip(prospects.index.tolist(), prospects.sketches, strict=True):
             block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
             if not isinstance(block, Block) or problem.pooled.runs[number].recording.proposal is not None:
                 continue

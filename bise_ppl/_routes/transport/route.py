@@ -9,7 +9,7 @@ from bise_ppl._dask import Workers
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault, Faults, describe
 from bise_ppl._routes import placement
-from bise_ppl._routes.route import Route, Standing
+from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport import sampler
 from bise_ppl._routes.transport.sampler import Transported
 from bise_ppl._routes.weights import Weighing
@@ -122,12 +122,12 @@ class Transport(Route):
         """Targets that could serve each other stay together."""
         return list(index[:, None]) if self.always else problem.targets.neighbourhoods(index)
 
-    def outcomes(self, problem: Problem, standing: Standing) -> Iterator[Outcome]:
+    def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """A sample for each target: its own fresh draws, or a neighbour's by weights."""
-        for neighbours in self.tasks(problem, standing.index):
-            yield from self._serve(problem, standing.of(neighbours))
+        for neighbours in self.tasks(problem, prospects.index):
+            yield from self._serve(problem, prospects.of(neighbours))
 
-    def _serve(self, problem: Problem, pending: Standing) -> Iterator[Outcome]:
+    def _serve(self, problem: Problem, pending: Prospects) -> Iterator[Outcome]:
         failures = 0
         while len(pending.index):
             target = placement.best_target(problem.pooled, pending)

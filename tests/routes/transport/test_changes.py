@@ -11,10 +11,10 @@ from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import bise_ppl as bise
+import problems
 from bise_ppl._faults import Fault
-from tests import problems
-from tests.problems import assert_less
-from tests.routes.transport.targets import assert_mean, passed, transport
+from problems import assert_less
+from problems.far_targets import assert_mean, passed, transport
 
 
 def walk(y, step=0.3):

@@ -7,9 +7,9 @@ import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
+import problems
 from bise_ppl._faults import Fault
-from tests import problems
-from tests.routes.transport.targets import assert_mean, centred, passed, transport, two_modes_run
+from problems.far_targets import assert_mean, centred, passed, transport, two_modes_run
 
 
 @pytest.mark.parametrize(

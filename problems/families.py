@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from scipy import stats
 from scipy.special import logsumexp
 
-from tests import problems
+import problems
 
 LEVELS = {"q2.5": 0.025, "q5": 0.05, "q50": 0.5, "q95": 0.95, "q97.5": 0.975}
 # The study asks for the chance of lying beyond each target's own quantiles, in either tail.

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 import bise_ppl as bise
 from bise_ppl._routes.transport import sampler
-from tests.problems import assert_less
+from problems import assert_less
 
 
 def transport(run, settings=None, *, seed=0, memory=2e9, max_divergences=0.01, **changes):

@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 
-from tests.problems import SHARED_DATA
+from problems import SHARED_DATA
 
 PATH = SHARED_DATA / "validation" / "roaches.csv"
 

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 from scipy import linalg, special, stats
 
 import bise_ppl as bise
-from tests.problems import assert_less
+from problems import assert_less
 
 SHAPE = (4, 1000)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from numpyro.infer.reparam import LocScaleReparam
 
 import bise_ppl as bise
-from tests.problems import SHARED_DATA
+from problems import SHARED_DATA
 
 FOLDER = SHARED_DATA / "posteriordb"
 

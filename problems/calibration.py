@@ -1,0 +1,183 @@
+"""Random pools and targets with known answers, and how the verdict and the error bars fare on them."""
+
+import functools
+import warnings
+
+import numpy as np
+import pandas as pd
+from numpyro.infer import NUTS
+
+import bise_ppl as bise
+from bise_ppl._model.execute import Spec
+from bise_ppl._routes import refit
+from problems.families import CHANCES, FAMILIES, LEVELS, Groups
+
+# Each path's number of pools. A grid's targets are vouched for by their neighbours, and the rest each probed.
+PATHS = {"weights": 120, "grid": 120, "groups": 120, "moment_match": 60, "transport": 90, "explore": 90}
+STATISTICS = ("mean", "sd", *LEVELS, *CHANCES, "shift", "evidence")
+KINDS = {"independent": 0.0, "autocorrelated": 0.7, "NUTS": None}
+TARGETS = 8
+SHAPE = (4, 1000)
+
+
+@functools.cache
+def _nuts(family, size):
+    options = {
+        "num_warmup": 500,
+        "num_samples": SHAPE[1],
+        "num_chains": SHAPE[0],
+        "chain_method": "sequential",
+    }
+    traced = ("a", "b") if family.site == "x" else ("tau_scale", "mu_scale")
+    return refit.Refitter(refit.Sampler(NUTS(family.model, target_accept_prob=0.9), options), traced, False)
+
+
+def make_run(family, size, kind, rng, settings):
+    settings = {name: value for name, value in settings.items() if name != "cuts"}
+    draws = family.draws(settings, rng, SHAPE, KINDS[kind] or 0.0)
+    run = bise.Run.from_draws(
+        family.model, {name: np.float32(each) for name, each in draws.items()}, settings
+    )
+    if kind != "NUTS":
+        return run
+    start = refit.start_from(run, SHAPE[0], 0)
+    return _nuts(family, size).fit(Spec(family.model, run.settings), start, int(rng.integers(2**31)))
+
+
+def true_size(family, pool, target):
+    """The paper's effective size with the true κ. Only its draws show a run's autocorrelation."""
+    sizes = [run.size / run.mixing.typical_time for run in pool]
+    return sizes @ np.exp([-family.log_kappa(target, run.settings) for run in pool])
+
+
+def _event_levels(count):
+    """For each target, the levels of its events: in the lower tail and the upper by turns."""
+    chances = np.array(list(CHANCES.values()))
+    return np.where(np.arange(count)[:, None] % 2, 1 - chances, chances)
+
+
+def score(family, pool, targets, result):
+    """One row for each target: the verdict, and how many standard errors each estimate is from the truth."""
+    diagnostics, first, each = result["diagnostics"], family.truth(pool[0].settings), np.arange(len(targets))
+
+    def read(group, statistic):
+        # Targets share their draws. Reading another element for each keeps their errors further apart.
+        values = result[group][family.site].sel(statistic=statistic).values.reshape(len(targets), -1)
+        return values[each, each % values.shape[1]]
+
+    truths = pd.DataFrame(map(family.truth, targets))
+    truths[list(LEVELS)] = [family.quantile(target, list(LEVELS.values())) for target in targets]
+    rows = {
+        name: (read("summary", name) - truths[name]) / read("summary", f"mcse_{name}")
+        for name in ("mean", "sd", *LEVELS)
+    }
+    chance, error = (
+        result["summary"]["below"].sel(statistic=name).values[each, each] for name in ("mean", "mcse_mean")
+    )
+    rows |= dict(zip(CHANCES, ((chance - _event_levels(len(targets))) / error).T, strict=True))
+    shift = (read("shift", "shift") - truths["mean"] + first["mean"]) / read("shift", "mcse_shift")
+    rows["shift"] = shift.where(diagnostics["base_reliable"].values)
+    evidence = diagnostics["log_evidence_ratio"].values - truths["evidence"] + first["evidence"]
+    rows["evidence"] = evidence / diagnostics["mcse_log_evidence_ratio"].values
+    rows |= {name: diagnostics[name].values for name in ("reliable", "pareto_k", "ess", "route", "faults")}
+    rows["true_ess"] = [true_size(family, pool, target) for target in targets]
+    return pd.DataFrame(rows)
+
+
+def _groups_problem(rng, kind):
+    family, count, spread = Groups(), 12, float(np.exp(rng.uniform(np.log(0.3), np.log(2.0))))
+    y = rng.normal(0, np.hypot(1, spread), count)
+    whole = {"y": y, "kept": np.ones(count, bool), "spread": spread}
+    left_out = [rng.choice(count, rng.choice([1, 1, 2]), replace=False) for _ in range(TARGETS)]
+    targets = [whole | {"kept": ~np.isin(np.arange(count), groups)} for groups in left_out]
+    return family, bise.Pool(make_run(family, count, kind, rng, whole)), targets
+
+
+def _problem(family, path, rng, new_run, size):
+    """A pool, and the settings of targets around its runs."""
+    counts = {"weights": [1, 1, 1, 2, 2, 3, 4, 6, 8], "moment_match": [1, 1, 2]}.get(path, [1])
+    count = int(rng.choice(counts))
+    places = rng.normal(size=(count, 2)) * [0.6 * np.sqrt(count), 0.15]
+    pool = bise.Pool([new_run(family.settings(*place, size)) for place in places])
+    nearest = 0.3 if path in ("weights", "grid") else 1.5
+    reach = np.exp(rng.uniform(np.log(nearest), np.log(4.0), (TARGETS, 1)))
+    ends = places[rng.choice(count, TARGETS)] + reach * rng.normal(size=(TARGETS, 2)) * [1.0, 0.2]
+    return pool, [family.settings(*np.clip(place, [-5, -1], [5, 0.7]), size) for place in ends]
+
+
+def one_pool(number, seed, path, kinds=tuple(KINDS), families=FAMILIES, probe=True):
+    """The rows for one random pool. One of several runs is weighed by the default method or the mixture."""
+    rng = np.random.default_rng([seed, number, list(PATHS).index(path)])
+    family, kind = families[number % len(families)], str(rng.choice(kinds))
+    size = int(rng.choice(family.sizes))
+    new_run = functools.partial(make_run, family, size, kind, rng)
+    if path == "groups":
+        kind = kind.replace("NUTS", "independent")
+        family, pool, targets = _groups_problem(rng, kind)
+    else:
+        pool, targets = _problem(family, path, rng, new_run, size)
+    if path in ("grid", "explore"):
+        moving = str(rng.choice(["a", "b"] if family.site == "x" else ["tau_scale", "mu_scale"]))
+        grid = {moving: np.sort([target[moving] for target in targets])}
+        targets = [pool[0].settings | {moving: value} for value in grid[moving]]
+    targets = targets[: TARGETS // 2] if path == "transport" else targets
+    levels = _event_levels(len(targets))
+    method = str(rng.choice(["normalized_balanced", "mixture"]))
+    options = {
+        "settings": {"cuts": np.array(list(map(family.quantile, targets, levels)))},
+        "base": {name: value for name, value in pool[0].settings.items() if name != "cuts"},
+        "var_names": [family.site, "below"],
+        "method": method,
+        "probe": probe,
+        "ci_prob": 0.95,
+        "progress_bar": False,
+    }
+    if path == "explore":
+        pool, result = bise.explore(pool, grid, fit=new_run, moment_match=False, **options)
+    elif path == "grid":
+        result = bise.sweep(pool, grid, transport=False, **options)
+    else:
+        options |= {
+            "moment_match": path == "moment_match",
+            "transport": "always" if path == "transport" else False,
+        }
+        result = bise.sweep(pool, alternatives={str(at): each for at, each in enumerate(targets)}, **options)
+    method = method if len(pool) > 1 else "one run"
+    return score(family, pool, targets, result).assign(
+        path=path, family=family.name, kind=kind, method=method
+    )
+
+
+def study(pools, seed, path="weights", **options):
+    """The rows for `pools` pools."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", bise.UnreliableWarning)
+        frames = [one_pool(number, seed, path, **options).assign(pool=number) for number in range(pools)]
+    return pd.concat(frames, ignore_index=True)
+
+
+def judge(rows, statistics=STATISTICS):
+    """How the reliable targets fare, in percent."""
+    errors = rows.loc[rows["reliable"], list(statistics)].stack().dropna().abs()
+    return {
+        "reliable": rows["reliable"].sum(),
+        "passed": 100 * rows["reliable"].mean(),
+        "cover": 100 * (errors < 1.96).mean(),
+        "over 4 errors": 100 * (errors > 4).mean(),
+        "passed, true size over 400": 100 * rows["reliable"][rows["true_ess"] > 400].mean(),
+    }
+
+
+def strata(rows):
+    """The rows by path, family, kind of draws and method, and near the limits of k and of the size."""
+    weighed = rows[rows["route"] != "transport"]
+    k, ess = weighed["pareto_k"], weighed["ess"]
+    return {
+        "all": rows,
+        **{name: part for by in ("path", "family", "kind", "method") for name, part in rows.groupby(by)},
+        "moved draws": rows[rows["route"] == "moment_match"],
+        "k from 0.35 to 0.5": weighed[k.between(0.35, 0.5)],
+        "k from 0.5 to 0.7": weighed[k.between(0.5, 0.7)],
+        "ess from 100 to 200": weighed[ess.between(100, 200)],
+        "ess from 200 to 500": weighed[ess.between(200, 500)],
+    }
