@@ -95,7 +95,7 @@ class Explorer:
         seed = int(np.random.default_rng(entropy).integers(2**31))
         try:
             run = self.run_at(self.request.problem, target, findings.sketches.get(target), seed)
-            troubles = [*run.health.unconverged, *run.health.mismatched]
+            troubles = [*run.health.clauses(Fault.UNCONVERGED), *run.health.clauses(Fault.MISMATCHED)]
             pooled = self.pooled if troubles else self.pooled.with_runs([run])
         except Exception as error:
             troubles = [f"failed: {first_line(error, 'it')}"]

@@ -9,7 +9,6 @@ from bise_ppl._faults import heavy_tail_note
 from bise_ppl._report.text import UNPROBED, count, listed
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.labels import legal
-from bise_ppl._runs.health.examine import UNRECORDED
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
@@ -81,16 +80,10 @@ def _notes(targets: ResultTree) -> list[str]:
     # The report marks heavy tails itself, quantity by quantity.
     marked = {heavy_tail_note(site) for site in targets.sites.elements}
     holders = _holders(notes.split("; ") for notes in targets.texts("note"))
-    # Many runs may lack divergences. They share one line, so that they crowd out no other note.
-    runs = range(targets.diagnostic("share").shape[-1])
-    silent = [str(run) for run in runs if holders.pop(f"run {run} {UNRECORDED}", None)]
     notes = [note for note in holders if legal(note) not in marked]
     lines = [f"Note{_at(targets, holders[note])}: {note}." for note in notes[:MOST_KINDS]]
     if rest := notes[MOST_KINDS:]:
         lines.append(f"table() gives {count(len(rest), 'more note')}.")
-    if silent:
-        which = f"run {silent[0]} does" if len(silent) == 1 else f"runs {listed(silent)} do"
-        lines.append(f"Note: {which} not record divergences, so none were counted.")
     return lines
 
 

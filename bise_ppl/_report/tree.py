@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report import format_1
 from bise_ppl._result.quantities import Quantity, Sites, stacked
 from bise_ppl.core.summaries import STATISTICS, interval_names
 
@@ -112,9 +111,7 @@ class ResultTree:
 
     def texts(self, name: str) -> list[str]:
         """A diagnostic in words or codes, for each target in C order."""
-        stored = name in self.diagnostics.data_vars
-        values = self.diagnostic(name) if stored else format_1.verdict_fields(self.diagnostics)[name]
-        return list(map(str, np.ravel(values)))
+        return list(map(str, np.ravel(self.diagnostic(name))))
 
     @cached_property
     def interval(self) -> Interval:

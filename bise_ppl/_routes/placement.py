@@ -42,7 +42,7 @@ def _or_blank(pooled: PooledDraws, sketch: np.ndarray | None) -> np.ndarray:
 
 def nearest_run(pooled: PooledDraws, sketch: np.ndarray | None) -> int:
     """The run whose draws are nearest to one target. A sound run comes before a faulty one."""
-    faulty = [bool(run.health.unconverged or run.health.mismatched) for run in pooled.runs]
+    faulty = [not run.health.sound for run in pooled.runs]
     return int(pooled.twins[np.lexsort(np.stack([_log_kappa(_or_blank(pooled, sketch)), faulty]))[0]])
 
 

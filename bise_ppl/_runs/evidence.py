@@ -86,8 +86,7 @@ def log_evidence(run: Run, *, seed: int, memory: float) -> Evidence:
     """The log constant of `run.density`. Draws from a prior or a guide follow one whose constant is 1."""
     if run.recording.proposal is not None:
         return Evidence(0.0, 0.0, {}, "")
-    troubles = {Fault.UNCONVERGED: run.health.unconverged, Fault.MISMATCHED: run.health.mismatched}
-    faults = {fault: f"the run {' and '.join(texts)}" for fault, texts in troubles.items() if texts}
+    faults = dict(run.health.faults("the run"))
     estimate = _bridge(run, seed, memory)
     if not estimate.overlap >= LEAST_OVERLAP:
         faults[Fault.POOR_BRIDGE] = f"{estimate.overlap:.0f} effective draws, and {LEAST_OVERLAP} are needed"

@@ -24,7 +24,8 @@ from bise_ppl._runs.adapters import mcmc as mcmc_adapter
 from bise_ppl._runs.adapters import svi as svi_adapter
 from bise_ppl._runs.adapters.recording import MAX_DIVERGENCES, Recording
 from bise_ppl._runs.health import snapshot
-from bise_ppl._runs.health.examine import Health, examine
+from bise_ppl._runs.health.examine import examine
+from bise_ppl._runs.health.symptoms import Health
 from bise_ppl.core import chains, repeats
 from bise_ppl.core.batches import Layout
 

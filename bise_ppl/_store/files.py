@@ -15,6 +15,7 @@ from bise_ppl._runs.pool import Pool
 from bise_ppl._runs.run import Run
 from bise_ppl._store import container, proposals, results, runs
 from bise_ppl._store.arrays import Arrays, Unstorable
+from bise_ppl._store.upgrade import upgraded
 from bise_ppl._store.values import decode, encode
 
 _ARRAYS = "/bise_arrays"
@@ -77,7 +78,7 @@ def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> Any:
     arrays = Arrays(groups.pop(_ARRAYS, None))
     if kind == "tree":
         return xr.DataTree.from_dict(
-            {path: results.from_group(group, arrays) for path, group in groups.items()}
+            {path: upgraded(results.from_group(group, arrays)) for path, group in groups.items()}
         )
     if kind == "dataset":
         return results.from_group(groups["/"], arrays)

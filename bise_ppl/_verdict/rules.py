@@ -7,6 +7,7 @@ import numpy as np
 from bise_ppl._faults import Fault, heavy_tail_note
 from bise_ppl._model import coverage
 from bise_ppl._model.density import Values
+from bise_ppl._runs.health.symptoms import notes_on
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._targets.block import Block
@@ -104,23 +105,16 @@ def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
     pooled, index = sample.problem.pooled, sample.index
     used = [sample.leading_run] if sample.mixture is None else sample.mixture.runs.tolist()
     healths = {number: pooled.runs[number].health for number in used}
-    faulty = [number for number, health in healths.items() if health.unconverged or health.mismatched]
+    faulty = [number for number, health in healths.items() if not health.sound]
     spoilt = sample.share[:, faulty].sum(axis=1) > NEGLIGIBLE_SHARE
     for number, health in healths.items():
         share = sample.share[:, number]
         carries = spoilt & (share > NEGLIGIBLE_SHARE / len(used))
-        for fault, troubles in (
-            (Fault.UNCONVERGED, health.unconverged),
-            (Fault.MISMATCHED, health.mismatched),
-        ):
-            if troubles:
-                text = f"run {number} {' and '.join(troubles)}"
-                yield Failed(index[carries], fault, text)
-                yield Note(
-                    index[~carries], f"{text}: it carries no weight here, but evidence ratios rest on it"
-                )
-        for text in health.notes:
-            yield Note(index[share > NEGLIGIBLE_SHARE], f"run {number} {text}")
+        for fault, text in health.faults(f"run {number}").items():
+            yield Failed(index[carries], fault, text)
+            yield Note(index[~carries], f"{text}: it carries no weight here, but evidence ratios rest on it")
+    for numbers, text in notes_on(healths):
+        yield Note(index[sample.share[:, numbers].max(axis=1) > NEGLIGIBLE_SHARE], text)
     linked = pooled.place(sample.leading_run)[0].runs
     if unused := sorted(set(pooled.twins.tolist()) - set(linked.tolist())):
         yield Note(index, f"no overlap links the runs {unused} to those in use, so they are unused")

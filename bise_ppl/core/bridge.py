@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import expit
 
 from bise_ppl.core.batches import FEWEST_BATCHES, Batches, Layout
+from bise_ppl.core.normalizers import bennett
 from bise_ppl.core.proposal import Frequencies, WarpedNormal
 
 # The proposal draws in rounds of as many points as are scored, until the overlap is ample. More rounds help
@@ -34,22 +34,13 @@ class Bridge(NamedTuple):
 
 def solve(at_draws: np.ndarray, at_proposals: np.ndarray, layout: Layout, r_eff: float) -> Bridge:
     """The optimal bridge, from `log(density / proposal)` at draws laid out as `layout` and at proposals."""
-    both = np.r_[at_draws, at_proposals]
-    if not np.isfinite(at_draws).any() or not np.isfinite(at_proposals).any():
+    # Dependent draws count by their effective number.
+    root = bennett(at_proposals, at_draws, second_weights=r_eff)
+    if np.isnan(root):
         return Bridge(np.nan, np.nan, 0.0)
-    log_odds = np.log(len(at_draws) * r_eff / len(at_proposals))
-
-    def chances(log_z: float) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's chance of having come from the other member."""
-        return expit(log_z - log_odds - at_draws), expit(at_proposals + log_odds - log_z)
-
-    def imbalance(log_z: float) -> float:
-        draws, proposals = chances(log_z)
-        return float(r_eff * draws.sum() - proposals.sum())
-
-    finite = both[np.isfinite(both)]
-    log_z = brentq(imbalance, finite.min() - 50, finite.max() + 50)
-    draws, proposals = chances(log_z)
+    log_z = root + np.log(len(at_draws) * r_eff / len(at_proposals))
+    # Each point's chance of having come from the other density.
+    draws, proposals = expit(root - at_draws), expit(at_proposals - root)
     if not draws.any() or not proposals.any():
         return Bridge(log_z, np.inf, 0.0)
     draws, proposals = draws / draws.sum(), proposals / proposals.sum()

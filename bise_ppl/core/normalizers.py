@@ -8,25 +8,52 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.sparse import csgraph
 from scipy.special import expit
 
 # The variance of a log ratio of constants is about 1 / overlap. Under this, the ratio is not known at all.
 LEAST_OVERLAP = 5.0
+# This far beyond every log ratio, the logistic function is 0 or 1 to double precision.
+_BEYOND = 50.0
+
+# One weight for each draw, or one for them all.
+Weight = np.ndarray | float
 
 
-def _bridge(log_ratio: np.ndarray, first: int) -> tuple[float, float]:
-    """A rough `log(Z_j / Z_i)` and the two runs' overlap, from `log(p_j / p_i)` at the draws of both.
+def bennett(
+    at_first: np.ndarray, at_second: np.ndarray, first_weights: Weight = 1.0, second_weights: Weight = 1.0
+) -> float:
+    """The root `c` of Bennett's (1976) equation, from `r = log(p2 / p1)` at draws of each of two densities.
 
-    Run i made `first` of the draws. Bennett's equation, with its logistic taken as a step, puts the answer
-    at that rank.
+        Σ w1 expit(r - c) over the first's draws = Σ w2 expit(c - r) over the second's
+
+    Then `log(Z2 / Z1) = c + log(Σ w2 / Σ w1)`. The root is NaN if a density is zero at all the other's draws.
     """
-    with np.errstate(invalid="ignore"):
-        middle = np.partition(log_ratio, [first - 1, first])[first - 1 : first + 1].mean()
-    if not np.isfinite(middle):
+
+    def imbalance(root: float) -> float:
+        from_first = np.sum(first_weights * expit(at_first - root))
+        from_second = np.sum(second_weights * expit(root - at_second))
+        return float(from_first - from_second)
+
+    both = np.concatenate([at_first, at_second], axis=None)
+    finite = both[np.isfinite(both)]
+    if not len(finite):
+        return np.nan
+    low, high = finite.min() - _BEYOND, finite.max() + _BEYOND
+    if not imbalance(low) > 0 > imbalance(high):
+        return np.nan
+    # Log ratios can span hundreds of orders of magnitude, and bisection may have to cross them all.
+    return brentq(imbalance, low, high, xtol=1e-8, maxiter=2000)
+
+
+def _link(at_first: np.ndarray, at_second: np.ndarray) -> tuple[float, float]:
+    """`log(Z2 / Z1)` and the overlap of two runs, from `log(p2 / p1)` at the draws of each."""
+    root = bennett(at_first, at_second)
+    if np.isnan(root):
         return 0.0, 0.0
-    chance = expit(log_ratio - middle)
-    return middle + np.log(len(log_ratio) / first - 1), float(chance @ (1 - chance))
+    chance = expit(np.concatenate([at_first, at_second]) - root)
+    return root + np.log(len(at_second) / len(at_first)), float(chance @ (1 - chance))
 
 
 def connect(log_density: np.ndarray, owner: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -35,8 +62,9 @@ def connect(log_density: np.ndarray, owner: np.ndarray) -> Iterator[tuple[np.nda
     own = [np.flatnonzero(owner == run) for run in range(count)]
     step, overlap = np.zeros((2, count, count))
     for i, j in itertools.combinations(range(count), 2):
-        both = np.concatenate([own[i], own[j]])
-        step[i, j], overlap[i, j] = _bridge(log_density[j, both] - log_density[i, both], len(own[i]))
+        at_i = log_density[j, own[i]] - log_density[i, own[i]]
+        at_j = log_density[j, own[j]] - log_density[i, own[j]]
+        step[i, j], overlap[i, j] = _link(at_i, at_j)
     step -= step.T
     tree = csgraph.minimum_spanning_tree(np.where(overlap >= LEAST_OVERLAP, -overlap, 0))
     guess = np.full(count, np.nan)

@@ -15,6 +15,7 @@ from scipy import stats
 import bise_ppl as bise
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._runs.adapters.recording import LastState, Recording
+from bise_ppl._runs.health.symptoms import Symptom
 from problems import assert_matches, diagnostic, normal, normal_run, stat
 from tests.runs.test_not_plain_chains import FORMS, SHAPE, X, as_tree
 
@@ -46,7 +47,7 @@ def test_missing_divergences_are_noted_and_unclear_ones_refused(form):
     for draws in (form("lp__", X), form("diverging", np.full(SHAPE, np.nan))):
         health = bise.Run.from_draws(normal, draws).health
         assert not health.unconverged
-        assert "does not record divergences, so none were counted" in health.notes
+        assert Symptom.DIVERGENCES_UNRECORDED in health.symptoms
     with pytest.raises(bise.BiseError, match=r"'diverging' must be true or false.* 80 of its values"):
         bise.Run.from_draws(normal, form("diverging", np.where(FEW, np.nan, 0)))
 
@@ -64,7 +65,7 @@ def test_pymcs_running_count_is_no_flag_and_its_steps_may_each_diverge():
 
 
 def test_a_prior_has_no_divergences_to_record():
-    assert not bise.Run.from_prior(normal).health.notes
+    assert not bise.Run.from_prior(normal).health.symptoms
 
 
 def test_divergences_follow_a_posterior_that_was_thinned_or_shuffled():
@@ -131,7 +132,7 @@ def test_draws_past_a_bound_at_a_date_are_not_taken_for_rounding():
         numpyro.sample("x", dist.Uniform(JULIAN, JULIAN + 1))
 
     x = JULIAN + np.random.default_rng(0).uniform(0, 1.1, SHAPE)
-    assert bise.Run.from_draws(model, {"x": x}).health.mismatched == ["has draws outside its model's support"]
+    assert Symptom.OUTSIDE_SUPPORT in bise.Run.from_draws(model, {"x": x}).health.symptoms
 
 
 @jax.custom_jvp

@@ -8,6 +8,7 @@ import pytest
 from numpyro.infer import AIES, HMC, HMCECS, MCMC, NUTS, SA, DiscreteHMCGibbs
 
 import bise_ppl as bise
+from bise_ppl._runs.health.symptoms import Symptom
 from problems import assert_matches
 
 KEY = jax.random.key(0)
@@ -72,7 +73,7 @@ def test_a_gibbs_kernel_is_right_and_a_dropped_site_is_refused():
     mcmc = sampler(DiscreteHMCGibbs(HMC(mixed, trajectory_length=1.0)))
     mcmc.run(KEY, 1.0)
     assert_right(mcmc)
-    assert "does not record divergences" in str(bise.Run.from_mcmc(mcmc, max_divergences=0.02).health.notes)
+    assert Symptom.DIVERGENCES_UNRECORDED in bise.Run.from_mcmc(mcmc, max_divergences=0.02).health.symptoms
     # What extra_fields=("~z.x",) does, without a second compilation.
     del mcmc.get_samples(group_by_chain=True)["x"]
     with pytest.raises(bise.BiseError, match=r"latent site 'x'.*extra_fields"):

@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import bise_ppl as bise
+from bise_ppl._runs.health.symptoms import Symptom
 from problems import SIGMA, Schools, Y, assert_matches, eight_schools, normal
 
 LOC = np.arange(4.0).reshape(2, 2)
@@ -138,7 +139,8 @@ def test_a_frame_may_have_its_chains_in_the_index_and_a_mapping_may_have_stan_na
 
 
 def test_a_frame_gives_its_divergences():
-    assert "600 divergent" in bise.Run.from_draws(bare, frame().assign(divergent__=1.0)).health.unconverged[0]
+    health = bise.Run.from_draws(bare, frame().assign(divergent__=1.0)).health
+    assert "600 divergent" in health.symptoms[Symptom.MANY_DIVERGENCES]
 
 
 @pytest.mark.parametrize(

@@ -237,6 +237,18 @@ def test_a_missing_or_changed_model_is_refused(model, message):
         bise.load(FORMAT_1 / "run.nc", model)
 
 
+def test_a_result_of_the_first_format_gains_codes(path):
+    with pytest.warns(bise.UnreliableWarning):
+        new = bise.sweep(
+            normal_run(), {"loc": [0.1, 30.0], "scale": [1.0, -1.0]}, probe=False, transport=False
+        )
+    old = new.copy()
+    old["diagnostics"] = new["diagnostics"].to_dataset().drop_vars(["faults", "remedy", "route"])
+    bise.save(old, path)
+    for name in ("faults", "remedy"):
+        xr.testing.assert_identical(bise.load(path)["diagnostics"][name], new["diagnostics"][name])
+
+
 def test_files_of_the_first_format_open():
     """Never write these files again: they stand for those that users hold."""
     run, pool = (bise.load(FORMAT_1 / name, normal) for name in ("run.nc", "pool.nc"))

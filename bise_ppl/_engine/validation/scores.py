@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit, log_expit
+from scipy.special import log_expit
 
 from bise_ppl._verdict import rules
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.mixture import Mixture
+from bise_ppl.core.normalizers import bennett
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.weights import Weights, normalize, unseen_mass, widening
 
@@ -190,16 +190,8 @@ class Scorer:
 
 def bridged(whole: Scorer, at_whole: np.ndarray, fold: Scorer, at_fold: np.ndarray) -> Scores:
     """A fold's log constant over the whole's, from their log ratio at independent samples of each."""
-    finite = np.r_[at_whole[np.isfinite(at_whole)], at_fold[np.isfinite(at_fold)], 0.0]
-
-    def imbalance(middle: float) -> float:
-        return (whole.weights.ratios * expit(at_whole - middle)).sum() - (
-            fold.weights.ratios * expit(middle - at_fold)
-        ).sum()
-
-    # The estimate is consistent at any middle, and best where the two means balance (Bennett, 1976).
-    ends = finite.min() - 50, finite.max() + 50
-    middle = brentq(imbalance, *ends) if imbalance(ends[0]) > 0 > imbalance(ends[1]) else 0.0
+    # The estimate is consistent at any middle, and best at the root of Bennett's equation.
+    middle = np.nan_to_num(bennett(at_whole, at_fold, whole.weights.ratios, fold.weights.ratios))
     top = whole.score(whole.weigh(log_expit(at_whole - middle)), whole.weigh(np.zeros_like(at_whole)))
     scores = top - fold.score(fold.weigh(log_expit(middle - at_fold)), fold.itself)
     return replace(scores, value=scores.value + middle)

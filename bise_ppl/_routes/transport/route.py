@@ -39,9 +39,8 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
         number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
     start = pooled.runs[number]
     # Chains that start from a faulty run would inherit any mode that it missed.
-    troubles = {Fault.UNCONVERGED: start.health.unconverged, Fault.MISMATCHED: start.health.mismatched}
-    if faults := {fault: f"run {number} {' and '.join(texts)}" for fault, texts in troubles.items() if texts}:
-        return Transported(None, faults)
+    if not start.health.sound:
+        return Transported(None, start.health.faults(f"run {number}"))
     if isinstance(block, Block):
         spec = block.program.spec
     else:

@@ -1,0 +1,55 @@
+"""Results that earlier releases stored, given the fields that results have had since.
+
+This is the only code that reads our own sentences. Those of past releases can no longer change.
+"""
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._faults import Fault, to_codes
+
+# The words with which format 1 told each fault in `reason`.
+_FORMAT_1_FAULTS = {
+    "the target is invalid": Fault.INVALID,
+    "the target's support is wider than the runs'": Fault.SUPPORT,
+    "the target is impossible at every draw": Fault.IMPOSSIBLE,
+    "the log density is nan or +inf at some draws": Fault.UNDEFINED,
+    "the draws are not their model's": Fault.MISMATCHED,
+    "a run has not converged": Fault.UNCONVERGED,
+    "runs that share no mass each reach a part of the target": Fault.SPLIT,
+    "float32 rounds the log density too coarsely": Fault.ROUNDING,
+    "the weights have a heavy tail": Fault.HEAVY_WEIGHTS,
+    "too few effective draws": Fault.FEW_DRAWS,
+    "the probe found target mass that no draw reached": Fault.UNSEEN_MASS,
+    "a standard error is over the one asked for": Fault.IMPRECISE,
+    "a quantity has a heavy tail, so its mean has no error bar": Fault.HEAVY_QUANTITY,
+}
+
+
+def _codes(reason: str) -> str:
+    return to_codes(fault for words, fault in _FORMAT_1_FAULTS.items() if words in reason.lower())
+
+
+def _remedy(reason: str) -> str:
+    """The last sentence, if there are several."""
+    trouble, _, remedy = reason.removesuffix(".").rpartition(". ")
+    return remedy if trouble else ""
+
+
+def _with_codes(diagnostics: xr.Dataset) -> xr.Dataset:
+    """Diagnostics of format 1, with the `faults`, `remedy` and `route` that it lacked."""
+    reasons, dims = diagnostics["reason"].values, diagnostics["reason"].dims
+    routes = np.where(diagnostics["moment_matched"].values, "moment_match", "weights")
+    return diagnostics.assign(
+        faults=(dims, np.vectorize(_codes, otypes=[object])(reasons)),
+        remedy=(dims, np.vectorize(_remedy, otypes=[object])(reasons)),
+        route=(dims, routes.astype(object)),
+    )
+
+
+def upgraded(group: xr.Dataset) -> xr.Dataset:
+    """One group of a stored tree, with today's fields. It loses none of its own."""
+    # An old result may have been opened and saved again, so its fields tell its age and the file does not.
+    if {"reason", "moment_matched"} <= group.data_vars.keys() and "faults" not in group.data_vars:
+        group = _with_codes(group)
+    return group
