@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in $(VENV). Choose the interpreter with `make test PYTHON=python3.12`.
 # With LOWEST=1, every dependency is at the lowest version that pyproject.toml declares. That takes Python 3.11.
+# TESTS=tests/core runs only some of the tests.
 PYTHON ?= python3
 VENV ?= .venv$(if $(LOWEST),-lowest)
 BIN := $(VENV)/bin
@@ -12,10 +13,12 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
 demo: $(VENV)/.base
 	$(BIN)/python -m bise_ppl.demo
 
-# Half of the tests' time is compiling, so XLA optimises less. The notebooks and the demo run at its default.
+# Half of the tests' time is compiling. So XLA optimises less, and the workers share JAX's compilation cache,
+# which also serves the next run. The notebooks and the demo run at the defaults.
 test: $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 XLA_FLAGS="--xla_backend_optimization_level=1 $$XLA_FLAGS" \
-		$(BIN)/python -m pytest -n 2 --dist worksteal
+		JAX_COMPILATION_CACHE_DIR="$(abspath $(VENV))/jax-cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+		$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
