@@ -33,6 +33,8 @@ from bise_ppl._model.messages import (
 __all__ = ["Chooser", "Message", "Spec", "Trace", "any_value", "mark", "marked", "this_step"]
 
 Chooser = Callable[[Message], Any]
+# Gives the random key for a call of `numpyro.prng_key()`, or for a `scan` that runs on past its data.
+Keys = Callable[[Message], jax.Array]
 
 # NumPyro keeps its handlers on one stack for the whole process.
 _stack_lock = threading.RLock()
@@ -54,25 +56,42 @@ class Spec:
     row_weights: Mapping[str, Any] = field(default_factory=dict)
 
 
+def sampler_key(_: Message) -> jax.Array:
+    """The key that NumPyro's samplers give a model, whenever it asks for one."""
+    return jax.random.key(0)
+
+
 class _Context(Messenger):
-    """Answers `numpyro.prng_key()`, notes the control flow that runs, and shows the model fixed elements.
+    """Hands out random keys, notes the control flow that runs, and shows the model fixed elements."""
 
-    The key is 0 unless one is given, as in the samplers.
-    """
-
-    def __init__(self, fn: Any, key: Any) -> None:
-        self.key, self.flow, self.steps = key, "", 0
+    def __init__(self, fn: Any, keys: Keys) -> None:
+        self.keys, self.flow, self.steps = keys, "", 0
+        # By site, the data that `condition` gives the running `scan`, where they end before it does.
+        self.short_data: dict[str, Any] = {}
         super().__init__(fn)
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
-            msg["value"] = jax.random.key(0) if self.key is None else self.key
+            msg["value"] = self.keys(msg)
         elif msg["type"] == "control_flow":
             self.flow, self.steps = private.flow_kind(msg), private.scan_length(msg)
+            self.short_data = {
+                name: data
+                for name, data in private.conditioned(msg).items()
+                if jnp.ndim(data) and len(data) < self.steps
+            }
+            msg["kwargs"]["rng_key"] = self.keys(msg) if self.short_data else sampler_key(msg)
+
+    def mask_forecast(self, site: Message) -> None:
+        """Past the end of its data, `scan` draws an observed site. Those steps are no part of the density."""
+        data = self.short_data.get(site["name"], 0)
+        if jnp.ndim(data) > len(messages.shape_of(site)):
+            site["fn"] = site["fn"].mask(private.scan_step(site) < len(data))
+            site[messages.FORECAST] = True
 
     def postprocess_message(self, msg: Message) -> None:
         if msg["type"] == "control_flow":
-            self.flow = ""
+            self.flow, self.short_data = "", {}
         elif FIXED in msg:
             # The handlers outside this one have already recorded the placeholders.
             msg["value"] = messages.shown_value(msg)
@@ -89,14 +108,16 @@ class _Earlier(dict[str, Any]):
         raise unknown_name(f"earlier site, in the prior for {self.site!r}:", name, self)
 
 
-def handled(spec: Spec, choose: Chooser, key: Any = None, watch: Chooser | None = None) -> settings.Model:
+def handled(
+    spec: Spec, choose: Chooser, keys: Keys = sampler_key, watch: Chooser | None = None
+) -> settings.Model:
     """The model with its params and priors in place, and `choose` giving the value of each latent site.
 
     `watch` is called with every sample site.
     """
     # The trace has no site from inside a `scan` until that has ended.
     chosen: dict[str, Any] = {}
-    earlier, context = handlers.trace(), _Context(spec.model, key)
+    earlier, context = handlers.trace(), _Context(spec.model, keys)
 
     def prior_of(name: str) -> Any:
         prior = spec.priors[name]
@@ -122,6 +143,7 @@ def handled(spec: Spec, choose: Chooser, key: Any = None, watch: Chooser | None 
         if watch is not None:
             watch(site)
         if site["is_observed"]:
+            context.mask_forecast(site)
             return None
         own = [*spec.priors.keys() & {name}, *elements.of(name, spec.priors)]
         priors.replace(site, {each: prior_of(each) for each in own})
@@ -144,9 +166,9 @@ def run(model: settings.Model, spec: Spec) -> Any:
         return settings.call(model, spec.settings, spec.model)
 
 
-def execute(spec: Spec, choose: Chooser, key: Any = None, watch: Chooser | None = None) -> Trace:
+def execute(spec: Spec, choose: Chooser, keys: Keys = sampler_key, watch: Chooser | None = None) -> Trace:
     """The model's trace, with `choose` giving the value of each latent site."""
-    return run(handlers.trace(handled(spec, choose, key, watch)).get_trace, spec)
+    return run(handlers.trace(handled(spec, choose, keys, watch)).get_trace, spec)
 
 
 def log_jacobian(site: Message, free: Any, value: Any) -> Any:

@@ -17,6 +17,8 @@ MARK = "\0"
 FLOW, STEPS = "\0flow", "\0steps"
 # The key of a site that a `Delta` fixes. It holds a mask and a value for each element that is fixed alone.
 FIXED = "\0fixed"
+# The key of an observed site whose `scan` runs on past the data, and draws the later steps.
+FORECAST = "\0forecast"
 
 
 def shape_of(site: Message) -> tuple[int, ...]:

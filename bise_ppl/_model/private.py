@@ -39,6 +39,15 @@ def scan_length(message: dict[str, Any]) -> int:
     return len(jax.tree.leaves(rows)[0]) if length is None else length
 
 
+def conditioned(message: dict[str, Any]) -> dict[str, Any]:
+    """The data, by site, that `handlers.condition` hands to the sites inside a "control_flow" message."""
+    data: dict[str, Any] = {}
+    for handler, given in message["kwargs"]["substitute_stack"]:
+        if handler == "condition" and isinstance(given, dict):
+            data |= given
+    return data
+
+
 def being_reparameterised() -> dict[str, Any] | None:
     """The message of the site that `handlers.reparam` is replacing at this moment, if any.
 

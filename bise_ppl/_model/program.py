@@ -40,6 +40,8 @@ class Program:
     graph: Graph
     # How the draws fill the sites that have another shape here.
     resized: Mapping[str, Resize | None] = field(default_factory=dict)
+    # Whether the model draws noise of its own. The graph holds it fixed, as the samplers do.
+    has_noise: bool = False
 
     def named(self, *kinds: str) -> list[str]:
         """The sites of some kinds, in the model's order."""
@@ -149,7 +151,7 @@ def trace(
         )
     _check_names(spec, tracer.sites, graph)
     if source is not None:
-        _check_indices(graph, source.graph)
+        check_indices(graph, source.graph)
     own = {name: site for name, site in tracer.sites.items() if site.kind == "latent"}
     hidden = [name for name, site in own.items() if name not in latents and site.enumerable]
     _orient(tracer, source)
@@ -161,7 +163,7 @@ def trace(
     if hidden and latents:
         _plan_enumeration(tracer, hidden, graph)
         graph = tracer.graph()
-    return Program(spec, latents, tracer.sites, graph, tracer.resized)
+    return Program(spec, latents, tracer.sites, graph, tracer.resized, tracer.has_noise)
 
 
 def _orient(tracer: Tracer, source: Program | None) -> None:
@@ -199,7 +201,7 @@ def _overrun_shapes(checks: Graph | None, passed: Collection[str] = ()) -> list[
     return [shape for (_, shape), past in values.items() if past[0]]
 
 
-def _check_indices(graph: Graph, source: Graph) -> None:
+def check_indices(graph: Graph, source: Graph) -> None:
     """Refuse an index past the end of its array, unless the runs' own model relies on one."""
     shapes = _overrun_shapes(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
     if shapes and not _overrun_shapes(source.overruns):
@@ -263,7 +265,7 @@ def random_params(spec: Spec, x64: bool) -> list[str]:
 
     def outputs(inputs: dict[str, Any]) -> Outputs:
         key = jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
-        ran = execute.execute(spec, execute.any_value, key).values()
+        ran = execute.execute(spec, execute.any_value, lambda _: key).values()
         leaves = {site["name"]: jax.tree.leaves(site["value"]) for site in ran if site["type"] == "param"}
         return {("param", name): sum(map(jnp.sum, values), 0.0) for name, values in leaves.items()}
 

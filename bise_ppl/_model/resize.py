@@ -6,6 +6,7 @@ correct. Pairing those whose data rows are equal is what keeps the weights even.
 """
 
 import difflib
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,10 @@ def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
     return NeedsFreshDraws(f"{cause}, which no weights can follow; leave out transport=False for fresh draws")
 
 
-def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: int) -> np.ndarray:
-    """For each of `has` new rows, the one of the `had` old rows that it was, or -1."""
+def data_rows(
+    old: settings.Settings, new: settings.Settings, had: int, has: int
+) -> tuple[list[Hashable], list[Hashable]]:
+    """The rows, before and after, of the settings whose length goes from `had` to `has`, if any."""
     before, after = (
         dict(settings.leaves(settings.unlabelled(old))),
         dict(settings.leaves(settings.unlabelled(new))),
@@ -35,9 +38,15 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
         if getattr(before[name], "shape", ())[:1] == (had,)
         and getattr(after[name], "shape", ())[:1] == (has,)
     ]
-    source = np.where(np.arange(has) < had, np.arange(has), -1)
     columns = [_row_names(before[name], after[name]) for name in names]
-    rows = [list(zip(*(column[side] for column in columns), strict=True)) for side in (0, 1)]
+    old_rows, new_rows = (zip(*(column[side] for column in columns), strict=True) for side in (0, 1))
+    return list(old_rows), list(new_rows)
+
+
+def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: int) -> np.ndarray:
+    """For each of `has` new rows, the one of the `had` old rows that it was, or -1."""
+    source = np.where(np.arange(has) < had, np.arange(has), -1)
+    rows = data_rows(old, new, had, has)
     if rows[0][:has] != rows[1][:had]:
         source[:] = -1
         for _, old_start, old_stop, start, stop in difflib.SequenceMatcher(

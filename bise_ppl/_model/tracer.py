@@ -63,6 +63,8 @@ class Tracer:
     joint: Joint | None = None
     # The sites that took their values from the draw, as they all should.
     served: set[str] = field(default_factory=set)
+    # Whether the model asked for a random key.
+    has_noise: bool = False
 
     def graph(self) -> Graph:
         """The model as a function of a draw, its key and the traced settings."""
@@ -103,7 +105,11 @@ class Tracer:
             execute.add_jacobian(site, value)
             return value
 
-        return execute.execute(spec, choose, watch=originals.watch)
+        def keys(message: Message) -> jax.Array:
+            self.has_noise = True
+            return execute.sampler_key(message)
+
+        return execute.execute(spec, choose, keys, originals.watch)
 
     def _whole_sites(self) -> list[str]:
         """The latent sites that are the draw's own, unchanged."""
