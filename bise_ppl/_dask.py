@@ -6,14 +6,12 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
 from typing import Any
 
 import jax
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import enable_x64
-from bise_ppl._model.settings import show
 from bise_ppl._runs.run import Run
 
 ATTEMPTS = 3
@@ -58,13 +56,11 @@ class Workers:
 
     def _wait_for_a_worker(self) -> None:
         """Data can be sent only to a worker, and an adaptive cluster starts one only for a task."""
-        from distributed import wait
-
         # While this result is held, the cluster has a reason to keep its worker.
         self._first_task = self.client.submit(int, pure=False)
         while not self.client.nthreads():
             try:
-                wait(self._first_task, timeout=PATIENCE)
+                self._first_task.result(timeout=PATIENCE)
             except TimeoutError:
                 if not self.client.nthreads() and not getattr(self.client.cluster, "plan", None):
                     raise BiseError(
@@ -117,19 +113,5 @@ class Workers:
 
     def forget(self) -> None:
         """Free what the workers hold."""
-        self.client.run(_forget, list(self._pickles), on_error="ignore")
-
-
-@contextmanager
-def workers_of(client: Any) -> Iterator[Workers | None]:
-    """The workers of `client` for the length of one request, or None without a client."""
-    if client is None:
-        yield None
-        return
-    if not hasattr(client, "scatter"):
-        raise BiseError(f"client must be a dask.distributed.Client, not {show(client)}.")
-    workers = Workers(client)
-    try:
-        yield workers
-    finally:
-        workers.forget()
+        if self._pickles:
+            self.client.run(_forget, list(self._pickles), on_error="ignore")

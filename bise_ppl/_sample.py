@@ -28,10 +28,14 @@ class Failed(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Something that is worth knowing about some targets, and does not make them unreliable."""
+    """Something that is worth knowing about some targets, and does not make them unreliable.
+
+    Programs read its `code`, never its text.
+    """
 
     targets: np.ndarray
     text: str
+    code: str = "other"
 
 
 Remark = TypeVar("Remark", Failed, Note)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bise_ppl import _dask
-from bise_ppl._engine import single
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.request import Request
 from bise_ppl._engine.validation import assemble, partition
 from bise_ppl._engine.validation import future as leave_future_out
 from bise_ppl._engine.validation.whole import Whole
@@ -19,6 +18,7 @@ from bise_ppl._result.labels import Labels
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._runs.run import Run
 from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.partition import Partition, Rows
 from bise_ppl._verdict import wording
 
@@ -108,18 +108,29 @@ def cross_validate(
     if transport == "always":
         raise BiseError('transport="always" would refit every fold. Use True, or update() for one fold.')
     pooled, change = as_pool(runs).pooled, Change.of(settings, priors, model, powers, row_weights)
-    options = Options("mixture", moment_match=moment_match, transport=transport, probe=probe, seed=seed)
-    problem, program = single.prepare(pooled, change, options)
+    options = Options(
+        "mixture",
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+        client=client,
+    )
+    request = Request.of(pooled, Grid(change), options, dims=dims, coords=coords)
+    program = request.first
     rows = Rows.of(program, site)
     parts = Partition.of(rows, folds, seed) if future is None else Partition.in_time(rows, future, horizon)
     names = rows.names(_labels(pooled.runs[0], program, dims or {}, coords or {}))
 
-    findings = single.climb(problem, options)
+    findings = request.climb()
     if (sample := findings.sample) is None:
         raise BiseError(f"The target has no draws. {wording.reason(findings.faults[0], findings.remedy(0))}")
     notes = [*rows.notes(program, site), *findings.notes.get(0, ())]
-    with _dask.workers_of(client) as workers:
-        whole = Whole(sample, findings.faults.get(0, {}), change, rows, options, progress_bar, workers)
+    with request:
+        whole = Whole(
+            sample, findings.faults.get(0, {}), change, rows, request.options, progress_bar, request.workers
+        )
         if future is None:
             attrs = {"kind": "loo" if len(parts) == len(rows) else "folds"}
             table = partition.score(whole, parts)

@@ -7,14 +7,15 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._engine import evidence as target_evidence
-from bise_ppl._engine import single
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.request import Request
 from bise_ppl._errors import refuses_loose_settings, warn_unreliable
 from bise_ppl._faults import to_codes
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.evidence import Evidence
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
 from bise_ppl._verdict import wording
 
 
@@ -31,6 +32,7 @@ def evidence(
     transport: bool | str = True,
     probe: bool | int = True,
     seed: int = 0,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """The log marginal likelihood of the runs' model, or of a changed one, by bridge sampling.
 
@@ -57,8 +59,15 @@ def evidence(
     -32
     """
     change = Change.of(settings, priors, model, powers, row_weights)
-    options = Options("mixture", moment_match=moment_match, transport=transport, probe=probe, seed=seed)
-    findings = single.climb(single.prepare(as_pool(runs).pooled, change, options)[0], options)
+    options = Options(
+        "mixture",
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+    )
+    findings = Request.of(as_pool(runs).pooled, Grid(change), options).climb()
     own = (
         Evidence(np.nan, np.nan, {}, "")
         if findings.sample is None

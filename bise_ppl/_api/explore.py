@@ -11,11 +11,11 @@ from typing import Any
 import xarray as xr
 from tqdm import tqdm
 
-from bise_ppl import _dask
 from bise_ppl._api import resume
 from bise_ppl._engine.explorer import Explorer
 from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings, unknown_name
 from bise_ppl._model import settings as model_settings
@@ -55,6 +55,7 @@ def explore(
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
@@ -137,24 +138,25 @@ def explore(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        predict=predict,
+        progress_bar=progress_bar,
+        client=client,
     )
 
     def keep(pooled: PooledDraws) -> None:
         if file is not None:
             files.save(pool_of(pooled), file)
 
-    with _dask.workers_of(client) as workers:
-        request = Request.of(
-            pool.pooled, targets, options, var_names, base, dims, coords, progress_bar, workers
-        )
-        wanted = _wanted_errors(mcse, list(request.shapes))
+    with Request.of(pool.pooled, targets, options, dims=dims, coords=coords) as request:
+        question, workers = Question.of(request, var_names, base), request.workers
+        wanted = _wanted_errors(mcse, list(question.shapes))
         if file is not None and file.exists():
             pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))
         else:
             keep(pool.pooled)
         refits = Refits.like(pool.pooled, targets, fit, workers)
         run_at = partial(run_for_pool, workers) if transport else refits.run_at
-        explorer, remarks = Explorer(request.on(pool.pooled), run_at, max_runs, wanted, keep), []
+        explorer, remarks = Explorer(question.on(pool.pooled), run_at, max_runs, wanted, keep), []
         try:
             with tqdm(desc="Exploring", unit="refit", leave=False, disable=not progress_bar) as bar:
                 findings = explorer.explore(bar)
@@ -162,9 +164,8 @@ def explore(
             if explorer.pooled is pool.pooled:
                 raise
             remarks.append("the exploration was interrupted")
-            by_weights = replace(request.options, moment_match=False, transport=False)
-            explorer.request = replace(explorer.request, options=by_weights)
+            explorer.question = explorer.question.with_options(moment_match=False, transport=False)
             findings = explorer.assess()
-    request = replace(explorer.request, notes=[*request.notes, *refits.notes])
-    result = request.result(findings, explorer.base, [*remarks, *explorer.remarks(findings)])
+    question = replace(explorer.question, notes=[*question.notes, *refits.notes])
+    result = question.result(findings, explorer.base, [*remarks, *explorer.remarks(findings)])
     return pool if explorer.pooled is pool.pooled else pool_of(explorer.pooled), result

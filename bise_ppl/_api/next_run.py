@@ -30,6 +30,7 @@ def next_run(
     transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
+    progress_bar: bool = True,
 ) -> dict[str, Any]:
     """The point of a grid at which one more run would help most.
 
@@ -51,9 +52,17 @@ def next_run(
     targets = Grid.of(
         pooled, grid, settings=settings, priors=priors, model=model, powers=powers, row_weights=row_weights
     )
-    options = Options(method, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
-    findings = Request.of(pooled, targets, options, var_names=()).findings()
-    if len(mendable := placement.mendable(findings.faults)):
+    options = Options(
+        method,
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+    )
+    findings = Request.of(pooled, targets, options).climb()
+    mendable = placement.mendable(findings.faults)
+    if len(mendable):
         target = placement.best_target(pooled, findings.prospects(mendable))
     else:
         target = int(np.nanargmin(findings.diagnostics.ess))

@@ -5,13 +5,13 @@ from typing import Any
 
 import xarray as xr
 
-from bise_ppl import _dask
 from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
+from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
-from bise_ppl._model.settings import Model, show
+from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
@@ -29,6 +29,7 @@ def reweight(
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
@@ -41,6 +42,7 @@ def reweight(
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
 ) -> xr.DataTree:
     """The posterior of a changed model, from the draws of earlier runs.
 
@@ -60,9 +62,13 @@ def reweight(
         Powers for the densities of some sites or elements, or of the whole `"prior"` or `"likelihood"`.
     row_weights
         For some observed sites, a weight on each row's log likelihood. A weight of 0 drops its row.
+    predict
+        Settings at which the model is run forward from each draw, as `Predictive` does, such as
+        `{"x": new_x, "y": None}`. The quantities are then the sites of that run.
     base
         A target to compare with: a dict of settings, which may also hold `"priors"`, `"model"`, `"powers"`
-        and `"row_weights"`. `{}` is the runs' own model. It adds the group `shift`, and Bayes factors.
+        and `"row_weights"`. `{}` is the runs' own model. It adds the groups `base` and `shift`, and Bayes
+        factors.
     method
         `"normalized_balanced"`, `"balanced"`, `"normalized"`, `"standard"` or `"mixture"`.
     baseline
@@ -82,9 +88,12 @@ def reweight(
         The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
         latent and deterministic site.
     groups
-        More groups, from `"posterior_predictive"`, `"log_likelihood"`, `"log_prior"` and `"observed_data"`.
+        More groups, from `"predictions"`, `"posterior_predictive"`, `"log_likelihood"`, `"log_prior"` and
+        `"observed_data"`.
     dims, coords
         Names and labels for the sites' axes, as for `arviz.from_numpyro`. Plates name the rest.
+    progress_bar
+        Whether work that lasts more than two seconds shows its progress.
 
     Returns
     -------
@@ -115,8 +124,11 @@ def reweight(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        predict=predict,
+        progress_bar=progress_bar,
     )
-    return Request.of(as_pool(runs).pooled, targets, options, var_names, base, dims, coords).answer()
+    request = Request.of(as_pool(runs).pooled, targets, options, dims=dims, coords=coords)
+    return Question.of(request, var_names, base).answer()
 
 
 @refuses_loose_settings
@@ -130,6 +142,7 @@ def sweep(
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | str | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
@@ -164,8 +177,6 @@ def sweep(
         As for `reweight`, or the name of an alternative.
     groups
         As for `reweight`, and also `"posterior"` and `"weights"`, which a sweep leaves out unless asked.
-    progress_bar
-        Whether a sweep that lasts more than two seconds shows its progress.
     client
         A `dask.distributed.Client`, on whose workers blocks of targets then run.
 
@@ -200,11 +211,12 @@ def sweep(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        predict=predict,
+        progress_bar=progress_bar,
+        client=client,
     )
-    with _dask.workers_of(client) as workers:
-        return Request.of(
-            pooled, targets, options, var_names, base, dims, coords, progress_bar, workers
-        ).answer()
+    with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
+        return Question.of(request, var_names, base).answer()
 
 
 @refuses_loose_settings
@@ -219,6 +231,7 @@ def expect(
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     base: Mapping[str, Any] | str | None = None,
     method: Method = "normalized_balanced",
     baseline: Any = 0.0,
@@ -255,10 +268,8 @@ def expect(
     >>> round(float(result["summary"]["value"].sel(statistic="mean")), 1)
     0.9
     """
-    if not callable(fn):
-        raise BiseError(
-            f"fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not {show(fn)}."
-        )
+    if fn is None:
+        raise BiseError("fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not None.")
     pooled = as_pool(runs).pooled
     targets = Grid.of(
         pooled,
@@ -280,6 +291,9 @@ def expect(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        predict=predict,
+        progress_bar=progress_bar,
+        client=client,
     )
-    with _dask.workers_of(client) as workers:
-        return Request.of(pooled, targets, options, None, base, dims, coords, progress_bar, workers).answer()
+    with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
+        return Question.of(request, base=base).answer()

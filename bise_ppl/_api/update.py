@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._faults import describe
 from bise_ppl._model.settings import Model
+from bise_ppl._progress import progress
 from bise_ppl._routes.transport.route import draw_at
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._runs.run import Run
-from bise_ppl._targets import checks
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import wording
 
 
@@ -27,6 +27,7 @@ def update(
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
     seed: int = 0,
+    progress_bar: bool = True,
 ) -> Run:
     """Fresh draws from a changed model, by MCMC that starts from the draws of earlier runs.
 
@@ -45,11 +46,11 @@ def update(
     >>> run.source, run.draws["z"].shape[2:]
     ('transport', (9,))
     """
-    options, pooled = Options(transport=True, seed=seed), as_pool(runs).pooled
+    options = Options(transport=True, seed=seed, progress_bar=progress_bar)
     grid = Grid(Change.of(settings, priors, model, powers, row_weights))
-    problem = Problem(pooled, pooled, grid, options.seed)
-    checks.first_program(problem, grid, fresh_draws=True)
-    made = draw_at(problem, 0, options.seed)
+    request = Request.of(as_pool(runs).pooled, grid, options)
+    with progress("Updating", 1, "run", options.progress_bar):
+        made = draw_at(request.problem, 0, options.seed)
     if made.faults or made.run is None:
         raise BiseError(
             f"The update failed: {describe(made.faults)}. {wording.remedy(made.faults, {'transport'})}."

@@ -55,11 +55,12 @@ class Kept:
 
 @dataclass(frozen=True)
 class Base:
-    """The base's verdict, and its sample if it has one."""
+    """The base's verdict, and its sample and `statistics` by site if it has any."""
 
     faults: Faults
     reason: str
     kept: Kept | None = None
+    statistics: Mapping[str, np.ndarray] = field(default_factory=dict)
     _bridged: dict[Run, Evidence] = field(default_factory=dict, init=False)
 
     def _shares_draws(self, sample: WeightedSample) -> bool:

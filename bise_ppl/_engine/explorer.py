@@ -1,14 +1,16 @@
 """The paper's loop: climb the ladder, run where that would help most, and climb again."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from tqdm import tqdm
 
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.findings import Findings
-from bise_ppl._engine.request import Request
+from bise_ppl._engine.question import Question
+from bise_ppl._engine.request import refuse_if_all_invalid
+from bise_ppl._engine.summarizer import Summarizer
 from bise_ppl._errors import first_line
 from bise_ppl._faults import Fault
 from bise_ppl._routes import placement
@@ -28,7 +30,7 @@ _MARGIN = 1.3
 class Explorer:
     """Grows the pool of `request` by `run_at(problem, target, sketch, seed)`, and gives each to `keep`."""
 
-    request: Request
+    question: Question
     run_at: Callable[[Problem, int, np.ndarray | None, int], Run]
     max_runs: int
     mcse: Mapping[str, float]
@@ -38,12 +40,14 @@ class Explorer:
     base: Base | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._moved = Findings(np.arange(self.request.grid.size))
+        self._moved = Findings.blank(
+            np.arange(self.question.grid.size), self.max_runs, Summarizer(self.question.request.options)
+        )
 
     @property
     def pooled(self) -> PooledDraws:
         """The runs so far."""
-        return self.request.problem.pooled
+        return self.question.request.problem.pooled
 
     @property
     def runs_spent(self) -> int:
@@ -57,9 +61,10 @@ class Explorer:
     def assess(self) -> Findings:
         """The findings for the pool as it stands."""
         # Where transport makes the new runs, the ladder stops short of it.
-        request = replace(self.request, options=replace(self.request.options, transport=False))
-        self.base = self.request.base()
-        findings = request.findings(self.base, self._moved, give_up_early=self._can_refit)
+        request = self.question.with_options(transport=False).request
+        self.base = self.question.base()
+        ladder = request.ladder(Summarizer(request.options, self.base))
+        findings = refuse_if_all_invalid(ladder.climb(known=self._moved, give_up_early=self._can_refit))
         moved = findings.reliable & (findings.diagnostics.route == MomentMatching.name)
         self._moved.take_over(findings, findings.index[moved])
         imprecise = findings.reliable & (self._shortfall(findings) > 1)
@@ -71,7 +76,7 @@ class Explorer:
         """How many times its effective size each target needs for the standard errors asked of it."""
         ratio, summary = (
             np.zeros(len(findings.index)),
-            findings.groups.get("summary", dict[str, np.ndarray]()),
+            findings.results.statistics.arrays,
         )
         for name in self.mcse.keys() & summary.keys():
             errors = summary[name][:, STATISTICS.index("mcse_mean")].reshape(len(ratio), -1)
@@ -91,10 +96,15 @@ class Explorer:
 
     def _extend(self, target: int, findings: Findings) -> bool:
         """Refit at a target. A run that fails or cannot be trusted is left out, and that is recorded."""
-        entropy = [self.request.options.seed, len(self.pooled.runs), len(self.failures)]
+        entropy = [self.question.request.options.seed, len(self.pooled.runs), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
         try:
-            run = self.run_at(self.request.problem, target, findings.sketches.get(target), seed)
+            run = self.run_at(
+                self.question.request.problem,
+                target,
+                findings.prospects(np.array([target])).sketches[0],
+                seed,
+            )
             troubles = [*run.health.clauses(Fault.UNCONVERGED), *run.health.clauses(Fault.MISMATCHED)]
             pooled = self.pooled if troubles else self.pooled.with_runs([run])
         except Exception as error:
@@ -102,7 +112,7 @@ class Explorer:
         if troubles:
             self.failures[target] = " and ".join(troubles)
             return False
-        self.request = self.request.on(pooled)
+        self.question = self.question.on(pooled)
         self.keep(pooled)
         return True
 
@@ -110,22 +120,22 @@ class Explorer:
         """The findings once every target is reliable, or no further run may be made."""
         findings = self.assess()
         while self._can_refit and (target := self._next_target(findings)) is not None:
-            where = self.request.grid.where(np.array([target]))
+            where = self.question.grid.where(np.array([target]))
             bar.set_postfix_str(f"{len(findings.faults)} targets to go, fitting {where}")
             if self._extend(target, findings) or not self._can_refit:
                 findings = self.assess()
             bar.update()
         # A run of other latent sites cannot join the pool, so such targets are transported as in a sweep.
-        if self.request.options.transport and any(
+        if self.question.request.options.transport and any(
             Fault.OTHER_SITES in own for own in findings.faults.values()
         ):
-            return self.request.findings(self.base, self._moved)
+            return self.question.findings(self.base)
         return findings
 
     def remarks(self, findings: Findings) -> list[str]:
         """Why the exploration left anything undone."""
         remarks = [
-            f"the refit at {self.request.grid.where(np.array([target]))} was left out, as it {why}"
+            f"the refit at {self.question.grid.where(np.array([target]))} was left out, as it {why}"
             for target, why in self.failures.items()
         ]
         if len(placement.mendable(findings.faults)) and self.runs_spent >= self.max_runs:

@@ -1,21 +1,26 @@
 """All that is known so far about some targets, before it has labels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Generic
 
 import numpy as np
 
+from bise_ppl._engine.reader import R, Reader, Reading
 from bise_ppl._faults import Fault
 from bise_ppl._routes.route import Prospects
-from bise_ppl._sample import Failed, Note, WeightedSample
+from bise_ppl._runs.pooled import SAMPLED
+from bise_ppl._sample import Failed, Note, Outcome, WeightedSample
 from bise_ppl._verdict import wording
 
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """One entry for each target. `route` is empty, and the numbers are NaN, where there is no sample."""
+    """One row for each target. `route` is empty, and the numbers are NaN, where there is no sample.
+
+    `share` and `log_kappa` are `(target, run)`, as in a sample. `shortfall` is as in a `Reading`.
+    """
 
     route: np.ndarray
     probed: np.ndarray
@@ -24,92 +29,148 @@ class Diagnostics:
     pareto_k: np.ndarray
     log_evidence_ratio: np.ndarray
     mcse_log_evidence_ratio: np.ndarray
-    log_bayes_factor: np.ndarray
-    mcse_log_bayes_factor: np.ndarray
+    shortfall: np.ndarray
+    share: np.ndarray
+    log_kappa: np.ndarray
 
     @classmethod
-    def blank(cls, count: int) -> "Diagnostics":
+    def blank(cls, count: int, runs: int) -> "Diagnostics":
         """Those of targets that no route has served."""
-        numbers = np.full((6, count), np.nan)
-        return cls(np.full(count, "", object), np.zeros(count, bool), np.zeros(count, int), *numbers)
+        return cls(
+            route=np.full(count, "", object),
+            probed=np.zeros(count, bool),
+            served_by=np.zeros(count, int),
+            ess=np.full(count, np.nan),
+            pareto_k=np.full(count, np.nan),
+            log_evidence_ratio=np.full(count, np.nan),
+            mcse_log_evidence_ratio=np.full(count, np.nan),
+            shortfall=np.zeros(count),
+            share=np.zeros((count, runs)),
+            log_kappa=np.full((count, runs), np.inf),
+        )
+
+    @classmethod
+    def of(cls, sample: WeightedSample) -> "Diagnostics":
+        """Those of a sample's targets. Shares are given only in a pool that holds the user's runs."""
+        count = len(sample.index)
+        ratio, ratio_error = sample.log_evidence_ratio()
+        runs = slice(None if sample.problem.holds_origin else 0)
+        return cls(
+            route=np.full(count, sample.route, object),
+            probed=np.full(count, sample.probed),
+            served_by=sample.share.argmax(axis=1),
+            ess=np.array(sample.weights.ess, float),
+            pareto_k=np.array(sample.weights.pareto_k, float),
+            log_evidence_ratio=ratio,
+            mcse_log_evidence_ratio=ratio_error,
+            shortfall=np.zeros(count),
+            share=sample.share[:, runs],
+            log_kappa=sample.log_kappa[:, runs],
+        )
+
+    def put(self, rows: np.ndarray, other: "Diagnostics", other_rows: np.ndarray) -> None:
+        """Replace some rows by those of `other`, whose pool may have gained runs or lack some."""
+        for each in fields(self):
+            if each.name not in ("share", "log_kappa"):
+                getattr(self, each.name)[rows] = getattr(other, each.name)[other_rows]
+        runs = min(self.share.shape[1], other.share.shape[1])
+        self.share[rows] = 0.0
+        self.share[rows, :runs] = other.share[other_rows, :runs]
+        self.log_kappa[rows] = np.inf
+        self.log_kappa[rows, :runs] = other.log_kappa[other_rows, :runs]
 
 
-class Arrays(dict[str, np.ndarray]):
-    """Arrays by name, with `count` rows. What was never filled, or pads a short row, is NaN."""
+@dataclass
+class Findings(Generic[R]):
+    """The sorted targets `index`, with their verdicts and their reader's `results`.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    Attributes
+    ----------
+    faults, notes
+        By target. A target that is missing has none.
+    note_codes
+        The code of each note, by its text.
+    sketches
+        As for `NoSample`, or None before any route has given one.
+    tried
+        The targets that each route has been tried on, by its name.
+    sample
+        The sample itself, kept only where a request has one target and runs in this process.
+    """
 
-    def clear_rows(self, rows: np.ndarray) -> None:
-        """Forget some rows, which another route's may not cover: its sites and runs can be others."""
-        if self.count == 1:
-            self.clear()
-        for values in self.values():
-            values[rows] = np.nan
+    index: np.ndarray
+    diagnostics: Diagnostics
+    results: R
+    faults: dict[int, dict[Fault, str]] = field(default_factory=dict)
+    notes: dict[int, list[str]] = field(default_factory=dict)
+    note_codes: dict[str, str] = field(default_factory=dict)
+    sketches: np.ndarray | None = None
+    tried: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    interrupted: bool = False
+    sample: WeightedSample | None = None
 
-    def put(self, rows: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
-        """Store some rows. Where there is only one row in all, nothing is padded and its type is kept."""
-        for name, values in arrays.items():
-            if self.count == 1:
-                self[name] = np.array(values)
-                continue
-            old = self.get(name)
-            shape = values.shape[1:] if old is None else tuple(map(max, old.shape[1:], values.shape[1:]))
-            if old is None or shape != old.shape[1:]:
-                self[name] = np.full((self.count, *shape), np.nan, np.result_type(values.dtype, np.float32))
-                if old is not None:
-                    self[name][tuple(map(slice, old.shape))] = old
-            if values.shape[1:] != shape:
-                self[name][rows] = np.nan
-            corner: Any = (rows, *map(slice, values.shape[1:]))
-            self[name][corner] = values
+    @classmethod
+    def blank(cls, index: np.ndarray, runs: int, reader: Reader[R]) -> "Findings[R]":
+        """Those of targets that no route has been tried on, in a pool of so many `runs`."""
+        return cls(index, Diagnostics.blank(len(index), runs), reader.blank(len(index)))
 
-
-class Findings:
-    """The sorted targets `index`, with their verdicts and their numbers."""
-
-    def __init__(self, index: np.ndarray) -> None:
-        self.index, self.diagnostics = index, Diagnostics.blank(len(index))
-        # `share` and `log_kappa`, `(target, run)`.
-        self.by_run = Arrays(len(index))
-        # The result's groups, such as "summary", with their arrays by site, and the sites' plates.
-        self.groups: dict[str, Arrays] = {}
-        self.plates: dict[str, Sequence[str | None]] = {}
-        # By target. One that is missing has none.
-        self.faults: dict[int, dict[Fault, str]] = {}
-        self.notes: dict[int, list[str]] = {}
-        self.sketches: dict[int, np.ndarray] = {}
-        # The targets that each route has been tried on, by its name.
-        self.tried: defaultdict[str, set[int]] = defaultdict(set)
-        self.interrupted = False
-        # The sample itself, kept only where a request has one target and runs in this process.
-        self.sample: WeightedSample | None = None
+    @classmethod
+    def of(cls, outcome: Outcome, reader: Reader[R], *, read: bool = True) -> "Findings[R]":
+        """What one outcome of a route says. Its results stay blank unless it is to be `read`."""
+        order = np.argsort(outcome.index)
+        runs = outcome.share.shape[1] if isinstance(outcome, WeightedSample) else 0
+        findings = cls.blank(outcome.index[order], runs, reader)
+        findings.remark(outcome.faults)
+        if outcome.sketch is not None:
+            findings.sketches = outcome.sketch[order]
+        if isinstance(outcome, WeightedSample):
+            findings.diagnostics.put(np.arange(len(order)), Diagnostics.of(outcome), order)
+            findings.remark(outcome.notes)
+            if read:
+                findings.record(outcome.index, reader.read(outcome))
+        return findings
 
     def rows(self, targets: np.ndarray) -> np.ndarray:
         """Where some targets are in the arrays."""
         return np.searchsorted(self.index, targets)
 
     @property
+    def served(self) -> np.ndarray:
+        """Which targets have a sample."""
+        return self.diagnostics.route != ""
+
+    @property
     def reliable(self) -> np.ndarray:
         """Which targets have a sample and no fault."""
-        return (self.diagnostics.route != "") & ~np.isin(self.index, list(self.faults))
+        reliable = self.served
+        reliable[self.rows(np.fromiter(self.faults, int))] = False
+        return reliable
+
+    @property
+    def imprecise(self) -> np.ndarray:
+        """Which targets are reliable, with errors over those that were asked for."""
+        return self.reliable & (self.diagnostics.shortfall > 1)
 
     def prospects(self, targets: np.ndarray) -> Prospects:
         """What a route needs to know of some targets."""
-        rows, numbers = self.rows(targets), targets.tolist()
-        faults, sketches = [self.faults.get(t, {}) for t in numbers], [self.sketches.get(t) for t in numbers]
+        rows = self.rows(targets)
+        if self.sketches is None:
+            sketches = np.broadcast_to(np.nan, (len(rows), self.diagnostics.share.shape[1], SAMPLED))
+        else:
+            sketches = self.sketches[rows]
         return Prospects(
-            targets, faults, self.diagnostics.ess[rows], self.diagnostics.served_by[rows], sketches
+            targets,
+            faults=[self.faults.get(target, {}) for target in targets.tolist()],
+            ess=self.diagnostics.ess[rows],
+            served_by=self.diagnostics.served_by[rows],
+            sketches=sketches,
+            goal=np.zeros(len(rows)),
         )
 
     def remedy(self, target: int) -> str:
         """What to do about a target's faults. Empty if it has none."""
         tried = [route for route, targets in self.tried.items() if target in targets]
         return wording.remedy(self.faults[target], tried) if target in self.faults else ""
-
-    def put(self, targets: np.ndarray, group: str, arrays: Mapping[str, np.ndarray]) -> None:
-        """Store some targets' rows in a group."""
-        self.groups.setdefault(group, Arrays(len(self.index))).put(self.rows(targets), arrays)
 
     def remark(self, remarks: Iterable[Failed | Note]) -> None:
         """Record faults and notes."""
@@ -119,30 +180,38 @@ class Findings:
                     self.faults.setdefault(target, {})[remark.fault] = remark.detail
                 else:
                     self.notes.setdefault(target, []).append(remark.text)
+                    self.note_codes[remark.text] = remark.code
 
-    def take_over(self, other: "Findings", targets: np.ndarray) -> None:
+    def record(self, targets: np.ndarray, reading: Reading[R]) -> None:
+        """Record what was read from the sample of some targets."""
+        rows, diagnostics = self.rows(targets), self.diagnostics
+        self.results.put(rows, reading.results, np.arange(len(rows)))
+        self.remark(reading.remarks)
+        if reading.pareto_k is not None:
+            diagnostics.pareto_k[rows] = np.fmax(diagnostics.pareto_k[rows], reading.pareto_k)
+        if reading.shortfall is not None:
+            diagnostics.shortfall[rows] = reading.shortfall
+
+    def take_over(self, other: "Findings[R]", targets: np.ndarray) -> None:
         """Replace what is known of some targets by what `other` has found."""
         if not len(targets):
             return
         ours, theirs = self.rows(targets), other.rows(targets)
-        for arrays in (self.by_run, *self.groups.values()):
-            arrays.clear_rows(ours)
-        for field in fields(Diagnostics):
-            getattr(self.diagnostics, field.name)[ours] = getattr(other.diagnostics, field.name)[theirs]
-        self.by_run.put(ours, {name: values[theirs] for name, values in other.by_run.items()})
-        for group, arrays in other.groups.items():
-            self.put(targets, group, {name: values[theirs] for name, values in arrays.items()})
-        self.plates |= other.plates
+        self.diagnostics.put(ours, other.diagnostics, theirs)
+        self.results.put(ours, other.results, theirs)
         self.sample = other.sample
-        for target in targets.tolist():
-            _copy(other.faults, self.faults, target)
-            _copy(other.notes, self.notes, target)
-            if target in other.sketches:
-                self.sketches.setdefault(target, other.sketches[target])
-
-
-def _copy(source: dict[int, Any], destination: dict[int, Any], target: int) -> None:
-    if target in source:
-        destination[target] = source[target].copy()
-    else:
-        destination.pop(target, None)
+        self.note_codes.update(other.note_codes)
+        for target in self.faults.keys() & targets.tolist():
+            del self.faults[target]
+        for target in self.notes.keys() & targets.tolist():
+            del self.notes[target]
+        for target in other.faults.keys() & targets.tolist():
+            self.faults[target] = dict(other.faults[target])
+        for target in other.notes.keys() & targets.tolist():
+            self.notes[target] = list(other.notes[target])
+        # A sketch against another pool's runs says nothing of ours.
+        runs = self.diagnostics.share.shape[1]
+        if other.sketches is not None and other.sketches.shape[1] == runs:
+            if self.sketches is None:
+                self.sketches = np.full((len(self.index), runs, SAMPLED), np.nan)
+            self.sketches[ours] = other.sketches[theirs]

@@ -24,7 +24,7 @@ from bise_ppl.core import summaries
 
 AT_EACH_DRAW = ("posterior_predictive", "log_likelihood", "log_prior")
 OF_THE_MODEL = (*AT_EACH_DRAW, "observed_data")
-GROUPS = ("posterior", "weights", *OF_THE_MODEL)
+GROUPS = ("posterior", "predictions", "weights", *OF_THE_MODEL)
 MOVED_WEIGHTS = "the weights are for the moved draws, and do not apply to the runs' own"
 _NOISE = "\0noise"
 

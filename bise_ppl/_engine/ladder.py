@@ -1,168 +1,236 @@
 """The ladder: routes in turn, the cheapest first, each on the targets that those before it did not settle."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Generic
 
 import numpy as np
 
 from bise_ppl._dask import Workers
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
-from bise_ppl._engine.progress import progress
-from bise_ppl._engine.reader import Summarizer
+from bise_ppl._engine.reader import R, Reader
+from bise_ppl._engine.summarizer import Summarizer
+from bise_ppl._faults import Fault
+from bise_ppl._progress import progress
+from bise_ppl._routes import placement
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.moment_match import MomentMatching
-from bise_ppl._routes.placement import spread
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport.route import Transport
 from bise_ppl._routes.weights import MixtureWeighing, Weighing
-from bise_ppl._sample import Outcome, WeightedSample
+from bise_ppl._sample import Failed, NoSample, Outcome
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
 
-# Reads what a request wants from a sample, and puts it in the findings. It is sent to workers.
-Reader = Callable[[WeightedSample, Findings], None]
+# These three trade time alone, and are judgements. None can make a wrong answer pass.
 # Where a refit could follow, a costly route is tried on this many targets first.
 TRIALS = 4
+# After this many failed runs among neighbours, the rest are not tried: they would likely fail alike.
+MOST_FAILURES = 3
+# After this many new runs in a row that serve no neighbour, the rest get fresh draws together, in blocks.
+MOST_IDLE_RUNS = 3
 
 
 def routes_for(options: Options) -> list[Route]:
-    """The rungs that the options allow."""
+    """The routes that the options allow, the cheapest first."""
     probe = Probe(options.probe, options.seed, None if options.fn is None else Summarizer(options).values)
     weighing = Weighing(probe, options.method, a_step=bool(options.transport))
-    rungs: list[tuple[object, Route]] = [
+    routes: list[tuple[object, Route]] = [
         (True, weighing),
         (options.transport is True, MixtureWeighing(probe)),
         (options.transport is True, Integration(probe)),
         (options.moment_match or options.transport is True, MomentMatching(probe, not options.moment_match)),
         (options.transport, Transport(probe, weighing, options.transport == "always")),
     ]
-    return [route for allowed, route in rungs if allowed]
+    return [route for allowed, route in routes if allowed]
 
 
-def _record(outcome: Outcome, findings: Findings, read: Reader | None) -> None:
-    findings.remark(outcome.faults)
-    if outcome.sketch is not None:
-        findings.sketches.update(zip(outcome.index.tolist(), outcome.sketch, strict=True))
-    if isinstance(outcome, WeightedSample):
-        rows, diagnostics, weights = findings.rows(outcome.index), findings.diagnostics, outcome.weights
-        diagnostics.route[rows], diagnostics.probed[rows] = outcome.route, outcome.probed
-        diagnostics.ess[rows], diagnostics.pareto_k[rows] = weights.ess, weights.pareto_k
-        diagnostics.served_by[rows] = outcome.share.argmax(axis=1)
-        ratio, error = outcome.log_evidence_ratio()
-        diagnostics.log_evidence_ratio[rows], diagnostics.mcse_log_evidence_ratio[rows] = ratio, error
-        if outcome.problem.holds_origin:
-            findings.by_run.put(rows, {"log_kappa": outcome.log_kappa, "share": outcome.share})
-        findings.remark(outcome.notes)
-        if read is not None:
-            read(outcome, findings)
-
-
-def _keep_better(findings: Findings, attempt: Findings, route: Route) -> None:
-    served = attempt.diagnostics.route != ""
-    better = attempt.reliable | (attempt.diagnostics.ess > findings.diagnostics.ess[attempt.index])
-    findings.take_over(attempt, attempt.index[served if route.final else better])
+def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.ndarray:
+    """Take over those of the targets in `found` that `route` has served better, and return them."""
+    rows = findings.rows(found.index)
+    had_sample = findings.diagnostics.route[rows] != ""
+    had_faults = np.array([target in findings.faults for target in found.index.tolist()], bool)
+    larger = ~had_sample | (found.diagnostics.ess > findings.diagnostics.ess[rows])
+    better = found.served & (route.final | found.reliable | (larger & (had_faults | ~had_sample)))
+    is_first = ~had_sample & ~had_faults
+    taken = found.index[better | is_first]
+    findings.take_over(found, taken)
     if route.final:
-        for target in attempt.faults.keys() & attempt.index[~served].tolist():
-            findings.faults[target] = attempt.faults[target]
+        # The earlier numbers stay, with the reason why the last route could not mend them.
+        for target in found.faults.keys() & found.index[~found.served].tolist():
+            findings.faults[target] = found.faults[target]
+    return taken
 
 
-def _on_worker(shared: tuple[Problem, Reader], route: Route, prospects: Prospects) -> Findings:
-    (problem, read), findings = shared, Findings(prospects.index)
-    for outcome in route.outcomes(problem, prospects):
-        _record(outcome, findings, read)
-    return findings
+def _on_worker(ladder: "Ladder[R]", route: Route, prospects: Prospects, serves: bool) -> list[Findings[R]]:
+    found = list(ladder.task(route, prospects, serves))
+    for each in found:
+        each.sample = None
+    return found
 
 
-@dataclass
-class Ladder:
-    """`routes` for the targets of `problem`, with `read` applied to each sample."""
+@dataclass(frozen=True)
+class Ladder(Generic[R]):
+    """`routes` for the targets of `problem`, with `reader` applied to each sample.
+
+    Unless it `reads_failures`, a sample whose targets all fail is left unread.
+    """
 
     problem: Problem
     routes: Sequence[Route]
-    read: Reader
+    reader: Reader[R]
     progress_bar: bool = False
     workers: Workers | None = None
+    reads_failures: bool = True
 
-    def climb(self, known: Findings | None = None, *, give_up_early: bool = False) -> Findings:
-        """The best that the routes can do for every target.
+    def climb(
+        self,
+        index: np.ndarray | None = None,
+        known: Findings[R] | None = None,
+        *,
+        give_up_early: bool = False,
+    ) -> Findings[R]:
+        """The best that the routes can do for the targets `index`, which are all of them by default.
 
         What a costly route has settled in `known` is not done again. With `give_up_early`, such a route stops
         after a few targets if any of them fails, since a new run is then needed whatever the others do.
         """
-        findings = Findings(np.arange(self.problem.targets.size))
+        index = np.arange(self.problem.targets.size) if index is None else index
+        findings = Findings.blank(index, len(self.problem.pooled.runs), self.reader)
         for route in self.routes:
             pending = self._pending(route, findings)
             if route.costly and known is not None:
-                settled = pending[(known.reliable & (known.diagnostics.route == route.name))[pending]]
-                findings.take_over(known, settled)
+                settled = known.index[known.reliable & (known.diagnostics.route == route.name)]
+                findings.take_over(known, np.intersect1d(pending, settled))
                 pending = np.setdiff1d(pending, settled)
-            first = pending[spread(len(pending), TRIALS)] if route.costly and give_up_early else pending
-            findings = self._try(route, first, findings)
-            if findings.reliable[first].all():
-                findings = self._try(route, np.setdiff1d(pending, first), findings)
+            if route.costly and give_up_early:
+                trials = pending[placement.spread(len(pending), TRIALS)]
+                self._try(route, trials, findings)
+                if not findings.reliable[findings.rows(trials)].all():
+                    continue
+                pending = np.setdiff1d(pending, trials)
+            self._try(route, pending, findings)
         if findings.sample is not None and self._is_read_last(findings.sample):
-            self.read(findings.sample, findings)
+            findings.record(findings.index, self.reader.read(findings.sample))
         return findings
 
     def _is_read_last(self, outcome: Outcome) -> bool:
         """Whether a lone target's sample has failed, and so is read only if the final route leaves it."""
-        return self.problem.targets.size == 1 and bool(outcome.faults) and self.routes[-1].final
+        is_local_and_lone = self.problem.targets.size == 1 and self.workers is None
+        return is_local_and_lone and bool(outcome.faults) and self.routes[-1].final
 
-    def _pending(self, route: Route, findings: Findings) -> np.ndarray:
-        suited = [route.suits(findings.faults.get(target, {})) for target in findings.index.tolist()]
+    def _pending(self, route: Route, findings: Findings[R]) -> np.ndarray:
+        suited = np.full(len(findings.index), route.suits({}))
+        failed = findings.rows(np.fromiter(findings.faults, int))
+        suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
         return route.worth_trying(self.problem, findings.index[suited])
 
-    def _try(self, route: Route, index: np.ndarray, findings: Findings) -> Findings:
-        """`findings`, with those of the targets `index` replaced for which `route` does better.
+    def _try(self, route: Route, index: np.ndarray, findings: Findings[R]) -> None:
+        """Replace the findings of those targets of `index` for which `route` does better.
 
         An interrupt of the final route, which is the slow one, keeps what is finished.
         """
         if not len(index):
-            return findings
-        attempt, done = Findings(index), list[int]()
-        with progress(route.label, len(index), "target", self.progress_bar) as bar:
-            try:
-                for targets in self._fill(attempt, route, findings.prospects(index)):
-                    done += targets.tolist()
-                    bar.update(len(targets))
-            except KeyboardInterrupt:
-                if not route.final or not done:
-                    raise
-                findings.interrupted, index, whole = True, np.unique(done), attempt
-                (attempt := Findings(index)).take_over(whole, index)
-        self._review(attempt, route)
-        if findings.tried:
-            _keep_better(findings, attempt, route)
-        else:
-            findings = attempt
-        findings.tried[route.name].update(index.tolist())
-        return findings
-
-    def _fill(self, attempt: Findings, route: Route, prospects: Prospects) -> Iterator[np.ndarray]:
-        """Record a route's outcomes, here or on the workers, and yield the targets of each."""
-        if self.workers is None:
-            for outcome in route.outcomes(self.problem, prospects):
-                _record(outcome, attempt, None if self._is_read_last(outcome) else self.read)
-                if self.problem.targets.size == 1 and isinstance(outcome, WeightedSample):
-                    attempt.sample = outcome
-                yield outcome.index
             return
-        tasks = [(route, prospects.of(part)) for part in route.tasks(self.problem, prospects.index)]
-        for part in self.workers.map(_on_worker, self._shared, tasks):
-            attempt.take_over(part, part.index)
-            yield part.index
+        taken = [index[:0]]
+        try:
+            for found in self.attempts(route, findings.prospects(index)):
+                taken.append(_keep_better(findings, found, route))
+        except KeyboardInterrupt:
+            if not route.final or len(taken) == 1:
+                raise
+            findings.interrupted = True
+            index = np.concatenate(taken)
+        findings.tried[route.name].update(index.tolist())
+        self.review(route, np.intersect1d(np.concatenate(taken), findings.index[findings.reliable]), findings)
+
+    def attempts(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
+        """What a route finds for some targets, part by part, here or on the workers."""
+        index = prospects.index
+        neighbourhoods = self.problem.targets.neighbourhoods(index) if route.reused_by() else []
+        crowds = [each for each in neighbourhoods if len(each) > 1]
+        others = np.setdiff1d(index, np.concatenate([index[:0], *crowds]))
+        tasks = [(route, prospects.of(crowd), True) for crowd in crowds]
+        if len(others):
+            parts = [others] if self.workers is None else route.tasks(self.problem, others)
+            tasks += [(route, prospects.of(part), False) for part in parts]
+
+        if self.workers is None:
+            done = (self.task(*task) for task in tasks)
+        else:
+            done = (iter(each) for each in self.workers.map(_on_worker, self._for_workers, tasks))
+        with progress(route.label, len(index), "target", self.progress_bar) as bar:
+            for task in done:
+                for found in task:
+                    yield found
+                    bar.update(len(found.index))
 
     @cached_property
-    def _shared(self) -> tuple[Problem, Reader]:
+    def _for_workers(self) -> "Ladder[R]":
         """One object for all the tasks, so that each worker gets it and traces it once."""
-        return self.problem, self.read
+        return replace(self, routes=self.routes[:1], progress_bar=False, workers=None)
 
-    def _review(self, attempt: Findings, route: Route) -> None:
-        passed = attempt.prospects(attempt.index[attempt.reliable])
-        with progress("Probing", len(passed.index), "target", self.progress_bar) as bar:
-            for targets, probe_result in route.review(self.problem, passed):
-                attempt.diagnostics.probed[attempt.rows(targets)] = probe_result.complete
-                attempt.remark(probe_result.faults(targets))
+    def task(self, route: Route, prospects: Prospects, serves: bool) -> Iterator[Findings[R]]:
+        """What a route finds for some targets, in this process. If it `serves`, its new runs are reused."""
+        if serves:
+            return self._serve(route, prospects)
+        return map(self._read, route.outcomes(self.problem, prospects))
+
+    def _read(self, outcome: Outcome) -> Findings[R]:
+        if isinstance(outcome, NoSample):
+            return Findings.of(outcome, self.reader)
+        is_wanted = self.reads_failures or outcome.reliable.any()
+        found = Findings.of(outcome, self.reader, read=is_wanted and not self._is_read_last(outcome))
+        if self.problem.targets.size == 1:
+            found.sample = outcome
+        return found
+
+    def _serve(self, route: Route, pending: Prospects) -> Iterator[Findings[R]]:
+        """Make a run where it helps the most targets, let it serve those that it reaches, and repeat."""
+        problem = self.problem
+        failures = idle_runs = 0
+        while len(pending.index) and idle_runs < MOST_IDLE_RUNS:
+            best = np.array([placement.best_target(problem.pooled, pending)])
+            (outcome,) = route.outcomes(problem, pending.of(best))
+            yield self._read(outcome)
+            pending = pending.of(np.setdiff1d(pending.index, best))
+            if not len(pending.index):
+                return
+            if isinstance(outcome, NoSample) or outcome.faults:
+                failures += 1
+                if failures == MOST_FAILURES:
+                    detail = f"at {problem.targets.where(best)}, so it was not tried here"
+                    faults = tuple(Failed(pending.index, each.fault, detail) for each in outcome.faults)
+                    yield self._read(NoSample(pending.index, faults))
+                    return
+                continue
+            problem = outcome.problem
+            reuse = Ladder(problem, route.reused_by(), self.reader, reads_failures=False)
+            found = reuse.climb(pending.index)
+            settled = _settled(found, pending)
+            idle_runs = 0 if len(settled) else idle_runs + 1
+            served = Findings.blank(settled, len(problem.pooled.runs), self.reader)
+            served.take_over(found, settled)
+            yield served
+            left = pending.of(np.setdiff1d(pending.index, settled))
+            pending = replace(found.prospects(left.index), goal=left.goal, attempt=left.attempt)
+        if len(pending.index):
+            yield from map(self._read, route.outcomes(problem, pending))
+
+    def review(self, route: Route, passed: np.ndarray, findings: Findings[R]) -> None:
+        """Let a route probe the targets that have `passed` its other rules."""
+        with progress("Probing", len(passed), "target", self.progress_bar) as bar:
+            for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
+                findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete
+                findings.remark(probe_result.faults(targets))
                 bar.update(len(targets))
+
+
+def _settled(found: Findings[R], pending: Prospects) -> np.ndarray:
+    """The targets that a neighbour's run has served so well that a run of their own would add nothing."""
+    # A quantity's heavy tail is the target's own, once the weights have passed.
+    sound = [found.faults.get(target, {}).keys() <= {Fault.HEAVY_QUANTITY} for target in found.index.tolist()]
+    precise = (pending.goal == 0) | (found.diagnostics.shortfall <= 1)
+    return found.index[found.served & np.array(sound, bool) & precise]

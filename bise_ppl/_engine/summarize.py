@@ -73,12 +73,12 @@ def _may_vary(program: Program, name: str) -> bool:
 
 
 def _summaries(
-    sample: WeightedSample, wanted: Quantities, options: Options, keep_terms: bool
+    sample: WeightedSample, program: Program, wanted: Quantities, options: Options, keep_terms: bool
 ) -> Iterator[tuple[slice, summaries.Summary]]:
     """The summary of each chunk, with its place among all the columns."""
     baseline, asked, start = options.baselines(wanted.shapes), options.fn is not None, 0
     sizes = list(map(math.prod, wanted.shapes.values()))
-    may_vary = np.repeat([asked or _may_vary(sample.block.program, name) for name in wanted.names], sizes)
+    may_vary = np.repeat([asked or _may_vary(program, name) for name in wanted.names], sizes)
     for chunk in _columns(sample, wanted):
         span = slice(start, start + len(chunk.centre))
         yield (
@@ -97,12 +97,12 @@ def _summaries(
 
 
 def summarize(
-    sample: WeightedSample, wanted: Quantities, options: Options, base: Base | None
+    sample: WeightedSample, program: Program, wanted: Quantities, options: Options, base: Base | None
 ) -> SiteSummaries:
-    """Every statistic of `wanted`, under each of the sample's targets."""
+    """Every statistic of `wanted`, which are quantities of `program`, under each of the sample's targets."""
     moments = None if base is None else base.columns(wanted.shapes)
     statistics, pareto_k, shifts = [], [], []
-    for span, summary in _summaries(sample, wanted, options, keep_terms=base is not None):
+    for span, summary in _summaries(sample, program, wanted, options, keep_terms=base is not None):
         statistics.append(summary.statistics)
         pareto_k.append(summary.pareto_k)
         if base is not None and moments is not None:
@@ -110,11 +110,11 @@ def summarize(
     return SiteSummaries(*(_by_site(chunks, wanted.shapes) for chunks in (statistics, pareto_k, shifts)))
 
 
-def base_moments(sample: WeightedSample, wanted: Quantities, options: Options) -> BySite:
+def base_moments(sample: WeightedSample, program: Program, wanted: Quantities, options: Options) -> BySite:
     """`Kept.moments`, from the sample of one target."""
     rows = [summaries.STATISTICS.index(name) for name in ("mean", "sd", "mcse_mean")]
     chunks = [
         np.concatenate([summary.statistics[0, rows], summary.means.error_terms[:, 0]])
-        for _, summary in _summaries(sample, wanted, options, keep_terms=True)
+        for _, summary in _summaries(sample, program, wanted, options, keep_terms=True)
     ]
     return _by_site(chunks, wanted.shapes)

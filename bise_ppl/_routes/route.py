@@ -1,4 +1,4 @@
-"""What a route is: one way from runs to weighted samples, and one rung of the ladder."""
+"""What a route is: one way from runs to weighted samples, and one step of the ladder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,22 +15,40 @@ from bise_ppl._verdict.probe import Probe, ProbeResult
 
 @dataclass(frozen=True)
 class Prospects:
-    """What the routes so far have found for the sorted targets `index`.
+    """What the routes so far have found for the sorted targets `index`, and what is wanted of the next.
 
-    `served_by` is the run that carries most of each one's weight. A `sketch` is as for `NoSample`.
+    Attributes
+    ----------
+    served_by
+        The run that carries most of each target's weight.
+    sketches
+        As for `NoSample`. They are NaN for a target that no run could be weighed for.
+    goal
+        The effective size that each target needs for the precision asked of it, or 0 if the usual will do.
+    attempt
+        How often these targets have come back for more draws. A route mixes it into its seeds.
     """
 
     index: np.ndarray
     faults: Sequence[Faults]
     ess: np.ndarray
     served_by: np.ndarray
-    sketches: Sequence[np.ndarray | None]
+    sketches: np.ndarray
+    goal: np.ndarray
+    attempt: int = 0
 
     def of(self, targets: np.ndarray) -> "Prospects":
         """That of some of the targets."""
         rows = np.searchsorted(self.index, targets)
-        faults, sketches = [self.faults[row] for row in rows], [self.sketches[row] for row in rows]
-        return Prospects(self.index[rows], faults, self.ess[rows], self.served_by[rows], sketches)
+        return Prospects(
+            self.index[rows],
+            [self.faults[row] for row in rows],
+            self.ess[rows],
+            self.served_by[rows],
+            self.sketches[rows],
+            self.goal[rows],
+            self.attempt,
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,8 @@ class Route(ABC):
     final: ClassVar[bool] = False
     # Whether a target costs so much that a few are tried before the rest, where a refit could follow.
     costly: ClassVar[bool] = False
+    # Whether it makes fresh draws, as many as `Prospects.goal` asks for.
+    refines: ClassVar[bool] = False
 
     @abstractmethod
     def suits(self, faults: Faults) -> bool:
@@ -64,6 +84,14 @@ class Route(ABC):
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
         """The targets `index` in parts that workers can do apart."""
         return [index[start : start + self.task_size] for start in range(0, len(index), self.task_size)]
+
+    def reused_by(self) -> Sequence["Route"]:
+        """The routes by which a run that this one makes may serve other targets. Most make no runs.
+
+        If there are any, the ladder asks for one of several neighbours at a time. The route must then yield
+        exactly one outcome, and a sample's `problem` has the pool that holds the new run.
+        """
+        return ()
 
     def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
         """What the probe finds for the targets that `passed`, if that is left until all are weighed."""

@@ -148,33 +148,6 @@ class Weighing(Route):
 
         yield from vouching.vouch(rays, lambda targets: passed.of(targets).ess, look)
 
-    def screen(self, problem: Problem, index: np.ndarray) -> tuple[Prospects, dict[int, bool]]:
-        """How some targets stand, and for those that pass every rule, whether the probe was complete."""
-        faults: list[dict[Fault, str]] = [{} for _ in index]
-        sketches: list[np.ndarray | None] = [None] * len(index)
-        prospects = Prospects(index, faults, np.zeros(len(index)), np.zeros(len(index), int), sketches)
-        for outcome in self.outcomes(problem, prospects):
-            rows = np.searchsorted(index, outcome.index)
-            for failed in outcome.faults:
-                for row in np.searchsorted(index, failed.targets):
-                    faults[row][failed.fault] = failed.detail
-            for row, sketch in zip(rows, () if outcome.sketch is None else outcome.sketch, strict=False):
-                sketches[row] = sketch
-            if isinstance(outcome, WeightedSample):
-                prospects.ess[rows], prospects.served_by[rows] = (
-                    outcome.weights.ess,
-                    outcome.share.argmax(axis=1),
-                )
-        passed = index[np.array([not own for own in faults], bool)]
-        probed = dict.fromkeys(passed.tolist(), False)
-        for targets, probe_result in self.review(problem, prospects.of(passed)):
-            for target in targets.tolist():
-                if probe_result.fault:
-                    del probed[target]
-                else:
-                    probed[target] = probe_result.complete
-        return prospects, probed
-
 
 @dataclass(frozen=True)
 class MixtureWeighing(Weighing):

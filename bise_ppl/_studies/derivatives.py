@@ -8,10 +8,10 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._engine.options import Options
-from bise_ppl._engine.progress import progress
 from bise_ppl._engine.quantities import Function
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model, leaves
+from bise_ppl._progress import progress
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
@@ -133,6 +133,7 @@ def _differentiate(
             yield numeric, attempt
 
 
+@refuses_loose_settings
 def derivatives(
     runs: Runs,
     settings: Mapping[str, Any] | None = None,
@@ -144,6 +145,7 @@ def derivatives(
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = True,
@@ -193,7 +195,16 @@ def derivatives(
     >>> round(float(attempt["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
     0.75
     """
-    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    options = Options(
+        method,
+        fn=fn,
+        predict=predict,
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+    )
     focus = Focus(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )

@@ -9,8 +9,9 @@ import xarray as xr
 
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
-from bise_ppl._engine.reader import Summarizer
+from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
+from bise_ppl._engine.summarizer import Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import elements, settings
 from bise_ppl._runs.pool import Runs, as_pool
@@ -52,12 +53,9 @@ class Focus:
         dims: Dims | None,
         coords: Mapping[str, Any] | None,
     ) -> None:
-        if options.fn is not None and not callable(options.fn):
-            raise BiseError(f"fn must be a function of one draw, not {settings.show(options.fn)}.")
-        if options.fn is not None and var_names is not None:
-            raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
-        request = Request.of(as_pool(runs).pooled, Grid(change), options, var_names, dims=dims, coords=coords)
-        findings = request.findings()
+        request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
+        question = Question.of(request, var_names)
+        self.request, findings = question.request, question.findings()
         self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
         self.reason = wording.reason(self._faults, self._remedy)
         if findings.sample is None:
@@ -69,14 +67,14 @@ class Focus:
             self.sample.draws,
         )
         self.memory, self.count = self.sample.problem.pooled.memory, len(self.sample.rows)
-        self._summarizer = Summarizer(request.options)
+        self._summarizer = Summarizer(self.request.options)
         self.quantities = self.quantities_of(self.sample.block).filled()
         if not self.quantities.names:
             raise BiseError("There is no quantity to study. Name a site in var_names, or leave it out.")
         values = self.quantities.at(self.quantities.names, self.draws, self.memory, {})
         self.values = {name: value.reshape(self.count, -1) for name, value in values.items()}
-        self.labels = replace(request.labels, plates=findings.plates)
-        self.notes = [*findings.notes.get(0, ()), *request.notes]
+        self.labels = replace(question.labels, plates=findings.results.plates)
+        self.notes = [*findings.notes.get(0, ()), *question.notes]
         self._probed = bool(findings.diagnostics.probed[0])
 
     def quantities_of(self, block: Block) -> Quantities:

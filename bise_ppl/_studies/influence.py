@@ -9,7 +9,7 @@ import xarray as xr
 
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.pointwise import log_likelihoods
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs
@@ -33,6 +33,7 @@ def _row_labels(focus: Focus, site: str) -> list[str]:
     return [f"{site}[{', '.join(index)}]" if index else site for index in product(*axes)]
 
 
+@refuses_loose_settings
 def influence(
     runs: Runs,
     settings: Mapping[str, Any] | None = None,
@@ -44,6 +45,7 @@ def influence(
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = True,
@@ -51,6 +53,7 @@ def influence(
     seed: int = 0,
     dims: Dims | None = None,
     coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """The derivative of every posterior mean with respect to each observation's weight, ranked.
 
@@ -83,7 +86,16 @@ def influence(
     >>> str(found["observation"].values[0])
     'y[6]'
     """
-    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    options = Options(
+        method,
+        fn=fn,
+        predict=predict,
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+    )
     focus = Focus(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )

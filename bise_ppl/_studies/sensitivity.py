@@ -9,7 +9,7 @@ import xarray as xr
 
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.pointwise import log_densities
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
@@ -65,6 +65,7 @@ def _diagnose(site: xr.DataArray, threshold: float) -> tuple[Any, np.ndarray]:
     return site.dims[1:], np.select(cases, ["undefined", "ok", "weak likelihood"], "prior-data conflict")
 
 
+@refuses_loose_settings
 def sensitivity(
     runs: Runs,
     settings: Mapping[str, Any] | None = None,
@@ -78,6 +79,7 @@ def sensitivity(
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    predict: Mapping[str, Any] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = True,
@@ -85,6 +87,7 @@ def sensitivity(
     seed: int = 0,
     dims: Dims | None = None,
     coords: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
 ) -> xr.Dataset:
     """How far each site's posterior moves when the prior, or the likelihood, is raised to a power near 1.
 
@@ -123,7 +126,16 @@ def sensitivity(
     """
     if not isinstance(threshold, Real) or not 0 < float(threshold) < np.inf:
         raise BiseError(f"threshold must be a positive number, such as 0.05, not {show(threshold)}.")
-    options = Options(method, fn=fn, moment_match=moment_match, transport=transport, probe=probe, seed=seed)
+    options = Options(
+        method,
+        fn=fn,
+        predict=predict,
+        moment_match=moment_match,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        progress_bar=progress_bar,
+    )
     focus = Focus(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +70,22 @@ class Targets(ABC):
 
 
 @dataclass
+class Cache:
+    """All that a `Problem` remembers. None of it changes an answer, and none of it is sent to a worker."""
+
+    # The last few targets' own programs, or what tracing them raised, by `Targets.model_key`.
+    programs: dict[Hashable, Program | Exception] = field(default_factory=dict)
+    # The programs that serve whole blocks, under keys that a kind of targets chooses.
+    traced: dict[Hashable, Program | None] = field(default_factory=dict)
+    # The last block's terms that read no traced setting, at every draw. The next block often has them too.
+    terms: dict[str, np.ndarray] = field(default_factory=dict)
+    # The last target's density and the runs', without the rows that they share.
+    densities: dict[Hashable, tuple[Density, Density]] = field(default_factory=dict)
+    interpolants: dict[str, Interpolant] = field(default_factory=dict)
+    draws: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
     """`targets` over the draws of `pooled`. `seed` fixes any new latent values.
 
@@ -82,14 +97,9 @@ class Problem:
     pooled: PooledDraws
     targets: Targets
     seed: int
-    # A kind of targets keeps here the programs that serve whole blocks.
-    traced: dict[Hashable, Program | None] = field(default_factory=dict, init=False)
-    _programs: dict[Hashable, Program | Exception] = field(default_factory=dict, init=False)
-    _recent_terms: dict[str, np.ndarray] = field(default_factory=dict, init=False)
-    _recent_rows: dict[Hashable, tuple[Density, Density]] = field(default_factory=dict, init=False)
-    _interpolants: dict[str, Interpolant] = field(default_factory=dict, init=False)
+    cache: Cache = field(default_factory=Cache, init=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Problem"], tuple[PooledDraws, PooledDraws, Targets, int]]:
         return Problem, (self.origin, self.pooled, self.targets, self.seed)
 
     @property
@@ -97,12 +107,14 @@ class Problem:
         """Whether the pool begins with the user's runs. One of other latent sites does not."""
         return self.pooled.runs[0] is self.origin.runs[0]
 
-    @cached_property
+    @property
     def draws(self) -> dict[str, np.ndarray]:
         """The pool's draws, each with a random key of its own."""
-        count = self.pooled.num_draws
-        keys = np.random.default_rng(self.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
-        return {**self.pooled.draws, KEY: keys, ABSENT: np.zeros(count, bool)}
+        if not self.cache.draws:
+            count = self.pooled.num_draws
+            keys = np.random.default_rng(self.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
+            self.cache.draws = {**self.pooled.draws, KEY: keys, ABSENT: np.zeros(count, bool)}
+        return self.cache.draws
 
     def trace(self, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
         """A change traced for the pool's draws. What the model raises passes through."""
@@ -111,16 +123,16 @@ class Problem:
     def one(self, target: int) -> Block | Invalid:
         """One target at its own concrete settings."""
         key, change, index = self.targets.model_key(target), self.targets.change(target), np.array([target])
-        if key not in self._programs:
-            if len(self._programs) > _MOST_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
+        if key not in self.cache.programs:
+            if len(self.cache.programs) > _MOST_PROGRAMS:
+                del self.cache.programs[next(iter(self.cache.programs))]
             try:
-                self._programs[key] = self.trace(change)
+                self.cache.programs[key] = self.trace(change)
             except UnknownName:
                 raise
             except Exception as error:
-                self._programs[key] = error
-        program = self._programs[key]
+                self.cache.programs[key] = error
+        program = self.cache.programs[key]
         if isinstance(program, Exception):
             return Invalid(index, program)
         spec = replace(program.spec, powers={**program.spec.powers, **change.powers})
@@ -144,15 +156,15 @@ class Problem:
         for name, term in terms.items():
             varies = term.graph.reads(term.key) & block.smooth_ranges.keys()
             if varies and term.graph.slice((term.key,)).work >= LEAST_WORK:
-                if name not in self._interpolants:
+                if name not in self.cache.interpolants:
                     # A grid's blocks come program by program, so an earlier program's fits are done with.
-                    self._interpolants = {
-                        key: each for key, each in self._interpolants.items() if key in terms
+                    self.cache.interpolants = {
+                        key: each for key, each in self.cache.interpolants.items() if key in terms
                     }
-                    self._interpolants[name] = Interpolant(
+                    self.cache.interpolants[name] = Interpolant(
                         term, block.smooth_ranges, self.draws, self.pooled.memory
                     )
-                values[name] = self._interpolants[name].at(block.inputs)
+                values[name] = self.cache.interpolants[name].at(block.inputs)
         return {name: value for name, value in values.items() if value is not None}
 
     def _without_shared_rows(self, block: Block) -> tuple[Density, Density]:
@@ -161,22 +173,22 @@ class Problem:
         if block.inputs or block.powers:
             return own, common
         key = tuple((name, term.power) for name, term in own.items())
-        if key not in self._recent_rows:
-            self._recent_rows = {key: shared_rows.cancel(own, common, self.pooled.memory)}
-        return self._recent_rows[key]
+        if key not in self.cache.densities:
+            self.cache.densities = {key: shared_rows.cancel(own, common, self.pooled.memory)}
+        return self.cache.densities[key]
 
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
         pooled, (own, common) = self.pooled, self._without_shared_rows(block)
         terms = density.difference(own, common)
         values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
-        values |= {name: self._recent_terms[name] for name in terms.keys() & self._recent_terms.keys()}
+        values |= {name: self.cache.terms[name] for name in terms.keys() & self.cache.terms.keys()}
         values |= self._interpolated(
             block, {name: term for name, term in terms.items() if name not in values}
         )
         rest = {name: term for name, term in terms.items() if name not in values}
         values |= density.term_values(rest, self.draws, pooled.memory, block.inputs)
-        self._recent_terms = {name: value for name, value in values.items() if value.ndim == 1}
+        self.cache.terms = {name: value for name, value in values.items() if value.ndim == 1}
         total = density.add_up(terms, values, own, (len(block.index), pooled.num_draws))
         if block.extra_weights:
             with np.errstate(invalid="ignore"):

@@ -79,9 +79,9 @@ def _blocks(
             else:
                 yield _block(axes, members, first.program, (), notes)
             continue
-        if (traced, cell) not in problem.traced:
-            problem.traced[traced, cell] = _trace(problem, axes, targets[0], traced)
-        if (program := problem.traced[traced, cell]) is not None:
+        if (traced, cell) not in problem.cache.traced:
+            problem.cache.traced[traced, cell] = _trace(problem, axes, targets[0], traced)
+        if (program := problem.cache.traced[traced, cell]) is not None:
             block = _block(axes, members, program, traced, notes)
             if program.is_smooth_in(axes[at].key for at in traced):
                 ranges = {setting_input(axes[at].key): np.unique(axes[at].labels) for at in traced}

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bise_ppl._engine.progress import progress
-from bise_ppl._engine.single import read_nothing
+from bise_ppl._engine.reader import VerdictOnly
 from bise_ppl._engine.validation.integrated import Integrated
 from bise_ppl._engine.validation.reader import likelihood_at
 from bise_ppl._engine.validation.scores import Ratios, Scorer
@@ -19,6 +18,7 @@ from bise_ppl._engine.validation.table import Table
 from bise_ppl._engine.validation.terms import Likelihood, Stream
 from bise_ppl._engine.validation.whole import Whole
 from bise_ppl._faults import TOO_FAR
+from bise_ppl._progress import progress
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._targets.folds import Fold
 from bise_ppl._targets.partition import Partition
@@ -78,7 +78,7 @@ class _Series:
     def from_fold(self, fold: int, integrates: bool) -> np.ndarray:
         """Take a fold up the ladder, and score those that its sample serves better. These are returned."""
         whole, table = self.whole, self.table
-        findings = whole.ladder([Fold(self.rows(fold))], [table.faults[fold]], read_nothing)
+        findings = whole.ladder([Fold(self.rows(fold))], [table.faults[fold]], VerdictOnly())
         sample, faults = findings.sample, findings.faults.get(0, {})
         if not table.take_over(fold, findings, 0) or sample is None:
             return np.array([fold])

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bise_ppl._engine.progress import progress
 from bise_ppl._engine.validation.integrated import Integrated
 from bise_ppl._engine.validation.reader import JOINT, POINTWISE
 from bise_ppl._engine.validation.table import Table
 from bise_ppl._engine.validation.terms import Stream
 from bise_ppl._engine.validation.whole import Whole
 from bise_ppl._faults import Fault
+from bise_ppl._progress import progress
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._targets.folds import Fold
 from bise_ppl._targets.partition import Partition

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from bise_ppl._engine import evidence
-from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.reader import PerTarget, Reader, Reading
 from bise_ppl._engine.validation.integrated import Integrated
 from bise_ppl._engine.validation.scores import Ratios, Scorer, Scores, bridged
 from bise_ppl._engine.validation.terms import Likelihood
@@ -42,7 +42,7 @@ def log_ratios(likelihood: Likelihood, folds: Sequence[Fold]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class FoldReader:
+class FoldReader(Reader[PerTarget[dict[str, Scores]]]):
     """Reads the samples of `folds`. It is sent to workers, so it holds only arrays of the whole's sample.
 
     Attributes
@@ -67,7 +67,12 @@ class FoldReader:
     predicts: bool
     seed: int
 
-    def __call__(self, sample: WeightedSample, findings: Findings) -> None:
+    def blank(self, count: int) -> PerTarget[dict[str, Scores]]:
+        """No scores."""
+        return PerTarget([None] * count)
+
+    def read(self, sample: WeightedSample) -> Reading[PerTarget[dict[str, Scores]]]:
+        """One fold's scores, by kind."""
         (target,), shares = sample.index, sample.problem.pooled is self.pooled
         scorer = Scorer(sample.weights, sample.mixture, self.whole.whole_batches, shares)
         fold, likelihood = self.folds.folds[target], cache(partial(likelihood_at, sample, self.folds))
@@ -85,8 +90,7 @@ class FoldReader:
             scores |= self._predictions(scorer, likelihood(), fold)
         if not scores[CONSTANT].reached and not shares and sample.reliable.all():
             scores[CONSTANT] = self._by_evidence(sample, scores[CONSTANT])
-        for group, each in scores.items():
-            findings.put(sample.index, group, {name: values[None] for name, values in vars(each).items()})
+        return Reading(PerTarget([scores]))
 
     def _predictions(self, scorer: Scorer, likelihood: Likelihood, fold: Fold) -> dict[str, Scores]:
         """The mean likelihood of the fold's rows, together and each alone."""

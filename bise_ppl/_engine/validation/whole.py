@@ -9,8 +9,9 @@ import numpy as np
 from bise_ppl._dask import Workers
 from bise_ppl._engine import evidence
 from bise_ppl._engine.findings import Findings
-from bise_ppl._engine.ladder import Ladder, Reader
+from bise_ppl._engine.ladder import Ladder
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.reader import Reader, VerdictOnly
 from bise_ppl._engine.validation.reader import CONSTANT, FoldReader, likelihood_at, log_ratios
 from bise_ppl._engine.validation.rungs import rungs
 from bise_ppl._engine.validation.scores import Scorer, Scores
@@ -36,10 +37,8 @@ class Climbed:
 
     def scores(self, group: str, target: int, count: int = 1) -> Scores:
         """The `count` scores that the reader put in `group`, which are blank if it put none."""
-        arrays = self.findings.groups.get(group)
-        if not arrays or arrays["ess"].shape[1] < count or np.isnan(arrays["ess"][target, 0]):
-            return Scores.blank(count, self.whole.batches)
-        return Scores(**{name: values[target, :count] for name, values in arrays.items()})
+        found = (self.findings.results.values[target] or {}).get(group)
+        return Scores.blank(count, self.whole.batches) if found is None else found[np.arange(count)]
 
     @cached_property
     def constants(self) -> Scores:
@@ -128,7 +127,7 @@ class Whole:
     ) -> Climbed:
         """The same, with their scores. Folds with no known `faults` are wanted for their constants alone."""
         if not folds:
-            return Climbed(self, Findings(np.zeros(0, int)))
+            return Climbed(self, Findings.blank(np.zeros(0, int), 0, VerdictOnly()))
         sample = self.sample
         reader = FoldReader(
             self.folds(folds),

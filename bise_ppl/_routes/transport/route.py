@@ -1,6 +1,6 @@
 """The last route: fresh draws at a target. Their run joins the pool, and serves its neighbours by weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,9 +20,6 @@ from bise_ppl._targets import inherit
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
-
-# After this many failures among neighbours, the rest are not tried: each would cost as much and fail alike.
-MOST_FAILURES = 3
 
 
 def draw_at(problem: Problem, target: int, seed: int) -> Transported:
@@ -117,39 +114,18 @@ class Transport(Route):
         mendable = all(fault.mendable or fault is Fault.HEAVY_QUANTITY for fault in faults)
         return mendable and (bool(faults) or self.always)
 
-    def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
-        """Targets that could serve each other stay together."""
-        return list(index[:, None]) if self.always else problem.targets.neighbourhoods(index)
+    def reused_by(self) -> Sequence[Route]:
+        """A target's run serves its neighbours by weights."""
+        return () if self.always else (self.weighing,)
 
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
-        """A sample for each target: its own fresh draws, or a neighbour's by weights."""
-        for neighbours in self.tasks(problem, prospects.index):
-            yield from self._serve(problem, prospects.of(neighbours))
-
-    def _serve(self, problem: Problem, pending: Prospects) -> Iterator[Outcome]:
-        failures = 0
-        while len(pending.index):
-            target = placement.best_target(problem.pooled, pending)
-            index, rest = np.array([target]), pending.index[pending.index != target]
-            made = draw_at(
-                problem, target, int(np.random.default_rng([problem.seed, target]).integers(2**31))
-            )
+        """Fresh draws for each target."""
+        for target in prospects.index.tolist():
+            index = np.array([target])
+            seed = int(np.random.default_rng([problem.seed, target]).integers(2**31))
+            made = draw_at(problem, target, seed)
             faults = tuple(Failed(index, fault, detail) for fault, detail in made.faults.items())
             if made.run is None:
                 yield NoSample(index, faults)
             else:
-                joined = _with_run(problem, target, made.run)
-                yield _own_sample(joined, target).remarked(faults)
-            if faults:
-                pending, failures = pending.of(rest), failures + 1
-                if failures == MOST_FAILURES:
-                    detail = f"at {problem.targets.where(index)}, so it was not tried here"
-                    yield NoSample(rest, tuple(Failed(rest, fault, detail) for fault in made.faults))
-                    return
-                continue
-            problem = joined
-            pending, probed = self.weighing.screen(problem, rest)
-            for outcome in self.weighing.outcomes(problem, pending.of(np.array(sorted(probed), int))):
-                if isinstance(outcome, WeightedSample):
-                    yield replace(outcome, probed=all(probed[each] for each in outcome.index.tolist()))
-            pending = pending.of(np.setdiff1d(rest, list(probed)))
+                yield _own_sample(_with_run(problem, target, made.run), target).remarked(faults)

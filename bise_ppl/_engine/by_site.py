@@ -1,0 +1,46 @@
+"""Arrays by site, with a row for each target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class BySite:
+    """`arrays` `(target, ...)` for `count` targets, as a labelled result will hold them.
+
+    Alternatives may differ in their sites and in the sites' sizes. What a target lacks is NaN.
+    """
+
+    count: int
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def fill(self, rows: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
+        """Store some sites for some targets. With one target in all, the arrays keep their types."""
+        for name, values in arrays.items():
+            if self.count == 1:
+                self.arrays[name] = np.array(values)
+            else:
+                corner = map(slice, values.shape[1:])
+                self._with_room(name, values)[(rows, *corner)] = values
+
+    def _with_room(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A site's array, made or enlarged so that rows like those of `values` fit."""
+        old = self.arrays.get(name)
+        shape = values.shape[1:] if old is None else tuple(map(max, old.shape[1:], values.shape[1:]))
+        if old is None or shape != old.shape[1:]:
+            dtype = np.result_type(values.dtype, np.float32)
+            self.arrays[name] = np.full((self.count, *shape), np.nan, dtype)
+            if old is not None:
+                self.arrays[name][tuple(map(slice, old.shape))] = old
+        return self.arrays[name]
+
+    def put(self, rows: np.ndarray, other: "BySite", other_rows: np.ndarray) -> None:
+        """Replace all that some targets have by the rows of `other`."""
+        if self.count == 1:
+            self.arrays.clear()
+        for name, values in self.arrays.items():
+            if name not in other.arrays or other.arrays[name].shape[1:] != values.shape[1:]:
+                values[rows] = np.nan
+        self.fill(rows, {name: values[other_rows] for name, values in other.arrays.items()})

@@ -1,0 +1,153 @@
+"""What `reweight` and its kin read from each weighted sample: summaries, shifts, and groups of draws."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bise_ppl._engine import groups, quantities, summarize
+from bise_ppl._engine.base import Base
+from bise_ppl._engine.by_site import BySite
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.quantities import Quantities
+from bise_ppl._engine.reader import Reader, Reading
+from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+from bise_ppl._result.labels import legal
+from bise_ppl._routes.moment_match import MomentMatching
+from bise_ppl._runs.pooled import take
+from bise_ppl._sample import Failed, Note, WeightedSample
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.problem import Problem
+from bise_ppl._verdict import rules
+from bise_ppl.core.summaries import STATISTICS
+
+
+@dataclass(frozen=True)
+class Summaries:
+    """The results of `reweight` and its kin for some targets. `shifts` and Bayes factors need a base.
+
+    `groups` are those that hold draws, by their names in a result. `plates` name each site's axes.
+    """
+
+    statistics: BySite
+    shifts: BySite
+    log_bayes_factor: np.ndarray
+    mcse_log_bayes_factor: np.ndarray
+    groups: dict[str, BySite] = field(default_factory=dict)
+    plates: dict[str, Sequence[str | None]] = field(default_factory=dict)
+
+    def group(self, name: str) -> BySite:
+        """One of `groups`, which is blank until it is filled."""
+        return self.groups.setdefault(name, BySite(self.statistics.count))
+
+    def put(self, rows: np.ndarray, other: "Summaries", other_rows: np.ndarray) -> None:
+        """Replace some rows by those of `other`."""
+        self.statistics.put(rows, other.statistics, other_rows)
+        self.shifts.put(rows, other.shifts, other_rows)
+        self.log_bayes_factor[rows] = other.log_bayes_factor[other_rows]
+        self.mcse_log_bayes_factor[rows] = other.mcse_log_bayes_factor[other_rows]
+        for name in {**self.groups, **other.groups}:
+            self.group(name).put(rows, other.group(name), other_rows)
+        self.plates.update(other.plates)
+
+
+@dataclass
+class Summarizer(Reader[Summaries]):
+    """The reader for `options`. With a `base`, it also takes shifts and Bayes factors."""
+
+    options: Options
+    base: Base | None = None
+    # Blocks come program by program, so the last program's quantities are the only ones worth keeping.
+    _last: tuple[Graph, Quantities] | None = field(default=None, init=False)
+
+    def __reduce__(self) -> tuple[type["Summarizer"], tuple[Options, Base | None]]:
+        return Summarizer, (self.options, self.base)
+
+    def program(self, problem: Problem, block: Block) -> Program:
+        """The program whose sites are the quantities of a block's targets."""
+        return block.program
+
+    def quantities(self, problem: Problem, block: Block) -> Quantities:
+        """What to summarise for a block's targets."""
+        program, fn = self.program(problem, block), self.options.fn
+        if self._last is None or self._last[0] is not program.graph:
+            if fn is None:
+                wanted = quantities.of_sites(program, self.options.names)
+            else:
+                example, inputs = take(problem.draws, np.zeros(1, int)), block.take(slice(1)).inputs
+                wanted = quantities.of_function(program, fn, example, problem.pooled.memory, inputs)
+            self._last = program.graph, wanted
+        return self._last[1]
+
+    def values(self, sample: WeightedSample, draws: Draws) -> np.ndarray:
+        """The quantities `(draw, element)` of a sample's one target, at any draws."""
+        wanted = self.quantities(sample.problem, sample.block)
+        count = len(next(iter(draws.values())))
+        arrays = wanted.at(wanted.names, draws, sample.problem.pooled.memory, sample.block.inputs)
+        return np.concatenate([value.reshape(count, -1) for value in arrays.values()], axis=1)
+
+    def blank(self, count: int) -> Summaries:
+        """The table for `count` targets that have no sample."""
+        return Summaries(BySite(count), BySite(count), np.full(count, np.nan), np.full(count, np.nan))
+
+    def read(self, sample: WeightedSample) -> Reading[Summaries]:
+        """The summaries of a sample's targets, with what their quantities add to the verdict."""
+        index, options = sample.index, self.options
+        program = self.program(sample.problem, sample.block)
+        wanted = self.quantities(sample.problem, sample.block)
+        results = self.blank(len(index))
+        remarks: list[Failed | Note] = [Note(index, text) for text in wanted.notes]
+        for name, site in program.sites.items():
+            # What `fn` returns has no plates, even under the name of a site.
+            if options.fn is None or name not in wanted.names:
+                results.plates[name] = site.plates
+        if self.base is not None:
+            factor = self.base.log_bayes_factor(sample)
+            results.log_bayes_factor[:] = factor.value
+            results.mcse_log_bayes_factor[:] = factor.mcse
+            if factor.note:
+                remarks.append(Note(index, factor.note))
+        if "weights" in options.groups and sample.route == MomentMatching.name:
+            remarks.append(Note(index, groups.MOVED_WEIGHTS))
+
+        tails = self._fill(sample, program, wanted, results)
+        if options.fn is None:
+            for name, tail in tails.items():
+                remarks.append(rules.judge_site(index, name, tail)._replace(code=f"heavy_tail:{legal(name)}"))
+            return Reading(results, remarks)
+        for name, tail in tails.items():
+            means = results.statistics.arrays[name][:, STATISTICS.index("mean")]
+            remarks += rules.judge_expectation(index, name, tail, means)
+        return Reading(results, remarks, np.fmax.reduce(list(tails.values())) if tails else None)
+
+    def _fill(
+        self, sample: WeightedSample, program: Program, wanted: Quantities, results: Summaries
+    ) -> dict[str, np.ndarray]:
+        """Fill in the statistics and groups. Returns each quantity's largest Pareto k, by target."""
+        count, names = len(sample.index), wanted.filled().names
+        tails = {name: np.full(count, np.nan) for name in names}
+
+        def add(part: WeightedSample, rows: np.ndarray, names: list[str]) -> None:
+            if not names:
+                return
+            summary = summarize.summarize(
+                part, program, replace(wanted, names=names), self.options, self.base
+            )
+            results.statistics.fill(rows, summary.statistics)
+            results.shifts.fill(rows, summary.shifts)
+            for name, shapes in summary.pareto_k.items():
+                tails[name][rows] = shapes.reshape(len(rows), -1).max(axis=1)
+
+        # A quantity that reads a traced setting has other values under each target.
+        traced = sample.block.inputs.keys()
+        varying = [name for name in names if wanted.graph.reads(("value", name)) & traced]
+        add(sample, np.arange(count), [name for name in names if name not in varying])
+        if varying or self.options.groups:
+            for row in range(count):
+                one, rows = sample.take(slice(row, row + 1)), np.array([row])
+                add(one, rows, varying)
+                for group, arrays in groups.of_sample(one, wanted, self.options.groups).items():
+                    results.group(group).fill(rows, arrays)
+        return tails
