@@ -20,11 +20,16 @@ def _is_native(dtype: np.dtype) -> bool:
 
 
 class Arrays:
-    """The arrays of one file. Equal ones, such as the data of a pool's runs, are held once."""
+    """The arrays of one file. Equal ones, such as the data of a pool's runs, are held once.
+
+    `version` is the oldest format that can hold all that has been encoded, so that as many releases as
+    possible can read the file.
+    """
 
     def __init__(self, stored: xr.Dataset | None = None) -> None:
         self.variables: dict[Any, xr.Variable] = {} if stored is None else dict(stored.variables)
         self._names: dict[str, str] = {}
+        self.version = 2
 
     def put(self, array: np.ndarray) -> dict[str, Any]:
         """Keep an array that holds no objects, and describe it."""

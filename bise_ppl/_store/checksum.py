@@ -7,9 +7,10 @@ import hashlib
 import os
 from typing import BinaryIO
 
+from bise_ppl._runs import hdf5
+
 _MARKER = b"\nbise_ppl sha256 "
 _SIZE = len(_MARKER) + hashlib.sha256().digest_size
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CHUNK = 2**20
 
 
@@ -18,31 +19,27 @@ def trailer(contents: memoryview) -> bytes:
     return _MARKER + hashlib.sha256(contents).digest()
 
 
-def _stated_size(file: BinaryIO) -> int:
-    """The size that an HDF5 file gives itself: the "end of file address" in its superblock."""
-    file.seek(0)
-    header = file.read(48).ljust(48)
-    if not header.startswith(_SIGNATURE):
-        raise ValueError("it does not start as one")
-    start = {0: 40, 1: 44}.get(header[len(_SIGNATURE)], 28)
-    file.seek(start)
-    return int.from_bytes(file.read(8), "little")
-
-
 def verify(file: BinaryIO) -> bool:
     """Whether a file has a checksum. It raises `ValueError` if that is wrong, or is itself damaged.
 
     The file's length says whether it has one, so damage to the marker cannot switch the check off.
     """
-    stated, size = _stated_size(file), file.seek(0, os.SEEK_END)
-    if size == stated:
+    header = hdf5.read_header(file)
+    if header is None:
+        raise ValueError("it does not start as one")
+    size = file.seek(0, os.SEEK_END)
+    if size == header.size:
         return False
-    if size != stated + _SIZE:
+    if size != header.size + _SIZE:
         raise ValueError("it is not as long as its header says")
     file.seek(0)
     digest = hashlib.sha256()
-    for start in range(0, stated, _CHUNK):
-        digest.update(file.read(min(_CHUNK, stated - start)))
+    for start in range(0, header.size, _CHUNK):
+        chunk = bytearray(file.read(min(_CHUNK, header.size - start)))
+        if start == 0 and header.writer_flag is not None:
+            # A program that opens the file for writing sets this flag, even if it then changes nothing.
+            chunk[header.writer_flag] = 0
+        digest.update(chunk)
     if file.read() != _MARKER + digest.digest():
         raise ValueError("its checksum does not match")
     return True

@@ -12,9 +12,11 @@ from pathlib import Path
 import xarray as xr
 
 from bise_ppl._errors import BiseError
+from bise_ppl._runs import hdf5
 from bise_ppl._store import checksum
 
-FORMAT_VERSION = 2
+# The newest format that this release reads.
+FORMAT_VERSION = 3
 _LIBRARY = "bise_ppl"
 
 
@@ -34,12 +36,12 @@ def _replace(path: Path, contents: memoryview) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset]) -> None:
-    """Write groups, by their paths, as a file that holds a `kind` of object."""
+def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset], version: int) -> None:
+    """Write groups, by their paths, as a file that holds a `kind` of object in a `version` of the format."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
     tree = xr.DataTree.from_dict(dict(groups))
-    tree.attrs |= {"library": _LIBRARY, "format_version": FORMAT_VERSION, "kind": kind}
+    tree.attrs |= {"library": _LIBRARY, "format_version": version, "kind": kind}
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     contents = io.BytesIO()
     # While a Dask client is open, xarray would ask its cluster to lock the file by name, and memory has none.
@@ -66,7 +68,12 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
             with xr.open_datatree(file, engine="h5netcdf") as tree:
                 attrs = tree.load().attrs
                 groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
+        except PermissionError:
+            # That is how Windows refuses to read bytes that another program has locked.
+            raise
         except (OSError, ValueError, KeyError, RuntimeError) as error:
+            if hdf5.is_held_open(file):
+                raise BiseError(f"{path} {hdf5.HELD_OPEN}") from error
             raise damaged(path, error) from error
     if attrs.get("library") != _LIBRARY:
         raise BiseError(
@@ -78,5 +85,8 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
             f"this release reads (up to {FORMAT_VERSION}). Upgrade bise_ppl."
         )
     if attrs["format_version"] > 1 and not has_checksum:
-        raise damaged(path, "its checksum was cut off, or another program has rewritten it")
+        raise BiseError(
+            f"{path} has lost its checksum, as it does when another program has rewritten it or has had it "
+            "open for writing, so its contents may have changed. Restore it from a copy, or save it again."
+        )
     return str(attrs.get("kind")), groups

@@ -71,7 +71,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         ) from error
     if arrays.variables:
         groups[_ARRAYS] = xr.Dataset(arrays.variables)
-    container.write(_path(path), kind, groups)
+    container.write(_path(path), kind, groups, arrays.version)
 
 
 def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> Any:

@@ -1,12 +1,13 @@
 """Results as groups that any netCDF reader opens, with what netCDF cannot hold put into one attribute."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from string import whitespace
 from typing import Any
 from urllib.parse import quote, unquote
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bise_ppl._store.arrays import Arrays
@@ -15,26 +16,35 @@ from bise_ppl._store.values import decode, encode
 _EXACT = "bise_exact"
 
 
-def _escaped(name: Any, also: str = "") -> str:
+def _escaped(name: Hashable, also: str = "") -> str:
     """A name that netCDF takes: one with no "/", nor any letter of `also`."""
     return "".join(quote(letter, safe="") if letter in f"/%{also}" else letter for letter in str(name))
 
 
-def _attrs(attrs: Mapping[Any, Any], arrays: Arrays, **extra: Any) -> dict[str, str]:
+def _attrs(attrs: Mapping[Hashable, object], arrays: Arrays, **extra: object) -> dict[str, str]:
     exact = {"attrs": dict(attrs), **extra}
     return {_EXACT: json.dumps(encode(exact, arrays))} if attrs or extra else {}
 
 
-def _exact(attrs: Mapping[Any, Any], arrays: Arrays) -> dict[str, Any]:
+def _exact(attrs: Mapping[Hashable, str], arrays: Arrays) -> dict[str, Any]:
     return decode(json.loads(attrs[_EXACT]), arrays) if _EXACT in attrs else {"attrs": {}}
 
 
 def _plain_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
-    values, extra = variable.values, dict[str, Any]()
-    if values.dtype.kind in "OU" and all(isinstance(item, str) for item in values.flat):
-        values, extra = values.astype(str), {"dtype": values.dtype.str}
-    elif values.dtype.kind not in "fiubM" or values.dtype == np.float16:
-        values, extra = np.vectorize(str, otypes=[str])(values), {"values": values}
+    """A variable in a type that netCDF has. Other values show as text, and are kept exactly beside it."""
+    extra: dict[str, object] = {}
+    if variable.ndim == 1 and not isinstance(variable.dtype, np.dtype):
+        # One of pandas' own types, such as periods, categories or times in a zone.
+        index = pd.Index(variable.to_index_variable().to_index(), name=None)
+        values, extra = np.array([str(label) for label in index], str), {"values": index}
+    elif variable.dtype.kind in "OU" and all(isinstance(item, str) for item in variable.values.flat):
+        values, extra = variable.values.astype(str), {"dtype": variable.dtype.str}
+    elif variable.dtype.kind == "M":
+        values, extra = variable.values, {"dtype": variable.dtype.str}
+    elif variable.dtype.kind in "fiub" and variable.dtype != np.float16:
+        values = variable.values
+    else:
+        values, extra = np.vectorize(str, otypes=[str])(variable.values), {"values": variable.values}
     return xr.Variable(list(map(_escaped, variable.dims)), values, _attrs(variable.attrs, arrays, **extra))
 
 

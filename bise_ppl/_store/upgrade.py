@@ -3,10 +3,13 @@
 This is the only code that reads our own sentences. Those of past releases can no longer change.
 """
 
+import re
+
 import numpy as np
 import xarray as xr
 
 from bise_ppl._faults import Fault, to_codes
+from bise_ppl._result.labels import legal
 
 # The words with which format 1 told each fault in `reason`.
 _FORMAT_1_FAULTS = {
@@ -47,9 +50,26 @@ def _with_codes(diagnostics: xr.Dataset) -> xr.Dataset:
     )
 
 
+def _note_code(note: str) -> str:
+    heavy = re.fullmatch(r"['\"](.*)['\"] has a heavy tail: quote its quantiles, not its mean", note)
+    return f"heavy_tail:{legal(heavy[1])}" if heavy else "other"
+
+
+def _with_note_codes(diagnostics: xr.Dataset) -> xr.Dataset:
+    def codes(notes: str) -> str:
+        return "; ".join(_note_code(note) for note in notes.split("; ") if note)
+
+    notes = diagnostics["note"]
+    return diagnostics.assign(note_codes=(notes.dims, np.vectorize(codes, otypes=[object])(notes.values)))
+
+
 def upgraded(group: xr.Dataset) -> xr.Dataset:
     """One group of a stored tree, with today's fields. It loses none of its own."""
     # An old result may have been opened and saved again, so its fields tell its age and the file does not.
-    if {"reason", "moment_matched"} <= group.data_vars.keys() and "faults" not in group.data_vars:
+    if not {"reason", "note", "moment_matched"} <= group.data_vars.keys():
+        return group
+    if "faults" not in group.data_vars:
         group = _with_codes(group)
+    if "note_codes" not in group.data_vars:
+        group = _with_note_codes(group)
     return group

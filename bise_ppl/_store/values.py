@@ -4,6 +4,8 @@ Anything but None, a bool, a number or a string becomes `{kind: contents}`. Read
 this file lists, and NumPyro's distributions, transforms and constraints: a file cannot name any other code.
 """
 
+import datetime
+import decimal
 import importlib
 import io
 from collections import OrderedDict
@@ -21,6 +23,10 @@ from bise_ppl._jaxpr.versions import enable_x64, is_traced
 from bise_ppl._store import distributions, private
 from bise_ppl._store.arrays import Arrays, Unstorable
 
+# A value's kind, and then the simpler values from which it is built.
+Parts = tuple[str, *tuple[object, ...]]
+Column = np.ndarray | pd.api.extensions.ExtensionArray
+
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _PARQUET_READERS = {"polars": ("polars", "read_parquet"), "pyarrow": ("pyarrow.parquet", "read_table")}
 
@@ -30,20 +36,20 @@ def _jax_array(array: np.ndarray) -> jax.Array:
         return jax.device_put(array)
 
 
-def _objects(shape: tuple[int, ...], items: list[Any]) -> np.ndarray:
+def _objects(shape: tuple[int, ...], items: list[object]) -> np.ndarray:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def _column(column: Any) -> Any:
+def _column(column: pd.Series | pd.Index) -> Column:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
-def _frame(index: pd.Index, names: pd.Index, columns: list[Any]) -> pd.DataFrame:
+def _frame(index: pd.Index, names: pd.Index, columns: list[Column]) -> pd.DataFrame:
     series = {at: pd.Series(column, index, column.dtype) for at, column in enumerate(columns)}
     return pd.DataFrame(series, index).set_axis(names, axis=1)
 
 
-def _pandas_parts(value: Any) -> tuple[Any, ...] | None:
+def _pandas_parts(value: object) -> Parts | None:
     if isinstance(value, pd.DataFrame):
         return "frame", value.index, value.columns, [_column(column) for _, column in value.items()]
     if isinstance(value, pd.Series):
@@ -56,12 +62,35 @@ def _pandas_parts(value: Any) -> tuple[Any, ...] | None:
         return "categorical", value.codes, value.categories, value.ordered
     if isinstance(value, pd.api.extensions.ExtensionArray):
         return "column", value.to_numpy(object, na_value=None).tolist(), str(value.dtype)
-    if isinstance(value, pd.Timestamp):
-        return "time", value.isoformat()
     return None
 
 
-def _xarray_parts(value: Any) -> tuple[Any, ...] | None:
+def _label_parts(value: object) -> Parts | None:
+    """The single values that label rows in pandas."""
+    if value is pd.NA or value is pd.NaT:
+        return "missing", str(value)
+    if isinstance(value, pd.Timestamp):
+        return "time", value.isoformat()
+    if isinstance(value, pd.Timedelta):
+        return "duration", value.to_timedelta64()
+    if isinstance(value, pd.Period):
+        return "period", value.ordinal, value.freqstr
+    if isinstance(value, pd.Interval):
+        return "interval", value.left, value.right, value.closed
+    # A datetime is also a date, so it is asked for first.
+    for kind, name in ((datetime.datetime, "datetime"), (datetime.date, "date"), (datetime.time, "clock")):
+        if isinstance(value, kind):
+            return name, value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return "timedelta", value.days, value.seconds, value.microseconds
+    if isinstance(value, decimal.Decimal):
+        return "decimal", str(value)
+    if isinstance(value, bytes):
+        return "bytes", value.hex()
+    return None
+
+
+def _xarray_parts(value: object) -> Parts | None:
     if isinstance(value, xr.Variable):
         return "variable", value.dims, value.values
     if isinstance(value, xr.DataArray):
@@ -71,7 +100,7 @@ def _xarray_parts(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _table(library: str, parquet: np.ndarray, is_column: bool) -> Any:
+def _table(library: str, parquet: np.ndarray, is_column: bool) -> object:
     module, reader = _PARQUET_READERS[library]
     try:
         frame = nw.from_native(getattr(importlib.import_module(module), reader)(io.BytesIO(parquet.data)))
@@ -80,7 +109,7 @@ def _table(library: str, parquet: np.ndarray, is_column: bool) -> Any:
     return (frame[frame.columns[0]] if is_column else frame).to_native()
 
 
-def _table_parts(value: Any) -> tuple[Any, ...] | None:
+def _table_parts(value: Any) -> Parts | None:
     """A table or a column of Polars or Arrow as Parquet, if that keeps its types."""
     table = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
     if not isinstance(table, nw.DataFrame | nw.Series) or table.implementation.value not in _PARQUET_READERS:
@@ -95,7 +124,7 @@ def _table_parts(value: Any) -> tuple[Any, ...] | None:
     return "table", library, parquet, isinstance(table, nw.Series)
 
 
-def _parts(value: Any) -> tuple[Any, ...]:
+def _parts(value: Any) -> Parts:
     """A value's kind, and the simpler values from which `_BUILDERS` makes it."""
     if isinstance(value, jax.Array) and not is_traced(value):
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -111,12 +140,26 @@ def _parts(value: Any) -> tuple[Any, ...]:
         return "inverse", value.inv
     if isinstance(value, distributions.BASES):
         return "constructor", *distributions.describe(value)
-    if parts := _pandas_parts(value) or _xarray_parts(value) or _table_parts(value):
-        return parts
-    raise Unstorable(f"a {type(value).__name__}")
+    parts = _label_parts(value) or _pandas_parts(value) or _xarray_parts(value) or _table_parts(value)
+    if parts is None:
+        raise Unstorable(f"a {type(value).__name__}")
+    return parts
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
+_SINCE_FORMAT_3: dict[str, Callable[..., object]] = {
+    "missing": {str(pd.NA): pd.NA, str(pd.NaT): pd.NaT}.__getitem__,
+    "duration": pd.Timedelta,
+    "period": lambda ordinal, freq: pd.Period(ordinal=ordinal, freq=freq),
+    "interval": pd.Interval,
+    "datetime": datetime.datetime.fromisoformat,
+    "date": datetime.date.fromisoformat,
+    "clock": datetime.time.fromisoformat,
+    "timedelta": datetime.timedelta,
+    "decimal": decimal.Decimal,
+    "bytes": bytes.fromhex,
+}
+
+_BUILDERS: dict[str, Callable[..., object]] = {
     "key": lambda data, impl: jax.random.wrap_key_data(data, impl=impl),
     "jax": _jax_array,
     "scalar": lambda array: array[()],
@@ -137,10 +180,11 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "variable": xr.Variable,
     "data_array": lambda variable, coords, name: xr.DataArray(variable, coords, name=name),
     "dataset": xr.Dataset,
+    **_SINCE_FORMAT_3,
 }
 
 
-def encode(value: Any, arrays: Arrays) -> Any:
+def encode(value: Any, arrays: Arrays) -> object:
     """`value` as what JSON can hold, with its larger arrays put in `arrays`. It may be `Unstorable`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -151,6 +195,8 @@ def encode(value: Any, arrays: Arrays) -> Any:
     if type(value) in (np.ndarray, np.memmap) and value.dtype != object:
         return {"array": arrays.put(np.asarray(value))}
     kind, *parts = _parts(value)
+    if kind in _SINCE_FORMAT_3:
+        arrays.version = 3
     return {kind: [encode(part, arrays) for part in parts]}
 
 
@@ -167,7 +213,7 @@ def decode(encoded: Any, arrays: Arrays) -> Any:
     return _CONTAINERS[kind](parts) if kind in _CONTAINERS else _BUILDERS[kind](*parts)
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
     """Whether a file can hold `value`."""
     try:
         encode(value, Arrays())

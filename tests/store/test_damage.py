@@ -3,6 +3,7 @@
 import faulthandler
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -27,7 +28,7 @@ def path(tmp_path):
 
 
 def assert_refused(path):
-    with pytest.raises(bise.BiseError, match="truncated, damaged"):
+    with pytest.raises(bise.BiseError, match=r"truncated, damaged|lost its checksum"):
         bise.load(path)
 
 
@@ -66,3 +67,13 @@ def test_xarray_opens_a_result_and_a_copy_by_xarray_is_known_for_one(path):
         tree.to_netcdf(path, engine="h5netcdf")
     with pytest.raises(bise.BiseError, match="another program has rewritten it"):
         bise.load(path)
+
+
+def test_a_file_that_is_open_elsewhere_loads_until_it_is_changed(path):
+    with h5py.File(path, "r+") as file:
+        xr.testing.assert_identical(bise.load(path), RESULT)
+        file["summary/x"][0] = 7.0
+        file.flush()
+        with pytest.raises(bise.BiseError, match="another program") as refusal:
+            bise.load(path)
+    assert "damaged" not in str(refusal.value)

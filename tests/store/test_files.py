@@ -1,5 +1,7 @@
 """Saving and loading."""
 
+import datetime
+import decimal
 import errno
 import json
 import os
@@ -141,6 +143,35 @@ def test_results_come_back_identical(path):
         xr.testing.assert_identical(bise.load(path), result)
 
 
+DAYS = pd.date_range("2020-01-01", periods=2)
+# Each with the oldest format that can hold it.
+LABELS = {
+    "booleans": (np.array([True, False]), 2),
+    "days": (DAYS, 2),
+    "times in a zone": (DAYS.tz_localize("Europe/Warsaw"), 2),
+    "durations": (DAYS - DAYS[0], 2),
+    "categories": (pd.CategoricalIndex(["b", "a"], ["b", "c", "a"], ordered=True), 2),
+    "whole numbers with a gap": (pd.Index([1, None], dtype="Int64"), 2),
+    "months": (pd.period_range("2020-01", periods=2, freq="M"), 3),
+    "fiscal quarters": (pd.period_range("2020-01", periods=2, freq="Q-MAR"), 3),
+    "bins": (pd.CategoricalIndex(pd.cut([1.0, 5.0], 2)), 3),
+    "intervals": (pd.interval_range(0, 2), 3),
+    "dates": (DAYS.date, 3),
+    "mixed": (np.array([decimal.Decimal("0.10"), datetime.time(9, 30), datetime.timedelta(1), b"a"]), 3),
+}
+
+
+@pytest.mark.parametrize(("labels", "version"), LABELS.values(), ids=LABELS)
+def test_labels_come_back_as_they_were_in_the_oldest_format_that_holds_them(labels, version, path):
+    result = xr.Dataset({"elpd": ("fold", np.arange(len(labels)))}, {"fold": labels})
+    result = result.assign_coords(fold_of=("observation", np.asarray(labels)[[0, 0, 0]]))
+    bise.save(result, path)
+    loaded = bise.load(path)
+    xr.testing.assert_identical(loaded, result)
+    assert loaded.indexes["fold"].dtype == result.indexes["fold"].dtype
+    assert xr.load_dataset(path).attrs["format_version"] == version
+
+
 def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -207,14 +238,12 @@ def test_an_exploration_with_a_function_for_a_prior_resumes(path):
     assert_matches(result, "x", 8.0, within=0.03)
 
 
-def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path, monkeypatch):
+def test_a_newer_format_a_foreign_file_and_a_foreign_class_are_refused(path):
     contents = json.dumps({"constructor": ["Path", {"dict": []}, False]})
-    container.write(path, "run", {"/": xr.Dataset(attrs={"contents": contents})})
+    container.write(path, "run", {"/": xr.Dataset(attrs={"contents": contents})}, 2)
     with pytest.raises(bise.BiseError, match="no distribution"):
         bise.load(path, scoped)
-    with monkeypatch.context() as patch:
-        patch.setattr(container, "FORMAT_VERSION", container.FORMAT_VERSION + 1)
-        bise.save(xr.Dataset(), path)
+    container.write(path, "dataset", {"/": xr.Dataset()}, container.FORMAT_VERSION + 1)
     with pytest.raises(bise.BiseError, match=r"newer.*Upgrade"):
         bise.load(path)
     xr.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf")

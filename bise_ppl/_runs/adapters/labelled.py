@@ -16,6 +16,7 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.sites import Site
 from bise_ppl._result.labels import legal
+from bise_ppl._runs import hdf5
 from bise_ppl._runs.adapters import intake, statistics
 from bise_ppl._runs.adapters.recording import Recording
 
@@ -45,6 +46,8 @@ def _open(path: Path) -> xr.DataTree:
                         group.load()
                 return tree if tree.children else tree.load()
         except (OSError, ValueError, KeyError) as error:
+            if hdf5.is_held_open(file):
+                raise BiseError(f"{path} {hdf5.HELD_OPEN}") from error
             raise BiseError(
                 f"{path} is truncated or not a netCDF-4 file ({error}). Write it again. {READ_CMDSTAN}"
             ) from error
