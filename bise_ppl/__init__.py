@@ -6,6 +6,7 @@ from bise_ppl._api.explore import explore
 from bise_ppl._api.next_run import next_run
 from bise_ppl._api.reweight import expect, reweight, sweep
 from bise_ppl._api.update import update
+from bise_ppl._documents.report import report
 from bise_ppl._errors import BiseError, UnreliableWarning
 from bise_ppl._paper.estimate import estimate, estimate_array
 from bise_ppl._paper.kappa import kappa
@@ -14,10 +15,11 @@ from bise_ppl._plots.evidence import plot_evidence
 from bise_ppl._plots.folds import plot_folds
 from bise_ppl._plots.forest import plot_forest
 from bise_ppl._plots.maps import plot_map
+from bise_ppl._plots.predictions import plot_predictions
 from bise_ppl._plots.ranking import plot_ranking
 from bise_ppl._plots.shares import plot_shares
 from bise_ppl._plots.sweep import plot_sweep
-from bise_ppl._report.report import report, table
+from bise_ppl._report.table import table
 from bise_ppl._result.arviz import to_arviz
 from bise_ppl._runs.pool import Pool
 from bise_ppl._runs.run import Run
@@ -53,6 +55,7 @@ __all__ = [
     "plot_folds",
     "plot_forest",
     "plot_map",
+    "plot_predictions",
     "plot_ranking",
     "plot_shares",
     "plot_sweep",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.text import as_latex
+from bise_ppl._report import escaping, text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,52 +20,66 @@ HATCHED: dict[str, Any] = {
     "hatch": "///",
     "linewidth": 0,
 }
-UNRELIABLE = "unreliable"
+UNRELIABLE = text.UNRELIABLE
 ERRORS = 2
 MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
 
 
-def style(name: Any) -> Any:
+def style(name: str) -> Any:
     """A value from the user's style."""
     import matplotlib
 
     return matplotlib.rcParams[name]
 
 
-def points(size: Any) -> float:
+def points(size: str | float) -> float:
     """A font size, such as "small", in points."""
     from matplotlib.font_manager import FontProperties
 
     return FontProperties(size=size).get_size_in_points()
 
 
+def size_for(rows: Sequence[str]) -> tuple[float, float]:
+    """The style's size in inches, or as large as a figure of named `rows` needs."""
+    width, height = style("figure.figsize")
+    if not rows:
+        return width, height
+    line, tick = points("medium") / 72, points(style("ytick.labelsize")) / 72
+    # A letter is about 0.6 of its height wide. The axes take 36 lines across, and their labels 9 down.
+    return max(width, 0.6 * tick * max(map(len, rows)) + 36 * line), 1.9 * tick * len(rows) + 9 * line
+
+
 def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
-    """The user's axes, or new ones of the style's size. A figure of named `rows` is as large as they need."""
-    import matplotlib.pyplot as plt
+    """The user's axes, or new ones that have room for some named `rows`."""
     from matplotlib.axes import Axes
 
     if ax is None:
-        width, height = style("figure.figsize")
-        if rows:
-            line, tick = points("medium") / 72, points(style("ytick.labelsize")) / 72
-            width = max(width, 0.6 * tick * max(map(len, rows)) + 36 * line)
-            height = 1.9 * tick * len(rows) + 9 * line
-        return plt.subplots(figsize=(width, height), layout="constrained")[1]
+        import matplotlib.pyplot as plt
+
+        return plt.subplots(figsize=size_for(rows), layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise BiseError(f"ax must be one Matplotlib Axes, such as axes[0], not a {type(ax).__name__}.")
     return ax
 
 
-def escaped(text: str) -> str:
+def escaped(words: str) -> str:
     """A user's words, escaped so that they are drawn as typed and never as mathematics."""
     if style("text.usetex"):
-        return as_latex(text)
-    return text.replace("$", r"\$") if style("text.parse_math") else text
+        return "\n".join(map(escaping.latex, words.split("\n")))
+    return words.replace("$", r"\$") if style("text.parse_math") else words
 
 
-def legend_label(text: str) -> str:
+def legend_label(words: str) -> str:
     """An artist's label. Matplotlib leaves one that starts with "_" out of legends, so a space goes first."""
-    return escaped(f" {text}" if text.startswith("_") else text)
+    return escaped(f" {words}" if words.startswith("_") else words)
+
+
+def unprobed(verdicts: np.ndarray) -> str:
+    """A legend's title, where any of the targets that are drawn as sound were not probed."""
+    number = np.sum(verdicts == text.NOT_PROBED)
+    if number == np.sum(verdicts != text.UNRELIABLE):
+        return text.NOT_PROBED if number else ""
+    return f"{number:,} of {verdicts.size:,} {text.NOT_PROBED}" if number else ""
 
 
 def check_threshold(threshold: float | None) -> None:

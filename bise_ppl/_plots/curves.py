@@ -1,7 +1,8 @@
 """Estimates along one dim of a grid. What is unreliable is dotted, has no bands, and lies on hatching."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,12 +10,15 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
-from bise_ppl._report.tree import ResultTree
-from bise_ppl.core.curves import stretches
+from bise_ppl._report import text
+from bise_ppl._report.tree import GridDim, ResultTree, reading_order, target_name
+from bise_ppl.core.curves import crossings, stretches
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
+# Matplotlib's default cycle has this many colours.
 MOST_CURVES = 10
 # On a grid this coarse, the line between two targets is a guess, so the targets are marked.
 FEW_TARGETS = 12
@@ -29,22 +33,20 @@ class Curves:
     members: np.ndarray
 
     @classmethod
-    def of(cls, targets: ResultTree) -> "Curves":
+    def along(cls, axes: Sequence[GridDim]) -> "Curves":
         """Curves run along the longest numeric dim, and there is one for each combination of the others."""
-        axes = targets.axes
-        if targets.reliable.size < 2:
-            raise BiseError(
-                "A curve needs a sweep of several targets. For one, use plot_forest() or report()."
-            )
-        along = max(
-            range(len(axes)),
-            key=lambda at: (axes[at].numeric and len(axes[at].values) > 1, len(axes[at].values)),
-        )
-        members = np.moveaxis(targets.order.reshape(targets.shape), along, -1).reshape(
-            -1, targets.shape[along]
-        )
-        others = [at for at in targets.varied if at != along]
-        return cls(Scale(axes[along]), [targets.name(each[0], others) for each in members], members)
+        varied = [at for at, axis in enumerate(axes) if len(axis.values) > 1]
+        if not varied:
+            raise BiseError("A curve needs a sweep of several targets. For one, use plot_forest() or report().")
+        along = max(varied, key=lambda at: (axes[at].ordered, axes[at].numeric, len(axes[at].values)))
+        members = np.moveaxis(reading_order(axes), along, -1).reshape(-1, len(axes[along].values))
+        others = [at for at in varied if at != along]
+        return cls(Scale(axes[along]), [target_name(axes, each[0], others) for each in members], members)
+
+    @classmethod
+    def of(cls, targets: ResultTree) -> "Curves":
+        """The curves of a sweep."""
+        return cls.along(targets.axes)
 
     def check(self, each: int, remedy: str) -> None:
         """Refuse more curves than colours can tell apart."""
@@ -54,24 +56,37 @@ class Curves:
             )
 
 
+class Figure(NamedTuple):
+    """Some `lines` along a `scale`, with their `names`. A line that has no name is called the `statistic`."""
+
+    scale: Scale
+    lines: list[Estimates]
+    names: list[str]
+    title: str
+    statistic: str
+    runs: np.ndarray = np.empty(0)
+    note: str = ""
+
+
 def _band(ax: "Axes", x: np.ndarray, ends: np.ndarray, alone: np.ndarray, **options: Any) -> None:
     """A band where targets have neighbours to join, and a bar at each that stands `alone`."""
     low, high = ends.T
     known = np.isfinite(low) & np.isfinite(high)
     if (known & ~alone).any():
         ax.fill_between(x, low, high, where=known & ~alone, linewidth=0, **options)
-    if (bars := known & alone).any():
+    bars = known & alone
+    if bars.any():
         ax.vlines(x[bars], low[bars], high[bars], linewidth=8, capstyle="butt", **options)
 
 
-def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: Any) -> None:
+def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: "ColorType") -> None:
     from matplotlib.lines import Line2D
 
     # The dots reach back to the last reliable target.
     near = np.convolve(~curve.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~curve.trusted
     marked = ~curve.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
-    style: Any = ":" if scale.continuous else "none"
-    line = Line2D(scale.places, np.where(near, curve.value, np.nan), color=color, linestyle=style, alpha=0.8)
+    line = Line2D(scale.places, np.where(near, curve.value, np.nan), color=color, alpha=0.8)
+    line.set_linestyle(":" if scale.continuous else "none")
     line.set(marker="x", markevery=marked.tolist(), markeredgewidth=1, gid="unreliable")
     ax.add_artist(line)
     in_view = curve.unreliable_in_view()
@@ -79,19 +94,14 @@ def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: Any) -> 
     ax.update_datalim(np.c_[scale.places[[0, -1]], [0, 0]], updatey=False)
 
 
-def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = None) -> Any:
+def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: "ColorType | None" = None) -> "ColorType":
     """Draw one curve with its bands, and return its colour."""
     x, shown = scale.places, curve.trusted & np.isfinite(curve.value)
     joined = scale.continuous & (np.convolve(shown, [1, 0, 1])[1:-1] > 0)
     value, alone = np.where(shown, curve.value, np.nan), shown & ~joined
     marked = shown if len(x) <= FEW_TARGETS else alone
-    options: dict[str, Any] = {
-        "linestyle": "-" if scale.continuous else "none",
-        "marker": "o" if marked.any() else "",
-    }
-    (line,) = ax.plot(
-        x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate", **options
-    )
+    (line,) = ax.plot(x, value, color=color, markevery=marked.tolist(), markersize=4, gid="estimate")
+    line.set(linestyle="-" if scale.continuous else "none", marker="o" if marked.any() else "")
     line.set_label(canvas.legend_label(label))
     color = line.get_color()
     interval, band = (np.where(shown[:, None], ends, np.nan) for ends in (curve.interval, curve.band))
@@ -100,6 +110,22 @@ def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: Any = No
     if not curve.trusted.all():
         _draw_unreliable(ax, scale, curve, color)
     return color
+
+
+def mark_crossings(ax: "Axes", scale: Scale, curve: Estimates, threshold: float, color: "ColorType") -> list[str]:
+    """Ring each place where a curve crosses the threshold between trusted targets, and return them as text."""
+    if not scale.continuous:
+        return []
+    places, first = np.unique(scale.places, return_index=True)
+    excess, margin = curve.value[first] - threshold, np.diff(curve.band[first]).ravel() / 2
+    usable = curve.trusted[first] & np.isfinite(excess + margin)
+    marked = []
+    for crossing in crossings(np.log(places) if scale.log else places, excess, margin, usable):
+        root, lower, upper = np.exp(crossing[:3]) if scale.log else crossing[:3]
+        if np.isfinite(root):
+            ax.plot(root, threshold, "o", color=color, fillstyle="none", markersize=10, zorder=4, gid="crossing")
+            marked.append(text.rounded(root, min(root - lower, upper - root) / canvas.ERRORS))
+    return marked
 
 
 def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
@@ -113,7 +139,7 @@ def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
         )
 
 
-def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str) -> None:
+def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str, note: str = "") -> None:
     """Hatch the stretches where no curve is trusted, mark the runs, and label the axes."""
     trusted, edges = np.array([each.trusted for each in curves]), scale.edges
     for part in stretches(~trusted.any(axis=0)):
@@ -127,4 +153,4 @@ def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, 
         ax.set_xlim(edges[0], edges[-1])
     ax.autoscale_view()
     ax.set_ylabel(canvas.escaped(title))
-    legends.place(ax)
+    legends.place(ax, note)

@@ -1,7 +1,8 @@
 """Posteriors laid over each other."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -10,13 +11,17 @@ from scipy.ndimage import gaussian_filter1d
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.curves import MOST_CURVES
-from bise_ppl._report.tree import ResultTree
+from bise_ppl._plots.scales import Scale
+from bise_ppl._report import text
+from bise_ppl._report.tree import GridDim, ResultTree
 from bise_ppl._result.quantities import stacked
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
-BINS, SPREAD_OVER, MOST_VALUES = 1024, 5, 50
+# The grid of a density estimate, and the most values of a discrete quantity that are drawn one by one.
+BINS, MOST_VALUES = 1024, 50
 
 
 @dataclass(frozen=True)
@@ -27,31 +32,50 @@ class Sample:
     subject: str
     draws: np.ndarray
     ess: float
-    reliable: bool
+    verdict: str
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the target failed no check."""
+        return self.verdict != text.UNRELIABLE
 
 
-def _samples(result: xr.DataTree, var_name: str | None, label: str) -> list[Sample]:
-    targets = ResultTree(result)
-    quantity, chosen = targets.sites.one(var_name), targets.order
-    if "posterior" not in result.children:
-        raise BiseError('The result holds no draws. Pass groups="posterior" to the call that made it.')
-    if len(chosen) > MOST_CURVES:
-        if len(targets.varied) > 1 or not targets.axes[targets.varied[0]].numeric:
-            raise BiseError(
-                f"That would be {len(chosen)} curves, and {MOST_CURVES} fit. Take a part with result.isel()."
-            )
-        chosen = chosen[np.linspace(0, len(chosen) - 1, SPREAD_OVER).round().astype(int)]
-    draws = (
-        stacked(result["posterior"].to_dataset(), [quantity])
-        .reshape(targets.reliable.size, -1)[chosen]
-        .astype(float)
-    )
-    names = [", ".join(filter(None, [label, targets.name(target)])) for target in chosen]
-    verdicts = np.ravel(targets.diagnostic("ess"))[chosen], np.ravel(targets.reliable)[chosen]
+def _samples(targets: ResultTree, var_name: str | None, label: str) -> list[Sample]:
+    """Every target's draws, in reading order. A predicted site has its own group."""
+    quantity, order = targets.sites.one(var_name), targets.order
+    groups = [targets.tree[name].to_dataset() for name in ("predictions", "posterior") if name in targets.tree.children]
+    holders = [group for group in groups if quantity.site in group]
+    if not holders:
+        raise BiseError(
+            f'The result holds no draws of {quantity.site!r}. Pass groups="posterior" to the call that made it, '
+            'or groups="predictions" with predict=.'
+        )
+    draws = stacked(holders[0], [quantity]).reshape(targets.size, -1)[order].astype(float)
+    names = [", ".join(filter(None, [label, targets.name(target)])) for target in order]
+    ess, verdicts = targets.diagnostic("ess").ravel()[order], targets.verdicts.ravel()[order]
     return [
-        Sample(name, quantity.name, each[np.isfinite(each)], ess, reliable)
-        for name, each, ess, reliable in zip(names, draws, *verdicts, strict=True)
+        Sample(name, quantity.name, each[np.isfinite(each)], size, verdict)
+        for name, each, size, verdict in zip(names, draws, ess, verdicts, strict=True)
     ]
+
+
+def _colour_bar(ax: "Axes", axis: GridDim) -> Sequence["ColorType"]:
+    """Draw a colour bar for the values of `axis`, and return their colours in reading order."""
+    from matplotlib import colors
+    from matplotlib.cm import ScalarMappable
+
+    scale = Scale(axis)
+    norm = (colors.LogNorm if scale.log else colors.Normalize)(scale.places[0], scale.places[-1])
+    shades = ScalarMappable(norm)
+    scale.apply(ax.figure.colorbar(shades, ax=ax).ax, "y")
+    return [tuple(colour) for colour in shades.to_rgba(scale.places)]
+
+
+def _varying(results: list[ResultTree], samples: list[Sample]) -> GridDim:
+    """What tells the curves apart: the one dim of one sweep, or else the curves' names."""
+    if len(results) == 1 and len(results[0].varied) == 1:
+        return results[0].axes[results[0].varied[0]]
+    return GridDim("", np.array([each.name for each in samples]))
 
 
 def _density(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
@@ -81,38 +105,39 @@ def _discrete_values(samples: list[Sample]) -> np.ndarray | None:
     return values if len(values) <= MOST_VALUES and (constant or (values % 1 == 0).all()) else None
 
 
-def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None) -> float:
-    """Draw one posterior, as a density or as the probabilities of `values`, and return its height."""
-    name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
-    options: dict[str, Any] = {
-        "linestyle": "-" if sample.reliable else ":",
-        "label": canvas.legend_label(name),
-    }
+def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None, color: "ColorType | None") -> float:
+    """Draw one posterior, as a density or as the probabilities of `values`, and return its height.
+
+    One that has a `color` from a colour bar needs no entry in the legend.
+    """
+    (line,) = ax.plot([], [], color=color, linestyle="-" if sample.reliable else ":")
+    if color is None:
+        name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
+        line.set_label(canvas.legend_label(name))
     if not len(sample.draws):
-        ax.plot([], [], **options)
         return 0.0
-    if values is not None:
-        x, y = _masses(sample, values)
-        options["marker"] = "o" if sample.reliable else "x"
-    elif np.ptp(sample.draws):
-        x, y = _density(sample)
-    else:
+    if values is None and not np.ptp(sample.draws):
         # A point mass has no density. It is a line as tall as the axes.
-        ax.plot(sample.draws[[0, 0]], [0, 1], transform=ax.get_xaxis_transform(), **options)
+        line.set(xdata=sample.draws[[0, 0]], ydata=[0, 1], transform=ax.get_xaxis_transform())
+        ax.update_datalim([[sample.draws[0], 0]])
         return 0.0
-    ax.plot(x, y, **options)
+    x, y = _density(sample) if values is None else _masses(sample, values)
+    line.set_data(x, y)
+    ax.update_datalim(np.c_[x, y])
+    if values is not None:
+        line.set_marker("o" if sample.reliable else "x")
     return float(y.max())
 
 
 def plot_densities(
-    result: xr.DataTree | dict[str, xr.DataTree] | list[xr.DataTree],
+    result: xr.DataTree | Mapping[str, xr.DataTree] | Sequence[xr.DataTree],
     var_name: str | None = None,
     *,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The posterior of one quantity under each target, overlaid. An unreliable one is dotted, and called so.
 
-    Of a long sweep over one setting, five evenly spaced targets are drawn.
+    Up to ten curves are named in a legend. More take their colours from a colour bar.
 
     Parameters
     ----------
@@ -135,18 +160,24 @@ def plot_densities(
     """
     from matplotlib.ticker import MaxNLocator
 
-    if isinstance(result, list):
+    if isinstance(result, list | tuple):
         result = {f"result {at}": each for at, each in enumerate(result)}
-    named: dict[str, Any] = result if isinstance(result, dict) and result else {"": result}
-    samples = [sample for label, each in named.items() for sample in _samples(each, var_name, str(label))]
+    named = result if isinstance(result, dict) and result else {"": result}
+    results = {str(label): ResultTree(each) for label, each in named.items()}
+    samples = [sample for label, each in results.items() for sample in _samples(each, var_name, label)]
     values, ax = _discrete_values(samples), canvas.axes(ax)
     earlier = ax.get_ylim()[1] if ax.has_data() else 0
-    heights = [_draw(ax, sample, values) for sample in samples]
+    many = len(samples) > MOST_CURVES
+    colors = _colour_bar(ax, _varying(list(results.values()), samples)) if many else [None] * len(samples)
+    heights = [_draw(ax, sample, values, color) for sample, color in zip(samples, colors, strict=True)]
+    if many and not all(sample.reliable for sample in samples):
+        ax.plot([], [], ":", color=canvas.GREY, label=canvas.UNRELIABLE)
+    ax.autoscale_view()
     peak = max(height if sample.reliable else 0 for height, sample in zip(heights, samples, strict=True))
     # A few repeated draws make a spike, which must not flatten the reliable curves.
     ax.set_ylim(0, max(earlier, min(1.05 * max(heights), 1.5 * peak or np.inf)) or None)
     if values is not None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel=canvas.escaped(samples[0].subject), ylabel="density" if values is None else "probability")
-    legends.place(ax)
+    legends.place(ax, canvas.unprobed(np.array([sample.verdict for sample in samples])))
     return ax

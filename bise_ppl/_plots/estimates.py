@@ -7,6 +7,7 @@ import numpy as np
 
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
+from bise_ppl._report import text
 from bise_ppl._report.tree import ResultTree, is_event
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
@@ -91,10 +92,23 @@ def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool =
     return estimates
 
 
+def of_base(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool) -> Estimates:
+    """The same of the base alone. Its shift is zero, and what an old result does not tell is NaN."""
+    base, trusted = targets.base([quantity]), np.array([targets.base_reliable])
+    if statistic not in base:
+        return Estimates.bare(np.zeros(1), 0.0, trusted)
+    if statistic in MOMENTS:
+        trusted &= base["heavy_tailed"] != 1
+    estimates = Estimates.bare(base[statistic], base[f"mcse_{statistic}"], trusted)
+    if interval and statistic in ("mean", "q50") and not is_event(base).all():
+        ends = np.stack([base[name] for name in targets.interval.ends], axis=-1)
+        return replace(estimates, interval=ends, level=targets.interval.level)
+    return estimates
+
+
 def title(statistic: str, name: str) -> str:
     """What an axis shows, such as "tau, posterior mean"."""
-    if statistic in MOMENTS:
-        words = MOMENTS[statistic][1]
-    else:
-        words = "posterior median" if statistic == "q50" else f"{statistic.removeprefix('q')}% quantile"
+    words = MOMENTS[statistic][1] if statistic in MOMENTS else text.statistic(statistic)
+    if statistic == "q50":
+        words = f"posterior {words}"
     return f"{name}, {words}" if name else words

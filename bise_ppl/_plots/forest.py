@@ -2,16 +2,63 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, estimates, rows
+from bise_ppl._plots.estimates import Estimates
 from bise_ppl._report.tree import ResultTree
+from bise_ppl._result.quantities import Quantity
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_ROWS = 100
+
+
+def _draw_base(ax: "Axes", base: Estimates, rows_of_quantity: range, label: str) -> None:
+    """A line through one quantity's rows at the base's value, in a strip for its posterior interval."""
+    if not np.isfinite(base.value[0]):
+        return
+    ends = [rows_of_quantity.start - 0.5, rows_of_quantity.stop - 0.5]
+    (line,) = ax.plot(base.value[[0, 0]], ends, color=canvas.GREY, linewidth=1.2, zorder=1.5, gid="base")
+    if not base.trusted[0]:
+        line.set(linestyle=":", label=f"{label} ({canvas.UNRELIABLE})")
+        return
+    line.set_label(label)
+    if np.isfinite(base.interval[0]).all():
+        ax.fill_betweenx(ends, *base.interval[0], color=canvas.GREY, alpha=0.12, linewidth=0, gid="base interval")
+
+
+def draw(
+    ax: "Axes | None",
+    targets: ResultTree,
+    quantities: list[Quantity],
+    shown: np.ndarray,
+    statistic: str = "mean",
+    threshold: float | None = None,
+    interval: bool = True,
+) -> "Axes":
+    """A row for each quantity at each of the targets that are `shown`."""
+    parts = [estimates.of(targets, each, statistic, interval).take(shown) for each in quantities]
+    names = [
+        ", ".join(filter(None, [each.name if len(quantities) > 1 else "", targets.name(target)])) or each.name
+        for each in quantities
+        for target in shown
+    ]
+    ax = canvas.axes(ax, names)
+    rows.draw(ax, names, Estimates.joined(parts), estimates.title(statistic, ""))
+    if targets.has_base:
+        for number, quantity in enumerate(quantities):
+            base = estimates.of_base(targets, quantity, statistic, interval)
+            _draw_base(ax, base, range(number * len(shown), (number + 1) * len(shown)), "base")
+    if threshold is not None:
+        ax.axvline(threshold, **canvas.threshold_style(threshold))
+    sites = list(dict.fromkeys(each.site for each in quantities))
+    title = quantities[0].name if len(quantities) == 1 else sites[0] if len(sites) == 1 else "value"
+    rows.finish(ax, len(names), title, canvas.unprobed(targets.verdicts.ravel()[shown]))
+    return ax
 
 
 def plot_forest(
@@ -25,13 +72,14 @@ def plot_forest(
 ) -> "Axes":
     """A row for each target: its estimate, its Monte Carlo error and its posterior interval.
 
-    An unreliable target is a grey cross with no bars, and its label says so. The parameters that are not
-    listed here are those of `plot_sweep`.
+    A result's base is a grey line, in a strip for its interval. So `sweep(folds="rows", base={})` gives the
+    leave-one-out forest plot of a meta-analysis. An unreliable target is a grey cross with no bars, and its
+    label says so. The parameters that are not listed here are those of `plot_sweep`.
 
     Parameters
     ----------
     result
-        From `sweep` over alternatives or a short grid, or from `reweight` or `expect`.
+        From `sweep` over alternatives, folds or a short grid, or from `reweight` or `expect`.
     var_name
         A site, or an element such as `"theta[0]"`. A site with several elements gives rows for each.
     threshold
@@ -49,23 +97,11 @@ def plot_forest(
     """
     targets = ResultTree(result)
     quantities = targets.sites.of_one(var_name)
-    if (size := len(quantities) * targets.reliable.size) > MOST_ROWS:
+    size = len(quantities) * targets.size
+    if size > MOST_ROWS:
         raise BiseError(
             f"That would be {size} rows, and {MOST_ROWS} fit. Name one element, take a part with "
             "result.isel(), or use plot_sweep()."
         )
     canvas.check_threshold(threshold)
-    parts = [estimates.of(targets, each, statistic, interval).take(targets.order) for each in quantities]
-    points = estimates.Estimates.joined(parts)
-    names = [
-        ", ".join(filter(None, [each.name if len(quantities) > 1 else "", targets.name(target)])) or each.name
-        for each in quantities
-        for target in targets.order
-    ]
-
-    ax = canvas.axes(ax, names)
-    rows.draw(ax, names, points, estimates.title(statistic, ""))
-    if threshold is not None:
-        ax.axvline(threshold, **canvas.threshold_style(threshold))
-    rows.finish(ax, size, quantities[0].name if len(quantities) == 1 else quantities[0].site)
-    return ax
+    return draw(ax, targets, quantities, targets.order, statistic, threshold, interval)

@@ -1,44 +1,48 @@
 """A legend that hides nothing: outside the axes where the figure makes room, and else in a clear space."""
 
+import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from bise_ppl._plots import canvas
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.legend import Legend
 
+# A legend with more entries than this goes beside the axes, and not under them.
 MOST_BELOW = 7
+Entries: TypeAlias = dict[str, "Artist"]
 
 
-def _draw(ax: "Axes", entries: dict[str, Any], **options: Any) -> "Legend":
-    legend = ax.legend(list(entries.values()), list(entries), fontsize="small", **options)
+def _draw(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
+    legend = ax.legend(list(entries.values()), list(entries), fontsize="small", title_fontsize="small", **options)
     for text in legend.get_texts():
         # This undoes `canvas.legend_label`.
         text.set_text(re.sub("^ _", "_", text.get_text()))
     return legend
 
 
-def _in_rows(ax: "Axes", entries: dict[str, Any], **options: Any) -> "Legend":
+def _in_rows(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
     """The legend in as few rows as fit the width of the axes."""
     for rows in range(1, len(entries) + 1):
-        legend = _draw(ax, entries, ncols=-(-len(entries) // rows), **options)
+        legend = _draw(ax, entries, ncols=math.ceil(len(entries) / rows), **options)
         if legend.get_window_extent().width <= ax.bbox.width:
             break
     return legend
 
 
-def _outside(ax: "Axes", entries: dict[str, Any]) -> None:
+def _outside(ax: "Axes", entries: Entries, title: str) -> None:
     if len(entries) > MOST_BELOW or any(text.get_rotation() for text in ax.get_xticklabels()):
-        _draw(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        _draw(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title=title)
         return
     ticks, label = (canvas.points(canvas.style(name)) for name in ("xtick.labelsize", "axes.labelsize"))
     # In the legend's own font size, the room that the ticks' labels and the axis's label take.
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
-    _in_rows(ax, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, frameon=False)
+    _in_rows(ax, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, frameon=False, title=title)
 
 
 def _hides_data(ax: "Axes", legend: "Legend") -> bool:
@@ -56,12 +60,12 @@ def _hides_data(ax: "Axes", legend: "Legend") -> bool:
     return any(box.count_contains(points) for points in [*strokes, *between])
 
 
-def _inside(ax: "Axes", entries: dict[str, Any]) -> None:
+def _inside(ax: "Axes", entries: Entries, title: str) -> None:
     """The legend in a clear corner, or else in a strip that is added at the top."""
     from matplotlib.transforms import Bbox, TransformedBbox
 
     # Words cannot be read on hatching, whatever the style says of frames.
-    options: dict[str, Any] = {"frameon": True} if canvas.UNRELIABLE in entries else {}
+    options = {"title": title} | ({"frameon": True} if canvas.UNRELIABLE in entries else {})
     bottom, top = ax.get_ylim()
     if not _hides_data(ax, _draw(ax, entries, loc="best", **options)):
         return
@@ -76,16 +80,21 @@ def _inside(ax: "Axes", entries: dict[str, Any]) -> None:
             line.set_clip_box(TransformedBbox(Bbox([[0, bottom], [1, top]]), ax.get_yaxis_transform()))
 
 
-def place(ax: "Axes") -> None:
+def place(ax: "Axes", title: str = "") -> None:
     """One entry for each label on the axes, those of earlier calls included, with the curves first."""
     from matplotlib.layout_engine import ConstrainedLayoutEngine, TightLayoutEngine
 
-    handles: dict[str, Any] = {}
+    handles: Entries = {}
     for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
         handles.setdefault(label, handle)
     entries = dict(sorted(handles.items(), key=lambda entry: entry[1].get_gid() != "estimate"))
-    if entries:
-        makes_room = isinstance(
-            ax.figure.figure.get_layout_engine(), ConstrainedLayoutEngine | TightLayoutEngine
-        )
-        (_outside if makes_room else _inside)(ax, entries)
+    earlier = ax.get_legend()
+    if earlier is not None:
+        title = title or earlier.get_title().get_text()
+    if not entries:
+        if title:
+            ax.set_title(title, loc="right", fontsize="small")
+    elif isinstance(ax.figure.figure.get_layout_engine(), ConstrainedLayoutEngine | TightLayoutEngine):
+        _outside(ax, entries, title)
+    else:
+        _inside(ax, entries, title)

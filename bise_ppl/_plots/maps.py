@@ -30,7 +30,8 @@ def _contour(ax: "Axes", x: Scale, y: Scale, values: np.ma.MaskedArray, threshol
 
 def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: ResultTree) -> None:
     across, up = targets.runs_along(x.axis), targets.runs_along(y.axis)
-    if (inside := x.holds(across) & y.holds(up)).any():
+    inside = x.holds(across) & y.holds(up)
+    if inside.any():
         # Black on white shows on any colour map.
         (marks,) = ax.plot(across[inside], up[inside], "^", clip_on=False, zorder=5, label="runs", gid="runs")
         marks.set(color="white", markeredgecolor="black", markeredgewidth=1, markersize=8)
@@ -63,7 +64,7 @@ def draw(
     _mark_runs(ax, x, y, targets)
     ax.grid(False)
     ax.set(xlim=x.edges[[0, -1]], ylim=y.edges[[0, -1]])
-    legends.place(ax)
+    legends.place(ax, canvas.unprobed(targets.verdicts))
     return ax
 
 

@@ -9,11 +9,36 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, rows
 from bise_ppl._plots.estimates import Estimates
+from bise_ppl._report.kinds import as_result
 from bise_ppl._report.study import Study
 from bise_ppl._report.text import count
+from bise_ppl._result.quantities import Quantity
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+def draw(ax: "Axes | None", study: Study, quantities: list[Quantity], top: int) -> "Axes":
+    """The `top` rows, each with its effect on the quantity that it moves most."""
+    order, moved, statistics = study.ranking(quantities)
+    value = statistics[study.effect]
+    trusted = study.reliable[order] & np.isfinite(value)
+    names = [
+        f"{name} on {quantity.name}" if len(quantities) > 1 and np.isfinite(each) else name
+        for name, quantity, each in zip(study.names[order].tolist(), moved, value, strict=True)
+    ][:top]
+    effects = Estimates.bare(value, statistics[f"mcse_{study.effect}"], trusted).take(np.arange(len(names)))
+
+    ax = canvas.axes(ax, names)
+    ax.axvline(0, color=canvas.style("text.color"), linewidth=0.8)
+    step = "for one step up" if study.kind == "setting" else "for one more unit of weight"
+    rows.draw(ax, names, effects, "when it is left out" if study.has_shifts else step)
+    title = f"shift in {quantities[0].name if len(quantities) == 1 else 'the mean'}, in posterior sds"
+    hidden = int((~trusted[top:]).sum())
+    if hidden and trusted.any():
+        title += f"\n({count(hidden, 'unreliable row')} not shown)"
+    rows.finish(ax, len(names), title, canvas.unprobed(study.verdicts[order[:top]]))
+    return ax
 
 
 def plot_ranking(
@@ -21,8 +46,9 @@ def plot_ranking(
 ) -> "Axes":
     """The settings or observations that move a quantity most, in posterior sds, with Monte Carlo errors.
 
-    An unreliable row is a grey cross with no bar, and its label says so. A row with no derivative might
-    belong anywhere, so the axis's label counts the unreliable rows that are cut off.
+    Observations and folds are ranked by what leaving each out really does, and settings by their derivatives.
+    An unreliable row is a grey cross with no bar, and its label says so. Such a row might belong anywhere, so
+    the axis's label counts those that are cut off.
 
     Parameters
     ----------
@@ -46,28 +72,9 @@ def plot_ranking(
     >>> [text.get_text() for text in ax.get_yticklabels()]
     ['mu_scale', 'tau_scale']
     """
-    study = Study(result)
+    study = Study(as_result(result))
     if study.kind == "component":
         raise BiseError("A ranking needs derivatives() or influence(). Read a sensitivity() with report().")
     if not isinstance(top, Integral) or top < 1:
         raise BiseError(f"top must be a whole number, 1 or more, not {top!r}.")
-    quantities = study.sites.pick(var_name)
-    order, moved, statistics = study.ranking(quantities)
-    value = statistics["standardized"]
-    trusted = study.columns["reliable"][order].astype(bool) & np.isfinite(value)
-    names = [
-        f"{name} on {quantity.name}" if len(quantities) > 1 and np.isfinite(each) else name
-        for name, quantity, each in zip(study.names[order].tolist(), moved, value, strict=True)
-    ][:top]
-    effects = Estimates.bare(value, statistics["mcse_standardized"], trusted).take(np.arange(len(names)))
-
-    ax = canvas.axes(ax, names)
-    ax.axvline(0, color=canvas.style("text.color"), linewidth=0.8)
-    rows.draw(
-        ax, names, effects, "for one step up" if study.kind == "setting" else "for one more unit of weight"
-    )
-    title = f"shift in {quantities[0].name if len(quantities) == 1 else 'the mean'}, in posterior sds"
-    if trusted.any() and (hidden := int((~trusted[top:]).sum())):
-        title += f"\n({count(hidden, 'unreliable row')} not shown)"
-    rows.finish(ax, len(names), title)
-    return ax
+    return draw(ax, study, study.sites.pick(var_name), top)

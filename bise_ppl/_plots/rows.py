@@ -6,6 +6,7 @@ import numpy as np
 
 from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.estimates import Estimates
+from bise_ppl._report.columns import shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,14 +33,14 @@ def draw(ax: "Axes", names: list[str], estimates: Estimates, label: str) -> None
         ax.update_datalim(np.c_[wild, np.zeros(len(wild))])
         ax.autoscale_view()
     suffixes = np.where(good, "", f" ({canvas.UNRELIABLE})")
-    ax.set_yticks(rows, [canvas.escaped(name + suffix) for name, suffix in zip(names, suffixes, strict=True)])
+    ax.set_yticks(rows, [canvas.escaped(shortened(name) + suffix) for name, suffix in zip(names, suffixes, strict=True)])
     for row in rows[~good]:
         ax.get_yticklabels()[row].set_color(canvas.GREY)
     ax.tick_params(axis="y", length=0)
 
 
-def finish(ax: "Axes", rows: int, title: str) -> None:
+def finish(ax: "Axes", rows: int, title: str, note: str) -> None:
     """Put the first row on top, and label the axes."""
     ax.set_ylim(rows - 0.4, -0.6)
     ax.set_xlabel(canvas.escaped(title))
-    legends.place(ax)
+    legends.place(ax, note)

@@ -1,8 +1,9 @@
 """A dim of the grid as an axis of a figure."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from bise_ppl._report.tree import GridDim
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+MOST_NAMES = 30
 
 
 def _unevenness(values: np.ndarray) -> float:
@@ -64,10 +67,12 @@ class Scale:
         if not self.continuous:
             names = [canvas.escaped(self.axis.labels[at]) for at in self.axis.order]
             crowded = which == "x" and len(names) * max(map(len, names)) > 50
-            slant: dict[str, Any] = (
-                {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-            )
-            drawn.set_ticks(self.places, names, **slant)
+            # Of many names, only some are written, so that they do not run into each other.
+            some = slice(None, None, math.ceil(len(names) / MOST_NAMES))
+            drawn.set_ticks(self.places[some], names[some])
+            if crowded:
+                for label in drawn.get_ticklabels():
+                    label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
         elif self.log:
             (ax.set_xscale if which == "x" else ax.set_yscale)("log")
             decades = np.log10(self.places[-1] / self.places[0])

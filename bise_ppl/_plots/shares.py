@@ -49,5 +49,5 @@ def plot_shares(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
         color = curves.draw(ax, scale, shares[-1], name if len(places) <= curves.MOST_CURVES else "")
         curves.mark_runs(ax, places[[run]][scale.holds(places[[run]])], color=color)
     ax.set_ylim(0, 1.03)
-    curves.finish(ax, scale, shares, np.empty(0), "share of the weight")
+    curves.finish(ax, scale, shares, np.empty(0), "share of the weight", canvas.unprobed(targets.verdicts))
     return ax

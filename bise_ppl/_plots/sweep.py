@@ -1,25 +1,47 @@
 """A quantity along a sweep."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from bise_ppl._plots import canvas, curves, estimates
+from bise_ppl._errors import BiseError
+from bise_ppl._plots import canvas, curves, estimates, studies
+from bise_ppl._report import kinds, text
+from bise_ppl._report.kinds import Kind
 from bise_ppl._report.tree import ResultTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
+
+
+def _of_targets(targets: ResultTree, var_name: str | None, statistic: str, interval: bool, named: bool) -> curves.Figure:
+    """A line for each quantity and each value of the grid's other dims. `named` says that they get a label."""
+    layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
+    layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
+    lone = len(quantities) * len(layout.members) == 1
+    lines, names = [], []
+    for quantity in quantities:
+        every = estimates.of(targets, quantity, statistic, interval and lone)
+        for name, members in zip(layout.names, layout.members, strict=True):
+            lines.append(every.take(members))
+            names.append(", ".join(filter(None, [quantity.name if len(quantities) > 1 else "", name])))
+    subject = quantities[0].name if len(quantities) == 1 else quantities[0].site
+    # Where the legend calls a lone line the posterior mean, the axis need not repeat it.
+    title = subject if lone and not named and statistic == "mean" else estimates.title(statistic, subject)
+    runs, note = targets.runs_along(layout.scale.axis), canvas.unprobed(targets.verdicts)
+    return curves.Figure(layout.scale, lines, names, title, estimates.title(statistic, ""), runs, note)
 
 
 def plot_sweep(
-    result: xr.DataTree,
+    result: xr.DataTree | xr.Dataset,
     var_name: str | None = None,
     *,
     statistic: str = "mean",
     threshold: float | None = None,
     interval: bool = True,
     label: str | None = None,
-    color: Any = None,
+    color: "ColorType | None" = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """A quantity along a sweep, with its posterior interval and its Monte Carlo error.
@@ -30,7 +52,8 @@ def plot_sweep(
     Parameters
     ----------
     result
-        From `sweep`, or from `expect` with a grid.
+        From `sweep`, or from `expect` with a grid. Or from `success_rate`, for a curve of power, or from
+        `tipping_rows`, for the statistic as rows are left out.
     var_name
         A site, or an element such as `"theta[0]"`. A site with several elements gives a curve for each. It
         can be left out where the result has one site.
@@ -38,7 +61,7 @@ def plot_sweep(
         `"mean"`, `"sd"`, or a quantile of the result such as `"q50"`; with a base, also `"shift"` or
         `"standardized_shift"`.
     threshold
-        Where to draw a horizontal line.
+        Where to draw a horizontal line. A ring marks each crossing, and the legend gives its place.
     interval
         Whether a lone curve of means or medians gets its posterior interval: that of the result's `ci_prob`,
         or else the 90% one. A probability never does.
@@ -58,24 +81,30 @@ def plot_sweep(
     >>> ax.get_xscale(), ax.get_ylabel()
     ('log', 'theta[0]')
     """
-    targets = ResultTree(result)
-    layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
-    layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
+    result = kinds.as_result(result)
+    kind = kinds.kind_of(result)
+    if isinstance(result, xr.Dataset) and kind in (Kind.RATES, Kind.STEPS):
+        if var_name not in (None, "rate", result.attrs.get("var_name")) or statistic != "mean":
+            raise BiseError("This result holds one statistic of one quantity. Leave out var_name and statistic.")
+        figure = studies.of_rates(result) if kind is Kind.RATES else studies.of_steps(result)
+        if kind is Kind.STEPS and threshold is None:
+            threshold = result.attrs["threshold"]
+    else:
+        figure = _of_targets(ResultTree(result), var_name, statistic, interval, named=bool(label))
     canvas.check_threshold(threshold)
-    lone, lines, names = len(quantities) * len(layout.members) == 1, [], []
-    for quantity in quantities:
-        every = estimates.of(targets, quantity, statistic, interval and lone)
-        for name, members in zip(layout.names, layout.members, strict=True):
-            lines.append(every.take(members))
-            names.append(", ".join(filter(None, [label, quantity.name if len(quantities) > 1 else "", name])))
 
-    ax = canvas.axes(ax)
-    layout.scale.apply(ax, "x")
-    for each, name in zip(lines, names, strict=True):
-        curves.draw(ax, layout.scale, each, name or estimates.title(statistic, ""), color)
+    ax, crossed = canvas.axes(ax), []
+    figure.scale.apply(ax, "x")
+    for line, name in zip(figure.lines, figure.names, strict=True):
+        name = ", ".join(filter(None, [label, name])) or figure.statistic
+        drawn = curves.draw(ax, figure.scale, line, name, color)
+        # Rows are left out whole, so nothing lies between two steps.
+        if threshold is not None and kind is not Kind.STEPS:
+            crossed += curves.mark_crossings(ax, figure.scale, line, float(threshold), drawn)
     if threshold is not None:
         ax.axhline(threshold, **canvas.threshold_style(threshold))
-    subject = quantities[0].name if len(quantities) == 1 else quantities[0].site
-    title = estimates.title(statistic, subject) if names[0] or statistic != "mean" else subject
-    curves.finish(ax, layout.scale, lines, targets.runs_along(layout.scale.axis), title)
+    if crossed:
+        ring = {"color": canvas.style("text.color"), "fillstyle": "none", "markersize": 8}
+        ax.plot([], [], "o", label=f"crossed at {text.listed(crossed)}", **ring)
+    curves.finish(ax, figure.scale, figure.lines, figure.runs, figure.title, figure.note)
     return ax

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import zip_longest
 
 import numpy as np
 
-from bise_ppl._faults import heavy_tail_note
-from bise_ppl._report.text import UNPROBED, count, listed
+from bise_ppl._report.text import NOT_PROBED, UNPROBED, count, listed
 from bise_ppl._report.tree import ResultTree
-from bise_ppl._result.labels import legal
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
@@ -23,16 +22,16 @@ ROUTES = {
 
 def where(targets: ResultTree, chosen: np.ndarray) -> str:
     """Which targets are `chosen`, in a few words."""
-    numbers, varied = np.flatnonzero(chosen), [axis for axis in targets.axes if len(axis.values) > 1]
+    numbers = np.flatnonzero(chosen)
     if len(numbers) == 1:
         return targets.name(numbers[0])
     if len(numbers) == chosen.size:
         return f"all {len(numbers):,} targets"
-    if len(varied) > 1:
+    if len(targets.varied) > 1:
         return f"{count(len(numbers), 'target')}, such as {targets.name(numbers[0])}"
-    (axis,) = varied
+    axis = targets.axes[targets.varied[0]]
     texts, mask = np.array(axis.labels)[axis.order], np.ravel(chosen)[axis.order]
-    if not axis.numeric:
+    if not axis.ordered:
         return f"{axis.name} = {listed(texts[mask].tolist())}"
     spans = [" to ".join(dict.fromkeys(texts[part][[0, -1]])) for part in stretches(mask)]
     return f"{axis.name} = {listed(spans)}"
@@ -52,7 +51,7 @@ def _lower(text: str) -> str:
 
 
 def _at(targets: ResultTree, members: list[int] | np.ndarray) -> str:
-    chosen = np.isin(np.arange(targets.reliable.size), members).reshape(targets.shape)
+    chosen = np.isin(np.arange(targets.size), members).reshape(targets.shape)
     return f" at {where(targets, chosen)}" if targets.axes else ""
 
 
@@ -62,7 +61,9 @@ def _by_fault(targets: ResultTree) -> list[list[int]]:
 
 
 def _reasons(targets: ResultTree) -> list[str]:
-    reasons, remedies, kinds, lines = targets.texts("reason"), targets.texts("remedy"), _by_fault(targets), []
+    reasons, remedies = targets.texts("reason"), targets.texts("remedy")
+    kinds = _by_fault(targets)
+    lines = []
     for members in kinds[:MOST_KINDS]:
         reason = reasons[members[0]]
         if members is kinds[0]:
@@ -71,19 +72,24 @@ def _reasons(targets: ResultTree) -> list[str]:
         alike = len({reasons[each] for each in members}) == 1
         example = ":" if alike else f". At {targets.name(members[0])}:"
         lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(reason)}")
-    if rest := sum(map(len, kinds[MOST_KINDS:])):
+    rest = sum(map(len, kinds[MOST_KINDS:]))
+    if rest:
         lines.append(f"Unreliable for other reasons: {count(rest, 'target')}. table() gives every reason.")
     return lines
 
 
 def _notes(targets: ResultTree) -> list[str]:
-    # The report marks heavy tails itself, quantity by quantity.
-    marked = {heavy_tail_note(site) for site in targets.sites.elements}
-    holders = _holders(notes.split("; ") for notes in targets.texts("note"))
-    notes = [note for note in holders if legal(note) not in marked]
-    lines = [f"Note{_at(targets, holders[note])}: {note}." for note in notes[:MOST_KINDS]]
-    if rest := notes[MOST_KINDS:]:
-        lines.append(f"table() gives {count(len(rest), 'more note')}.")
+    """The notes, but for those on heavy tails, which the report marks itself, quantity by quantity."""
+    kept = []
+    # The results of earlier releases have no codes, so all their notes are printed.
+    every_code = targets.texts("note_codes") if "note_codes" in targets.diagnostics else [""] * targets.size
+    for notes, codes in zip(targets.texts("note"), every_code, strict=True):
+        pairs = zip_longest(notes.split("; "), codes.split("; "), fillvalue="")
+        kept.append([note for note, code in pairs if not code.startswith("heavy_tail")])
+    holders = _holders(kept)
+    lines = [f"Note{_at(targets, members)}: {note}." for note, members in list(holders.items())[:MOST_KINDS]]
+    if len(holders) > MOST_KINDS:
+        lines.append(f"table() gives {count(len(holders) - MOST_KINDS, 'more note')}.")
     return lines
 
 
@@ -101,11 +107,11 @@ def _routes(targets: ResultTree) -> list[str]:
 
 
 def _unprobed(targets: ResultTree) -> np.ndarray:
-    return np.flatnonzero(targets.reliable & ~targets.diagnostic("probed").astype(bool))
+    return np.flatnonzero(targets.verdicts == NOT_PROBED)
 
 
 def _base_fails(targets: ResultTree) -> bool:
-    return targets.has_base and not targets.diagnostic("base_reliable").all()
+    return targets.has_base and not targets.base_reliable
 
 
 def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
@@ -115,14 +121,16 @@ def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
         lines.append("The base target is unreliable, and so is every shift from it.")
     if heavy:
         lines.append(f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}.")
-    if len(unprobed := _unprobed(targets)):
+    unprobed = _unprobed(targets)
+    if len(unprobed):
         lines.append(f"Not probed{_at(targets, unprobed)}: {UNPROBED}.")
     return lines + _routes(targets) + _notes(targets)
 
 
 def advice(targets: ResultTree, heavy: list[str]) -> str:
     """One sentence on the most pressing thing to do. It says that all is well only if no remark warns."""
-    if failed := int((~targets.reliable).sum()):
+    failed = int((~targets.reliable).sum())
+    if failed:
         kinds = _by_fault(targets)
         remedy = targets.texts("remedy")[kinds[0][0]] if kinds else ""
         which = f"the {count(failed, 'unreliable target')}" if targets.reliable.any() else "these numbers"
@@ -130,7 +138,7 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
     if _base_fails(targets):
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."
     if len(_unprobed(targets)):
-        return "The weights look sound; to check for missing mass too, set probe= to a number of gradients."
+        return "The check for missing mass was not made: to make it, set probe= to a number of gradients."
     notes = _notes(targets)
     weigh = f"weigh the {'note' if len(notes) == 1 else 'notes'} above"
     if heavy:
@@ -138,5 +146,5 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
         return f"Quote quantiles rather than means for {listed(heavy)}{rest}."
     if notes:
         return f"No check failed, but {weigh} before you rely on these numbers."
-    which = "All targets" if targets.reliable.size > 1 else "The target"
+    which = "All targets" if targets.size > 1 else "The target"
     return f"{which} passed every check, so no refit is needed."

@@ -1,33 +1,44 @@
 """A Dataset from `sensitivity`, `derivatives` or `influence`, read by position."""
 
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report.text import UNPROBED
+from bise_ppl._report import text
+from bise_ppl._report.tree import Statistics, names
 from bise_ppl._result.quantities import Quantity, Sites, stacked
 
 # For each kind of row, how many dims come before a site's own.
-_LEADING = {"component": 1, "setting": 2, "observation": 2}
+_LEADING = {"component": 1, "setting": 2, "observation": 2, "fold": 2}
+
+
+class Ranking(NamedTuple):
+    """The rows in `order` of importance, with the quantity that each has `moved` most and its `statistics`."""
+
+    order: np.ndarray
+    moved: list[Quantity]
+    statistics: Statistics
 
 
 class Study:
-    """Rows of one `kind`: components, settings or observations."""
+    """Rows of one `kind`: components, settings, observations or folds."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: object) -> None:
         variables = list(result.data_vars.values()) if isinstance(result, xr.Dataset) else []
         dims = [str(dim) for dim in variables[0].dims] if variables else []
         self.kind = dims[0].rstrip("_") if dims else ""
         leading = _LEADING.get(self.kind, 0)
-        if not leading or [dim.rstrip("_") for dim in dims[1:leading]] != ["statistic"][: leading - 1]:
+        has_statistics = len(dims) > 1 and dims[1].rstrip("_") == "statistic"
+        if not isinstance(result, xr.Dataset) or not leading or (leading == 2 and not has_statistics):
             raise BiseError(
                 "Expected a result of sensitivity(), derivatives() or influence() with all its dims, not "
-                f"this {type(result).__name__}. Of a tree, pass the whole and not one group."
+                f"this {type(result).__name__}. Of a tree, pass the whole result and not one group."
             )
         self.data, self.dims = result, dims[:leading]
-        self.names = result[dims[0]].values.astype(str)
+        self.names = np.array(names(result[dims[0]].values))
         self.sites = Sites(result, leading)
 
     @property
@@ -41,11 +52,38 @@ class Study:
             and "_diagnosis" not in str(name)
         }
 
+    @cached_property
+    def has_shifts(self) -> bool:
+        """Whether it says what leaving each row out really does. Earlier releases gave only derivatives."""
+        return self.kind != "component" and "standardized_shift" in self.data[self.dims[1]].values
+
+    @property
+    def effect(self) -> str:
+        """The statistic by which rows are ranked."""
+        return "standardized_shift" if self.has_shifts else "standardized"
+
+    @cached_property
+    def reliable(self) -> np.ndarray:
+        """Which rows have an effect that can be trusted."""
+        return self.columns["reliable"].astype(bool) & self.columns.get("shift_reliable", True)
+
+    @property
+    def reasons(self) -> np.ndarray:
+        """Why each row's effect cannot be trusted. A fault of the whole posterior comes before a fold's own."""
+        whole = self.columns["reason"].astype(str)
+        return np.where(whole == "", self.columns.get("shift_reason", ""), whole).astype(str)
+
+    @property
+    def verdicts(self) -> np.ndarray:
+        """Each row's verdict in a word."""
+        probed = self.columns.get("probed", True) & self.columns.get("shift_probed", True)
+        return text.verdicts(self.reliable, probed)
+
     @property
     def remarks(self) -> list[str]:
         """What is worth knowing about the target, whatever its verdict."""
-        lines = [f"Note: {note}."] if (note := self.data.attrs.get("note")) else []
-        return lines if np.all(self.columns.get("probed", True)) else [*lines, f"Not probed: {UNPROBED}."]
+        probed = np.all(self.columns.get("probed", True)) and text.NOT_PROBED not in self.verdicts
+        return [*text.notes(self.data.attrs), *([] if probed else [f"Not probed: {text.UNPROBED}."])]
 
     def sensitivities(self, quantities: list[Quantity]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each component's sensitivity, and the diagnosis, by quantity."""
@@ -58,16 +96,16 @@ class Study:
         values = dict(zip(self.names.tolist(), stacked(self.data, quantities), strict=True))
         return values, np.array([diagnoses[each.site][each.index] for each in quantities], str)
 
-    def statistics(self, quantities: list[Quantity]) -> dict[str, np.ndarray]:
-        """Each statistic of a derivative, `(row, quantity)`."""
+    def statistics(self, quantities: list[Quantity]) -> Statistics:
+        """Each statistic, `(row, quantity)`."""
         values = stacked(self.data, quantities)
         return {str(name): values[:, at] for at, name in enumerate(self.data[self.dims[1]].values)}
 
-    def ranking(self, quantities: list[Quantity]) -> tuple[np.ndarray, list[Quantity], dict[str, np.ndarray]]:
-        """The rows, most important first, with the quantity that each moves most and its statistics."""
+    def ranking(self, quantities: list[Quantity]) -> Ranking:
+        """The rows by their largest effect on any of the quantities."""
         statistics = self.statistics(quantities)
-        size = np.nan_to_num(np.abs(statistics["standardized"]), nan=-1.0)
+        size = np.nan_to_num(np.abs(statistics[self.effect]), nan=-1.0)
         order = np.argsort(-size.max(axis=1), kind="stable")
         most = size.argmax(axis=1)[order]
         moved = [quantities[at] for at in most]
-        return order, moved, {name: each[order, most] for name, each in statistics.items()}
+        return Ranking(order, moved, {name: each[order, most] for name, each in statistics.items()})

@@ -1,39 +1,22 @@
-"""Numbers with no more digits than their errors allow, and lines of them."""
+"""Numbers with no more digits than their errors allow, and the words that all reports share."""
 
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 WIDTH = 100
 MISSING = "-"
+RELIABLE, UNRELIABLE, NOT_PROBED = "reliable", "unreliable", "not probed"
 MEND_FIRST = "Do not use these numbers: mend the fault above first."
 UNPROBED = "the probe did not look for mass that no draw reached"
 # Sensitivities have no error of their own. They are read against a threshold of 0.05.
 SENSITIVITY_PRECISION = 0.005
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\^{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
-
-
-class Column(NamedTuple):
-    """A heading and then its cells, padded to one width."""
-
-    cells: list[str]
-    numeric: bool
-
-
-def as_latex(words: str) -> str:
-    """Text that LaTeX prints as it is written."""
-    return re.sub(r"[\\~^<>|$_%&#{}]", lambda match: _LATEX.get(match[0], "\\" + match[0]), words)
+_STATISTICS = {"q50": "median", "shift": "shift in the mean", "standardized_shift": "shift in posterior sds"}
+_PARTS = {"prior": "the prior", "hierarchy": "the hierarchy", "likelihood": "the rows of data"}
 
 
 def _last_place(error: float) -> int:
@@ -82,46 +65,50 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _aligned(cells: Sequence[str]) -> list[str]:
-    """Numbers padded so that their decimal points line up."""
-    tails = [len(cell) - cell.index(".") if "." in cell else 0 for cell in cells]
-    return [cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True)]
+def percent(share: float) -> str:
+    """Such as "2.9%" or "25%"."""
+    return f"{float(f'{100 * share:.2g}'):g}%"
 
 
-def flush_right(heading: str, cells: Sequence[str]) -> Column:
-    """A column whose cells end in line."""
-    return Column([cell.rjust(max(map(len, [heading, *cells]))) for cell in [heading, *cells]], numeric=True)
+def statistic(name: str) -> str:
+    """A statistic's name in a sentence, such as "5% quantile" for `q5`."""
+    if name.startswith("q") and name not in _STATISTICS:
+        return f"{name[1:]}% quantile"
+    return _STATISTICS.get(name, name)
 
 
-def numbers(heading: str, cells: Sequence[str]) -> Column:
-    """A column of numbers, which may each have an error."""
-    values, _, errors = zip(*(cell.partition(" ± ") for cell in cells), strict=True)
-    tails = [f" ± {error}" if error else "" for error in errors]
-    cells = [
-        value + tail.ljust(max(map(len, tails))) for value, tail in zip(_aligned(values), tails, strict=True)
-    ]
-    return flush_right(heading, cells)
+def verdicts(reliable: ArrayLike, probed: ArrayLike) -> np.ndarray:
+    """A word for each verdict. Only a target that was probed has passed every check, and is called reliable."""
+    passed = np.where(np.asarray(probed, bool), RELIABLE, NOT_PROBED)
+    return np.where(np.asarray(reliable, bool), passed, UNRELIABLE).astype(object)
 
 
-def words(heading: str, cells: Sequence[str]) -> Column:
-    """A column of text."""
-    cells = [cell if len(cell) <= 40 else f"{cell[:25]}...{cell[-12:]}" for cell in [heading, *cells]]
-    return Column([cell.ljust(max(map(len, cells))) for cell in cells], numeric=False)
+def as_heading(verdict: str) -> str:
+    """A verdict at the start of a heading."""
+    return verdict.upper() if verdict == UNRELIABLE else verdict.capitalize()
 
 
-def estimates(heading: str, values: Iterable[float], errors: Iterable[float]) -> Column:
-    """A column of numbers with their errors."""
-    return numbers(heading, list(map(with_error, values, errors)))
+def tally(verdicts: np.ndarray) -> str:
+    """Such as "all reliable", or "3 UNRELIABLE and 5 not probed"."""
+    counts = {UNRELIABLE.upper(): np.sum(verdicts == UNRELIABLE), NOT_PROBED: np.sum(verdicts == NOT_PROBED)}
+    return " and ".join(f"{number:,} {word}" for word, number in counts.items() if number) or "all reliable"
 
 
-def verdicts(reliable: Iterable[bool]) -> Column:
-    """A column in which a failure stands out."""
-    return words("verdict", ["reliable" if each else "UNRELIABLE" for each in reliable])
+def parts(attrs: Mapping[Hashable, object]) -> list[str]:
+    """A sentence on what was taken for the prior and for the rows, if a result's attributes say so."""
+    sites = {words: str(attrs.get(f"{part}_sites", "")) for part, words in _PARTS.items()}
+    clauses = [f"for {words}: {listed(names.split(', '), 8)}" for words, names in sites.items() if names]
+    return [f"Taken {'; '.join(clauses)}."] if clauses else []
 
 
-def side_by_side(columns: Sequence[Column]) -> list[str]:
-    """The lines of a table."""
-    return ["  ".join(cells).rstrip() for cells in zip(*(each.cells for each in columns), strict=True)]
+def notes(attrs: Mapping[Hashable, object]) -> list[str]:
+    """The note in a result's attributes as a sentence, if there is one."""
+    return [f"Note: {attrs['note']}."] if attrs.get("note") else []
+
+
+def one_line(words: str) -> str:
+    """Text with a space for each line break or other control character."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", words)
 
 
 def wrapped(sentence: str) -> str:

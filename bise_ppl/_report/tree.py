@@ -1,29 +1,44 @@
 """A result tree. Dims are read by position, since one gains a "_" in a group where its name is taken."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bise_ppl._errors import BiseError
+from bise_ppl._report import text
 from bise_ppl._result.quantities import Quantity, Sites, stacked
 from bise_ppl.core.summaries import STATISTICS, interval_names
 
+# Arrays by the name of a statistic.
+Statistics: TypeAlias = dict[str, np.ndarray]
+# The labels along these dims are names, even where they are numbers, so the dims have no ends.
+UNORDERED_DIMS = ("fold", "replicate")
 
-def labels(values: np.ndarray) -> list[str]:
-    """Labels as text, with as many digits as it takes to tell them apart."""
+
+def labels(values: np.ndarray, digits: int = 3) -> list[str]:
+    """Labels as text. Floats get `digits` digits, or as many more as it takes to tell them apart."""
+    if values.dtype.kind in "mM":
+        return pd.Index(values).astype(str).tolist()
     if values.dtype.kind != "f":
         return list(map(str, values))
-    for digits in range(3, 18):
-        texts = [f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}" for value in values]
+    for enough in range(digits, 18):
+        texts = [f"{float(f'{value:.{enough}g}'):.{max(enough, 6)}g}" for value in values]
         if len(set(texts)) == len(np.unique(values)):
             break
     return texts
 
 
-def is_event(statistics: dict[str, np.ndarray]) -> np.ndarray:
+def names(values: np.ndarray) -> list[str]:
+    """The labels of rows or folds as text. A year such as 1991.0 is a name, and must not be rounded."""
+    return labels(values, digits=7)
+
+
+def is_event(statistics: Statistics) -> np.ndarray:
     """Which quantities are 0 or 1 at every target. Their quantiles say nothing."""
     quantiles = np.stack([values for name, values in statistics.items() if name.startswith("q")])
     quantiles = quantiles.reshape(-1, quantiles.shape[-1])
@@ -50,6 +65,11 @@ class GridDim:
         """Whether the values are numbers, and so have an order of their own."""
         return self.values.dtype.kind in "iuf"
 
+    @property
+    def ordered(self) -> bool:
+        """Whether neighbouring values stand for similar targets."""
+        return self.numeric and self.name not in UNORDERED_DIMS
+
     @cached_property
     def order(self) -> np.ndarray:
         """The positions in reading order: numbers ascending, and names as given."""
@@ -58,18 +78,32 @@ class GridDim:
     @property
     def prefix(self) -> str:
         """What goes before a label. An alternative's name stands alone."""
+        if self.name == "fold":
+            return "without "
         return "" if self.name == "alternative" and not self.numeric else f"{self.name} = "
 
     @cached_property
     def labels(self) -> list[str]:
         """The values as text."""
-        return labels(self.values)
+        return labels(self.values) if self.ordered else names(self.values)
+
+
+def reading_order(axes: Sequence[GridDim]) -> np.ndarray:
+    """The numbers of a grid's targets, in its shape, with each dim in reading order."""
+    shape = [len(axis.values) for axis in axes]
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape)[np.ix_(*(axis.order for axis in axes))]
+
+
+def target_name(axes: Sequence[GridDim], target: int, dims: Iterable[int]) -> str:
+    """A target, numbered in C order, by its place along some of the grid's dims."""
+    places = np.unravel_index(target, [len(axis.values) for axis in axes]) if axes else ()
+    return ", ".join(axes[dim].prefix + axes[dim].labels[places[dim]] for dim in dims)
 
 
 class ResultTree:
     """What `reweight`, `sweep` or `expect` returned. Arrays come with the grid's shape."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: object) -> None:
         if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= result.children.keys():
             hint = " Pass the second of the pair that explore() returns." if isinstance(result, tuple) else ""
             raise BiseError(
@@ -79,7 +113,7 @@ class ResultTree:
         self.tree = result
         self.diagnostics = result["diagnostics"].to_dataset()
         self.reliable = self.diagnostics["reliable"].values.astype(bool)
-        self.shape = self.reliable.shape
+        self.shape, self.size = self.reliable.shape, self.reliable.size
         summary, rank = result["summary"].to_dataset(), len(self.shape)
         self.statistic_names: list[str] = []
         for site in summary.values():
@@ -105,6 +139,16 @@ class ResultTree:
         """Whether the targets were compared with a base."""
         return "shift" in self.tree.children
 
+    @property
+    def base_reliable(self) -> bool:
+        """The verdict on the base, of a result that has one."""
+        return bool(self.diagnostic("base_reliable").all())
+
+    @cached_property
+    def verdicts(self) -> np.ndarray:
+        """Each target's verdict in a word."""
+        return text.verdicts(self.reliable, self.diagnostic("probed"))
+
     def diagnostic(self, name: str) -> np.ndarray:
         """One diagnostic."""
         return self.diagnostics[name].values
@@ -127,18 +171,41 @@ class ResultTree:
             return self.reliable & self.diagnostic("base_reliable").astype(bool)
         return self.reliable
 
-    def statistics(self, quantities: list[Quantity], group: str = "summary") -> dict[str, np.ndarray]:
+    def statistics(self, quantities: list[Quantity], group: str = "summary") -> Statistics:
         """Each statistic of a group, `(*grid, quantity)`."""
         data = self.tree[group].to_dataset()
         values = stacked(data, quantities)
-        dim = data[quantities[0].site].dims[len(self.shape)]
+        dim = data[quantities[0].site].dims[values.ndim - 2]
         return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
 
-    def shifts(self, quantities: list[Quantity]) -> dict[str, np.ndarray]:
+    def shifts(self, quantities: list[Quantity]) -> Statistics:
         """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
         statistics = self.statistics(quantities, "shift")
         same = np.hypot(statistics["standardized_shift"], statistics["mcse_standardized_shift"]) < 1e-12
         return {name: np.where(same, 0.0, values) for name, values in statistics.items()}
+
+    def at_base(self, quantities: list[Quantity]) -> np.ndarray:
+        """The targets that are the base itself, numbered in C order."""
+        if not self.has_base:
+            return np.zeros(0, int)
+        shifts = self.shifts(quantities)
+        # The base and a grid may be evaluated in float32 by different programs, which leaves a tiny shift.
+        size = np.hypot(shifts["standardized_shift"], shifts["mcse_standardized_shift"])
+        same = (size < 1e-4) | np.isnan(size)
+        return np.flatnonzero(same.all(axis=-1) & ~np.isnan(size).all(axis=-1))
+
+    def base(self, quantities: list[Quantity]) -> Statistics:
+        """The base's statistics, `(quantity,)`. An old result tells only its mean, through the shifts."""
+        if "base" in self.tree.children and all(each.site in self.tree["base"] for each in quantities):
+            return self.statistics(quantities, "base")
+        means = self.statistics(quantities)["mean"] - self.shifts(quantities)["shift"]
+        mean = np.fmax.reduce(means.reshape(-1, len(quantities)))
+        return {name: np.full(len(quantities), np.nan) for name in self.statistic_names} | {"mean": mean}
+
+    def heavy_tailed(self, quantities: list[Quantity]) -> list[str]:
+        """The names of the quantities that have a heavy tail at any target."""
+        heavy = self.statistics(quantities)["heavy_tailed"].reshape(-1, len(quantities)) == 1
+        return [each.name for each, flag in zip(quantities, heavy.any(axis=0), strict=True) if flag]
 
     def runs_along(self, axis: GridDim) -> np.ndarray:
         """Where each run lies on an axis. NaN for a run that lies nowhere on it."""
@@ -146,11 +213,9 @@ class ResultTree:
         known = name in self.diagnostics.coords and axis.numeric
         return self.diagnostic(name) if known else np.full(self.diagnostics["share"].shape[-1], np.nan)
 
-    def name(self, target: int, dims: list[int] | None = None) -> str:
-        """A target, numbered in C order, by its place along all the grid's dims or some of them."""
-        places = np.unravel_index(target, self.shape) if self.shape else ()
-        dims = list(range(len(self.shape))) if dims is None else dims
-        return ", ".join(self.axes[dim].prefix + self.axes[dim].labels[places[dim]] for dim in dims)
+    def name(self, target: int) -> str:
+        """A target, numbered in C order, by its place in the grid."""
+        return target_name(self.axes, target, range(len(self.shape)))
 
     @property
     def varied(self) -> list[int]:
@@ -160,5 +225,4 @@ class ResultTree:
     @cached_property
     def order(self) -> np.ndarray:
         """The targets in reading order."""
-        numbers = np.arange(self.reliable.size).reshape(self.shape)
-        return np.ravel(numbers[np.ix_(*(axis.order for axis in self.axes))])
+        return np.ravel(reading_order(self.axes))

@@ -1,0 +1,57 @@
+"""Figures of the studies that return a Dataset: success rates, rows dropped in turn, and power scaling."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._plots import canvas, curves, legends
+from bise_ppl._plots.estimates import Estimates
+from bise_ppl._plots.scales import Scale
+from bise_ppl._report import rates, steps, text
+from bise_ppl._report.study import Study
+from bise_ppl._report.tree import GridDim
+from bise_ppl._result.quantities import Quantity
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def of_rates(result: xr.Dataset) -> curves.Figure:
+    """A curve of success rates along the longest numeric dim, for each combination of the other dims."""
+    rate = result["rate"]
+    if rate.size < 2:
+        raise BiseError("A curve needs rates along a dim, such as the true effect. For one, use report().")
+    layout = curves.Curves.along([GridDim(str(dim), result[dim].values) for dim in rate.dims])
+    layout.check(1, "Take a part with result.isel().")
+    every = Estimates.bare(rate.values, result["mcse_rate"].values, result["reliable"].values.astype(bool))
+    every = replace(every, band=np.clip(every.band, 0, 1))
+    lines = [every.take(members) for members in layout.members]
+    return curves.Figure(layout.scale, lines, layout.names, f"share in which\n{rates.success(result)}", "rate")
+
+
+def of_steps(result: xr.Dataset) -> curves.Figure:
+    """The statistic with all the data, and then after each step of `tipping_rows`."""
+    attrs = result.attrs
+    value, error = np.r_[attrs["start"], result["value"]], np.r_[attrs["mcse_start"], result["mcse_value"]]
+    line = Estimates.bare(value, error, np.r_[True, result["reliable"].values.astype(bool)])
+    scale = Scale(GridDim(f"{attrs['unit']}s left out", np.r_[0, result["step"].values]))
+    return curves.Figure(scale, [line], [""], steps.subject(result), text.statistic(attrs["statistic"]))
+
+
+def draw_sensitivities(ax: "Axes", study: Study, quantities: list[Quantity]) -> None:
+    """A row for each quantity, with its sensitivity to each component."""
+    sensitivities, _ = study.sensitivities(quantities)
+    rows, reliable = np.arange(len(quantities)), study.reliable[0]
+    for (part, values), marker in zip(sensitivities.items(), "os", strict=False):
+        label = part if reliable else f"{part} ({canvas.UNRELIABLE})"
+        fill = "full" if reliable else "none"
+        ax.plot(values, rows, marker, fillstyle=fill, alpha=0.8, clip_on=False, label=label, gid="estimate")
+    if "threshold" in study.data.attrs:
+        threshold = study.data.attrs["threshold"]
+        ax.axvline(threshold, **canvas.threshold_style(threshold))
+    ax.set_yticks(rows, [canvas.escaped(each.name) for each in quantities])
+    ax.set(xlim=(0, None), ylim=(len(rows) - 0.4, -0.6), xlabel="sensitivity to a power")
+    legends.place(ax, canvas.unprobed(study.verdicts[:1]))

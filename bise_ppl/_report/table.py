@@ -1,0 +1,77 @@
+"""Any result as a tidy table."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpyro.infer import MCMC
+
+from bise_ppl._errors import BiseError
+from bise_ppl._report import formatted as for_print
+from bise_ppl._report import frames, kinds, rates, readings, steps, validation
+from bise_ppl._report.exports import Frame, TextFrame
+from bise_ppl._report.kinds import Kind, Result
+from bise_ppl._report.study import Study
+from bise_ppl._report.tree import ResultTree
+from bise_ppl._result.quantities import Names
+from bise_ppl._runs.run import Run
+
+
+def _of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None, formatted: bool) -> pd.DataFrame:
+    match kind:
+        case Kind.READING:
+            return for_print.of_reading(result) if formatted else readings.frame(result)
+        case Kind.VALIDATION:
+            return validation.for_print(result) if formatted else validation.frame(result)
+        case Kind.RATES:
+            return rates.for_print(result) if formatted else rates.frame(result)
+        case Kind.STEPS:
+            return steps.for_print(result) if formatted else steps.frame(result)
+    return (for_print if formatted else frames).of_study(Study(result), var_names)
+
+
+def table(result: Result | Run | MCMC, var_names: Names | None = None, *, formatted: bool = False) -> pd.DataFrame:
+    """A result as a tidy table, with one row for each target and quantity.
+
+    Parameters
+    ----------
+    result
+        Any result, or a run, which stands for its own posterior.
+    var_names
+        Sites, or elements such as `"theta[0]"`. The default is all of them.
+    formatted
+        Whether to give only what a paper prints, as text that is rounded by its Monte Carlo error: the mean,
+        the sd, the credible interval, the mean's error, any shift, and the verdict. That frame's `to_latex`,
+        `to_markdown` and `to_html` keep every label as it is written.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The grid's settings, `quantity`, the statistics, the shifts if there is a base, and the target's
+        diagnostics, `reliable` and `reason` among them. Nothing is rounded. For `derivatives` and
+        `influence` a setting or an observation stands in the target's place, and `sensitivity` has a row for
+        each quantity. In `to_csv` and `to_excel`, a label such as `=1+1` gains an apostrophe, so that a
+        spreadsheet does not run it.
+
+    Examples
+    --------
+    >>> study = bise.sweep(mcmc, {"tau_scale": [2.0, 4.0]})
+    >>> bise.table(study, var_names=["tau", "theta[0]"])[["tau_scale", "quantity", "reliable"]]
+       tau_scale  quantity  reliable
+    0        2.0       tau      True
+    1        2.0  theta[0]      True
+    2        4.0       tau      True
+    3        4.0  theta[0]      True
+    >>> list(bise.table(study, "tau", formatted=True))
+    ['tau_scale', 'quantity', 'mean', 'sd', '90% interval', 'MCSE of mean', 'verdict']
+    """
+    if not isinstance(formatted, int | np.bool_):
+        raise BiseError(f"formatted must be True or False, not {formatted!r}.")
+    result = kinds.as_result(result)
+    kind = kinds.kind_of(result)
+    kinds.check_names(kind, var_names)
+    maker = for_print if formatted else frames
+    if isinstance(result, xr.Dataset):
+        frame = _of_dataset(kind, result, var_names, formatted)
+    else:
+        frame = maker.of_targets(ResultTree(result), var_names)
+    return TextFrame(frame) if formatted else Frame(frame)
