@@ -72,13 +72,17 @@ def of_tree(result: xr.DataTree, var_names: Names | None) -> Document:
     """The document for `reweight`, `sweep` and their like."""
     targets = ResultTree(result)
     title = "Posterior estimates" if targets.size == 1 else "Posterior estimates along a sweep"
-    return _document(title, printed.page(targets, var_names), of_targets(targets, targets.sites.pick(var_names)))
+    return _document(
+        title, printed.page(targets, var_names), of_targets(targets, targets.sites.pick(var_names))
+    )
 
 
 def _of_study(study: Study, var_names: Names | None) -> Document:
     quantities = study.sites.pick(var_names)
     if study.kind == "component":
-        return _document("Power scaling", diagnoses.page(study, var_names), [of_sensitivities(study, quantities)])
+        return _document(
+            "Power scaling", diagnoses.page(study, var_names), [of_sensitivities(study, quantities)]
+        )
     rows = min(len(study.names), MOST_ROWS)
     draw = partial(draw_ranking, study=study, quantities=quantities, top=rows)
     ranking = figure(f"The {study.kind}s that move a posterior mean most.", draw, rows)
@@ -96,7 +100,9 @@ def of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None) -> Docum
         case Kind.VALIDATION:
             return _document("Model evidence", validation.page(result), [])
         case Kind.RATES:
-            curve = figure(f"The share of targets in which {rates.success(result)}.", partial(plot_sweep, result))
+            curve = figure(
+                f"The share of targets in which {rates.success(result)}.", partial(plot_sweep, result)
+            )
             lines = result["rate"].size // max(result["rate"].shape, default=1)
             fits = result["rate"].size > 1 and lines <= curves.MOST_CURVES
             return _document("Success rate", rates.page(result), [curve] if fits else [])

@@ -37,7 +37,9 @@ class Curves:
         """Curves run along the longest numeric dim, and there is one for each combination of the others."""
         varied = [at for at, axis in enumerate(axes) if len(axis.values) > 1]
         if not varied:
-            raise BiseError("A curve needs a sweep of several targets. For one, use plot_forest() or report().")
+            raise BiseError(
+                "A curve needs a sweep of several targets. For one, use plot_forest() or report()."
+            )
         along = max(varied, key=lambda at: (axes[at].ordered, axes[at].numeric, len(axes[at].values)))
         members = np.moveaxis(reading_order(axes), along, -1).reshape(-1, len(axes[along].values))
         others = [at for at in varied if at != along]
@@ -94,7 +96,9 @@ def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: "ColorTy
     ax.update_datalim(np.c_[scale.places[[0, -1]], [0, 0]], updatey=False)
 
 
-def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: "ColorType | None" = None) -> "ColorType":
+def draw(
+    ax: "Axes", scale: Scale, curve: Estimates, label: str, color: "ColorType | None" = None
+) -> "ColorType":
     """Draw one curve with its bands, and return its colour."""
     x, shown = scale.places, curve.trusted & np.isfinite(curve.value)
     joined = scale.continuous & (np.convolve(shown, [1, 0, 1])[1:-1] > 0)
@@ -112,8 +116,10 @@ def draw(ax: "Axes", scale: Scale, curve: Estimates, label: str, color: "ColorTy
     return color
 
 
-def mark_crossings(ax: "Axes", scale: Scale, curve: Estimates, threshold: float, color: "ColorType") -> list[str]:
-    """Ring each place where a curve crosses the threshold between trusted targets, and return them as text."""
+def mark_crossings(
+    ax: "Axes", scale: Scale, curve: Estimates, threshold: float, color: "ColorType"
+) -> list[str]:
+    """Ring where a curve crosses the threshold between trusted targets, and list them as text."""
     if not scale.continuous:
         return []
     places, first = np.unique(scale.places, return_index=True)
@@ -123,7 +129,9 @@ def mark_crossings(ax: "Axes", scale: Scale, curve: Estimates, threshold: float,
     for crossing in crossings(np.log(places) if scale.log else places, excess, margin, usable):
         root, lower, upper = np.exp(crossing[:3]) if scale.log else crossing[:3]
         if np.isfinite(root):
-            ax.plot(root, threshold, "o", color=color, fillstyle="none", markersize=10, zorder=4, gid="crossing")
+            ax.plot(
+                root, threshold, "o", color=color, fillstyle="none", markersize=10, zorder=4, gid="crossing"
+            )
             marked.append(text.rounded(root, min(root - lower, upper - root) / canvas.ERRORS))
     return marked
 
@@ -139,7 +147,9 @@ def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
         )
 
 
-def finish(ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str, note: str = "") -> None:
+def finish(
+    ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str, note: str = ""
+) -> None:
     """Hatch the stretches where no curve is trusted, mark the runs, and label the axes."""
     trusted, edges = np.array([each.trusted for each in curves]), scale.edges
     for part in stretches(~trusted.any(axis=0)):

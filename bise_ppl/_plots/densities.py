@@ -43,12 +43,16 @@ class Sample:
 def _samples(targets: ResultTree, var_name: str | None, label: str) -> list[Sample]:
     """Every target's draws, in reading order. A predicted site has its own group."""
     quantity, order = targets.sites.one(var_name), targets.order
-    groups = [targets.tree[name].to_dataset() for name in ("predictions", "posterior") if name in targets.tree.children]
+    groups = [
+        targets.tree[name].to_dataset()
+        for name in ("predictions", "posterior")
+        if name in targets.tree.children
+    ]
     holders = [group for group in groups if quantity.site in group]
     if not holders:
         raise BiseError(
-            f'The result holds no draws of {quantity.site!r}. Pass groups="posterior" to the call that made it, '
-            'or groups="predictions" with predict=.'
+            f'The result holds no draws of {quantity.site!r}. Pass groups="posterior" to the call that '
+            'made it, or groups="predictions" with predict=.'
         )
     draws = stacked(holders[0], [quantity]).reshape(targets.size, -1)[order].astype(float)
     names = [", ".join(filter(None, [label, targets.name(target)])) for target in order]
@@ -111,6 +115,7 @@ def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None, color: "ColorTy
     One that has a `color` from a colour bar needs no entry in the legend.
     """
     (line,) = ax.plot([], [], color=color, linestyle="-" if sample.reliable else ":")
+    line.set_gid("density" if sample.reliable else "unreliable")
     if color is None:
         name = sample.name if sample.reliable else f"{sample.name} ({canvas.UNRELIABLE})".lstrip()
         line.set_label(canvas.legend_label(name))

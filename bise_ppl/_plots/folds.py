@@ -38,7 +38,7 @@ def _names_folds(result: xr.Dataset) -> bool:
 
 
 def _label_rows(ax: "Axes", result: xr.Dataset) -> None:
-    """Put each fold's name under its stretch of rows, with a line between stretches, or else number the rows."""
+    """Name each fold under its stretch of rows, with a line between stretches, or else number the rows."""
     if not _names_folds(result):
         ax.locator_params(axis="x", integer=True)
         ax.set_xlabel("first step predicted" if result.attrs["kind"] == "future" else "observation")
@@ -86,7 +86,9 @@ def _name_rows(ax: "Axes", named: pd.DataFrame, middle: float) -> None:
 def _one_model(ax: "Axes", result: xr.Dataset, rows: pd.DataFrame) -> None:
     markers = _MARKERS | {route: "P" for route in rows["route"].unique() if route not in _MARKERS}
     for number, (route, marker) in enumerate(markers.items()):
-        _draw_points(ax, rows[rows["route"] == route], len(rows), marker, f"C{number}", route.replace("_", " "))
+        _draw_points(
+            ax, rows[rows["route"] == route], len(rows), marker, f"C{number}", route.replace("_", " ")
+        )
     _name_rows(ax, rows.nsmallest(NAMED, "elpd_i"), np.mean(rows.index))
     ax.set_ylabel(f"log predictive density\n{canvas.MONTE_CARLO}")
     elpd, se, mcse = (result[name].item() for name in ("elpd", "se", "mcse_elpd"))
@@ -106,8 +108,8 @@ def _check_comparable(results: Mapping[str, xr.Dataset]) -> None:
         folds = [pd.factorize(validation.fold_places(each))[0] for each in (first, other)]
         if not (same_rows and same_kind and np.array_equal(*folds)):
             raise BiseError(
-                f"{first_name!r} and {name!r} do not score the same rows in the same folds, so they cannot be "
-                "compared row by row. Give cross_validate the same data and folds for both."
+                f"{first_name!r} and {name!r} do not score the same rows in the same folds, so they cannot "
+                "be compared row by row. Give cross_validate the same data and folds for both."
             )
 
 

@@ -28,7 +28,9 @@ def _draw_base(ax: "Axes", base: Estimates, rows_of_quantity: range, label: str)
         return
     line.set_label(label)
     if np.isfinite(base.interval[0]).all():
-        ax.fill_betweenx(ends, *base.interval[0], color=canvas.GREY, alpha=0.12, linewidth=0, gid="base interval")
+        ax.fill_betweenx(
+            ends, *base.interval[0], color=canvas.GREY, alpha=0.12, linewidth=0, gid="base interval"
+        )
 
 
 def draw(

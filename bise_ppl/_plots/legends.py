@@ -19,7 +19,9 @@ Entries: TypeAlias = dict[str, "Artist"]
 
 
 def _draw(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
-    legend = ax.legend(list(entries.values()), list(entries), fontsize="small", title_fontsize="small", **options)
+    legend = ax.legend(
+        list(entries.values()), list(entries), fontsize="small", title_fontsize="small", **options
+    )
     for text in legend.get_texts():
         # This undoes `canvas.legend_label`.
         text.set_text(re.sub("^ _", "_", text.get_text()))
@@ -42,7 +44,15 @@ def _outside(ax: "Axes", entries: Entries, title: str) -> None:
     ticks, label = (canvas.points(canvas.style(name)) for name in ("xtick.labelsize", "axes.labelsize"))
     # In the legend's own font size, the room that the ticks' labels and the axis's label take.
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
-    _in_rows(ax, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, frameon=False, title=title)
+    _in_rows(
+        ax,
+        entries,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=gap,
+        frameon=False,
+        title=title,
+    )
 
 
 def _hides_data(ax: "Axes", legend: "Legend") -> bool:

@@ -61,9 +61,7 @@ def _intervals(targets: ResultTree, statistics: Statistics, lone: bool) -> dict[
     """The two ends of each band, by its name. A lone fan shows every interval that the result holds."""
     level, ends = targets.interval
     named = {level: ends, "90%": ("q5", "q95")} if lone else {level: ends}
-    return {
-        f"{level} interval": np.stack([statistics[end] for end in ends]) for level, ends in named.items()
-    }
+    return {f"{level} interval": np.stack([statistics[end] for end in ends]) for level, ends in named.items()}
 
 
 def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str) -> None:
@@ -74,7 +72,9 @@ def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.nda
         ax.fill_between(x, low, high, label=canvas.escaped(name), gid="posterior", **look)
 
 
-def _draw_apart(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str) -> None:
+def _draw_apart(
+    ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str
+) -> None:
     """Points with bars, for elements that have names and no order."""
     (line,) = ax.plot(x, centre, "o", markersize=4, label=canvas.legend_label(label), gid="estimate")
     for name, (low, high) in bands.items():

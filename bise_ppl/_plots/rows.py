@@ -33,7 +33,9 @@ def draw(ax: "Axes", names: list[str], estimates: Estimates, label: str) -> None
         ax.update_datalim(np.c_[wild, np.zeros(len(wild))])
         ax.autoscale_view()
     suffixes = np.where(good, "", f" ({canvas.UNRELIABLE})")
-    ax.set_yticks(rows, [canvas.escaped(shortened(name) + suffix) for name, suffix in zip(names, suffixes, strict=True)])
+    ax.set_yticks(
+        rows, [canvas.escaped(shortened(name) + suffix) for name, suffix in zip(names, suffixes, strict=True)]
+    )
     for row in rows[~good]:
         ax.get_yticklabels()[row].set_color(canvas.GREY)
     ax.tick_params(axis="y", length=0)

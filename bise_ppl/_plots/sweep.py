@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from matplotlib.typing import ColorType
 
 
-def _of_targets(targets: ResultTree, var_name: str | None, statistic: str, interval: bool, named: bool) -> curves.Figure:
-    """A line for each quantity and each value of the grid's other dims. `named` says that they get a label."""
+def _of_targets(
+    targets: ResultTree, var_name: str | None, statistic: str, interval: bool, named: bool
+) -> curves.Figure:
+    """A line for each quantity at each value of the other dims. `named` ones get the user's label."""
     layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
     layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
     lone = len(quantities) * len(layout.members) == 1
@@ -85,7 +87,9 @@ def plot_sweep(
     kind = kinds.kind_of(result)
     if isinstance(result, xr.Dataset) and kind in (Kind.RATES, Kind.STEPS):
         if var_name not in (None, "rate", result.attrs.get("var_name")) or statistic != "mean":
-            raise BiseError("This result holds one statistic of one quantity. Leave out var_name and statistic.")
+            raise BiseError(
+                "This result holds one statistic of one quantity. Leave out var_name and statistic."
+            )
         figure = studies.of_rates(result) if kind is Kind.RATES else studies.of_steps(result)
         if kind is Kind.STEPS and threshold is None:
             threshold = result.attrs["threshold"]

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from bise_ppl._report import text
 
-# In plain text and in figures, a label longer than this loses its middle, so that the numbers beside it fit the page.
+# In plain text and in figures, a label longer than this loses its middle, to leave room for the numbers.
 LONGEST_LABEL = 40
 
 

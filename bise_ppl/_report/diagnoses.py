@@ -54,12 +54,18 @@ def page(study: Study, var_names: Names | None) -> Page:
     few, footnotes = shown(study, quantities), []
     if len(few) < len(quantities):
         flagged = np.sum(diagnoses != "ok")
-        footnotes.append(f"{len(few)} of {len(quantities):,} quantities, {flagged:,} not ok; table() has them all")
+        footnotes.append(
+            f"{len(few)} of {len(quantities):,} quantities, {flagged:,} not ok; table() has them all"
+        )
     scaled = []
     for part in sensitivities:
         sites = study.data.attrs.get(f"{part}_sites")
         if sites is not None:
-            scaled.append(f"The {part} is {text.listed(sites.split(', '), 8)}." if sites else f"No site is in the {part}.")
+            scaled.append(
+                f"The {part} is {text.listed(sites.split(', '), 8)}."
+                if sites
+                else f"No site is in the {part}."
+            )
     heading = "Sensitivity to raising the prior, or the likelihood, to a power:"
     if study.verdicts[0] != text.RELIABLE:
         heading = f"{text.as_heading(study.verdicts[0])}. {heading}"

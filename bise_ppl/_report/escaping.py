@@ -36,7 +36,7 @@ def latex(words: str) -> str:
 
 
 def latex_cell(words: str) -> str:
-    """For a cell of a LaTeX table. After the end of a row, a bracket or a star would be read as its option."""
+    """For a cell of a LaTeX table. After a row ends, a bracket or a star would be read as its option."""
     return ("{}" if words.lstrip().startswith(("[", "*")) else "") + latex(words)
 
 

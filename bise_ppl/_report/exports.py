@@ -54,7 +54,12 @@ class TextFrame(Frame):
         return ["right" if each else "left" for each in numeric]
 
     def to_latex(
-        self, buf: Any = None, *, columns: Sequence[str] | None = None, escape: bool | None = None, **options: Any
+        self,
+        buf: Any = None,
+        *,
+        columns: Sequence[str] | None = None,
+        escape: bool | None = None,
+        **options: Any,
     ) -> str | None:
         """As `pandas.DataFrame.to_latex`, with every cell and heading escaped."""
         frame = TextFrame(self._chosen(columns))

@@ -86,7 +86,7 @@ def _rounded_reading(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def of_reading(result: xr.Dataset) -> pd.DataFrame:
-    """A reading's numbers. For a tipping point: what crosses which threshold, where, and within what interval."""
+    """A reading's numbers. For a tipping point: what crosses which threshold, and where."""
     rounded, attrs = _rounded_reading(readings.frame(result)), result.attrs
     if "threshold" not in attrs:
         return rounded

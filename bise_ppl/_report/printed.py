@@ -11,8 +11,9 @@ from bise_ppl._report.page import Page
 from bise_ppl._report.tree import ResultTree, Statistics, is_event
 from bise_ppl._result.quantities import Names, Quantity, shortlist
 
-# These keep a report within one screen.
-MOST_QUANTITIES, MOST_TARGETS, MOST_SIDE_BY_SIDE = 20, 12, 6
+# These keep a report within one screen. Of a sweep that has more than `MOST_TARGETS`, a few are shown.
+MOST_QUANTITIES, MOST_SIDE_BY_SIDE = 20, 6
+MOST_TARGETS, FEW_TARGETS = 12, 9
 
 
 def _k_text(pareto_k: float) -> str:
@@ -139,7 +140,8 @@ def _many_targets(targets: ResultTree, quantities: list[Quantity], named: bool) 
     else:
         heading += f" Posterior means and {targets.interval.level} credible intervals:"
     most = min(len(quantities), MOST_SIDE_BY_SIDE)
-    shown = selection.that_matter(targets, shortlist(quantities, most), MOST_TARGETS)
+    rows = MOST_TARGETS if targets.size <= MOST_TARGETS else FEW_TARGETS
+    shown = selection.that_matter(targets, shortlist(quantities, most), rows)
     # A few quantities that were asked for are all shown. Otherwise one table is enough.
     if named and most == len(quantities):
         tables = _tables(targets, quantities, shown)

@@ -41,7 +41,8 @@ def _advice(study: Study, ranking: Ranking) -> str:
     size = f"{quantity} by about {text.rounded(abs(effect), max(error, abs(effect) / 5))} posterior sds"
     if study.kind == "setting":
         return f"Sweep {name} first: one step up would {'raise' if effect > 0 else 'lower'} {size}."
-    return f"Check {name} first: to first order, leaving it out would {'lower' if effect > 0 else 'raise'} {size}."
+    verb = "lower" if effect > 0 else "raise"
+    return f"Check {name} first: leaving it out would {verb} {size}, to first order."
 
 
 def _effects(study: Study, ranking: Ranking) -> list[Column]:

@@ -16,7 +16,7 @@ _LEADING = {"component": 1, "setting": 2, "observation": 2, "fold": 2}
 
 
 class Ranking(NamedTuple):
-    """The rows in `order` of importance, with the quantity that each has `moved` most and its `statistics`."""
+    """The rows in `order` of importance, the quantity that each has `moved` most, and its `statistics`."""
 
     order: np.ndarray
     moved: list[Quantity]
@@ -69,7 +69,7 @@ class Study:
 
     @property
     def reasons(self) -> np.ndarray:
-        """Why each row's effect cannot be trusted. A fault of the whole posterior comes before a fold's own."""
+        """Why each row's effect cannot be trusted. A fault of the whole posterior comes first."""
         whole = self.columns["reason"].astype(str)
         return np.where(whole == "", self.columns.get("shift_reason", ""), whole).astype(str)
 

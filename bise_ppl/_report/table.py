@@ -29,7 +29,9 @@ def _of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None, formatt
     return (for_print if formatted else frames).of_study(Study(result), var_names)
 
 
-def table(result: Result | Run | MCMC, var_names: Names | None = None, *, formatted: bool = False) -> pd.DataFrame:
+def table(
+    result: Result | Run | MCMC, var_names: Names | None = None, *, formatted: bool = False
+) -> pd.DataFrame:
     """A result as a tidy table, with one row for each target and quantity.
 
     Parameters

@@ -78,7 +78,7 @@ def statistic(name: str) -> str:
 
 
 def verdicts(reliable: ArrayLike, probed: ArrayLike) -> np.ndarray:
-    """A word for each verdict. Only a target that was probed has passed every check, and is called reliable."""
+    """A word for each verdict. A target is called reliable only if it was also probed."""
     passed = np.where(np.asarray(probed, bool), RELIABLE, NOT_PROBED)
     return np.where(np.asarray(reliable, bool), passed, UNRELIABLE).astype(object)
 

@@ -17,7 +17,9 @@ _OF_FOLD = ("reliable", "route", "pareto_k", "ess", "reason", "probed")
 
 def fold_places(result: xr.Dataset) -> np.ndarray:
     """The position of each observation's fold. Selecting by label would take boolean labels for a mask."""
-    return pd.Index(result["fold"].values, dtype=object).get_indexer(pd.Index(result["fold_of"].values, dtype=object))
+    return pd.Index(result["fold"].values, dtype=object).get_indexer(
+        pd.Index(result["fold_of"].values, dtype=object)
+    )
 
 
 def frame(result: xr.Dataset) -> pd.DataFrame:
@@ -84,7 +86,9 @@ def _reasons(result: xr.Dataset) -> list[str]:
     faults, lines = result["faults"].values.astype(str), []
     for codes, _ in Counter(faults[faults != ""]).most_common(MOST_REASONS):
         folds = result.isel(fold=np.flatnonzero(faults == codes))
-        lines.append(f"Unreliable for {text.listed(names(folds['fold'].values))}. {folds['reason'].values[0]}")
+        lines.append(
+            f"Unreliable for {text.listed(names(folds['fold'].values))}. {folds['reason'].values[0]}"
+        )
     return lines
 
 
@@ -106,7 +110,7 @@ def _advice(result: xr.Dataset) -> str:
     if failed:
         return f"Do not use the score: it rests on {text.count(failed, 'unreliable fold')}."
     if unprobed:
-        return f"Not probed in {text.count(unprobed, 'fold')}: {text.UNPROBED}. Set probe= to a number of gradients."
+        return f"Not probed in {text.count(unprobed, 'fold')}: {text.UNPROBED}."
     return "Every fold passed. To compare models, give to_arviz() of each result to arviz.compare."
 
 

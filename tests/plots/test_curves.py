@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -43,6 +45,16 @@ def test_the_posterior_band_the_runs_and_the_threshold():
     assert legend(ax).count("unreliable") == 1
     assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_xscale()) == ("loc", "x", "linear")
     assert ax.get_xlim()[0] <= -6 < 7 <= ax.get_xlim()[1]
+
+
+def test_a_crossing_is_marked_where_the_trusted_curve_crosses():
+    ax = bise.plot_sweep(results.line(), threshold=0.6)
+    ((place, height),) = drawn(ax, "crossing")[0].get_xydata()
+    assert (place, height) == (pytest.approx(0.6, abs=0.07), 0.6)
+    (label,) = (each for each in legend(ax) if each.startswith("crossed at"))
+    assert re.fullmatch(r"crossed at 0\.\d\d\d?", label)
+    unreliable = changed(results.line(), "diagnostics", "reliable", results.LOCS > 0.3, False)
+    assert not drawn(bise.plot_sweep(unreliable, threshold=0.6), "crossing")
 
 
 def test_a_geometric_grid_gets_a_log_axis_and_a_site_a_curve_for_each_element():

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import bise_ppl as bise
-from problems import Schools, stat
-from tests.plots.reading import bars, drawn, hatched, legend, points, words
+from problems import Schools, Y, stat
+from tests.plots.reading import band, bars, drawn, hatched, legend, points, words
 from tests.report import results
 from tests.report.results import changed
 
@@ -77,14 +77,77 @@ def test_a_density_keeps_its_height_at_a_bound():
     assert line.get_ydata()[0] == pytest.approx(truth.p[truth.tau < 0.1].sum() / 0.1, rel=0.2)
 
 
-def test_several_results_and_a_long_sweep_are_overlaid():
-    ax = bise.plot_densities({"_one": results.one(), "sweep": results.geometric()}, "theta[0]")
-    names = legend(ax)
-    assert (names[:2], names[-1], len(names)) == (
-        ["_one", "sweep, tau_scale = 1"],
-        "sweep, tau_scale = 10",
-        6,
+def test_several_results_are_overlaid():
+    ax = bise.plot_densities(
+        {"_one": results.one(), "sweep": results.geometric().isel(tau_scale=[0, -1])}, "mu"
     )
+    assert legend(ax) == ["_one", "sweep, tau_scale = 1", "sweep, tau_scale = 10"]
+    assert ax.get_legend().get_title().get_text() == "2 of 3 not probed"
+
+
+def test_every_density_of_a_long_sweep_has_its_colour_on_a_bar():
+    ax = bise.plot_densities(results.geometric(), "tau")
+    bar = ax.figure.axes[-1]
+    assert (bar.get_ylabel(), bar.get_yscale(), bar.get_ylim()) == (
+        "tau_scale",
+        "log",
+        pytest.approx((1, 10)),
+    )
+    assert len({line.get_color() for line in ax.lines}) == 30
+    assert ax.lines[0].get_ydata().max() > 2 * ax.lines[-1].get_ydata().max()
+    assert ax.get_xlim()[1] > 10
+
+
+def test_a_forest_draws_the_base():
+    ax, base = bise.plot_forest(results.wide(), "mu"), results.wide().sel(mu_scale=5.0)
+    np.testing.assert_allclose(drawn(ax, "base")[0].get_xdata(), stat(base, "mu"), rtol=1e-4)
+    ends = [stat(base, "mu", name) for name in ("q2.5", "q97.5")]
+    np.testing.assert_allclose(band(ax, "base interval")[0], ends, rtol=1e-3)
+    old = results.wide().drop_nodes("base")
+    np.testing.assert_allclose(
+        drawn(bise.plot_forest(old, "mu"), "base")[0].get_xdata(), stat(base, "mu"), rtol=1e-4
+    )
+    assert drawn(bise.plot_forest(old, "mu", statistic="shift"), "base")[0].get_xdata().tolist() == [0, 0]
+
+
+def test_a_fan_follows_x_and_gives_no_band_to_an_unreliable_target():
+    result, order = changed(results.wide(), "diagnostics", "reliable", 2, False), np.argsort(Y)
+    ax = bise.plot_predictions(result, "theta", x=Y)
+    for line, median in zip(
+        [*drawn(ax, "estimate"), *drawn(ax, "unreliable")], stat(result, "theta", "q50"), strict=True
+    ):
+        np.testing.assert_array_equal(points(line), np.c_[Y, median][order])
+    assert len(drawn(ax, "posterior")) == 2
+    np.testing.assert_array_equal(
+        band(ax, "posterior")[2], stat(result, "theta", "q97.5")[:2].max(axis=0)[order]
+    )
+    assert "mu_scale = 5 (unreliable)" in legend(ax)
+
+
+def test_a_fan_runs_along_names_or_dates_and_draws_few_targets_of_many():
+    ax = bise.plot_predictions(results.wide().isel(mu_scale=0), "theta")
+    assert words(ax.get_xticklabels()) == results.SCHOOLS
+    assert legend(ax) == ["median", "95% interval", "90% interval"]
+    ax = bise.plot_predictions(
+        results.geometric(), "theta", x=np.arange("2020-01", "2020-09", dtype="datetime64[M]")
+    )
+    assert legend(ax)[:3] == ["tau_scale = 1", "tau_scale = 3.29", "tau_scale = 10"]
+    ax.figure.draw_without_rendering()
+
+
+def test_models_are_compared_row_by_row():
+    first, second = (
+        each.assign(reliable=("fold", [True, True])) for each in (results.scores(), results.other_scores())
+    )
+    ax = bise.plot_folds({"$wide$": first, "_narrow": second})
+    order = np.argsort(first["fold_of"].values, kind="stable")
+    np.testing.assert_array_equal(
+        drawn(ax, "estimate")[0].get_ydata(), (second["elpd_i"] - first["elpd_i"])[order]
+    )
+    assert legend(ax)[0].startswith("_narrow: ")
+    assert r"minus that of \$wide\$" in ax.get_ylabel()
+    with pytest.raises(bise.BiseError, match="same rows in the same folds"):
+        bise.plot_folds([first, second.assign(fold_of=("observation", np.arange(8) % 2))])
 
 
 def test_a_point_mass_is_a_vertical_line():
@@ -138,6 +201,8 @@ def test_a_ranking_owns_up_to_unreliable_rows():
     [
         (lambda: bise.plot_densities(results.line()), 'groups="posterior"'),
         (lambda: bise.plot_densities(results.one(), "theta"), r"Name one, such as 'theta\[Choate\]'"),
+        (lambda: bise.plot_predictions(results.one(), "mu"), "several elements"),
+        (lambda: bise.plot_predictions(results.one(), "theta", x=[1, 2]), "each of the 8 elements"),
         (lambda: bise.plot_sweep(results.one(), "mu"), "several targets"),
         (lambda: bise.plot_sweep(results.geometric()), "Name one of: mu, tau"),
         (lambda: bise.plot_sweep(results.plane()), "plot_map"),

@@ -124,3 +124,18 @@ def influence():
 @once
 def sensitivity():
     return bise.sensitivity(schools(), prior_sites=["mu", "tau"], probe=False, transport=False)
+
+
+def _scores(tau_scale):
+    folds = np.array([1, 0, 0, 1, 0, 1, 1, 1])
+    return bise.cross_validate(schools(), {"tau_scale": tau_scale}, folds=folds, probe=False, transport=False)
+
+
+@once
+def scores():
+    return _scores(5.0)
+
+
+@once
+def other_scores():
+    return _scores(2.0)

@@ -16,7 +16,7 @@ AWKWARD = ["[a_b] 5% & $x$", "*a|b* <i> _c_", r"\nope{#}~^", "1.50"]
 
 def awkward():
     result = results.named().map_over_datasets(
-        lambda group: group.assign_coords(alternative=AWKWARD) if group else group
+        lambda group: group.assign_coords(alternative=AWKWARD) if "alternative" in group.dims else group
     )
     return bise.table(result, formatted=True)
 
@@ -39,7 +39,8 @@ def test_a_few_columns_are_rounded_by_their_errors():
 
 
 def test_what_cannot_be_trusted_is_never_printed_bare():
-    assert awkward()["verdict"].tolist() == ["reliable", "reliable", "unreliable", "unreliable"]
+    assert awkward()["verdict"].tolist() == ["not probed", "not probed", "unreliable", "unreliable"]
+    assert set(bise.table(results.one(), "mu", formatted=True)["verdict"]) == {"reliable"}
     heavy = bise.table(results.clashing(), "run", formatted=True)
     assert (set(heavy["mean"]), set(heavy["verdict"])) == ({"-"}, {"heavy tail"})
     assert (heavy["median"].astype(float) > 1).all()

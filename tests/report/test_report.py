@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bise_ppl as bise
@@ -60,13 +61,70 @@ def test_a_sweep_gives_each_unreliable_stretch(printed):
     low, high = results.LOCS[reliable].min(), results.LOCS[reliable].max()
     assert f"loc = -6 to {low - 0.25:g} and {high + 0.25:g} to 7" in prose(page)
     assert advice(page).startswith(f"Do not use the {(~reliable).sum()} unreliable targets")
-    rows = [line.split() for line in page.splitlines() if line.endswith(("  reliable", "  UNRELIABLE"))]
+    rows = [line.split() for line in page.splitlines() if line.endswith(("  not probed", "  UNRELIABLE"))]
     shown = [float(row[0]) for row in rows]
     assert shown == sorted(shown)
-    assert [row[-1] == "reliable" for row in rows] == [low <= loc <= high for loc in shown]
+    assert [row[-1] == "probed" for row in rows] == [low <= loc <= high for loc in shown]
     for row in rows:
         mean, error = result["summary"]["x"].sel(loc=float(row[0]), statistic=["mean", "mcse_mean"]).values
         assert abs(float(row[1]) - mean) < error
+
+
+def first_cells(page):
+    return [line.split()[0] for line in page.splitlines() if line.endswith(("not probed", "UNRELIABLE"))]
+
+
+def test_a_long_sweep_shows_its_ends_its_base_its_peak_and_the_edges_of_its_reach(printed):
+    result, reliable = results.line(), results.line()["diagnostics"]["reliable"].values
+    peak = int(np.flatnonzero(results.LOCS == 0.75)[0])
+    result = changed(result, "shift", "x", (peak, 2), 9.0)
+    low, high = results.LOCS[reliable].min(), results.LOCS[reliable].max()
+    shown = set(map(float, first_cells(printed(result))))
+    assert {-6, 7, 0, 0.75, low, low - 0.25, high + 0.25} <= shown
+    assert len(shown) <= 12
+
+
+def test_many_names_are_shown_by_their_shifts(printed):
+    result = results.line().isel(loc=np.flatnonzero(results.line()["diagnostics"]["reliable"].values))
+    locs = result["summary"]["loc"].values
+    result = result.map_over_datasets(
+        lambda group: group.assign_coords(loc=[f"at{loc}" for loc in locs]) if "loc" in group.dims else group
+    )
+    farthest = locs[np.argsort(-abs(locs))[:5]]
+    assert len(locs) > 12
+    assert {f"at{loc}" for loc in [0.0, *farthest]} <= set(first_cells(printed(result)))
+
+
+def test_a_base_off_the_grid_has_its_own_row(printed):
+    page = printed(results.wide().isel(mu_scale=[0, 1]), var_names="mu")
+    assert numbers(page, "base")[0] == pytest.approx(Schools().mean["mu"], abs=0.3)
+    assert not re.search("^ *base ", printed(results.wide(), var_names="mu"), re.MULTILINE)
+
+
+def test_a_run_is_reported_as_its_own_posterior(printed):
+    page = printed(results.schools()[0], var_names="mu")
+    mean, error = numbers(page, "mu")[:2]
+    assert abs(mean - Schools().mean["mu"]) < 4 * error < 0.4
+    assert page.startswith("Reliable")
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (np.array([True, False]), ["True", "False"]),
+        (pd.period_range("2020-01", periods=2, freq="M").to_numpy(), ["2020-01", "2020-02"]),
+        (pd.date_range("2020-01-01", periods=2).to_numpy(), ["2020-01-01", "2020-01-02"]),
+        (np.array([1991.0, 2004.0]), ["1991", "2004"]),
+    ],
+)
+def test_folds_may_have_labels_of_any_type(printed, labels, names):
+    found = results.scores()
+    places = found["fold_of"].values
+    found = found.assign_coords(fold=labels).assign(fold_of=("observation", labels[places]))
+    np.testing.assert_array_equal(bise.table(found)["ess"], found["ess"].values[places])
+    assert bise.table(found, formatted=True)["fold"].tolist() == [names[at] for at in places]
+    assert set(names) <= set(printed(found).split())
+    assert [text.get_text() for text in bise.plot_folds(found).get_xticklabels()] == names
 
 
 def test_one_failure_among_many_is_shown(printed):
@@ -92,6 +150,9 @@ def test_it_says_when_the_probe_did_not_look(printed):
     page = printed(results.event())
     assert "Not probed at all 5 targets: the probe did not look" in prose(page)
     assert "probe=" in advice(page)
+    assert "reliable" not in page.lower()
+    assert printed(changed(results.one(), "diagnostics", "probed", ..., False)).startswith("Not probed: ")
+    assert "reliable" not in printed(results.derivatives()).lower()
 
 
 def test_a_heavy_tail_is_marked_and_changes_the_advice(printed):
@@ -143,7 +204,7 @@ def test_it_says_which_targets_came_by_which_route(printed):
     assert "Weights on the runs' draws served at tau_scale = 1.08 to 6.72." in page
     assert "Transport made fresh draws at tau_scale = 7.28 to 10." in page
     assert "The route 'a new way' served at tau_scale = 1." in page
-    assert re.search(r"^ +10 .* transport +reliable$", page, re.MULTILINE)
+    assert re.search(r"^ +10 .* transport +not probed$", page, re.MULTILINE)
 
 
 def test_a_result_of_format_1_reads_as_a_new_one_does(printed):
@@ -169,7 +230,11 @@ def test_a_notebook_gets_an_html_table_in_which_labels_stay_text(monkeypatch):
         sys.modules, "IPython.display", SimpleNamespace(display=lambda data, raw: shown.append(data))
     )
     result = results.named().map_over_datasets(
-        lambda group: group.assign_coords(alternative=["<b>", "a & b", "far", "$x$"]) if group else group
+        lambda group: (
+            group.assign_coords(alternative=["<b>", "a & b", "far", "$x$"])
+            if "alternative" in group.dims
+            else group
+        )
     )
     with redirect_stdout(cell):
         assert bise.report(result) is None

@@ -1,3 +1,6 @@
+import csv
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,6 +57,20 @@ def test_labels_that_are_numbers_are_never_taken_for_positions():
     assert bise.table(result, var_names="theta[1]")["mean"].item() == first
     with pytest.raises(bise.BiseError, match=r"Unknown quantity 'theta\[0\]'"):
         bise.table(result, var_names="theta[0]")
+
+
+@pytest.mark.parametrize("formatted", [False, True])
+def test_a_spreadsheet_gets_no_formula(formatted):
+    labels = ["=1+1", "@SUM(A1)", "-x", "-0.5"]
+    result = results.named().map_over_datasets(
+        lambda group: group.assign_coords(alternative=labels) if "alternative" in group.dims else group
+    )
+    frame = bise.table(result, formatted=formatted).query("quantity == 'x'")
+    rows = list(csv.DictReader(io.StringIO(frame.to_csv(index=False))))
+    assert [row["alternative"] for row in rows] == ["'=1+1", "'@SUM(A1)", "'-x", "-0.5"]
+    assert [float(row["mean"]) for row in rows[:2]] == frame["mean"][:2].astype(float).tolist()
+    assert frame.set_index("alternative").to_csv(columns=["mean"]).splitlines()[1].startswith("'=1+1,")
+    assert frame["alternative"].tolist() == labels
 
 
 def test_a_matrix_is_named_by_both_indices():
