@@ -68,7 +68,8 @@ def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.nda
     """A line within its bands."""
     (line,) = ax.plot(x, centre, label=canvas.legend_label(label), gid="estimate")
     for name, (low, high) in bands.items():
-        look = {"color": line.get_color(), "alpha": 0.18, "linewidth": 0}
+        # The edge shows where a band ends, even under those of other targets.
+        look = {"facecolor": (line.get_color(), 0.14), "edgecolor": (line.get_color(), 0.7), "linewidth": 0.6}
         ax.fill_between(x, low, high, label=canvas.escaped(name), gid="posterior", **look)
 
 

@@ -87,7 +87,10 @@ def _notes(targets: ResultTree) -> list[str]:
         pairs = zip_longest(notes.split("; "), codes.split("; "), fillvalue="")
         kept.append([note for note, code in pairs if not code.startswith("heavy_tail")])
     holders = _holders(kept)
-    lines = [f"Note{_at(targets, members)}: {note}." for note, members in list(holders.items())[:MOST_KINDS]]
+    lines = [
+        f"Note{_at(targets, members) if len(members) < targets.size else ''}: {note}."
+        for note, members in list(holders.items())[:MOST_KINDS]
+    ]
     if len(holders) > MOST_KINDS:
         lines.append(f"table() gives {count(len(holders) - MOST_KINDS, 'more note')}.")
     return lines
