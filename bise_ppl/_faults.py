@@ -50,6 +50,11 @@ class Fault(Enum):
         "Give factor() its terms unsummed, or use float64",
         False,
     )
+    BEYOND_FLOATS = (
+        "the target has mass where a value rounds onto its bound or overflows",
+        "Use a prior with less mass there, or sample the site's logarithm or logit",
+        False,
+    )
     NEEDS_MIXTURE = "the runs reach the target only together", 'Use method="mixture"', True
     HEAVY_WEIGHTS = "the weights have a heavy tail", _FRESH, True
     FEW_DRAWS = "too few effective draws", _FRESH, True
@@ -94,6 +99,11 @@ class Fault(Enum):
     HEAVY_QUANTITY = (
         "a quantity has a heavy tail, so its mean has no error bar",
         "Ask for a bounded function or a logarithm",
+        False,
+    )
+    INFINITE_VARIANCE = (
+        "a quantity grows without limit beyond the draws, so it has no variance and may have no mean",
+        "Ask for its quantiles, a bounded function or a logarithm",
         False,
     )
 

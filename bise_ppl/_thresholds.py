@@ -1,1 +1,75 @@
-"""The constants that decide a verdict, each with its source."""
+"""The constants that decide a verdict, each with its source.
+
+"The calibration study" is `benchmarks/calibration.py`. What it set was set on its seeds 0 and 1, and the
+manual reports seed 2. Where a value is a judgement, its comment says what it trades.
+"""
+
+# The weights
+
+# Under this Pareto k, the weights have a finite variance, and so the paper's κ is finite.
+FINITE_K = 0.5
+# Vehtari et al. (2024), "Pareto smoothed importance sampling", find weights usable up to this k.
+USABLE_K = 0.7
+# The least effective size. It puts a mean's error under a tenth of a posterior sd, and the calibration
+# study's stratum "ess from 100 to 200" checks that the error bars hold there.
+LEAST_ESS = 100
+# From this effective size on, k may be up to USABLE_K. The study's stratum "k from 0.5 to 0.7" checks that.
+AMPLE_ESS = 400
+# Two groups of runs that share no mass each reach this effective size only if the target has a part in each.
+# A judgement: a group that misses the target has a size near 1, and one that covers a part has over
+# LEAST_ESS.
+RIVAL_ESS = 30
+# In nats. Rounding of this size in a log density changes each weight by a tenth, which starts to show beside
+# the Monte Carlo error of a few thousand draws. A judgement.
+COARSEST_ROUNDING = 0.1
+
+# The runs
+
+# A faulty run with less of the weight than this moves a mean by about a hundredth of an sd for each sd that
+# it is wrong, which is under the error of 4,000 draws.
+NEGLIGIBLE_SHARE = 0.01
+# The default of `max_divergences`. A user who accepts more is not held to the next two.
+USUAL_DIVERGENCES = 0.01
+# A target leans towards a run's divergences if it raises their weight this many times, and may then give them
+# only this share. Set on centred hierarchies, where it keeps the bias under about two errors.
+LEANING, LEANING_DIVERGENCES = 1.25, 0.003
+
+# Mass that the draws missed
+
+# Missed mass fails a target if it moves a mean by this many of its errors, sd / √ess. The manual promises
+# answers within four errors.
+MOST_BIAS = 4.0
+# It also does if its share of the target is over this many times 1 / √ess. That moves a probability of a half
+# by 1.5 errors, and is 2.4% of the mass for 4,000 effective draws. A judgement: less would flag sound
+# targets, whose tails beyond the draws the error bars already allow for.
+MOST_MISSED_MASS = 1.5
+# In nats: how far past the draws' largest log ratio a particle of the walk must go, for each of four counts.
+# The first only keeps rounding out. The others let a few particles that went far weigh more than many that
+# barely passed. `benchmarks/unseen_mass.py` checks them.
+WALK_MARGINS = (0.05, 1.0, 3.0, 8.0)
+# The chance that each of those counts fails a sound target. Together they fail 1 to 2% in the calibration
+# study.
+WALK_FALSE_ALARM = 0.004
+# The walk also fails a target if its particles show, at this level of significance, this many times the mass
+# beyond the draws that the error bars allow for. From the calibration study.
+WALK_SIGNIFICANCE, MOST_OVER_ALLOWED = 0.01, 1.5
+# More of the walk's particles than this, at points where the runs have no density, show a wider support. A
+# judgement: one or two may be rounding at a bound.
+MOST_OUTSIDE_SUPPORT = 0.01
+# In nats: how far past the draws' largest log ratio the line scan takes mass to be unseen. Its quadrature is
+# too coarse for the smooth tail just beyond the draws, which the walk measures. `benchmarks/hidden_mass.py`
+# checks it.
+SCAN_MARGIN = 1.0
+# Among fresh draws, a peak is a spike if the scan needs cells this much finer for it than for the bulk. A
+# judgement: chains whose steps suit the bulk enter wider peaks by themselves.
+SPIKE_WIDTH = 0.05
+
+# A function that `expect` is given
+
+# It has no usable variance if this share of its second moment lies beyond the range of its values at the
+# draws. Its error bar is then under half of what it should be. A lognormal whose k is near 0.5 has a share of
+# 0.1.
+MOST_UNSEEN_VARIANCE = 0.8
+# In sds: values farther out count as if they were here. So events of a chance under 1e-12 never decide, and a
+# ratio passes once its denominator is about six sds from 0. A judgement: strictly, no such ratio has a mean.
+FARTHEST_VALUE = 1e6

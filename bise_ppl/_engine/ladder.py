@@ -224,7 +224,7 @@ class Ladder(Generic[R]):
         with progress("Probing", len(passed), "target", self.progress_bar) as bar:
             for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
                 findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete
-                findings.remark(probe_result.faults(targets))
+                findings.remark(probe_result.remarks(targets))
                 bar.update(len(targets))
 
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault, Faults
 from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
-from bise_ppl._verdict import rules
 
 # Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
-GOAL = 3.0 * rules.LEAST_ESS
+GOAL = 3.0 * thresholds.LEAST_ESS
 MOST_CANDIDATES = 256
 
 

@@ -6,25 +6,25 @@ from functools import partial
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._faults import Fault, Faults
-from bise_ppl._model import density, padding
+from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.problem import LARGEST_BLOCK, Problem, Ray
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._targets.tracing import FEW
-from bise_ppl._verdict import rules, vouching
+from bise_ppl._verdict import rules
 from bise_ppl._verdict.probe import ProbeResult
+from bise_ppl._verdict.rays import probe_rays
 from bise_ppl.core.mixture import Mixture, Reach
 
 # On the way to transport: the most new values, drawn from their prior, that weights must fit to data.
 MOST_NEW_VALUES = 4
-# The probe compiles one kernel for up to this many rays of targets, even if their formulas differ.
-MOST_PADDED = 12
 
 
 def _is_better_transported(problem: Problem, block: Block) -> bool:
@@ -38,15 +38,6 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
     return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
 
 
-def _slots(problem: Problem, rays: list[Ray]) -> padding.Slots:
-    """The terms of some targets that the probe is sure to trace: the far ends of rays."""
-    ends = [int(ray.targets[-1]) for ray in rays if not (ray.between_runs or ray.exchangeable)]
-    if len(ends) < 2:
-        return {}
-    blocks = map(problem.one, ends[:MOST_PADDED])
-    return padding.slots_of(block.density for block in blocks if isinstance(block, Block))
-
-
 def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
     by_run = [
         density.log_density(pooled.densities[run], pooled.common, draws, pooled.memory)
@@ -57,7 +48,7 @@ def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.nda
 
 @dataclass(frozen=True)
 class Weighing(Route):
-    """Targets share the draws here, so a few of them can vouch for the rest in the probe.
+    """Targets share the draws here, so the probe need look at only a few of them.
 
     If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
     """
@@ -102,7 +93,7 @@ class Weighing(Route):
         faults += rules.judge_possible(index, values, possible)
         # A guide that scores only its own draws is linked to no run, whatever mass they share.
         linkable = [pooled.runs[mixture.runs[0]].graph is not None for mixture in pooled.mixtures]
-        faults.append(Failed(index[(ess[linkable] > rules.RIVAL_ESS).sum(axis=0) > 1], Fault.SPLIT))
+        faults.append(Failed(index[(ess[linkable] > thresholds.RIVAL_ESS).sum(axis=0) > 1], Fault.SPLIT))
         notes = [Note(index, text) for text in block.notes]
 
         if not possible.all():
@@ -137,16 +128,19 @@ class Weighing(Route):
 
     def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
         """Probe a few targets of each ray."""
-        if not (self.probe.budget and len(passed.index)):
+        if not len(passed.index):
             return
         rays = list(problem.targets.rays(passed.index, passed.served_by, problem.pooled.runs))
-        slots = _slots(problem, rays)
 
         def look(target: int) -> ProbeResult:
+            if self.probe.is_off:
+                return ProbeResult(obstacle="the probe was off")
             sample = next(self.weigh(problem, problem.one(target)))
-            return self.probe.look(sample, slots) if isinstance(sample, WeightedSample) else ProbeResult()
+            if not isinstance(sample, WeightedSample):
+                return ProbeResult(obstacle="the model cannot run at that target by itself")
+            return self.probe.look(sample)
 
-        yield from vouching.vouch(rays, lambda targets: passed.of(targets).ess, look)
+        yield from probe_rays(rays, lambda targets: passed.of(targets).ess, look)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, refuses_loose_settings
@@ -15,7 +16,6 @@ from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.focus import Dims, Focus, Names, labelled
 from bise_ppl._targets.change import Change
-from bise_ppl._verdict import rules
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
 
@@ -54,7 +54,7 @@ def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> boo
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
     """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
     left = kish_size(scaled).min() / kish_size(weights)
-    if left > 0.5 or left * ess > rules.LEAST_ESS:
+    if left > 0.5 or left * ess > thresholds.LEAST_ESS:
         return ""
     return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."
 

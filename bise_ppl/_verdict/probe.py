@@ -1,56 +1,67 @@
-"""Rule 5: looking for target mass that no draw reached.
+"""Rule 5: looking for target mass that no draw reached, which no function of the weights can show.
 
-Weights cannot show such mass. So particles are resampled from the draws and moved under the target, and those
-that pass the largest ratio of any draw are counted. Scouts then try jumps that the particles could not make.
+A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import pdtrc
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
-from bise_ppl._model import density, padding
-from bise_ppl._model.density import Draws
+from bise_ppl._model import density
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
-from bise_ppl._model.space import Space
 from bise_ppl._runs.pooled import take
-from bise_ppl._sample import Failed, WeightedSample
-from bise_ppl._verdict import scouts
-from bise_ppl.core import hmc, jumps
-from bise_ppl.core.summaries import resample
-from bise_ppl.core.weights import unseen_mass
+from bise_ppl._sample import Failed, Note, WeightedSample
+from bise_ppl._verdict import folds, scan, walk
+from bise_ppl._verdict.particles import Particles
+from bise_ppl._verdict.tails import Quantity, Tails
+from bise_ppl.core import lines as quadrature
+from bise_ppl.core.hmc import LEAPFROG_STEPS
 
-# One target's budget. A cheap model gets the most steps, and a costly one what WORK pays for. One for which
-# even the fewest steps would cost MOST_WORK is not probed unless the user gives a number of gradients.
-MOST_STEPS, FEWEST_STEPS = 40, 4
-WORK, MOST_WORK = 1.5e9, 2e10
-FEWEST_PARTICLES = 32
-
-# The user's function, under the target of a sample, at some draws: `(draw, element)`.
-Quantity = Callable[[WeightedSample, Draws], np.ndarray]
-
-
-def _is_more_than_allowed(excess: np.ndarray, unseen: float) -> bool:
-    """Whether clearly more particles lie beyond the draws than the part `unseen` that errors allow for."""
-    count = np.count_nonzero(excess > hmc.MARGINS[0])
-    return bool(pdtrc(count - 1, 1.5 * unseen * len(excess)) < 0.01) if count > 2 else False
+# One target's budget, in the operations that `Slice.work` counts. It is a few tenths of a second. The walk
+# and the scan each get what it pays for, within the limits below.
+WORK = 1.5e9
+# `benchmarks/unseen_mass.py` shows what the walk finds with each number of particles and steps. The least
+# walk takes 1,024 gradients, which is a few percent of a fit however costly the model.
+FEWEST_STEPS, MOST_STEPS = 4, 40
+FEWEST_PARTICLES, MOST_PARTICLES = 32, 256
+FEWEST_LINES, MOST_LINES = 16, 256
+# The evaluations that a line takes, and that a gradient is worth.
+_PER_LINE, _PER_GRADIENT = 32, 3
+# A model is cheap if a gradient is under this work, and costly if it is over that one: about 100,000 rows.
+_CHEAP, _COSTLY = 2e4, 1e7
 
 
 class ProbeResult(NamedTuple):
-    """The fault that the probe found, if any, and whether it could look everywhere."""
+    """The `fault` that the probe found, if any, and what kept it from looking everywhere, if anything."""
 
     fault: Fault | None = None
-    complete: bool = False
+    obstacle: str = ""
 
-    def faults(self, targets: np.ndarray) -> list[Failed]:
-        """The fault as one of some targets."""
-        detail = "found by the probe" if self.fault is Fault.SUPPORT else ""
-        return [Failed(targets, self.fault, detail)] if self.fault else []
+    @property
+    def complete(self) -> bool:
+        """Whether the probe has either passed the target or failed it."""
+        return self.fault is not None or not self.obstacle
+
+    def remarks(self, targets: np.ndarray) -> list[Failed | Note]:
+        """The result as a fault of some targets, or as a note that they were not probed."""
+        if self.fault is not None:
+            return [Failed(targets, self.fault, "found by the probe" if self.fault is Fault.SUPPORT else "")]
+        note = f"not fully probed for mass that the draws missed, since {self.obstacle}"
+        return [Note(targets, note)] if self.obstacle else []
+
+
+class _Plan(NamedTuple):
+    """What one target's budget pays for."""
+
+    particles: int
+    steps: int
+    lines: int
+    is_costly: bool
 
 
 @dataclass(frozen=True)
@@ -64,155 +75,168 @@ class Probe:
     seed: int
     quantity: Quantity | None = None
 
-    def _plan(self, potential: Potential) -> tuple[int, int]:
-        """The particles and steps that the budget pays for."""
-        particles = potential.particles
-        if self.budget is not True:
-            if self.budget < particles * hmc.LEAPFROG_STEPS * FEWEST_STEPS:
-                particles = FEWEST_PARTICLES
-            return particles, self.budget // (particles * hmc.LEAPFROG_STEPS)
-        step_work = potential.work * particles * hmc.LEAPFROG_STEPS
-        if step_work * FEWEST_STEPS > MOST_WORK:
-            return particles, 0
-        return particles, int(np.clip(WORK / step_work, FEWEST_STEPS, MOST_STEPS))
+    @property
+    def is_off(self) -> bool:
+        """Whether the budget is too small to look at anything."""
+        return self.budget is not True and self.budget < FEWEST_PARTICLES * FEWEST_STEPS * LEAPFROG_STEPS
 
-    def look(self, sample: WeightedSample, slots: padding.Slots | None = None) -> ProbeResult:
-        """Probe the sample of one target, which is at its own concrete settings.
+    def _plan(self, sample: WeightedSample) -> _Plan:
+        keys = tuple(sorted(term.key for term in sample.block.density.values()))
+        work = _PER_GRADIENT * max(sample.block.program.graph.slice(keys).work, 1)
+        gradients = WORK / work if self.budget is True else self.budget
+        is_costly = self.budget is True and work > _COSTLY
+        particles = MOST_PARTICLES if work < _CHEAP else MOST_PARTICLES // 4
+        if is_costly or (self.budget is not True and gradients < particles * LEAPFROG_STEPS * FEWEST_STEPS):
+            particles = FEWEST_PARTICLES
+        steps = max(int(gradients / (particles * LEAPFROG_STEPS)), FEWEST_STEPS)
+        lines = int(np.clip(gradients * _PER_GRADIENT / _PER_LINE, FEWEST_LINES, MOST_LINES))
+        return _Plan(particles, min(steps, MOST_STEPS) if self.budget is True else steps, lines, is_costly)
 
-        Targets that are given the same `slots` share one compiled kernel, where that is cheap.
-        """
-        if not self.budget or sample.log_source is None:
-            return ProbeResult()
-        pooled, target = sample.problem.pooled, sample.block.density
-        space = pooled.runs[sample.leading_run].space
-        padded = padding.padded(target, slots) if slots else target
-        shared = None if padded is target else Potential.of(space, padded, pooled.memory)
-        # The target's own potential sets the budget. Its gradient is traced only where none is shared.
-        own = (
-            Potential(space, target, pooled.memory) if shared else Potential.of(space, target, pooled.memory)
-        )
-        if own is None:
-            return ProbeResult()
-        particles, steps = self._plan(own)
-        if steps < FEWEST_STEPS:
-            return ProbeResult()
-        rng = np.random.default_rng([self.seed, 2])
-        rows = resample(sample.weights.ratios[0], particles, rng)
-        start = space.unconstrain(take(sample.draws, rows), pooled.memory)
-        inside = np.isfinite(start).all(axis=1)
-        if inside.mean() < 0.5:
-            return ProbeResult()
-        search = _Search(sample, space, shared or own, rows[inside], start[inside])
+    def _particles(self, sample: WeightedSample, count: int, rng: np.random.Generator) -> Particles | str:
+        """A resample of the draws, or why the probe cannot have one."""
+        if self.is_off:
+            return "the probe was off"
+        if not sample.problem.pooled.runs[sample.leading_run].space.free:
+            return "the model has no continuous latent site"
+        particles = Particles.of(sample, sample.weights.ratios[0], count, rng)
+        return particles if len(particles.rows) >= count / 2 else "the runs' supports differ"
+
+    def look(self, sample: WeightedSample) -> ProbeResult:
+        """Probe the sample of one target, which is at its own concrete settings."""
+        plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
+        particles = self._particles(sample, plan.particles, rng)
+        if isinstance(particles, str):
+            return ProbeResult(obstacle=particles)
+        if sample.log_source is None:
+            return ProbeResult(obstacle="the run's density is known only at its draws")
         with np.errstate(all="ignore"):
-            fault, moved = search.walk(steps, rng, self.quantity)
-            fault = fault or search.jump(min(steps, MOST_STEPS), rng)
-        drew_new_values = any(KEY in term.graph.reads(term.key) for term in target.values())
-        return ProbeResult(
-            fault, fault is not None or (moved > 0.5 and not space.held and not drew_new_values)
-        )
+            result = _search(particles, plan, self.quantity, rng)
+        if not result.complete or result.fault:
+            return result
+        if particles.space.held:
+            return ProbeResult(obstacle="it cannot move a discrete site that is sampled")
+        if any(KEY in term.graph.reads(term.key) for term in sample.block.density.values()):
+            return ProbeResult(obstacle="it cannot move the target's new latent values")
+        return result
 
     def judge(self, sample: WeightedSample) -> WeightedSample:
         """The sample of one target with what the probe finds, unless it has failed already."""
         if sample.faults:
             return sample
-        probe_result = self.look(sample)
-        return replace(sample.remarked(probe_result.faults(sample.index)), probed=probe_result.complete)
+        result = self.look(sample)
+        return replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
 
+    def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
+        """One target's sample of fresh draws, with a fault if the quantity has no variance beyond them."""
+        if self.quantity is None or sample.faults:
+            return sample
+        plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
+        particles = self._particles(sample, MOST_PARTICLES, rng)
+        if isinstance(particles, str):
+            return sample
+        with np.errstate(all="ignore"):
+            is_infinite = Tails.of(particles, self.quantity).has_infinite_variance(plan.lines, rng)
+        return sample.remarked([Failed(sample.index, Fault.INFINITE_VARIANCE)] if is_infinite else [])
 
-@dataclass(frozen=True)
-class _Search:
-    """One target's particles, which start as the `rows` of its sample, at the points `start` of `space`."""
+    def look_at_folds(
+        self,
+        whole: WeightedSample,
+        log_ratios: folds.LogRatios,
+        ess: np.ndarray,
+        fixed: Mapping[str, np.ndarray] | None = None,
+    ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
+        """Probe all the folds of the target with all its rows, whose sample is `whole`.
 
-    sample: WeightedSample
-    space: Space
-    potential: Potential
-    rows: np.ndarray
-    start: np.ndarray
-
-    @cached_property
-    def metric(self) -> hmc.Metric:
-        """From a resample, mixed with plain draws of the leading run so few weights cannot flatten it."""
-        sample, pooled = self.sample, self.sample.problem.pooled
-        leading = pooled.owner[sample.rows] == sample.leading_run
-        rows = resample(
-            sample.weights.ratios[0] + 0.3 * leading / leading.sum(), 2048, np.random.default_rng(0)
+        It yields positions among the folds, with their result. `ess` is each fold's, and `fixed` marks the
+        elements of latent sites that the folds integrate out, which the scan then leaves alone.
+        """
+        every, rng = np.arange(len(ess)), np.random.default_rng([self.seed, 2])
+        # The range of these particles stands for that of the draws, so there are many.
+        particles = self._particles(whole, 8 * MOST_PARTICLES, rng)
+        if isinstance(particles, str):
+            yield every, ProbeResult(obstacle=particles)
+            return
+        # The nodes cost about a quarter of what the folds' own 4,000 draws do, or more where that is cheap.
+        most = int(np.clip(WORK / (100 * _PER_LINE * len(ess)), FEWEST_LINES, self._plan(whole).lines))
+        lines = scan.lay_lines(
+            particles.space, particles.points[None], most, rng, fixed=fixed, most_repeats=4
         )
-        points = self.space.unconstrain(take(sample.draws, rows), pooled.memory)
-        return hmc.Metric(points[np.isfinite(points).all(axis=1)])
+        unseen = np.zeros(len(ess), bool)
+        if lines is not None:
+            with np.errstate(all="ignore"):
+                unseen = folds.have_unseen_mass(particles, lines, log_ratios, ess, rng)
+        obstacle = "it cannot move a discrete site that is sampled" if particles.space.held else ""
+        yield every[~unseen], ProbeResult(obstacle=obstacle)
+        yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
-    def _held(self, rows: np.ndarray) -> Draws:
-        return {name: value[rows] for name, value in self.sample.draws.items() if name not in self.space.free}
 
-    def _excess(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """How far the log ratio at `points` passes the draws' largest."""
-        sample, pooled = self.sample, self.sample.problem.pooled
-        assert sample.log_source is not None
-        ends = self.space.constrain(points, self._held(rows), pooled.memory)[0]
-        log_ratio = density.log_density(sample.block.density, pooled.common, ends, pooled.memory)
-        largest = sample.log_evidence.value[0] + np.log(sample.weights.ratios.max())
-        excess = log_ratio - sample.log_source(ends, points, rows) - largest
-        return np.where(np.isnan(excess), -np.inf, excess)
+def _search(
+    particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
+) -> ProbeResult:
+    """The scan, the walk and the look at a quantity's tails, until one of them finds a fault."""
+    sample, spread = particles.sample, walk.spread_of(particles).points
+    tails = None if quantity is None else Tails.of(particles, quantity)
+    suspects = _suspect_lines(particles, plan.lines, rng)
+    result = ProbeResult(None if suspects is None else _scan(particles, *suspects))
+    if result.fault is not None:
+        return result
+    # Where the ratio is nowhere large, the target has no more mass beyond the draws than the runs have. A
+    # costly model is then spared the walk, so that a mild change of prior never reads its data.
+    if suspects is not None or not plan.is_costly:
+        potential = Potential.of(particles.space, sample.block.density, particles.memory)
+        if potential is None:
+            result = ProbeResult(obstacle="JAX has no gradient for the model")
+        else:
+            walked = walk.walk(particles, spread, potential, plan.steps, rng)
+            fault = walk.judge(particles, spread, walked)
+            if fault is None and tails is not None and tails.leaves_its_range(walked):
+                fault = Fault.UNSEEN_MASS
+            result = ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")
+    if result.fault is not None:
+        return result
+    if tails is not None and tails.has_infinite_variance(plan.lines, rng):
+        return ProbeResult(Fault.INFINITE_VARIANCE)
+    return result
 
-    def _standardized(self, points: np.ndarray) -> np.ndarray:
-        scale = self.metric.scale
-        return (points - self.start.mean(axis=0)) / np.where(scale > 0, scale, np.inf)
 
-    def _leaves_its_range(self, quantity: Quantity, points: np.ndarray, beyond: np.ndarray) -> bool:
-        """Whether the particles `beyond` the draws give a quantity values that no error bar allows for."""
-        if beyond.sum() < 2:
-            return False
-        sample, weights = self.sample, self.sample.weights
-        ends = self.space.constrain(points, self._held(self.rows), sample.problem.pooled.memory)[0]
-        seen, reached = (
-            np.nan_to_num(quantity(sample, draws).astype(float)) for draws in (sample.draws, ends)
-        )
-        low, high = seen.min(axis=0), seen.max(axis=0)
-        # An event that no draw saw has an error bar of its own.
-        is_event = (low == high) & np.isin(low, (0, 1))
-        low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
-        overshoot = (reached - np.clip(reached, low, high)) * beyond[:, None]
-        # The sum is cut by its own standard error, so that a single particle proves nothing.
-        bias = (np.abs(overshoot.sum(axis=0)) - np.linalg.norm(overshoot, axis=0)) / len(points)
-        return bool((bias > weights.unseen[0] * (high - low)).any())
+def _suspect_lines(
+    particles: Particles, most: int, rng: np.random.Generator
+) -> tuple[scan.Lines, quadrature.Nodes] | None:
+    """Up to `most` lines along which the ratio passes the draws' largest, with their first nodes, if any."""
+    sample, space = particles.sample, particles.space
+    changed = density.difference(sample.block.density, sample.problem.pooled.common)
+    names = {name for term in changed.values() for name in term.graph.reads(term.key)}
+    draws = take(sample.draws, particles.rows)
+    peaks = scan.component_means(space, sample.block.program, draws, particles.memory)
+    # The ratio is cheap where only a prior changes, and then many more lines are screened than are followed.
+    work = sum(term.graph.slice((term.key,)).work for term in changed.values())
+    screened = int(np.clip(WORK / (_PER_LINE * max(work, 1)), most, MOST_LINES))
+    repeats = 8 if most == MOST_LINES else 4
+    lines = scan.lay_lines(
+        space, particles.points[None], screened, rng, most_repeats=repeats, names=names, peaks=peaks
+    )
+    if lines is None:
+        return None
+    nodes = lines.first_nodes(rng)
+    excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
+    # Directions are ranked by the mass that a normal source would put where the ratio is large.
+    direction, promise = nodes.line // lines.shape[2], np.full(lines.shape[1], -np.inf)
+    large = excess > thresholds.SCAN_MARGIN
+    np.maximum.at(promise, direction[large], (excess - np.square(nodes.position) / 2)[large])
+    followed = np.argsort(-promise)[: min(most // lines.shape[2], np.count_nonzero(promise > -np.inf))]
+    return (lines, nodes.take(np.isin(direction, followed))) if len(followed) else None
 
-    def walk(
-        self, steps: int, rng: np.random.Generator, quantity: Quantity | None
-    ) -> tuple[Fault | None, float]:
-        """The fault that steps of HMC show, if any, and the part of the particles that moved."""
-        weights, held = self.sample.weights, self._held(self.rows)
-        log_density = self.potential.at(held, self.start)[0]
-        trajectory = partial(self.potential.leap, held, self.metric)
-        points, moved = hmc.move(trajectory, self.start, log_density, steps, rng)
-        excess = self._excess(points, self.rows)
-        if (excess == np.inf).mean() > 0.01:
-            return Fault.SUPPORT, moved
-        pull = self._standardized(points) * (excess > hmc.MARGINS[0])[:, None]
-        r_eff = weights.error_model.r_eff
-        unseen = (
-            hmc.is_unseen(excess, weights.ratios.max(), weights.pareto_k[0], r_eff)
-            or _is_more_than_allowed(excess, unseen_mass(weights.ratios, weights.pareto_k, r_eff)[0])
-            or hmc.is_material(pull, weights.ess[0])
-            or (quantity is not None and self._leaves_its_range(quantity, points, excess > hmc.MARGINS[0]))
-        )
-        return Fault.UNSEEN_MASS if unseen else None, moved
 
-    def jump(self, count: int, rng: np.random.Generator) -> Fault | None:
-        """The fault that `count` scouts for each particle show, if any."""
-        sample, sd = self.sample, self.metric.scale
-        pooled, particles = sample.problem.pooled, take(sample.draws, self.rows)
-        program, changed = sample.block.program, density.difference(sample.block.density, pooled.common)
-        sent = scouts.send(self.space, program, changed, particles, self.start, sd, count, rng, pooled.memory)
-        if sent is None:
-            return None
-        shape, points = sent.log_proposal.shape, sent.points.reshape(-1, len(sd))
-        rows = np.repeat(self.rows, count + 1)
-        beyond = self._excess(points, rows).reshape(shape) > hmc.MARGINS[0]
-        if not beyond.any():
-            return None
-        log_density = self.potential.at(self._held(rows), points)[0].reshape(shape)
-        chance = jumps.chances(log_density - sent.log_proposal) * beyond
-        # A spike at the mean moves no mean, so the last column is the mass itself, which moves the evidence.
-        pull = np.c_[np.einsum("pc,pcd->pd", chance, self._standardized(sent.points)), chance.sum(axis=1)]
-        by_coordinate = (pull[sent.coordinate == each] for each in np.unique(sent.coordinate))
-        material = any(hmc.is_material(group, sample.weights.ess[0]) for group in by_coordinate)
-        return Fault.UNSEEN_MASS if material else None
+def _scan(particles: Particles, lines: scan.Lines, nodes: quadrature.Nodes) -> Fault | None:
+    """The fault, if too much mass along some lines lies where the ratio passes the draws' largest."""
+
+    def log_density(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+        return particles.log_density(lines.points(line, position), lines.start[line])
+
+    nodes, values = quadrature.refine(nodes, log_density)
+    excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
+    unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (excess > thresholds.SCAN_MARGIN)
+    if lines.severity(nodes, unseen).max() * np.sqrt(particles.sample.weights.ess[0]) <= 1:
+        return None
+    # The ratio is infinite where the runs have no density.
+    return Fault.SUPPORT if unseen[excess == np.inf].sum() > unseen.sum() / 2 else Fault.UNSEEN_MASS

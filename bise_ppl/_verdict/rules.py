@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault, heavy_tail_note
-from bise_ppl._model import coverage
+from bise_ppl._model import coverage, floats
 from bise_ppl._model.density import Values
 from bise_ppl._runs.health.symptoms import notes_on
 from bise_ppl._runs.pooled import take
@@ -14,25 +15,10 @@ from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl.core.summaries import HEAVY_K
 
-# κ is finite under the first k. Vehtari et al. (2024) find weights usable up to the second.
-FINITE_K, USABLE_K = 0.5, 0.7
-# Their least effective size, and the one from which the calibration study allows the larger k.
-LEAST_ESS, AMPLE_ESS = 100, 400
-# A run with less weight than this cannot move an estimate far, whatever is wrong with it.
-NEGLIGIBLE_SHARE = 0.01
-# Two groups of runs that share no mass each reach this effective size only if the target has a part in each.
-RIVAL_ESS = 30
-# In nats: more rounding than this in a log density shows in the estimates.
-COARSEST = 0.1
-# Unless the user accepts more than the usual share of divergences, a target that raises their weight this
-# many times may give them only the lower share. In centred hierarchies that keeps the bias under about two
-# errors.
-USUAL_LIMIT, LEANING, LEANING_LIMIT = 0.01, 1.25, 0.003
-
 
 def fails_tail(pareto_k: np.ndarray, ess: np.ndarray) -> np.ndarray:
     """Rule 1: whether weights have too heavy a tail."""
-    return ~(pareto_k < np.where(ess > AMPLE_ESS, USABLE_K, FINITE_K))
+    return ~(pareto_k < np.where(ess > thresholds.AMPLE_ESS, thresholds.USABLE_K, thresholds.FINITE_K))
 
 
 def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
@@ -47,7 +33,7 @@ def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
         else:
             yield Failed(index[[row]], Fault.UNDEFINED, f"{undefined[row].sum()} draws, at {sites}")
     for site, rounding in values.rounding.items():
-        for row in np.flatnonzero(rounding > COARSEST):
+        for row in np.flatnonzero(rounding > thresholds.COARSEST_ROUNDING):
             finite = values.log_density[row, np.isfinite(values.log_density[row])]
             # Far from the draws a density is huge, and so coarse, and its rounding is then not what is wrong.
             if len(finite) and rounding[row] > 1e-3 * finite.std():
@@ -86,19 +72,23 @@ def judge_weights(sample: WeightedSample) -> WeightedSample:
         together = sample.mixture.joint_ess(weights.ratios)
         mends = _passes(weights.pareto_k, together) & ~_passes(weights.pareto_k, weights.ess)
         faults.append(Failed(index[mends], Fault.NEEDS_MIXTURE))
-    return sample.remarked([*faults, *_judge_runs(sample), *_judge_divergences(sample)])
+    return sample.remarked(
+        [*faults, *_judge_runs(sample), *_judge_divergences(sample), *judge_floats(sample)]
+    )
 
 
 def _passes(pareto_k: np.ndarray, ess: np.ndarray) -> np.ndarray:
-    return ~fails_tail(pareto_k, ess) & (ess > LEAST_ESS)
+    return ~fails_tail(pareto_k, ess) & (ess > thresholds.LEAST_ESS)
 
 
 def judge_tail_and_size(index: np.ndarray, pareto_k: np.ndarray, ess: np.ndarray) -> Iterator[Failed]:
     """Rules 1 and 2."""
     for row in np.flatnonzero(fails_tail(pareto_k, ess)):
         yield Failed(index[[row]], Fault.HEAVY_WEIGHTS, f"Pareto k {pareto_k[row]:.2f}")
-    for row in np.flatnonzero(~(ess > LEAST_ESS)):
-        yield Failed(index[[row]], Fault.FEW_DRAWS, f"{ess[row]:.0f}, and over {LEAST_ESS} are needed")
+    for row in np.flatnonzero(~(ess > thresholds.LEAST_ESS)):
+        yield Failed(
+            index[[row]], Fault.FEW_DRAWS, f"{ess[row]:.0f}, and over {thresholds.LEAST_ESS} are needed"
+        )
 
 
 def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
@@ -106,15 +96,15 @@ def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
     used = [sample.leading_run] if sample.mixture is None else sample.mixture.runs.tolist()
     healths = {number: pooled.runs[number].health for number in used}
     faulty = [number for number, health in healths.items() if not health.sound]
-    spoilt = sample.share[:, faulty].sum(axis=1) > NEGLIGIBLE_SHARE
+    spoilt = sample.share[:, faulty].sum(axis=1) > thresholds.NEGLIGIBLE_SHARE
     for number, health in healths.items():
         share = sample.share[:, number]
-        carries = spoilt & (share > NEGLIGIBLE_SHARE / len(used))
+        carries = spoilt & (share > thresholds.NEGLIGIBLE_SHARE / len(used))
         for fault, text in health.faults(f"run {number}").items():
             yield Failed(index[carries], fault, text)
             yield Note(index[~carries], f"{text}: it carries no weight here, but evidence ratios rest on it")
     for numbers, text in notes_on(healths):
-        yield Note(index[sample.share[:, numbers].max(axis=1) > NEGLIGIBLE_SHARE], text)
+        yield Note(index[sample.share[:, numbers].max(axis=1) > thresholds.NEGLIGIBLE_SHARE], text)
     linked = pooled.place(sample.leading_run)[0].runs
     if unused := sorted(set(pooled.twins.tolist()) - set(linked.tolist())):
         yield Note(index, f"no overlap links the runs {unused} to those in use, so they are unused")
@@ -130,10 +120,23 @@ def _judge_divergences(sample: WeightedSample) -> Iterator[Failed]:
     plain = sample.share @ (np.bincount(pooled.owner, pooled.diverging) / np.bincount(pooled.owner))
     accepted = sample.share @ [run.recording.max_divergences for run in pooled.runs]
     # A run misses far more than its divergences' share, so leaning towards them is held to a lower limit.
-    leans = (weighted > LEANING * plain) & (weighted > LEANING_LIMIT) & (accepted <= 1.001 * USUAL_LIMIT)
+    leans = (
+        (weighted > thresholds.LEANING * plain)
+        & (weighted > thresholds.LEANING_DIVERGENCES)
+        & (accepted <= 1.001 * thresholds.USUAL_DIVERGENCES)
+    )
     for row in np.flatnonzero(((weighted > accepted) & (plain <= accepted)) | leans):
         detail = f"they hold {weighted[row]:.2%} of its weight, against {plain[row]:.2%} of the draws"
         yield Failed(sample.index[[row]], Fault.MISSED_REGION, detail)
+
+
+def judge_floats(sample: WeightedSample) -> Iterator[Failed]:
+    """The targets with much of their mass where a site's value rounds onto its bound, or overflows."""
+    weights, memory = sample.weights, sample.problem.pooled.memory
+    program = sample.problem.pooled.runs[sample.leading_run].program
+    for name, share in floats.mass_beyond(program, sample.draws, weights.values, memory).items():
+        is_material = share * np.sqrt(weights.ess) > thresholds.MOST_MISSED_MASS
+        yield Failed(sample.index[is_material], Fault.BEYOND_FLOATS, f"at {name!r}")
 
 
 def judge_site(index: np.ndarray, name: str, own_k: np.ndarray) -> Note:

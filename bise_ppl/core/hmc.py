@@ -1,4 +1,4 @@
-"""Hamiltonian moves for a cloud of particles, and the test for mass that they find and the draws did not."""
+"""Hamiltonian moves for a cloud of particles."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,11 +10,6 @@ Trajectory = Callable[[np.ndarray, np.ndarray, np.ndarray], Sequence[np.ndarray]
 LEAPFROG_STEPS = 8
 # Above this many dimensions, the metric is diagonal.
 FULL_METRIC = 200
-# How far past the draws' largest log ratio a particle must go, for each count of the test.
-MARGINS = np.array([0.05, 1.0, 3.0, 8.0])
-FALSE_ALARM = 0.004
-# In units of sd / √ess: how far unseen mass may move a mean.
-MOST_BIAS = 4.0
 
 
 class Metric:
@@ -66,26 +61,3 @@ def move(
             log_density = np.where(accept, proposed, log_density)
             step_size *= np.exp(1.5 * (accept.mean() - 0.7))
     return points, float((points != start).any(axis=1).mean())
-
-
-def is_unseen(excess: np.ndarray, top_weight: float, pareto_k: float, r_eff: float) -> bool:
-    """Whether more particles passed the draws' largest log ratio, by `excess`, than chance would send.
-
-    For Pareto weights the target's mass past the largest is `top_weight / (1 - k)` times an exponential
-    variable, so the count of particles there is geometric. A margin `m` thins it by `exp(-m (1 - k) / k)`.
-    """
-    shape = float(np.clip(pareto_k + 0.1, 0.35, 0.65))
-    beyond = top_weight / (1 - shape) / np.sqrt(r_eff)
-    expected = len(excess) * beyond * np.exp(-MARGINS * (1 - shape) / shape)
-    counts = (excess[:, None] > MARGINS).sum(axis=0)
-    return bool(((expected / (1 + expected)) ** counts < FALSE_ALARM).any())
-
-
-def is_material(pull: np.ndarray, ess: float) -> bool:
-    """Whether the particles past the largest ratio, be they few, lie so far out that they would move a mean.
-
-    `pull` holds each particle's distance from the mean, in posterior standard deviations, times its chance of
-    being past that ratio. Their sum is cut by its own standard error, so that a single one proves nothing.
-    """
-    bias = (np.abs(pull.sum(axis=0)) - np.linalg.norm(pull, axis=0)) / len(pull)
-    return bool(bias.max() * np.sqrt(ess) > MOST_BIAS)

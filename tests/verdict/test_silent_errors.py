@@ -54,7 +54,7 @@ def test_runs_that_reach_a_target_only_together():
     with pytest.warns(bise.UnreliableWarning, match='method="mixture"'):
         bise.reweight(pool, target, transport=False)
     for options, route in (({"method": "mixture"}, "weights"), ({"transport": True}, "mixture")):
-        result = bise.expect(pool, lambda draw: draw["x"] > 1, target, transport=False, **options)
+        result = bise.expect(pool, lambda draw: draw["x"] > 1, target, **{"transport": False} | options)
         assert diagnostic(result, "route") == route
         assert_matches(result, "value", stats.norm.sf(1), within=0.02)
 

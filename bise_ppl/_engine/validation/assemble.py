@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.validation.table import Table
 from bise_ppl._engine.validation.whole import Whole
 from bise_ppl._errors import warn_unreliable
 from bise_ppl._faults import TOO_FAR, Fault, Faults, describe, to_codes
-from bise_ppl._verdict import rules, wording
+from bise_ppl._verdict import wording
 
 
 def _faults(whole: Whole, table: Table, names: np.ndarray, fold_of: np.ndarray) -> dict[int, Faults]:
     """Each unreliable fold's faults: its posterior's, its scores', and the whole's."""
     faults, passes, pointwise = dict(table.faults), table.passes, table.by_row(fold_of)
-    needed = f"and over {rules.LEAST_ESS} are needed"
+    needed = f"and over {thresholds.LEAST_ESS} are needed"
     for fold in np.flatnonzero(passes & ~table.joint.reached).tolist():
         faults[fold] = {Fault.FEW_DRAWS: f"{table.joint.ess[fold]:.0f} predict its rows, {needed}"}
     for row in np.flatnonzero(passes[fold_of] & ~pointwise.reached):

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.ladder import routes_for
 from bise_ppl._engine.options import Options
 from bise_ppl._faults import Faults
-from bise_ppl._model.padding import Slots
 from bise_ppl._routes.integrate.route import Integration
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.weights import Weighing
 from bise_ppl._runs.pooled import SAMPLED
 from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample
 from bise_ppl._targets.problem import Problem
-from bise_ppl._verdict import rules
 from bise_ppl._verdict.probe import Probe, ProbeResult
 
 # The gradients that the probe spends on a fold: its fewest steps, with all its particles.
@@ -25,9 +24,11 @@ PROBE_BUDGET = 8192
 class _FoldProbe(Probe):
     """A probe costs as much as a few percent of a fit, so it is kept for the samples that pass narrowly."""
 
-    def look(self, sample: WeightedSample, slots: Slots | None = None) -> ProbeResult:
-        ample = sample.weights.ess[0] > rules.AMPLE_ESS and sample.weights.pareto_k[0] < rules.FINITE_K
-        return ProbeResult() if ample else super().look(sample, slots)
+    def look(self, sample: WeightedSample) -> ProbeResult:
+        ample = (
+            sample.weights.ess[0] > thresholds.AMPLE_ESS and sample.weights.pareto_k[0] < thresholds.FINITE_K
+        )
+        return ProbeResult(obstacle="its weights pass amply") if ample else super().look(sample)
 
 
 @dataclass(frozen=True)

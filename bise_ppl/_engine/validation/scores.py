@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import log_expit
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._verdict import rules
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.estimators import kish_size
@@ -63,7 +64,7 @@ class Scores:
     @property
     def reached(self) -> np.ndarray:
         """Which scores rest on enough draws."""
-        return (self.ess > rules.LEAST_ESS) & ~np.isnan(self.value)
+        return (self.ess > thresholds.LEAST_ESS) & ~np.isnan(self.value)
 
     def or_better(self, other: "Scores", batches: Batches) -> "Scores":
         """This one score, unless `other` alone is reached, or has the smaller error."""
@@ -113,7 +114,7 @@ class Ratios(NamedTuple):
     @property
     def passes(self) -> np.ndarray:
         """Which targets pass the rules on the weights' tail and size."""
-        return ~rules.fails_tail(self.pareto_k, self.ess) & (self.ess > rules.LEAST_ESS)
+        return ~rules.fails_tail(self.pareto_k, self.ess) & (self.ess > thresholds.LEAST_ESS)
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Scorer:
         ess = np.where(value > -np.inf, model.r_eff * kish_size(weights), 0.0)
         shape = pareto_k(weights, model.r_eff) if fit_tail else np.zeros(len(value))
         unseen = (
-            unseen_mass(weights, shape, model.r_eff) * np.clip(shape, 0, rules.USABLE_K)
+            unseen_mass(weights, shape, model.r_eff) * np.clip(shape, 0, thresholds.USABLE_K)
             if fit_tail
             else shape
         )

@@ -1,4 +1,4 @@
-"""Rule 5 for many targets: the probe looks at a few, and they vouch for the rest."""
+"""Rule 5 for a sweep: the probe looks at a few targets, and its result holds for those nearer the runs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,38 +8,38 @@ import numpy as np
 from bise_ppl._targets.problem import Ray
 from bise_ppl._verdict.probe import ProbeResult
 
-# Bisection stops within this part of a ray's length, so its cost does not grow with a grid's fineness.
+# Bisection stops within this part of a ray's length, so that its cost does not grow with a grid's fineness.
 _RESOLUTION = 64
-# As many as lie on both sides of one gap between runs.
-WEAKEST = 2
+# Two rays meet in each gap between runs, so this many cover the worst gap.
+_WEAKEST = 2
 
 Look = Callable[[int], ProbeResult]
 Stretches = Iterator[tuple[np.ndarray, ProbeResult]]
 
 
-def vouch(rays: Sequence[Ray], ess_of: Callable[[np.ndarray], np.ndarray], look: Look) -> Stretches:
-    """The targets of some rays in stretches, each with what the probe found for it.
+def probe_rays(rays: Sequence[Ray], ess_of: Callable[[np.ndarray], np.ndarray], look: Look) -> Stretches:
+    """The targets of some rays in stretches, each with the result of the probe that covers it.
 
-    Between runs, each side has been explored already. So there the few weakest rays are probed first, and
-    if they pass they vouch for the others.
+    A ray between two runs has been explored from both ends. So of such rays, those with the least effective
+    size are probed first, and if they pass the others are taken to pass too.
     """
     look = functools.cache(look)
     inner = sorted((ray for ray in rays if ray.between_runs), key=lambda ray: ess_of(ray.targets).min())
-    weakest, others = inner[:WEAKEST], inner[WEAKEST:]
-    probe_results = []
+    weakest, others = inner[:_WEAKEST], inner[_WEAKEST:]
+    results = []
     for ray in weakest:
-        for targets, probe_result in _vouch_along(ray, ess_of(ray.targets), look):
-            probe_results.append(probe_result)
-            yield targets, probe_result
-    if all(probe_result.complete and not probe_result.fault for probe_result in probe_results):
-        yield from ((ray.targets, ProbeResult(complete=True)) for ray in others)
+        for targets, result in _probe_ray(ray, ess_of(ray.targets), look):
+            results.append(result)
+            yield targets, result
+    if all(result.complete and not result.fault for result in results):
+        yield from ((ray.targets, ProbeResult()) for ray in others)
         others = []
     for ray in [*others, *(ray for ray in rays if not ray.between_runs)]:
-        yield from _vouch_along(ray, ess_of(ray.targets), look)
+        yield from _probe_ray(ray, ess_of(ray.targets), look)
 
 
-def _vouch_along(ray: Ray, ess: np.ndarray, look: Look) -> Stretches:
-    """The same for one ray.
+def _probe_ray(ray: Ray, ess: np.ndarray, look: Look) -> Stretches:
+    """The targets of one ray in stretches.
 
     The probe looks at the farthest target along each axis, and at the one with the least `ess`. After a
     failure it bisects for the nearest target that fails, fails all beyond it, and starts again on the rest.
@@ -57,11 +57,14 @@ def _vouch_along(ray: Ray, ess: np.ndarray, look: Look) -> Stretches:
         picks = {stop - 1, int(ess[:stop].argmin()), *farthest.tolist()}
         failed = [pick for pick in picks if at(pick).fault]
         if not failed:
-            yield ray.targets[:stop], ProbeResult(complete=all(at(pick).complete for pick in picks))
+            yield ray.targets[:stop], min(map(at, picks), key=lambda result: result.complete)
             return
         passes, fails = -1, min(failed)
         while fails - passes > max(1, len(ray.targets) // _RESOLUTION):
             middle = (passes + fails) // 2
-            passes, fails = (passes, middle) if at(middle).fault else (middle, fails)
+            if at(middle).fault:
+                fails = middle
+            else:
+                passes = middle
         yield ray.targets[passes + 1 : stop], at(fails)
         stop = passes + 1

@@ -1,0 +1,66 @@
+"""Particles: a resample of one target's weighted draws, as points of the unconstrained space."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl._model import density
+from bise_ppl._model.density import Draws
+from bise_ppl._model.space import Space
+from bise_ppl._runs.pooled import take
+from bise_ppl._sample import WeightedSample
+from bise_ppl.core.summaries import resample
+
+
+@dataclass(frozen=True)
+class Particles:
+    """The draws `rows` of a `sample` of one target, which lie at the `points` of `space`."""
+
+    sample: WeightedSample
+    space: Space
+    rows: np.ndarray
+    points: np.ndarray
+
+    @classmethod
+    def of(
+        cls, sample: WeightedSample, weights: np.ndarray, count: int, rng: np.random.Generator
+    ) -> "Particles":
+        """`count` draws picked by `weights`, less any that lie outside the leading run's support."""
+        pooled, rows = sample.problem.pooled, resample(weights, count, rng)
+        space = pooled.runs[sample.leading_run].space
+        points = space.unconstrain(take(sample.draws, rows), pooled.memory)
+        inside = np.isfinite(points).all(axis=1)
+        return cls(sample, space, rows[inside], points[inside])
+
+    @property
+    def memory(self) -> float:
+        """The memory budget."""
+        return self.sample.problem.pooled.memory
+
+    def held(self, which: np.ndarray | slice = slice(None)) -> Draws:
+        """What the particles `which` keep as they move: discrete sites, and random keys."""
+        rows = self.rows[which]
+        return {name: value[rows] for name, value in self.sample.draws.items() if name not in self.space.free}
+
+    def draws_at(self, points: np.ndarray, which: np.ndarray) -> Draws:
+        """The particles `which`, moved to `points`, as draws."""
+        return self.space.constrain(points, self.held(which), self.memory)[0]
+
+    def log_density(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The target's log density there, with the Jacobian. It needs no gradient."""
+        draws, log_jacobian = self.space.constrain(points, self.held(which), self.memory)
+        return density.log_density(self.sample.block.density, {}, draws, self.memory) + log_jacobian
+
+    def excess(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """How far the log ratio of target to source there passes the largest among the sample's draws.
+
+        Terms that the two share are not evaluated, so for a change of prior this never reads the data.
+        """
+        sample, draws = self.sample, self.draws_at(points, which)
+        assert sample.log_source is not None
+        log_target = density.log_density(
+            sample.block.density, sample.problem.pooled.common, draws, self.memory
+        )
+        largest = sample.log_evidence.value[0] + np.log(sample.weights.ratios.max())
+        excess = log_target - sample.log_source(draws, points, self.rows[which]) - largest
+        return np.where(np.isnan(excess), -np.inf, excess)

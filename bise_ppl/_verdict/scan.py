@@ -1,0 +1,294 @@
+"""The probe's line scan, which finds mass that no gradient leads to: a second mode, a spike or a plateau.
+
+Lines pass through some of a target's draws. They follow the axes of the unconstrained space, and lead towards
+the places where symmetries usually put a second mode. `core/lines.py` integrates the density along them.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._model import floats
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+from bise_ppl._model.space import Space
+from bise_ppl.core import lines as quadrature
+from bise_ppl.core.lines import Nodes
+
+# These trade the scan's reach for its cost, which is about 30 evaluations of the density for each line.
+MOST_DIRECTIONS, MOST_COMPONENTS = 64, 4
+# A bounded site's coordinate is a logarithm or a logit. A line moves it by at most this much, a factor of
+# 160,000 in the value, since much farther out float32 turns many densities into noise.
+MOST_LOG_STEP = 12.0
+# Sites with at most this many rows may hold a mixture's components, whose labels could be swapped.
+FEW_COMPONENTS = 4
+# It stands in for an sd or a length of 0.
+_TINY = 1e-100
+
+# Directions `(target, direction, coordinate)`, and their lines' landmarks `(target, direction, repeat,
+# landmark)`.
+_Course = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines laid out as `shape`, `(target, direction, repeat)`, and numbered in that order.
+
+    Line `i` passes through the draw `start[i]` of its target, which is at `origin[i]`. Its `direction` is one
+    posterior sd long. `reach` and `landmarks` are as for `first_nodes`. `span` `(2, line)` holds the
+    least and the greatest position of the draws along each line.
+    """
+
+    shape: tuple[int, int, int]
+    start: np.ndarray
+    origin: np.ndarray
+    direction: np.ndarray
+    reach: np.ndarray
+    landmarks: np.ndarray
+    span: np.ndarray
+
+    def points(self, line: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """Positions on lines as points of the space."""
+        return self.origin[line] + position[:, None] * self.direction[line]
+
+    def first_nodes(self, rng: np.random.Generator) -> Nodes:
+        """The nodes from which the quadrature starts."""
+        return quadrature.first_nodes(self.reach, self.landmarks, rng)
+
+    def typical(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
+        """The sum of `values` `(..., node)` along each line, in size and averaged over its direction's lines.
+
+        The largest of three or more lines is left out, so that no single draw decides. The result is
+        `(..., direction)`, for the directions that have nodes.
+        """
+        sums = np.abs(np.add.reduceat(values, nodes.starts, axis=-1))
+        sums = np.sort(sums.reshape(*values.shape[:-1], -1, self.shape[2]), axis=-1)
+        return (sums[..., :-1] if self.shape[2] > 2 else sums).mean(axis=-1)
+
+    def severity(self, nodes: Nodes, unseen: np.ndarray) -> np.ndarray:
+        """How far the shares `unseen` would move a probability or a mean, for each direction.
+
+        They fail a target where this is over `1 / √ess`.
+        """
+        mass, bias = self.typical(nodes, unseen), self.typical(nodes, unseen * nodes.position)
+        return np.maximum(mass / thresholds.MOST_MISSED_MASS, bias / thresholds.MOST_BIAS)
+
+    def is_outside(self, nodes: Nodes) -> np.ndarray:
+        """Which nodes lie over an sd outside the draws' range. That sd is left to an ordinary tail."""
+        first, last = self.span[:, nodes.line]
+        return (nodes.position < first - 1) | (nodes.position > last + 1)
+
+
+def _coordinates(space: Space) -> dict[str, np.ndarray]:
+    """The numbers of each free site's coordinates, in the site's unconstrained shape."""
+    edges = np.cumsum([0, *map(math.prod, space.shapes.values())])
+    pairs = zip(space.shapes.items(), itertools.pairwise(edges), strict=True)
+    return {name: np.arange(*span).reshape(shape) for (name, shape), span in pairs}
+
+
+def _axes(sites: list[np.ndarray], movable: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random coordinate of each site in turn, so that a large site does not crowd out a small one."""
+    turn = np.full(len(movable), np.inf)
+    for site in sites:
+        own = site[movable[site]]
+        turn[own] = rng.permutation(len(own))
+    return np.argsort(turn, kind="stable")[: np.isfinite(turn).sum()]
+
+
+def _mirror_images(sites: list[np.ndarray], mean: np.ndarray) -> Iterator[np.ndarray]:
+    """`mean` `(target, coordinate)` with the signs of whole sites flipped, or with their labels swapped."""
+
+    def moved(places: list[np.ndarray], sources: list[np.ndarray], sign: float) -> np.ndarray:
+        image = mean.copy()
+        for place, source in zip(places, sources, strict=True):
+            image[:, place] = sign * mean[:, source]
+        return image
+
+    if components := [site for site in sites if site.ndim and 1 < len(site) <= FEW_COMPONENTS]:
+        yield moved(components, [site[::-1] for site in components], 1.0)
+    yield from (moved([site], [site], -1.0) for site in sites if site.size > 1)
+    if len(sites) > 2:
+        yield moved(sites, sites, -1.0)
+    for first, second in itertools.combinations(sites, 2):
+        yield moved([first, second], [first, second], -1.0)
+        if first.shape == second.shape:
+            yield moved([first, second], [second, first], 1.0)
+
+
+def component_means(space: Space, target: Program, draws: Draws, memory: float) -> np.ndarray | None:
+    """The means of a mixture prior's components at some draws, `(draw, coordinate, component)`, if any.
+
+    The narrowest come first. A coordinate with no mixture prior has 0.
+    """
+    keys = [
+        key for key in target.graph.keys("peaks") if key[1] in space.free and key[1] not in target.resized
+    ]
+    if not keys:
+        return None
+    means = {name: value for (_, name), value in evaluate(target.graph, keys, draws, memory).items()}
+    mixed, places = np.concatenate([_coordinates(space)[name].ravel() for name in means]), []
+    for at in range(min(max(value.shape[-1] for value in means.values()), MOST_COMPONENTS)):
+        moved = {name: value[..., at % value.shape[-1]] for name, value in means.items()}
+        points = space.unconstrain({**draws, **moved}, memory)
+        places.append(np.where(np.isin(np.arange(points.shape[1]), mixed) & np.isfinite(points), points, 0.0))
+    return np.stack(places, axis=-1)
+
+
+def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.ndarray) -> _Course:
+    """Lines whose draws have the values `own` `(target, axis, repeat)`, and the `peaks` `(..., peak)`.
+
+    A spike is likely at 0 or at a peak, and a mode at the opposite sign.
+    """
+    direction = np.zeros((len(sd), len(axes), sd.shape[1]))
+    direction[:, np.arange(len(axes)), axes] = sd[:, axes]
+    own, unit = own[..., None], np.maximum(sd[:, axes, None, None], _TINY)
+    # The node for 0 lies just beside it, since a density may be infinite there.
+    places = np.concatenate([np.broadcast_to(1e-10 * unit, own.shape), -own, peaks], axis=-1)
+    return direction, (places - own) / unit
+
+
+def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[int, ...]) -> _Course:
+    """Lines from the mean towards its `images` `(target, image, coordinate)`, with `shape` landmarks each."""
+    step = np.where(sd[:, None] > 0, images - mean[:, None], 0.0)
+    length = np.linalg.norm(step / np.maximum(sd[:, None], _TINY), axis=-1, keepdims=True)
+    return step / np.maximum(length, _TINY), np.broadcast_to(length[..., None], (*length.shape[:2], *shape))
+
+
+def _reach(space: Space, direction: np.ndarray) -> np.ndarray:
+    """How far each direction may go before it moves a bounded site by `MOST_LOG_STEP`."""
+    is_logarithm = np.zeros(direction.shape[-1], bool)
+    for name, site in _coordinates(space).items():
+        is_logarithm[site] = floats.is_bounded(space.program, name)
+    return MOST_LOG_STEP / np.abs(direction[..., is_logarithm]).max(axis=-1, initial=_TINY)
+
+
+def lay_lines(
+    space: Space,
+    points: np.ndarray,
+    most: int,
+    rng: np.random.Generator,
+    *,
+    most_repeats: int,
+    names: Collection[str] | None = None,
+    fixed: Mapping[str, np.ndarray] | None = None,
+    peaks: np.ndarray | None = None,
+) -> Lines | None:
+    """Up to `most` lines for each target through its `points` `(target, draw, coordinate)`, or None.
+
+    The axes are those of the sites `names`, by default all. No line moves an angle, or an element that
+    `fixed` marks. `peaks` is from `component_means`, at the same draws.
+    """
+    (targets, draws, size), coordinates = points.shape, _coordinates(space)
+    mean, sd = points.mean(axis=1), points.std(axis=1)
+    movable = (np.ptp(points, axis=1) > 0).any(axis=0)
+    for name, marked in {**(fixed or {}), **dict.fromkeys(space.program.angles, True)}.items():
+        movable[coordinates[name][np.broadcast_to(marked, coordinates[name].shape)]] = False
+    count = min(most, MOST_DIRECTIONS)
+    whole_sites = [site for site in coordinates.values() if site.size and movable[site].all()]
+    images = np.reshape(
+        list(itertools.islice(_mirror_images(whole_sites, mean), count // 4)), (-1, *mean.shape)
+    )
+    wanted = [site.ravel() for name, site in coordinates.items() if names is None or name in names]
+    axes = _axes(wanted, movable, rng)[: count - len(images)]
+    if not len(axes):
+        return None
+
+    count = len(axes) + len(images)
+    shape = targets, count, min(most // count, most_repeats)
+    start = rng.integers(draws, size=shape)
+    origin = points[np.arange(targets)[:, None, None], start]
+    on_axes = start[:, : len(axes)], axes[:, None]
+    peaks = np.zeros((draws, size, 0)) if peaks is None else peaks
+    straight = _along_axes(axes, sd, points[np.arange(targets)[:, None, None], *on_axes], peaks[on_axes])
+    slanted = _towards(images.swapaxes(0, 1), mean, sd, straight[1].shape[2:])
+    direction, landmarks = (np.concatenate(pair, axis=1) for pair in zip(straight, slanted, strict=True))
+
+    # A point's position along a line is its projection onto it, with every coordinate in sds.
+    dual = direction / np.square(np.maximum(sd[:, None], _TINY))
+    projected, own = dual @ points.swapaxes(1, 2), np.einsum("tdc,tdrc->tdr", dual, origin)
+    span = np.stack([projected.min(axis=-1), projected.max(axis=-1)])[..., None] - own
+    direction = np.broadcast_to(direction[:, :, None], origin.shape)
+    by_line = start, origin, direction, _reach(space, direction), landmarks
+    return Lines(shape, *(each.reshape(-1, *each.shape[3:]) for each in by_line), span.reshape(2, -1))
+
+
+class BlockDensity(Protocol):
+    """Each target's log density at its own points `(target, point, coordinate)`, Jacobian included."""
+
+    def __call__(self, points: np.ndarray, /) -> np.ndarray:
+        """`(target, point)`."""
+
+
+class Found(NamedTuple):
+    """For each target: whether it has `unseen` mass outside its draws, and the `point` where most of that is.
+
+    `spike` is the coordinate of a spike that holds too much mass to ignore, or -1.
+    """
+
+    unseen: np.ndarray
+    point: np.ndarray
+    spike: np.ndarray
+
+
+def _by_target(log_density: BlockDensity, lines: Lines, width: int) -> quadrature.LogDensity:
+    """`log_density` for nodes, which are packed into calls of `width` points for every target."""
+    targets, per_target = lines.shape[0], math.prod(lines.shape[1:])
+
+    def at_nodes(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+        target, values = line // per_target, np.empty(len(line))
+        call, slot = np.divmod(np.arange(len(line)) - np.searchsorted(target, target), width)
+        for number in range(call.max() + 1):
+            own = np.flatnonzero(call == number)
+            packed = np.repeat(lines.origin[::per_target].reshape(targets, 1, -1), width, axis=1)
+            packed[target[own], slot[own]] = lines.points(line[own], position[own])
+            values[own] = np.asarray(log_density(packed))[target[own], slot[own]]
+        return values
+
+    return at_nodes
+
+
+def of_fresh_draws(
+    space: Space,
+    log_density: BlockDensity,
+    points: np.ndarray,
+    ess: np.ndarray,
+    rng: np.random.Generator,
+    memory: float,
+    *,
+    width: int = 64,
+    repeats: int = 1,
+) -> Found:
+    """Scan a block of targets, each with its own equally weighted `points` `(target, draw, coordinate)`.
+
+    Such draws have no other density to be compared with, so mass is unseen where it lies outside their range.
+    Each direction gets `repeats` lines, and `log_density` always gets `width` points for each target.
+    """
+    targets, points = len(points), np.asarray(points, float)
+    peaks = None
+    if space.program.graph.keys("peaks") and not space.held:
+        peaks = component_means(space, space.program, space.constrain(points[0], {}, memory)[0], memory)
+    lines = lay_lines(space, points, MOST_DIRECTIONS * repeats, rng, peaks=peaks, most_repeats=repeats)
+    if lines is None:
+        return Found(np.zeros(targets, bool), points[:, 0], np.full(targets, -1))
+    with np.errstate(all="ignore"):
+        nodes, values = quadrature.refine(lines.first_nodes(rng), _by_target(log_density, lines, width))
+        share = quadrature.shares(nodes, values + np.log(nodes.widths))
+    outside, target = share * lines.is_outside(nodes), nodes.line // math.prod(lines.shape[1:])
+    narrow = share * (nodes.widths < thresholds.SPIKE_WIDTH * nodes.at_draw(nodes.widths))
+
+    ess = np.repeat(ess, lines.shape[1])
+    unseen = (lines.severity(nodes, outside) * np.sqrt(ess) > 1).reshape(targets, -1)
+    spiked = (lines.typical(nodes, narrow) * np.sqrt(ess) > thresholds.MOST_MISSED_MASS).reshape(targets, -1)
+    # A line with one moving coordinate is an axis. A peak that is sharp along another line is only a ridge.
+    moving = (lines.direction[:: lines.shape[2]] != 0).reshape(*spiked.shape, -1)
+    spiked = (spiked[..., None] & moving & (moving.sum(axis=-1, keepdims=True) == 1)).any(axis=1)
+    order = np.lexsort((-outside * np.abs(nodes.position), target))
+    heaviest = order[np.searchsorted(target, np.arange(targets))]
+    spike = np.where(spiked.any(axis=1), spiked.argmax(axis=1), -1)
+    return Found(unseen.any(axis=1), lines.points(*nodes.take(heaviest)), spike)

@@ -1,0 +1,83 @@
+"""What the function that `expect` is given does where no draw lies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._model.density import Draws
+from bise_ppl._sample import WeightedSample
+from bise_ppl._verdict import scan
+from bise_ppl._verdict.particles import Particles
+from bise_ppl._verdict.walk import Walk, least_bias
+from bise_ppl.core import lines as quadrature
+
+# The user's function, under the target of a sample, at some draws: `(draw, element)`.
+Quantity = Callable[[WeightedSample, Draws], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Tails:
+    """A `quantity` under the target of some `particles`, with its elements' range and sd at the draws."""
+
+    particles: Particles
+    quantity: Quantity
+    low: np.ndarray
+    high: np.ndarray
+    sd: np.ndarray
+
+    @classmethod
+    def of(cls, particles: Particles, quantity: Quantity) -> "Tails":
+        """Evaluate the quantity at the sample's draws."""
+        sample = particles.sample
+        values, weights = (
+            np.nan_to_num(quantity(sample, sample.draws).astype(float)),
+            sample.weights.values[0],
+        )
+        low, high = values.min(axis=0), values.max(axis=0)
+        # A value that is always 0 or always 1 may be an event that no draw saw. Its error bar allows for
+        # that.
+        is_event = (low == high) & np.isin(low, (0, 1))
+        sd = np.sqrt(weights @ np.square(values - weights @ values))
+        return cls(particles, quantity, np.where(is_event, 0, low), np.where(is_event, 1, high), sd)
+
+    def _overshoot(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """How far the quantity lies outside its range at `points`. A NaN counts as inside."""
+        values = self.quantity(self.particles.sample, self.particles.draws_at(points, which)).astype(float)
+        return np.nan_to_num(values - np.clip(values, self.low, self.high), posinf=1e100, neginf=-1e100)
+
+    def leaves_its_range(self, walked: Walk) -> bool:
+        """Whether the particles that walked beyond the draws have values that no error bar allows for."""
+        if walked.beyond.sum() < 2:
+            return False
+        overshoot = self._overshoot(walked.points, np.arange(len(walked.points))) * walked.beyond[:, None]
+        allowed = self.particles.sample.weights.unseen[0] * (self.high - self.low)
+        return bool((least_bias(overshoot) > allowed).any())
+
+    def has_infinite_variance(self, most_lines: int, rng: np.random.Generator) -> bool:
+        """Whether nearly all of the quantity's variance lies where no draw does, as at the pole of a ratio.
+
+        The scan integrates the target's density times `1 + z²`, where `z` is the overshoot in sds.
+        """
+        particles, varies = self.particles, (self.high > self.low) & (self.sd > 1e-12 * np.abs(self.high))
+        lines = scan.lay_lines(particles.space, particles.points[None], most_lines, rng, most_repeats=4)
+        if lines is None or not varies.any():
+            return False
+
+        def squares(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+            overshoot = self._overshoot(lines.points(line, position), lines.start[line])
+            farthest = np.abs(overshoot[:, varies] / self.sd[varies]).max(axis=1)
+            return np.square(np.minimum(farthest, thresholds.FARTHEST_VALUE))
+
+        def log_tilted(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+            log_density = particles.log_density(lines.points(line, position), lines.start[line])
+            return log_density + np.log1p(squares(line, position))
+
+        nodes = lines.first_nodes(rng)
+        # A bounded function, such as an event, is done with here, before the density is evaluated.
+        if squares(*nodes).max() < 1:
+            return False
+        nodes, values = quadrature.refine(nodes, log_tilted)
+        unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (squares(*nodes) > 1)
+        return bool(lines.typical(nodes, unseen).max() > thresholds.MOST_UNSEEN_VARIANCE)

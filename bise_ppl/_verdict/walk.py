@@ -1,0 +1,96 @@
+"""The probe's walk, which finds a tail that the draws cut short.
+
+Particles are moved by Hamiltonian Monte Carlo under the target. If the draws cover the target, few of them
+end where the ratio of target to source is larger than at any draw.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import pdtrc
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._faults import Fault
+from bise_ppl._model.potential import Potential
+from bise_ppl._verdict.particles import Particles
+from bise_ppl.core import hmc
+from bise_ppl.core.weights import Weights, unseen_mass
+
+# The metric is fitted to this many draws. The leading run's own draws get this much weight beside the
+# target's weight of 1, so that a few heavy draws cannot collapse it.
+_METRIC_DRAWS, _UNWEIGHTED = 2048, 0.3
+
+
+class Walk(NamedTuple):
+    """Where the particles ended, their `excess` log ratio there, and the share of them that `moved`."""
+
+    points: np.ndarray
+    excess: np.ndarray
+    moved: float
+
+    @property
+    def beyond(self) -> np.ndarray:
+        """Which particles ended beyond the draws."""
+        return self.excess > thresholds.WALK_MARGINS[0]
+
+
+def spread_of(particles: Particles) -> Particles:
+    """A larger resample of the same draws, which shows the target's scales."""
+    sample = particles.sample
+    leading = sample.problem.pooled.owner[sample.rows] == sample.leading_run
+    weights = sample.weights.ratios[0] + _UNWEIGHTED * leading / leading.sum()
+    return Particles.of(sample, weights, _METRIC_DRAWS, np.random.default_rng(0))
+
+
+def walk(
+    particles: Particles, spread: np.ndarray, potential: Potential, steps: int, rng: np.random.Generator
+) -> Walk:
+    """Move the particles by `steps` transitions, with a metric fitted to the points `spread`."""
+    held, start = particles.held(), particles.points
+    trajectory = partial(potential.leap, held, hmc.Metric(spread))
+    points, moved = hmc.move(trajectory, start, potential.at(held, start)[0], steps, rng)
+    return Walk(points, particles.excess(points, np.arange(len(points))), moved)
+
+
+def _is_more_than_chance(excess: np.ndarray, weights: Weights) -> bool:
+    """Whether more particles passed the draws' largest log ratio than a Pareto tail would send there.
+
+    For Pareto weights, the target's mass past the largest is that weight over `1 - k`, times an exponential
+    variable. So the count of particles there is geometric. A margin `m` thins it by `exp(-m (1 - k) / k)`.
+    """
+    # The fitted k is too low just when much is unseen, so it is raised by about its own standard error.
+    shape = float(np.clip(weights.pareto_k[0] + 0.1, 0.35, 0.65))
+    margins = np.array(thresholds.WALK_MARGINS)
+    beyond = weights.ratios.max() / (1 - shape) / np.sqrt(weights.error_model.r_eff)
+    expected = len(excess) * beyond * np.exp(-margins * (1 - shape) / shape)
+    counts = (excess[:, None] > margins).sum(axis=0)
+    return bool(((expected / (1 + expected)) ** counts < thresholds.WALK_FALSE_ALARM).any())
+
+
+def _is_more_than_allowed(beyond: np.ndarray, weights: Weights) -> bool:
+    """Whether clearly more particles lie `beyond` the draws than the error bars allow for."""
+    allowed = unseen_mass(weights.ratios, weights.pareto_k, weights.error_model.r_eff)[0]
+    count, expected = np.count_nonzero(beyond), thresholds.MOST_OVER_ALLOWED * allowed * len(beyond)
+    return bool(count > 2 and pdtrc(count - 1, expected) < thresholds.WALK_SIGNIFICANCE)
+
+
+def least_bias(shifts: np.ndarray) -> np.ndarray:
+    """The size of the mean of each column of `shifts`, less its standard error. One row alone gives 0."""
+    return (np.abs(shifts.sum(axis=0)) - np.linalg.norm(shifts, axis=0)) / len(shifts)
+
+
+def judge(particles: Particles, spread: np.ndarray, walked: Walk) -> Fault | None:
+    """The fault that a walk shows, if any."""
+    weights, sd = particles.sample.weights, spread.std(axis=0)
+    if (walked.excess == np.inf).mean() > thresholds.MOST_OUTSIDE_SUPPORT:
+        return Fault.SUPPORT
+    # Even a few particles beyond the draws move a mean, if they lie far enough out.
+    standardized = (walked.points - particles.points.mean(axis=0)) / np.where(sd > 0, sd, np.inf)
+    bias = least_bias(standardized * walked.beyond[:, None]).max()
+    unseen = (
+        _is_more_than_chance(walked.excess, weights)
+        or _is_more_than_allowed(walked.beyond, weights)
+        or bias * np.sqrt(weights.ess[0]) > thresholds.MOST_BIAS
+    )
+    return Fault.UNSEEN_MASS if unseen else None

@@ -1,0 +1,120 @@
+"""Adaptive quadrature of a density along many lines at once.
+
+The density along a line through a draw is a conditional distribution. The share of it that lies in some
+region, averaged over draws, estimates how much mass that region holds beside the mass that the draws cover.
+
+Positions on a line are in posterior standard deviations from its draw. The first nodes are spaced about
+evenly in the logarithm of that distance. A far mode need not be hit: a node on its slopes is higher than its
+neighbours, and more nodes are then put round that node until the mode is resolved.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+# The first nodes are at sinh(SPACING * k), for k up to NODES_PER_SIDE: half an sd apart near the draw, then
+# each 1.65 times as far as the last, out to about 300 sds. At that ratio, a second normal mode that is over
+# half as wide as the first is sure to make a local maximum among the nodes, however far away it is.
+SPACING, NODES_PER_SIDE = 0.5, 13
+# A peak is resolved once its neighbours are within this many nats of it. For a normal the nodes are then
+# under 2 sds apart, where the trapezoidal rule is right to 2%.
+RESOLVED = 2.0
+# Each round cuts the cells beside a peak into four, so these rounds resolve a spike of 1e-10 sds.
+MOST_ROUNDS = 17
+# Mass this many nats under the density at a line's draw cannot show in any estimate: it is 1e-11 of the rest.
+NEGLIGIBLE = 25.0
+
+# The log density at some positions on some lines, both given as flat arrays of one length.
+LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Nodes(NamedTuple):
+    """Points sorted by their `line`, then by their `position` on it. Every line has a node at 0."""
+
+    line: np.ndarray
+    position: np.ndarray
+
+    def take(self, kept: np.ndarray) -> "Nodes":
+        """Some of the nodes."""
+        return Nodes(self.line[kept], self.position[kept])
+
+    def at_draw(self, values: np.ndarray) -> np.ndarray:
+        """For each node, the one of `values` that belongs to the node at 0 on its line."""
+        is_draw = self.position == 0
+        return values[is_draw][np.searchsorted(self.line[is_draw], self.line)]
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each line's nodes begin."""
+        return np.flatnonzero(np.diff(self.line, prepend=-1))
+
+    @property
+    def widths(self) -> np.ndarray:
+        """The nodes' weights in the trapezoidal rule."""
+        cells = np.diff(self.position) * (np.diff(self.line) == 0)
+        return (np.r_[0, cells] + np.r_[cells, 0]) / 2
+
+
+def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generator) -> Nodes:
+    """Nodes out to each line's `reach`, and at its row of `landmarks`, where a peak is likely.
+
+    Each line's nodes are shifted by a random part of their spacing, so that lines cover each other's gaps.
+    """
+    steps = np.arange(-NODES_PER_SIDE, NODES_PER_SIDE) + rng.uniform(size=(len(reach), 1))
+    regular = np.clip(np.sinh(SPACING * steps), -reach[:, None], reach[:, None])
+    # The outermost landmarks get a neighbour on their far side, so that they can be local maxima.
+    ends = np.c_[landmarks.min(axis=1) - 1, landmarks.max(axis=1) + 1]
+    positions = np.sort(np.c_[np.zeros(len(reach)), regular, landmarks, ends], axis=1)
+    distinct = np.diff(positions, axis=1, prepend=-np.inf) > 0
+    return Nodes(np.nonzero(distinct)[0], positions[distinct])
+
+
+def _unresolved_peaks(nodes: Nodes, values: np.ndarray) -> np.ndarray:
+    """The local maxima that are too sharp for their neighbours, and might hold some mass."""
+    inner = np.flatnonzero(nodes.line[:-2] == nodes.line[2:]) + 1
+    peaks = inner[(values[inner] > values[inner - 1]) & (values[inner] >= values[inner + 1])]
+    sides = np.stack([peaks - 1, peaks + 1])
+    falls, cells = values[peaks] - values[sides], np.abs(nodes.position[sides] - nodes.position[peaks])
+    # A concave log density stays under each side's slope, continued across the other side's cell. Twice that
+    # rise leaves room for peaks that are not concave.
+    rise = 2 * (np.nan_to_num(falls, posinf=0.0) / cells * cells[::-1]).max(axis=0)
+    most_mass = values[peaks] + rise + np.log(cells.sum(axis=0))
+    return peaks[(falls.max(axis=0) > RESOLVED) & (most_mass > nodes.at_draw(values)[peaks] - NEGLIGIBLE)]
+
+
+def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
+    """`nodes` with more round each peak, and the log density at all of them. It is -inf where not finite."""
+
+    def evaluate(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+        values = log_density(line, position)
+        return np.where(np.isfinite(values), values, -np.inf)
+
+    values = evaluate(*nodes)
+    for _ in range(MOST_ROUNDS):
+        peaks = _unresolved_peaks(nodes, values)
+        if not len(peaks):
+            break
+        # A cell is known by the node at its upper end. Each of those beside a peak gets three new nodes.
+        cells = np.repeat(np.sort(np.r_[peaks, peaks + 1]), 3)
+        low, high = nodes.position[cells - 1], nodes.position[cells]
+        line, position = nodes.line[cells], low + (high - low) * np.resize([0.25, 0.5, 0.75], len(cells))
+        values = np.insert(values, cells, evaluate(line, position))
+        nodes = Nodes(np.insert(nodes.line, cells, line), np.insert(nodes.position, cells, position))
+    return nodes, values
+
+
+def has_mass(nodes: Nodes, log_density: np.ndarray) -> np.ndarray:
+    """Which nodes hold more than `NEGLIGIBLE` mass. The node at a line's draw always counts."""
+    log_mass = log_density + np.log(nodes.widths)
+    return (log_mass > nodes.at_draw(log_density) - NEGLIGIBLE) | (nodes.position == 0)
+
+
+def shares(nodes: Nodes, log_mass: np.ndarray) -> np.ndarray:
+    """Each node's share of its line's mass, from `log_mass` `(..., node)`. A line with none gets zeros."""
+    starts = nodes.starts
+    counts = np.diff(starts, append=len(nodes.line))
+    log_mass = np.where(np.isfinite(log_mass), log_mass, -np.inf)
+    peak = np.nan_to_num(np.maximum.reduceat(log_mass, starts, axis=-1), neginf=0.0)
+    mass = np.exp(log_mass - np.repeat(peak, counts, axis=-1))
+    return mass / np.repeat(np.maximum(np.add.reduceat(mass, starts, axis=-1), 1.0), counts, axis=-1)
