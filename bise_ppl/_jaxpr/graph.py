@@ -21,6 +21,7 @@ from jax.extend.core import Literal, Var
 from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Mark
 from bise_ppl._jaxpr.equations import apply_inlined, cost
+from bise_ppl._jaxpr.flow import Analysis, Dependence, Fact
 from bise_ppl._jaxpr.versions import enable_x64
 
 # An output's role and its name.
@@ -112,8 +113,22 @@ class Graph:
         return frozenset() if isinstance(var, Literal) else self._reads.get(var, frozenset())
 
     def reads(self, key: Key) -> frozenset[str]:
-        """The inputs on which an output depends."""
+        """The inputs that it takes to compute an output. A call or a loop takes all of its own."""
         return self._read_by(self._outputs[key])
+
+    def depends_on(self, key: Key) -> frozenset[str]:
+        """The inputs that can change an output: those of `reads` that reach it inside calls and loops too."""
+        return self._dependence[key]
+
+    @cached_property
+    def _dependence(self) -> dict[Key, frozenset[str]]:
+        return self.follow(Dependence(), {name: frozenset([name]) for name in self.inputs})
+
+    def follow(self, analysis: Analysis[Fact], inputs: Mapping[str, Fact]) -> dict[Key, Fact]:
+        """What an analysis finds of each output, from what it is told of the inputs."""
+        constants = [self._constants[id(var)] for var in self._body.constvars]
+        facts = analysis.follow(self._body, [inputs[name] for name in self.inputs], constants)
+        return dict(zip(self._outputs, facts, strict=True))
 
     @property
     def opaque(self) -> bool:

@@ -1,9 +1,9 @@
 """The log likelihood of each row at many draws, a window of rows at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from bise_ppl._jaxpr.picking import pick
 from bise_ppl._model.density import Draws
 from bise_ppl._model.elements import whole
 from bise_ppl._model.program import Program
+from bise_ppl._types import Array, Arrays
 
-_ROWS, _WINDOW = "\0rows", ("window", "")
+_CELLS, _WINDOW = "\0cells", ("window", "")
 
 
 def rows_key(graph: Graph, site: str) -> Key:
@@ -25,55 +26,71 @@ def rows_key(graph: Graph, site: str) -> Key:
     return "elements" if is_one_event else "term", site
 
 
-def _window(graph: Graph, keys: list[Key], width: int) -> Graph:
-    """From a draw and `width` positions to the outputs `keys` there, as if those were laid end to end."""
-    sizes = np.array([graph.shapes[key].size for key in keys])
-    starts, large = np.cumsum(sizes) - sizes, sizes > width
+def _added_up(graph: Graph, inputs: Arrays, keys: Sequence[Key]) -> Array:
+    """The sum of some outputs, in the shape of the first. The others may have more elements to a cell."""
+    total, *others = graph.call(inputs, keys).values()
+    for other in others:
+        total = total + jnp.sum(other, axis=tuple(range(jnp.ndim(total), jnp.ndim(other))))
+    return total
 
-    def outputs(inputs: dict[str, Any]) -> Outputs:
-        rows, window = (
-            inputs[_ROWS],
-            jnp.zeros(width, jnp.result_type(*(graph.shapes[key].dtype for key in keys))),
-        )
-        if sizes[~large].any():
-            small = graph.call(inputs, compress(keys, ~large)).values()
-            skipped = (rows[:, None] >= (starts + sizes)[large]) @ sizes[large]
-            window = (
-                jnp.concatenate([jnp.ravel(value) for value in small]).at[rows - skipped].get(mode="clip")
-            )
-        for key, start, size in compress(zip(keys, starts, sizes, strict=True), large):
-            picked = pick(partial(graph.call, inputs, [key]), jnp.clip(rows - start, 0, size - 1))
-            window = jnp.where((start <= rows) & (rows < start + size), picked, window)
+
+def _window(graph: Graph, sums: Sequence[Sequence[Key]], width: int) -> Graph:
+    """From a draw and `width` positions to the `sums` of outputs there, as if those were laid end to end."""
+    sizes = np.array([graph.shapes[keys[0]].size for keys in sums])
+    starts, is_large = np.cumsum(sizes) - sizes, sizes > width
+
+    def outputs(inputs: Arrays) -> Outputs:
+        cells, window = inputs[_CELLS], jnp.zeros(width)
+        # Small sites are computed whole, and the cells are looked up among them.
+        if sizes[~is_large].any():
+            small = [jnp.ravel(_added_up(graph, inputs, keys)) for keys in compress(sums, ~is_large)]
+            skipped = (cells[:, None] >= (starts + sizes)[None, is_large]) @ sizes[is_large]
+            window = jnp.concatenate(small).at[cells - skipped].get(mode="clip")
+        for keys, start, size in compress(zip(sums, starts, sizes, strict=True), is_large):
+            picked = pick(partial(_added_up, graph, inputs, keys), jnp.clip(cells - start, 0, size - 1))
+            window = jnp.where((start <= cells) & (cells < start + size), picked, window)
         return {_WINDOW: window}
 
-    return Graph(outputs, {**graph.inputs, _ROWS: jax.ShapeDtypeStruct((width,), np.int32)}, graph.x64)
+    return Graph(outputs, {**graph.inputs, _CELLS: jax.ShapeDtypeStruct((width,), np.int32)}, graph.x64)
+
+
+# A graph's windows are traced once, however many samples they are read at.
+_windows: WeakKeyDictionary[Graph, dict[Hashable, Graph]] = WeakKeyDictionary()
+
+
+def windows(
+    graph: Graph,
+    sums: Sequence[tuple[Key, ...]],
+    draws: Draws,
+    memory: float,
+    cells: np.ndarray | None = None,
+    width: int | None = None,
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Windows `(draw, cell)` within `width` and an eighth of `memory`, each with its place in `cells`.
+
+    Each of `sums` is some outputs that add up to one array. Cells are numbered through those arrays in C
+    order, and the default is all of them.
+    """
+    count, total = len(next(iter(draws.values()))), sum(graph.shapes[keys[0]].size for keys in sums)
+    cells = np.arange(total) if cells is None else cells
+    # The width does not depend on `cells`, so that all choices of them share the compiled code.
+    affordable = memory / 8 / (count * (8 if graph.x64 else 4))
+    width = int(max(1, min(affordable, total, width or total)))
+    known, name = _windows.setdefault(graph, {}), (tuple(sums), width)
+    if name not in known:
+        known[name] = _window(graph, sums, width)
+    for start in range(0, len(cells), width):
+        wanted = cells[start : start + width]
+        given = {_CELLS: np.resize(wanted, (1, width))}
+        values = evaluate(known[name], [_WINDOW], draws, memory, given)[_WINDOW]
+        yield slice(start, start + len(wanted)), values.reshape(count, width)[:, : len(wanted)]
 
 
 def log_likelihoods(
-    program: Program,
-    sites: Sequence[str],
-    draws: Draws,
-    memory: float,
-    *,
-    rows: np.ndarray | None = None,
-    elements: Collection[str] = (),
+    program: Program, sites: Sequence[str], draws: Draws, memory: float
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """Windows `(draw, row)` within an eighth of `memory`, each with its place in `rows`.
-
-    Rows are numbered through `sites` in C order, and the default is all of them. A row is one event of a
-    site, or one independent element of the sites named in `elements`.
-    """
-    graph, count = program.graph, len(next(iter(draws.values())))
-    keys = [("elements" if site in elements else "term", site) for site in sites]
-    total = sum(graph.shapes[key].size for key in keys)
-    rows = np.arange(total) if rows is None else rows
-    # The width does not depend on `rows`, so that all choices of them share the compiled code.
-    width = int(np.clip(memory / 8 / (count * (8 if graph.x64 else 4)), 1, max(total, 1)))
-    window = _window(graph, keys, width)
-    for start in range(0, len(rows), width):
-        wanted = rows[start : start + width]
-        values = evaluate(window, [_WINDOW], draws, memory, {_ROWS: np.resize(wanted, (1, width))})[_WINDOW]
-        yield slice(start, start + len(wanted)), values.reshape(count, width)[:, : len(wanted)]
+    """The terms of some sites, event by event, as `windows` gives them."""
+    return windows(program.graph, [(("term", site),) for site in sites], draws, memory)
 
 
 def log_densities(
@@ -83,7 +100,7 @@ def log_densities(
     graph = program.graph
     positions = {name: program.position(name) for name in names if program.is_baked(name)}
 
-    def outputs(inputs: dict[str, Any]) -> Outputs:
+    def outputs(inputs: Arrays) -> Outputs:
         sites = graph.call(inputs, [("elements", whole(name)) for name in positions])
         return {("term", name): sites["elements", whole(name)][at] for name, at in positions.items()}
 

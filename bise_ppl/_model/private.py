@@ -85,6 +85,12 @@ def mask_of(fn: Any) -> Any:
     return jnp.asarray(fn._mask if isinstance(fn, dist.MaskedDistribution) else True)
 
 
+def is_masked_out(fn: Any) -> bool:
+    """Whether a distribution is under `mask(False)`, which is how users write a flat prior."""
+    masked = (layer for layer in supports.layers(fn) if isinstance(layer, dist.MaskedDistribution))
+    return any(layer._mask is False for layer in masked)
+
+
 def array_mask(fn: Any) -> Any:
     """The array masks on a distribution, joined and in its batch shape, or None if it has none."""
     masks = [

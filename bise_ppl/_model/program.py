@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,17 +12,15 @@ import numpy as np
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
-from bise_ppl._model import density, elements, execute, weights
+from bise_ppl._model import density, elements, execute, observations, weights
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
+from bise_ppl._model.parts import Parts
 from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
 
 __all__ = ["ABSENT", "KEY", "Program", "explain", "random_params", "setting_input", "term_keys", "trace"]
-
-# A site that is deterministic and yet has a term is one that `reparam` replaced.
-_HAS_PRIOR = ("latent", "deterministic")
 
 
 def explain(error: Exception) -> str:
@@ -42,6 +41,11 @@ class Program:
     resized: Mapping[str, Resize | None] = field(default_factory=dict)
     # Whether the model draws noise of its own. The graph holds it fixed, as the samplers do.
     has_noise: bool = False
+
+    @cached_property
+    def parts(self) -> Parts:
+        """What is prior, hierarchy, row and so on."""
+        return Parts.of(self.sites, self.graph, self.resized)
 
     def named(self, *kinds: str) -> list[str]:
         """The sites of some kinds, in the model's order."""
@@ -85,21 +89,10 @@ class Program:
         if self.is_baked(name):
             self.position(name)
             return [name]
-        own = {site: self.sites[site].kind for site in self.terms if not self.sites[site].stands_for}
-        if name == "likelihood":
-            return [site for site, kind in own.items() if kind not in _HAS_PRIOR]
-        if name == "prior":
-            return [site for site, kind in own.items() if kind in _HAS_PRIOR and not self._has_parents(site)]
-        raise unknown_name("site", name, [*self.terms, "prior", "likelihood"])
-
-    def _has_parents(self, name: str) -> bool:
-        """Whether a site's prior depends on other latent sites. New ones are drawn from `KEY`."""
-        own = {name, *(added for added, site in self.sites.items() if site.stands_for == name)}
-        if ("parents", name) in self.graph.ids:
-            reads = self.graph.reads(("parents", name))
-        else:
-            reads = self.graph.reads(("term", name)) - ({KEY} if name in self.resized else set())
-        return bool(reads & {*self.latents, KEY} - own)
+        if name not in ("prior", "likelihood"):
+            raise unknown_name("site", name, [*self.terms, "prior", "likelihood"])
+        self.parts.refuse_ambiguous(f"In place of {name!r}, name its sites one by one in powers=.")
+        return self.parts.prior if name == "prior" else self.parts.likelihood
 
     def is_exact_in(self, traced: Iterable[str]) -> bool:
         """Whether these traced settings meet no step that could come out otherwise on plain numbers."""
@@ -115,10 +108,31 @@ class Program:
 
     def site_powers(self, powers: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The power of each site that has one. `powers` replace those of the spec by name."""
+        named = {**self.spec.powers, **(powers or {})}
+        if named and self.named("factor"):
+            named = self.parts.with_row_terms(named)
         by_site: dict[str, Any] = {}
-        for name, power in {**self.spec.powers, **(powers or {})}.items():
+        for name, power in named.items():
             for site in () if self.is_baked(name) else self.component(name):
                 by_site[site] = by_site.get(site, 1.0) * power
+        return by_site
+
+    @property
+    def row_weights(self) -> Mapping[str, np.ndarray]:
+        """The weights on each site's rows. A row's factors take its weight, unless they have their own."""
+        by_site = dict(self.spec.row_weights)
+        if not by_site or not self.named("factor"):
+            return by_site
+        for name, host in self.parts.hosts.items():
+            given = [self.spec.row_weights.get(member) for member in self.sites[host].members or (host,)]
+            if name in by_site or any(each is None for each in given):
+                continue
+            site, shape = self.sites[host], self.sites[name].elements
+            own = weights.of_rows(host, site.elements, site.bundled, given[0])
+            # The factor has a term for each row of its site, or for each value in those rows.
+            own = np.broadcast_to(own, site.elements)
+            own = own.reshape(own.shape + (1,) * (len(shape) - own.ndim))
+            by_site[name] = own.mean(axis=tuple(range(len(shape), own.ndim)))
         return by_site
 
     def density(self, powers: Mapping[str, Any] | None = None) -> density.Density:
@@ -163,7 +177,20 @@ def trace(
     if hidden and latents:
         _plan_enumeration(tracer, hidden, graph)
         graph = tracer.graph()
-    return Program(spec, latents, tracer.sites, graph, tracer.resized, tracer.has_noise)
+    program = Program(spec, latents, tracer.sites, graph, tracer.resized, tracer.has_noise)
+    return program if plain else _with_whole_rows(program, tracer)
+
+
+def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
+    """The program with imputed values set apart from the data, and each row's weight on its factors too."""
+    graph = program.graph
+    if any(not graph.reads(key).isdisjoint(program.latents) for key in graph.keys("observed")):
+        examples = {setting_input(name): value for name, value in tracer.traced.items()}
+        tracer.imputed = observations.imputed_elements(program, examples)
+    if not tracer.imputed and program.row_weights.keys() == program.spec.row_weights.keys():
+        return program
+    tracer.spec = replace(program.spec, row_weights=program.row_weights)
+    return replace(program, graph=tracer.graph())
 
 
 def _orient(tracer: Tracer, source: Program | None) -> None:
@@ -233,8 +260,7 @@ def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
     joint = Joint.of(hidden, joined, tracer.sites)
     for name in (name for role, name in reached if role == "value"):
         tracer.sites[name] = replace(tracer.sites[name], kind="enumerated")
-    if joint.name not in hidden:
-        tracer.sites[joint.name] = replace(tracer.sites.get(joint.name, Site("factor")), kind="factor")
+    tracer.sites[joint.name] = joint.site(tracer.sites)
     tracer.joint = joint
 
 

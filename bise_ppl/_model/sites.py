@@ -16,35 +16,95 @@ from bise_ppl._model import messages, parameters, private, supports, terms
 from bise_ppl._model.messages import Message, Trace
 from bise_ppl._model.patched import Patched
 from bise_ppl._model.terms import log_prob
+from bise_ppl._types import Array, Shape
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool_)
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
+# The families in which a model may be non-centred. Those with a location must have it at 0.
+_AROUND_A_LOCATION = (
+    dist.Normal,
+    dist.StudentT,
+    dist.Cauchy,
+    dist.Laplace,
+    dist.Logistic,
+    dist.Gumbel,
+    dist.MultivariateNormal,
+    dist.MultivariateStudentT,
+)
+_FROM_ZERO = (
+    dist.ZeroSumNormal,
+    dist.GaussianRandomWalk,
+    dist.HalfNormal,
+    dist.HalfCauchy,
+    dist.Exponential,
+    dist.Gamma,
+    dist.InverseGamma,
+    dist.LogNormal,
+    dist.Weibull,
+)
 
 
 @dataclass(frozen=True)
 class Site:
     """A site of kind "latent", "observed", "factor", "deterministic", "enumerated" or "param".
 
-    `plates` names each axis that a plate covers, and `support` is the kind of a latent site's support.
-    A `backward` site is in a reverse `scan`. The samplers hold its steps last first, and where they hand
-    them over like that its draws are `flipped`. A `Delta` has `fixed` all or some of a site's values. A site
-    that a reparameteriser adds `stands_for` the one that it made deterministic. A mask or a scale may turn
-    off some rows of a `masked` observed site.
+    Attributes
+    ----------
+    plates
+        The name of the plate that covers each axis, or None.
+    support
+        The kind of a latent site's support.
+    span
+        The kind and the bounds of the support, if those are plain numbers.
+    stacked, backward
+        Whether the site is in a `scan`, whose steps make its first axis, and whether that runs in reverse.
+    flipped
+        Whether the draws hold the steps of a reverse `scan` last first, as the samplers may hand them over.
+    fixed
+        Whether a `Delta` fixes all or some of its values.
+    stands_for
+        For a site that a reparameteriser added, the site that it made deterministic.
+    masked, scaled
+        Whether a mask or a `scale` acts on the density, and whether a `scale` does.
+    flat
+        Whether the density is a constant: `ImproperUniform`, or any under `mask(False)`.
+    constrained
+        Whether the values have bounds or other constraints.
+    scale_family
+        Whether a multiple of the values has a distribution of the same family.
+    elements
+        The shape of the density's independent factors.
+    bundled, joint_axes
+        How many of the elements' last axes lie within one row, and how many axes of values make one element.
+    summed_out, members
+        For the term that stands for all which summed-out sites reach: those sites, and the observed sites and
+        factors that it holds.
     """
 
     kind: str
-    shape: tuple[int, ...] = ()
-    dtype: Any = None
+    shape: Shape = ()
+    dtype: np.dtype | None = None
     plates: tuple[str | None, ...] = ()
     support: str = ""
+    span: supports.Support | None = None
     discrete: bool = False
     enumerable: bool = False
+    stacked: bool = False
     backward: bool = False
     flipped: bool = False
     fixed: bool = False
     stands_for: str = ""
     masked: bool = False
+    scaled: bool = False
+    flat: bool = False
+    constrained: bool = False
+    scale_family: bool = False
+    elements: Shape = ()
+    bundled: int = 0
+    joint_axes: int = 0
+    summed_out: tuple[str, ...] = ()
+    members: tuple[str, ...] = ()
 
     def reorder(self, value: Any) -> Any:
         """A draw in the order of the model's trace, or the other way round."""
@@ -67,25 +127,46 @@ def _plates(site: Message, shape: tuple[int, ...]) -> tuple[str | None, ...]:
     return (None,) * len(shape)
 
 
+def _span(fn: dist.Distribution) -> supports.Support | None:
+    support = supports.describe(fn.support)
+    return support if all(isinstance(bound, int | float | None) for bound in support[1:]) else None
+
+
 def _describe_sample(site: Message, replays: bool) -> Site:
     fn, value = site["fn"], site["value"]
-    shape = jnp.shape(value)
-    if site["is_observed"]:
-        kind = "factor" if isinstance(supports.base(fn), dist.Unit) else "observed"
-        masked = supports.is_masked(fn) or site["scale"] is not None
-        return Site(kind, shape, None, _plates(site, shape), masked=masked)
-    return Site(
-        "latent",
+    base, shape = supports.base(fn), jnp.shape(value)
+    described = Site(
+        "factor" if isinstance(base, dist.Unit) else "observed",
         shape,
-        jnp.result_type(value),
-        _plates(site, shape),
+        plates=_plates(site, shape),
+        span=_span(fn),
+        stacked=messages.is_stacked(site),
+        masked=_is_masked(site),
+        scaled=site["scale"] is not None,
+        elements=terms.element_shape(site),
+        bundled=terms.bundled(site),
+        joint_axes=supports.by_element(fn).event_dim,
+    )
+    if site["is_observed"]:
+        return described
+    return replace(
+        described,
+        kind="latent",
+        dtype=jnp.result_type(value),
         support=supports.describe(fn.support).kind,
         discrete=fn.support.is_discrete,
         enumerable=bool(fn.has_enumerate_support),
         backward=messages.is_backward(site),
         flipped=messages.is_backward(site) and not replays,
         fixed=messages.FIXED in site,
+        flat=isinstance(base, dist.ImproperUniform) or private.is_masked_out(fn),
+        constrained=not supports.is_real(fn.support) and not isinstance(base, dist.ZeroSumNormal),
+        scale_family=isinstance(base, _AROUND_A_LOCATION + _FROM_ZERO) and not private.is_masked_out(fn),
     )
+
+
+def _is_masked(site: Message) -> bool:
+    return supports.is_masked(site["fn"]) or site["scale"] is not None
 
 
 def describe(trace: Trace, stand_ins: Mapping[str, str] | None = None) -> dict[str, Site]:
@@ -164,6 +245,32 @@ def _room(name: str, site: Message, weights: Any) -> Outputs:
     return arrays
 
 
+def _ingredients(name: str, site: Message) -> Outputs:
+    """What the account of a model's parts reads of a sample site, apart from its density."""
+    base, arrays = supports.base(site["fn"]), {}
+    if _is_masked(site):
+        arrays["multiplier", name] = terms.multiplier(site)
+    if isinstance(base, dist.Unit):
+        arrays["log factor", name] = base.log_factor
+    elif site["is_observed"]:
+        arrays["observed", name] = site["value"]
+    elif isinstance(base, _AROUND_A_LOCATION):
+        arrays["location", name] = base.loc
+    return arrays
+
+
+def imputed_apart(name: str, site: Message, weights: Array | None, is_imputed: np.ndarray) -> Outputs:
+    """An observed site's density without its imputed elements, and theirs, which takes no power or weight."""
+    kept = jnp.asarray(~is_imputed, float)
+    by_element, by_row = terms.elements_and_rows(site, kept if weights is None else kept * weights)
+    return {
+        ("elements", name): by_element,
+        ("term", name): by_row,
+        ("multiplier", name): kept * terms.multiplier(site),
+        ("extra", f"{name} (imputed)"): terms.elements_and_rows(site, 1 - kept)[1],
+    }
+
+
 def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) -> Outputs:
     arrays: Outputs = {}
     if site.kind in ("latent", "deterministic"):
@@ -178,9 +285,10 @@ def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) 
         chosen = np.any([mask for mask, _ in traced[messages.FIXED]], axis=0)
         alone = traced | {"fn": supports.by_element(traced["fn"])}
         arrays["extra", f"{name} (placeholders)"] = jnp.where(chosen, log_prob(alone, plain=True), 0.0)
-    if site.kind == "observed":
-        arrays["observed", name] = traced["value"]
-        arrays |= {} if plain else _room(name, traced, weights)
+    if site.kind == "observed" and not plain:
+        arrays |= _room(name, traced, weights)
+    if traced["type"] == "sample":
+        arrays |= _ingredients(name, traced)
     if site.kind == "latent":
         arrays |= _support(name, traced) | _peaks(name, site, traced)
     if site.kind in ("latent", "enumerated") and traced["type"] == "sample":
@@ -197,6 +305,8 @@ def outputs(
     - `term`: a sample site's log density by row, and `elements` by element, with its `weights`.
     - `extra`: a part of the density that no power applies to.
     - `value`: a latent or deterministic site. `observed`: an observed one.
+    - `multiplier`: a site's mask times its `scale`. `log factor`: a factor's own value, without those.
+    - `location`: the location of a latent site's distribution.
     - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
       few. `form`: the parameters of a support that bounds do not describe.
     - `room below`, `room above`: the least distance from an observed site's data to a computed bound.

@@ -15,6 +15,7 @@ from bise_ppl._jaxpr.equations import trusting
 from bise_ppl._model import messages, parameters, private, supports
 from bise_ppl._model.messages import Message
 from bise_ppl._model.patched import Patched
+from bise_ppl._types import Array
 
 _KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile, dist.Delta)
 
@@ -101,6 +102,12 @@ def elements_and_rows(site: Message, weights: Any = None) -> tuple[Any, Any]:
     if site["scale"] is None:
         return elements, rows
     return _pad(site["scale"], axes) * elements, site["scale"] * rows
+
+
+def multiplier(site: Message) -> Array:
+    """What the model's masks and `scale` multiply a site's elements by. It broadcasts against them."""
+    scale = 1.0 if site["scale"] is None else _pad(site["scale"], bundled(site))
+    return jnp.where(_counted(site, None), scale, 0.0)
 
 
 def log_prob(site: Message, *, plain: bool = False) -> Any:

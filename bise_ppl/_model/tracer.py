@@ -61,6 +61,8 @@ class Tracer:
     # The values that the draws have and this model lacks.
     lost: dict[str, np.ndarray] = field(default_factory=dict)
     joint: Joint | None = None
+    # The elements of observed sites that latent values fill.
+    imputed: dict[str, np.ndarray] = field(default_factory=dict)
     # The sites that took their values from the draw, as they all should.
     served: set[str] = field(default_factory=set)
     # Whether the model asked for a random key.
@@ -86,6 +88,8 @@ class Tracer:
             samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
             weighted = {name: weights.of_site(name, site, spec) for name, site in samples.items()}
             outputs = sites.outputs(trace, self.sites, weighted, plain=self.plain)
+            for name, is_imputed in self.imputed.items():
+                outputs |= sites.imputed_apart(name, trace[name], weighted[name], is_imputed)
             outputs |= {("value", name): inputs[name] for name in whole if not self.sites[name].fixed}
             outputs |= self._new_values(trace) | self._lost_values(draw)
             outputs |= {} if self.plain else originals.outputs(trace, spec)

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError, UnknownName, unknown_name
 from bise_ppl._model import elements, messages, settings, supports, terms
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.messages import Message
+from bise_ppl._types import Shape
 
 
 def _as_array(name: str, given: Any) -> np.ndarray:
@@ -25,18 +27,28 @@ def _as_array(name: str, given: Any) -> np.ndarray:
     return weights
 
 
-def of_rows(name: str, site: Message, given: Any) -> np.ndarray:
-    """Weights for a site's rows, or for its elements, as an array that broadcasts against the elements."""
-    weights, shape, axes = _as_array(name, given), terms.element_shape(site), terms.bundled(site)
-    rows = shape[: len(shape) - axes]
+def of_rows(name: str, shape: Shape, bundled: int, given: ArrayLike, hint: str = "") -> np.ndarray:
+    """Weights for a site's rows, or for its elements, as an array that broadcasts against the elements.
+
+    The elements have `shape`, and their last `bundled` axes lie within a row.
+    """
+    weights, rows = _as_array(name, given), shape[: len(shape) - bundled]
     if elements.broadcasts(weights.shape, rows):
-        return weights.reshape(weights.shape + (1,) * axes)
+        return weights.reshape(weights.shape + (1,) * bundled)
     if weights.ndim == len(shape) and elements.broadcasts(weights.shape, shape):
         return weights
-    hint, fn = f", or {shape} for its elements" if axes else "", supports.by_element(site["fn"])
+    needed = f"{rows}, or {shape} for its elements" if bundled else f"{rows}"
+    raise BiseError(
+        f"the row_weights of {name!r} have shape {weights.shape}, but its rows need {needed}{hint}"
+    )
+
+
+def of_traced_rows(name: str, site: Message, given: ArrayLike) -> np.ndarray:
+    """The same for a site of a trace."""
+    hint, fn = "", supports.by_element(site["fn"])
     if fn.event_shape not in ((), (0,)):
-        hint += f". {type(fn).__name__} draws {fn.event_shape} values jointly, and those make one row"
-    raise BiseError(f"the row_weights of {name!r} have shape {weights.shape}, but its rows need {rows}{hint}")
+        hint = f". {type(fn).__name__} draws {fn.event_shape} values jointly, and those make one row"
+    return of_rows(name, terms.element_shape(site), terms.bundled(site), given, hint)
 
 
 def check_independent(name: str, shape: tuple[int, ...], value_shape: tuple[int, ...]) -> None:
@@ -58,7 +70,7 @@ def of_site(name: str, site: Message, spec: Spec) -> Any:
 
     It is one constant of the graph, so other weights of the same shape reuse the compiled code.
     """
-    factors = [of_rows(name, site, spec.row_weights[name])] if name in spec.row_weights else []
+    factors = [of_traced_rows(name, site, spec.row_weights[name])] if name in spec.row_weights else []
     factors += [_of_power(key, site, power) for key, power in elements.of(name, spec.powers).items()]
     factors += [~chosen for chosen, _ in site.get(messages.FIXED, ())]
     return jnp.asarray(np.prod(np.broadcast_arrays(*factors), axis=0), float) if factors else None

@@ -34,7 +34,7 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
     """
     program = block.program
     count = sum(np.inf if plan is None else plan.fresh.sum() for plan in program.resized.values())
-    bear = any(KEY in program.graph.reads(("term", site)) for site in program.component("likelihood"))
+    bear = any(KEY in program.graph.reads(("term", site)) for site in program.parts.likelihood)
     return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
 
 

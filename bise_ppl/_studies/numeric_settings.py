@@ -100,7 +100,7 @@ def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
     if numeric.value.size > LARGEST:
         return True
     program, graph = focus.program, focus.program.graph
-    likelihood = [("term", site) for site in program.component("likelihood")]
+    likelihood = [("term", site) for site in program.parts.likelihood]
     # Where discrete sites are summed out the likelihood is one number, and only the sites show its rows.
     shapes = [graph.shapes[key].shape for key in likelihood]
     shapes += [program.sites[site].shape for site in program.named("observed", "factor", "enumerated")]

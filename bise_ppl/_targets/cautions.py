@@ -20,7 +20,7 @@ def cautions(problem: Problem, grid: Grid, first: Program) -> list[str]:
 def _powers_by_row(grid: Grid, first: Program) -> Iterator[str]:
     for axis in grid.axes:
         sites = first.component(axis.key) if axis.scales_terms and axis.numeric else []
-        for site in set(sites) & set(first.component("likelihood")):
+        for site in set(sites) & set(first.parts.likelihood):
             if len(axis.values) == math.prod(first.sites[site].shape) > 1:
                 yield (
                     f"the {len(axis.values)} powers of {axis.key!r} make a grid, though {site!r} has "

@@ -1,12 +1,14 @@
-"""A model's rows, and their partition into folds or steps of time."""
+"""A model's rows, and their partition into folds or steps of time.
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+A row is one datum: an event of an observed site, together with any factors and summed-out sites that belong
+to it. A cell that is masked, or filled with latent values, is no row.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import compress, product
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,88 +16,295 @@ from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.graph import Key
-from bise_ppl._model.pointwise import rows_key
+from bise_ppl._model import alignment, elements, observations, pointwise
+from bise_ppl._model.density import Draws
+from bise_ppl._model.parts import Role
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import Labels
-from bise_ppl._targets.change import Change
+from bise_ppl._targets.change import Change, as_names
+from bise_ppl._types import Shape
 
 
-def row_names(labels: Labels, site: str, shape: tuple[int, ...]) -> list[str]:
-    """A name for each of a site's rows, with the user's `coords` where there are any."""
-    axes = []
-    for dim, size in zip(labels.site_dims(site, len(shape)), shape, strict=True):
-        own = [str(label) for label in np.asarray(labels.coords.get(dim, ()))]
-        axes.append(own if len(set(own)) == size else list(map(str, range(size))))
-    return [f"{site}[{', '.join(index)}]" if index else site for index in product(*axes)]
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-@dataclass(frozen=True)
-class Rows:
-    """The rows of the sites that are scored, end to end, with the target's own weight and power for each.
+def _with_axes(array: np.ndarray, rank: int) -> np.ndarray:
+    """`array` with axes of length one at its end, up to `rank` axes."""
+    return array.reshape(array.shape + (1,) * (rank - array.ndim))
 
-    `keys` are the graph's outputs that hold them. A row is one event, unless `to_event` makes the whole site
-    one.
+
+def _any_within(flags: np.ndarray, shape: Shape) -> np.ndarray:
+    """For each cell of `shape`, whether any of its elements is flagged."""
+    flags = flags.any(axis=tuple(range(len(shape), flags.ndim)))
+    shared = tuple(axis for axis in range(-flags.ndim, 0) if shape[axis] == 1)
+    return np.broadcast_to(flags.any(axis=shared, keepdims=True), shape)
+
+
+@dataclass(frozen=True, eq=False)
+class SiteRows:
+    """The rows of one site.
+
+    Attributes
+    ----------
+    terms
+        The graph's outputs that add up to the rows' log likelihoods, with their shapes. The site's own is the
+        first. One with more axes than that has several elements in each row.
+    members
+        The sites that take a row's weight, and how many axes each one's weights need.
+    is_row
+        Which cells of the site hold a row.
+    time_axis
+        The axis along which time runs, if that is known.
     """
 
-    keys: Sequence[Key]
-    shapes: Mapping[str, tuple[int, ...]]
-    weights: np.ndarray
-    powers: np.ndarray
+    name: str
+    terms: Mapping[Key, Shape]
+    members: Mapping[str, int]
+    is_row: np.ndarray
+    time_axis: int | None
 
     @classmethod
-    def of(cls, program: Program, site: str | Sequence[str] | None) -> "Rows":
-        """The rows of `site`, or of every observed site and every `factor` that has several."""
-        keys = {name: rows_key(program.graph, name) for name in program.component("likelihood")}
-        known = {name: program.graph.shapes[key].shape for name, key in keys.items()}
-        if site is None:
-            names = [
-                name
-                for name, shape in known.items()
-                if math.prod(shape) > 1 or program.sites[name].kind == "observed"
-            ]
-        else:
-            names = [site] if isinstance(site, str) else list(dict.fromkeys(site))
-        if unknown := [name for name in names if name not in known]:
-            raise unknown_name("observed site", unknown[0], known)
-        if not known:
-            raise BiseError("The model has no observations at these settings. Give it its data in settings.")
-        shapes = {name: known[name] for name in names}
-        if sum(map(math.prod, shapes.values())) < 2:
-            raise BiseError(
-                f"The likelihood of {', '.join(map(repr, names or known))} is one number, so it has no rows "
-                "to leave out. Give factor() its terms unsummed, write a joint distribution as each row "
-                "given the last, or sum a discrete site out with a Mixture distribution."
-            )
-        powers = program.site_powers()
-        weights, row_powers = (
-            np.concatenate([np.broadcast_to(given.get(name, 1.0), shapes[name]).ravel() for name in shapes])
-            for given in (program.spec.row_weights, powers)
+    def of(cls, program: Program, name: str, time: str | int | None, labels: Labels) -> "SiteRows":
+        """The rows of the site `name`. If `time` runs along an axis of its events, each element is a row."""
+        graph, site = program.graph, program.sites[name]
+        key = pointwise.rows_key(graph, name)
+        axis = _time_axis(program, name, graph.shapes[key].shape, time, labels)
+        if axis is not None and axis >= graph.shapes[key].ndim:
+            key = ("elements", name)
+        shape, factors = graph.shapes[key].shape, program.parts.row_terms(name)
+        terms = {key: shape} | {("term", other): graph.shapes["term", other].shape for other in factors}
+        if short := [other for _, other in terms if len(terms.get(("term", other), shape)) < len(shape)]:
+            raise BiseError(f"The factor {short[0]!r} has no term for each step of {name!r}. Give it one.")
+
+        # A censored row is masked in its site, and has its likelihood in a factor.
+        own = site.members or (name,)
+        holders = [*own, *(other for other in factors if graph.depends_on(("term", other)))]
+        is_row = np.zeros(shape, bool)
+        for holder in holders:
+            is_row |= _any_within(observations.multipliers(program, holder) > 0, shape)
+        members = dict.fromkeys(own, len(shape)) | {other: len(terms["term", other]) for other in factors}
+        return cls(name, terms, members, is_row, axis)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the site's cells."""
+        return self.is_row.shape
+
+    def one_for_each(self, by_site: Mapping[str, ArrayLike], what: str) -> np.ndarray:
+        """Each row's weight or power, from those of the sites, which must agree on it."""
+        found = []
+        for member in self.members:
+            given = np.asarray(by_site.get(member, by_site.get(self.name, 1.0)), float)
+            # Weights by element serve if they are the same throughout each row.
+            within_rows = tuple(range(len(self.shape), given.ndim))
+            if not np.ptp(given, axis=within_rows).any():
+                given = given.max(axis=within_rows)
+            if not elements.broadcasts(given.shape, self.shape):
+                raise BiseError(
+                    f"The {what} of {member!r} have shape {given.shape}, so they differ within its rows, "
+                    f"which have shape {self.shape}. A row is left out whole, and needs one weight."
+                )
+            found.append(np.broadcast_to(given, self.shape)[self.is_row])
+        if any((other != found[0]).any() for other in found[1:]):
+            raise BiseError(f"The sites {list(self.members)} make one row, so give them the same {what}.")
+        return found[0]
+
+
+def _time_axis(
+    program: Program, name: str, rows: Shape, time: str | int | None, labels: Labels
+) -> int | None:
+    """The axis of a site's elements that is time: the one that the user names, or the one that it shows."""
+    site = program.sites[name]
+    shape = rows if site.summed_out else program.graph.shapes["elements", name].shape
+    if time is None:
+        long = [axis for axis, size in enumerate(rows) if size > 1]
+        if site.stacked or not long:
+            return 0 if rows else None
+        # An event that is longer than the rows may well be the series, with a row for each unit.
+        return long[0] if len(long) == 1 and rows[long[0]] == max(shape) else None
+    dims = labels.site_dims(name, len(shape))
+    if isinstance(time, str) and time in site.plates[: len(shape)]:
+        return site.plates.index(time)
+    if isinstance(time, str) and time in dims:
+        return dims.index(time)
+    if isinstance(time, str) or not _is_count(time) or not -len(shape) <= time < len(shape):
+        raise BiseError(
+            f"time must be a plate, a dim or the number of an axis of {name!r}, not {show(time)}. "
+            f"Its axes are {_axes_in_words(program, name, shape)}."
         )
-        return cls([keys[name] for name in names], shapes, weights.astype(float), row_powers.astype(float))
+    return int(time) % len(shape)
+
+
+def _axes_in_words(program: Program, name: str, shape: Shape) -> str:
+    plates = [*program.sites[name].plates, *[None] * len(shape)]
+    return ", ".join(f"{plates[axis] or axis!r} ({size} long)" for axis, size in enumerate(shape)) or "none"
+
+
+def _scored_sites(program: Program, site: str | Sequence[str] | None, option: str) -> list[str]:
+    """The sites whose rows are scored: those that the user names, or else all that have rows."""
+    parts, graph = program.parts, program.graph
+    known = [name for name in program.named("observed", "factor") if name in parts.roles]
+    if site is None:
+        summed = [name for name in known if graph.shapes[pointwise.rows_key(graph, name)].size == 1]
+        parts.refuse_ambiguous(f"Name the sites that hold data with {option}=.", settled=summed)
+        return parts.named(Role.ROWS)
+    joints = {member: name for name in known for member in program.sites[name].members}
+    names = list(dict.fromkeys(joints.get(name, name) for name in as_names(site, option)))
+    if not names:
+        raise BiseError(f"{option} must be a name or a list of names, not {show(site)}.")
+    if unknown := [name for name in names if name not in known]:
+        raise unknown_name("observed site", unknown[0], known)
+    return [name for name in names if parts.hosts.get(name) not in names]
+
+
+def _check_jacobians(program: Program, names: Sequence[str]) -> None:
+    """Refuse data that latent values transform, if the Jacobian of that may be summed over the rows."""
+    graph = program.graph
+    for name in names:
+        if ("observed", name) not in graph.ids or name in program.parts.fillers:
+            continue
+        moving = graph.depends_on(("observed", name))
+        for factor in program.parts.named(Role.SUMMED, Role.AMBIGUOUS):
+            reads = graph.depends_on(("term", factor))
+            if reads and reads <= moving:
+                raise BiseError(
+                    f"The values of {name!r} depend on latent ones, and the factor {factor!r} may be their "
+                    f"Jacobian, summed over the rows. Give it a term for each row, or if it is a prior, name "
+                    "the sites to score with site=."
+                )
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of the sites that are scored, end to end, with the target's own weight and power for each."""
+
+    groups: Sequence[SiteRows]
+    weights: np.ndarray
+    powers: np.ndarray
+    program: Program = field(repr=False)
+    labels: Labels = field(repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        site: str | Sequence[str] | None = None,
+        *,
+        time: str | int | None = None,
+        labels: Labels | None = None,
+        option: str = "site",
+    ) -> "Rows":
+        """The rows of `site`, or of every site that has some. The user knows `site` by the name `option`."""
+        names, labels = _scored_sites(program, site, option), labels or Labels()
+        if not names and not program.parts.likelihood:
+            raise BiseError("The model has no observations at these settings. Give it its data in settings.")
+        if site is None:
+            _check_jacobians(program, names)
+        groups = [SiteRows.of(program, name, time, labels) for name in names]
+        if sum(group.is_row.sum() for group in groups) < 2:
+            if any(group.is_row.size > 1 for group in groups):
+                raise BiseError(f"Fewer than two rows of {names} are data: the others are masked or imputed.")
+            raise BiseError(
+                f"The likelihood of {', '.join(map(repr, names or program.parts.likelihood))} is one number, "
+                "so it has no rows to leave out. Give factor() its terms unsummed, write a joint "
+                "distribution as each row given the last, or put each discrete site in the rows' plate."
+            )
+        weights = np.concatenate([group.one_for_each(program.row_weights, "row_weights") for group in groups])
+        powers = np.concatenate([group.one_for_each(program.site_powers(), "powers") for group in groups])
+        return cls(groups, weights, powers, program, labels)
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    @property
+    def sites(self) -> list[str]:
+        """The sites that are scored."""
+        return [group.name for group in self.groups]
 
     @property
     def counts(self) -> np.ndarray:
         """What multiplies each row's plain log likelihood in the target."""
         return self.weights * self.powers
 
-    def names(self, labels: Labels) -> np.ndarray:
-        """A name for each row, such as "y[3]"."""
-        return np.array(
-            [row for name, shape in self.shapes.items() for row in row_names(labels, name, shape)]
-        )
+    @property
+    def keys(self) -> list[Key]:
+        """The graph's outputs that hold the rows."""
+        return [key for group in self.groups for key in group.terms]
+
+    @cached_property
+    def of_element(self) -> np.ndarray:
+        """For the elements of `keys`, laid end to end, the row that each belongs to, or -1."""
+        by_key = [
+            np.broadcast_to(_with_axes(numbers, len(shape)), shape).ravel()
+            for group, numbers in zip(self.groups, self._in_cells(np.arange(len(self)), -1), strict=True)
+            for shape in group.terms.values()
+        ]
+        return np.concatenate(by_key)
+
+    @cached_property
+    def _is_row(self) -> np.ndarray:
+        return np.concatenate([group.is_row.ravel() for group in self.groups])
+
+    @cached_property
+    def _cells(self) -> np.ndarray:
+        return np.flatnonzero(self._is_row)
+
+    def log_likelihoods(
+        self,
+        program: Program,
+        draws: Draws,
+        memory: float,
+        order: np.ndarray | None = None,
+        *,
+        width: int | None = None,
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Windows `(draw, row)` of the rows `order`, or of all, each with its place among those.
+
+        `program` is any whose sites have these shapes. Its row weights count, and its powers do not. A window
+        has at most `width` rows, and takes at most an eighth of `memory`.
+        """
+        cells = self._cells if order is None else self._cells[order]
+        sums = [tuple(group.terms) for group in self.groups]
+        return pointwise.windows(program.graph, sums, draws, memory, cells, width)
+
+    def names(self, labels: Labels | None = None) -> np.ndarray:
+        """A name for each row, such as "y[3]" or "y[Ohio]"."""
+        names = []
+        for group in self.groups:
+            axes = self._axis_labels(group, labels or self.labels)
+            indexes = compress(product(*axes), group.is_row.ravel())
+            names += [f"{group.name}[{', '.join(index)}]" if index else group.name for index in indexes]
+        return np.array(names)
+
+    def _axis_labels(self, group: SiteRows, labels: Labels) -> list[list[str]]:
+        """The labels along each axis of a site: the user's `coords`, the data's index, or positions."""
+        axes = []
+        for dim, size in zip(labels.site_dims(group.name, len(group.shape)), group.shape, strict=True):
+            indexes = alignment.data_indexes(self.program.spec.settings, size)
+            is_its_index = len(indexes) == 1 and group.shape.count(size) == 1 and size > 1
+            own = _as_text(labels.coords.get(dim, indexes[0] if is_its_index else ()))
+            axes.append(own if len(set(own)) == size else list(map(str, range(size))))
+        return axes
 
     def notes(self, program: Program, site: object) -> list[str]:
-        """What to say of any part of the likelihood that the default for `site` passed over."""
-        kept = (
-            []
-            if site is not None
-            else [name for name in program.component("likelihood") if name not in self.shapes]
-        )
-        return [f"{name!r} is one number, so it is not scored, and stays in every fold" for name in kept]
+        """What to say of the parts of the likelihood that are not scored. The user may have chosen `site`."""
+        passed_over = program.parts.named(Role.SUMMED, Role.AMBIGUOUS) if site is None else []
+        notes = [
+            f"{name!r} is one number, so it is not scored, and stays in every fold" for name in passed_over
+        ]
+        for group in self.groups:
+            if not group.is_row.all():
+                notes.append(
+                    f"the masked or imputed cells of {group.name!r}, {np.sum(~group.is_row):,} of "
+                    f"{group.is_row.size:,}, are not scored"
+                )
+        return notes
+
+    def attrs(self) -> dict[str, str]:
+        """What was taken for prior and for rows, as text for a result to carry."""
+        return self.program.parts.attrs() | {"row_sites": ", ".join(self.sites)}
 
     def plain(self, change: Change) -> Change:
         """`change`, with a weight of 1 on every row."""
@@ -105,41 +314,77 @@ class Rows:
         """`change`, with these weights on the rows."""
         return replace(change, row_weights={**change.row_weights, **self.by_site(weights)})
 
-    def by_site(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """A value for each row, in the shapes of the sites."""
-        parts = np.split(values, np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1])
+    def by_site(self, values: np.ndarray, fill: float = 1.0) -> dict[str, np.ndarray]:
+        """A value for each row, laid out for each site that takes their weights. Other cells get `fill`."""
         return {
-            name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+            member: _with_axes(cells, rank)
+            for group, cells in zip(self.groups, self._in_cells(values, fill), strict=True)
+            for member, rank in group.members.items()
         }
 
-    def spread(self, labels: Any) -> np.ndarray:
+    def _in_cells(self, values: np.ndarray, fill: float) -> list[np.ndarray]:
+        cells = np.full(len(self._is_row), fill, np.result_type(values, fill))
+        cells[self._cells] = values
+        by_group = np.split(cells, np.cumsum([group.is_row.size for group in self.groups])[:-1])
+        return [part.reshape(group.shape) for group, part in zip(self.groups, by_group, strict=True)]
+
+    def spread(self, labels: object) -> np.ndarray:
         """The user's labels as one for each row. A site's label may stand for all of its later axes."""
         if isinstance(labels, Mapping):
-            if labels.keys() != self.shapes.keys():
+            if not set(self.sites) <= labels.keys() <= {*self.sites, *self.program.parts.hosts}:
                 raise BiseError(
-                    f"folds must have labels for just the sites that are scored, {list(self.shapes)}, not "
+                    f"folds must have labels for just the sites that are scored, {self.sites}, not "
                     f"for {list(labels)}. Choose those with site=."
                 )
-            return np.concatenate([self._for_site(name, np.asarray(labels[name])) for name in self.shapes])
-        labels = np.asarray(labels)
-        if labels.shape == (len(self),):
-            return labels
-        return np.concatenate([self._for_site(name, labels) for name in self.shapes])
-
-    def _for_site(self, name: str, labels: np.ndarray) -> np.ndarray:
-        shape = self.shapes[name]
-        if labels.shape == (math.prod(shape),):
-            return labels
-        if not labels.ndim or labels.shape != shape[: labels.ndim]:
-            raise BiseError(
-                f"folds needs a label for each row, but has shape {labels.shape}, and the rows of {name!r} "
-                f"have shape {shape}. Give a number of folds, such labels, or a dict of them by site."
+            return np.concatenate(
+                [_labels_of(each, self._aligned(labels[each.name])) for each in self.groups]
             )
-        return np.repeat(labels.ravel(), math.prod(shape[labels.ndim :]))
+        labels = self._aligned(labels)
+        if labels.shape == self._is_row.shape:
+            return labels[self._cells]
+        # Two sites with complementary masks have as many rows together as each has cells.
+        fits_each_site = all(labels.shape == group.shape[: labels.ndim] for group in self.groups)
+        if labels.shape == (len(self),) and not fits_each_site:
+            return labels
+        return np.concatenate([_labels_of(group, labels) for group in self.groups])
+
+    def _aligned(self, labels: object) -> np.ndarray:
+        try:
+            return alignment.aligned(labels, self.program.spec.settings, "folds", self.labels.coords)
+        except ValueError as error:
+            if isinstance(error, BiseError):
+                raise
+            raise BiseError(f"folds must have one label for each row, not {show(labels)}.") from None
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def _as_text(labels: ArrayLike) -> list[str]:
+    """Labels as they read in a name. Dates without a time of day are written without one."""
+    index = labels if isinstance(labels, pd.Index) else pd.Index(list(np.asarray(labels)))
+    if isinstance(index, pd.MultiIndex):
+        return [", ".join(map(str, label)) for label in index]
+    return list(map(str, index.astype(str) if isinstance(index, pd.DatetimeIndex) else index))
+
+
+def _labels_of(group: SiteRows, labels: np.ndarray) -> np.ndarray:
+    """A label for each of one site's rows, from labels for its cells, for its first axes, or for its rows."""
+    if labels.shape == (group.is_row.size,):
+        return labels[group.is_row.ravel()]
+    if labels.ndim and labels.shape == group.shape[: labels.ndim]:
+        return np.broadcast_to(_with_axes(labels, len(group.shape)), group.shape)[group.is_row]
+    if labels.shape == (group.is_row.sum(),):
+        return labels
+    raise BiseError(
+        f"folds needs a label for each row, but has shape {labels.shape}, and the rows of {group.name!r} "
+        f"have shape {group.shape}. Give a number of folds, such labels, or a dict of them by site."
+    )
+
+
+def _storable(labels: np.ndarray) -> np.ndarray:
+    """Labels that a file can hold: numbers, truth values and dates as they are, and others as text."""
+    index = pd.Index(labels, tupleize_cols=False).infer_objects()
+    if isinstance(index.dtype, np.dtype) and index.dtype != object:
+        return index.to_numpy()
+    return np.array(_as_text(index))
 
 
 @dataclass(frozen=True)
@@ -150,18 +395,23 @@ class Partition:
     of_row: np.ndarray
 
     @classmethod
-    def of(cls, rows: Rows, folds: Any, seed: int) -> "Partition":
+    def of(cls, rows: Rows, folds: object, seed: int) -> "Partition":
         """The folds that the user asks for: each row alone, a number of random ones, or labelled ones."""
         count = len(rows)
-        if folds is None:
+        if folds is None or (isinstance(folds, str) and folds == "rows"):
             return cls(np.arange(count), np.arange(count))
-        if _is_count(folds):
-            if not 2 <= folds <= count:
+        if isinstance(folds, Integral) and _is_count(folds):
+            if not 2 <= int(folds) <= count:
                 raise BiseError(
                     f"folds={folds} cannot be: one fold would hold every row, or some would hold none. Give "
                     f"a number from 2 to {count}."
                 )
-            return cls(np.arange(folds), np.random.default_rng([seed, 4]).permutation(count) % folds)
+            order = np.random.default_rng([seed, 4]).permutation(count)
+            return cls(np.arange(int(folds)), order % int(folds))
+        if isinstance(folds, str) or not np.iterable(folds):
+            raise BiseError(
+                f'folds must be "rows", a whole number or a label for each row, not {show(folds)}.'
+            )
         of_row, labels = pd.factorize(rows.spread(folds), sort=True)
         if (of_row < 0).any():
             raise BiseError(f"folds has no label for {np.sum(of_row < 0)} rows. Give each row one.")
@@ -170,19 +420,16 @@ class Partition:
                 f"The fold {show(labels[0])} holds every row, so no data would be left to predict it from. "
                 "Give at least two labels, or use evidence()."
             )
+        labels = _storable(labels)
+        if len(np.unique(labels)) < len(labels):
+            raise BiseError('Some labels in folds differ only in their type, as 1 and "1" do. Give one type.')
         return cls(labels, of_row)
 
     @classmethod
-    def in_time(cls, rows: Rows, future: Any, horizon: Any) -> "Partition":
-        """The steps of a time series, which are along the first axis of every site."""
-        lengths = {name: shape[:1] for name, shape in rows.shapes.items()}
-        if len(set(lengths.values())) > 1:
-            raise BiseError(
-                f"future= takes each site's first axis for time, but their lengths differ: {lengths}. "
-                "Choose the series with site=."
-            )
-        # A Python loop makes a site of each step.
-        (steps,) = next(iter(lengths.values())) or (len(rows),)
+    def in_time(cls, rows: Rows, future: int, horizon: int) -> "Partition":
+        """The steps of a time series, up to the last that has data. An earlier one may have no rows."""
+        step_of_row = _steps(rows)
+        steps = int(step_of_row.max()) + 1
         if not _is_count(horizon) or not 1 <= horizon < steps:
             raise BiseError(f"horizon must be a whole number from 1 to {steps - 1}, not {show(horizon)}.")
         if not _is_count(future) or not 1 <= future <= steps - horizon:
@@ -190,7 +437,7 @@ class Partition:
                 f"future is how many of the {steps} steps come before the first prediction: a whole number "
                 f"from 1 to {steps - horizon}, not {show(future)}."
             )
-        return cls(np.arange(steps), rows.spread(np.arange(steps)))
+        return cls(np.arange(steps), step_of_row)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -203,8 +450,33 @@ class Partition:
     @cached_property
     def edges(self) -> np.ndarray:
         """Where each part starts in `order`, and where the last ends."""
-        return np.r_[0, np.cumsum(np.bincount(self.of_row))]
+        return np.r_[0, np.cumsum(np.bincount(self.of_row, minlength=len(self)))]
 
     def rows(self, parts: ArrayLike) -> np.ndarray:
         """The rows of some parts, in the parts' own order."""
-        return self.order[np.isin(self.of_row[self.order], parts)]
+        parts = np.unique(np.asarray(parts, int))
+        starts, sizes = self.edges[parts], self.edges[parts + 1] - self.edges[parts]
+        offsets = starts - (np.cumsum(sizes) - sizes)
+        return self.order[np.repeat(offsets, sizes) + np.arange(sizes.sum())]
+
+
+def _steps(rows: Rows) -> np.ndarray:
+    """Each row's step of time."""
+    # A Python loop makes a site of each step.
+    if not any(group.shape for group in rows.groups):
+        return np.flatnonzero([group.is_row for group in rows.groups])
+    lengths, steps = {}, []
+    for group in rows.groups:
+        if group.time_axis is None:
+            site = rows.program.sites[group.name]
+            axes = _axes_in_words(rows.program, group.name, group.shape if site.summed_out else site.elements)
+            remedy = "Name one with time=" if group.shape else "Choose the series with site="
+            raise BiseError(f"future= cannot tell which axis of {group.name!r} is time: {axes}. {remedy}.")
+        lengths[group.name] = group.shape[group.time_axis]
+        steps.append(np.nonzero(group.is_row)[group.time_axis])
+    if len(set(lengths.values())) > 1:
+        raise BiseError(
+            f"future= needs the same steps of time in every site, but their lengths differ: {lengths}. "
+            "Choose the series with site=."
+        )
+    return np.concatenate(steps)

@@ -40,8 +40,9 @@ def is_linear(program: Program, row_weights: Mapping[str, np.ndarray]) -> bool:
         key[1] for key in graph.keys("room below", "room above") if graph.reads(key) & program.latents.keys()
     }
     return all(
-        site in program.component("likelihood")
+        site in program.parts.likelihood
         and site not in bounding
+        and not program.parts.row_terms(site)
         and graph.shapes["term", site].shape == weights.shape
         for site, weights in row_weights.items()
     )

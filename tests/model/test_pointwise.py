@@ -52,10 +52,8 @@ def truth(x, group):
 def test_windows_hold_the_rows_in_order(width, rows):
     target, true = traced(model, {"b": B}, data(20)), truth(**data(20))
     memory = 8 * 8 * len(B) * width
-    spans, windows = zip(
-        *pointwise.log_likelihoods(target, list(true), {"b": B}, memory, rows=rows, elements=["pairs"]),
-        strict=True,
-    )
+    sums = [(("elements" if site == "pairs" else "term", site),) for site in true]
+    spans, windows = zip(*pointwise.windows(target.graph, sums, {"b": B}, memory, rows), strict=True)
     assert [span.stop - span.start for span in spans] == [window.shape[1] for window in windows]
     assert max(window.shape[1] for window in windows) <= width
     assert_close(np.hstack(windows), np.hstack(list(true.values()))[:, slice(None) if rows is None else rows])
@@ -64,7 +62,7 @@ def test_windows_hold_the_rows_in_order(width, rows):
 @pytest.mark.parametrize("site", ["robust", "choice", "pairs", "count", "coin", "joined"])
 def test_a_window_costs_the_same_however_many_rows_there_are(site):
     graphs = (
-        pointwise._window(traced(model, {"b": B}, data(n)).graph, [("term", site)], 8) for n in (20, 2000)
+        pointwise._window(traced(model, {"b": B}, data(n)).graph, [[("term", site)]], 8) for n in (20, 2000)
     )
     few, many = (graph.slice((pointwise._WINDOW,)).work for graph in graphs)
     assert 0 < few == many

@@ -19,7 +19,7 @@ from bise_ppl._targets.partition import Partition
 
 def _data_terms(program: Program) -> set[Key]:
     """The likelihood's terms, but for those that observe a latent value, and so are its prior."""
-    graph, sites = program.graph, program.component("likelihood")
+    graph, sites = program.graph, program.parts.likelihood
     observed = {site: graph.reads(("observed", site)) for site in program.named("observed")}
     return {("term", site) for site in sites if program.latents.keys().isdisjoint(observed.get(site, ()))}
 

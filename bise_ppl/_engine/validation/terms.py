@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bise_ppl._model.density import Draws
-from bise_ppl._model.pointwise import log_likelihoods
 from bise_ppl._model.program import Program
 from bise_ppl._targets.partition import Rows
 
@@ -98,13 +97,7 @@ class Likelihood:
         return int(np.clip(self.memory / (32 * 8 * self.count), 1, _MOST_ROWS))
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
-        sites, elements = (
-            list(self.rows.shapes),
-            [site for role, site in self.rows.keys if role == "elements"],
-        )
-        return next(
-            log_likelihoods(self.program, sites, self.draws, self.memory, rows=rows, elements=elements)
-        )[1]
+        return next(self.rows.log_likelihoods(self.program, self.draws, self.memory, rows))[1]
 
     def in_order(self, order: np.ndarray) -> Stream:
         """The terms of the rows `order`."""

@@ -34,7 +34,7 @@ _REST = ("extra", "")
 
 
 def _data_terms(program: Program, terms: Density) -> set[str]:
-    sites = {("term", name) for name in program.component("likelihood")}
+    sites = {("term", name) for name in program.parts.likelihood}
     return {name for name, term in terms.items() if term.key in sites and term.power != 0}
 
 
@@ -48,7 +48,7 @@ def _may_drop_rows(run: Program, target: Program) -> bool:
             return True
         return powers.get(name) == 0 or math.prod(site.shape) < math.prod(run.sites[name].shape)
 
-    return any(map(may_drop, run.component("likelihood")))
+    return any(map(may_drop, run.parts.likelihood))
 
 
 @dataclass(frozen=True)

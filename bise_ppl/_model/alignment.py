@@ -1,0 +1,95 @@
+"""Labelled values for a model's rows, such as a pandas Series of weights or folds, put in the rows' order.
+
+A model sees its data by position. The labels of those positions are known from the pandas or xarray objects
+among its settings, or from the user's `coords`. A Series is never matched by position against its own index.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model.settings import leaves
+
+
+def _axes(value: object) -> list[pd.Index | None]:
+    """The labels along each axis of a pandas or xarray object. Any other object has no axes here."""
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return list(value.axes)
+    if isinstance(value, xr.DataArray):
+        return [value.indexes.get(dim) for dim in value.dims]
+    return []
+
+
+def _labelled(value: object) -> Iterator[pd.Index]:
+    if isinstance(value, list | tuple) and value and _axes(value[0]):
+        for item in value:
+            yield from _labelled(item)
+    elif isinstance(value, xr.Dataset):
+        yield from value.indexes.values()
+    else:
+        yield from (index for index in _axes(value) if index is not None)
+
+
+def _distinct(indexes: list[pd.Index]) -> list[pd.Index]:
+    return [index for at, index in enumerate(indexes) if not any(map(index.equals, indexes[:at]))]
+
+
+def data_indexes(settings: Mapping[str, object], size: int) -> list[pd.Index]:
+    """The distinct indexes, of length `size`, of the labelled data among a model's settings."""
+    values = [*settings.values(), *(value for _, value in leaves(settings))]
+    return _distinct([index for value in values for index in _labelled(value) if len(index) == size])
+
+
+def _is_in_natural_order(index: pd.Index) -> bool:
+    """Whether labels are row numbers or times that rise, as they do in a table that was only filtered."""
+    is_ordinal = index.dtype.kind in "iumM" or isinstance(index, pd.PeriodIndex)
+    return is_ordinal and index.is_monotonic_increasing
+
+
+def _order(index: pd.Index, known: list[pd.Index], what: str) -> np.ndarray | slice:
+    """Where in `index` each row's label is, where the rows have one of the `known` labellings."""
+    comparable = [other for other in known if other.isin(index).all() and index.isin(other).all()]
+    if len(comparable) == 1 and comparable[0].equals(index):
+        return slice(None)
+    if len(comparable) == 1 and index.is_unique:
+        return index.get_indexer(comparable[0])
+    # `pd.Series(values)` numbers its values, and says nothing of labels.
+    has_no_labels = index.equals(pd.RangeIndex(len(index)))
+    if not comparable and (has_no_labels or (not known and _is_in_natural_order(index))):
+        return slice(None)
+    if comparable:
+        cause = "its labels repeat, or the model's data hold them in several orders"
+    elif known:
+        cause = f"its labels ({_first(index)}) are not those of the model's data ({_first(known[0])})"
+    else:
+        cause = f"it has labels ({_first(index)}), and the model's data have none to match them with"
+    raise BiseError(
+        f"The index of {what} cannot be aligned with the rows: {cause}. If its values are in the order of "
+        "the rows, pass its .to_numpy()."
+    )
+
+
+def _first(index: pd.Index) -> str:
+    return ", ".join([*map(str, index[:3]), *(["..."] if len(index) > 3 else [])])
+
+
+def aligned(
+    given: object, settings: Mapping[str, object], what: str, coords: Mapping[str, object] | None = None
+) -> np.ndarray:
+    """`given` as an array, with each labelled axis in the order of the data's labels.
+
+    `what` names it in a refusal. Of a table or a DataArray, only the axes as long as some labelled data are
+    matched, since the others may count replicates.
+    """
+    values, axes = np.asarray(given), _axes(given)
+    for axis, index in enumerate(axes):
+        if index is None:
+            continue
+        labels = [pd.Index(each) for each in (coords or {}).values() if np.shape(each) == (len(index),)]
+        known = _distinct([*data_indexes(settings, len(index)), *labels])
+        if known or len(axes) == 1:
+            values = values[(slice(None),) * axis + (_order(index, known, what),)]
+    return values

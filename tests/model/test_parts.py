@@ -1,0 +1,308 @@
+"""Each site of a model gets the role that its author means, however the model is written."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import deterministic, factor, handlers, plate, sample
+from numpyro.contrib.control_flow import scan
+from numpyro.distributions import constraints
+from numpyro.infer.reparam import LocScaleReparam
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import program
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.observations import observations
+
+rng = np.random.default_rng(0)
+X, Y = rng.normal(size=(12, 3)), rng.normal(size=12)
+GROUP, SEEN, TIMES = np.arange(12) % 4, np.arange(12) % 3 > 0, np.linspace(0, 1, 12)
+CASES = {}
+
+
+def traced(model, **change):
+    """The model's program. Its discrete sites are summed out."""
+    with handlers.seed(rng_seed=0), handlers.trace() as trace, handlers.substitute(substitute_fn=any_value):
+        model()
+    shapes = {
+        name: jax.ShapeDtypeStruct(jnp.shape(site["value"]), np.float32)
+        for name, site in trace.items()
+        if site["type"] == "sample" and not site["is_observed"] and not site["fn"].support.is_discrete
+    }
+    with jax.numpy_rank_promotion("allow"):
+        return program.trace(Spec(model, {}, **change), shapes, False)
+
+
+def any_value(site):
+    if site["type"] == "sample" and isinstance(site["fn"], dist.ImproperUniform):
+        return site["fn"].support.feasible_like(jnp.zeros(site["fn"].shape()))
+    return None
+
+
+def roles(**expected):
+    """Register a model with the roles of its sites. Those that are left out are top-level priors."""
+
+    def register(model):
+        CASES[model.__name__] = model, {name: role.replace("_", " ") for name, role in expected.items()}
+        return model
+
+    return register
+
+
+def normal(name, *shape, scale=1.0):
+    return sample(name, dist.Normal(0.0, scale).expand(shape))
+
+
+def positive(name, *shape):
+    return sample(name, dist.HalfNormal(1.0).expand(shape))
+
+
+def flat(name, *shape):
+    return sample(name, dist.ImproperUniform(constraints.real, (), shape))
+
+
+def observe(mean, sd=1.0):
+    sample("y", dist.Normal(mean, sd), obs=Y)
+
+
+# Non-centring
+
+
+@roles(z="hierarchy", y="rows")
+def varying_intercepts_and_plain_coefficients():
+    effects = normal("mu") + jnp.exp(normal("log_tau")) * normal("z", 4)
+    observe(X @ normal("b", 3) + effects[GROUP], positive("sigma"))
+
+
+@roles(z="hierarchy", y="rows")
+def varying_slopes_scaled_after_the_lookup():
+    observe(positive("tau") * X[:, 0] * normal("z", 4)[GROUP])
+
+
+@roles(z="hierarchy", y="rows")
+def correlated_effects_by_a_cholesky_factor():
+    root = positive("scales", 2)[:, None] * sample("root", dist.LKJCholesky(2))
+    effects = (root @ normal("z", 2, 4)).T[GROUP]
+    observe(effects[:, 0] + effects[:, 1] * X[:, 0])
+
+
+@roles(z="hierarchy", y="rows")
+def gaussian_process():
+    kernel = positive("height") * jnp.exp(-(((TIMES[:, None] - TIMES) / positive("length")) ** 2))
+    observe(jnp.linalg.cholesky(kernel + np.eye(12)) @ normal("z", 12))
+
+
+@roles(z="hierarchy", local="hierarchy", y="rows")
+def horseshoe():
+    observe(X @ (normal("z", 3) * sample("local", dist.HalfCauchy(jnp.ones(3))) * positive("tau")))
+
+
+@roles(z="hierarchy", y="rows")
+def walk_by_a_cumulative_sum():
+    observe(normal("start") + jnp.cumsum(normal("z", 12)) * positive("step"))
+
+
+@roles(z="hierarchy", y="rows")
+def autoregression_in_a_scan():
+    phi, step = normal("phi"), positive("step")
+
+    def move(last, value):
+        now = phi * last + step * sample("z", dist.Normal())
+        sample("y", dist.Normal(now, 1.0), obs=value)
+        return now, None
+
+    scan(move, 0.0, Y)
+
+
+@roles(theta="hierarchy", theta_decentered="stand-in", y="rows")
+def reparameterised():
+    tau = positive("tau")
+    with handlers.reparam(config={"theta": LocScaleReparam(0)}):
+        observe(normal("theta", 4, scale=tau)[GROUP])
+
+
+@roles(y="rows")
+def neural_network():
+    observe(jnp.tanh(jnp.tanh(X @ normal("w1", 3, 5)) @ normal("w2", 5, 5)) @ normal("w3", 5), positive("sd"))
+
+
+@roles(y="rows")
+def coefficients_of_transformed_columns():
+    observe(jnp.exp(-positive("decay") * X**2) @ normal("b", 3))
+
+
+@roles(y="rows")
+def standard_draws_with_another_use_too():
+    z = normal("z", 4)
+    observe((positive("tau") * z + z**2)[GROUP])
+
+
+@roles(y="rows")
+def a_scale_for_each_group():
+    observe(0.0, positive("sd", 4)[GROUP])
+
+
+# Priors that are written in other ways
+
+
+@roles(y="rows")
+def observed_latent_value():
+    mu = flat("mu")
+    sample("mu_prior", dist.Normal(0.0, 5.0), obs=mu)
+    observe(mu)
+
+
+@roles(level="hierarchy", steps="hierarchy", y="rows")
+def observed_differences():
+    level = flat("level", 12)
+    sample("steps", dist.Normal(0.0, positive("tau")), obs=np.diff(np.eye(12), axis=0) @ level)
+    observe(level)
+
+
+@roles(y="rows")
+def factor_on_flat_sites():
+    b, sd = flat("b", 3), sample("sd", dist.ImproperUniform(constraints.positive, (), ()))
+    factor("log_prior", dist.Normal(0.0, np.array([1.0, 2, 3])).log_prob(b).sum() - jnp.log(sd))
+    observe(X @ b, sd)
+
+
+@roles(theta="hierarchy", pool="hierarchy", y="rows")
+def factor_on_flat_effects_in_the_plate_of_the_rows():
+    tau, theta = positive("tau"), flat("theta", 12)
+    with plate("row", 12):
+        factor("pool", dist.Normal(0.0, tau).log_prob(theta))
+        observe(theta)
+
+
+@roles(y="rows")
+def penalty_and_constraint():
+    b, low, high = normal("b", 3), normal("low"), normal("high")
+    factor("penalty", -jnp.abs(b).sum())
+    factor("order", jnp.where(low < 0, 0.0, -jnp.inf))
+    observe(X @ b + low + high)
+
+
+# Likelihoods
+
+
+@roles(fit="summed")
+def summed_factor_with_a_factor_for_its_prior():
+    mu = flat("mu")
+    factor("belief", -(mu**2))
+    factor("fit", dist.Normal(mu).log_prob(Y).sum())
+
+
+@roles(fit="summed")
+def sufficient_statistics_alone():
+    factor("fit", -6 * (normal("mu") - Y.mean()) ** 2)
+
+
+@roles(more="ambiguous", y="rows")
+def sufficient_statistics_or_a_second_prior():
+    mu = normal("mu")
+    factor("more", -6 * (mu - 0.3) ** 2)
+    observe(mu)
+
+
+@roles(y="rows", jacobian="row_term")
+def box_cox():
+    power = positive("power")
+    sample("y", dist.Normal(normal("mu")), obs=(np.exp(Y) ** power - 1) / power)
+    factor("jacobian", (power - 1) * Y)
+
+
+@roles(y="rows", tail="row_term")
+def censored():
+    fn = dist.Normal(X @ flat("b", 3))
+    with plate("row", 12):
+        sample("y", fn.mask(SEEN), obs=Y)
+        factor("tail", jnp.where(SEEN, 0.0, jnp.log(fn.cdf(-1.0))))
+
+
+@roles(y="rows", tail="rows")
+def censored_rows_in_a_plate_of_their_own():
+    fn = dist.Normal(normal("mu"))
+    with plate("row", 12):
+        sample("y", fn, obs=Y)
+    with plate("censored", 5):
+        factor("tail", jnp.log(fn.cdf(-1.0)))
+
+
+@roles(missing="imputed", y="rows")
+def imputed():
+    missing = sample("missing", dist.Normal().expand([12]).mask(False))
+    y = jnp.where(SEEN, Y, np.nan)
+    sample("y", dist.Normal(normal("mu")), obs=jnp.where(jnp.isnan(y), missing, y))
+
+
+@roles(y_unobserved="imputed", y_observed="rows")
+def with_obs_mask():
+    mu = normal("mu")
+    with plate("row", 12):
+        sample("y", dist.Normal(mu), obs=Y, obs_mask=SEEN)
+
+
+@roles(new="prediction", z="prediction", y="rows")
+def predictions():
+    mu = normal("mu")
+    sample("new", dist.Normal(mu))
+    deterministic("others", mu + positive("tau") * normal("z", 3))
+    observe(mu)
+
+
+@roles(y="rows")
+def enumerated():
+    share = sample("share", dist.Beta(2.0, 2.0))
+    with plate("row", 12):
+        observe(sample("k", dist.Bernoulli(share), infer={"enumerate": "parallel"}))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_roles(name):
+    model, expected = CASES[name]
+    found = {site: role.value for site, role in traced(model).parts.roles.items()}
+    assert {site: role for site, role in found.items() if role != "prior"} == expected
+
+
+def test_weights_do_not_change_the_account():
+    model = censored_rows_in_a_plate_of_their_own
+    assert traced(model, row_weights={"tail": np.arange(5.0)}).parts == traced(model).parts
+
+
+def test_an_ambiguous_factor_is_refused_with_the_way_out():
+    with pytest.raises(BiseError, match=r"'more' could be a prior or a likelihood.* powers="):
+        traced(sufficient_statistics_or_a_second_prior, powers={"likelihood": 0.5}).density()
+
+
+@pytest.mark.parametrize(
+    ("model", "improper"),
+    [
+        (observed_latent_value, ()),
+        (imputed, ()),
+        (with_obs_mask, ()),
+        (censored, ("b",)),
+        (penalty_and_constraint, ("penalty", "order")),
+    ],
+)
+def test_priors_that_need_not_integrate_to_one(model, improper):
+    assert traced(model).parts.improper == improper
+
+
+def test_observations_are_the_real_data_with_all_that_weighs_them():
+    weights = np.arange(12.0)
+    (found,) = observations(traced(imputed, powers={"likelihood": 0.5}, row_weights={"y": weights})).values()
+    np.testing.assert_allclose(found.values, Y[SEEN], rtol=1e-6)
+    np.testing.assert_allclose(found.weights, weights[SEEN] / 2)
+    assert not found.has_jacobian
+    assert observations(traced(box_cox))["y"].has_jacobian
+
+
+def test_a_power_or_a_weight_on_a_site_falls_on_its_whole_rows():
+    assert traced(censored, powers={"y": 0.5}).site_powers() == {"y": 0.5, "tail": 0.5}
+    assert traced(censored, powers={"y": 0.5, "tail": 2.0}).site_powers() == {"y": 0.5, "tail": 2.0}
+    weights = np.arange(12.0)
+    one, both = (
+        traced(censored, row_weights=dict.fromkeys(sites, weights)) for sites in (["y"], ["y", "tail"])
+    )
+    assert one.density().keys() == both.density().keys()
