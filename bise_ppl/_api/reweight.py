@@ -51,8 +51,9 @@ def reweight(
     runs
         An `MCMC`, a `Run`, a list of them, or a `Pool`.
     settings
-        New values for the model's arguments, data included. A key of a nested dict is `"outer.inner"`. What
-        is left out is inherited from the runs.
+        New values for the model's arguments, data included. A key of a nested dict is `"outer.inner"`, and a
+        constant parameter of a site's distribution is `"tau.scale"`. What is left out is inherited from the
+        runs.
     priors
         New distributions for latent sites, or for elements such as `"b[1]"`. One that depends on earlier
         sites is a function of a dict of their values. `dist.Delta(value)` fixes a site or an element.
@@ -138,6 +139,7 @@ def sweep(
     *,
     settings: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
@@ -169,6 +171,12 @@ def sweep(
     alternatives
         Changes by name, along the dim `alternative`. Each is a dict of settings, which may also hold
         `"priors"`, `"model"`, `"powers"` and `"row_weights"`.
+    datasets
+        Settings that vary together along one more leading axis, the dim `replicate`, such as what
+        `Predictive` returns. A DataArray may have several leading dims, which keep their names.
+    priors
+        As for `reweight`. A list of priors for a site, or a dict that labels them, adds a dim such as
+        `tau_prior`.
     powers
         As for `reweight`. A list of powers adds a dim, such as `prior_power`.
     row_weights
@@ -201,6 +209,7 @@ def sweep(
         model=model,
         powers=powers,
         row_weights=row_weights,
+        datasets=datasets,
     )
     options = Options(
         method,
@@ -227,6 +236,7 @@ def expect(
     *,
     grid: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
     powers: Mapping[str, Any] | None = None,
@@ -280,6 +290,7 @@ def expect(
         model=model,
         powers=powers,
         row_weights=row_weights,
+        datasets=datasets,
     )
     options = Options(
         method,

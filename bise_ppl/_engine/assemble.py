@@ -63,7 +63,7 @@ def _diagnostics(
     places = {
         f"run_{legal(axis.dim)}": (
             dataset["share"].dims[-1],
-            [axis.place_of(run.program.spec) for run in pooled.runs],
+            [axis.place_of(run.program) for run in pooled.runs],
         )
         for axis in grid.axes
         if axis.numeric

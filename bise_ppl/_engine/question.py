@@ -22,7 +22,6 @@ from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import Note
 from bise_ppl._targets import checks
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.cautions import cautions
 from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Shape
 from bise_ppl._verdict import wording
@@ -32,8 +31,7 @@ from bise_ppl._verdict import wording
 class Question:
     """A `request` for the summaries of a `grid`, with the `shapes` and `labels` of its quantities.
 
-    `base_grid` holds the one target from which shifts are taken. `notes` concern every target, and so do
-    `cautions`, of which the result also warns.
+    `base_grid` holds the one target from which shifts are taken. `notes` concern every target.
     """
 
     request: Request
@@ -42,7 +40,6 @@ class Question:
     shapes: Mapping[str, Shape]
     labels: Labels
     notes: Sequence[str]
-    cautions: Sequence[str]
 
     @classmethod
     def of(
@@ -81,7 +78,6 @@ class Question:
             shapes,
             _labels(pooled, grid, program, shapes, request.labels),
             notes,
-            cautions(problem, grid, request.first),
         )
 
     def on(self, pooled: PooledDraws) -> "Question":
@@ -124,7 +120,7 @@ class Question:
         self, findings: Findings[Summaries], base: Base | None, remarks: Sequence[str] = ()
     ) -> xr.DataTree:
         """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
-        remarks = [*self.cautions, *remarks]
+        remarks = list(remarks)
         if findings.interrupted:
             remarks.append("transport was interrupted")
         findings.remark(Note(findings.index, text) for text in [*self.notes, *remarks])

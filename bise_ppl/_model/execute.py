@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +13,11 @@ import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.distributions.util import sum_rightmost
+from numpyro.infer.reparam import Reparam
 from numpyro.primitives import Messenger
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import elements, messages, priors, private, settings, supports
+from bise_ppl._model import elements, inline, intercept, messages, priors, private, settings, supports
 from bise_ppl._model.messages import (
     FIXED,
     FLOW,
@@ -29,13 +31,18 @@ from bise_ppl._model.messages import (
     this_step,
     without_placeholders,
 )
+from bise_ppl._types import Array
 
 __all__ = ["Chooser", "Message", "Spec", "Trace", "any_value", "mark", "marked", "this_step"]
 
 Chooser = Callable[[Message], Any]
 # Gives the random key for a call of `numpyro.prng_key()`, or for a `scan` that runs on past its data.
 Keys = Callable[[Message], jax.Array]
+# Is shown a site's name and its distribution.
+Observer = Callable[[str, dist.Distribution], None]
 
+# The key of a site that has been given its new prior and its inline settings.
+_EDITED = "\0edited"
 # NumPyro keeps its handlers on one stack for the whole process.
 _stack_lock = threading.RLock()
 
@@ -44,6 +51,7 @@ _stack_lock = threading.RLock()
 class Spec:
     """All that fixes a joint density: a model, its settings and `param` values, and what is done to it.
 
+    `settings` hold the model's arguments, and any inline settings such as "tau.scale".
     `priors` replace those of latent sites or of their elements. `powers` are by site or element, or for the
     "prior" or the "likelihood". `row_weights` multiply the log likelihood of each row of an observed site.
     """
@@ -108,33 +116,87 @@ class _Earlier(dict[str, Any]):
         raise unknown_name(f"earlier site, in the prior for {self.site!r}:", name, self)
 
 
+class _Editor:
+    """Puts the priors and the inline settings of a spec into the model's sites."""
+
+    def __init__(self, spec: Spec, see: Observer | None) -> None:
+        self.priors, self.inline, self.see = spec.priors, settings.inline(spec.settings), see
+        # What a prior may depend on. The trace has no site from inside a `scan` until that has ended.
+        self.earlier = handlers.trace()
+        self.chosen: dict[str, Array] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The context for one pass of the model."""
+        self.chosen.clear()
+        with ExitStack() as stack:
+            stack.enter_context(intercept.scale_of_zero())
+            if self.priors:
+                stack.enter_context(self.earlier)
+            if self.priors or self.inline or self.see is not None:
+                stack.enter_context(intercept.before_reparam(self._edit_reparameterised))
+            yield
+
+    def _prior(self, name: str) -> dist.Distribution:
+        prior = self.priors[name]
+        if callable(prior) and not isinstance(prior, dist.Distribution | type):
+            done = {known: messages.shown_value(site) for known, site in self.earlier.trace.items()}
+            prior = prior(_Earlier(name, self.chosen | done))
+        return priors.checked(name, prior)
+
+    def edit(self, site: Message, name: str) -> None:
+        """A new prior goes in first, so that an inline setting changes it, and those of elements go last."""
+        if site.get(_EDITED):
+            return
+        site[_EDITED], is_latent = True, not site["is_observed"]
+        if is_latent and name in self.priors:
+            priors.replace_whole(site, self._prior(name))
+        if site["type"] == "sample" and self.see is not None:
+            self.see(name, site["fn"])
+        if site["type"] == "sample" and self.inline:
+            site["fn"] = inline.applied(name, site["fn"], self.inline)
+        for element in elements.of(name, self.priors) if is_latent else ():
+            priors.replace_element(site, element, self._prior(element))
+
+    def _edit_reparameterised(self, site: Message, name: str, reparam: Reparam) -> Reparam | None:
+        """A reparameteriser that does not suit the new prior is dropped. The site is then edited later."""
+        if elements.of(name, self.priors):
+            return None
+        suited = priors.reparameteriser_for(self._prior(name), reparam) if name in self.priors else reparam
+        if suited is not None:
+            self.edit(site, name)
+        return suited
+
+
+def _check_plate(plate: Message) -> None:
+    name, size = plate["name"], plate["args"][0]
+    if plate["value"] is None:
+        raise BiseError(
+            f"the plate {name!r} subsamples, so the model has no single density; use subsample_size=None"
+        )
+    if size != int(size):
+        # NumPyro would round the size up, and scale every term in the plate.
+        raise BiseError(f"the plate {name!r} has the size {size}, which is not a whole number")
+
+
 def handled(
-    spec: Spec, choose: Chooser, keys: Keys = sampler_key, watch: Chooser | None = None
+    spec: Spec,
+    choose: Chooser,
+    keys: Keys = sampler_key,
+    watch: Chooser | None = None,
+    see: Observer | None = None,
 ) -> settings.Model:
-    """The model with its params and priors in place, and `choose` giving the value of each latent site.
+    """The model with all that `spec` does to it, and `choose` giving the value of each latent site.
 
-    `watch` is called with every sample site.
+    `watch` is called with every sample site. `see` is called with each distribution before inline settings
+    change it, also where a reparameteriser hides it.
     """
-    # The trace has no site from inside a `scan` until that has ended.
-    chosen: dict[str, Any] = {}
-    earlier, context = handlers.trace(), _Context(spec.model, keys)
+    editor, context = _Editor(spec, see), _Context(spec.model, keys)
 
-    def prior_of(name: str) -> Any:
-        prior = spec.priors[name]
-        if not callable(prior) or isinstance(prior, dist.Distribution | type):
-            return prior
-        done = {known: messages.shown_value(site) for known, site in earlier.trace.items()}
-        return prior(_Earlier(name, chosen | done))
-
-    def visit(site: Message) -> Any:
+    def visit(site: Message) -> Array | None:
         name = site["name"]
-        if site["type"] == "plate" and site["value"] is None:
-            raise BiseError(
-                f"the plate {name!r} subsamples, so the model has no single density; use subsample_size=None"
-            )
-        if site["type"] == "plate" and site["args"][0] != int(site["args"][0]):
-            # NumPyro would round the size up, and scale every term in the plate.
-            raise BiseError(f"the plate {name!r} has the size {site['args'][0]}, which is not a whole number")
+        if site["type"] == "plate":
+            _check_plate(site)
         if site["type"] in ("param", "mutable"):
             return spec.params.get(name)
         if site["type"] != "sample" or private.is_markov_copy(name):
@@ -142,17 +204,16 @@ def handled(
         site[FLOW], site[STEPS] = context.flow, context.steps
         if watch is not None:
             watch(site)
+        if MARK not in name:
+            editor.edit(site, name)
         if site["is_observed"]:
             context.mask_forecast(site)
             return None
-        own = [*spec.priors.keys() & {name}, *elements.of(name, spec.priors)]
-        priors.replace(site, {each: prior_of(each) for each in own})
-        chosen[name] = choose(site) if site["type"] == "sample" else site["value"]
-        return chosen[name]
+        editor.chosen[name] = choose(site) if site["type"] == "sample" else site["value"]
+        return editor.chosen[name]
 
-    def model(*args: Any, **kwargs: Any) -> Any:
-        chosen.clear()
-        with earlier if spec.priors else Messenger():
+    def model(*args: object, **kwargs: object) -> object:
+        with editor.active():
             return handlers.substitute(context, substitute_fn=visit)(*args, **kwargs)
 
     return model
@@ -166,9 +227,15 @@ def run(model: settings.Model, spec: Spec) -> Any:
         return settings.call(model, spec.settings, spec.model)
 
 
-def execute(spec: Spec, choose: Chooser, keys: Keys = sampler_key, watch: Chooser | None = None) -> Trace:
+def execute(
+    spec: Spec,
+    choose: Chooser,
+    keys: Keys = sampler_key,
+    watch: Chooser | None = None,
+    see: Observer | None = None,
+) -> Trace:
     """The model's trace, with `choose` giving the value of each latent site."""
-    return run(handlers.trace(handled(spec, choose, keys, watch)).get_trace, spec)
+    return run(handlers.trace(handled(spec, choose, keys, watch, see)).get_trace, spec)
 
 
 def log_jacobian(site: Message, free: Any, value: Any) -> Any:

@@ -1,11 +1,10 @@
 """A new prior for a site or for one of its elements. A `Delta` fixes what it is given to."""
 
-from collections.abc import Mapping
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
+from numpyro.infer.reparam import LocScaleReparam, Reparam, TransformReparam
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import is_traced
@@ -14,31 +13,40 @@ from bise_ppl._model.messages import FIXED, Message
 from bise_ppl._model.patched import Patched
 
 
-def replace(site: Message, priors: Mapping[str, Any]) -> None:
-    """Give a latent site `priors`, which are for the whole of it or for its elements, the whole first.
-
-    A site that is fixed whole becomes deterministic. A fixed element stays as a placeholder with its old
-    prior, which integrates to one, and the model is shown the fixed value in its place.
-    """
-    for name, prior in priors.items():
-        if not isinstance(prior, dist.Distribution):
-            given = (
-                f"the class {prior.__name__}: call it" if isinstance(prior, type) else settings.show(prior)
-            )
-            raise BiseError(f"the prior for {name!r} must be a NumPyro distribution, not {given}")
-        if site["type"] != "sample":
-            raise BiseError(f"the site {site['name']!r} is fixed whole, so {name!r} cannot have a prior")
-        if name != site["name"]:
-            _replace_element(site, name, prior)
-        elif isinstance(supports.base(prior), dist.Delta):
-            _fitted(site, prior)
-            value = jnp.broadcast_to(_fixed_value(site, name, prior), messages.shape_of(site))
-            site.update({"type": "deterministic", "value": value, FIXED: ()})
-        else:
-            site["fn"] = _masked_like(site, _fitted(site, prior))
+def checked(name: str, prior: object) -> dist.Distribution:
+    """The user's prior for `name`, if it is a distribution."""
+    if not isinstance(prior, dist.Distribution):
+        given = f"the class {prior.__name__}: call it" if isinstance(prior, type) else settings.show(prior)
+        raise BiseError(f"the prior for {name!r} must be a NumPyro distribution, not {given}")
+    return prior
 
 
-def _fitted(site: Message, prior: Any) -> Any:
+def replace_whole(site: Message, prior: dist.Distribution) -> None:
+    """Give a latent site another prior. A site that is fixed becomes deterministic."""
+    fitted = _fitted(site, prior)
+    if isinstance(supports.base(prior), dist.Delta):
+        value = jnp.broadcast_to(_fixed_value(site, site["name"], prior), messages.shape_of(site))
+        site.update({"type": "deterministic", "value": value, FIXED: ()})
+    else:
+        site["fn"] = _masked_like(site, fitted)
+
+
+def reparameteriser_for(prior: dist.Distribution, old: Reparam) -> Reparam | None:
+    """One that does for a new prior what `old` did for the model's own, or None if there is none."""
+    family = supports.base(prior)
+    if isinstance(family, dist.Delta):
+        return None
+    if isinstance(old, TransformReparam):
+        return old if isinstance(family, dist.TransformedDistribution) else None
+    if isinstance(old, LocScaleReparam):
+        names = family.arg_constraints.keys()
+        if not names >= {"loc", "scale"} or not supports.is_real(family.support):
+            return None
+        return LocScaleReparam(old.centered, sorted(names - {"loc", "scale"}))
+    return old
+
+
+def _fitted(site: Message, prior: dist.Distribution) -> dist.Distribution:
     """`prior` with the site's plates and event."""
     old, shape = site["fn"], site["fn"].shape()
     try:
@@ -53,7 +61,7 @@ def _fitted(site: Message, prior: Any) -> Any:
     return new.to_event(max(old.event_dim - new.event_dim, 0))
 
 
-def _masked_like(site: Message, new: Any) -> Any:
+def _masked_like(site: Message, new: dist.Distribution) -> dist.Distribution:
     """`new` under the site's array mask. `mask(False)` is a flat prior, and that is being replaced."""
     mask = private.array_mask(site["fn"])
     if mask is not None and new.event_dim > site["fn"].event_dim:
@@ -62,7 +70,7 @@ def _masked_like(site: Message, new: Any) -> Any:
     return new if mask is None else new.mask(mask)
 
 
-def _fixed_value(site: Message, name: str, delta: Any) -> Any:
+def _fixed_value(site: Message, name: str, delta: dist.Distribution) -> jax.Array:
     value, discrete = supports.base(delta).v, site["fn"].support.is_discrete
     if not is_traced(value) and (np.isnan(value).any() or (discrete and np.any(np.mod(value, 1)))):
         wanted = "a whole number" if discrete else "a number"
@@ -70,7 +78,14 @@ def _fixed_value(site: Message, name: str, delta: Any) -> Any:
     return jnp.asarray(value, int if discrete else float)
 
 
-def _replace_element(site: Message, name: str, prior: Any) -> None:
+def replace_element(site: Message, name: str, prior: dist.Distribution) -> None:
+    """Give one element of a latent site another prior.
+
+    A fixed element stays as a placeholder with its old prior, which integrates to one, and the model is shown
+    the fixed value in its place.
+    """
+    if site["type"] != "sample":
+        raise BiseError(f"the site {site['name']!r} is fixed whole, so {name!r} cannot have a prior")
     old, whole, rest = site["fn"], site["name"], supports.by_element(site["fn"])
     if rest.event_dim or messages.missing_data(site) is not None:
         why = f"{type(rest).__name__} draws its values jointly" if rest.event_dim else "it has an obs_mask"

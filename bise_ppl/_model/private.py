@@ -9,6 +9,7 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import constraints
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bise_ppl._model import supports
 
@@ -59,6 +60,11 @@ def being_reparameterised() -> dict[str, Any] | None:
             message = frame.f_locals["msg"]
         frame = frame.f_back
     return message
+
+
+def handlers_outside(handler: Messenger) -> list[Messenger]:
+    """The handlers that a message meets after this one, in that order."""
+    return _PYRO_STACK[: _PYRO_STACK.index(handler)][::-1]
 
 
 def replays(trace: dict[str, dict[str, Any]]) -> bool:

@@ -268,6 +268,8 @@ def _check_names(spec: Spec, sites: dict[str, Site], graph: Graph) -> None:
     """Refuse priors, powers of elements and row weights that would fall on nothing."""
     for name in spec.priors:
         site = name if name in sites else elements.whole(name)
+        if site in {each.stands_for for each in sites.values()}:
+            continue
         if site not in sites or not (sites[site].kind == "latent" or sites[site].fixed):
             raise _not_latent(site, sites)
     weights.check_names(
@@ -280,7 +282,7 @@ def _not_latent(name: str, sites: dict[str, Site]) -> BiseError:
     if name not in sites:
         return unknown_name("latent site", name, latent)
     if sites[name].kind == "deterministic":
-        way_out = "If `reparam` made it so, change its prior through a setting or with model="
+        way_out = "Change the priors of the sites that it is computed from"
     else:
         way_out = "Change a likelihood with model="
     return BiseError(f"The site {name!r} is {sites[name].kind}, so it has no prior to replace. {way_out}")

@@ -17,6 +17,7 @@ import xarray as xr
 from numpyro.distributions import Distribution
 
 from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import elements
 
 Model = Callable[..., Any]
@@ -59,6 +60,21 @@ def names_of(model: Model) -> list[str]:
     ]
 
 
+def inline(settings: Mapping[str, Any]) -> Settings:
+    """Those such as "tau.scale", which are parameters of a site's distribution and not arguments."""
+    return {name: value for name, value in settings.items() if "." in name}
+
+
+def arguments(settings: Mapping[str, Any]) -> Settings:
+    """Those that the model takes as arguments."""
+    return {name: value for name, value in settings.items() if "." not in name}
+
+
+def is_inline(settings: Settings, name: str) -> bool:
+    """Whether a name is like "tau.scale", and does not lead into an argument such as a dict."""
+    return "." in elements.whole(name) and fields(settings.get(name.partition(".")[0])) is None
+
+
 def snapshot(value: Any) -> Any:
     """A copy that the user's later changes cannot reach. Immutable and opaque objects are shared."""
     if type(value) in (list, tuple):
@@ -84,7 +100,8 @@ def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settin
             settings[name] = tuple(given.get(name, args[len(positional) :]))
         elif parameter.kind is not Parameter.VAR_KEYWORD:
             settings[name] = given.get(name, parameter.default)
-    if (unknown := sorted(given.keys() - settings.keys())) and not takes_any_name(model):
+    unknown = sorted(given.keys() - settings.keys() - inline(given).keys())
+    if unknown and not takes_any_name(model):
         raise unknown_name("setting", unknown[0], settings)
     for name, value in settings.items():
         if value is Parameter.empty:
@@ -94,7 +111,7 @@ def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settin
 
 def call(model: Model, settings: Settings, parameters_of: Model) -> Any:
     """Call `model` with a copy of `settings`, which it may edit. They name `parameters_of`'s parameters."""
-    kwargs = snapshot(dict(settings))
+    kwargs = snapshot(arguments(settings))
     parameters = _parameters(parameters_of).values()
     extra = next((kwargs.pop(p.name) for p in parameters if p.kind is p.VAR_POSITIONAL), ())
     positional = (
@@ -170,7 +187,7 @@ def show(value: Any) -> str:
     value = as_pandas(value)
     if _is_key(value):
         return f"key{jax.random.key_data(value).tolist()}"
-    if isinstance(value, _ARRAYS + _LABELLED) and np.ndim(value):
+    if isinstance(value, _ARRAYS + _LABELLED) and (np.ndim(value) or is_traced(value)):
         return f"array{np.shape(value)}"
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
     if isinstance(value, float):

@@ -12,7 +12,7 @@ import numpy as np
 from bise_ppl._jaxpr.equations import trusting
 from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._jaxpr.versions import enable_x64
-from bise_ppl._model import execute, messages, private, resize, settings, sites, terms, weights
+from bise_ppl._model import execute, inline, messages, private, resize, settings, sites, terms, weights
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Message, Spec, Trace
 from bise_ppl._model.reparam import Originals
@@ -29,6 +29,15 @@ Inputs = Mapping[str, Any]
 def setting_input(name: str) -> str:
     """The graph's input for a traced setting. A site may have the same name as a setting."""
     return f"\0setting {name}"
+
+
+def spec_at(spec: Spec, inputs: Inputs) -> Spec:
+    """`spec` with each traced setting among a graph's `inputs` in place of its own value."""
+    values, prefix = spec.settings, setting_input("")
+    # An array has a shorter name than its elements, and goes first so that it does not undo them.
+    for name in sorted((name for name in inputs if name.startswith(prefix)), key=len):
+        values = settings.assign(values, name.removeprefix(prefix), inputs[name])
+    return replace(spec, settings=values)
 
 
 def site_key(data: Any, name: str) -> Any:
@@ -73,12 +82,19 @@ class Tracer:
         with enable_x64(self.x64):
             inputs = {setting_input(name): jax.typeof(value) for name, value in self.traced.items()}
         inputs |= {**self.latents, KEY: KEY_TYPE, ABSENT: jax.ShapeDtypeStruct((), bool)}
-        return Graph(self._outputs, inputs, self.x64)
+        watcher = inline.Watcher(list(settings.inline(self.spec.settings)))
+        graph = Graph(lambda given: self._outputs(given, watcher), inputs, self.x64)
+        arguments = dict(settings.leaves(settings.arguments(self.spec.settings)))
+        watcher.check(graph, {*self.latents, KEY, ABSENT}, arguments)
+        return graph
 
-    def _outputs(self, inputs: Inputs) -> Outputs:
-        spec, draw = self._spec_at(inputs), {**inputs, **{name: inputs[name][::-1] for name in self.flipped}}
+    def _outputs(self, inputs: Inputs, watcher: inline.Watcher) -> Outputs:
+        spec, draw = (
+            spec_at(self.spec, inputs),
+            {**inputs, **{name: inputs[name][::-1] for name in self.flipped}},
+        )
         originals = Originals()
-        trace = self._execute(spec, draw, originals)
+        trace = self._execute(spec, draw, originals, watcher)
         self.sites = self.sites or sites.describe(trace, originals.stand_ins(trace))
         whole = self._whole_sites()
         # `scan` stacks the values again, which hides that they are the draw's own.
@@ -91,19 +107,13 @@ class Tracer:
             for name, is_imputed in self.imputed.items():
                 outputs |= sites.imputed_apart(name, trace[name], weighted[name], is_imputed)
             outputs |= {("value", name): inputs[name] for name in whole if not self.sites[name].fixed}
-            outputs |= self._new_values(trace) | self._lost_values(draw)
+            outputs |= self._new_values(trace) | self._lost_values(draw) | watcher.outputs(trace)
             outputs |= {} if self.plain else originals.outputs(trace, spec)
             if self.joint is not None:
                 outputs = self.joint.put_in(outputs, spec, trace, lambda site: self._value(site, draw))
         return outputs
 
-    def _spec_at(self, inputs: Inputs) -> Spec:
-        values = self.spec.settings
-        for name in self.traced:
-            values = settings.assign(values, name, inputs[setting_input(name)])
-        return replace(self.spec, settings=values)
-
-    def _execute(self, spec: Spec, draw: Inputs, originals: Originals) -> Trace:
+    def _execute(self, spec: Spec, draw: Inputs, originals: Originals, watcher: inline.Watcher) -> Trace:
         def choose(site: Message) -> Any:
             value = self._value(site, draw)
             execute.add_jacobian(site, value)
@@ -113,7 +123,7 @@ class Tracer:
             self.has_noise = True
             return execute.sampler_key(message)
 
-        return execute.execute(spec, choose, keys, originals.watch)
+        return execute.execute(spec, choose, keys, originals.watch, watcher if watcher.wanted else None)
 
     def _whole_sites(self) -> list[str]:
         """The latent sites that are the draw's own, unchanged."""

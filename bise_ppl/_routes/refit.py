@@ -223,7 +223,8 @@ class Refits:
             raise block.error
         spec = block.program.spec
         other_model = spec.model != pooled.runs[0].model
-        by_density = bool(other_model or spec.priors or spec.powers or spec.row_weights)
+        inline = settings.inline(spec.settings)
+        by_density = bool(other_model or inline or spec.priors or spec.powers or spec.row_weights)
         task = spec, pooled.runs[placement.nearest_run(pooled, sketch)], seed, by_density
         if self.fit is not None:
             run = _fit_with(self.fit, spec)

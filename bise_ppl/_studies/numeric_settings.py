@@ -1,16 +1,20 @@
 """The settings that can be turned a little, and what the concrete model does when they are."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import coverage, density, elements, settings
+from bise_ppl._model import coverage, density, elements, settings, written
+from bise_ppl._model.inline import not_constant
 from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus, Names, listed
 from bise_ppl._targets.block import Block
+from bise_ppl._targets.change import as_python
+from bise_ppl._targets.checks import check_unambiguous
 
 # An array with more elements than this is data.
 LARGEST = 64
@@ -49,6 +53,11 @@ class NumericSetting:
     def labels(self) -> list[str]:
         """A name for each element, such as "scale[2]"."""
         return [f"{self.name}{list(index) or ''}" for index in np.ndindex(self.shape)]
+
+    @property
+    def nudged(self) -> np.ndarray:
+        """A value close to the setting's own, that differs from it in every element."""
+        return np.where(self.value == 0, 1e-4, self.value * 0.999).astype(self.value.dtype)
 
     def like(self, value: np.ndarray) -> Any:
         """`value` in the form in which the setting was given, since a model may look at its type."""
@@ -109,34 +118,73 @@ def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
         keys += likelihood
     if not keys:
         return False
-    found = moved(focus, numeric, numeric.value * 0.999 + 1e-4)
+    found = moved(focus, numeric, numeric.nudged)
     if found is None:
         return bool(numeric.shape)
     return any(found.graph.ids.get(key) != graph.ids[key] for key in keys)
 
 
-def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
-    """The numeric settings that `wrt` names, in a dict of that name too, or else all that are not data."""
-    dtype = np.float64 if focus.program.graph.x64 else np.float32
-    given = dict(settings.leaves(focus.program.spec.settings))
-    numerics = {
-        name: numeric for name, value in given.items() if (numeric := _numeric_setting(name, value, dtype))
+def _inline_priors(focus: Focus, arguments: list[NumericSetting]) -> list[str]:
+    """The constants in the top-level priors. One that any of `arguments` sets is already covered by that."""
+    program, x64 = focus.program, focus.program.graph.x64
+    parameters, priors = written.of(program), program.parts.prior
+    values = {
+        name: value
+        for name, value in written.constants(program).items()
+        if parameters[name].site in priors
+        and value.size <= LARGEST
+        and settings.is_inline(program.spec.settings, name)
+        # A bound has no derivative of this kind, and a matrix cannot change in one element alone.
+        and parameters[name].parameter not in ("low", "high")
+        and not parameters[name].is_joint
     }
+    for numeric in arguments if values else ():
+        other = moved(focus, numeric, numeric.nudged)
+        after = {} if other is None else written.of_spec(other.spec, x64)
+        values = {
+            name: value
+            for name, value in values.items()
+            if name not in after or settings.same(value, after[name].value)
+        }
+    return list(values)
+
+
+def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
+    """The numeric settings that `wrt` names, in a dict or at a site of that name too.
+
+    Without `wrt` they are all the arguments that are not data, and the constants in the top-level priors.
+    """
+    program = focus.program
+    dtype = np.float64 if program.graph.x64 else np.float32
+    arguments = dict(settings.leaves(settings.arguments(program.spec.settings)))
+    inline = {name: as_python(value * 1.0) for name, value in written.constants(program).items()}
+    given = inline | arguments
+    numerics = {name: _numeric_setting(name, value, dtype) for name, value in given.items()}
+    usable = {name: numeric for name, numeric in numerics.items() if numeric is not None}
     if wrt is None:
-        return [numeric for numeric in numerics.values() if not _is_data(focus, numeric)]
+        own = [usable[name] for name in arguments if name in usable and not _is_data(focus, usable[name])]
+        return own + [usable[name] for name in _inline_priors(focus, own) if name in usable]
     found: dict[str, NumericSetting] = {}
     for wanted in listed(wrt, "wrt"):
-        names = [name for name in given if f"{name}.".startswith(f"{wanted}.")]
-        names = names or [name for name in given if name == elements.whole(wanted)]
+        check_unambiguous(program, wanted)
+        names = _named(wanted, arguments) or _named(wanted, inline)
+        if not names and wanted in written.of(program):
+            raise not_constant(wanted, written.of(program)[wanted].site)
         if not names:
             raise unknown_name("setting", wanted, given)
-        if numerics.keys().isdisjoint(names):
+        if usable.keys().isdisjoint(names):
             raise BiseError(
                 f"The setting {wanted!r} is not made of finite numbers, so it has no derivative. "
                 "Compare its values with sweep()."
             )
-        found |= {name: numerics[name] for name in names if name in numerics}
+        found |= {name: usable[name] for name in names if name in usable}
     return list(found.values())
+
+
+def _named(wanted: str, known: Collection[str]) -> list[str]:
+    """The setting `wanted`, or those inside it, or the array of which it is an element."""
+    names = [name for name in known if f"{name}.".startswith(f"{wanted}.")]
+    return names or [name for name in known if name == elements.whole(wanted)]
 
 
 def _check_support(focus: Focus, other: Program) -> None:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bise_ppl._model import elements
-from bise_ppl._model.execute import Spec
-from bise_ppl._model.settings import look_up, show
+from bise_ppl._model import elements, written
+from bise_ppl._model.program import Program
+from bise_ppl._model.settings import show
 from bise_ppl._targets.change import Change, as_python, is_number
 from bise_ppl.core.curves import stretches
 
-Kind = Literal["setting", "power", "replicate", "alternative"]
+Kind = Literal["setting", "power", "prior", "replicate", "dataset", "alternative"]
 
 
 def _labels(values: list[Any]) -> list[Any]:
@@ -27,7 +27,11 @@ def _labels(values: list[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Axis:
-    """One dim of a grid. Its `values` are those of the setting or power `key`, row weights, or changes."""
+    """One dim of a grid.
+
+    Its `values` are those of the setting, power or prior `key`, or row weights, or whole changes. A dim of
+    the grid's data sets has only their positions.
+    """
 
     kind: Kind
     key: str
@@ -37,6 +41,8 @@ class Axis:
     @classmethod
     def of(cls, kind: Kind, key: str, given: Any) -> "Axis":
         """An axis from a sequence of values, or from a dict that labels them."""
+        if kind == "dataset":
+            return cls(kind, key, list(range(len(given))), given)
         values = [as_python(value) for value in (given.values() if isinstance(given, Mapping) else given)]
         if kind == "replicate":
             return cls(kind, key, values, np.arange(len(values)))
@@ -46,7 +52,7 @@ class Axis:
     @property
     def dim(self) -> str:
         """The axis's name in a result."""
-        return f"{self.key}_power" if self.kind == "power" else self.key
+        return f"{self.key}_{self.kind}" if self.kind in ("power", "prior") else self.key
 
     @property
     def numeric(self) -> bool:
@@ -54,14 +60,19 @@ class Axis:
         return self.kind in ("setting", "power") and self.labels.dtype.kind in "fi"
 
     @property
+    def exchangeable(self) -> bool:
+        """Whether its targets come in no order, as resamples and simulated data sets do."""
+        return self.kind in ("replicate", "dataset")
+
+    @property
     def scales_terms(self) -> bool:
         """Whether it is a power of whole sites, whose values can all share one trace of the model."""
         return self.kind == "power" and elements.whole(self.key) == self.key
 
-    def place_of(self, spec: Spec) -> float:
+    def place_of(self, run: Program) -> float:
         """Where a run lies on a numeric axis. NaN unless its setting is one number, or repeats one."""
-        own = spec.powers.get(self.key, 1.0) if self.kind == "power" else look_up(spec.settings, self.key)
-        values = np.ravel(own)
+        own = run.spec.powers.get(self.key, 1.0) if self.kind == "power" else written.look_up(run, self.key)
+        values = np.ravel(np.asarray(own))
         return float(values[0]) if values.dtype.kind in "fiub" and len(np.unique(values)) == 1 else np.nan
 
     def where(self, positions: np.ndarray) -> str:
@@ -90,7 +101,11 @@ class Axis:
             return value
         if self.kind == "replicate":
             return Change(row_weights=value)
-        return Change.of(powers={self.key: value}) if self.kind == "power" else Change({self.key: value})
+        if self.kind == "power":
+            return Change.of(powers={self.key: value})
+        if self.kind == "prior":
+            return Change(priors={self.key: value})
+        return Change() if self.kind == "dataset" else Change({self.key: value})
 
 
 def positions_of(axes: Sequence[Axis], index: np.ndarray) -> np.ndarray:

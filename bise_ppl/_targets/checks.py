@@ -1,87 +1,90 @@
 """Mistakes that spoil a whole request, and are refused before any target is weighed."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import math
 
 import numpy as np
 
-from bise_ppl._errors import BiseError, NeedsFreshDraws, unknown_name
-from bise_ppl._model import settings
+from bise_ppl._errors import BiseError, NeedsFreshDraws
+from bise_ppl._model import elements, settings, written
 from bise_ppl._model.program import Program, explain
-from bise_ppl._model.settings import Settings
 from bise_ppl._runs.adapters import intake
 from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._targets import inherit
-from bise_ppl._targets.block import Block
+from bise_ppl._targets import effects, inherit
+from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 
-# So many targets are tried before a grid is taken to have none at which the model runs.
+# So many targets are tried before a grid is taken to have none at which the model runs. This is a judgement:
+# it finds a valid part of 2% of a grid 98 times in 100, and each try is one failed trace.
 _MOST_TRIED = 200
 
 
-def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) -> Program:
+def first_program(
+    problem: Problem, grid: Grid, *, fresh_draws: bool = False, also: effects.Also | None = None
+) -> Program:
     """Refuse what is wrong with the grid as a whole, and give the first program that runs.
 
-    Where the ladder may make `fresh_draws`, a target need not fit the runs' own.
+    Where the ladder may make `fresh_draws`, a target need not fit the runs' own. `also` gives a further
+    program in which a setting may have its effect.
     """
-    # Alternatives are the last axis, so the first few targets hold one of each, and so do the last few.
-    named = max(len(grid.alternatives), 1)
-    for target in range(named):
-        inherit.spec_of(problem.origin, grid.change(target))
-        _check_spelling(problem, [target, grid.size - named + target])
-    for target in [0, *np.random.default_rng(0).permutation(grid.size)[:_MOST_TRIED], 0]:
-        if isinstance(block := problem.one(target), Block):
+    source = problem.origin.program
+    # Alternatives are the last axis, so the first few targets hold one of each.
+    for target in range(max(len(grid.alternatives), 1)):
+        change = grid.change(target)
+        for name in change.settings:
+            check_unambiguous(source, name)
+        effects.check_model(source, change, inherit.spec_of(problem.origin, change))
+        # Tracing refuses the names of sites and of inline settings that do not exist.
+        problem.one(target)
+    first = _first_that_runs(problem, grid, fresh_draws)
+    _check_powers(grid, first)
+    effects.check_settings(problem, grid, also)
+    return first
+
+
+def check_unambiguous(source: Program, name: str) -> None:
+    """Refuse a name such as "tau.scale" if it could be an argument's key or a site's parameter."""
+    whole, holder = elements.whole(name), name.partition(".")[0]
+    if whole == holder or settings.is_inline(source.spec.settings, name):
+        return
+    if any(site.partition(".")[0] == holder for site in source.sites) and whole in written.of(source):
+        raise BiseError(
+            f"{name!r} could be a part of the argument {holder!r}, or a parameter of the site "
+            f"{written.of(source)[whole].site!r}. Give the argument whole, as {{{holder!r}: ...}}, or give "
+            "the site a distribution with priors=."
+        )
+
+
+def _first_that_runs(problem: Problem, grid: Grid, fresh_draws: bool) -> Program:
+    failures: list[Invalid] = []
+    others = np.random.default_rng(0).choice(grid.size, min(grid.size, _MOST_TRIED), replace=False)
+    for target in dict.fromkeys([0, *others.tolist()]):
+        block = problem.one(target)
+        if isinstance(block, Block):
             return block.program
         if fresh_draws and isinstance(block.error, NeedsFreshDraws):
             spec = inherit.spec_of(problem.origin, grid.change(target), fill=True)
             return intake.trace_sites(spec, problem.origin.draws)
-    assert not isinstance(block, Block)
-    advice = _rows_left_behind(problem.origin, grid.change(0))
-    raise BiseError(f"The target is invalid: {explain(block.error)}.{advice}") from block.error
+        failures.append(block)
+        if (
+            grid.datasets.stacks
+            and isinstance(block.error, TypeError)
+            and len(grid.axes) == len(grid.datasets.shape)
+        ):
+            # JAX raises this for shapes that do not fit, and all the data sets have one shape.
+            break
+    error = failures[0].error
+    raise BiseError(
+        f"The target is invalid: {explain(error)}.{_advice(problem.origin, grid.change(0))}"
+    ) from error
 
 
-def _check_spelling(problem: Problem, ends: Sequence[int]) -> None:
-    blocks = map(problem.one, set(ends))
-    idle = [_idle_names(problem.origin, block.program) for block in blocks if isinstance(block, Block)]
-    if idle and all(idle):
-        known = dict(settings.leaves(problem.origin.program.spec.settings))
-        raise BiseError(
-            f"{unknown_name('setting', idle[0][0], known)} This one changes nothing in the model."
-        )
-
-
-def _without(values: Settings, names: list[str], prefix: str = "") -> Settings:
-    kept = {name: value for name, value in values.items() if f"{prefix}{name}" not in names}
-    return {
-        name: _without(value, names, f"{prefix}{name}.") if type(value) is dict else value
-        for name, value in kept.items()
-    }
-
-
-def _is_idle(pooled: PooledDraws, target: Program, name: str) -> bool:
-    """Whether the model is the same without a setting, and with a value that it could not use."""
-    values = target.spec.settings
-    others = _without(values, [name]), settings.assign(values, name, object())
-    return all(
-        inherit.is_same_model(pooled.program, replace(target.spec, settings=other), target)
-        for other in others
-    )
-
-
-def _idle_names(pooled: PooledDraws, target: Program) -> list[str]:
-    """Keys of `**kwargs` or of a dict that the runs lacked and the model ignores: misspellings, likely."""
-    known = [name for run in pooled.runs for name, _ in settings.leaves(run.settings)]
-    known += settings.names_of(target.spec.model)
-    new = [name for name, _ in settings.leaves(target.spec.settings) if name not in known]
-    # The fields of a dataclass or a named tuple cannot be misspelt.
-    kept = dict(settings.leaves(_without(target.spec.settings, new)))
-    return [name for name in new if name not in kept and _is_idle(pooled, target, name)]
-
-
-def _rows_left_behind(pooled: PooledDraws, change: Change) -> str:
-    """Advice where the target gives some arrays a new length and inherits others of the old one."""
+def _advice(pooled: PooledDraws, change: Change) -> str:
+    """The likely cause where a model fails: data that are None, or arrays that kept their old length."""
+    emptied = inherit.emptied(pooled.program, change)
+    if emptied:
+        return f" For predictions from the posterior, use predict={{{emptied[0]!r}: None}}."
     old, new = (
         {
             name: value.shape[0]
@@ -93,3 +96,21 @@ def _rows_left_behind(pooled: PooledDraws, change: Change) -> str:
     resized = {old[name] for name in old if new.get(name, old[name]) != old[name]}
     stale = [name for name in old if new.get(name) == old[name] and old[name] in resized]
     return f" Give the new rows of {', '.join(map(repr, stale))} too." if stale else ""
+
+
+def _check_powers(grid: Grid, first: Program) -> None:
+    """Refuse a list of powers with one for each row of its site. It would be read as a grid."""
+    for axis in grid.axes:
+        if not axis.scales_terms or not axis.numeric or len(axis.values) == 1 or axis.key == "prior":
+            continue
+        for site in first.component(axis.key):
+            sizes = math.prod(first.sites[site].shape), math.prod(first.graph.shapes["term", site].shape)
+            if len(axis.values) not in sizes:
+                continue
+            is_data = first.sites[site].kind in ("observed", "factor")
+            way = f"row_weights={{{site!r}: ...}}" if is_data else f"powers={{'{site}[0]': ...}}"
+            raise BiseError(
+                f"There are {len(axis.values)} powers of {axis.key!r}, one for each row of {site!r}, but a "
+                f"list of powers makes a grid. To give each row its own, use {way}. For a grid, add or drop "
+                "one value."
+            )

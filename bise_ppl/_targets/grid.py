@@ -1,21 +1,22 @@
 """Targets on a grid: every combination of some settings, powers and named alternatives."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model.settings import names_of, show
+from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
 from bise_ppl._targets import rows, tracing
 from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.change import Change, as_dict
+from bise_ppl._targets.change import Change, as_dict, as_python
+from bise_ppl._targets.datasets import REPLICATE, Datasets
 from bise_ppl._targets.problem import Problem, Ray, Targets
 
 # No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
@@ -36,32 +37,50 @@ def _length(name: str, values: Any) -> int:
     return len(values)
 
 
+def _is_several(prior: object) -> bool:
+    return isinstance(prior, Mapping | list | tuple)
+
+
 @dataclass(frozen=True)
 class Grid(Targets):
-    """`fixed`, with every combination of `axes` applied to it. Targets are numbered in C order."""
+    """`fixed`, with every combination of `axes` applied to it. Targets are numbered in C order.
+
+    The axes of the kind "dataset" are the dims of `datasets`. The settings that are `checked` are known to
+    have an effect in the request that this grid is a part of.
+    """
 
     fixed: Change
     axes: tuple[Axis, ...] = ()
+    datasets: Datasets = field(default_factory=Datasets)
+    checked: tuple[str, ...] = ()
 
     @classmethod
     def of(
         cls,
         pooled: PooledDraws,
-        grid: Any = None,
-        alternatives: Any = None,
+        grid: object = None,
+        alternatives: object = None,
         *,
-        powers: Any = None,
-        **fixed: Any,
+        settings: object = None,
+        priors: object = None,
+        model: Model | None = None,
+        powers: object = None,
+        row_weights: object = None,
+        datasets: object = None,
     ) -> "Grid":
-        """A grid from the user's arguments. A power with several values is an axis, and so are replicates."""
+        """A grid from the user's arguments. Several powers, priors or sets of row weights make an axis."""
         grid = as_dict(grid, "grid", '{"scale": [1, 2, 5]}')
         powers = as_dict(powers, "powers", '{"prior": [0.5, 2]}')
+        priors = as_dict(priors, "priors", '{"tau": dist.HalfNormal(3)}')
         given: list[tuple[Kind, str, Any]] = [("setting", name, values) for name, values in grid.items()]
+        given += [("prior", name, priors.pop(name)) for name in list(priors) if _is_several(priors[name])]
         given += [("power", name, powers.pop(name)) for name in list(powers) if _is_list(powers[name])]
-        change = Change.of(powers=powers, **fixed)
+        change = Change.of(settings, priors, model, powers, row_weights)
         shared, replicates = rows.split_replicates(pooled.program, change.row_weights)
         if replicates is not None:
-            given.append(("replicate", "replicate", replicates))
+            given.append(("replicate", REPLICATE, replicates))
+        data = Datasets.of(datasets, pooled.program, change.settings)
+        given += [("dataset", dim, labels) for dim, labels in data.labels.items()]
         if alternatives is not None:
             named = as_dict(alternatives, "alternatives", '{"weak": {"scale": 10}}')
             changes = {
@@ -73,20 +92,42 @@ class Grid(Targets):
             raise BiseError(
                 f"The grid has {size:,} targets, and no result that large can fit. Use a coarser grid."
             )
-        made = cls(replace(change, row_weights=shared), tuple(Axis.of(*axis) for axis in given))
+        made = cls(replace(change, row_weights=shared), tuple(Axis.of(*axis) for axis in given), data)
         made._check()
         return made
 
     def _check(self) -> None:
-        fixed = {name for change in (self.fixed, *self.alternatives.values()) for name in change.settings}
+        """Refuse what is given twice, and values that their axis cannot take."""
+        alternatives = self.alternatives.values()
+        fixed = {name for change in (self.fixed, *alternatives) for name in change.settings}
+        for name in self.datasets.stacks:
+            if any(name in change.settings for change in alternatives) or name in self.dims:
+                raise BiseError(
+                    f"The setting {name!r} is in datasets, and varies in the grid too. Give it once."
+                )
         for axis in self.axes:
+            if self.dims.count(axis.dim) > 1:
+                raise BiseError(f"Two dims of the grid are both called {axis.dim!r}. Rename or drop one.")
             if axis.kind == "setting" and axis.key in fixed:
                 raise BiseError(
                     f"The setting {axis.key!r} is in the grid, and is also given a fixed value. Give it once."
                 )
-            if axis.kind == "power":
-                for power in axis.values:
-                    Change.of(powers={axis.key: power})
+            if axis.kind == "prior" and any(axis.key in change.priors for change in alternatives):
+                raise BiseError(
+                    f"The prior of {axis.key!r} is in the grid, and in an alternative. Give it once."
+                )
+            for value in axis.values if axis.kind in ("power", "prior") else ():
+                if axis.kind == "power":
+                    Change.of(powers={axis.key: value})
+                elif isinstance(value, type) or not (value is None or callable(value)):
+                    raise BiseError(
+                        f"Each prior for {axis.key!r} must be a NumPyro distribution, not {show(value)}."
+                    )
+
+    @property
+    def dims(self) -> list[str]:
+        """The names of the axes in a result."""
+        return [axis.dim for axis in self.axes]
 
     @property
     def alternatives(self) -> dict[str, Change]:
@@ -101,12 +142,32 @@ class Grid(Targets):
             raise unknown_name("alternative", base, self.alternatives)
         change = self.alternatives[base] if isinstance(base, str) else Change.read(base, own_names)
         # In a grid, the base shares what is fixed. For one target, what is fixed is the change itself.
-        return replace(self, fixed=self.fixed.then(change) if self.axes else change, axes=())
+        if not self.axes:
+            return Grid(change)
+        is_named = isinstance(base, str)
+        return Grid(
+            self.fixed.then(change), checked=(*self.fixed.settings, *(change.settings if is_named else ()))
+        )
 
     @cached_property
     def size(self) -> int:
         """The number of targets."""
         return math.prod(len(axis.values) for axis in self.axes)
+
+    @cached_property
+    def data_axes(self) -> list[int]:
+        """Which of the axes are the dims of the data sets. They are next to each other."""
+        return [at for at, axis in enumerate(self.axes) if axis.kind == "dataset"]
+
+    @cached_property
+    def first_equal(self) -> np.ndarray:
+        """For each target, the first that differs from it only in the number of an equal data set."""
+        targets = np.arange(self.size)
+        if not self.data_axes:
+            return targets
+        after = math.prod(len(axis.values) for axis in self.axes[self.data_axes[-1] + 1 :])
+        first = self.datasets.first_equal()
+        return targets.reshape(-1, len(first), after)[:, first].ravel()
 
     def places(self, target: int) -> Iterator[tuple[Axis, int]]:
         """Each axis, with a target's position along it."""
@@ -118,7 +179,8 @@ class Grid(Targets):
         # A power along an axis holds even where an alternative names the same one.
         for axis, position in sorted(self.places(target), key=lambda place: place[0].kind == "power"):
             change = change.then(axis.change(position))
-        return change
+        data = self.datasets.at(positions_of(self.axes, np.array([target]))[:, self.data_axes])
+        return change.then(Change({name: as_python(values[0]) for name, values in data.items()}))
 
     def where(self, index: np.ndarray) -> str:
         """Where some targets are along each axis."""
@@ -131,7 +193,7 @@ class Grid(Targets):
 
     def blocks(self, problem: Problem, index: np.ndarray) -> Iterator[Block | Invalid]:
         """Targets that differ in numbers alone share a program, where the model allows that."""
-        return tracing.blocks(problem, self.axes, index)
+        return tracing.blocks(problem, self.axes, self.datasets, index)
 
     def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
         """A ray for each side of each run along numeric axes, and for each label along named ones."""
@@ -139,10 +201,10 @@ class Grid(Targets):
         sides, steps = positions.copy(), np.zeros_like(positions)
         between = np.full(len(index), all(axis.numeric for axis in self.axes))
         for at, axis in enumerate(self.axes):
-            if axis.kind == "replicate":
+            if axis.exchangeable:
                 sides[:, at] = 0
             elif axis.numeric:
-                places = np.array([axis.place_of(run.program.spec) for run in runs])
+                places = np.array([axis.place_of(run.program) for run in runs])
                 origins = np.where(np.isnan(places), np.median(axis.labels), places)
                 values = np.sort(axis.labels)
                 rank = np.searchsorted(values, axis.labels[positions[:, at]])
@@ -151,12 +213,12 @@ class Grid(Targets):
                 own = axis.labels[positions[:, at]]
                 between &= (own >= origins.min()) & (own <= origins.max()) & ~np.isnan(places).any()
         cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
-        has_replicates = any(axis.kind == "replicate" for axis in self.axes)
+        has_replicates = any(axis.exchangeable for axis in self.axes)
         for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):
             yield Ray(index[members], steps[members], has_replicates, bool(between[members].all()))
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
-        """Targets that differ along numeric axes alone, or in their replicate."""
-        apart = [at for at, axis in enumerate(self.axes) if not axis.numeric and axis.kind != "replicate"]
+        """Targets that differ along numeric axes alone."""
+        apart = [at for at, axis in enumerate(self.axes) if not axis.numeric]
         cell = np.unique(positions_of(self.axes, index)[:, apart], axis=0, return_inverse=True)[1].ravel()
-        return [index[cell == each] for each in np.unique(cell)]
+        return np.split(index[np.argsort(cell, kind="stable")], np.cumsum(np.bincount(cell))[:-1])

@@ -3,21 +3,24 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from bise_ppl._errors import BiseError, NeedsFreshDraws, UnknownName, unknown_name
-from bise_ppl._model import coverage, elements, program, settings
+from bise_ppl._model import coverage, elements, inline, program, settings, written
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.change import Change
 
+# Example values of the settings that become inputs of a graph.
+Traced = Mapping[str, object] | None
+
 
 def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
     """The runs' settings that another model takes, beside its own defaults."""
     run = pooled.runs[0]
-    old, new, names = settings.defaults_of(run.model), settings.defaults_of(model), settings.names_of(model)
+    old, new = settings.defaults_of(run.model), settings.defaults_of(model)
+    names = [*settings.names_of(model), *settings.inline(run.settings)]
     inherited = {
         name: value for name, value in run.settings.items() if name in names or settings.takes_any_name(model)
     }
@@ -35,24 +38,66 @@ def _check_params(pooled: PooledDraws) -> None:
     """No change sets a `param`, so the runs must agree on them."""
     names = pooled.program.named("param")
     held = [{name: run.program.spec.params.get(name) for name in names} for run in pooled.runs]
-    if differing := list(settings.differing(held)):
+    differing = list(settings.differing(held))
+    if differing:
         raise BiseError(
             f"The runs hold the param site {differing[0]!r} at different values, so the target's is unknown. "
             "Pool only runs that agree on it, or make it an argument of the model."
         )
 
 
-def _check_new_name(pooled: PooledDraws, model: Model, name: str, values: Settings) -> None:
-    """Only `**kwargs` can take a setting that the runs lacked."""
-    if settings.takes_any_name(model):
-        return
-    error = unknown_name("setting", name, dict(settings.leaves(values)))
-    if name in pooled.program.named("latent"):
-        raise UnknownName(f"{error} To give the site {name!r} a new prior, use priors={{{name!r}: ...}}.")
-    raise error
+def unknown_setting(source: Program, name: str, values: Settings) -> BiseError:
+    """The error for a name that is no setting. The name of a site gets a hint of what sites can be given."""
+    parameters = written.of(source)
+    constants = [
+        each for each in written.constants(source) if parameters[each].site in source.named("latent")
+    ]
+    error = unknown_name("setting", name, {*dict(settings.leaves(values)), *constants})
+    site = elements.whole(name)
+    if site not in source.terms and name not in ("prior", "likelihood"):
+        return error
+    ways = [f"raise its density to a power with powers={{{name!r}: ...}}"]
+    if site in source.sites and source.sites[site].kind in ("latent", "deterministic"):
+        ways.insert(0, f"give it a new prior with priors={{{name!r}: ...}}")
+        ways[:0] = [f"set {each!r}" for each in constants if parameters[each].site == site][-1:]
+    return UnknownName(f"{error} {name!r} is a part of the model: {', or '.join(ways)}.")
 
 
-def _settles(change: Change, name: str, row: list[Any]) -> bool:
+def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Settings:
+    """The settings with an inline one set, or one element of it. None goes back to what the model writes."""
+    values, whole = spec.settings, elements.whole(name)
+    if value is None:
+        return {other: each for other, each in values.items() if other != name}
+    if whole != name and whole not in values:
+        parameters = written.of_spec(spec, source.graph.x64)
+        if whole not in parameters:
+            raise unknown_setting(source, name, values)
+        if parameters[whole].value is None:
+            raise inline.not_constant(whole, parameters[whole].site)
+        values = values | {whole: parameters[whole].value}
+    return settings.assign(values, name, value)
+
+
+def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, fill: bool = False) -> Spec:
+    """`spec` with some settings changed. With `fill`, a dict inherits the keys that it leaves out.
+
+    `source` is the runs' program. The name of an inline setting is checked when the model is traced.
+    """
+    # A dict or an array has a shorter name than its parts, and goes first so that it does not undo them.
+    for name, value in sorted(given.items(), key=lambda item: len(item[0])):
+        values = spec.settings
+        if settings.is_inline(values, name):
+            spec = replace(spec, settings=_with_inline(spec, source, name, value))
+            continue
+        is_known = not values.keys().isdisjoint([name, elements.whole(name), name.partition(".")[0]])
+        if not is_known and not settings.takes_any_name(spec.model):
+            raise unknown_setting(source, name, values)
+        value = settings.fill(value, values.get(name)) if fill else value
+        spec = replace(spec, settings=settings.assign(values, name, value))
+    return spec
+
+
+def _settles(change: Change, name: str, row: list[object]) -> bool:
     """Whether `change` sets all in which the runs' values of `name`, `row`, differ."""
     given = [*dict(settings.leaves(change.settings)), *getattr(change.model, "keywords", ())]
     if any(f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in given):
@@ -62,8 +107,18 @@ def _settles(change: Change, name: str, row: list[Any]) -> bool:
     return all(settings.same(row[0], value) for value in row)
 
 
-def _check_same_changes(pooled: PooledDraws, change: Change) -> None:
-    """Runs that were made at changed models, priors or powers leave the target to say which it means."""
+def _check_settled(pooled: PooledDraws, change: Change, values: Settings) -> None:
+    """Where the runs differ in anything, the target must say which it means."""
+    for name, row in pooled.differing.items():
+        if settings.is_inline(values, name):
+            if name in change.settings or name.rpartition(".")[0] in change.priors:
+                continue
+            row = [written.look_up(run.program, name) for run in pooled.runs]
+        elif change.model is not None and name.partition(".")[0] not in values:
+            continue
+        if not _settles(change, name, row):
+            shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
+            raise BiseError(f"The runs differ in {name!r} ({shown}), so the target must set it.")
     if change.model is None and not pooled.of_one_model:
         raise BiseError("The runs are of different models, so the target must give model=.")
     for part in ("priors", "powers", "row_weights"):
@@ -73,45 +128,55 @@ def _check_same_changes(pooled: PooledDraws, change: Change) -> None:
                 raise BiseError(f"The runs differ in {part}[{name!r}], so the target must set it.")
 
 
+def _with_priors(spec: Spec, source: Program, given: Mapping[str, object]) -> Spec:
+    """`spec` with new priors, where None is the model's own.
+
+    A prior for a whole site also ends what earlier changes did to its elements and to its parameters.
+    """
+    earlier = settings.inline(spec.settings) if given else {}
+    ended = [
+        name for name in earlier if name in written.of(source) and written.of(source)[name].site in given
+    ]
+    priors = {name: prior for name, prior in spec.priors.items() if elements.whole(name) not in given}
+    for name in given.keys() - spec.priors.keys():
+        if given[name] is None and elements.whole(name) not in source.sites:
+            raise unknown_name("latent site", name, source.named("latent"))
+    return replace(
+        spec,
+        settings={name: value for name, value in spec.settings.items() if name not in ended},
+        priors={name: prior for name, prior in {**priors, **given}.items() if prior is not None},
+    )
+
+
 def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
     _check_params(pooled)
-    spec, model = pooled.program.spec, change.model or pooled.program.spec.model
-    values = spec.settings if change.model is None else _for_model(pooled, model, set(change.settings))
-    # A dict or an array has a shorter name than its parts, and goes first so that it does not undo them.
-    for name, value in sorted(change.settings.items(), key=lambda item: len(item[0])):
-        nested = settings.fields(values.get(name.partition(".")[0])) is not None
-        if values.keys().isdisjoint([name, elements.whole(name)]) and not nested:
-            _check_new_name(pooled, model, name, values)
-        values = settings.assign(values, name, settings.fill(value, values.get(name)) if fill else value)
-    for name, row in pooled.differing.items():
-        needed = change.model is None or name.partition(".")[0] in values
-        if needed and not _settles(change, name, row):
-            shown = ", ".join(list(dict.fromkeys(map(settings.show, row)))[:8])
-            raise BiseError(f"The runs differ in {name!r} ({shown}), so the target must set it.")
-    _check_same_changes(pooled, change)
-    priors, powers = {**spec.priors, **change.priors}, {**spec.powers, **change.powers}
+    source, spec = pooled.program, pooled.program.spec
+    if change.model is not None:
+        spec = replace(
+            spec, model=change.model, settings=_for_model(pooled, change.model, set(change.settings))
+        )
+    spec = with_settings(_with_priors(spec, source, change.priors), source, change.settings, fill=fill)
+    _check_settled(pooled, change, spec.settings)
     # The run keeps the weights, so they are copied.
-    row_weights = {**spec.row_weights, **{site: each.copy() for site, each in change.row_weights.items()}}
-    return Spec(model, values, spec.params, priors, powers, row_weights)
+    row_weights = {site: each.copy() for site, each in change.row_weights.items()}
+    return replace(
+        spec, powers={**spec.powers, **change.powers}, row_weights={**spec.row_weights, **row_weights}
+    )
 
 
-def _trace(source: Program, spec: Spec, traced: Mapping[str, Any] | None = None) -> Program:
+def trace_like(source: Program, spec: Spec, traced: Traced = None) -> Program:
+    """`spec` traced for the draws of `source`."""
     return program.trace(spec, source.latents, source.graph.x64, source=source, traced=traced)
 
 
-def is_same_model(
-    source: Program, spec: Spec, target: Program, traced: Mapping[str, Any] | None = None
-) -> bool | None:
-    """Whether `spec` computes what `target` does, or None if it cannot run."""
-    try:
-        return _trace(source, spec, traced).graph.ids == target.graph.ids
-    except Exception:
-        return None
+def computation(target: Program) -> dict[tuple[str, str], str]:
+    """Names for all that a program computes. Programs with equal names compute the same."""
+    return {key: name for key, name in target.graph.ids.items() if key[0] != inline.WRITTEN}
 
 
 def _check_whole_dicts(
-    origin: PooledDraws, source: Program, change: Change, target: Program, traced: Mapping[str, Any] | None
+    origin: PooledDraws, source: Program, change: Change, target: Program, traced: Traced
 ) -> None:
     """Refuse a dict whose missing keys could mean the runs' values or the model's own, as with `.get`."""
     if not any(isinstance(value, dict) and value for value in change.settings.values()):
@@ -123,7 +188,14 @@ def _check_whole_dicts(
         for name, _ in settings.leaves(filled.settings)
         if name not in given and not name.startswith(emptied)
     ]
-    if missing and is_same_model(source, filled, target, traced) is False:
+    if not missing:
+        return
+    try:
+        other = trace_like(source, filled, traced)
+    except Exception:
+        # The model does not run with the runs' values, so those cannot be what was meant.
+        return
+    if computation(other) != computation(target):
         outer = missing[0].rpartition(".")[0]
         raise BiseError(
             f"the dict {outer!r} leaves out {missing[0]!r}, which could mean the runs' value or the model's "
@@ -131,19 +203,45 @@ def _check_whole_dicts(
         )
 
 
-def program_of(
-    origin: PooledDraws, source: Program, change: Change, traced: Mapping[str, Any] | None = None
-) -> Program:
+def emptied(source: Program, change: Change) -> list[str]:
+    """The settings that `change` sets to None, and that held something in the runs."""
+    before = dict(settings.leaves(settings.arguments(source.spec.settings)))
+    return [
+        name
+        for name, value in settings.leaves(change.settings)
+        if value is None and before.get(name) is not None
+    ]
+
+
+def _check_data_kept(source: Program, change: Change, target: Program) -> None:
+    """Refuse settings that turn data into latent values. With `Predictive`, `y=None` asks for predictions."""
+    names, observed = emptied(source, change), source.named("observed")
+    if change.model is not None and not names:
+        return
+    lost = [site for site in observed if site in target.named("latent", "enumerated")]
+    if names and not target.named("observed", "factor"):
+        lost = lost or observed
+    if lost:
+        given = ", ".join(f"{name!r}: None" for name in names) or "..."
+        raise UnknownName(
+            f"At these settings the site {lost[0]!r} is no longer observed, so the result would ignore "
+            f"its data. For predictions from the posterior, use predict={{{given}}}. "
+            f"To leave those data out, use powers={{{lost[0]!r}: 0}}."
+        )
+
+
+def program_of(origin: PooledDraws, source: Program, change: Change, traced: Traced = None) -> Program:
     """A change to the runs `origin`, traced for the draws of `source`. The model's errors pass through."""
     try:
-        target = _trace(source, spec_of(origin, change), traced)
+        target = trace_like(source, spec_of(origin, change), traced)
     except (LookupError, TypeError, AttributeError):
         # A dict may have left out keys that the model needs, or pandas data may have reached JAX.
         spec = spec_of(origin, change, fill=True)
         unlabelled = settings.unlabelled(spec.settings, frames=False)
-        target = _trace(source, replace(spec, settings=unlabelled), traced)
+        target = trace_like(source, replace(spec, settings=unlabelled), traced)
     else:
         _check_whole_dicts(origin, source, change, target, traced)
+    _check_data_kept(origin.program, change, target)
     unshared = sorted(set(target.named("latent")) ^ set(source.named("latent")))
     if change.model is not None and unshared:
         raise NeedsFreshDraws(

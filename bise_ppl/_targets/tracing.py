@@ -10,7 +10,7 @@ by itself.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,108 +22,168 @@ from bise_ppl._runs.pooled import take
 from bise_ppl._targets import rows
 from bise_ppl._targets.axis import Axis, positions_of
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.change import Change
+from bise_ppl._targets.change import Change, as_python
+from bise_ppl._targets.datasets import Datasets
 from bise_ppl._targets.problem import Problem
 
-# Up to this many targets, tracing each is quicker than compiling for all and checking that.
+# Up to this many targets, tracing each is quicker than compiling for all and checking that. The check alone
+# traces the model four times, and the compiling costs about as much again.
 FEW = 8
+# The traced program is held against the concrete one at this many targets: both ends of the grid and its
+# middle.
+_CHECKED = 3
 
 
-def blocks(problem: Problem, axes: Sequence[Axis], index: np.ndarray) -> Iterator[Block | Invalid]:
-    """The targets `index` of a grid, with as many of its settings traced as the model allows."""
-    numeric = [at for at, axis in enumerate(axes) if axis.kind == "setting" and axis.numeric]
-    # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
-    traced = tuple(sorted(numeric, key=lambda at: axes[at].labels.dtype.kind == "f"))
-    if any(axis.kind == "replicate" for axis in axes):
-        return _replicate_blocks(problem, axes, index)
-    return _blocks(problem, axes, index, traced, ())
-
-
-def _cells(axes: Sequence[Axis], index: np.ndarray, free: Sequence[int]) -> dict[tuple[int, ...], list[int]]:
-    """The targets `index` by their positions along the axes that are not `free` and need their own trace."""
-    fixed = [at for at, axis in enumerate(axes) if at not in free and not axis.scales_terms]
-    cells = defaultdict(list)
-    for target, cell in zip(index.tolist(), positions_of(axes, index)[:, fixed].tolist(), strict=True):
-        cells[tuple(cell)].append(target)
-    return cells
-
-
-def _replicate_blocks(problem: Problem, axes: Sequence[Axis], index: np.ndarray) -> Iterator[Block | Invalid]:
-    """Replicates share the program in which every weight is 1, where weights only scale its terms."""
-    at = next(at for at, axis in enumerate(axes) if axis.kind == "replicate")
-    for targets in _cells(axes, index, [at]).values():
-        first, members, example = problem.one(targets[0]), np.array(targets), axes[at].values[0]
-        if isinstance(first, Block):
-            change = problem.targets.change(targets[0])
-            ones = Change(row_weights={site: np.ones_like(weights) for site, weights in example.items()})
-            program = problem.trace(change.then(ones))
-        if isinstance(first, Invalid) or not rows.is_linear(program, example):
-            yield from map(problem.one, targets)
-            continue
-        replicates = [axes[at].values[position] for position in positions_of(axes, members)[:, at]]
-        extra = {site: np.stack([each[site].ravel() for each in replicates]) - 1 for site in example}
-        yield replace(_block(axes, members, program, (), ()), extra_weights=extra)
-
-
-def _blocks(
-    problem: Problem, axes: Sequence[Axis], index: np.ndarray, traced: tuple[int, ...], notes: tuple[str, ...]
+def blocks(
+    problem: Problem, axes: Sequence[Axis], datasets: Datasets, index: np.ndarray
 ) -> Iterator[Block | Invalid]:
-    if math.prod(len(axes[at].values) for at in traced) <= FEW:
-        traced = ()
-    for cell, targets in _cells(axes, index, traced).items():
-        members = np.array(targets)
-        if not traced:
-            first = problem.one(targets[0])
-            if isinstance(first, Invalid):
-                yield Invalid(members, first.error)
-            else:
-                yield _block(axes, members, first.program, (), notes)
-            continue
-        if (traced, cell) not in problem.cache.traced:
-            problem.cache.traced[traced, cell] = _trace(problem, axes, targets[0], traced)
-        if (program := problem.cache.traced[traced, cell]) is not None:
-            block = _block(axes, members, program, traced, notes)
-            if program.is_smooth_in(axes[at].key for at in traced):
-                ranges = {setting_input(axes[at].key): np.unique(axes[at].labels) for at in traced}
-                block = replace(block, smooth_ranges=ranges)
-            yield block
-        else:
-            note = f"the model was traced anew for each value of {axes[traced[0]].key!r}, which is slower"
-            yield from _blocks(problem, axes, members, traced[1:], (*notes, note))
+    """The targets `index` of a grid, with as many of its settings traced as the model allows."""
+    layout = _Layout(problem, axes, datasets)
+    if any(axis.kind == "replicate" for axis in axes):
+        return layout.replicate_blocks(index)
+    numeric = [at for at, axis in enumerate(axes) if axis.kind == "setting" and axis.numeric]
+    # Whole numbers are the likeliest to be shapes, so they are the first to be given up, and data the last.
+    numeric.sort(key=lambda at: axes[at].labels.dtype.kind == "f")
+    return layout.blocks(index, (*numeric, *layout.data_axes), ())
 
 
-def _block(
-    axes: Sequence[Axis], index: np.ndarray, program: Program, traced: tuple[int, ...], notes: tuple[str, ...]
-) -> Block:
-    positions = positions_of(axes, index)
-    inputs = {setting_input(axes[at].key): axes[at].labels[positions[:, at]] for at in traced}
-    powers = {
-        axis.key: np.take(axis.values, positions[:, at]) for at, axis in enumerate(axes) if axis.scales_terms
-    }
-    return Block(index, program, inputs, powers, notes)
+@dataclass(frozen=True)
+class _Layout:
+    """Sorts the targets of a grid into blocks. `traced` always lists the axes whose values are inputs."""
 
+    problem: Problem
+    axes: Sequence[Axis]
+    datasets: Datasets
 
-def _trace(problem: Problem, axes: Sequence[Axis], member: int, traced: tuple[int, ...]) -> Program | None:
-    """The program with the `traced` axes as inputs, if it agrees with the concrete one across them."""
-    examples = {axes[at].key: axes[at].labels[0].item() for at in traced}
-    try:
-        program = problem.trace(problem.targets.change(member), examples)
-    except Exception:
-        return None
-    if not program.is_exact_in(examples):
-        return None
-    position, agreed = positions_of(axes, np.array([member]))[0], 0
-    for fraction in (0, 1, 0.5, 0.25, 0.75):
-        for at in traced:
-            position[at] = np.argsort(axes[at].labels)[round(fraction * (len(axes[at].labels) - 1))]
-        target = int(np.ravel_multi_index(tuple(position), [len(axis.values) for axis in axes]))
-        concrete = problem.one(target)
-        if not _agree(problem, _block(axes, concrete.index, program, traced, ()), concrete):
+    @property
+    def data_axes(self) -> list[int]:
+        return [at for at, axis in enumerate(self.axes) if axis.kind == "dataset"]
+
+    def _cells(self, index: np.ndarray, free: Sequence[int]) -> dict[tuple[int, ...], list[int]]:
+        """The targets `index` by their positions along the axes that need a trace for each value."""
+        fixed = [at for at, axis in enumerate(self.axes) if at not in free and not axis.scales_terms]
+        cells = defaultdict(list)
+        for target, cell in zip(
+            index.tolist(), positions_of(self.axes, index)[:, fixed].tolist(), strict=True
+        ):
+            cells[tuple(cell)].append(target)
+        return cells
+
+    def replicate_blocks(self, index: np.ndarray) -> Iterator[Block | Invalid]:
+        """Replicates share the program in which every weight is 1, where weights only scale its terms."""
+        problem = self.problem
+        at = next(at for at, axis in enumerate(self.axes) if axis.kind == "replicate")
+        replicates = self.axes[at].values
+        ones = Change(row_weights={site: np.ones_like(weights) for site, weights in replicates[0].items()})
+        for targets in self._cells(index, [at]).values():
+            is_valid = isinstance(problem.one(targets[0]), Block)
+            program = problem.trace(problem.targets.change(targets[0]).then(ones)) if is_valid else None
+            if program is None or not rows.is_linear(program, replicates[0]):
+                yield from map(problem.one, targets)
+                continue
+            members = np.array(targets)
+            chosen = [replicates[position] for position in positions_of(self.axes, members)[:, at]]
+            extra = {site: np.stack([each[site].ravel() for each in chosen]) - 1 for site in ones.row_weights}
+            yield replace(self._block(members, program, ()), extra_weights=extra)
+
+    def blocks(
+        self, index: np.ndarray, traced: tuple[int, ...], notes: tuple[str, ...]
+    ) -> Iterator[Block | Invalid]:
+        """Blocks with the `traced` axes as inputs. Where that fails, the first is given up, and so on."""
+        problem = self.problem
+        if math.prod(len(self.axes[at].values) for at in traced) <= FEW:
+            traced = ()
+        for cell, targets in self._cells(index, traced).items():
+            members = np.array(targets)
+            if not traced:
+                first = problem.one(targets[0])
+                if isinstance(first, Invalid):
+                    yield Invalid(members, first.error)
+                else:
+                    yield replace(self._block(members, first.program, ()), notes=notes)
+                continue
+            if (traced, cell) not in problem.cache.traced:
+                problem.cache.traced[traced, cell] = self._trace(targets[0], traced)
+            program = problem.cache.traced[traced, cell]
+            if program is not None:
+                ranges = self._smooth_ranges(program, traced)
+                yield replace(self._block(members, program, traced), notes=notes, smooth_ranges=ranges)
+                continue
+            is_data = traced[0] in self.data_axes
+            each = "data set" if is_data else f"value of {self.axes[traced[0]].key!r}"
+            note = f"the model was traced anew for each {each}, which is slower"
+            yield from self.blocks(members, () if is_data else traced[1:], (*notes, note))
+
+    def _smooth_ranges(self, program: Program, traced: tuple[int, ...]) -> dict[str, np.ndarray]:
+        axes = [self.axes[at] for at in traced]
+        if not all(axis.numeric for axis in axes) or not program.is_smooth_in(axis.key for axis in axes):
+            return {}
+        return {setting_input(axis.key): np.unique(axis.labels) for axis in axes}
+
+    def _values(self, index: np.ndarray, traced: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """The traced settings by name, each `(target, ...)`."""
+        positions = positions_of(self.axes, index)
+        numeric = [at for at in traced if self.axes[at].numeric]
+        values = {self.axes[at].key: self.axes[at].labels[positions[:, at]] for at in numeric}
+        return (
+            values if len(numeric) == len(traced) else values | self.datasets.at(positions[:, self.data_axes])
+        )
+
+    def _block(self, index: np.ndarray, program: Program, traced: tuple[int, ...]) -> Block:
+        inputs = {setting_input(name): values for name, values in self._values(index, traced).items()}
+        powers = {
+            axis.key: np.take(axis.values, positions)
+            for axis, positions in zip(self.axes, positions_of(self.axes, index).T, strict=True)
+            if axis.scales_terms
+        }
+        return Block(index, program, inputs, powers)
+
+    def _checked_targets(self, member: int, traced: tuple[int, ...]) -> tuple[list[int], list[int]]:
+        """Targets like `member` at which to check a traced program: the extreme data sets, and others."""
+        sizes = [len(axis.values) for axis in self.axes]
+        position = positions_of(self.axes, np.array([member]))[0]
+        spread, extreme = [], []
+        for fraction in (0.75, 0.25, 0.5, 1, 0):
+            for at in traced:
+                order = np.argsort(self.axes[at].labels) if self.axes[at].numeric else np.arange(sizes[at])
+                position[at] = order[round(fraction * (sizes[at] - 1))]
+            spread.insert(0, int(np.ravel_multi_index(tuple(position), sizes)))
+        for place in self.datasets.extremes() if traced[-1] in self.data_axes else ():
+            position[self.data_axes] = place
+            extreme.append(int(np.ravel_multi_index(tuple(position), sizes)))
+        return extreme, spread
+
+    def _trace(self, member: int, traced: tuple[int, ...]) -> Program | None:
+        """The program with the `traced` axes as inputs, if it agrees with the concrete one across them."""
+        problem = self.problem
+        examples = {
+            name: as_python(values[0]) for name, values in self._values(np.array([member]), traced).items()
+        }
+        try:
+            program = problem.trace(problem.targets.change(member), examples)
+        except Exception:
             return None
-        agreed += isinstance(concrete, Block)
-        if agreed == 3:
-            break
-    return program if agreed else None
+        # Data that reach the graph with every digit meet its comparisons and indices as they would in NumPy.
+        whole = [name for name, stack in self.datasets.stacks.items() if _keeps_digits(stack, program)]
+        if not program.is_exact_in(examples.keys() - whole):
+            return None
+        extreme, spread = self._checked_targets(member, traced)
+        agreed = 0
+        for target in [*extreme, *spread]:
+            concrete = problem.one(target)
+            if not _agree(problem, self._block(concrete.index, program, traced), concrete):
+                return None
+            agreed += isinstance(concrete, Block)
+            if agreed == max(_CHECKED, len(extreme) + 1):
+                break
+        return program if agreed else None
+
+
+def _keeps_digits(stack: np.ndarray, program: Program) -> bool:
+    """Whether data lose nothing in the precision of a program."""
+    if program.graph.x64 or stack.dtype.itemsize < 8:
+        return True
+    return np.array_equal(stack, stack.astype(f"{stack.dtype.kind}4"), equal_nan=True)
 
 
 def _agree(problem: Problem, traced: Block, concrete: Block | Invalid) -> bool:

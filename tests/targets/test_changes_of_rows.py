@@ -42,18 +42,11 @@ def test_bad_weights_are_refused(run, weights):
         bise.reweight(run, row_weights={"y": weights})
 
 
-def test_a_power_for_each_row_is_not_taken_for_a_grid_in_silence(run):
-    with pytest.warns(bise.UnreliableWarning, match="row_weights"):
+def test_a_power_for_each_row_is_refused(run):
+    with pytest.raises(bise.BiseError, match="row_weights"):
         bise.sweep(run, powers={"y": np.linspace(0.8, 1, 40)}, probe=False, transport=False)
     with pytest.raises(bise.BiseError, match="row_weights"):
         bise.reweight(run, powers={"y": np.ones(40)}, transport=False)
-
-
-def test_a_prior_that_overrides_the_swept_setting_is_named(run):
-    with pytest.warns(bise.UnreliableWarning, match="'prior_sd' has no effect"):
-        bise.sweep(
-            run, {"prior_sd": [1.0, 3.0]}, priors={"mu": dist.Normal(0.0, 1.5)}, probe=False, transport=False
-        )
 
 
 def test_a_traced_setting_does_not_break_a_tie():

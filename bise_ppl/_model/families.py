@@ -1,0 +1,146 @@
+"""A distribution's parameters by name, and a copy of it with some of them changed.
+
+The copy is made by calling constructors again. Setting an attribute would not do, since many families keep
+values that they derived from their parameters, as `HalfCauchy` keeps a `Cauchy`.
+"""
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+from numpyro.distributions.transforms import AffineTransform
+
+from bise_ppl._jaxpr.versions import is_traced
+from bise_ppl._model import supports
+from bise_ppl._types import Array
+
+# A distribution, or a transform inside one.
+Part = dist.Distribution | AffineTransform
+# The constructors' arguments, and the positions in lists of them, that lead from a distribution to a value.
+Path = tuple[str | int, ...]
+
+# Ways to give one matrix. A constructor takes exactly one, and the first that a family stores is passed on.
+_ALTERNATIVES = (
+    "scale_tril",
+    "covariance_matrix",
+    "precision_matrix",
+    "scale_matrix",
+    "rate_matrix",
+    "covariance_row",
+    "covariance_rfft",
+)
+_STANDARD = {"loc": 0, "scale": 1}
+
+
+class Parameter(NamedTuple):
+    """The `value` at `path` in a distribution. It is an argument of `holder`, which may lie deep inside."""
+
+    path: Path
+    value: Array | float
+    holder: Part
+
+
+@functools.cache
+def _argument_names(family: type) -> tuple[str, ...]:
+    """Those of a family's constructor. There are none if what it stores may not be what it was given."""
+    writer = next(base for base in family.__mro__ if "__init__" in vars(base))
+    if not writer.__module__.startswith("numpyro.") and "arg_constraints" not in vars(writer):
+        return ()
+    return tuple(inspect.signature(writer.__init__).parameters)[1:]  # type: ignore[misc]
+
+
+def _arguments(part: Part) -> dict[str, Any]:
+    """Arguments that would make `part` again, or none if it does not keep them all."""
+    if type(part) is dist.TransformedDistribution:
+        return {"base_dist": part.base_dist, "transforms": part.transforms}
+    arguments = {}
+    for name in _argument_names(type(part)):
+        if name == "validate_args":
+            # The package checks parameters itself, and does so for traced values too.
+            arguments[name] = False
+        elif f"_{name}" in vars(part):
+            arguments[name] = vars(part)[f"_{name}"]
+        elif name in _ALTERNATIVES:
+            arguments[name] = vars(part).get(name, vars(getattr(part, "base_dist", part)).get(name))
+        elif hasattr(part, name):
+            arguments[name] = getattr(part, name)
+        elif name != "weighted_correlation":
+            return {}
+    return arguments
+
+
+def _is_parameter(part: Part, name: str) -> bool:
+    if isinstance(part, AffineTransform):
+        return name in _STANDARD
+    return name in part.arg_constraints and not isinstance(part, dist.Delta | dist.Unit)
+
+
+def _walk(part: object, path: Path = ()) -> Iterator[Parameter]:
+    if isinstance(part, list | tuple):
+        for position, item in enumerate(part):
+            yield from _walk(item, (*path, position))
+    elif isinstance(part, Part):
+        for name, value in _arguments(part).items():
+            if _is_parameter(part, name) and value is not None:
+                yield Parameter((*path, name), value, part)
+            else:
+                yield from _walk(value, (*path, name))
+
+
+def _is_standard(parameter: Parameter) -> bool:
+    """Whether it is the 0 or the 1 of a standard distribution. A traced one is taken for `jnp.ones(n)`."""
+    standard = _STANDARD.get(str(parameter.path[-1]))
+    if standard is None or isinstance(parameter.holder, AffineTransform):
+        return False
+    return is_traced(parameter.value) or bool(np.all(np.equal(parameter.value, standard)))
+
+
+def parameters(fn: dist.Distribution) -> dict[str, Parameter]:
+    """The parameters of a distribution and of those inside it, by NumPyro's names for them.
+
+    Where two share a name, as in the components of a mixture, each is known by its whole path, such as
+    "component_distributions.0.scale". An `AffineTransform` of a standard distribution has the short names.
+    """
+    found = list(_walk(fn))
+    shifted = any(isinstance(each.holder, AffineTransform) for each in found)
+    found = [each for each in found if not (shifted and _is_standard(each))]
+    counts = Counter(each.path[-1] for each in found)
+    # `expand`, `to_event` and `mask` each add a step to the path, which the model's author never wrote.
+    wrappers = len(list(supports.layers(fn))) - 1
+    return {
+        ".".join(map(str, each.path[-1:] if counts[each.path[-1]] == 1 else each.path[wrappers:])): each
+        for each in found
+    }
+
+
+def _like(old: Array | float, new: Array | float) -> Array:
+    """`new` with at least the shape of `old`, so that one number serves a whole array."""
+    shape = np.broadcast_shapes(np.shape(old), np.shape(new))
+    return jnp.broadcast_to(new, shape) if is_traced(new) else np.broadcast_to(new, shape)
+
+
+def rebuilt(part: Any, values: Mapping[Path, Array | float]) -> Any:
+    """A distribution, or any part of one, with `values` in place of what lies at their paths."""
+    if not values:
+        return part
+    if () in values:
+        return _like(part, values[()])
+
+    def under(step: str | int) -> dict[Path, Array | float]:
+        return {path[1:]: value for path, value in values.items() if path[0] == step}
+
+    if isinstance(part, list | tuple):
+        return [rebuilt(item, under(position)) for position, item in enumerate(part)]
+    arguments = {name: rebuilt(value, under(name)) for name, value in _arguments(part).items()}
+    if type(part) is dist.TransformedDistribution:
+        return dist.TransformedDistribution(*arguments.values(), validate_args=False)
+    matrices = [name for name in _ALTERNATIVES if arguments.get(name) is not None]
+    kept = [name for name in matrices if under(name)] or matrices[:1]
+    return type(part)(
+        **{name: each for name, each in arguments.items() if name not in matrices or name in kept}
+    )

@@ -1,0 +1,95 @@
+"""Settings such as "tau.scale": a parameter of a site's distribution, where the model writes a constant."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import distributions as dist
+
+from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._jaxpr.versions import is_traced
+from bise_ppl._model import families, messages, settings, supports
+from bise_ppl._model.families import Parameter
+from bise_ppl._model.messages import Trace
+from bise_ppl._model.settings import Settings
+from bise_ppl._types import Array
+
+# The role of the graph's outputs that hold parameters as the model writes them.
+WRITTEN = "written"
+
+
+def parameters(site: str, fn: dist.Distribution) -> dict[str, Parameter]:
+    """A site's parameters by the names of their settings. The two halves of an `obs_mask` share theirs."""
+    if supports.is_masked(fn):
+        site = site.removesuffix("_unobserved").removesuffix("_observed")
+    return {f"{site}.{name}": parameter for name, parameter in families.parameters(fn).items()}
+
+
+def _as_numbers(name: str, given: object, old: Array | float) -> Array:
+    value = given if is_traced(given) else np.asarray(settings.unlabelled(given))
+    assert isinstance(value, Array)
+    if value.dtype.kind not in "fiu":
+        raise BiseError(f"{name!r} must be a number or an array of numbers, not {settings.show(given)}")
+    # A count stays whole. Any other parameter may have been written as an integer, such as `Normal(0, 5)`.
+    is_count = name.endswith("total_count") and jnp.issubdtype(jnp.result_type(old), jnp.integer)
+    return value if is_count else value * 1.0
+
+
+def applied(site: str, fn: dist.Distribution, values: Settings) -> dist.Distribution:
+    """A site's distribution, with those of the inline settings `values` that are its own."""
+    own = {name: each for name, each in parameters(site, fn).items() if name in values}
+    if not own:
+        return fn
+    numbers = {each.path: _as_numbers(name, values[name], each.value) for name, each in own.items()}
+    shown = ", ".join(f"{name!r} = {settings.show(value)}" for name, value in values.items() if name in own)
+    misfit = f"{shown} does not suit the site {site!r}, of shape {fn.shape()}"
+    try:
+        changed = families.rebuilt(fn, numbers)
+    except (TypeError, ValueError) as error:
+        raise BiseError(f"{misfit}: {error}") from error
+    if changed.shape() != fn.shape():
+        raise BiseError(misfit)
+    return changed
+
+
+@dataclass
+class Watcher:
+    """Watches one pass of a model, and notes the parameters `wanted`, or all, as the model writes them."""
+
+    wanted: Collection[str] | None = None
+    # Every parameter that the pass has met, with its site.
+    seen: dict[str, tuple[str, Parameter]] = field(default_factory=dict)
+
+    def __call__(self, site: str, fn: dist.Distribution) -> None:
+        for name, parameter in parameters(site, fn).items():
+            self.seen[name] = site, parameter
+            if is_traced(parameter.value) and (self.wanted is None or name in self.wanted):
+                # Only a site can carry a value out of `scan`. The halves of an `obs_mask` each need their
+                # own.
+                numpyro.deterministic(messages.mark(WRITTEN, f"{site}\n{name}"), parameter.value)
+
+    def outputs(self, trace: Trace) -> Outputs:
+        """The wanted parameters that the model computes. The others are plain numbers in `seen`."""
+        marked = messages.marked(trace, WRITTEN)
+        return {(WRITTEN, name.rpartition("\n")[2]): site["value"] for name, site in marked.items()}
+
+    def check(self, graph: Graph, latent_inputs: Collection[str], others: Collection[str]) -> None:
+        """Refuse a wanted name that is no parameter, or no constant. `others` are the model's arguments."""
+        for name in self.wanted or ():
+            if name not in self.seen:
+                raise unknown_name("setting", name, [*others, *self.seen])
+            if (WRITTEN, name) in graph.ids and not graph.depends_on((WRITTEN, name)).isdisjoint(
+                latent_inputs
+            ):
+                raise not_constant(name, self.seen[name][0])
+
+
+def not_constant(name: str, site: str) -> UnknownName:
+    """The error for a parameter that depends on a latent value."""
+    return UnknownName(
+        f"{name!r} depends on a latent value, so it is no setting. Change the prior of the site that it "
+        f"depends on, or replace the whole distribution with priors={{{site!r}: ...}} or model=."
+    )

@@ -1,0 +1,106 @@
+"""The inline settings that a model has, such as "tau.scale", with their values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import elements, execute, inline, messages, settings, supports
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.inline import WRITTEN
+from bise_ppl._model.messages import Message
+from bise_ppl._model.program import Program
+from bise_ppl._model.tracer import ABSENT
+from bise_ppl._types import Arrays
+
+
+@dataclass(frozen=True)
+class InlineSetting:
+    """The `parameter` of a `family` in the distribution of a `site`.
+
+    Its `value` is None where it has no single one, since it depends on a latent value or on a scan's step.
+    """
+
+    site: str
+    family: type
+    parameter: str
+    value: np.ndarray | None
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether its elements are bound to each other, as those of a simplex or a covariance matrix are."""
+        constraint = getattr(self.family, "arg_constraints", {}).get(self.parameter, constraints.real)
+        return supports.describe(constraint).kind != "interval"
+
+
+_by_graph: WeakKeyDictionary[Graph, Mapping[str, InlineSetting]] = WeakKeyDictionary()
+
+
+def _tidy(value: object) -> np.ndarray:
+    """A parameter without the leading axes of length 1 that NumPyro adds to line it up with the others."""
+    array = np.asarray(value)
+    while array.shape[:1] == (1,):
+        array = array[0]
+    return array
+
+
+def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
+    """The parameters of all sites, in the model's order, at the values that `spec` gives them."""
+    watcher, in_scan = inline.Watcher(), set[str]()
+
+    def outputs(inputs: Arrays) -> Outputs:
+        def choose(site: Message) -> jax.Array:
+            # Whatever is computed from a latent value then reads the graph's one input.
+            value = messages.any_value(site)
+            return jnp.where(inputs[ABSENT], value, value)
+
+        found = watcher.outputs(execute.execute(spec, choose, see=watcher))
+        in_scan.update(
+            key[1] for key in found if np.ndim(found[key]) > np.ndim(watcher.seen[key[1]][1].value)
+        )
+        return found
+
+    graph = Graph(outputs, {ABSENT: jax.ShapeDtypeStruct((), bool)}, x64)
+    constants = [key for key in graph.keys(WRITTEN) if not graph.depends_on(key)]
+    computed = {
+        name: rows[0] for (_, name), rows in evaluate(graph, constants, {ABSENT: np.zeros(1, bool)}).items()
+    }
+    for name in in_scan & computed.keys():
+        steps = computed.pop(name)
+        if (steps == steps[:1]).all():
+            computed[name] = steps[0]
+    found = {}
+    for name, (site, parameter) in watcher.seen.items():
+        value = computed.get(name) if (WRITTEN, name) in graph.ids else parameter.value
+        value = settings.inline(spec.settings).get(name, value)
+        tidy = None if value is None else _tidy(value)
+        found[name] = InlineSetting(site, type(parameter.holder), str(parameter.path[-1]), tidy)
+    return found
+
+
+def of(program: Program) -> Mapping[str, InlineSetting]:
+    """The parameters of a traced model. Finding them takes one more trace, which is made once."""
+    if program.graph not in _by_graph:
+        _by_graph[program.graph] = of_spec(program.spec, program.graph.x64)
+    return _by_graph[program.graph]
+
+
+def constants(program: Program) -> dict[str, np.ndarray]:
+    """The value of each parameter that can be a setting."""
+    return {name: each.value for name, each in of(program).items() if each.value is not None}
+
+
+def look_up(program: Program, name: str) -> object:
+    """The value of a setting or of one of its elements, be it an argument or written inline. Else None."""
+    value = settings.look_up(program.spec.settings, name)
+    if value is None and settings.is_inline(program.spec.settings, name):
+        known = constants(program)
+        if name in known or np.ndim(known.get(elements.whole(name))):
+            return settings.look_up(known, name)
+    return value

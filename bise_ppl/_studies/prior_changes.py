@@ -1,0 +1,121 @@
+"""How to widen or move each top-level prior, in terms of its inline settings."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpyro import distributions as dist
+
+from bise_ppl._model import settings, written
+from bise_ppl._model.program import Program
+from bise_ppl._model.written import InlineSetting
+
+Values = dict[str, np.ndarray]
+
+# The power of a factor on a prior's spread by which each parameter is multiplied. Other parameters stay.
+_SPREAD = {"scale": 1, "scale_tril": 1, "covariance_matrix": 2, "precision_matrix": -2, "rate": -1}
+# The variance of these is about inversely proportional to their concentration, which leaves the mean alone.
+_CONCENTRATED = (dist.Beta, dist.Dirichlet, dist.LKJ, dist.LKJCholesky, dist.VonMises)
+# A family's sd at a scale of 1. A family without an entry, or without an sd, is given 1.
+_SD = {dist.Laplace: math.sqrt(2), dist.Logistic: math.pi / math.sqrt(3), dist.Gumbel: math.pi / math.sqrt(6)}
+
+
+@dataclass(frozen=True)
+class PriorChange:
+    """A way to change the prior of a `site`, which is written as `family`, by one number.
+
+    For the `kind` "scale" that amount is a factor on the prior's spread, and 1 changes nothing. For
+    "location" it is a shift in prior sds, and 0 changes nothing.
+    """
+
+    site: str
+    kind: Literal["scale", "location"]
+    family: str
+    _values: Callable[[float], Values]
+
+    def settings(self, amount: float) -> dict[str, np.ndarray | float]:
+        """The inline settings that change the prior by `amount`."""
+        return {
+            name: value if np.ndim(value) else float(value) for name, value in self._values(amount).items()
+        }
+
+    @property
+    def setting(self) -> str | None:
+        """The setting that changes, if that is one number, which can then be the axis of a sweep."""
+        (name, value), *others = self._values(1.0).items()
+        return None if others or np.ndim(value) else name
+
+
+def _single(value: np.ndarray) -> np.ndarray:
+    """One number for an array that repeats it, as `jnp.ones(n)` does."""
+    return value.flat[0] if value.ndim == 1 and len(np.unique(value)) == 1 else value
+
+
+def _scaling(own: Mapping[str, InlineSetting], values: Values) -> Callable[[float], Values] | None:
+    """The settings at which a prior's spread is some factor times its own."""
+    names = {each.parameter: name for name, each in own.items()}
+    family = next(iter(own.values())).family
+    if family is dist.Uniform:
+        low, high = values[names["low"]], values[names["high"]]
+        if not low.any():
+            # `Uniform(0, 100)` is the prior of a scale, whose lower bound must stay where it is.
+            return lambda factor: {names["high"]: high * factor}
+        middle, half = (low + high) / 2, (high - low) / 2
+        return lambda factor: {names["low"]: middle - half * factor, names["high"]: middle + half * factor}
+    if issubclass(family, _CONCENTRATED):
+        powers = {name: -2 for name, each in own.items() if each.parameter.startswith("concentration")}
+    else:
+        powers = {name: _SPREAD[each.parameter] for name, each in own.items() if each.parameter in _SPREAD}
+        # NumPyro calls the scale of an inverse gamma its rate.
+        powers = dict.fromkeys(powers, 1) if family is dist.InverseGamma else powers
+        # A multivariate normal keeps its Cholesky factor beside the matrix that it was given.
+        powers = {names["scale_tril"]: 1} if "scale_tril" in names else powers
+    if not powers:
+        return None
+    return lambda factor: {name: values[name] * float(factor) ** power for name, power in powers.items()}
+
+
+def _sd(own: Mapping[str, InlineSetting], values: Values) -> np.ndarray | None:
+    """The sd of a prior that has a location, before any truncation or transform. Its scale may stand in."""
+    by_parameter = {each.parameter: values[name] for name, each in own.items()}
+    df = by_parameter.get("df", np.array(np.inf))
+    heavy = np.where(df > 2, (1 - 2 / np.where(df > 2, df, np.inf)) ** -0.5, 1.0)
+    if "scale_tril" in by_parameter:
+        return _single(np.linalg.norm(by_parameter["scale_tril"], axis=-1) * heavy)
+    if "scale" in by_parameter:
+        return by_parameter["scale"] * heavy * _SD.get(next(iter(own.values())).family, 1.0)
+    return None
+
+
+def _of_site(site: str, own: Mapping[str, InlineSetting]) -> list[PriorChange]:
+    values = {name: _single(np.asarray(each.value, float)) for name, each in own.items()}
+    shown = ", ".join(f"{each.parameter}={settings.show(values[name])}" for name, each in own.items())
+    family = f"{next(iter(own.values())).family.__name__}({shown})"
+    scaling, sd = _scaling(own, values), _sd(own, values)
+    changes = [] if scaling is None else [PriorChange(site, "scale", family, scaling)]
+    locations = [name for name, each in own.items() if each.parameter == "loc"]
+    if len(locations) == 1 and sd is not None:
+        (name,) = locations
+        changes.append(PriorChange(site, "location", family, lambda shift: {name: values[name] + shift * sd}))
+    return changes
+
+
+def prior_changes(program: Program) -> tuple[list[PriorChange], dict[str, str]]:
+    """The ways to change each top-level prior, and by site the reason for each prior that has none."""
+    changes, skipped = [], {}
+    for site in program.parts.prior:
+        own = {name: each for name, each in written.of(program).items() if each.site == site}
+        if any(not settings.is_inline(program.spec.settings, name) for name in own):
+            skipped[site] = "an argument of the model has the same name"
+        elif not own:
+            skipped[site] = "its prior has no parameters"
+        elif any(each.value is None for each in own.values()):
+            skipped[site] = "the parameters of its prior are not constants"
+        else:
+            found = _of_site(site, own)
+            changes += found
+            if not found:
+                skipped[site] = "its prior has no scale and no location"
+    return changes, skipped

@@ -1,0 +1,181 @@
+"""Settings that have no effect. The answer would look like proof that nothing rests on them."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._model import elements, settings, written
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.program import Program
+from bise_ppl._model.settings import Settings
+from bise_ppl._targets import inherit
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.change import Change, is_number
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import Problem
+
+# From a target's program, another in which a setting may have its effect, such as that of a prediction.
+Also = Callable[[Program], Program | None]
+# A setting may matter in one corner of a grid alone, so it is tried at this many targets before it is
+# refused. This is a judgement: each try is a trace or two of the model, and only a refusal pays for all of
+# them.
+_MOST_TRIED = 24
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Runs the model of one `target` at other settings, to see whether it still computes the same."""
+
+    source: Program
+    target: Program
+    also: Also | None
+
+    def _computation(self, program: Program) -> list[object]:
+        further = None if self.also is None else self.also(program)
+        return [inherit.computation(each) for each in (program, further) if each is not None]
+
+    def is_same_at(self, values: Settings) -> bool:
+        """False also where the model fails, since it has then looked at what was changed."""
+        spec, own = replace(self.target.spec, settings=values), self.source.spec
+        is_own = spec.model == own.model and not (
+            spec.priors or spec.row_weights or own.priors or own.row_weights
+        )
+        try:
+            known = is_own and not spec.powers and not own.powers and settings.same(values, own.settings)
+            other = self.source if known else inherit.trace_like(self.source, spec)
+            return self._computation(other) == self._computation(self.target)
+        except Exception:
+            return False
+
+    def is_same_with(self, name: str, value: object) -> bool:
+        """Whether it makes no difference to give one setting this value."""
+        try:
+            values = settings.assign(self.target.spec.settings, name, value)
+        except (TypeError, ValueError):
+            return False
+        return self.is_same_at(values)
+
+    def as_written(self) -> "_Trial | None":
+        """The same target with the model's own priors, if it has others and runs without them."""
+        spec = self.target.spec
+        if not spec.priors and not settings.inline(spec.settings):
+            return None
+        try:
+            return replace(self, target=inherit.trace_like(self.source, _as_written(spec)))
+        except Exception:
+            return None
+
+
+def _as_written(spec: Spec) -> Spec:
+    return replace(spec, priors={}, settings=settings.arguments(spec.settings))
+
+
+def _remote_values(value: object) -> list[object]:
+    """Values so unlike `value` that a model which uses the setting at all must notice one of them."""
+    if is_number(value):
+        return [1000 * (abs(value) + 1), value / 1000]  # type: ignore[arg-type, operator]
+    return [object()]
+
+
+def _why_idle(trial: _Trial, name: str, value: object, old: object) -> str | None:
+    """Why setting `name` to `value` has no effect on a target, or None if it may have one.
+
+    A setting that the model does use is let through even where this value changes nothing, as with a cutoff
+    that keeps the same rows.
+    """
+    others = _remote_values(value) if old is None else [old]
+    if not all(trial.is_same_with(name, other) for other in others):
+        return None
+    bare = trial.as_written()
+    if bare is not None and not all(bare.is_same_with(name, other) for other in others):
+        spec = trial.target.spec
+        ways = [f"priors[{each!r}]" for each in spec.priors] + list(map(repr, settings.inline(spec.settings)))
+        undo = [f"priors={{{each!r}: None}}" for each in spec.priors if each in trial.source.spec.priors]
+        undo += [f"{{{each!r}: None}}" for each in settings.inline(trial.source.spec.settings)]
+        advice = (
+            f"The run remembers that. To undo it, give {' and '.join(undo)}." if undo else "Give only one."
+        )
+        return (
+            f"The setting {name!r} has no effect, since {' or '.join(ways)} replaces what it sets. {advice}"
+        )
+    if old is not None and not all(trial.is_same_with(name, other) for other in _remote_values(value)):
+        return None
+    known = dict(settings.leaves(trial.source.spec.settings))
+    if elements.whole(name) not in known and name not in settings.names_of(trial.target.spec.model):
+        return f"{unknown_name('setting', name, known)} This one changes nothing in the model."
+    return (
+        f"The setting {name!r} has no effect: no density and no site of the model depends on it. Leave it "
+        "out, or, if the model uses it only to predict, ask for that with predict=."
+    )
+
+
+def _spread(targets: np.ndarray) -> list[int]:
+    """Some of `targets`: the first and the last, which are traced anyway, and then others at random."""
+    others = np.random.default_rng(0).choice(targets, min(len(targets), _MOST_TRIED), replace=False)
+    return list(dict.fromkeys([int(targets[0]), int(targets[-1]), *others.tolist()]))
+
+
+def _claims(grid: Grid) -> Iterator[tuple[str, list[int]]]:
+    """Each setting that the user gave, with some of the targets in at least one of which it must matter."""
+    everywhere = [*dict(settings.leaves(grid.fixed.settings)), *grid.datasets.stacks]
+    everywhere += [axis.key for axis in grid.axes if axis.kind == "setting"]
+    # Alternatives are the last axis, so they take turns.
+    turns = max(len(grid.alternatives), 1)
+    rounds = np.array(_spread(np.arange(grid.size // turns))) * turns
+    for name in everywhere:
+        if not any(f"{name}.".startswith(f"{other}.") for other in grid.checked):
+            yield name, (rounds[:, None] + np.arange(turns)).ravel().tolist()
+    for turn, change in enumerate(grid.alternatives.values()):
+        for name, _ in settings.leaves(change.settings):
+            yield name, (rounds + turn).tolist()
+
+
+def _complaint(problem: Problem, name: str, targets: Iterable[int], also: Also | None) -> str | None:
+    """Why a setting has no effect on any of `targets` that changes it, or None."""
+    source, complaint = problem.origin.program, None
+    before = [settings.look_up(run.settings, name) for run in problem.origin.runs]
+    for target in targets:
+        given = problem.targets.change(target).settings
+        value = given[name] if name in given else dict(settings.leaves(given)).get(name, before[0])
+        # A run's own value is no change. Where the runs differ in a setting, a target must even give one.
+        if any(settings.same(value, old) for old in before):
+            continue
+        block = problem.one(target)
+        if not isinstance(block, Block):
+            return None
+        complaint = _why_idle(_Trial(source, block.program, also), name, value, before[0])
+        if complaint is None:
+            return None
+    return complaint
+
+
+def check_settings(problem: Problem, grid: Grid, also: Also | None = None) -> None:
+    """Refuse a setting of the model that has no effect anywhere in the grid."""
+    values = problem.origin.program.spec.settings
+    for name, targets in _claims(grid):
+        if not settings.is_inline(values, name):
+            complaint = _complaint(problem, name, targets, also)
+            if complaint is not None:
+                raise BiseError(complaint)
+
+
+def check_model(source: Program, change: Change, spec: Spec) -> None:
+    """Refuse another model if a prior that the run remembers would hide a new one that it writes."""
+    remembered = {
+        elements.whole(name): f"priors={{{name!r}: None}}"
+        for name in source.spec.priors.keys() & spec.priors.keys() - change.priors.keys()
+    }
+    inline = settings.inline(source.spec.settings).keys() & spec.settings.keys() - change.settings.keys()
+    if change.model is None or not (remembered or inline):
+        return
+    old, new = (written.of_spec(_as_written(each), source.graph.x64) for each in (source.spec, spec))
+    for name, parameter in itertools.chain(old.items(), new.items()):
+        undo = f"{{{name!r}: None}}" if name in inline else remembered.get(parameter.site)
+        if undo and not (name in old and name in new and settings.same(vars(old[name]), vars(new[name]))):
+            raise BiseError(
+                f"The run remembers a change to the prior of {parameter.site!r}, and the new model "
+                f"writes another prior there. Repeat the change to keep it, or undo it with {undo}."
+            )
