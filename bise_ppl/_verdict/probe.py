@@ -176,7 +176,7 @@ def _search(
     """The scan, the walk and the look at a quantity's tails, until one of them finds a fault."""
     sample, spread = particles.sample, walk.spread_of(particles).points
     tails = None if quantity is None else Tails.of(particles, quantity)
-    suspects = _suspect_lines(particles, plan.lines, rng)
+    suspects = _suspect_lines(particles, plan.lines, rng.spawn(1)[0])
     result = ProbeResult(None if suspects is None else _scan(particles, *suspects))
     if result.fault is not None:
         return result

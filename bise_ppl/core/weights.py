@@ -6,12 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from bise_ppl._thresholds import USABLE_K
 from bise_ppl.core import estimators
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.psis import pareto_k
 
-# The mass beyond the draws is taken to be like this many of the heaviest.
+# The mass beyond the draws is taken to be like this many of the heaviest. A judgement: fewer would make the
+# error bars noisy, and more would reach into the bulk of a sample whose effective size is 100.
 HEAVIEST = 10
 
 
@@ -78,7 +80,10 @@ def normalize(log_ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Where each row's `count` largest lie. They are in the `count` stretches that reach highest."""
+    """The positions of each row's `count` largest values.
+
+    The row is cut into stretches, and only the `count` stretches with the highest maxima are searched.
+    """
     length = values.shape[1]
     width = math.isqrt(length // count)
     peaks = np.maximum.reduceat(values, np.arange(0, length, width), axis=1)
@@ -89,24 +94,40 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def widening(ess: np.ndarray) -> np.ndarray:
-    """Few effective weights hide their own variance. The 3 is from the calibration study."""
+    """The factor for errors that were estimated from few effective draws, and so tend to be too small.
+
+    The 3 is from the calibration study.
+    """
     return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
 
 
 def _tail_shape(pareto_k: np.ndarray) -> np.ndarray:
-    return np.clip(np.nan_to_num(pareto_k), 0.0, 0.7)
+    return np.clip(np.nan_to_num(pareto_k), 0.0, USABLE_K)
 
 
 def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.ndarray:
     """The part of each target that may lie past the largest of its `weights`, `(target, draw)`.
 
-    For a Pareto tail that is about the largest weight over `1 - k`. But the largest is small just when much
-    is unseen, so it is foretold from the fourth largest. The same misleads k, hence the power 1.5. That and
-    the allowance for autocorrelation are from the calibration study.
+    For a Pareto tail that is about the largest weight over `1 - k`. But when the draws miss much of the tail,
+    the largest weight and the fitted k are both too small. So the largest weight is predicted from the fourth
+    largest, and `1 - k` is raised to the power 1.5. That power and the allowance for autocorrelation are from
+    the calibration study.
     """
     rank, shape = min(4, weights.shape[1]), _tail_shape(pareto_k)
     largest = np.partition(weights, -rank, axis=1)[:, -rank] * rank**shape
     return np.minimum(largest / (1 - shape) ** 1.5 / r_eff**0.25, 1.0)
+
+
+def missed_evidence(unseen: np.ndarray, pareto_k: np.ndarray) -> np.ndarray:
+    """How far the log of the ratios' sum may fall short, given `unseen_mass`.
+
+    If k were known, the draws would stand for `1 - k` of the unseen mass, and miss `k` of it. But a target
+    whose true k is 0.8 passes the verdict just when its draws missed its tail, and then shows a k near 0.6.
+    The divisor allows for that. It was set on hierarchies that lose one group of five rows, which the
+    calibration study now holds, and it changes little where k is under 0.2.
+    """
+    shape = _tail_shape(pareto_k)
+    return unseen * shape / (1 - shape) ** 2
 
 
 def _by_run(rows: np.ndarray, parts: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -192,9 +213,9 @@ class Weights:
 
     @property
     def evidence_terms(self) -> np.ndarray:
-        """The error terms of the log of the ratios' sum. The draws stand for `1 - k` of the unseen mass."""
+        """The error terms of the log of the ratios' sum."""
         terms = self.error_model.sum(self.ratios)
-        terms[-1] = self.unseen * _tail_shape(self.pareto_k)
+        terms[-1] = missed_evidence(self.unseen, self.pareto_k)
         return terms
 
     def means(self, values: np.ndarray, factors: np.ndarray | None = None) -> Estimate:
