@@ -8,12 +8,19 @@ or a log evidence ratio over 4 errors from the truth. Draws are exact, and truth
 
 import pandas as pd
 
+from benchmarks.tables import publish
 from problems.hidden_mass import SOUND, UNSOUND, counts
 
 if __name__ == "__main__":
-    ways = {"no probe": {"probe": False}, "default": {}, "moment matching": {"moment_match": True}}
-    rows = {
-        name: pd.concat({way: counts(case, **options) for way, options in ways.items()})
-        for name, case in (UNSOUND | SOUND).items()
-    }
-    print(pd.DataFrame(rows).T.to_string())
+    rows = []
+    for name, case in (UNSOUND | SOUND).items():
+        without, probed = counts(case, probe=False), counts(case)
+        rows.append(
+            {
+                "target": f"sound: {name}" if name in SOUND else name,
+                "wrong without the probe": without["passed and wrong"],
+                "wrong with it": probed["passed and wrong"],
+                "flagged with it": probed["flagged"],
+            }
+        )
+    publish("hidden_mass", pd.DataFrame(rows))

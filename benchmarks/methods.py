@@ -11,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 import bise_ppl as bise
+from benchmarks.tables import publish
 from bise_ppl.core.estimators import METHODS
 from problems import normal, stat
 
 POOLS = {
-    "one near run": [0.5],
-    "and five distant ones": [0.5, 3, -3.5, 5, -6, 7],
-    "between two runs": [-1.5, 1.5],
-    "among five runs": [-2, -1, 0, 1, 2],
+    "0.5": [0.5],
+    "0.5, and five beyond ±3": [0.5, 3, -3.5, 5, -6, 7],
+    "±1.5": [-1.5, 1.5],
+    "0, ±1 and ±2": [-2, -1, 0, 1, 2],
 }
 REPEATS = 100
 
@@ -31,7 +32,8 @@ def errors(means, rng):
     ]
     pool = bise.Pool(runs)
     return {
-        method: stat(bise.reweight(pool, {"loc": 0.0}, method=method, probe=False), "x") for method in METHODS
+        method: stat(bise.reweight(pool, {"loc": 0.0}, method=method, probe=False, transport=False), "x")
+        for method in METHODS
     }
 
 
@@ -42,6 +44,6 @@ if __name__ == "__main__":
         name: pd.DataFrame([errors(means, rng) for _ in range(REPEATS)], dtype=float)
         for name, means in POOLS.items()
     }
-    print(
-        pd.DataFrame({name: np.sqrt((rows**2).mean()) for name, rows in found.items()}).T.round(3).to_string()
-    )
+    table = pd.DataFrame({name: np.sqrt((rows**2).mean()) for name, rows in found.items()}).T
+    table = table.map("{:.3f}".format).rename(columns='`"{}"`'.format)
+    publish("methods", table.rename_axis("the runs' means").reset_index())

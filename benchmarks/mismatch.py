@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 import bise_ppl as bise
+from benchmarks.tables import publish
 from problems.calibration import KINDS, make_run
 from problems.families import FAMILIES
 
@@ -36,4 +37,7 @@ def one_run(number):
 
 if __name__ == "__main__":
     rows = pd.DataFrame([row for number in range(RUNS) for row in one_run(number)])
-    print(rows.pivot_table("flagged", "draws", "move", ["sum", "count"]).to_string())
+    table = rows.pivot_table("flagged", "draws", "move", "sum")
+    table.columns = ["true settings", *(f"moved {move}" for move in MOVES[1:])]
+    table.insert(0, "runs", rows.groupby("draws").size() // len(MOVES))
+    publish("mismatch", table.reset_index())

@@ -8,10 +8,12 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import bise_ppl as bise
+from benchmarks.tables import publish
 from problems import diagnostic, posteriordb, stat
 
 
@@ -33,15 +35,18 @@ def compare(name):
         error = np.hypot(sd / np.sqrt(effective_sample_size(draws[site])), stat(result, site, "mcse_mean"))
         after.append(np.max(np.abs(stat(result, site) - mean) / error))
         before.append(np.max(np.abs(old.mean(axis=0) - mean) / error))
-    reliable, ess = diagnostic(result, "reliable"), diagnostic(result, "ess")
-    print(
-        f"{name:14} reliable {reliable}  ess {ess:5.0f}  gap {max(after):.1f}  before {max(before):.1f}",
-        flush=True,
-    )
-    return reliable and max(after) < 4
+    return {
+        "posterior": name,
+        "reliable": bool(diagnostic(result, "reliable")),
+        "gap before reweighting": round(float(max(before)), 1),
+        "gap after": round(float(max(after)), 1),
+        "`ess`": f"{diagnostic(result, 'ess'):,.0f}",
+    }
 
 
 if __name__ == "__main__":
     if not posteriordb.FOLDER.exists():
         sys.exit(f"The draws of posteriordb are not in {posteriordb.FOLDER}.")
-    sys.exit(not all(list(map(compare, posteriordb.CASES))))
+    table = pd.DataFrame(map(compare, posteriordb.CASES))
+    publish("posteriordb", table)
+    sys.exit(not (table["reliable"] & (table["gap after"] < 4)).all())

@@ -10,13 +10,22 @@ from numpyro.infer import NUTS
 import bise_ppl as bise
 from bise_ppl._model.execute import Spec
 from bise_ppl._routes import refit
-from problems.families import CHANCES, FAMILIES, LEVELS, Groups
+from problems.families import CHANCES, FAMILIES, LEVELS, DataSets, Groups
 
-# Each path's number of pools. A grid's targets are vouched for by their neighbours, and the rest each probed.
-PATHS = {"weights": 120, "grid": 120, "groups": 120, "moment_match": 60, "transport": 90, "explore": 90}
+# Each path's number of pools. On a grid the probe looks at a few targets, and elsewhere at each.
+PATHS = {
+    "weights": 120,
+    "grid": 120,
+    "groups": 120,
+    "moment_match": 60,
+    "transport": 90,
+    "explore": 90,
+    "large groups": 60,
+    "blocks": 20,
+}
 STATISTICS = ("mean", "sd", *LEVELS, *CHANCES, "shift", "evidence")
 KINDS = {"independent": 0.0, "autocorrelated": 0.7, "NUTS": None}
-TARGETS = 8
+TARGETS, BLOCK = 8, 48
 SHAPE = (4, 1000)
 
 
@@ -72,8 +81,11 @@ def score(family, pool, targets, result):
         for name in ("mean", "sd", *LEVELS)
     }
     chance, error = (
-        result["summary"]["below"].sel(statistic=name).values[each, each] for name in ("mean", "mcse_mean")
+        result["summary"]["below"].sel(statistic=["mean", "mcse_mean"]).transpose("statistic", ...).values
     )
+    if chance.ndim == 3:
+        # Every target was asked for the events of all of them.
+        chance, error = chance[each, each], error[each, each]
     rows |= dict(zip(CHANCES, ((chance - _event_levels(len(targets))) / error).T, strict=True))
     shift = (read("shift", "shift") - truths["mean"] + first["mean"]) / read("shift", "mcse_shift")
     rows["shift"] = shift.where(diagnostics["base_reliable"].values)
@@ -84,11 +96,15 @@ def score(family, pool, targets, result):
     return pd.DataFrame(rows)
 
 
-def _groups_problem(rng, kind):
-    family, count, spread = Groups(), 12, float(np.exp(rng.uniform(np.log(0.3), np.log(2.0))))
-    y = rng.normal(0, np.hypot(1, spread), count)
+def _groups_problem(rng, kind, count, rows, spreads, sizes):
+    """A hierarchy of `count` groups of `rows`, and targets that each leave out one of `sizes` groups."""
+    family, spread = Groups(), float(np.exp(rng.uniform(*np.log(spreads))))
+    means, noise = rng.normal(0, np.hypot(rows**-0.5, spread), count), np.zeros((count, 1))
+    if rows > 1:
+        noise = rng.normal(size=(count, rows))
+    y = means[:, None] + noise - noise.mean(axis=1, keepdims=True)
     whole = {"y": y, "kept": np.ones(count, bool), "spread": spread}
-    left_out = [rng.choice(count, rng.choice([1, 1, 2]), replace=False) for _ in range(TARGETS)]
+    left_out = [rng.choice(count, rng.choice(sizes), replace=False) for _ in range(TARGETS)]
     targets = [whole | {"kept": ~np.isin(np.arange(count), groups)} for groups in left_out]
     return family, bise.Pool(make_run(family, count, kind, rng, whole)), targets
 
@@ -105,15 +121,33 @@ def _problem(family, path, rng, new_run, size):
     return pool, [family.settings(*np.clip(place, [-5, -1], [5, 0.7]), size) for place in ends]
 
 
+def _one_block(rng, kind):
+    """The rows for many data sets from one run, with the default routes."""
+    family, shapes = DataSets(), np.resize(DataSets.SHAPES, BLOCK)
+    pool = bise.Pool(make_run(family, 1, kind, rng, family.settings("easy", rng)))
+    targets = [family.settings(shape, rng) for shape in shapes]
+    datasets = {name: np.array([target[name] for target in targets]) for name in targets[0]}
+    datasets["cuts"] = np.array(list(map(family.quantile, targets, _event_levels(BLOCK))))
+    options = {"var_names": ["x", "below"], "base": {}, "ci_prob": 0.95, "progress_bar": False}
+    result = bise.sweep(pool, datasets=datasets, seed=int(rng.integers(2**31)), **options)
+    families = [f"{shape}, in a block" for shape in shapes]
+    return score(family, pool, targets, result).assign(
+        path="blocks", family=families, kind=kind, method="one run"
+    )
+
+
 def one_pool(number, seed, path, kinds=tuple(KINDS), families=FAMILIES, probe=True):
     """The rows for one random pool. One of several runs is weighed by the default method or the mixture."""
     rng = np.random.default_rng([seed, number, list(PATHS).index(path)])
     family, kind = families[number % len(families)], str(rng.choice(kinds))
     size = int(rng.choice(family.sizes))
     new_run = functools.partial(make_run, family, size, kind, rng)
-    if path == "groups":
+    if path == "blocks":
+        return _one_block(rng, kind.replace("NUTS", "independent"))
+    if path.endswith("groups"):
         kind = kind.replace("NUTS", "independent")
-        family, pool, targets = _groups_problem(rng, kind)
+        layout = (12, 1, (0.3, 2.0), [1, 1, 2]) if path == "groups" else (40, 5, (0.25, 0.8), [1])
+        family, pool, targets = _groups_problem(rng, kind, *layout)
     else:
         pool, targets = _problem(family, path, rng, new_run, size)
     if path in ("grid", "explore"):
@@ -170,7 +204,7 @@ def judge(rows, statistics=STATISTICS):
 
 def strata(rows):
     """The rows by path, family, kind of draws and method, and near the limits of k and of the size."""
-    weighed = rows[rows["route"] != "transport"]
+    weighed = rows[(rows["route"] != "transport") & (rows["path"] != "blocks")]
     k, ess = weighed["pareto_k"], weighed["ess"]
     return {
         "all": rows,
@@ -181,3 +215,20 @@ def strata(rows):
         "ess from 100 to 200": weighed[ess.between(100, 200)],
         "ess from 200 to 500": weighed[ess.between(200, 500)],
     }
+
+
+def broken_limits(rows):
+    """The limits that the rows break, in words. A stratum needs 200 reliable targets to be judged."""
+    broken, overall = [], judge(rows)
+    for name, part in strata(rows).items():
+        found = judge(part)
+        if found["reliable"] >= 200 and not (found["cover"] >= 92 and found["over 4 errors"] < 0.5):
+            broken.append(
+                f"{name}: {found['cover']:.1f}% covered, {found['over 4 errors']:.2f}% over 4 errors off"
+            )
+    # Wide error bars and a timid verdict would keep those limits too easily.
+    if overall["cover"] > 98:
+        broken.append(f"the error bars are too wide: {overall['cover']:.1f}% covered")
+    if overall["passed, true size over 400"] < 95:
+        broken.append(f"only {overall['passed, true size over 400']:.1f}% of the targets within reach pass")
+    return broken

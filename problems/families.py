@@ -209,22 +209,25 @@ def grouped(y, kept, spread):
     with numpyro.plate("group", len(y)):
         effect = numpyro.sample("effect", dist.Normal(mean, spread))
         with numpyro.handlers.mask(mask=kept):
-            numpyro.sample("y", dist.Normal(effect), obs=y)
+            numpyro.sample("y", dist.Normal(effect[:, None]).expand(y.shape).to_event(1), obs=y)
     # The study reads the effect of the first group that is left out.
     numpyro.deterministic("x", effect[jnp.argmin(kept)])
 
 
 class Groups:
-    """A normal hierarchy from which groups are left out. Their effects widen, so the weights have a tail."""
+    """A normal hierarchy from which groups are left out. Their effects widen, so the weights have a tail.
 
-    name, site, model = "groups", "x", staticmethod(with_events(grouped, "x"))
+    `y` is `(group, row)`.
+    """
+
+    name, site, model = "hierarchy that loses groups", "x", staticmethod(with_events(grouped, "x"))
 
     def _posterior(self, settings):
         """The mean and covariance of the overall mean and the effects."""
-        kept, count = settings["kept"], len(settings["y"])
+        kept, (count, rows) = settings["kept"], settings["y"].shape
         prior = 1 + np.diag(np.r_[0, np.full(count, settings["spread"] ** 2)])
-        covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(np.r_[0, kept]))
-        return covariance @ np.r_[0, settings["y"] * kept], covariance
+        covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(np.r_[0, rows * kept]))
+        return covariance @ np.r_[0, settings["y"].sum(axis=1) * kept], covariance
 
     def of(self, settings):
         (mean, covariance), at = self._posterior(settings), 1 + np.argmin(settings["kept"])
@@ -240,8 +243,9 @@ class Groups:
 
     def truth(self, settings):
         y, exact = settings["y"][settings["kept"]], self.of(settings)
-        marginal = stats.multivariate_normal(cov=1 + (1 + settings["spread"] ** 2) * np.eye(len(y)))
-        return {"mean": exact.mean(), "sd": exact.std(), "evidence": marginal.logpdf(y)}
+        together = np.kron(np.eye(len(y)), np.ones((y.shape[1],) * 2))
+        marginal = stats.multivariate_normal(cov=1 + settings["spread"] ** 2 * together + np.eye(y.size))
+        return {"mean": exact.mean(), "sd": exact.std(), "evidence": marginal.logpdf(y.ravel())}
 
     def log_kappa(self, target, source):
         (mean, covariance), (other_mean, other) = self._posterior(target), self._posterior(source)
@@ -250,6 +254,84 @@ class Groups:
             return np.inf
         log_det = [np.linalg.slogdet(each)[1] for each in (other, covariance, blend)]
         return gap @ np.linalg.solve(blend, gap) + log_det[0] - (log_det[1] + log_det[2]) / 2
+
+
+def three_studies(events, successes, reading, gap, read):
+    """A count, 30 trials, and a reading that may be off by `gap`. `read` picks one parameter."""
+    rate = numpyro.sample("rate", dist.Gamma(1.0, 0.1))
+    chance = numpyro.sample("chance", dist.Beta(1.0, 1.0))
+    level = numpyro.sample("level", dist.Normal(0.0, 10.0))
+    numpyro.sample("events", dist.Poisson(rate), obs=events)
+    numpyro.sample("successes", dist.Binomial(30, chance), obs=successes)
+    errors = dist.Normal(jnp.stack([level, level + gap]), 0.5)
+    numpyro.sample(
+        "reading", dist.MixtureSameFamily(dist.Categorical(np.array([0.7, 0.3])), errors), obs=reading
+    )
+    numpyro.deterministic("x", jnp.stack([rate, chance, level])[read])
+
+
+class _Level:
+    """The posterior of `level`, a mixture of two normals, with the methods of a SciPy distribution."""
+
+    def __init__(self, reading, gap):
+        readings, shrink = np.array([reading, reading - gap]), 100 / 100.25
+        joint = np.log([0.7, 0.3]) + stats.norm.logpdf(readings, 0, np.sqrt(100.25))
+        self.log_evidence, self.shares = logsumexp(joint), np.exp(joint - logsumexp(joint))
+        self.means, self.sd = shrink * readings, 0.5 * np.sqrt(shrink)
+
+    def ppf(self, level):
+        grid = np.linspace(self.means.min() - 4, self.means.max() + 4, 8001)
+        return np.interp(level, stats.norm.cdf(grid[:, None], self.means, self.sd) @ self.shares, grid)
+
+    def mean(self):
+        return self.shares @ self.means
+
+    def std(self):
+        return np.sqrt(self.sd**2 + self.shares @ (self.means - self.mean()) ** 2)
+
+
+class DataSets:
+    """Data sets for one model. Half give nearly normal posteriors, and the rest have one hard feature."""
+
+    site, model = "x", staticmethod(with_events(three_studies, "x"))
+    SHAPES = ("easy", "skewed", "easy", "bounded", "easy", "two-mode")
+
+    def settings(self, shape, rng):
+        """Data whose posterior has this shape."""
+        easy = {"events": rng.integers(15, 80), "successes": rng.integers(6, 25), "gap": 0.0}
+        hard = {
+            "easy": {"read": rng.integers(3)},
+            "skewed": {"read": 0, "events": rng.integers(2)},
+            "bounded": {"read": 1, "successes": rng.choice([0, 1, 29, 30])},
+            "two-mode": {
+                "read": 2,
+                "gap": rng.choice([-1, 1]) * np.exp(rng.uniform(np.log(1.5), np.log(15))),
+            },
+        }
+        return easy | {"reading": rng.normal(0, 3)} | hard[shape]
+
+    def _parts(self, settings):
+        successes = settings["successes"]
+        rate = stats.gamma(1 + settings["events"], scale=1 / 1.1)
+        return rate, stats.beta(1 + successes, 31 - successes), _Level(settings["reading"], settings["gap"])
+
+    def draws(self, settings, rng, shape, rho):
+        parts = zip(("rate", "chance", "level"), self._parts(settings), strict=True)
+        return {name: exact.ppf(stats.norm.cdf(_chains(rng, shape, rho))) for name, exact in parts}
+
+    def quantile(self, settings, level):
+        return self._parts(settings)[settings["read"]].ppf(level)
+
+    def truth(self, settings):
+        parts = self._parts(settings)
+        # The count is geometric, and every number of successes is equally likely.
+        evidence = parts[2].log_evidence - settings["events"] * np.log(1.1)
+        exact = parts[settings["read"]]
+        return {"mean": exact.mean(), "sd": exact.std(), "evidence": evidence}
+
+    def log_kappa(self, target, source):
+        """Fresh draws should answer every one of these, so each counts as within reach."""
+        return 0.0
 
 
 def _gamma(position, width):

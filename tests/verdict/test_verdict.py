@@ -106,7 +106,7 @@ def test_a_sweep_fails_the_stretch_beyond_a_failed_probe():
 @pytest.mark.study
 def test_a_slice_of_the_calibration_study():
     rows = calibration.study(
-        8, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
+        16, seed=2, kinds=("independent", "autocorrelated"), families=FAMILIES[:2], probe=False
     )
     found = calibration.judge(rows)
     assert 50 < found["passed"] < 95
