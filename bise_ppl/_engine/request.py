@@ -56,7 +56,7 @@ class Request:
         """Refuse what is malformed or cannot fit the memory budget, with the cheapest checks first."""
         labels = _given_labels(dims, coords)
         limits.check_result(pooled, grid.size, options)
-        problem = Problem(pooled, pooled, grid, options.seed)
+        problem = Problem(pooled, pooled, grid, options.seed, options.predict)
         first = checks.first_program(problem, grid, fresh_draws=bool(options.transport))
         workers = None if options.client is None else Workers(options.client)
         # Readers hold the options, and are sent to the workers. A client cannot go with them.

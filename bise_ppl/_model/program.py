@@ -218,7 +218,7 @@ def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
             tracer.lost |= {name: plan.lost} if plan.lost.any() else {}
 
 
-def _overrun_shapes(checks: Graph | None, passed: Collection[str] = ()) -> list[str]:
+def _failed_checks(checks: Graph | None, passed: Collection[str] = ()) -> list[str]:
     """The shapes of the arrays whose ends an index passes. Checks whose ids have `passed` are not run."""
     if checks is None:
         return []
@@ -228,10 +228,16 @@ def _overrun_shapes(checks: Graph | None, passed: Collection[str] = ()) -> list[
     return [shape for (_, shape), past in values.items() if past[0]]
 
 
+def overrun_shapes(graph: Graph, source: Graph) -> list[str]:
+    """The shapes of the arrays whose ends an index passes, unless the runs' own model relies on that."""
+    shapes = _failed_checks(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
+    return shapes if shapes and not _failed_checks(source.overruns) else []
+
+
 def check_indices(graph: Graph, source: Graph) -> None:
-    """Refuse an index past the end of its array, unless the runs' own model relies on one."""
-    shapes = _overrun_shapes(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
-    if shapes and not _overrun_shapes(source.overruns):
+    """Refuse an index past the end of its array."""
+    shapes = overrun_shapes(graph, source)
+    if shapes:
         raise BiseError(
             f"an index passes the end of an array of shape {shapes[0]}, and JAX would use another element or "
             "none. Indices count from 0. If the data bring a new group, give the new number of groups too"

@@ -21,12 +21,11 @@ _MOST_TRIED = 200
 
 
 def first_program(
-    problem: Problem, grid: Grid, *, fresh_draws: bool = False, also: effects.Also | None = None
+    problem: Problem, grid: Grid, *, fresh_draws: bool = False
 ) -> Program:
     """Refuse what is wrong with the grid as a whole, and give the first program that runs.
 
-    Where the ladder may make `fresh_draws`, a target need not fit the runs' own. `also` gives a further
-    program in which a setting may have its effect.
+    Where the ladder may make `fresh_draws`, a target need not fit the runs' own.
     """
     source = problem.origin.program
     # Alternatives are the last axis, so the first few targets hold one of each.
@@ -39,7 +38,9 @@ def first_program(
         problem.one(target)
     first = _first_that_runs(problem, grid, fresh_draws)
     _check_powers(grid, first)
-    effects.check_settings(problem, grid, also)
+    if problem.predict:
+        problem.forward(first).check_predicts()
+    effects.check_settings(problem, grid)
     return first
 
 

@@ -17,8 +17,6 @@ from bise_ppl._targets.change import Change, is_number
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 
-# From a target's program, another in which a setting may have its effect, such as that of a prediction.
-Also = Callable[[Program], Program | None]
 # A setting may matter in one corner of a grid alone, so it is tried at this many targets before it is
 # refused. This is a judgement: each try is a trace or two of the model, and only a refusal pays for all of
 # them.
@@ -29,13 +27,17 @@ _MOST_TRIED = 24
 class _Trial:
     """Runs the model of one `target` at other settings, to see whether it still computes the same."""
 
-    source: Program
+    problem: Problem
     target: Program
-    also: Also | None
+
+    @property
+    def source(self) -> Program:
+        """The runs' own program."""
+        return self.problem.origin.program
 
     def _computation(self, program: Program) -> list[object]:
-        further = None if self.also is None else self.also(program)
-        return [inherit.computation(each) for each in (program, further) if each is not None]
+        """A setting may have its effect on the predictions alone."""
+        return [inherit.computation(each) for each in (program, self.problem.forward(program).program)]
 
     def is_same_at(self, values: Settings) -> bool:
         """False also where the model fails, since it has then looked at what was changed."""
@@ -133,9 +135,9 @@ def _claims(grid: Grid) -> Iterator[tuple[str, list[int]]]:
             yield name, (rounds + turn).tolist()
 
 
-def _complaint(problem: Problem, name: str, targets: Iterable[int], also: Also | None) -> str | None:
+def _complaint(problem: Problem, name: str, targets: Iterable[int]) -> str | None:
     """Why a setting has no effect on any of `targets` that changes it, or None."""
-    source, complaint = problem.origin.program, None
+    complaint = None
     before = [settings.look_up(run.settings, name) for run in problem.origin.runs]
     for target in targets:
         given = problem.targets.change(target).settings
@@ -146,18 +148,18 @@ def _complaint(problem: Problem, name: str, targets: Iterable[int], also: Also |
         block = problem.one(target)
         if not isinstance(block, Block):
             return None
-        complaint = _why_idle(_Trial(source, block.program, also), name, value, before[0])
+        complaint = _why_idle(_Trial(problem, block.program), name, value, before[0])
         if complaint is None:
             return None
     return complaint
 
 
-def check_settings(problem: Problem, grid: Grid, also: Also | None = None) -> None:
+def check_settings(problem: Problem, grid: Grid) -> None:
     """Refuse a setting of the model that has no effect anywhere in the grid."""
     values = problem.origin.program.spec.settings
     for name, targets in _claims(grid):
         if not settings.is_inline(values, name):
-            complaint = _complaint(problem, name, targets, also)
+            complaint = _complaint(problem, name, targets)
             if complaint is not None:
                 raise BiseError(complaint)
 

@@ -16,6 +16,9 @@ from bise_ppl._runs.run import Run
 from bise_ppl._targets import inherit, rows
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
+from bise_ppl._jaxpr.graph import Graph
+from bise_ppl._targets.forward import model as forward
+from bise_ppl._targets.forward.model import Forward
 from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
 
 LARGEST_BLOCK = 128
@@ -83,11 +86,13 @@ class Cache:
     densities: dict[Hashable, tuple[Density, Density]] = field(default_factory=dict)
     interpolants: dict[str, Interpolant] = field(default_factory=dict)
     draws: dict[str, np.ndarray] = field(default_factory=dict)
+    # The forward runs of the last few programs.
+    forward: dict[Graph, Forward] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`targets` over the draws of `pooled`. `seed` fixes any new latent values.
+    """`targets` over the draws of `pooled`. `seed` fixes new latent values and the noise of `predict`.
 
     Targets inherit what they leave out from `origin`, the runs that the user gave, even after `pooled` has
     gained others. A problem can be sent to another process, which then traces and compiles for itself.
@@ -97,10 +102,11 @@ class Problem:
     pooled: PooledDraws
     targets: Targets
     seed: int
+    predict: Mapping[str, object] | None = None
     cache: Cache = field(default_factory=Cache, init=False, repr=False)
 
-    def __reduce__(self) -> tuple[type["Problem"], tuple[PooledDraws, PooledDraws, Targets, int]]:
-        return Problem, (self.origin, self.pooled, self.targets, self.seed)
+    def __reduce__(self) -> tuple[type["Problem"], tuple[object, ...]]:
+        return Problem, (self.origin, self.pooled, self.targets, self.seed, self.predict)
 
     @property
     def holds_origin(self) -> bool:
@@ -119,6 +125,15 @@ class Problem:
     def trace(self, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
         """A change traced for the pool's draws. What the model raises passes through."""
         return inherit.program_of(self.origin, self.pooled.program, change, traced)
+
+    def forward(self, program: Program) -> Forward:
+        """A target's model run forward at `predict`. Its sites are the target's quantities."""
+        known = self.cache.forward
+        if program.graph not in known:
+            if len(known) > _MOST_PROGRAMS:
+                del known[next(iter(known))]
+            known[program.graph] = forward.run(program, self.predict)
+        return known[program.graph]
 
     def one(self, target: int) -> Block | Invalid:
         """One target at its own concrete settings."""

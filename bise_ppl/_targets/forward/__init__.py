@@ -1,0 +1,1 @@
+"""Predictions: a target's model, run forward from each of its draws."""

@@ -1,0 +1,229 @@
+"""A fitted model run forward from one of its draws, at other settings, as NumPyro's `Predictive` runs it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+
+from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import execute, messages, program, settings, sites, tracer
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.messages import Message, Trace
+from bise_ppl._model.parts import Role
+from bise_ppl._model.program import KEY, Program
+from bise_ppl._model.resize import Resize
+from bise_ppl._model.settings import Settings
+from bise_ppl._model.sites import Site
+from bise_ppl._targets import inherit
+from bise_ppl._targets.forward import noise, old_values
+from bise_ppl._types import Array, Arrays
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A forward run. Its `program` takes the fitted one's inputs, and has only the sites' values as outputs.
+
+    `predicted` are the sites that it makes or changes. `notes` say what it took for old and for new.
+    """
+
+    program: Program
+    predicted: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def check_predicts(self) -> None:
+        """Refuse a run that gives nothing but the posterior again."""
+        if not self.predicted:
+            observed = self.program.named("observed")
+            advice = f" To predict {observed[0]!r}, set its data to None." if observed else ""
+            raise BiseError(f"predict changes no site of the model.{advice}")
+
+
+def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
+    """The forward run of `fitted` at `predict`.
+
+    `predict` holds settings. Where it names a site, None draws the site afresh, and a value fixes it. Without
+    `predict`, a model is run forward only if its sites may hold noise of its own, which must be fresh.
+    """
+    if not predict and not (fitted.has_noise and fitted.named("deterministic")):
+        return Forward(fitted)
+    predict = predict or {}
+    known = dict(settings.leaves(fitted.spec.settings)) | fitted.spec.settings
+    of_sites = {name: value for name, value in predict.items() if name in fitted.sites and name not in known}
+    given = {name: value for name, value in predict.items() if name not in of_sites}
+    # An unknown name is refused here, and not put down to the model.
+    inherit.with_settings(fitted.spec, fitted, given)
+    redrawn = _redrawn(fitted, of_sites) if predict else set()
+    fixed = {name: value for name, value in of_sites.items() if value is not None}
+    try:
+        try:
+            return _Tracer(fitted, given, fixed, redrawn).forward()
+        except (LookupError, TypeError, AttributeError):
+            # As in a change of data, pandas objects may have reached JAX.
+            return _Tracer(fitted, settings.unlabelled(given, frames=False), fixed, redrawn).forward()
+    except Exception as error:
+        raise BiseError(f"The model cannot be run forward: {program.explain(error)}.") from error
+
+
+def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
+    """The sites that ignore their draws or their data.
+
+    Beside those that the user names, they are the model's own predictions, whose draws are for the old
+    settings.
+    """
+    names = {name for name, value in of_sites.items() if value is None}
+    names |= set(fitted.parts.named(Role.PREDICTION))
+    stand_ins = {name: site.stands_for for name, site in fitted.sites.items() if site.stands_for in names}
+    for name in sorted(names - set(stand_ins.values())):
+        kind = fitted.sites[name].kind
+        if kind not in ("latent", "observed", "enumerated"):
+            raise BiseError(f"predict[{name!r}] is None, but a {kind} site has no distribution to draw from.")
+    return names | stand_ins.keys()
+
+
+@dataclass
+class _Tracer:
+    """Traces the forward run, and notes what it finds on the way."""
+
+    fitted: Program
+    given: Settings
+    fixed: Mapping[str, object]
+    redrawn: Collection[str]
+    sites: dict[str, Site] = field(default_factory=dict)
+    # The sites that keep all of their values from the draw, and how others keep some.
+    kept: set[str] = field(default_factory=set)
+    resized: dict[str, Resize] = field(default_factory=dict)
+    # Whether a `scan` runs on past its data.
+    is_forecast: bool = False
+
+    def forward(self) -> Forward:
+        fitted, spec = self.fitted, self._changed(self.fitted.spec)
+        fitted_calls = noise.fitted_calls(fitted)
+        graph = Graph(
+            lambda inputs: self._outputs(inputs, spec.settings, fitted_calls),
+            fitted.graph.inputs,
+            fitted.graph.x64,
+        )
+        traced = Program(spec, fitted.latents, self.sites, graph)
+        predicted = [
+            name
+            for name in traced.quantities
+            if graph.ids["value", name] != fitted.graph.ids.get(("value", name))
+        ]
+        notes = [*self._check_indices(graph), *self._notes(spec.settings)]
+        return Forward(traced, tuple(predicted), tuple(notes))
+
+    def _changed(self, spec: Spec) -> Spec:
+        priors = {name: dist.Delta(jnp.asarray(value)) for name, value in self.fixed.items()}
+        spec = inherit.with_settings(spec, self.fitted, self.given)
+        return replace(spec, priors={**spec.priors, **priors})
+
+    def _outputs(self, inputs: Arrays, new_settings: Settings, fitted_calls: Collection[int]) -> Outputs:
+        fitted = self.fitted
+        latent = [name for name in fitted.named("latent") if name not in self.redrawn]
+        arrays = fitted.graph.call(inputs, [("value", name) for name in latent])
+        draw = {name: fitted.sites[name].reorder(arrays["value", name]) for name in latent}
+        trace = execute.execute(
+            self._changed(tracer.spec_at(fitted.spec, inputs)),
+            lambda site: self._value(site, draw, new_settings, noise.for_site(inputs[KEY], site)),
+            noise.for_model(inputs[KEY], fitted_calls),
+            self._forget_data,
+        )
+        self._check_forecast(trace)
+        self.sites = sites.describe(trace)
+        outputs: Outputs = {}
+        for name, site in self.sites.items():
+            if name in self.kept and not site.fixed:
+                outputs["value", name] = arrays["value", name]
+            elif site.kind in ("latent", "deterministic") or messages.FORECAST in trace[name]:
+                value = jnp.asarray(messages.shown_value(trace[name]))
+                outputs["value", name] = fitted.sites[name].reorder(value) if name in draw else value
+            if site.kind == "latent" and (missing := messages.missing_data(trace[name])) is not None:
+                outputs["used", name] = missing
+        return outputs
+
+    def _forget_data(self, site: Message) -> None:
+        """Make an observed site that is to be drawn afresh a latent one, in the shape of its data."""
+        if site["is_observed"] and site["name"] in self.redrawn:
+            fn = site["fn"]
+            if not fn.batch_shape:
+                site["fn"] = fn.expand(jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim])
+            site["is_observed"], site["value"] = False, None
+
+    def _value(self, site: Message, draw: Arrays, new_settings: Settings, key: Array) -> Array:
+        """A latent site's value: the draw's where there is one, and otherwise a new one."""
+        name = site["name"]
+        if name not in draw:
+            self._check_summed_out(site)
+            return self._new(site, key)
+        steps = site[messages.FLOW] if messages.is_stacked(site) else ""
+        shape = (*([site[messages.STEPS]] if steps else []), *messages.shape_of(site))
+        if shape == draw[name].shape:
+            self.kept.add(name)
+            return execute.this_step(site, draw[name])
+        old_settings = self.fitted.spec.settings
+        plan = old_values.match(name, draw[name].shape, shape, old_settings, new_settings, steps=steps)
+        self.resized[name] = plan
+        old = execute.this_step(site, plan.padded(draw[name]))
+        return old_values.complete(site, plan, old, self._new(site, key)) if plan.fresh.any() else old
+
+    def _new(self, site: Message, key: Array) -> Array:
+        """New values for a site, unless its distribution is only a part of its prior."""
+        fitted, name = self.fitted, site["name"]
+        for other in fitted.named("factor", "observed"):
+            if other not in fitted.parts.likelihood and name in fitted.graph.reads(("term", other)):
+                raise BiseError(f"{name!r} needs new values, and {other!r} is a part of its prior")
+        return old_values.draw(site, key)
+
+    def _check_summed_out(self, site: Message) -> None:
+        """A discrete site with a value for each row is new with the row. Any other was informed by the data."""
+        name, known = site["name"], self.fitted.sites
+        if name in self.redrawn or name not in known or known[name].kind != "enumerated":
+            return
+        rows = [set(filter(None, other.plates)) for other in known.values() if other.kind == "observed"]
+        plates = set(filter(None, known[name].plates))
+        is_by_row = plates and plates in rows and not any(plates < each for each in rows)
+        if messages.is_stacked(site) or not is_by_row:
+            raise BiseError(
+                f"the discrete site {name!r} is summed out, so the draws do not hold what the data say of "
+                f"it. Sample it with DiscreteHMCGibbs, or add {name!r}: None to draw it from its prior"
+            )
+
+    def _check_forecast(self, trace: Trace) -> None:
+        """New steps that the fitted model drew for itself followed its fixed noise, and not the fresh."""
+        self.is_forecast = any(messages.FORECAST in site for site in trace.values())
+        if self.is_forecast:
+            for name in self.kept & self.fitted.resized.keys():
+                if messages.is_stacked(trace[name]):
+                    raise BiseError(f"the change runs {name!r} on past the data. Ask for that with predict=")
+
+    def _check_indices(self, graph: Graph) -> list[str]:
+        """Refuse an index past the end of its array. A forecast may read past its data, and gets a note."""
+        shapes = program.overrun_shapes(graph, self.fitted.graph)
+        of_latents = {str(value.shape) for value in self.fitted.latents.values()}
+        if not self.is_forecast or of_latents.intersection(shapes):
+            program.check_indices(graph, self.fitted.graph)
+        return [
+            f"the forecast reads past the end of an array of shape {shape}, where JAX gives its last element"
+            for shape in dict.fromkeys(shapes)
+        ]
+
+    def _notes(self, new_settings: Settings) -> list[str]:
+        notes = [
+            f"{name!r} keeps its draws for {np.sum(~plan.fresh)} of its values, and {plan.fresh.sum()} are new"
+            for name, plan in self.resized.items()
+        ]
+        old, new = (dict(settings.leaves(each)) for each in (self.fitted.spec.settings, new_settings))
+        for name, site in self.sites.items():
+            sizes = {size for size, plate in zip(site.shape, site.plates, strict=False) if plate}
+            for setting, value in new.items() if name in self.kept else ():
+                is_by_row = not sizes.isdisjoint(getattr(value, "shape", ())[:1])
+                if is_by_row and not settings.same(value, old.get(setting)):
+                    notes.append(
+                        f"{name!r} keeps its draws, as {setting!r} is taken to describe the old rows. "
+                        f"For new rows, add {name!r}: None to predict"
+                    )
+                    break
+        return notes
