@@ -61,9 +61,7 @@ def line(x, y=None):
 def regression():
     x, new_x = np.linspace(-1, 1, 6), np.array([-2.0, 0.0, 3.0])
     z = np.eye(2 + 6 + 3)
-    data, predicted = (
-        z[1] + np.outer(at, z[0]) + noise for at, noise in ((x, z[2:8]), (new_x, z[8:]))
-    )
+    data, predicted = (z[1] + np.outer(at, z[0]) + noise for at, noise in ((x, z[2:8]), (new_x, z[8:])))
     settings = {"x": x, "y": np.array([-0.4, 0.3, -0.2, 1.1, 0.9, 1.6])}
     latent = {"effect": z[0], "level": z[1]}
     return Prediction(line, settings, {"x": new_x, "y": None}, "y", latent, data, predicted)

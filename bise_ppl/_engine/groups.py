@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._engine import shared_draws
+from bise_ppl._engine import quantities, shared_draws
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import execute, sites, supports
+from bise_ppl._model import execute, supports, terms
 from bise_ppl._model.density import Draws
+from bise_ppl._model.messages import Message
 from bise_ppl._model.program import Program
 from bise_ppl._model.tracer import KEY_TYPE, site_key
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import as_names
+from bise_ppl._types import Array, Arrays
 from bise_ppl.core import summaries
 
 AT_EACH_DRAW = ("posterior_predictive", "log_likelihood", "log_prior")
@@ -35,12 +37,13 @@ def check(groups: str | Sequence[str]) -> tuple[str, ...]:
     for name in names:
         if name not in GROUPS:
             raise unknown_name("group", name, GROUPS)
-    if any(name in AT_EACH_DRAW for name in names):
+    if any(name in (*AT_EACH_DRAW, "predictions") for name in names):
         names.append("posterior")
     return tuple(name for name in GROUPS if name in names)
 
 
-def _replica(site: execute.Message, noise: Any) -> Any:
+def _replica(site: Message, noise: Array) -> Array:
+    """A new draw of an observed site, in the shape of its data."""
     fn, shape = site["fn"], jnp.shape(site["value"])
     batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
     try:
@@ -54,23 +57,31 @@ def _replica(site: execute.Message, noise: Any) -> Any:
 
 def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     """From a draw to the variables of `groups`, with each group as a role."""
-    if program.named("enumerated"):
-        raise BiseError(
-            f"{groups[0]} needs a value for every site, and {program.named('enumerated')[0]!r} is summed out."
-        )
-    observed, latent = program.named("observed"), program.named("latent")
+    summed_out = program.named("enumerated")
+    if summed_out:
+        raise BiseError(f"{groups[0]} needs a value for every site, and {summed_out[0]!r} is summed out.")
+    latent, parts = program.named("latent"), program.parts
+    # An observed site that is a prior holds no data.
+    observed = [name for name in program.named("observed") if name in parts.likelihood]
+    added_priors = [name for name in program.named("observed", "factor") if name not in parts.likelihood]
+    names = {
+        "posterior_predictive": observed,
+        "log_likelihood": observed or parts.likelihood,
+        "log_prior": [*latent, *added_priors],
+        "observed_data": observed,
+    }
 
-    def outputs(inputs: dict[str, Any]) -> Outputs:
+    def outputs(inputs: Arrays) -> Outputs:
         latents = program.graph.call(inputs, [("value", name) for name in latent])
         values = {name: program.sites[name].reorder(latents["value", name]) for name in latent}
         trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
-        makers = {
-            "posterior_predictive": (observed, lambda site: _replica(site, inputs[_NOISE])),
-            "log_likelihood": (observed or program.named("factor"), sites.log_prob),
-            "log_prior": (latent, sites.log_prob),
-            "observed_data": (observed, lambda site: jnp.asarray(site["value"])),
-        }
-        return {(group, name): makers[group][1](trace[name]) for group in groups for name in makers[group][0]}
+
+        def variable(group: str, site: Message) -> Array:
+            if group == "posterior_predictive":
+                return _replica(site, inputs[_NOISE])
+            return jnp.asarray(site["value"]) if group == "observed_data" else terms.log_prob(site)
+
+        return {(group, name): variable(group, trace[name]) for group in groups for name in names[group]}
 
     return Graph(outputs, {**program.graph.inputs, _NOISE: KEY_TYPE}, program.graph.x64)
 
@@ -96,6 +107,33 @@ def resample_shape(pooled: PooledDraws) -> tuple[int, int]:
     return max(pooled.runs, key=lambda run: run.size).shape
 
 
+def _quantities_by_group(sample: WeightedSample, wanted: Quantities) -> dict[str, Quantities]:
+    """What `posterior` holds, and `predictions` if there are any. The posterior is the fitted model's."""
+    if not sample.problem.predict:
+        return {"posterior": wanted}
+    fitted = sample.block.program
+    forward = sample.problem.forward(fitted)
+    if wanted.graph is not forward.program.graph:
+        # The quantities are what the user's function returns.
+        return {"posterior": quantities.of_sites(fitted, None), "predictions": wanted}
+    in_fitted = [name for name in wanted.names if name in fitted.quantities]
+    return {
+        "posterior": quantities.of_sites(fitted, in_fitted or fitted.named("latent")),
+        "predictions": replace(wanted, names=[name for name in wanted.names if name in forward.predicted]),
+    }
+
+
+def _log_weights(sample: WeightedSample) -> np.ndarray:
+    """The log weights `(1, draw)` of the pool's draws."""
+    problem = sample.problem
+    log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
+    # Where the pool is of other latent sites than the user's, none of their draws has any weight.
+    if problem.holds_origin:
+        with np.errstate(divide="ignore"):
+            log_weight[0, sample.rows] = np.log(sample.weights.values[0])
+    return log_weight
+
+
 def of_sample(
     sample: WeightedSample, wanted: Quantities, groups: Sequence[str]
 ) -> dict[str, dict[str, np.ndarray]]:
@@ -108,8 +146,10 @@ def of_sample(
     resample = take(sample.draws, chosen)
     flat: dict[str, Mapping[str, np.ndarray]] = {}
     if "posterior" in groups:
-        flat["posterior"] = wanted.at(wanted.names, resample, memory, sample.block.inputs)
-    if more := [group for group in groups if group in OF_THE_MODEL]:
+        for group, held in _quantities_by_group(sample, wanted).items():
+            flat[group] = held.at(held.names, resample, memory, sample.block.inputs)
+    more = [group for group in groups if group in OF_THE_MODEL]
+    if more:
         concrete = problem.one(int(sample.index[0]))
         assert isinstance(concrete, Block)
         flat |= _of_the_model(concrete.program, more, resample, memory, rng)
@@ -120,10 +160,5 @@ def of_sample(
     if "posterior" in groups:
         arrays[shared_draws.GROUP] = shared_draws.of_sample(sample, chosen, shape)
     if "weights" in groups:
-        # Where the pool is of other latent sites than the user's, none of their draws has any weight.
-        log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
-        if problem.holds_origin:
-            with np.errstate(divide="ignore"):
-                log_weight[0, sample.rows] = np.log(weights)
-        arrays["weights"] = {"log_weight": log_weight}
+        arrays["weights"] = {"log_weight": _log_weights(sample)}
     return arrays

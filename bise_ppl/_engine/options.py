@@ -103,6 +103,11 @@ class Options:
         }
         if self.predict is not None:
             plain["predict"] = as_dict(self.predict, "predict", '{"x": new_x, "y": None}')
+        if "predictions" in self.groups and not self.predict:
+            raise BiseError('The group "predictions" needs predict=, such as {"x": new_x, "y": None}.')
+        if self.predict and "posterior" in self.groups:
+            # The two groups hold the quantities between them, at the same draws.
+            plain["groups"] = tuple(dict.fromkeys([*self.groups, "predictions"]))
         if self.mcse is not None:
             plain["mcse"] = _by_name(self.mcse, "mcse", "positive", 0.0)
         if self.threshold is not None:

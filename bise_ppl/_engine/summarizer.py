@@ -67,7 +67,7 @@ class Summarizer(Reader[Summaries]):
 
     def program(self, problem: Problem, block: Block) -> Program:
         """The program whose sites are the quantities of a block's targets."""
-        return block.program
+        return problem.forward(block.program).program
 
     def quantities(self, problem: Problem, block: Block) -> Quantities:
         """What to summarise for a block's targets."""
@@ -99,6 +99,7 @@ class Summarizer(Reader[Summaries]):
         wanted = self.quantities(sample.problem, sample.block)
         results = self.blank(len(index))
         remarks: list[Failed | Note] = [Note(index, text) for text in wanted.notes]
+        remarks += [Note(index, text) for text in sample.problem.forward(sample.block.program).notes]
         for name, site in program.sites.items():
             # What `fn` returns has no plates, even under the name of a site.
             if options.fn is None or name not in wanted.names:

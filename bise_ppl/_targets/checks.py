@@ -20,9 +20,7 @@ from bise_ppl._targets.problem import Problem
 _MOST_TRIED = 200
 
 
-def first_program(
-    problem: Problem, grid: Grid, *, fresh_draws: bool = False
-) -> Program:
+def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) -> Program:
     """Refuse what is wrong with the grid as a whole, and give the first program that runs.
 
     Where the ladder may make `fresh_draws`, a target need not fit the runs' own.

@@ -1,7 +1,7 @@
 """Settings that have no effect. The answer would look like proof that nothing rests on them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bise_ppl._errors import UnknownName
+from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import density, shared_rows
 from bise_ppl._model.density import Density, Values
 from bise_ppl._model.program import ABSENT, KEY, Program
@@ -16,7 +17,6 @@ from bise_ppl._runs.run import Run
 from bise_ppl._targets import inherit, rows
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
-from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._targets.forward import model as forward
 from bise_ppl._targets.forward.model import Forward
 from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
