@@ -161,11 +161,13 @@ class _Layout:
         }
         try:
             program = problem.trace(problem.targets.change(member), examples)
+            forward = problem.forward(program).program
         except Exception:
             return None
         # Data that reach the graph with every digit meet its comparisons and indices as they would in NumPy.
         whole = [name for name, stack in self.datasets.stacks.items() if _keeps_digits(stack, program)]
-        if not program.is_exact_in(examples.keys() - whole):
+        rounded = examples.keys() - whole
+        if not program.is_exact_in(rounded) or not (forward is program or forward.is_exact_in(rounded)):
             return None
         extreme, spread = self._checked_targets(member, traced)
         agreed = 0
@@ -198,7 +200,8 @@ def _agree(problem: Problem, traced: Block, concrete: Block | Invalid) -> bool:
     one, other = (_log_density(block, shared, draws, pooled.memory) for block in (traced, concrete))
     if not np.allclose(one, other, 1e-5, 1e-3, equal_nan=True):
         return False
-    graphs, few = (traced.program.graph, concrete.program.graph), take(draws, np.arange(4))
+    graphs = [problem.forward(block.program).program.graph for block in (traced, concrete)]
+    few = take(draws, np.arange(4))
     for key in graphs[1].keys("value"):
         if graphs[0].ids.get(key) != graphs[1].ids[key]:
             one, other = (evaluate(graph, [key], few, pooled.memory, traced.inputs)[key] for graph in graphs)

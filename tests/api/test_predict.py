@@ -48,7 +48,8 @@ def test_predictions_agree_with_closed_forms(name, loc, scale, is_near):
 def test_a_predictive_probability_and_where_it_tips(line):
     case, run = line
     scales = np.geomspace(0.2, 1.5, 40)
-    study = bise.expect(run, lambda draw: draw["y"][2] > 2, {"effect.scale": scales}, predict=case.predict)
+    grid = {"effect.scale": scales}
+    study = bise.expect(run, lambda draw: draw["y"][2] > 2, grid=grid, predict=case.predict)
     assert_matches(study, "value", [case.truth(scale=scale).sf(2)[2] for scale in scales], within=0.02)
     exact = optimize.brentq(lambda scale: case.truth(scale=scale).sf(2)[2] - 0.4, 0.2, 1.5)
     assert bise.tipping_point(study, "value", 0.4)["effect.scale"].item() == pytest.approx(exact, rel=0.15)
@@ -77,7 +78,7 @@ def test_the_posterior_is_untouched_and_old_groups_keep_their_effects():
     assert set(result["predictions"]) == {"theta", "y"}
     np.testing.assert_array_equal(result["predictions"]["theta"][..., :3], plain["posterior"]["theta"])
     assert bise.to_arviz(result)["predictions"]["y"].shape == (4, 1000, 2)
-    assert "'theta' keeps its draws for 3 of its values, and 1 are new" in diagnostic(result, "note")
+    assert "'theta' is predicted with 3 old and 1 new values" in diagnostic(result, "note")
 
 
 @pytest.mark.parametrize(
@@ -197,15 +198,21 @@ def test_a_scan_that_runs_past_its_data_leaves_the_posterior_alone():
         assert_matches(result, "last", (future * mean) ** 0.5, statistic="sd", within=0.05)
 
 
-def test_a_swept_setting_that_only_the_prediction_reads(line):
+@pytest.mark.parametrize("convert", [jnp.asarray, float])
+def test_a_swept_setting_that_only_the_prediction_reads(convert):
     def model(dose=0.0, forecast=False):
         b = numpyro.sample("b", dist.Normal())
         if forecast:
-            numpyro.deterministic("response", dose * (1 + b))
+            numpyro.deterministic("response", convert(dose) * (1 + b))
 
     doses = np.linspace(1, 2, 12)
     study = bise.sweep(normal_draws(model, b=()), {"dose": doses}, predict={"forecast": True})
     assert_matches(study, "response", doses, within=0.04)
+
+
+def test_a_model_that_needs_its_data_to_predict_them(schools):
+    result = bise.reweight(schools[1], predict={"y": None})
+    assert_matches(result, "y", schools[0].mean["theta"], within=0.4)
 
 
 def test_pandas_data(line):

@@ -36,9 +36,7 @@ class Forward:
     def check_predicts(self) -> None:
         """Refuse a run that gives nothing but the posterior again."""
         if not self.predicted:
-            observed = self.program.named("observed")
-            advice = f" To predict {observed[0]!r}, set its data to None." if observed else ""
-            raise BiseError(f"predict changes no site of the model.{advice}")
+            raise BiseError(f"predict changes no site of the model.{_advice(self.program, {})}")
 
 
 def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
@@ -51,20 +49,47 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
         return Forward(fitted)
     predict = predict or {}
     known = dict(settings.leaves(fitted.spec.settings)) | fitted.spec.settings
-    of_sites = {name: value for name, value in predict.items() if name in fitted.sites and name not in known}
-    given = {name: value for name, value in predict.items() if name not in of_sites}
+    site_names = (predict.keys() & fitted.sites.keys()) - known.keys()
     # An unknown name is refused here, and not put down to the model.
-    inherit.with_settings(fitted.spec, fitted, given)
-    redrawn = _redrawn(fitted, of_sites) if predict else set()
-    fixed = {name: value for name, value in of_sites.items() if value is not None}
+    inherit.with_settings(fitted.spec, fitted, {name: predict[name] for name in predict.keys() - site_names})
     try:
         try:
-            return _Tracer(fitted, given, fixed, redrawn).forward()
+            return _trace(fitted, predict, site_names)
         except (LookupError, TypeError, AttributeError):
-            # As in a change of data, pandas objects may have reached JAX.
-            return _Tracer(fitted, settings.unlabelled(given, frames=False), fixed, redrawn).forward()
+            # Pandas data may have reached JAX. Or the model needs its data even to predict them, as in
+            # `len(y)`: it then keeps them, and the site of that name is drawn afresh.
+            site_names |= {name for name in fitted.named("observed") if predict.get(name, 0) is None}
+            return _trace(fitted, settings.unlabelled(dict(predict), frames=False), site_names)
     except Exception as error:
-        raise BiseError(f"The model cannot be run forward: {program.explain(error)}.") from error
+        cause = f"The model cannot be run forward: {program.explain(error)}."
+        is_ours = isinstance(error, BiseError)
+        raise BiseError(cause if is_ours else cause + _advice(fitted, predict)) from error
+
+
+def _advice(fitted: Program, predict: Mapping[str, object]) -> str:
+    """The usual mistake: new covariates, with the old data left in place."""
+    observed = fitted.named("observed")
+    if not observed or any(value is None for value in predict.values()):
+        return ""
+    return f" To predict {observed[0]!r}, set its data to None."
+
+
+def _trace(fitted: Program, predict: Mapping[str, object], site_names: Collection[str]) -> Forward:
+    given = {name: value for name, value in predict.items() if name not in site_names}
+    of_sites = {name: value for name, value in predict.items() if name in site_names}
+    fixed = {name: value for name, value in of_sites.items() if value is not None}
+    redrawn = _redrawn(fitted, of_sites) if predict else set()
+    return _Tracer(fitted, given, fixed, redrawn).forward()
+
+
+def _outcomes(fitted: Program) -> list[str]:
+    """The settings that hold observed data."""
+    data = [fitted.graph.constant(key) for key in fitted.graph.keys("observed")]
+    return [
+        name
+        for name, value in settings.leaves(fitted.spec.settings)
+        if any(each is not None and settings.same(value, each) for each in data)
+    ]
 
 
 def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
@@ -163,8 +188,10 @@ class _Tracer:
         if shape == draw[name].shape:
             self.kept.add(name)
             return execute.this_step(site, draw[name])
-        old_settings = self.fitted.spec.settings
-        plan = old_values.match(name, draw[name].shape, shape, old_settings, new_settings, steps=steps)
+        old_settings, outcomes = self.fitted.spec.settings, _outcomes(self.fitted)
+        plan = old_values.match(
+            name, draw[name].shape, shape, old_settings, new_settings, outcomes=outcomes, steps=steps
+        )
         self.resized[name] = plan
         old = execute.this_step(site, plan.padded(draw[name]))
         return old_values.complete(site, plan, old, self._new(site, key)) if plan.fresh.any() else old
@@ -178,7 +205,7 @@ class _Tracer:
         return old_values.draw(site, key)
 
     def _check_summed_out(self, site: Message) -> None:
-        """A discrete site with a value for each row is new with the row. Any other was informed by the data."""
+        """A discrete site with a value in each row is new with the row. The data informed any other."""
         name, known = site["name"], self.fitted.sites
         if name in self.redrawn or name not in known or known[name].kind != "enumerated":
             return
@@ -212,7 +239,7 @@ class _Tracer:
 
     def _notes(self, new_settings: Settings) -> list[str]:
         notes = [
-            f"{name!r} keeps its draws for {np.sum(~plan.fresh)} of its values, and {plan.fresh.sum()} are new"
+            f"{name!r} is predicted with {np.sum(~plan.fresh)} old and {plan.fresh.sum()} new values"
             for name, plan in self.resized.items()
         ]
         old, new = (dict(settings.leaves(each)) for each in (self.fitted.spec.settings, new_settings))

@@ -5,7 +5,7 @@ group must keep its draw, and a value that stands for a new one must not take an
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from numpyro import distributions as dist
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model import private, resize, supports
+from bise_ppl._model import private, resize, settings, supports
 from bise_ppl._model.messages import Message, this_step
 from bise_ppl._model.resize import Resize
 from bise_ppl._model.settings import Settings
@@ -22,11 +22,23 @@ from bise_ppl._types import Array, Shape
 NEW = -1
 
 
-def match(name: str, had: Shape, has: Shape, old: Settings, new: Settings, *, steps: str = "") -> Resize:
+def match(
+    name: str,
+    had: Shape,
+    has: Shape,
+    old: Settings,
+    new: Settings,
+    *,
+    outcomes: Collection[str] = (),
+    steps: str = "",
+) -> Resize:
     """Where the values of a site of shape `had` belong in the shape `has`.
 
-    `steps` is the kind of `scan` that the site is in, if any. The first axis is then the scan's.
+    `outcomes` are the settings that hold observed data. `steps` is the kind of `scan` that the site is in, if
+    any. The first axis is then the scan's.
     """
+    # A prediction may give dummy outcomes, just for their length. They identify rows only as a last resort.
+    covariates = {key: value for key, value in settings.leaves(old) if key not in outcomes}
     if len(had) != len(has):
         raise BiseError(f"the latent site {name!r} would have shape {has}, but its draws have shape {had}")
     sources = []
@@ -37,7 +49,10 @@ def match(name: str, had: Shape, has: Shape, old: Settings, new: Settings, *, st
         elif before == after:
             sources.append(np.arange(after))
         else:
-            sources.append(_by_data(name, *resize.data_rows(old, new, before, after), before, after))
+            old_rows, new_rows = resize.data_rows(covariates, new, before, after)
+            if not old_rows and after < before:
+                old_rows, new_rows = resize.data_rows(old, new, before, after)
+            sources.append(_by_data(name, old_rows, new_rows, before, after))
     return Resize(tuple(sources), had)
 
 
