@@ -118,7 +118,7 @@ def cross_validate(
         client=client,
     )
     request = Request.of(pooled, Grid(change), options, dims=dims, coords=coords)
-    program = request.first
+    program, change = request.first, request.change
     rows = Rows.of(program, site)
     parts = Partition.of(rows, folds, seed) if future is None else Partition.in_time(rows, future, horizon)
     names = rows.names(_labels(pooled.runs[0], program, dims or {}, coords or {}))

@@ -149,6 +149,7 @@ def explore(
 
     with Request.of(pool.pooled, targets, options, dims=dims, coords=coords) as request:
         question, workers = Question.of(request, var_names, base), request.workers
+        targets = question.grid
         wanted = _wanted_errors(mcse, list(question.shapes))
         if file is not None and file.exists():
             pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))

@@ -14,7 +14,6 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.summarizer import Summaries, Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
-from bise_ppl._model import settings
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import Labels
 from bise_ppl._routes import placement
@@ -22,7 +21,9 @@ from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import Note
 from bise_ppl._targets import checks
 from bise_ppl._targets.block import Block
+from bise_ppl._targets.change import as_names
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.naming import by_position
 from bise_ppl._types import Shape
 from bise_ppl._verdict import wording
 
@@ -54,7 +55,7 @@ class Question:
         assert isinstance(grid, Grid)
         if options.fn is not None and var_names is not None:
             raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
-        base_grid = None if base is None else grid.base(base, settings.names_of(pooled.runs[0].model))
+        base_grid = None if base is None else grid.base(base, request.naming)
         if base_grid is not None:
             base_problem = replace(problem, targets=base_grid)
             checks.first_program(base_problem, base_grid, fresh_draws=bool(options.transport))
@@ -65,6 +66,9 @@ class Question:
         if options.fn is None:
             # Another target of the grid may have sites that the first lacks and the runs have.
             others = pooled.program.quantities if options.predict is None else []
+            if var_names is not None:
+                labels = request.naming.labels
+                var_names = [by_position(name, program, labels) for name in as_names(var_names, "var_names")]
             names, notes = _sites(pooled, program, others, var_names)
             options = replace(options, names=names)
         shapes = Summarizer(options).quantities(problem, first).shapes

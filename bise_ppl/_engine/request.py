@@ -18,8 +18,9 @@ from bise_ppl._result.labels import Labels
 from bise_ppl._routes.route import Route
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets import checks
-from bise_ppl._targets.change import as_dict, as_names
+from bise_ppl._targets.change import Change, as_dict, as_names
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.problem import Problem, Targets
 
 
@@ -56,11 +57,22 @@ class Request:
         """Refuse what is malformed or cannot fit the memory budget, with the cheapest checks first."""
         labels = _given_labels(dims, coords)
         limits.check_result(pooled, grid.size, options)
+        grid = grid.by_position(Naming.of(pooled, labels))
         problem = Problem(pooled, pooled, grid, options.seed, options.predict)
         first = checks.first_program(problem, grid, fresh_draws=bool(options.transport))
         workers = None if options.client is None else Workers(options.client)
         # Readers hold the options, and are sent to the workers. A client cannot go with them.
         return cls(problem, replace(options, client=None), first, labels, workers)
+
+    @property
+    def naming(self) -> Naming:
+        """Reads the labels in the user's names for elements."""
+        return Naming.of(self.problem.origin, self.labels)
+
+    @property
+    def change(self) -> Change:
+        """The first target's change, with positions where the user gave labels."""
+        return self.problem.targets.change(0)
 
     def __enter__(self) -> Self:
         return self

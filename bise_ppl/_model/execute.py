@@ -1,5 +1,6 @@
 """Running a model the way NumPyro's samplers do, with the caller choosing each latent value."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -236,6 +237,26 @@ def execute(
 ) -> Trace:
     """The model's trace, with `choose` giving the value of each latent site."""
     return run(handlers.trace(handled(spec, choose, keys, watch, see)).get_trace, spec)
+
+
+class _Started(Exception):
+    """The model has reached its first site."""
+
+
+class _StopAtOnce(Messenger):
+    def process_message(self, msg: Message) -> None:
+        raise _Started
+
+
+def unexpected_setting(spec: Spec) -> str:
+    """A setting that the model's function turns out not to take, or "". It runs only to its first site."""
+    try:
+        run(_StopAtOnce(spec.model), spec)
+    except Exception as error:
+        # Any other failure will come again when the model is traced.
+        found = re.search(r"got an unexpected keyword argument '([^']+)'", str(error))
+        return found[1] if found and isinstance(error, TypeError) else ""
+    return ""
 
 
 def log_jacobian(site: Message, free: Any, value: Any) -> Any:

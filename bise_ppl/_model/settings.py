@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpyro.distributions import Distribution
+from numpyro.primitives import Messenger
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.versions import is_traced
@@ -35,11 +37,22 @@ def _names_its_arguments(function: Any) -> bool:
     return Parameter.VAR_KEYWORD not in kinds and Parameter.VAR_POSITIONAL not in kinds
 
 
+def _undecorated(model: Model) -> Model:
+    """What takes the model's arguments, under any handlers and decorators that only pass them on."""
+    if isinstance(model, functools.partial):
+        return functools.partial(_undecorated(model.func), *model.args, **model.keywords)
+    if inspect.ismethod(model) or _names_its_arguments(model):
+        return model
+    # A handler that is used as a decorator holds the model, but does not take on its signature.
+    inner = model.fn if isinstance(model, Messenger) else getattr(model, "__wrapped__", None)
+    return model if inner is None else _undecorated(inner)
+
+
 def _parameters(model: Model) -> dict[str, Parameter]:
     if not callable(model):
         raise BiseError(f"The model must be a NumPyro model function, not a {type(model).__name__}.")
-    model = inspect.unwrap(model, stop=lambda each: inspect.ismethod(each) or _names_its_arguments(each))
-    follow = not _names_its_arguments(model)
+    model = _undecorated(model)
+    follow = not _names_its_arguments(getattr(model, "func", model))
     return dict(inspect.signature(model, follow_wrapped=follow).parameters)
 
 
@@ -60,19 +73,33 @@ def names_of(model: Model) -> list[str]:
     ]
 
 
+def _has_parameter(family: type[Distribution], name: str) -> bool:
+    """Whether a family of distributions, or any that derives from it, has a parameter of this name."""
+    own = vars(family).get("arg_constraints")
+    return (isinstance(own, dict) and name in own) or any(
+        _has_parameter(each, name) for each in family.__subclasses__()
+    )
+
+
+def _ends_in_parameter(name: str) -> bool:
+    """Whether a name is like "tau.scale". One like "Sepal.Length" may be a key of the model's `**kwargs`."""
+    site, _, parameter = name.rpartition(".")
+    return bool(site) and _has_parameter(Distribution, parameter)
+
+
 def inline(settings: Mapping[str, Any]) -> Settings:
     """Those such as "tau.scale", which are parameters of a site's distribution and not arguments."""
-    return {name: value for name, value in settings.items() if "." in name}
+    return {name: value for name, value in settings.items() if _ends_in_parameter(name)}
 
 
 def arguments(settings: Mapping[str, Any]) -> Settings:
     """Those that the model takes as arguments."""
-    return {name: value for name, value in settings.items() if "." not in name}
+    return {name: value for name, value in settings.items() if not _ends_in_parameter(name)}
 
 
 def is_inline(settings: Settings, name: str) -> bool:
     """Whether a name is like "tau.scale", and does not lead into an argument such as a dict."""
-    return "." in elements.whole(name) and fields(settings.get(name.partition(".")[0])) is None
+    return _ends_in_parameter(elements.whole(name)) and fields(settings.get(name.partition(".")[0])) is None
 
 
 def snapshot(value: Any) -> Any:
@@ -92,6 +119,9 @@ def snapshot(value: Any) -> Any:
 def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settings:
     """The settings of the call `model(*args, **kwargs)`, copied, with defaults filled in."""
     parameters = _parameters(model)
+    if isinstance(kwargs.get("args"), tuple) and "args" not in parameters and not args:
+        # A stored run of a model under a handler may hold its positional arguments under this one name.
+        args, kwargs = kwargs["args"], {name: value for name, value in kwargs.items() if name != "args"}
     positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     given = {parameter.name: value for parameter, value in zip(positional, args, strict=False)} | dict(kwargs)
     settings = {}

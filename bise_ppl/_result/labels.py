@@ -53,6 +53,11 @@ class Labels:
         plates = [*self.plates.get(name, ()), *[None] * rank][: rank - len(given)]
         return [legal(dim or f"{name}_dim_{axis}") for axis, dim in enumerate([*plates, *given][:own])]
 
+    def along(self, dim: str, size: int) -> np.ndarray:
+        """The labels of a dim of this size. Where there are none that fit, they are its positions."""
+        labels = self.coords.get(dim, ())
+        return np.asarray(labels) if len(labels) == size else np.arange(size)
+
     def dataset(
         self, arrays: Mapping[str, np.ndarray], leading: Mapping[str, Any] | None = None
     ) -> xr.Dataset:
@@ -76,7 +81,6 @@ class Labels:
             for dim, size in zip(self.site_dims(name, len(shape)), shape, strict=True):
                 other_sizes = {other for other, labels in coords.items() if len(labels) != size}
                 dims.append(_free(dim, taken | other_sizes | set(dims)))
-                labels = self.coords.get(dim, ())
-                coords.setdefault(dims[-1], np.asarray(labels) if len(labels) == size else np.arange(size))
+                coords.setdefault(dims[-1], self.along(dim, size))
             variables[names[name]] = (dims, array)
         return xr.Dataset(variables, coords)

@@ -1,15 +1,15 @@
-"""One way to name a quantity: a site such as "tau", or an element such as "theta[0]" or "theta[Choate]"."""
+"""One way to name a quantity: a site such as "tau", or an element such as "theta[0]" or "theta[Ohio]"."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._result.elements import Dim, position_of
 from bise_ppl._result.labels import legal
 
 Names = str | Sequence[str]
@@ -33,7 +33,7 @@ def unknown_statistic(name: str, known: Iterable[str]) -> BiseError:
 
 def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
     """Some quantities' values, along a last axis. A site's own dims come last in every group."""
-    arrays: dict[str, Any] = {site: group[site].values for site in {each.site for each in quantities}}
+    arrays = {site: group[site].values for site in {each.site for each in quantities}}
     return np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
 
 
@@ -44,34 +44,21 @@ class Sites:
     group: xr.Dataset
     leading: int
 
-    def _labels(self, site: str) -> list[np.ndarray]:
-        return [self.group[dim].values for dim in self.group[site].dims[self.leading :]]
+    def _dims(self, site: str) -> list[Dim]:
+        return [Dim(str(dim), self.group[dim].values) for dim in self.group[site].dims[self.leading :]]
 
     @cached_property
     def elements(self) -> dict[str, list[Quantity]]:
-        """Each site's quantities, named by their labels as ArviZ names them."""
+        """Each site's quantities, named by their labels."""
         elements = {}
         for site in map(str, self.group.data_vars):
-            labels = [list(map(str, each)) for each in self._labels(site)]
-            indices = np.ndindex(*map(len, labels))
+            words = [dim.words for dim in self._dims(site)]
+            indices = np.ndindex(*map(len, words))
             elements[site] = [
-                Quantity(f"{site}[{', '.join(words)}]" if labels else site, site, index)
-                for words, index in zip(product(*labels), indices, strict=True)
+                Quantity(f"{site}[{', '.join(own)}]" if own else site, site, index)
+                for own, index in zip(product(*words), indices, strict=True)
             ]
         return elements
-
-    def _by_position(self, site: str, words: list[str]) -> list[Quantity]:
-        """The element at these labels or positions. Where labels are numbers, "theta[1]" is the label."""
-        axes, index = self._labels(site), []
-        for word, labels in zip(words, axes, strict=False):
-            known = list(map(str, labels))
-            if word in known:
-                index.append(known.index(word))
-            elif word.isdecimal() and labels.dtype.kind not in "iuf":
-                index.append(int(word))
-        return [
-            each for each in self.elements[site] if len(words) == len(axes) and each.index == tuple(index)
-        ]
 
     def _named(self, name: object) -> list[Quantity]:
         if not isinstance(name, str):
@@ -80,12 +67,8 @@ class Sites:
             return self.elements[legal(name)]
         for site in self.elements:
             if legal(name).startswith(f"{site}[") and name.endswith("]"):
-                inner = name[len(site) + 1 : -1]
-                matches = [each for each in self.elements[site] if each.name == f"{site}[{inner}]"]
-                matches = matches or self._by_position(site, [word.strip() for word in inner.split(",")])
-                if not matches:
-                    raise unknown_name("quantity", name, [each.name for each in self.elements[site]])
-                return matches
+                index = position_of(name, site, self._dims(site))
+                return [each for each in self.elements[site] if each.index == index]
         raise unknown_name("quantity", name, self.elements)
 
     def pick(self, var_names: Names | None) -> list[Quantity]:

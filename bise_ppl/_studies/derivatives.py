@@ -214,7 +214,7 @@ def derivatives(
     columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
     for numeric, attempt in _differentiate(focus, chosen, wrt is not None, progress_bar):
         _fill(focus, arrays, slice(len(names), len(names) + numeric.value.size), attempt)
-        names += numeric.labels
+        names += numeric.element_names(focus)
         troubles[numeric.name] = (
             attempt.trouble and f"No sound derivative for {numeric.name!r}: {attempt.trouble}."
         )

@@ -18,6 +18,7 @@ from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change, as_names
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.naming import by_position
 from bise_ppl._verdict import wording
 from bise_ppl.core import response
 
@@ -60,7 +61,7 @@ class Focus:
         self.reason = wording.reason(self._faults, self._remedy)
         if findings.sample is None:
             raise BiseError(f"The target has no weights. {self.reason}")
-        self.sample, self.change = findings.sample, change
+        self.sample, self.change = findings.sample, request.change
         self.program, self.weights, self.draws = (
             self.sample.block.program,
             self.sample.weights,
@@ -87,10 +88,16 @@ class Focus:
         whole = elements.whole(site) if self.program.is_baked(site) else site
         return float(own * self.program.site_powers().get(whole, 1.0))
 
+    def components(self, names: Names, option: str) -> list[str]:
+        """The user's names for some components, with positions where an element has a label."""
+        return [by_position(name, self.program, self.labels) for name in listed(names, option)]
+
     def terms(self, names: Names, option: str) -> list[str]:
         """The sites of some components, each a site, the "prior" or the "likelihood"."""
         return list(
-            dict.fromkeys(site for name in listed(names, option) for site in self.program.component(name))
+            dict.fromkeys(
+                site for name in self.components(names, option) for site in self.program.component(name)
+            )
         )
 
     def blank(self, changes: int, what: str) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """The settings that can be turned a little, and what the concrete model does when they are."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from bise_ppl._studies.focus import Focus, Names, listed
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import as_python
 from bise_ppl._targets.checks import check_unambiguous
+from bise_ppl._targets.naming import dims_of_setting
 
 # An array with more elements than this is data.
 LARGEST = 64
@@ -49,10 +51,13 @@ class NumericSetting:
         """Whether it was given as whole numbers, which may be counts, sizes or indices."""
         return np.asarray(self.given).dtype.kind in "iu"
 
-    @property
-    def labels(self) -> list[str]:
-        """A name for each element, such as "scale[2]"."""
-        return [f"{self.name}{list(index) or ''}" for index in np.ndindex(self.shape)]
+    def element_names(self, focus: Focus) -> list[str]:
+        """A name for each element, such as "scale[2]" or "b.scale[Ohio]"."""
+        if not self.shape:
+            return [self.name]
+        labelled = [dim.words for dim in dims_of_setting(focus.program, self.name, focus.labels)]
+        words = labelled or [list(map(str, range(size))) for size in self.shape]
+        return [f"{self.name}[{', '.join(each)}]" for each in itertools.product(*words)]
 
     @property
     def nudged(self) -> np.ndarray:

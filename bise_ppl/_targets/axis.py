@@ -37,6 +37,8 @@ class Axis:
     key: str
     values: list[Any]
     labels: np.ndarray
+    # The name by which the user knows `key`, where that is an element that was named by its label.
+    alias: str = ""
 
     @classmethod
     def of(cls, kind: Kind, key: str, given: Any) -> "Axis":
@@ -52,7 +54,8 @@ class Axis:
     @property
     def dim(self) -> str:
         """The axis's name in a result."""
-        return f"{self.key}_{self.kind}" if self.kind in ("power", "prior") else self.key
+        name = self.alias or self.key
+        return f"{name}_{self.kind}" if self.kind in ("power", "prior") else name
 
     @property
     def numeric(self) -> bool:

@@ -6,6 +6,8 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model, show
@@ -40,7 +42,8 @@ def as_python(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 
 
-def _as_weights(site: str, given: Any) -> np.ndarray:
+def _as_weights(site: str, given: Any) -> Any:
+    """The user's weights as floats. Labelled ones keep their labels until `Naming` aligns them."""
     try:
         weights = np.asarray(given, float)
     except (TypeError, ValueError):
@@ -49,7 +52,7 @@ def _as_weights(site: str, given: Any) -> np.ndarray:
         ) from None
     if not ((weights >= 0) & (weights < np.inf)).all():
         raise BiseError(f"The row_weights of {site!r} must all be finite, and 0 or more.")
-    return weights
+    return given.astype(float) if isinstance(given, pd.Series | pd.DataFrame | xr.DataArray) else weights
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change, as_dict, as_python
 from bise_ppl._targets.datasets import REPLICATE, Datasets
+from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.problem import Problem, Ray, Targets
 
 # No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
@@ -100,14 +101,15 @@ class Grid(Targets):
         """Refuse what is given twice, and values that their axis cannot take."""
         alternatives = self.alternatives.values()
         fixed = {name for change in (self.fixed, *alternatives) for name in change.settings}
+        keys = [(axis.kind, axis.key) for axis in self.axes]
         for name in self.datasets.stacks:
             if any(name in change.settings for change in alternatives) or name in self.dims:
                 raise BiseError(
                     f"The setting {name!r} is in datasets, and varies in the grid too. Give it once."
                 )
         for axis in self.axes:
-            if self.dims.count(axis.dim) > 1:
-                raise BiseError(f"Two dims of the grid are both called {axis.dim!r}. Rename or drop one.")
+            if self.dims.count(axis.dim) > 1 or keys.count((axis.kind, axis.key)) > 1:
+                raise BiseError(f"Two dims of the grid are both {axis.dim!r}. Rename or drop one.")
             if axis.kind == "setting" and axis.key in fixed:
                 raise BiseError(
                     f"The setting {axis.key!r} is in the grid, and is also given a fixed value. Give it once."
@@ -136,18 +138,33 @@ class Grid(Targets):
             return {}
         return dict(zip(map(str, self.axes[-1].labels), self.axes[-1].values, strict=True))
 
-    def base(self, base: Any, own_names: Sequence[str]) -> "Grid":
+    def by_position(self, naming: Naming) -> "Grid":
+        """The grid with positions for the labels of elements, and its row weights in the rows' order."""
+        first, axes = self.change(0), []
+        for axis in self.axes:
+            if axis.kind == "alternative":
+                values: list[Any] = [naming.change(change, self.fixed.then(change)) for change in axis.values]
+                axes.append(replace(axis, values=values))
+            elif axis.kind == "replicate":
+                axes.append(replace(axis, values=[naming.weights(each, first) for each in axis.values]))
+            else:
+                key = naming.element(axis.key, first, is_setting=axis.kind == "setting")
+                axes.append(replace(axis, key=key, alias=axis.key))
+        grid = replace(self, fixed=naming.change(self.fixed, first), axes=tuple(axes))
+        grid._check()
+        return grid
+
+    def base(self, base: object, naming: Naming) -> "Grid":
         """The one target that the user's `base` names, from which shifts are taken."""
-        if isinstance(base, str) and base not in self.alternatives:
-            raise unknown_name("alternative", base, self.alternatives)
-        change = self.alternatives[base] if isinstance(base, str) else Change.read(base, own_names)
+        if isinstance(base, str):
+            if base not in self.alternatives:
+                raise unknown_name("alternative", base, self.alternatives)
+            change = self.fixed.then(self.alternatives[base])
+            return Grid(change, checked=tuple(change.settings))
         # In a grid, the base shares what is fixed. For one target, what is fixed is the change itself.
-        if not self.axes:
-            return Grid(change)
-        is_named = isinstance(base, str)
-        return Grid(
-            self.fixed.then(change), checked=(*self.fixed.settings, *(change.settings if is_named else ()))
-        )
+        shared = self.fixed if self.axes else Change()
+        own = Change.read(base, names_of(naming.pooled.runs[0].model))
+        return Grid(shared.then(naming.change(own, shared.then(own))), checked=tuple(shared.settings))
 
     @cached_property
     def size(self) -> int:

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from bise_ppl._errors import BiseError, NeedsFreshDraws, UnknownName, unknown_name
-from bise_ppl._model import coverage, elements, inline, program, settings, written
+from bise_ppl._model import coverage, elements, execute, inline, program, settings, written
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
@@ -31,7 +33,15 @@ def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
                 f"The runs left {name!r} at its default, {settings.show(old[name])}, and the new model's "
                 f"default is {settings.show(new[name])}. Say in the settings which you mean."
             )
-    return settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
+    values = settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
+    if not settings.takes_any_name(model):
+        return values
+    # `**kwargs` may only be passed on, as by a decorator, to a function that takes fewer names.
+    unexpected = execute.unexpected_setting(Spec(model, values))
+    while unexpected in inherited.keys() & values.keys() - given:
+        del values[unexpected]
+        unexpected = execute.unexpected_setting(Spec(model, values))
+    return values
 
 
 def _check_params(pooled: PooledDraws) -> None:
@@ -74,7 +84,10 @@ def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Setti
             raise unknown_setting(source, name, values)
         if parameters[whole].value is None:
             raise inline.not_constant(whole, parameters[whole].site)
-        values = values | {whole: parameters[whole].value}
+        constant, site = parameters[whole].value, source.sites.get(parameters[whole].site)
+        # One number that is written for a whole plate serves each of its elements.
+        shape = np.shape(constant) or (() if site is None else site.shape)
+        values = values | {whole: np.broadcast_to(constant, shape)}
     return settings.assign(values, name, value)
 
 
@@ -89,7 +102,8 @@ def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, f
         if settings.is_inline(values, name):
             spec = replace(spec, settings=_with_inline(spec, source, name, value))
             continue
-        is_known = not values.keys().isdisjoint([name, elements.whole(name), name.partition(".")[0]])
+        is_nested = settings.fields(values.get(name.partition(".")[0])) is not None
+        is_known = is_nested or name in values or elements.whole(name) in values
         if not is_known and not settings.takes_any_name(spec.model):
             raise unknown_setting(source, name, values)
         value = settings.fill(value, values.get(name)) if fill else value

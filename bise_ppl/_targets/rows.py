@@ -30,7 +30,9 @@ def split_replicates(
         raise BiseError(f"The row_weights hold {sorted(counts)} replicates. Give each site the same number.")
     if not counts:
         return shared, None
-    return shared, [{site: weights[at] for site, weights in varied.items()} for at in range(min(counts))]
+    # Each row of a table keeps the labels of its columns.
+    by_position = {site: getattr(weights, "iloc", weights) for site, weights in varied.items()}
+    return shared, [{site: weights[at] for site, weights in by_position.items()} for at in range(min(counts))]
 
 
 def is_linear(program: Program, row_weights: Mapping[str, np.ndarray]) -> bool:

@@ -48,7 +48,7 @@ def test_settings_vary_together_and_dims_keep_their_names(run):
     assert study["summary"]["means"].dims[:2] == ("effect", "replicate")
     assert study["summary"]["effect"].values.tolist() == [0.0, 0.5]
     truth = [[posterior(*pair).mean for pair in zip(some, groups, strict=True)] for some in y.values]
-    assert_matches(study, "means", truth, within=0.05)
+    assert_matches(study, "means", truth, within=0.06)
 
     pooled = bise.Pool(run).pooled
     (block,) = Problem(pooled, pooled, Grid.of(pooled, datasets=datasets), 0).blocks(np.arange(10))

@@ -1,0 +1,142 @@
+"""A change that is written with labels, rewritten with the positions by which a model knows its arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+
+from bise_ppl._errors import BiseError
+from bise_ppl._model import settings, written
+from bise_ppl._model.alignment import aligned
+from bise_ppl._model.program import Program
+from bise_ppl._model.settings import Settings
+from bise_ppl._result.elements import Dim, position_of
+from bise_ppl._result.labels import Labels
+from bise_ppl._runs.adapters import intake
+from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._targets import inherit
+from bise_ppl._targets.change import Change
+
+T = TypeVar("T")
+
+
+def _is_element(name: str) -> bool:
+    return name.endswith("]") and "[" in name
+
+
+def _whole_only(named: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in named.items() if not _is_element(name)}
+
+
+def site_dims(program: Program, site: str, labels: Labels) -> list[Dim]:
+    """A site's dims, with the labels that a result would give them."""
+    shape = program.sites[site].shape
+    names = replace(labels, plates={site: program.sites[site].plates}).site_dims(site, len(shape))
+    return [Dim(name, labels.along(name, size)) for name, size in zip(names, shape, strict=True)]
+
+
+def dims_of_setting(program: Program, name: str, labels: Labels) -> list[Dim]:
+    """The labelled dims of a setting. A Series has its index, and data or parameters have their site's."""
+    values = program.spec.settings
+    value = dict(settings.leaves(values)).get(name)
+    if settings.is_inline(values, name):
+        parameter = written.of(program).get(name)
+        if parameter is None or parameter.value is None or parameter.site not in program.sites:
+            return []
+        dims = site_dims(program, parameter.site, labels)
+        # A parameter broadcasts against the site's last axes, and one number serves all of them.
+        dims = dims[len(dims) - parameter.value.ndim :] if parameter.value.ndim else dims
+        return dims if parameter.value.shape in ((), tuple(len(dim.labels) for dim in dims)) else []
+    if isinstance(value, pd.Series):
+        return [Dim(str(value.index.name or "index"), value.index.to_numpy())]
+    if name in program.sites and getattr(value, "shape", None) == program.sites[name].shape:
+        return site_dims(program, name, labels)
+    return []
+
+
+def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool = False) -> str:
+    """The name of an element of a site, or of a setting, with positions only.
+
+    Any other name stays as it is, and is checked when the model is traced.
+    """
+    if not _is_element(name) or name in program.sites or name in dict(settings.leaves(program.spec.settings)):
+        return name
+    # A label may hold a bracket of its own, and so may the name of a site.
+    for array in (name[:at] for at, character in enumerate(name) if character == "["):
+        if is_setting:
+            dims = dims_of_setting(program, array, labels)
+        else:
+            dims = site_dims(program, array, labels) if array in program.sites else []
+        if not dims:
+            continue
+        # The name may stop short of the last dims, as that of a row of a multivariate site does.
+        words = [word.strip() for word in name[len(array) + 1 : -1].split(",")]
+        if not all(map(str.isdecimal, words)):
+            return f"{array}{list(position_of(name, array, dims[: len(words)]))}"
+        for dim, word in zip(dims, words, strict=False):
+            dim.check_position(word, name)
+    return name
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Reads changes to the runs `pooled` in the light of `labels`, which include those that the runs have."""
+
+    pooled: PooledDraws
+    labels: Labels
+
+    @classmethod
+    def of(cls, pooled: PooledDraws, given: Labels) -> "Naming":
+        """With the dims and coords that the user has `given`, over those that came with the first run."""
+        recording = pooled.runs[0].recording
+        dims, coords = {**recording.dims, **given.dims}, {**recording.coords, **given.coords}
+        return cls(pooled, Labels(dims=dims, coords=coords))
+
+    def _program(self, change: Change) -> Program:
+        """The target without its changes to elements. The shapes of its sites decide which labels apply."""
+        outline = Change(_whole_only(change.settings), model=change.model)
+        if not outline.settings and outline.model is None:
+            return self.pooled.program
+        try:
+            return intake.trace_sites(inherit.spec_of(self.pooled, outline, fill=True), self.pooled.draws)
+        except BiseError:
+            # The whole request is checked next, and says what is wrong.
+            return self.pooled.program
+
+    def element(self, name: str, context: Change, *, is_setting: bool = False) -> str:
+        """A name with positions only, in a target that makes the change `context`."""
+        if not _is_element(name):
+            return name
+        return by_position(name, self._program(context), self.labels, is_setting=is_setting)
+
+    def _renamed(self, named: Mapping[str, T], program: Program, *, is_setting: bool = False) -> dict[str, T]:
+        renamed: dict[str, T] = {}
+        for name, value in named.items():
+            position = by_position(name, program, self.labels, is_setting=is_setting)
+            if position in renamed:
+                raise BiseError(f"{name!r} is the element {position!r}, which is given twice. Give it once.")
+            renamed[position] = value
+        return renamed
+
+    def weights(self, row_weights: Mapping[str, np.ndarray], context: Change) -> dict[str, np.ndarray]:
+        """Row weights as plain arrays, in the order of the target's rows."""
+        values: Settings = {**self.pooled.program.spec.settings, **context.settings}
+        return {
+            site: aligned(weights, values, f"row_weights[{site!r}]", self.labels.coords)
+            for site, weights in row_weights.items()
+        }
+
+    def change(self, change: Change, context: Change) -> Change:
+        """`change` with positions only, where it is a part of the change `context`."""
+        change = replace(change, row_weights=self.weights(change.row_weights, context))
+        if not any(map(_is_element, [*change.settings, *change.priors, *change.powers])):
+            return change
+        program = self._program(context)
+        return replace(
+            change,
+            settings=self._renamed(change.settings, program, is_setting=True),
+            priors=self._renamed(change.priors, program),
+            powers=self._renamed(change.powers, program),
+        )
