@@ -95,6 +95,16 @@ class Fault(Enum):
         "Draw more, or reparameterise the model so that its posterior is nearer a normal",
         False,
     )
+    UNKNOWN_LABELLINGS = (
+        "the draws missed labellings of a mixture whose share of the evidence is unknown",
+        "Order the components, or give them all the same prior",
+        False,
+    )
+    NO_EVIDENCE = (
+        "the evidence of the parts cannot be put on one scale",
+        "Run the sweep again, with a base= that has the parts' data",
+        False,
+    )
     IMPRECISE = "a standard error is over the one asked for", "Allow more runs, or longer ones", True
     HEAVY_QUANTITY = (
         "a quantity has a heavy tail, so its mean has no error bar",

@@ -73,3 +73,19 @@ MOST_UNSEEN_VARIANCE = 0.8
 # In sds: values farther out count as if they were here. So events of a chance under 1e-12 never decide, and a
 # ratio passes once its denominator is about six sds from 0. A judgement: strictly, no such ratio has a mean.
 FARTHEST_VALUE = 1e6
+
+# Evidence
+
+# The least effective number of draws in the overlap of a bridge. On funnels and curved ridges, errors held
+# down to this size, where they are 0.25 nats.
+LEAST_BRIDGE_OVERLAP = 25
+# Chains exchange two labels freely if under the first share of their draws has the commoner order. That is a
+# half and four errors of 100 effective draws. They never do if over the second share has it, since the rest
+# then moves the evidence by at most 0.01 nats. In between, the labellings cannot be counted.
+LABELS_MIXED, LABELS_APART = 0.7, 0.99
+# Near a bound, a density counts as a power of the distance if its exponent changes by under this share. The
+# mass behind the bound is then known to about the same share, which is under the error of a bridge there.
+POWER_LAW_BEND = 0.02
+# Parts of a mixture with less weight than this, all together, move a 2.5% quantile by under half of its usual
+# error.
+NEGLIGIBLE_PARTS = 1e-3

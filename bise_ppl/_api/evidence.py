@@ -10,7 +10,7 @@ from bise_ppl._engine import evidence as target_evidence
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import refuses_loose_settings, warn_unreliable
-from bise_ppl._faults import to_codes
+from bise_ppl._faults import Fault, to_codes
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.evidence import Evidence
 from bise_ppl._runs.pool import Runs, as_pool
@@ -36,15 +36,16 @@ def evidence(
 ) -> xr.Dataset:
     """The log marginal likelihood of the runs' model, or of a changed one, by bridge sampling.
 
-    The parameters are those of `reweight`, but `transport` is on unless you turn it off. Every term of the
-    model counts, a `factor` too, so a constant that the model leaves out is missing here.
+    The parameters are those of `reweight`. Every term of the model counts, a `factor` too, so a constant
+    that the model leaves out is missing here. The labellings of a mixture that the chains never took are
+    counted, and so is mass that rounds onto a bound.
 
     Returns
     -------
     xarray.Dataset
-        `log_evidence`, `mcse_log_evidence`, and the verdict: `reliable`, `reason`, `faults` and `route`.
-        `note` names any improper prior, with which the number is good only against a model that has the same
-        one.
+        `log_evidence`, `mcse_log_evidence`, and the verdict: `reliable`, `reason`, `faults`, `probed` and
+        `route`. `note` names any improper prior, with which the number is good only against a model that has
+        the same one.
 
     Warns
     -----
@@ -68,13 +69,15 @@ def evidence(
         progress_bar=progress_bar,
     )
     findings = Request.of(as_pool(runs).pooled, Grid(change), options).climb()
-    own = (
-        Evidence(np.nan, np.nan, {}, "")
-        if findings.sample is None
-        else target_evidence.of_sample(findings.sample, seed)
-    )
-    faults = {**own.faults, **findings.faults.get(0, {})}
-    remedy = findings.remedy(0) or (wording.remedy(faults, ()) if faults else "")
+    faults = dict(findings.faults.get(0, {}))
+    own = Evidence(np.nan, np.nan)
+    if findings.sample is not None:
+        own = target_evidence.of_sample(findings.sample, seed)
+        # Draws cannot hold mass that rounds onto a bound, but the evidence may have been found all the same.
+        faults.pop(Fault.BEYOND_FLOATS, None)
+    faults = {**own.faults, **faults}
+    tried = [route for route, targets in findings.tried.items() if 0 in targets]
+    remedy = wording.remedy(faults, tried) if faults else ""
     if faults:
         warn_unreliable(wording.warning(faults, remedy))
     return xr.Dataset(
@@ -84,7 +87,8 @@ def evidence(
             "reliable": not faults,
             "reason": wording.reason(faults, remedy),
             "faults": to_codes(faults),
+            "probed": findings.diagnostics.probed[0],
             "route": findings.diagnostics.route[0],
-            "note": "; ".join(filter(None, [own.note, *findings.notes.get(0, ())])),
+            "note": "; ".join([*own.notes, *findings.notes.get(0, ())]),
         }
     )

@@ -17,6 +17,7 @@ from bise_ppl._faults import to_codes
 from bise_ppl._result.labels import Labels, legal
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import PooledDraws
+from bise_ppl._targets import comparable
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 from bise_ppl._types import Shape
@@ -45,17 +46,23 @@ def _diagnostics(
     pooled: PooledDraws, grid: Grid, findings: Findings[Summaries], base: Base | None, labels: Labels
 ) -> xr.Dataset:
     numbers, count = findings.diagnostics, len(findings.index)
+    evidence = findings.results.evidence
+    bridged = ~np.isnan(evidence.bridged_ratio)
     arrays = verdicts(findings) | {
         "probed": numbers.probed,
         "moment_matched": numbers.route == MomentMatching.name,
         "ess": np.nan_to_num(numbers.ess),
         "pareto_k": numbers.pareto_k,
-        "log_evidence_ratio": numbers.log_evidence_ratio,
-        "mcse_log_evidence_ratio": numbers.mcse_log_evidence_ratio,
+        "log_evidence_ratio": np.where(bridged, evidence.bridged_ratio, numbers.log_evidence_ratio),
+        "mcse_log_evidence_ratio": np.where(
+            bridged, evidence.mcse_bridged_ratio, numbers.mcse_log_evidence_ratio
+        ),
     }
+    if grid.axes:
+        arrays[comparable.FIELD] = evidence.key
     if base is not None:
-        arrays["log_bayes_factor"] = findings.results.log_bayes_factor
-        arrays["mcse_log_bayes_factor"] = findings.results.mcse_log_bayes_factor
+        arrays["log_bayes_factor"] = evidence.log_bayes_factor
+        arrays["mcse_log_bayes_factor"] = evidence.mcse_log_bayes_factor
         arrays["base_reliable"] = np.full(count, not base.faults)
     arrays |= {"log_kappa": numbers.log_kappa, "share": numbers.share}
     dataset = Labels(labels.grid, {"log_kappa": ("run",), "share": ("run",)}).dataset(arrays)

@@ -9,7 +9,8 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._engine import assemble, limits, quantities, summarize
-from bise_ppl._engine.base import Base, Constant, Kept
+from bise_ppl._engine.base import Base, Kept
+from bise_ppl._engine.evidence import Reference
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.summarizer import Summaries, Summarizer
@@ -106,9 +107,7 @@ class Question:
         wanted = reader.quantities(sample.problem, sample.block).filled()
         program = reader.program(sample.problem, sample.block)
         moments = summarize.base_moments(sample, program, wanted, options)
-        kept = Kept(
-            sample.problem.pooled, sample.leading_run, sample.log_evidence, Constant.of(sample), moments
-        )
+        kept = Kept(Reference.of(sample), moments)
         return Base(faults, reason, kept, statistics=findings.results.statistics.arrays)
 
     def findings(self, base: Base | None = None) -> Findings[Summaries]:

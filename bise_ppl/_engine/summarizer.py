@@ -8,6 +8,7 @@ import numpy as np
 from bise_ppl._engine import groups, quantities, summarize
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.by_site import BySite
+from bise_ppl._engine.evidence import Comparisons, compare
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._engine.reader import Reader, Reading
@@ -33,8 +34,7 @@ class Summaries:
 
     statistics: BySite
     shifts: BySite
-    log_bayes_factor: np.ndarray
-    mcse_log_bayes_factor: np.ndarray
+    evidence: Comparisons
     groups: dict[str, BySite] = field(default_factory=dict)
     plates: dict[str, Sequence[str | None]] = field(default_factory=dict)
 
@@ -46,8 +46,7 @@ class Summaries:
         """Replace some rows by those of `other`."""
         self.statistics.put(rows, other.statistics, other_rows)
         self.shifts.put(rows, other.shifts, other_rows)
-        self.log_bayes_factor[rows] = other.log_bayes_factor[other_rows]
-        self.mcse_log_bayes_factor[rows] = other.mcse_log_bayes_factor[other_rows]
+        self.evidence.put(rows, other.evidence, other_rows)
         for name in {**self.groups, **other.groups}:
             self.group(name).put(rows, other.group(name), other_rows)
         self.plates.update(other.plates)
@@ -90,7 +89,7 @@ class Summarizer(Reader[Summaries]):
 
     def blank(self, count: int) -> Summaries:
         """The table for `count` targets that have no sample."""
-        return Summaries(BySite(count), BySite(count), np.full(count, np.nan), np.full(count, np.nan))
+        return Summaries(BySite(count), BySite(count), Comparisons.blank(count))
 
     def read(self, sample: WeightedSample) -> Reading[Summaries]:
         """The summaries of a sample's targets, with what their quantities add to the verdict."""
@@ -104,12 +103,8 @@ class Summarizer(Reader[Summaries]):
             # What `fn` returns has no plates, even under the name of a site.
             if options.fn is None or name not in wanted.names:
                 results.plates[name] = site.plates
-        if self.base is not None:
-            factor = self.base.log_bayes_factor(sample)
-            results.log_bayes_factor[:] = factor.value
-            results.mcse_log_bayes_factor[:] = factor.mcse
-            if factor.note:
-                remarks.append(Note(index, factor.note))
+        kept = None if self.base is None else self.base.kept
+        remarks += compare(sample, None if kept is None else kept.evidence, results.evidence)
         if "weights" in options.groups and sample.route == MomentMatching.name:
             remarks.append(Note(index, groups.MOVED_WEIGHTS))
 

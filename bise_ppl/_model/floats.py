@@ -70,9 +70,14 @@ def mass_beyond(program: Program, draws: Draws, weights: np.ndarray, memory: flo
     `weights` is `(target, draw)`. The share is that of the site's worst element.
     """
     shares = {}
-    for name in program.latents:
+    for name in program.named("latent"):
         site = program.sites[name]
-        if site.discrete or site.fixed or name in program.resized or name not in draws:
+        if (
+            site.discrete
+            or site.fixed
+            or name in program.resized
+            or name not in program.latents.keys() & draws.keys()
+        ):
             continue
         found = [_behind_the_wall(each, weights) for each in _log_distances(program, name, draws, memory)]
         if found:

@@ -9,15 +9,20 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, curves, maps
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._report.tree import ResultTree
+from bise_ppl._studies.evidence_of_sweep import check_comparable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+# For a result that was stored before results recorded where their evidence compares.
+_UNCHECKED = "not checked to be comparable"
 
 
 def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     """The log evidence along a sweep, with its Monte Carlo error. Two long dims give a map.
 
-    It is measured against the base if the sweep has one, and otherwise against the first run.
+    It is measured against the base if the sweep has one, and otherwise against the first run. A sweep
+    whose evidence does not compare, such as one over data sets or powers, is refused.
 
     Parameters
     ----------
@@ -38,20 +43,28 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     """
     targets = ResultTree(result)
     layout = curves.Curves.of(targets)
+    dims = list(map(str, targets.diagnostics["reliable"].dims))
+    notes = [canvas.unprobed(targets.verdicts)]
+    if not check_comparable(targets.diagnostics, dims, "plot_evidence"):
+        notes.append(_UNCHECKED)
     name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
-    if targets.has_base:
+    # The targets may compare with each other and not with the base.
+    uses_base = targets.has_base and not np.isnan(targets.diagnostic("log_bayes_factor")).all()
+    if uses_base:
         name, title, against = "log_bayes_factor", "log Bayes factor", "against the base"
-    value, trusted = targets.diagnostic(name), targets.trusted("shift" if targets.has_base else "summary")
+    value, trusted = targets.diagnostic(name), targets.trusted("shift" if uses_base else "summary")
     if np.isnan(value).all():
-        raise BiseError(f"No target has a {title} {against}: no overlap links them. Add runs in between.")
+        raise BiseError(f"No target has a {title} {against}: no overlap links them. Give the sweep a base=.")
     evidence = Estimates.bare(value, targets.diagnostic(f"mcse_{name}"), trusted & ~np.isnan(value))
     if len(targets.varied) == 2 and len(layout.members) > curves.MOST_CURVES:
-        return maps.draw(ax, targets, evidence, title)
+        return maps.draw(ax, targets, evidence, f"{title} ({_UNCHECKED})" if _UNCHECKED in notes else title)
 
     layout.check(1, "Take a part with result.isel().")
     ax, parts = canvas.axes(ax), [evidence.take(members) for members in layout.members]
     layout.scale.apply(ax, "x")
     for part, label in zip(parts, layout.names, strict=True):
         curves.draw(ax, layout.scale, part, label or against)
-    curves.finish(ax, layout.scale, parts, targets.runs_along(layout.scale.axis), title)
+    curves.finish(
+        ax, layout.scale, parts, targets.runs_along(layout.scale.axis), title, ", ".join(filter(None, notes))
+    )
     return ax

@@ -1,97 +1,173 @@
-"""The normalising constant of the density that a run's draws follow: for a posterior, its evidence."""
+"""The normalising constant of the density that some draws follow: for a posterior, its evidence."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpyro import distributions as dist
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault, Faults
-from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import density, elements, execute, supports
+from bise_ppl._model import density, floats
+from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
-from bise_ppl._runs.adapters import private
+from bise_ppl._model.space import Space
+from bise_ppl._runs import labellings, walls
 from bise_ppl._runs.run import Run
 from bise_ppl.core import bridge
-
-# On funnels and curved ridges, errors held down to this many effective draws of overlap, where they are 0.25.
-LEAST_OVERLAP = 25
-
-
-class Evidence(NamedTuple):
-    """A log normalising constant, its standard error, the rules that it fails, and any remark."""
-
-    value: float
-    mcse: float
-    faults: Faults
-    note: str
+from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.estimators import kish_size
 
 
-def improper_sites(program: Program) -> list[str]:
-    """The latent sites whose priors need not integrate to one: flat ones, and those under a power."""
-    flat = set()
+@dataclass(frozen=True)
+class Evidence:
+    """A log normalising constant or a log ratio of two, its standard error, and the rules that it fails.
 
-    def choose(site: execute.Message) -> object:
-        fn = site["fn"]
-        if isinstance(supports.base(fn), dist.ImproperUniform) or private.is_masked_out(fn):
-            flat.add(site["name"])
-        return execute.any_value(site)
+    Sums and differences take the errors to be independent.
+    """
 
-    def visit(_: object) -> Outputs:
-        execute.execute(program.spec, choose)
-        return {}
+    value: float = 0.0
+    mcse: float = 0.0
+    faults: Faults = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
-    Graph(visit, {}, program.graph.x64)
-    flat |= {name for name, power in program.site_powers().items() if power != 1}
-    flat |= {
-        elements.whole(name)
-        for name, power in program.spec.powers.items()
-        if program.is_baked(name) and power != 1
-    }
-    return [name for name in program.named("latent") if name in flat]
+    def __add__(self, other: "Evidence") -> "Evidence":
+        return Evidence(
+            self.value + other.value,
+            math.hypot(self.mcse, other.mcse),
+            {**self.faults, **other.faults},
+            tuple(dict.fromkeys(self.notes + other.notes)),
+        )
 
-
-def improper_note(program: Program) -> str:
-    """What to say of the evidence of a model with improper priors. Empty if it has none."""
-    if not (names := improper_sites(program)):
-        return ""
-    return (
-        f"the prior of {', '.join(map(repr, names))} is improper or not normalised, so this evidence can be "
-        "compared only with that of a model with the same prior"
-    )
+    def __sub__(self, other: "Evidence") -> "Evidence":
+        return self + Evidence(-other.value, other.mcse, other.faults, other.notes)
 
 
-def _bridge(run: Run, seed: int, memory: float) -> bridge.Bridge:
-    space, held = run.space, run.space.held
-    points = space.unconstrain(run.flat, memory) if space.free else np.zeros((run.size, 0))
-    columns = [run.flat[name].reshape(run.size, -1) for name in held]
-    ends = np.cumsum([math.prod(run.flat[name].shape[1:]) for name in held], dtype=int)
-
-    def log_density(continuous: np.ndarray, discrete: np.ndarray) -> np.ndarray:
-        parts = zip(held, np.split(discrete, ends, axis=1), strict=False)
-        draws = {name: part.reshape(len(part), *run.flat[name].shape[1:]) for name, part in parts}
-        log_jacobian = np.zeros(len(continuous))
-        if space.free:
-            draws, log_jacobian = space.constrain(continuous, draws, memory)
-        with np.errstate(invalid="ignore"):
-            level = density.log_density(run.density, {}, draws, memory) + log_jacobian
-        return np.where(np.isfinite(level), level, -np.inf)
-
-    discrete = np.concatenate([np.zeros((run.size, 0), int), *columns], axis=1)
-    rng, r_eff = np.random.default_rng([seed, 3]), 1 / run.mixing.typical_time
-    return bridge.log_constant(log_density, points, discrete, run.layout, r_eff, rng)
+def _log_mean(factors: np.ndarray, time: float, fault: Faults) -> Evidence:
+    """The log of the mean of a chain of `factors`. It has the `fault` if a few of them make that mean."""
+    batches = Batches([Layout(1, len(factors), time, False)])
+    shares = factors / factors.sum()
+    error = batches.error(np.bincount(batches.of_draw, shares))
+    is_spread = kish_size(shares) > thresholds.LEAST_BRIDGE_OVERLAP
+    return Evidence(float(np.log(factors.mean())), float(error), {} if is_spread else fault)
 
 
-def log_evidence(run: Run, *, seed: int, memory: float) -> Evidence:
-    """The log constant of `run.density`. Draws from a prior or a guide follow one whose constant is 1."""
+@dataclass(frozen=True)
+class Posterior:
+    """Equally weighted `draws` of a `program`, laid end to end, each worth `r_eff` independent ones."""
+
+    program: Program
+    draws: Draws
+    layout: Layout
+    r_eff: float
+    memory: float
+
+    @classmethod
+    def of(cls, run: Run, memory: float) -> "Posterior":
+        """A run's own."""
+        return cls(run.program, run.flat, run.layout, 1 / run.mixing.typical_time, memory)
+
+    def _within_one_turn(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The draws with each drifting angle within half a turn of its circular mean, and those means."""
+        draws, centres = dict(self.draws), {}
+        for name in self.program.angles:
+            centres[name] = np.angle(np.exp(1j * draws[name].astype(float)).mean(axis=0))
+            draws[name] = centres[name] + np.angle(np.exp(1j * (draws[name] - centres[name])))
+        return draws, centres
+
+    def bridged(self, space: Space, seed: int) -> Evidence:
+        """The log constant of the density as the sampler saw it, over the modes that the draws visited."""
+        program, memory = self.program, self.memory
+        draws, centres = self._within_one_turn()
+        size = len(next(iter(draws.values())))
+        barriers = walls.find(program, draws, memory)
+        continuous = space.unconstrain(draws, memory) if space.free else np.zeros((size, 0))
+        shapes = {name: draws[name].shape[1:] for name in space.held}
+        discrete = np.concatenate(
+            [np.zeros((size, 0), int), *(draws[name].reshape(size, -1) for name in shapes)], axis=1
+        )
+
+        def log_density(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+            at, log_jacobian = _unpacked(values, shapes), np.zeros(len(points))
+            if space.free:
+                at, log_jacobian = space.constrain(points, at, memory)
+            with np.errstate(invalid="ignore"):
+                level = density.log_density(program.density(), {}, at, memory) + log_jacobian
+            counted = np.isfinite(level) & walls.outside(barriers, at)
+            # An angle's density repeats for ever, and its integral is over one turn.
+            for name, centre in centres.items():
+                counted &= (np.abs(at[name] - centre) <= np.pi).reshape(len(points), -1).all(axis=1)
+            return np.where(counted, level, -np.inf)
+
+        rng, usable = np.random.default_rng([seed, 3]), walls.outside(barriers, draws)
+        found = bridge.log_constant(log_density, continuous, discrete, usable, self.layout, self.r_eff, rng)
+        faults = {}
+        if not found.overlap >= thresholds.LEAST_BRIDGE_OVERLAP:
+            needed = thresholds.LEAST_BRIDGE_OVERLAP
+            faults[Fault.POOR_BRIDGE] = f"{found.overlap:.0f} effective draws, and {needed} are needed"
+        # A constant such as log 2π rounds the same way in every row, so that error grows with the sum.
+        rounding = abs(found.value) * np.finfo(np.float64 if program.graph.x64 else np.float32).eps / 2
+        return Evidence(float(found.value), math.hypot(found.mcse, rounding), faults)
+
+    def other_labellings(self) -> Evidence:
+        """What the labellings that the draws never took add to the log evidence."""
+        total, size = Evidence(), len(next(iter(self.draws.values())))
+        for log_factor, sites, faults in labellings.unvisited(self.program, self.draws, self.memory):
+            names, peak = ", ".join(map(repr, sites)), float(log_factor.max())
+            found = Evidence(peak, 0.0, faults)
+            if len(log_factor) > 1:
+                time = max(1.0, self.layout.time * len(log_factor) / size)
+                found += _log_mean(np.exp(log_factor - peak), time, {Fault.UNKNOWN_LABELLINGS: names})
+            note = f"the evidence includes the labellings of {names} that the draws never took"
+            total += found + Evidence(notes=() if found.faults else (note,))
+        return total
+
+    def share_beyond_floats(self) -> float:
+        """Roughly how much of the mass rounds onto a bound, or overflows."""
+        size = len(next(iter(self.draws.values())))
+        shares = floats.mass_beyond(self.program, self.draws, np.full((1, size), 1 / size), self.memory)
+        return math.fsum(share[0] for share in shares.values())
+
+    def behind_walls(self) -> Evidence | None:
+        """What the mass that rounds onto a bound adds to the log evidence, or None if no wall tells."""
+        barriers = walls.find(self.program, self.draws, self.memory)
+        if not barriers:
+            return None
+        factors = walls.factors(barriers, self.program, self.draws, self.memory)
+        if factors is None:
+            return None
+        found = _log_mean(factors, self.layout.time, {Fault.BEYOND_FLOATS: ""})
+        return None if found.faults else found
+
+
+def _unpacked(columns: np.ndarray, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray]:
+    """Sites of these `shapes`, from their elements side by side."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
+    parts = zip(shapes.items(), np.split(columns, ends, axis=1), strict=False)
+    return {name: part.reshape(len(part), *shape) for (name, shape), part in parts}
+
+
+# Every target that leans on a run needs these, so they are kept for as long as the run lives.
+_constants: WeakKeyDictionary[Run, dict[int, Evidence]] = WeakKeyDictionary()
+_labellings: WeakKeyDictionary[Run, Evidence] = WeakKeyDictionary()
+
+
+def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
+    """The log constant of `run.density` over the modes that the run visited. A prior's or a guide's is 0."""
     if run.recording.proposal is not None:
-        return Evidence(0.0, 0.0, {}, "")
-    faults = dict(run.health.faults("the run"))
-    estimate = _bridge(run, seed, memory)
-    if not estimate.overlap >= LEAST_OVERLAP:
-        faults[Fault.POOR_BRIDGE] = f"{estimate.overlap:.0f} effective draws, and {LEAST_OVERLAP} are needed"
-    # A constant such as log 2π rounds the same way in every row, so that error grows with the sum.
-    rounding = abs(estimate.value) * np.finfo(np.float64 if run.program.graph.x64 else np.float32).eps / 2
-    return Evidence(
-        estimate.value, float(np.hypot(estimate.mcse, rounding)), faults, improper_note(run.program)
-    )
+        return Evidence()
+    by_seed = _constants.setdefault(run, {})
+    if seed not in by_seed:
+        bridged = Posterior.of(run, memory).bridged(run.space, seed)
+        by_seed[seed] = Evidence(faults=run.health.faults("the run")) + bridged
+    return by_seed[seed]
+
+
+def other_labellings(run: Run, memory: float) -> Evidence:
+    """What the labellings that a run never took add to its log constant."""
+    if run.source == "prior":
+        return Evidence()
+    if run not in _labellings:
+        _labellings[run] = Posterior.of(run, memory).other_labellings()
+    return _labellings[run]

@@ -1,176 +1,222 @@
 """`combine`: one posterior from the targets along a dim of a sweep."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine import shared_draws
 from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
 from bise_ppl._faults import Fault, Faults, describe, from_codes, to_codes
 from bise_ppl._result.labels import legal
-from bise_ppl._studies.grids import grid_of, is_power
+from bise_ppl._studies.evidence_of_sweep import UNRECORDED, check_comparable
+from bise_ppl._studies.grids import grid_of
+from bise_ppl._targets import comparable
 from bise_ppl._verdict import wording
 from bise_ppl.core.combination import Combination, Shares, interleave
 
-# Parts with less weight than this, all together, move a 2.5% quantile by under half of its usual error.
-NEGLIGIBLE = 1e-3
-# The evidence of an unreliable part is mostly too low, so its weight counts this many times over.
-EVIDENCE_MARGIN = 10
 # A part with less weight than this changes no digit, and is not read.
 _NO_WEIGHT = 1e-12
-_READ = ("summary", "diagnostics", "posterior", shared_draws.GROUP)
+_NEEDED = ("summary", "diagnostics", "posterior", shared_draws.GROUP)
+# The groups of resampled draws. A quantity of the summary is in the first that has its name.
+_RESAMPLES = ("predictions", "posterior", "posterior_predictive")
 
-Arrays = dict[str, Any]
-
-
-def _shares(parts: Arrays, error_terms: np.ndarray, by_evidence: bool) -> Shares:
-    if not by_evidence:
-        return Shares.equal(len(error_terms))
-    possible = parts["faults"] != Fault.IMPOSSIBLE.code
-    # Where no overlap links a part to the first run, its Bayes factor may still be known, by a bridge.
-    bridged = "log_bayes_factor" in parts and np.isnan(parts["log_evidence_ratio"][possible]).any()
-    name = "log_bayes_factor" if bridged else "log_evidence_ratio"
-    with np.errstate(invalid="ignore"):
-        return Shares.by_evidence(
-            np.where(possible, parts[name], -np.inf), parts[f"mcse_{name}"], error_terms
-        )
+# One group's arrays by name.
+Group = dict[str, np.ndarray]
 
 
-def _matter(weights: np.ndarray) -> np.ndarray:
-    """Which parts count. All the others together are negligible."""
-    return np.isnan(weights) | (weights >= NEGLIGIBLE / len(weights))
-
-
-def _verdict(faults: Faults, cause: str, remedy: str, notes: list[str]) -> Arrays:
-    return {
-        "reliable": not faults,
+def _verdict(faults: Faults, cause: str, remedy: str, notes: Mapping[str, str]) -> Group:
+    """The fields of a verdict. `notes` maps each note to its code."""
+    texts = {
         "reason": f"{wording.sentence(cause)} {remedy}." if faults else "",
-        "note": "; ".join(dict.fromkeys(filter(None, notes))),
+        "note": "; ".join(notes),
+        "note_codes": "; ".join(notes.values()),
         "faults": to_codes(faults),
         "remedy": remedy,
     }
+    return {"reliable": np.array(not faults)} | {name: np.array(text, object) for name, text in texts.items()}
 
 
-def _judge(parts: Arrays, weights: np.ndarray, labels: list[str], by_evidence: bool) -> Arrays:
-    """The mixture's verdict. It has the faults of its parts, unless those have next to no weight."""
-    notes = [note for text in parts["note"][_matter(weights)] for note in text.split("; ")]
-    failed = np.flatnonzero(~parts["reliable"].astype(bool)).tolist()
-    if not failed and np.isnan(weights).any():
-        cause = "no overlap puts the parts' evidence on one scale"
-        remedy = "Give the sweep a base=, so that bridge sampling links them"
-        return _verdict({Fault.SPLIT: ""}, cause, remedy, notes)
-    if not failed:
+@dataclass(frozen=True)
+class _Mixture:
+    """One mixture. `groups` hold its parts' arrays, each `(part, ...)`, and `labels` name the parts."""
+
+    groups: Mapping[str, Group]
+    labels: Sequence[str]
+    statistics: Sequence[str]
+    by_evidence: bool
+
+    @property
+    def _parts(self) -> Group:
+        return self.groups["diagnostics"]
+
+    @cached_property
+    def _failed(self) -> np.ndarray:
+        return np.flatnonzero(~self._parts["reliable"].astype(bool))
+
+    @property
+    def _ignores_failures(self) -> bool:
+        """Whether the unreliable parts are too few to matter. By evidence, any may be the best."""
+        return not self.by_evidence and len(self._failed) / len(self.labels) < thresholds.NEGLIGIBLE_PARTS
+
+    @cached_property
+    def shares(self) -> Shares:
+        """The parts' weights, which are NaN if any part's evidence is."""
+        parts = self._parts
+        if not self.by_evidence:
+            counted = np.ones(len(self.labels), bool)
+            counted[self._failed] = not self._ignores_failures
+            return Shares.equal(counted)
+        possible = parts["faults"] != Fault.IMPOSSIBLE.code
+        # Bayes factors count the labellings of a mixture, and reach parts that no overlap links.
+        has_factors = "log_bayes_factor" in parts and not np.isnan(parts["log_bayes_factor"][possible]).any()
+        name = "log_bayes_factor" if has_factors else "log_evidence_ratio"
+        error_terms = self.groups[shared_draws.GROUP]["log_evidence_error"]
+        with np.errstate(invalid="ignore"):
+            log_evidence = np.where(possible, parts[name], -np.inf)
+            return Shares.by_evidence(log_evidence, parts[f"mcse_{name}"], error_terms)
+
+    @cached_property
+    def _matter(self) -> np.ndarray:
+        """Which parts count. All the others together are negligible."""
+        weights = self.shares.weights
+        return np.isnan(weights) | (weights >= thresholds.NEGLIGIBLE_PARTS / len(weights))
+
+    def verdict(self, more_notes: Sequence[str]) -> Group:
+        """The mixture has the faults of its parts, and their notes."""
+        parts, failed = self._parts, self._failed
+        notes = {}
+        for texts, codes in zip(parts["note"][self._matter], parts["note_codes"][self._matter], strict=True):
+            notes |= {
+                text: code for text, code in zip(texts.split("; "), codes.split("; "), strict=False) if text
+            }
+        notes |= dict.fromkeys(more_notes, "other")
+        named = ", ".join([self.labels[at] for at in failed[:3]] + (["..."] if len(failed) > 3 else []))
+
+        if len(failed) and self._ignores_failures:
+            notes[f"the few unreliable parts ({named}) are left out"] = "other"
+        elif len(failed):
+            by_part = {at: dict.fromkeys(from_codes(parts["faults"][at]), "") for at in failed}
+            faults = {fault: "" for each in by_part.values() for fault in each}
+            verb = "is" if len(failed) == 1 else "are"
+            cause = (
+                f"{len(failed)} of {len(self.labels)} parts {verb} unreliable ({named}): {describe(faults)}"
+            )
+            most_basic = min(by_part, key=lambda at: wording.rank(by_part[at]))
+            return _verdict(faults, cause, parts["remedy"][most_basic], notes)
+        if np.isnan(self.shares.weights).any():
+            fault = Fault.NO_EVIDENCE
+            return _verdict({fault: ""}, fault.message, fault.remedy, notes)
+        if self.by_evidence and comparable.FIELD not in parts:
+            return _verdict({Fault.NO_EVIDENCE: ""}, UNRECORDED, "Run the sweep again", notes)
         return _verdict({}, "", "", notes)
-    named = ", ".join([labels[at] for at in failed[:3]] + (["..."] if len(failed) > 3 else []))
-    if weights[failed].sum() * (EVIDENCE_MARGIN if by_evidence else 1) < NEGLIGIBLE:
-        note = f"unreliable parts ({named}) seem to have no weight, which transport=True would check"
-        return _verdict({}, "", "", [*notes, note])
-    faults = {fault: "" for at in failed for fault in from_codes(parts["faults"][at])}
-    verb = "is" if len(failed) == 1 else "are"
-    cause = f"{len(failed)} of {len(weights)} parts {verb} unreliable ({named}): {describe(faults)}"
-    most_basic = min(failed, key=lambda at: _rank(parts["faults"][at]))
-    return _verdict(faults, cause, parts["remedy"][most_basic], notes)
 
+    def diagnostics(self) -> Group:
+        """The mixture's numbers. Its `ess` and distances are the worst that the parts' own allow."""
+        parts, weights, matter = self._parts, self.shares.weights, self._matter
+        with np.errstate(all="ignore"):
+            log_ratios = np.where(weights == 0, -np.inf, parts["log_evidence_ratio"])
+            log_ratio = logsumexp(log_ratios, b=1 / len(weights)) if self.by_evidence else np.nan
+            numbers = {
+                "route": np.array(",".join(dict.fromkeys(filter(None, parts["route"][matter]))), object),
+                "probed": parts["probed"][matter].all(),
+                "moment_matched": parts["moment_matched"][matter].any(),
+                "ess": np.nan_to_num((weights[matter] @ parts["ess"][matter] ** -0.5) ** -2),
+                "pareto_k": parts["pareto_k"][matter].max(),
+                "log_evidence_ratio": log_ratio,
+                "mcse_log_evidence_ratio": np.nan if np.isnan(log_ratio) else self.shares.error(weights),
+                "log_kappa": 2 * np.log(weights[matter] @ np.exp(parts["log_kappa"][matter] / 2)),
+                "share": weights @ parts["share"],
+            }
+        if comparable.FIELD in parts:
+            numbers[comparable.FIELD] = np.array(
+                max(parts[comparable.FIELD]) if self.by_evidence else "", object
+            )
+        return {name: np.asarray(value) for name, value in numbers.items()}
 
-def _rank(codes: str) -> int:
-    return wording.rank(dict.fromkeys(from_codes(codes), ""))
+    @cached_property
+    def _combination(self) -> Combination | None:
+        """None if a part that has weight has no draws."""
+        rows = np.flatnonzero(self.shares.weights > _NO_WEIGHT)
+        batch = self.groups[shared_draws.GROUP]["batch"].reshape(len(self.labels), -1)
+        if not len(rows) or not np.all(batch[rows, 0] >= 0):
+            return None
+        return Combination(self.shares.take(rows), rows, batch)
 
-
-def _diagnostics(parts: Arrays, shares: Shares, by_evidence: bool) -> Arrays:
-    """The mixture's numbers. Its `ess` and distances are the worst that the parts' own allow."""
-    weights, matter = shares.weights, _matter(shares.weights)
-    with np.errstate(all="ignore"):
-        log_evidence = logsumexp(
-            np.where(weights == 0, -np.inf, parts["log_evidence_ratio"]), b=1 / len(weights)
-        )
-        has_evidence = by_evidence and not np.isnan(log_evidence)
-        return {
-            "route": ",".join(dict.fromkeys(filter(None, parts["route"][matter]))),
-            "probed": parts["probed"][matter].all(),
-            "moment_matched": parts["moment_matched"][matter].any(),
-            "ess": np.nan_to_num((weights[matter] @ parts["ess"][matter] ** -0.5) ** -2),
-            "pareto_k": parts["pareto_k"][matter].max(),
-            "log_evidence_ratio": log_evidence if has_evidence else np.nan,
-            "mcse_log_evidence_ratio": shares.error(weights) if has_evidence else np.nan,
-            "log_kappa": 2 * np.log(weights[matter] @ np.exp(parts["log_kappa"][matter] / 2)),
-            "share": weights @ parts["share"],
-        }
-
-
-def _summary(
-    names: list[str], statistics: np.ndarray, draws: np.ndarray, batch: np.ndarray, shares: Shares
-) -> np.ndarray:
-    """A site's `(statistic, ...)`, from the parts' `statistics` and `draws` `(part, chain, draw, ...)`."""
-    levels = {name: float(name[1:]) / 100 for name in names if name.startswith("q")}
-    summary, used = np.full(statistics.shape[1:], np.nan), shares.weights > _NO_WEIGHT
-    if not summary.size or not used.any() or np.isnan(batch[used]).any():
+    def summary(self, site: str) -> np.ndarray:
+        """A site's `(statistic, ...)`. An element is NaN if some part lacks it, or has no finite value."""
+        by_part, combination = self.groups["summary"][site], self._combination
+        summary = np.full(by_part.shape[1:], np.nan)
+        if not summary.size or combination is None:
+            return summary
+        levels = {name: float(name[1:]) / 100 for name in self.statistics if name.startswith("q")}
+        draws = next(self.groups[group][site] for group in _RESAMPLES if site in self.groups.get(group, ()))
+        for element in np.ndindex(summary.shape[1:]):
+            parts = dict(zip(self.statistics, by_part[:, :, *element][combination.rows].T, strict=True))
+            values = draws[..., *element].reshape(len(draws), -1)
+            if np.isfinite(parts["mean"]).all() and np.isfinite(values).all(axis=1)[combination.rows].all():
+                combined = combination.summarize(parts, values, levels)
+                summary[:, *element] = [combined[name] for name in self.statistics]
         return summary
-    combination = Combination(shares.take(used), batch[used].reshape(used.sum(), -1).astype(int))
-    statistics = statistics.reshape(len(used), len(names), -1)
-    draws, columns = draws.reshape(len(used), batch[0].size, -1), summary.reshape(len(names), -1)
-    for column in range(columns.shape[1]):
-        parts = dict(zip(names, statistics[used, :, column].T, strict=True))
-        values = draws[used, :, column].astype(float)
-        if np.isfinite(values).all() and np.isfinite(parts["mean"]).all():
-            combined = combination.summarize(parts, values, levels)
-            columns[:, column] = [combined[name] for name in names]
-    return summary
+
+    def loses(self, site: str, summary: np.ndarray) -> bool:
+        """Whether the mixture has no mean of an element for which one of its parts has one."""
+        mean = self.statistics.index("mean")
+        has_mean = ~np.isnan(self.groups["summary"][site][self.shares.weights > _NO_WEIGHT, mean])
+        return bool(np.any(np.isnan(summary[mean]) & has_mean.any(axis=0)))
+
+    def resample(self, group: str) -> Group:
+        """Draws `(chain, draw, ...)`. Each is a part's own at that place, so chains keep their order."""
+        weights, arrays = self.shares.weights, self.groups[group]
+        if np.isnan(weights).any():
+            return {name: np.full(draws.shape[1:], np.nan) for name, draws in arrays.items()}
+        chain, draw = np.indices(self.groups[shared_draws.GROUP]["batch"].shape[1:])
+        part = interleave(weights, chain.size).reshape(chain.shape)
+        return {name: draws[part, chain, draw] for name, draws in arrays.items()}
 
 
-def _resample(draws: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Draws `(chain, draw, ...)` of the mixture. Each is a part's own at that place, so chains keep order."""
-    if np.isnan(weights).any():
-        return np.full(draws.shape[1:], np.nan)
-    chain, draw = np.indices(draws.shape[1:3])
-    return draws[interleave(weights, chain.size).reshape(chain.shape), chain, draw]
-
-
-def _one_mixture(
-    arrays: Mapping[str, Arrays], statistics: list[str], labels: list[str], by_evidence: bool
-) -> dict[str, Arrays]:
-    """The groups of one combined target, from the `arrays` `(part, ...)` of its parts' groups."""
-    parts, batches = arrays["diagnostics"], arrays[shared_draws.GROUP]
-    shares = _shares(parts, batches["log_evidence_error"], by_evidence)
-    weights, verdict = shares.weights, _judge(parts, shares.weights, labels, by_evidence)
-    groups = {
-        "summary": {
-            name: _summary(statistics, values, arrays["posterior"][name], batches["batch"], shares)
-            for name, values in arrays["summary"].items()
-        },
-        "diagnostics": verdict | _diagnostics(parts, shares, by_evidence),
-        "parts": {"weight": weights, "mcse_weight": shares.mcse},
-    }
-    for group in {"posterior", "posterior_predictive"} & arrays.keys():
-        groups[group] = {name: _resample(values, weights) for name, values in arrays[group].items()}
-    return groups
-
-
-def _parts_of_each(result: xr.DataTree, axis: int, shape: tuple[int, ...]) -> Iterator[dict[str, Arrays]]:
+def _parts_of_each(result: xr.DataTree, axis: int, shape: tuple[int, ...]) -> Iterator[dict[str, Group]]:
     """For each place on the other dims of the grid, every group's arrays with the parts first."""
     for place in np.ndindex(shape):
         index = (*place[:axis], slice(None), *place[axis:])
         yield {
             group: {str(name): each.values[index] for name, each in node.data_vars.items()}
             for group, node in result.children.items()
-            if group in (*_READ, "posterior_predictive")
+            if group in (*_NEEDED, *_RESAMPLES)
         }
 
 
-def _labelled(like: xr.Dataset, mixtures: list[Arrays], axis: int, shape: tuple[int, ...]) -> xr.Dataset:
-    """The `mixtures`' arrays with the labels of the group that they came from, less the combined dim."""
-    dim = next(iter(like.data_vars.values())).dims[axis]
+def _undefined_sites(mixtures: Sequence[_Mixture], summaries: Sequence[Group]) -> list[str]:
+    """The sites that have no value in mixtures that are otherwise reliable, since some parts lack them."""
+    pairs = zip(mixtures, summaries, strict=True)
+    sound = [(mixture, summary) for mixture, summary in pairs if mixture.verdict(())["reliable"]]
+    if not sound:
+        return []
+    mean = mixtures[0].statistics.index("mean")
+    return [
+        site
+        for site in summaries[0]
+        if any(mixture.loses(site, summary[site]) for mixture, summary in sound)
+        or all(np.isnan(summary[site][mean]).any() for _, summary in sound)
+    ]
+
+
+def _labelled(like: xr.Dataset, mixtures: Sequence[Group], dim: str, shape: tuple[int, ...]) -> xr.Dataset:
+    """The `mixtures`' arrays with the labels of the group that they came from, less the combined `dim`."""
     like = like.isel({dim: 0}, drop=True)
     variables = {}
     for name, first in mixtures[0].items():
-        values = np.array([each[name] for each in mixtures], object if isinstance(first, str) else None)
-        variables[name] = (like[name].dims, values.reshape(shape + values.shape[1:]))
+        values = np.stack([each[name] for each in mixtures])
+        variables[name] = (like[name].dims, values.reshape(shape + first.shape))
     return xr.Dataset(variables, like.drop_vars(f"run_{dim}", errors="ignore").coords)
 
 
-def _axis(grid: xr.DataArray, dim: Any) -> int:
+def _axis(grid: xr.DataArray, dim: str) -> int:
     dims = list(map(str, grid.dims))
     for name in (legal(str(dim)), legal(str(dim)) + "_"):
         if name in dims:
@@ -178,26 +224,62 @@ def _axis(grid: xr.DataArray, dim: Any) -> int:
     raise unknown_name("grid dim", str(dim), dims)
 
 
+def _check_groups(result: xr.DataTree, grid: xr.DataArray) -> None:
+    if not set(_NEEDED) <= result.children.keys():
+        raise BiseError(
+            'combine needs the draws of each target. Run the sweep again with groups="posterior", and give '
+            "var_names if there are many sites."
+        )
+    arrays = [each for name in _NEEDED for each in result[name].data_vars.values()]
+    if any(each.shape[: grid.ndim] != grid.shape for each in arrays):
+        raise BiseError("combine needs the same targets in each group of the result.")
+
+
+def _groups_of(mixtures: Sequence[_Mixture], dim: str) -> list[dict[str, Group]]:
+    """Each mixture's own groups. A site that some parts lack is left out, so that none is reliable at NaN."""
+    sites = list(mixtures[0].groups["summary"])
+    summaries = [{site: mixture.summary(site) for site in sites} for mixture in mixtures]
+    undefined = _undefined_sites(mixtures, summaries)
+    lacking = f"some parts along {dim!r} have no finite value of {', '.join(map(repr, undefined))}"
+    if len(undefined) == len(sites):
+        raise BiseError(
+            f"There is nothing to combine, since {lacking}. Ask for quantities that all parts have."
+        )
+    notes = [f"{lacking}, so the mixture has none"] if undefined else []
+    found = []
+    for mixture, summary in zip(mixtures, summaries, strict=True):
+        by_site = {"summary": summary} | {
+            name: mixture.resample(name) for name in _RESAMPLES if name in mixture.groups
+        }
+        groups = {
+            name: {site: values for site, values in group.items() if site not in undefined}
+            for name, group in by_site.items()
+        }
+        found.append(groups | {"diagnostics": mixture.verdict(notes) | mixture.diagnostics()})
+    return found
+
+
 def combine(result: xr.DataTree, dim: str, *, weights: Literal["equal", "evidence"] = "equal") -> xr.DataTree:
     """One posterior from the targets along a dim of a sweep: their mixture.
 
-    Its errors allow for the draws that the parts share, and for the error in their weights. It is unreliable
-    if unreliable parts have over 0.1% of the weight.
+    Its errors allow for the draws that the parts share, and for the error in their weights. With equal
+    weights it is unreliable if over 0.1% of the parts are, and by evidence if any is. A quantity that some
+    parts lack is left out.
 
     Parameters
     ----------
     result
         What `sweep`, `expect` or `explore` gave, with `groups="posterior"`.
     dim
-        The grid dim to mix along, such as "alternative" or "replicate". The other dims stay.
+        The grid dim to mix along, such as "alternative", "tau_prior" or "replicate". The other dims stay.
     weights
         "equal", for multiple imputations or bootstrap replicates. "evidence", for priors or models of the
-        same data, each of which is equally likely beforehand.
+        same data, each of which is equally likely beforehand. It is refused where evidence does not compare.
 
     Returns
     -------
     xarray.DataTree
-        The groups `summary`, `diagnostics` and `posterior`, and `posterior_predictive` if `result` has it.
+        The groups `summary`, `diagnostics` and `posterior`, and any groups of predictions.
         The group `parts` holds each part's `weight` and `mcse_weight`.
 
     Examples
@@ -211,43 +293,36 @@ def combine(result: xr.DataTree, dim: str, *, weights: Literal["equal", "evidenc
     axis = _axis(grid, dim)
     if not isinstance(weights, str) or weights not in ("equal", "evidence"):
         raise BiseError(f'weights must be "equal" or "evidence", not {weights!r}.')
-    if not set(_READ) <= result.children.keys():
-        raise BiseError(
-            'combine needs the draws of each target. Run the sweep again with groups="posterior", and give '
-            "var_names if there are many sites."
-        )
-    if any(
-        site.shape[: grid.ndim] != grid.shape for name in _READ for site in result[name].data_vars.values()
-    ):
-        raise BiseError("combine needs the same targets in each group of the result.")
+    _check_groups(result, grid)
+    own, by_evidence = str(grid.dims[axis]), weights == "evidence"
+    if by_evidence:
+        check_comparable(result["diagnostics"].to_dataset(), [own], 'combine(weights="evidence")')
+
     site = next(iter(result["summary"].data_vars.values()))
     statistics = list(map(str, site[site.dims[grid.ndim]].values))
-    own = grid[grid.dims[axis]]
-    unnormalised = dim == "replicate" or is_power(result["diagnostics"].to_dataset(), str(dim))
-    if weights == "evidence" and unnormalised:
-        raise BiseError(
-            f"A density with a power or with row weights is not normalised, so the parts along {dim!r} have "
-            'no evidence to compare. Use weights="equal".'
-        )
-    labels = [f"{own.name}={label}" for label in own.values]
+    labels = [f"{own}={label}" for label in grid[own].values]
     shape = tuple(size for at, size in enumerate(grid.shape) if at != axis)
     mixtures = [
-        _one_mixture(arrays, statistics, labels, weights == "evidence")
-        for arrays in _parts_of_each(result, axis, shape)
+        _Mixture(groups, labels, statistics, by_evidence) for groups in _parts_of_each(result, axis, shape)
     ]
-    groups = {
-        name: _labelled(result[name].to_dataset(), [each[name] for each in mixtures], axis, shape)
-        for name in result.children
-        if name in mixtures[0]
+    found = _groups_of(mixtures, own)
+
+    groups = {}
+    for name in (name for name in result.children if name in found[0] and result[name].data_vars):
+        like = result[name].to_dataset()
+        # The dim has a trailing underscore in a group where a site has its name.
+        own_here = str(next(iter(like.data_vars.values())).dims[axis])
+        groups[name] = _labelled(like, [each[name] for each in found], own_here, shape)
+    by_part = grid.transpose(..., own)
+    shares = {
+        "weight": [mixture.shares.weights for mixture in mixtures],
+        "mcse_weight": [mixture.shares.mcse for mixture in mixtures],
     }
-    by_part = grid.transpose(..., own.name)
     groups["parts"] = xr.Dataset(
-        {
-            name: by_part.copy(data=np.reshape([each["parts"][name] for each in mixtures], by_part.shape))
-            for name in mixtures[0]["parts"]
-        }
+        {name: by_part.copy(data=np.reshape(values, by_part.shape)) for name, values in shares.items()}
     )
-    if reasons := [each["diagnostics"]["reason"] for each in mixtures if each["diagnostics"]["reason"]]:
+    reasons = [reason for reason in np.ravel(groups["diagnostics"]["reason"]) if reason]
+    if reasons:
         which = f"{len(reasons)} of {len(mixtures)} mixtures are" if shape else "The mixture is"
         warn_unreliable(f"{which} unreliable. {reasons[0]}")
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=result.attrs), **groups})

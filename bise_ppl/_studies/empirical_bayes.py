@@ -1,28 +1,22 @@
 """The settings that maximise the evidence."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model.settings import show
-from bise_ppl._studies.grids import Scale, grid_of, is_numeric, is_power
+from bise_ppl._studies.evidence_of_sweep import UNRECORDED, check_comparable
+from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl._verdict.wording import sentence
 from bise_ppl.core import curves
 
-# A difference in log evidence under this many standard errors may be noise.
+# A difference in log evidence under this many standard errors may be noise, at the usual 5% level.
 _ERRORS = 2.0
 Place = tuple[int, ...]
 
 
 def _evidence(diagnostics: xr.Dataset, grid: xr.DataArray) -> str:
     """The field to maximise. Bayes factors serve where no overlap links the targets to the first run."""
-    for dim in (str(dim) for dim in grid.dims):
-        if is_power(diagnostics, dim):
-            raise BiseError(
-                f"A density raised to a power is not normalised, so {dim!r} has no evidence to maximise. "
-                "Sweep the prior's own settings, or select one power with result.sel()."
-            )
     names = [name for name in ("log_evidence_ratio", "log_bayes_factor") if name in diagnostics]
     return max(names, key=lambda name: int((np.isfinite(diagnostics[name]) & grid).sum()))
 
@@ -67,7 +61,7 @@ def _doubts(
     ]
     if (~usable & (values > values[best])).any():
         doubts.append("The evidence may be higher at some unreliable targets, so add a run there.")
-    elif not dims and not usable.all():
+    elif not usable.any(axis=tuple(dims)).all():
         doubts.append("Some targets are unreliable, and could not be compared.")
     return doubts
 
@@ -87,7 +81,8 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     Parameters
     ----------
     result
-        From `sweep`, over one or more settings. The priors that they change must be normalised.
+        From `sweep`, over one or more settings. It is refused unless its targets' evidence compares: they
+        must have the same data and weights, and priors that are proper or the very same.
 
     Returns
     -------
@@ -106,6 +101,7 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     """
     grid = grid_of(result, "empirical_bayes")
     diagnostics, dims = result["diagnostics"].to_dataset(), [str(dim) for dim in grid.dims]
+    is_checked = check_comparable(diagnostics, dims, "empirical_bayes")
     field = _evidence(diagnostics, grid)
     scales = {axis: Scale.of(grid[dim]) for axis, dim in enumerate(dims) if is_numeric(grid[dim])}
     diagnostics = diagnostics.isel({dims[axis]: scale.index for axis, scale in scales.items()})
@@ -126,7 +122,7 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
         values[window].astype(float),
         [row[at] for row, at in zip(points, best, strict=True)],
     )
-    found: dict[str, Any] = {
+    found: dict[str, object] = {
         dim: scales[axis].value(place[axis]) if axis in scales else diagnostics[dim].values[best[axis]]
         for axis, dim in enumerate(dims)
     }
@@ -134,14 +130,17 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     # Shared draws make the error of a difference smaller than this, so it errs on the wide side.
     close = usable & (values >= values[best] - _ERRORS * np.hypot(errors, errors[best]))
     doubts = _doubts(values, usable, close, best, varied)
+    cautions = [] if is_checked else [f"{sentence(UNRECORDED)} Run the sweep again before you rely on it."]
+    if cautions:
+        warn_unreliable(cautions[0])
     where = ", ".join(f"{dim} = {show(value)}" for dim, value in found.items())
-    fields: dict[str, Any] = {}
+    fields: dict[str, object] = {}
     for axis, dim in varied.items():
         fields[f"{dim}_lower"], fields[f"{dim}_upper"] = _bounds(scales[axis], close, axis)
     fields |= {
         field: height,
         f"mcse_{field}": float(errors[best]),
         "at_edge": bool(doubts),
-        "message": " ".join([f"The evidence is highest at {where}.", *doubts]),
+        "message": " ".join([f"The evidence is highest at {where}.", *doubts, *cautions]),
     }
     return xr.Dataset({dim + "_" * (dim in fields): value for dim, value in found.items()} | fields)

@@ -52,8 +52,3 @@ class Scale:
     def value(self, point: float) -> float:
         """A point of that scale in the setting's own units."""
         return float(np.exp(point) if self.logarithmic else point)
-
-
-def is_power(diagnostics: xr.Dataset, dim: str) -> bool:
-    """Whether a grid dim holds powers. A setting's name may end in the same way, but runs lie at 1."""
-    return dim.endswith("_power") and bool(np.any(diagnostics.get(f"run_{dim}", np.nan) == 1))

@@ -18,7 +18,10 @@ from bise_ppl.core.proposal import Frequencies, WarpedNormal
 # The proposal draws in rounds of as many points as are scored, until the overlap is ample. More rounds help
 # less and less, since the scored draws stay as many.
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 16
+# That overlap gives an error of about 0.1 nats, which is small beside any Bayes factor that decides anything.
 AMPLE_OVERLAP = 200.0
+# The proposal's fit holds out a quarter of its draws, and needs a spread in the rest.
+_FEWEST_FITTED = 8
 
 # From continuous points `(point, coordinate)` and discrete ones to the unnormalised log density.
 LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -65,28 +68,38 @@ def log_constant(
     log_density: LogDensity,
     continuous: np.ndarray,
     discrete: np.ndarray,
+    usable: np.ndarray,
     layout: Layout,
     r_eff: float,
     rng: np.random.Generator,
 ) -> Bridge:
-    """The log constant of `log_density`, from its draws `(draw, coordinate)`, chain after chain."""
+    """The log constant of a density, from its draws `(draw, coordinate)`, chain after chain.
+
+    The bridge may be confined to a region. Draws outside it are not `usable`, and `log_density` is `-inf`
+    there. The constant is still that of the whole density, since those draws count in the denominator.
+    """
     early, scored = _halves(layout)
+    fitted, late = early & usable, ~early
+    if fitted.sum() < _FEWEST_FITTED:
+        return Bridge(np.nan, np.nan, 0.0)
     # Such coordinates as the placeholders of `obs_mask` never move, and are no part of the integral.
-    moving, count = np.ptp(continuous[early], axis=0) > 0, int(np.sum(~early))
-    normal, frequencies = WarpedNormal.fit(continuous[early][:, moving]), Frequencies(discrete[early])
+    moving = np.ptp(continuous[fitted], axis=0) > 0
+    normal = WarpedNormal.fit(continuous[fitted][:, moving])
+    frequencies = Frequencies(discrete[fitted])
+    count = int(late.sum())
 
     def log_ratio(points: np.ndarray, values: np.ndarray) -> np.ndarray:
-        whole = continuous[~early]
+        whole = continuous[late]
         whole[:, moving] = points
-        level, log_proposal = log_density(whole, values), normal.log_density(points)
-        log_proposal += frequencies.log_density(values)
+        level = log_density(whole, values)
+        log_proposal = normal.log_density(points) + frequencies.log_density(values)
         return np.subtract(level, log_proposal, out=np.full(count, -np.inf), where=level > -np.inf)
 
-    at_draws, at_proposals = log_ratio(continuous[~early][:, moving], discrete[~early]), np.zeros(0)
+    at_draws = np.where(usable[late], log_ratio(continuous[late][:, moving], discrete[late]), np.inf)
+    at_proposals = np.zeros(0)
     for rounds in range(1, MOST_ROUNDS + 1):
-        at_proposals = np.r_[
-            at_proposals, log_ratio(normal.sample(count, rng), frequencies.sample(count, rng))
-        ]
+        more = log_ratio(normal.sample(count, rng), frequencies.sample(count, rng))
+        at_proposals = np.concatenate([at_proposals, more])
         bridge = solve(at_draws, at_proposals, scored, r_eff)
         if rounds >= FEWEST_ROUNDS and bridge.overlap >= AMPLE_OVERLAP:
             break

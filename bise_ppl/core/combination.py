@@ -4,10 +4,10 @@ The mean and the sd follow exactly from those of the parts, and quantiles come f
 is a sum over parts of error terms by batch, so what the parts have in common does not average away.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -16,11 +16,19 @@ from scipy.special import softmax
 BATCHES = 32
 # Widening, and cutting 12 batches into 32, can make a reported error this many times what its terms give.
 _MOST_SCALING = 2.0
+# Parts are read so many draws at a time, which keeps each working array to 8 MB however many there are.
+_CHUNK_DRAWS = 2**20
+# Quantiles are read from at most so many draws of the mixture, which adds under 0.2% of an sd to their error.
+# It is a prime, so that parts of equal weight do not all give the draws at the same places.
+_MOST_POOLED = 2_097_143
+# The relative error of a float64 mean of equal values.
+_ROUNDING = 1e-14
 
 
 def error_of(terms: np.ndarray) -> np.ndarray:
     """The standard error of a total whose terms by batch are on the last axis, widened as by Student's t."""
     count = terms.shape[-1]
+    # The 97.5% point of Student's t is about 1 + 1.2 / freedom times the normal's.
     return np.sqrt(count) * np.std(terms, axis=-1, ddof=1) * (1 + 1.2 / count)
 
 
@@ -36,9 +44,9 @@ class Shares:
     unshared: np.ndarray
 
     @classmethod
-    def equal(cls, count: int) -> "Shares":
-        """Equal weights, which have no error."""
-        return cls(np.full(count, 1 / count), np.zeros((count, BATCHES)), np.zeros(count))
+    def equal(cls, counted: np.ndarray) -> "Shares":
+        """Equal weights on the `counted` parts. They have no error."""
+        return cls(counted / counted.sum(), np.zeros((len(counted), BATCHES)), np.zeros(len(counted)))
 
     @classmethod
     def by_evidence(cls, log_evidence: np.ndarray, mcse: np.ndarray, error_terms: np.ndarray) -> "Shares":
@@ -71,22 +79,65 @@ class Shares:
         return self.error(self.weights * (values - self.weights @ values), terms)
 
 
+class _Means(NamedTuple):
+    """Each part's mean of some function over its resample, and the error terms `(part, batch)` of that."""
+
+    values: np.ndarray
+    terms: np.ndarray
+
+
+def _means(values: np.ndarray, batch: np.ndarray) -> _Means:
+    """Those of `values` `(part, draw)`, whose draws lie in `batch`."""
+    parts, count = values.shape
+    means = values.mean(axis=1)
+    cells = batch + BATCHES * np.arange(parts)[:, None]
+    sums = np.bincount(cells.ravel(), (values - means[:, None]).ravel(), parts * BATCHES)
+    return _Means(means, sums.reshape(parts, BATCHES) / count)
+
+
+def _quantile_error(ordered: np.ndarray, level: float, spread: np.ndarray, count: int) -> np.ndarray:
+    """The error of a quantile of each row of `ordered`, from the `spread` of its distribution function there.
+
+    That is the spread times the slope of the quantile function, which is taken over two spreads on each side.
+    It cannot be under that of one draw in `count`.
+    """
+    spread = np.maximum(spread, 1 / count)
+    low = np.maximum(level - 2 * spread, level / 4)
+    high = np.minimum(level + 2 * spread, (3 + level) / 4)
+    rows, size = np.arange(len(ordered)), ordered.shape[1]
+    rise = ordered[rows, (high * size).astype(int)] - ordered[rows, (low * size).astype(int)]
+    return spread * rise / (high - low)
+
+
 @dataclass(frozen=True)
 class Combination:
-    """Parts with their `shares`, and the `batch` of each draw in their resamples, `(part, draw)`."""
+    """The parts at `rows` of some arrays, with their `shares`. `batch` `(row, draw)` is that of each draw."""
 
     shares: Shares
+    rows: np.ndarray
     batch: np.ndarray
 
-    @cached_property
-    def _cells(self) -> np.ndarray:
-        return (self.batch + BATCHES * np.arange(len(self.batch))[:, None]).ravel()
+    def _chunks(self, draws: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """A few of the parts at a time, with their `draws` and those draws' batches."""
+        step = max(1, _CHUNK_DRAWS // draws.shape[1])
+        for start in range(0, len(self.rows), step):
+            some = slice(start, start + step)
+            yield some, draws[self.rows[some]].astype(float), self.batch[self.rows[some]].astype(int)
 
-    def _terms(self, values: np.ndarray) -> np.ndarray:
-        """The error terms `(part, batch)` of each part's mean of `values` `(part, draw)`."""
-        parts, draws = values.shape
-        centred = values - values.mean(axis=1, keepdims=True)
-        return np.bincount(self._cells, centred.ravel(), parts * BATCHES).reshape(parts, BATCHES) / draws
+    def _means_of(self, draws: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> _Means:
+        chunks = [_means(function(values), batch) for _, values, batch in self._chunks(draws)]
+        return _Means(*map(np.concatenate, zip(*chunks, strict=True)))
+
+    @cached_property
+    def _pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and the draws of an equally weighted sample of the mixture, by systematic resampling."""
+        weights, count = self.shares.weights, self.batch.shape[1]
+        size = min(_MOST_POOLED, 4 * len(weights) * count + 1)
+        edges = np.concatenate([[0.0], np.cumsum(weights)])
+        points = (np.arange(size) + 0.5) / size * edges[-1]
+        part = np.searchsorted(edges, points, "right") - 1
+        draw = ((points - edges[part]) / weights[part] * count).astype(int)
+        return self.rows[part], np.minimum(draw, count - 1)
 
     def _factor(self, own: np.ndarray, reported: np.ndarray) -> float:
         """By how much the parts' `reported` errors exceed their resamples' `own`, which miss unseen mass."""
@@ -95,47 +146,49 @@ class Combination:
 
     def _matched(self, terms: np.ndarray, mcse: np.ndarray) -> np.ndarray:
         """`terms`, scaled to parts whose errors are known to be `mcse`."""
-        # The first is the error if all the parts err together, and no mixture's can be larger.
-        bound, together = self.shares.weights @ mcse, error_of(self.shares.weights @ terms)
-        return terms * min(self._factor(error_of(terms), mcse), bound / together) if together else terms
+        together = error_of(self.shares.weights @ terms)
+        if not together:
+            return terms
+        # No mixture's error can be larger than it is when all the parts err in the same direction.
+        largest = self.shares.weights @ mcse
+        return terms * min(self._factor(error_of(terms), mcse), largest / together)
 
     def _quantiles(
         self, parts: Mapping[str, np.ndarray], draws: np.ndarray, levels: Mapping[str, float]
     ) -> dict[str, float]:
         weights, count = self.shares.weights, draws.shape[1]
-        by_part = np.sort(draws, axis=1)
-        order = np.argsort(by_part, axis=None, kind="stable")
-        ordered, mass = by_part.ravel()[order], np.cumsum(weights[order // count]) / count
+        own_errors = {name: np.empty(len(weights)) for name in levels}
+        for some, values, batch in self._chunks(draws):
+            ordered = np.sort(values, axis=1)
+            for name, level in levels.items():
+                spread = error_of(_means(values <= parts[name][some, None], batch).terms)
+                own_errors[name][some] = _quantile_error(ordered, level, spread, count)
 
-        def of_mixture(level: Any) -> Any:
-            return ordered[np.searchsorted(mass[:-1], level)]
-
-        def of_parts(level: Any) -> Any:
-            return by_part[np.arange(len(by_part)), (level * count).astype(int)]
-
-        statistics = {}
+        pooled, statistics = np.sort(draws[self._pooled]).astype(float), {}
         for name, level in levels.items():
-            own_spread = error_of(self._terms(draws <= parts[name][:, None]))
-            factor = self._factor(_inverted(of_parts, level, own_spread, count), parts[f"mcse_{name}"])
-            below = draws <= of_mixture(level)
-            spread = self.shares.error_of_average(below.mean(axis=1), factor * weights @ self._terms(below))
-            statistics[name] = of_mixture(level)
-            statistics[f"mcse_{name}"] = _inverted(of_mixture, level, spread, count)
+            statistics[name] = pooled[int(level * len(pooled))]
+            below = self._means_of(draws, partial(np.greater_equal, statistics[name]))
+            factor = self._factor(own_errors[name], parts[f"mcse_{name}"])
+            spread = np.array([self.shares.error_of_average(below.values, factor * weights @ below.terms)])
+            statistics[f"mcse_{name}"] = _quantile_error(pooled[None], level, spread, count)[0]
         return statistics
 
     def summarize(
         self, parts: Mapping[str, np.ndarray], draws: np.ndarray, levels: Mapping[str, float]
     ) -> dict[str, float]:
-        """One quantity's statistics, from those of the `parts` and their resampled `draws` `(part, draw)`."""
+        """One quantity's statistics, from those of the `parts` and the resampled `draws` `(row, draw)`."""
         shares, weights = self.shares, self.shares.weights
         mean = weights @ parts["mean"]
-        offset, centred = parts["mean"] - mean, draws - parts["mean"][:, None]
+        offset = parts["mean"] - mean
         squares = parts["sd"] ** 2 + offset**2
         sd = np.sqrt(weights @ squares)
-        mean_terms = self._matched(self._terms(centred), parts["mcse_mean"])
-        variance_terms = self._matched(self._terms(centred**2), 2 * parts["sd"] * parts["mcse_sd"])
+
+        plain = self._means_of(draws, lambda values: values)
+        squared = self._means_of(draws, lambda values: (values - values.mean(axis=1, keepdims=True)) ** 2)
+        mean_terms = self._matched(plain.terms, parts["mcse_mean"])
+        variance_terms = self._matched(squared.terms, 2 * parts["sd"] * parts["mcse_sd"])
         mean_error = shares.error_of_average(offset, weights @ mean_terms)
-        if not np.ptp(draws, axis=1).any():
+        if np.all(squared.values <= (_ROUNDING * plain.values) ** 2):
             # Resamples in which nothing varies show no error, as for an event that none of them saw.
             mean_error += weights @ parts["mcse_mean"]
         variance_error = shares.error_of_average(
@@ -148,13 +201,6 @@ class Combination:
             "mcse_sd": variance_error / (2 * sd) if sd > 0 else 0.0,
             "heavy_tailed": parts["heavy_tailed"].max(),
         }
-
-
-def _inverted(quantile: Callable[[Any], Any], level: float, spread: Any, count: int) -> Any:
-    """The error of a `quantile`, from the `spread` of the distribution function there, of `count` draws."""
-    spread = np.maximum(spread, 1 / count)
-    low, high = np.maximum(level - 2 * spread, level / 4), np.minimum(level + 2 * spread, (3 + level) / 4)
-    return spread * (quantile(high) - quantile(low)) / (high - low)
 
 
 def interleave(weights: np.ndarray, size: int) -> np.ndarray:

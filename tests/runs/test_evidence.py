@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import bise_ppl as bise
 from bise_ppl._faults import Fault
-from bise_ppl._runs.evidence import log_evidence
+from bise_ppl._runs.evidence import Evidence, log_evidence
 from problems import SIGMA, Schools, Y, assert_less, eight_schools
 
 SHAPE = (4, 1000)
@@ -112,26 +112,24 @@ def many_skewed(rng):
 )
 def test_closed_forms(problem):
     model, draws, truth = problem(np.random.default_rng(0))
-    value, mcse, faults, note = log_evidence(
-        bise.Run.from_draws(model, draws, check=False), seed=0, memory=2e9
-    )
-    assert (faults, note) == ({}, "")
-    assert_less(mcse, 0.03)
-    assert_less(abs(value - truth), 4 * mcse)
+    found = log_evidence(bise.Run.from_draws(model, draws, check=False), seed=0, memory=2e9)
+    assert not found.faults
+    assert_less(found.mcse, 0.03)
+    assert_less(abs(found.value - truth), 4 * found.mcse)
 
 
 @pytest.mark.parametrize("shape", [(4, 1000), (40, 100)])
 def test_eight_schools(shape):
     schools = Schools()
-    value, mcse, faults, _ = log_evidence(schools.run(shape=shape), seed=0, memory=2e9)
-    assert not faults
-    assert_less(mcse, 0.02)
-    assert_less(abs(value - schools.log_evidence), 4 * mcse)
+    found = log_evidence(schools.run(shape=shape), seed=0, memory=2e9)
+    assert not found.faults
+    assert_less(found.mcse, 0.02)
+    assert_less(abs(found.value - schools.log_evidence), 4 * found.mcse)
 
 
 def test_a_prior_has_the_constant_one():
     prior = bise.Run.from_prior(eight_schools, {"y": Y, "sigma": SIGMA}, num_draws=100)
-    assert log_evidence(prior, seed=0, memory=2e9) == (0.0, 0.0, {}, "")
+    assert log_evidence(prior, seed=0, memory=2e9) == Evidence(0.0, 0.0)
 
 
 def test_a_proposal_that_misses_the_posterior_fails():

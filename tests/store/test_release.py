@@ -34,6 +34,10 @@ def mean_at(scale):
     return Y.sum() / (len(Y) + np.asarray(scale) ** -2.0)
 
 
+def average(sweep):
+    return bise.combine(sweep, "scale", weights="evidence")
+
+
 def write(folder):
     folder.mkdir(parents=True)
     mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=500, num_chains=2, chain_method="vectorized")
@@ -47,7 +51,7 @@ def write(folder):
         "reweight": bise.reweight(mcmc, {"scale": 1.0}),
         "sweep": sweep,
         "expect": bise.expect(mcmc, lambda draw: draw["mu"] > 1, grid={"scale": [0.01, 1.0]}),
-        "combine": bise.combine(sweep, "scale", weights="evidence"),
+        "combine": average(sweep),
         "tipping_point": bise.tipping_point(sweep, "mu", 0.85),
         "empirical_bayes": bise.empirical_bayes(sweep),
         "sensitivity": bise.sensitivity(mcmc),
@@ -103,6 +107,21 @@ def test_results_open_whole_and_still_report_and_plot(name, capsys):
     for plot in RESULTS[name]:
         getattr(bise, plot)(result)
         plt.close("all")
+
+
+def test_stored_evidence_is_read_and_flagged_as_unchecked():
+    sweep = bise.load(FOLDER / "sweep.nc")
+    for call, name in [(bise.empirical_bayes, "empirical_bayes"), (average, "combine")]:
+        with pytest.warns(bise.UnreliableWarning, match="did not record"):
+            found, stored = call(sweep), bise.load(FOLDER / f"{name}.nc")
+        path = "scale" if name == "empirical_bayes" else "summary/mu"
+        np.testing.assert_allclose(found[path], stored[path], atol=0.003)
+    assert not found["diagnostics"]["reliable"]
+    assert bise.combine(sweep, "scale")["diagnostics"]["reliable"]
+    with pytest.raises(bise.BiseError, match="not normalised"):
+        bise.empirical_bayes(
+            sweep.map_over_datasets(lambda group: group.rename(scale="replicate") if group else group)
+        )
 
 
 if __name__ == "__main__":

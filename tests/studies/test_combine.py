@@ -1,5 +1,7 @@
 """Mixtures along a dim of a sweep, against mixtures of normals."""
 
+import tracemalloc
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -95,10 +97,10 @@ def test_a_model_with_a_new_site_is_weighed_by_a_bridge(pool):
         mu = numpyro.sample("mu", dist.Normal(loc, scale))
         numpyro.sample("y", dist.Normal(mu + numpyro.sample("offset", dist.Normal(0.0, 2.0))), obs=y)
 
-    parts, options = [{}, {"model": with_offset}], {"transport": "always", "var_names": "mu"}
-    with pytest.warns(bise.UnreliableWarning, match="base="):
-        bise.combine(sweep_of(pool, parts, **options), "alternative", weights="evidence")
-    result = bise.combine(sweep_of(pool, parts, base={}, **options), "alternative", weights="evidence")
+    parts, options = [{"model": with_offset}, {}], {"transport": "always", "var_names": ["mu", "offset"]}
+    result = bise.combine(sweep_of(pool, parts, **options), "alternative", weights="evidence")
+    assert "offset" not in result["summary"]
+    assert "'offset'" in diagnostic(result, "note")
     # With the offset, the sum has a prior variance of 5, and a fifth of it is expected to be `mu`.
     means, _, log_evidence = np.transpose([mixtures.posterior(), mixtures.posterior(scale=5**0.5)])
     assert_matches(result, "mu", special.softmax(log_evidence) @ (means / [1, 5]), within=0.02)
@@ -110,7 +112,7 @@ def test_bootstrap_replicates_make_a_bagged_posterior(pool):
     assert_is_mixture(bise.combine(study, "replicate"), [{"y": np.repeat(Y, each)} for each in counts])
 
 
-def test_an_unreliable_part_fails_the_mixture_if_it_has_weight(pool):
+def test_an_unreliable_part_fails_the_mixture(pool):
     parts = [{}, {"loc": 0.5}, {"loc": 9.0, "scale": 0.2}]
     with pytest.warns(bise.UnreliableWarning):
         study = sweep_of(pool, parts)
@@ -118,9 +120,23 @@ def test_an_unreliable_part_fails_the_mixture_if_it_has_weight(pool):
         result = bise.combine(study, "alternative")
     assert not diagnostic(result, "reliable")
     assert diagnostic(result, "faults") == diagnostic(study, "faults")[2]
-    result = bise.combine(study, "alternative", weights="evidence")
-    assert_is_mixture(result, parts, by_evidence=True)
-    assert "alternative=2" in diagnostic(result, "note")
+    # Weights that fail can miss the evidence by any factor, so the part may be the best of all.
+    with pytest.warns(bise.UnreliableWarning, match="1 of 3 parts"):
+        bise.combine(study, "alternative", weights="evidence")
+
+
+def test_thousands_of_parts_need_little_memory_and_a_rare_failure_is_left_out(pool):
+    with pytest.warns(bise.UnreliableWarning):
+        study = bise.sweep(pool, {"scale": [1.0, -1.0]}, var_names="mu", **OPTIONS)
+    many = study.isel(scale=[1] + [0] * 2999)
+    tracemalloc.start()
+    result = bise.combine(many, "scale")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    # One float64 copy of all the parts' draws takes 96 MB.
+    assert peak < 150e6
+    assert_is_mixture(result, [{}])
+    assert "scale=-1.0" in diagnostic(result, "note")
 
 
 @pytest.mark.parametrize("weights", ["equal", "evidence"])

@@ -95,7 +95,12 @@ def tree(x, mean=0.0, *, error=0.01, reliable=True, evidence=0.0, run=np.nan, si
         {site: ((own, "statistic", "part")[: table.ndim], table)},
         {own: x, "statistic": ["mean", "mcse_mean", "heavy_tailed"]},
     )
-    fields = {"reliable": reliable, "log_evidence_ratio": evidence, "mcse_log_evidence_ratio": error}
+    fields = {
+        "reliable": reliable,
+        "log_evidence_ratio": evidence,
+        "mcse_log_evidence_ratio": error,
+        "evidence_key": "",
+    }
     diagnostics = xr.Dataset(
         {name: (dim, np.broadcast_to(value, len(x))) for name, value in fields.items()},
         {dim: x, f"run_{dim}": ("run", [run])},

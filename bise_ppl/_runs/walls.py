@@ -1,0 +1,133 @@
+"""The evidence that lies so near a bound that floats cannot tell it from the bound.
+
+Under Beta(10.05, 0.05), nearly half of the mass rounds to 1 in float32. Draws that near a bound say nothing
+of the density, so a wall is put a safe distance before it. Bridge sampling uses only the draws outside the
+walls. Inside one, the density is a power of the distance to the bound, whose integral is known.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._model import density, floats
+from bise_ppl._model import program as programs
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+
+# A wall stands 512 float32 roundings from its bound, or for a bound of 0, well above the least float32.
+_RELATIVE_GAP, _LEAST_GAP = 2.0**-14, 1e-25
+# The density is read at these fractions of the wall's gap, which float64 still resolves.
+_DEPTHS = (1e-3, 1e-5, 1e-7)
+# Less mass than this behind a bound is under a tenth of the least usual error of an evidence.
+_NEGLIGIBLE = 3e-4
+
+
+class Wall(NamedTuple):
+    """A wall that stands `gap` from the `bound` of one element of a site. `inward` is 1 or -1."""
+
+    site: str
+    element: tuple[int, ...]
+    bound: float
+    inward: int
+    gap: float
+
+    def distance(self, draws: Draws) -> np.ndarray:
+        """How far each draw is from the bound."""
+        return self.inward * (draws[self.site][:, *self.element].astype(float) - self.bound)
+
+    def placed(self, draws: Draws, distance: float) -> dict[str, np.ndarray]:
+        """`draws` with this element at a `distance` from its bound."""
+        values = draws[self.site].astype(float)
+        values[:, *self.element] = self.bound + self.inward * distance
+        return {**draws, self.site: values}
+
+
+def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
+    """The walls that equally weighted `draws` need, or none if walls cannot hold all that they lost."""
+    size = len(next(iter(draws.values())))
+    walls = []
+    for name, share in floats.mass_beyond(program, draws, np.full((1, size), 1 / size), memory).items():
+        if share[0] < _NEGLIGIBLE:
+            continue
+        span = program.sites[name].span
+        if span is None or span.kind != "interval" or np.abs(draws[name]).max() > 1 / _LEAST_GAP:
+            return []
+        possible = [
+            Wall(name, element, bound, inward, max(_RELATIVE_GAP * abs(bound), _LEAST_GAP))
+            for bound, inward in ((span.lower, 1), (span.upper, -1))
+            if bound is not None
+            for element in np.ndindex(draws[name].shape[1:])
+        ]
+        reached = [wall for wall in possible if np.any(wall.distance(draws) < wall.gap)]
+        if not reached:
+            return []
+        walls += reached
+    return walls
+
+
+def outside(walls: Sequence[Wall], draws: Draws) -> np.ndarray:
+    """Which draws lie outside all the walls."""
+    clear = np.ones(len(next(iter(draws.values()))), bool)
+    for wall in walls:
+        clear &= wall.distance(draws) >= wall.gap
+    return clear
+
+
+def _in_float64(program: Program) -> Program:
+    latents = {
+        name: each if program.sites[name].discrete else jax.ShapeDtypeStruct(each.shape, np.float64)
+        for name, each in program.latents.items()
+    }
+    return programs.trace(program.spec, latents, True)
+
+
+def _factor(wall: Wall, program: Program, draws: Draws, memory: float) -> np.ndarray | None:
+    """What each draw's weight is multiplied by, so that the draws outside a wall stand for all the mass.
+
+    In `t = log distance` the density is `f(t) = f(t0) exp(a (t - t0))` behind the wall at `t0`, so the mass
+    there is `f(t0) / a`. The nearer half of the draws carry it, each in proportion to `1 / f(t)`.
+    """
+    distance = wall.distance(draws)
+    reach = np.median(distance)
+    near = distance <= reach
+    some = {name: values[near] for name, values in draws.items()}
+
+    def log_f(at: Draws) -> np.ndarray:
+        return density.log_density(program.density(), {}, at, memory) + np.log(wall.distance(at))
+
+    at_wall, first, second, third = (log_f(wall.placed(some, wall.gap * depth)) for depth in (1, *_DEPTHS))
+    step = np.log(_DEPTHS[0] / _DEPTHS[1])
+    with np.errstate(invalid="ignore"):
+        slope, deeper_slope = (first - second) / step, (second - third) / step
+        extended = first - slope * np.log(_DEPTHS[0])
+        bend = np.maximum(np.abs(deeper_slope - slope), np.abs(extended - at_wall) * slope**2)
+    if not np.all(bend < thresholds.POWER_LAW_BEND * slope) or not reach > wall.gap:
+        return None
+    factor = np.ones(len(distance))
+    factor[near] += np.exp(extended - log_f(some)) / slope / np.log(reach / wall.gap)
+    return factor
+
+
+def factors(walls: Sequence[Wall], program: Program, draws: Draws, memory: float) -> np.ndarray | None:
+    """For each draw, a factor whose mean is the true evidence over the one that the sampler saw.
+
+    It is None if the density is not a power of the distance behind some wall.
+    """
+    clear = outside(walls, draws)
+    if clear.sum() < thresholds.LEAST_BRIDGE_OVERLAP:
+        return None
+    try:
+        precise = _in_float64(program)
+    except Exception:
+        # The user's model may run only in float32.
+        return None
+    total, some = clear.astype(float), {name: values[clear] for name, values in draws.items()}
+    for wall in walls:
+        factor = _factor(wall, precise, some, memory)
+        if factor is None:
+            return None
+        total[clear] *= factor
+    return total

@@ -1,0 +1,285 @@
+"""Where evidence compares. This one rule serves Bayes factors, empirical Bayes, averaging and the figure.
+
+A ratio of two normalising constants is a Bayes factor only if both targets
+
+- observe the same values, or supply a Jacobian for their transform of those values;
+- give each value the same power, scale, mask and weight;
+- have priors that are proper, or the very same;
+- and have the very same likelihood `factor`s, since nothing shows that a factor is normalised.
+
+Each target has a key that records these things, so the rule can be applied to a result, or to its file.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Key
+from bise_ppl._model import elements, settings, weights
+from bise_ppl._model.parts import Role
+from bise_ppl._model.program import Program
+from bise_ppl._targets.block import Block
+
+# The name of the keys among a result's diagnostics.
+FIELD = "evidence_key"
+# Stands for data of which the model shows only a transform, with its Jacobian.
+_ANY = "*"
+
+
+class EvidenceKey(NamedTuple):
+    """Digests of what a target's evidence is the probability of.
+
+    `data` and `weights` ignore the order of the values, so a model may pad, split or transpose them. Where
+    two targets have one `layout` of observed sites, the `order` counts too, since a shuffle is other data.
+    """
+
+    size: str
+    data: str
+    weights: str
+    layout: str
+    order: str
+    priors: str
+    factors: str
+
+
+def obstacle(keys: Iterable[str]) -> str:
+    """Why the evidence of targets with these keys does not compare, or "" if it does.
+
+    The words complete the sentence "The targets ...". A target that has no sample has an empty key.
+    """
+    parsed = [EvidenceKey(*key.split("/")) for key in set(keys) if key]
+
+    def differ(field: str) -> bool:
+        return len({getattr(key, field) for key in parsed} - {_ANY}) > 1
+
+    orders = defaultdict(set)
+    for key in parsed:
+        orders[key.layout].add(key.order)
+    if differ("size") or differ("data"):
+        return "observe different data"
+    if differ("weights"):
+        return "give their data different powers, scales or weights, so they are not normalised alike"
+    if any(len(each) > 1 for each in orders.values()):
+        return "observe or weigh different rows"
+    if differ("priors"):
+        return "differ in a prior that is improper or not normalised"
+    if differ("factors"):
+        return "differ in a term whose normalising constant is unknown, such as a factor"
+    return ""
+
+
+def _digest(*parts: object) -> str:
+    """Arrays count in float32, so that the precision in which a target was traced does not matter."""
+    digest = hashlib.sha256()
+    for part in parts:
+        # Adding zero turns -0.0 into 0.0.
+        is_array = isinstance(part, np.ndarray | np.floating | float)
+        digest.update((np.asarray(part, np.float32) + 0).tobytes() if is_array else repr(part).encode())
+    return digest.hexdigest()[:8]
+
+
+def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.float32), *arrays], dtype=np.float32)
+
+
+def unnormalised_priors(program: Program, powers: Mapping[str, float]) -> list[str]:
+    """The sites whose priors need not integrate to one: the improper ones, and those under a power."""
+    raised = {name for name, power in powers.items() if power != 1}
+    raised |= {
+        elements.whole(name)
+        for name, power in program.spec.powers.items()
+        if program.is_baked(name) and power != 1
+    }
+    raised -= set(program.parts.likelihood)
+    # One turn of an angle has a proper density, though its stand-in is flat.
+    names = raised.union(program.parts.improper).difference(program.angles)
+    return [name for name in program.terms if name in names]
+
+
+def _untransformed(values: np.ndarray, counted: np.ndarray, given: Iterable[np.ndarray]) -> np.ndarray | None:
+    """The setting of which the observed `values` are a monotone transform, at the `counted` cells."""
+    order = np.argsort(values[counted], kind="stable")
+    rises = np.diff(values[counted][order]) > 0
+    for setting in given:
+        if setting.size == values.size:
+            own = setting.reshape(values.shape)[counted]
+            steps = np.diff(own[order])[rises]
+            if np.all(steps > 0) or np.all(steps < 0):
+                return own
+    return None
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """Works out the keys of a block's targets, which share a program."""
+
+    block: Block
+    memory: float
+
+    @property
+    def _program(self) -> Program:
+        return self.block.program
+
+    def _latents_of(self, key: Key) -> frozenset[str]:
+        graph = self._program.graph
+        return graph.depends_on(key) & self._program.sites.keys() if key in graph.ids else frozenset()
+
+    def _is_constant(self, term: str) -> bool:
+        return self._program.sites[term].kind == "factor" and not self._latents_of(("term", term))
+
+    def _shows_data(self, site: str) -> bool:
+        """Whether a site observes plain values with plain weights, and no function of latent ones."""
+        program = self._program
+        if ("observed", site) not in program.graph.ids:
+            return False
+        is_plain = not self._latents_of(("observed", site)) or site in program.parts.fillers
+        return is_plain and not self._latents_of(("multiplier", site))
+
+    @cached_property
+    def _observed(self) -> dict[str, str]:
+        """The sites that show their data, each with the term that holds its density."""
+        program = self._program
+        terms = program.parts.named(Role.ROWS, Role.SUMMED)
+        members = {site: term for term in terms for site in program.sites[term].members or [term]}
+        return {site: term for site, term in members.items() if self._shows_data(site)}
+
+    @cached_property
+    def _opaque(self) -> list[str]:
+        """The terms of the likelihood that are not known to be normalised."""
+        program, opaque = self._program, []
+        for term in program.parts.likelihood:
+            host = program.parts.hosts.get(term)
+            # A factor that stands in for the masked rows of an observed site is their censoring.
+            is_censoring = host in self._observed and program.sites[host].masked
+            shows_data = all(site in self._observed for site in program.sites[term].members or [term])
+            if not (shows_data or is_censoring or self._is_constant(term)):
+                opaque.append(term)
+        return opaque
+
+    @cached_property
+    def _has_jacobian(self) -> bool:
+        return any(map(self._is_constant, self._program.parts.likelihood))
+
+    @cached_property
+    def _outputs(self) -> dict[Key, np.ndarray]:
+        """The observed values and their multipliers, each `(target, ...)`."""
+        graph, inputs = self._program.graph, self.block.inputs
+        keys = [key for key in graph.keys("observed", "multiplier") if key[1] in self._observed]
+        # Latent values reach only the cells that they fill, and those have a multiplier of 0.
+        anywhere = {
+            name: np.zeros((1, *each.shape), each.dtype)
+            for name, each in graph.inputs.items()
+            if name not in inputs
+        }
+        outputs = {}
+        for key, values in evaluate(graph, keys, anywhere, self.memory, inputs).items():
+            values = values[:, 0] if graph.reads(key) & inputs.keys() else values
+            outputs[key] = np.broadcast_to(values, (len(self.block.index), *values.shape[1:]))
+        return outputs
+
+    def _arrays_given(self, row: int) -> Iterator[np.ndarray]:
+        """The numeric arrays among one target's settings, the traced ones first."""
+        yield from (values[row] for values in self.block.inputs.values() if values.ndim > 1)
+        for _, value in settings.leaves(settings.unlabelled(self._program.spec.settings)):
+            if getattr(value, "ndim", 0) and np.asarray(value).dtype.kind in "fiu":
+                yield np.asarray(value)
+
+    def _extra_weights(self, term: str, row: int) -> np.ndarray | None:
+        if term not in self.block.extra_weights:
+            return None
+        extra = self.block.extra_weights[term][[row]]
+        return 1 + np.ravel(extra.toarray() if sparse.issparse(extra) else extra)
+
+    def _cells(self, name: str, row: int, power: float) -> tuple[np.ndarray, np.ndarray]:
+        """A site's observed values, and how much each of them counts."""
+        program, site = self._program, self._program.sites[name]
+        counts = np.full(site.elements, np.float32(power))
+        if ("multiplier", name) in self._outputs:
+            counts = counts * self._outputs["multiplier", name][row]
+        if name in program.row_weights:
+            counts = counts * weights.of_rows(name, site.elements, site.bundled, program.row_weights[name])
+        for element, own_power in elements.of(name, program.spec.powers).items():
+            counts[program.position(element)] *= own_power
+        if (extra := self._extra_weights(self._observed[name], row)) is not None:
+            counts = (counts.reshape(len(extra), -1) * extra[:, None]).reshape(counts.shape)
+        values = self._outputs["observed", name][row]
+        return np.broadcast_arrays(values, counts.reshape(counts.shape + (1,) * site.joint_axes))
+
+    def _very_same(self, terms: Iterable[str], row: int, powers: Mapping[str, float]) -> str:
+        """A digest that two targets share only if these terms are equal at every value."""
+        graph, digests = self._program.graph, []
+        for term in terms:
+            keys = [key for key in graph.keys("term", "lower", "upper") if key[1] == term]
+            traced = sorted(self.block.inputs.keys() & frozenset().union(*map(graph.reads, keys)))
+            # A flat prior reads nothing, so only its name and shape tell it from another.
+            site = self._program.sites[term]
+            flat = (term, site.shape, site.support) if site.flat else None
+            ids, power = [graph.ids[key] for key in keys], float(powers.get(term, 1.0))
+            inputs = [np.asarray(self.block.inputs[name][row], float) for name in traced]
+            digests.append(_digest(flat, ids, power, self._extra_weights(term, row), *inputs))
+        return _digest(sorted(digests))
+
+    def _with_ancestors(self, terms: list[str]) -> list[str]:
+        """Unnormalised priors, and the priors of all that they read, on which their constant depends."""
+        found = set(terms)
+        pending = list(terms)
+        while pending:
+            parents = self._latents_of(("term", pending.pop())) - found
+            found |= parents
+            pending += parents
+        return [name for name in self._program.terms if name in found]
+
+    def of(self, row: int) -> str:
+        """One target's key."""
+        program = self._program
+        powers = program.site_powers({name: values[row] for name, values in self.block.powers.items()})
+        data, counts, in_place, layout = [], [], [], []
+        for name, term in self._observed.items():
+            values, weight = self._cells(name, row, powers.get(term, 1.0))
+            counted = weight != 0
+            own = (
+                _untransformed(values, counted, self._arrays_given(row))
+                if self._has_jacobian
+                else values[counted]
+            )
+            data.append(own)
+            counts.append(weight[counted])
+            in_place.append(weight.ravel())
+            layout.append((name, values.shape, own is None))
+        shown = _joined(each for each in data if each is not None)
+        key = EvidenceKey(
+            size=str(sum(map(len, counts))),
+            data=_ANY if any(each is None for each in data) else _digest(np.sort(shown)),
+            weights=_digest(np.sort(_joined(counts))),
+            layout=_digest(layout),
+            order=_digest(shown, _joined(in_place)),
+            priors=self._very_same(self._with_ancestors(unnormalised_priors(program, powers)), row, powers),
+            factors=self._very_same(self._opaque, row, powers),
+        )
+        return "/".join(key)
+
+    @property
+    def vary(self) -> bool:
+        """Whether the block's targets can have different keys."""
+        block, program = self.block, self._program
+        if block.powers or block.extra_weights:
+            return True
+        priors = self._with_ancestors(unnormalised_priors(program, program.site_powers()))
+        keys = [key for key in program.graph.keys("observed", "multiplier") if key[1] in self._observed]
+        keys += [
+            key for key in program.graph.keys("term", "lower", "upper") if key[1] in priors + self._opaque
+        ]
+        return any(program.graph.reads(key) & block.inputs.keys() for key in keys)
+
+
+def keys_of(block: Block, memory: float) -> np.ndarray:
+    """The key of each of a block's targets."""
+    keys, count = _Keys(block, memory), len(block.index)
+    return np.array([keys.of(row) for row in range(count)] if keys.vary else [keys.of(0)] * count, object)
