@@ -8,11 +8,12 @@ import numpy as np
 
 from bise_ppl._faults import Fault
 from bise_ppl._model.density import Draws
+from bise_ppl._model.program import ABSENT, KEY
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.mixture import Mixture
-from bise_ppl.core.weights import ErrorModel, Estimate, Weights, normalize
+from bise_ppl.core.weights import ErrorModel, Estimate, Weights, normalize, widening
 
 # The log density that a sample's ratios divide by, at new points. They are given as draws, as points of the
 # unconstrained space, and by the positions in the sample of the draws from which they started.
@@ -71,6 +72,9 @@ class WeightedSample:
         Whether the route has already looked for mass that its draws missed.
     sketch
         As for `NoSample`.
+    own_draws
+        Whether each target has fresh draws of its own. `draws` then holds them target after target, and
+        `rows` only deals a target's draws among the batches of the leading run.
     """
 
     problem: Problem
@@ -88,6 +92,7 @@ class WeightedSample:
     log_source: LogSource | None = None
     probed: bool = False
     sketch: np.ndarray | None = None
+    own_draws: bool = False
 
     @property
     def index(self) -> np.ndarray:
@@ -113,10 +118,16 @@ class WeightedSample:
 
     def take(self, rows: slice) -> "WeightedSample":
         """The sample for some of the targets."""
-        block = self.block.take(rows)
+        block, draws = self.block.take(rows), self.draws
+        if self.own_draws:
+            start, stop, _ = rows.indices(len(self.index))
+            draws = {
+                name: value[start * len(self.rows) : stop * len(self.rows)] for name, value in draws.items()
+            }
         return replace(
             self,
             block=block,
+            draws=draws,
             weights=self.weights.take(rows),
             log_evidence=self.log_evidence.take(rows),
             share=self.share[rows],
@@ -187,4 +198,52 @@ def of_one_run(
         share,
         log_kappa,
         log_source=log_source,
+    )
+
+
+def of_own_draws(
+    problem: Problem,
+    block: Block,
+    route: str,
+    run: int,
+    draws: Draws,
+    ratios: np.ndarray,
+    log_constant: np.ndarray,
+    chains: int | None = None,
+    ess: np.ndarray | None = None,
+) -> WeightedSample:
+    """Fresh `draws` `(target, draw, ...)`, with their normalised `ratios` `(target, draw)`.
+
+    `log_constant` holds each target's log constant over the run's, and then its error apart from that of the
+    ratios. The draws are independent, unless they lie in so many `chains`, which are then worth `ess`.
+    """
+    pooled, (targets, count) = problem.pooled, ratios.shape
+    # Each independent unit, a draw or a whole chain, goes to one batch of the run. Its error terms can then
+    # be added to any that rest on the pool's draws.
+    units, run_rows = chains or count, pooled.rows_by_batch(run)
+    rows = run_rows[np.arange(count) * units // count * len(run_rows) // units]
+    r_eff = 1.0 if ess is None else float(np.median(ess)) / count
+    error_model = ErrorModel(pooled.batches, pooled.batches.of_draw[rows], r_eff)
+    if ess is None:
+        weights = Weights.of(ratios, error_model)
+    else:
+        weights = Weights(ratios, ratios, ess, np.full(targets, -np.inf), widening(ess), error_model)
+
+    own, error_terms = pooled.log_constant(run), weights.evidence_terms
+    error_terms -= error_model.sum(np.full((1, count), 1 / count))
+    error_terms[-1] = np.hypot(error_terms[-1], log_constant[1])
+    keys = np.random.default_rng(problem.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
+    flat = {name: value.reshape(targets * count, *value.shape[2:]) for name, value in draws.items()}
+    return WeightedSample(
+        problem,
+        block,
+        route,
+        draws=flat | {KEY: np.tile(keys, (targets, 1)), ABSENT: np.zeros(targets * count, bool)},
+        rows=rows,
+        mixture=None,
+        weights=weights,
+        log_evidence=Estimate(log_constant[0] + own.value, error_terms + own.error_terms),
+        share=np.tile(np.eye(len(pooled.runs))[run], (targets, 1)),
+        log_kappa=np.full((targets, len(pooled.runs)), np.inf),
+        own_draws=True,
     )

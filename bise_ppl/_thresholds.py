@@ -89,3 +89,15 @@ POWER_LAW_BEND = 0.02
 # Parts of a mixture with less weight than this, all together, move a 2.5% quantile by under half of its usual
 # error.
 NEGLIGIBLE_PARTS = 1e-3
+
+# Transport's chains
+
+# The least effective size of every coordinate, its spread, the log density and each mode's share. It is the
+# limit of Vehtari et al. (2021). One chain in 32 that stays apart holds it near 100, however long they run.
+LEAST_CHAIN_ESS = 400
+# The warm-up must have lasted this many autocorrelation times. Such a time is two e-foldings, so under 1% of
+# a start's offset is left.
+BURN_IN = 2.5
+# A mode with a smaller share of the draws does not count as one. A judgement: it is under the error of a
+# share at the least effective size.
+LEAST_MODE_SHARE = 0.01

@@ -19,6 +19,7 @@ from bise_ppl._model.execute import Message
 from bise_ppl._model.program import Program
 
 POINT = "\0point"
+JACOBIAN = ("extra", "(Jacobian)")
 
 
 class Space:
@@ -94,7 +95,7 @@ class Space:
             }
             walked = self._walk(self._reordered(inputs, self.held) | free, step)
             jacobian = sum(jnp.sum(walked.pop(("extra", name))) for name in self.free)
-            return walked | {("extra", "(Jacobian)"): jacobian}
+            return walked | {JACOBIAN: jacobian}
 
         point = jax.ShapeDtypeStruct((sum(sizes),), np.float64 if self.program.graph.x64 else np.float32)
         return Graph(
@@ -121,4 +122,4 @@ class Space:
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Points as draws, with the held sites and the keys of `others`, and the log Jacobian."""
         sites = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
-        return {**others, **{name: sites["value", name] for name in self.free}}, sites["extra", "(Jacobian)"]
+        return {**others, **{name: sites["value", name] for name in self.free}}, sites[JACOBIAN]

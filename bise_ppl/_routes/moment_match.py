@@ -1,153 +1,202 @@
-"""Moving the nearest run's draws to a target that their weights cannot reach.
+"""Importance sampling from a Student-t that is fitted to each target, for a block of targets at once.
 
-A map fitted to the draws that it then weighs flatters them. So each half of every chain is moved by the map
-fitted to the other half, and the verdict, with its probe, judges draws that no fit has seen.
+The fit starts from the nearest run's mean and covariance. It matches moments of a few points and of the
+target's gradients there, which takes one round for a normal target however far away it is. The draws that are
+then weighed are new, so the fit cannot flatter them.
 """
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import gammaln
 
-from bise_ppl._faults import TOO_FAR, Faults
-from bise_ppl._model import density
-from bise_ppl._model.density import Density, Draws
-from bise_ppl._routes import placement
+from bise_ppl._faults import TOO_FAR, Fault, Faults
+from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._runs.pooled import take
-from bise_ppl._sample import Outcome, WeightedSample, of_one_run
-from bise_ppl._targets.block import Block
-from bise_ppl._targets.problem import Problem
+from bise_ppl._routes.transport import blocks, search
+from bise_ppl._routes.transport.blocks import FarBlock
+from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl._sample import Failed, Outcome, WeightedSample
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._verdict import rules
-from bise_ppl.core import affine
+from bise_ppl.core import fisher, hmc
+from bise_ppl.core.estimators import kish_size
+from bise_ppl.core.weights import normalize
 
-# On the way to transport: the most neighbours that are each moved to. And the effective draws for each
-# dimension under which the tempered moments of half a run add about 1 to log κ by their noise alone.
-CROWD, LEAST_DRAWS_PER_DIMENSION = 8, 15
-# Fitting the maps takes tens of passes over the draws, which is several times the gradients of transport.
-# From this much work for a pass on, that outweighs what transport spends beside its gradients.
-MOST_WORK = 2e7
-
-
-@dataclass(frozen=True)
-class _Densities:
-    """Whole log densities at points of one run's unconstrained space, the Jacobian included."""
-
-    problem: Problem
-    run: int
-
-    def at(self, terms: Density, points: np.ndarray, held: Draws) -> np.ndarray:
-        pooled = self.problem.pooled
-        draws, log_jacobian = pooled.runs[self.run].space.constrain(points, held, pooled.memory)
-        total = density.log_density(terms, {}, draws, pooled.memory) + log_jacobian
-        return np.where(np.isfinite(total), total, -np.inf)
-
-
-@dataclass(frozen=True)
-class _Move:
-    """The maps for the early and the `late` half of the draws."""
-
-    early_map: affine.Affine
-    late_map: affine.Affine
-    late: np.ndarray
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return np.where(self.late[:, None], self.late_map(points), self.early_map(points))
-
-    def invert(self, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Where `points` come from, each under the map of the draw from which it started."""
-        return np.where(self.late[starts, None], self.late_map.invert(points), self.early_map.invert(points))
-
-    @property
-    def log_det(self) -> np.ndarray:
-        return np.where(self.late, self.late_map.log_det, self.early_map.log_det)
+# These trade time for reach, and are judgements. None can make a wrong answer pass.
+# The draws of a lone target, and of each in a block. They are worth about as much as a usual fit of NUTS.
+LONE_DRAWS, BLOCK_DRAWS = 4096, 2048
+# The most rounds of fitting. A fit is final once its mean has moved by less than this many sds, in root mean
+# square over the coordinates.
+MOST_ROUNDS, SMALL_STEP = 20, 0.3
+# On the way to transport, draws are made only where the log ratios at the fit's points have under this
+# variance. They are kept only if they are worth this share of their number, since chains would do better.
+MOST_VARIANCE, LEAST_EFFICIENCY = 1.5, 0.25
+# There, a target is also left to transport if it has more coordinates than this, as it is then seldom near
+# enough to a normal, or if it has more neighbours, which a few new runs serve sooner.
+MOST_COORDINATES, CROWD = 100, 128
+# A draw with a log weight this far under the largest cannot show in any sum.
+_WEIGHTLESS = 60.0
+# The search for unseen mass starts from this many resampled draws.
+_SEARCHED = 256
+# With its gradient and the copies that are made of it, each coordinate of a draw takes this many bytes.
+_BYTES_PER_VALUE = 96
 
 
-def _moved_sample(problem: Problem, block: Block, number: int) -> WeightedSample | None:
-    """The draws of the run `number`, moved and weighed. None if all are then impossible."""
-    pooled, run, densities = problem.pooled, problem.pooled.runs[number], _Densities(problem, number)
-    rows, target = pooled.rows_by_batch(number), block.density
-    draws = take(problem.draws, rows)
-    held = {name: value for name, value in draws.items() if name not in run.space.free}
-    points = run.space.unconstrain(draws, pooled.memory)
-    # A guide that cannot score new draws has no terms, and its recorded density stands in for them.
-    log_own = densities.at(run.density, points, held) + (0.0 if run.density else pooled.own_log_density[rows])
+def _newton_step(potential: Potential, normal: fisher.Normal, force: np.ndarray) -> np.ndarray:
+    """The whitened step to each target's centre, given the mean `force` `(target, 1, coordinate)`.
 
-    def fitted_to(half: np.ndarray) -> affine.Affine:
-        used = np.flatnonzero(half & np.isfinite(log_own))
-        return affine.match(points[used], log_own[used], partial(densities.at, target, held=take(held, used)))
-
-    late = (rows - pooled.rows(number)[0]) % run.shape[1] >= run.shape[1] // 2
-    move = _Move(fitted_to(late), fitted_to(~late), late)
-    moved = move(points)
-    log_ratio = (
-        densities.at(target, moved, held) + move.log_det - np.where(log_own > -np.inf, log_own, np.inf)
-    )
-    if not (log_ratio > -np.inf).any():
-        return None
-
-    def log_source(ends: Draws, points: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        others = {name: ends[name] for name in held}
-        log_moved = densities.at(run.density, move.invert(points, starts), others) - move.log_det[starts]
-        log_scale = np.log(len(rows)) - pooled.log_constant(number).value
-        return log_scale + log_moved - densities.at(pooled.common, points, others)
-
-    draws = run.space.constrain(moved, held, pooled.memory)[0]
-    return of_one_run(
-        problem,
-        block,
-        MomentMatching.name,
-        number,
-        draws,
-        log_ratio[None],
-        log_source if run.density else None,
-    )
+    For a normal target that is the force itself. A long one may overshoot or fall short, so the highest of
+    some multiples of it is taken.
+    """
+    is_long = np.linalg.norm(force[:, 0], axis=-1) > 2 * np.sqrt(potential.size)
+    if not is_long.any():
+        return force
+    multiples = 2.0 ** (np.arange(SLOT_WIDTH) / 2 - 12)
+    heights = hmc.state_at(potential, normal.colour(multiples[:, None] * force)).log_density
+    return np.where(is_long, multiples[heights.argmax(axis=1)], 1.0)[:, None, None] * force
 
 
-def _is_better_transported(problem: Problem, block: Block, number: int) -> bool:
-    """New latent values are not moved, a map fitted in many dimensions is noisy, and a pass may be costly."""
-    run = problem.pooled.runs[number]
-    dimensions = sum(math.prod(shape) for shape in run.space.shapes.values())
-    draws_per_dimension = run.size * problem.pooled.r_eff[number] / dimensions
-    work = run.size * block.program.graph.slice(tuple(term.key for term in block.density.values())).work
-    return bool(block.program.resized) or draws_per_dimension < LEAST_DRAWS_PER_DIMENSION or work > MOST_WORK
+def _fit(
+    posteriors: Posteriors, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, fisher.Normal, np.ndarray]]:
+    """Groups of targets as their fits settle: their rows, their normals, and the variances of log ratios.
+
+    A target that is impossible at most of a round's points is left out.
+    """
+    potential, rows = posteriors.potential, np.arange(posteriors.potential.count)
+    start = fisher.of_points(posteriors.old[None, posteriors.weights > 0])
+    normal = start.take(np.zeros_like(rows))
+    pairs = SLOT_WIDTH * int(np.clip(potential.size // 16 + 1, 1, 16))
+    for number in range(1, MOST_ROUNDS + 1):
+        # Opposite points cancel each other's noise in the mean gradient.
+        white = rng.standard_normal((len(rows), pairs, potential.size)) * start.moving
+        white = np.concatenate([white, -white], axis=1)
+        state = hmc.state_at(potential, normal.colour(white))
+        usable = state.log_density > -np.inf
+        log_ratio = np.where(usable, state.log_density + np.square(white).sum(axis=-1) / 2, np.nan)
+        possible = np.flatnonzero(usable.mean(axis=1) > 0.25)
+        if not len(possible):
+            return
+        rows, potential, log_ratio = rows[possible], potential.take(possible), log_ratio[possible]
+        chosen = search.repeated(usable, 2 * pairs)
+        points, _, gradients = (field[possible] for field in state.of_chains(chosen))
+
+        normal = fisher.fit(points, gradients, normal.scale[possible])
+        force = normal.force(gradients.mean(axis=1, keepdims=True, dtype=float))
+        normal = replace(normal, mean=normal.colour(_newton_step(potential, normal, force))[:, 0])
+        # The first points follow the run and not the target, so they cannot confirm a fit.
+        settled = (np.sqrt(np.mean(force[:, 0] ** 2, axis=-1)) < SMALL_STEP) & (number > 2)
+        if settled.mean() >= 0.95 or number == MOST_ROUNDS:
+            done = settled | (number == MOST_ROUNDS)
+            yield rows[done], normal.take(done), np.nanvar(log_ratio[done], axis=1)
+            if done.all():
+                return
+            rows, potential, normal = rows[~done], potential.take(~done), normal.take(~done)
+
+
+def _student_t(normal: fisher.Normal, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """`count` points from a Student-t with the shape of each target's normal, and their log density."""
+    targets, size = len(normal.mean), int(normal.moving.sum())
+    # With these degrees of freedom, the draws of a normal target are worth 70% or more in any dimension.
+    freedom = 5 + size / 2
+    white = rng.standard_normal((targets, count, len(normal.moving)), np.float32) * normal.moving
+    white *= np.sqrt(freedom / 2 / rng.standard_gamma(freedom / 2, (targets, count, 1), np.float32))
+    log_constant = gammaln((freedom + size) / 2) - gammaln(freedom / 2) - size / 2 * np.log(freedom * np.pi)
+    log_kernel = -(freedom + size) / 2 * np.log1p(np.einsum("tpd,tpd->tp", white, white) / freedom)
+    return normal.colour(white), log_kernel + (log_constant - normal.log_volume)[:, None]
+
+
+def _resampled(weights: np.ndarray, count: int) -> np.ndarray:
+    """For each row of `weights`, `count` evenly spaced draws of its distribution."""
+    levels = (np.arange(count) + 0.5) / count
+    return np.array([np.searchsorted(mass, levels * mass[-1]) for mass in np.cumsum(weights, axis=1)])
 
 
 @dataclass(frozen=True)
 class MomentMatching(Route):
-    """For a posterior that has moved or stretched, and kept its shape.
+    """For a posterior that is not far from a normal, in the coordinates in which NumPyro samples.
 
-    If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
+    If it is only `a_step` on the way to transport, it leaves to that what would be slow or poor here.
     """
 
     a_step: bool = False
 
     name = "moment_match"
-    label = "Moving draws"
-    task_size = 4
+    label = "Fitting proposals"
+    task_size = LARGEST_BLOCK
     costly = True
+    refines = True
 
     def suits(self, faults: Faults) -> bool:
         """Targets whose only fault is that they lie too far from the draws."""
         return bool(faults) and faults.keys() <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
-        """A few transported runs serve a crowd of neighbours for less than moving the draws to each."""
+        """All but a crowd of neighbours."""
         if not self.a_step:
             return index
         few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
         return np.sort(np.concatenate([index[:0], *few]))
 
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
-        """A sample for each target, probed by itself."""
-        for target, sketch in zip(prospects.index.tolist(), prospects.sketches, strict=True):
-            block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
-            if not isinstance(block, Block) or not problem.pooled.runs[number].space.free:
-                continue
-            if self.a_step and _is_better_transported(problem, block, number):
-                continue
-            covers = rules.judge_support(problem, block)[0][0, number]
-            if covers and (sample := _moved_sample(problem, block, number)) is not None:
-                yield self.probe.judge(rules.judge_weights(sample))
+        """A sample for each group of targets whose proposals could be fitted."""
+        for part in self.tasks(problem, prospects.index):
+            for far in blocks.far_blocks(problem, prospects.of(part)):
+                if isinstance(far, FarBlock):
+                    yield from self._of_block(far, prospects)
+
+    def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
+        posteriors, size = whole.posteriors, whole.posteriors.potential.size
+        # A density that repeats with every turn has no integral for a proposal to match.
+        if posteriors.angles.any() or (self.a_step and size > MOST_COORDINATES):
+            return
+        usual = LONE_DRAWS if whole.problem.targets.size == 1 else BLOCK_DRAWS
+        # The draws are worth about two thirds of their number, and their errors are widened a little.
+        wanted = np.maximum(2 * prospects.of(whole.block.index).goal, usual)
+        most = posteriors.memory / (_BYTES_PER_VALUE * (size + 1))
+        counts = np.minimum(usual * 2 ** np.ceil(np.log2(wanted / usual)), max(most, BLOCK_DRAWS)).astype(int)
+        for count in np.unique(counts).tolist():
+            alike = whole.take(np.flatnonzero(counts == count)).expecting(count)
+            for far in alike.parts(_BYTES_PER_VALUE * count * (size + 1), LARGEST_BLOCK):
+                rng = far.generator(prospects.attempt)
+                # Proposals reach places where a density overflows or is NaN. Such draws get no weight.
+                with np.errstate(all="ignore"):
+                    samples = list(self._fitted(far, count, rng))
+                yield from (
+                    one for sample in samples for one in blocks.each(blocks.judged(sample, self.probe))
+                )
+
+    def _fitted(self, far: FarBlock, count: int, rng: np.random.Generator) -> Iterator[WeightedSample]:
+        for rows, normal, variance in _fit(far.posteriors, rng):
+            promising = np.flatnonzero(variance < (MOST_VARIANCE if self.a_step else np.inf))
+            if len(promising):
+                yield from self._weighed(far.take(rows[promising]), normal.take(promising), count, rng)
+
+    def _weighed(
+        self, far: FarBlock, normal: fisher.Normal, count: int, rng: np.random.Generator
+    ) -> Iterator[WeightedSample]:
+        """The sample of those targets whose proposals give enough effective draws, if there are any."""
+        points, log_proposal = _student_t(normal, count, rng)
+        log_density = far.posteriors.potential.at(points)[0]
+        log_ratio = np.where(np.isfinite(log_density), log_density - log_proposal, -np.inf)
+        weights, log_total = normalize(log_ratio)
+        least = LEAST_EFFICIENCY * count if self.a_step else 1
+        rows = np.flatnonzero((log_total > -np.inf) & (kish_size(weights) > least))
+        if not len(rows):
+            return
+        far, normal, points, weights = far.take(rows), normal.take(rows), points[rows], weights[rows]
+        # The farthest draws may overflow, so those that have no weight are moved to the centre.
+        weightless = weights < np.exp(-_WEIGHTLESS) * weights.max(axis=1, keepdims=True)
+        points = np.where(weightless[..., None], normal.mean[:, None], points)
+        weights[weightless] = 0.0
+        log_constant = log_total[rows] - np.log(count), np.zeros(len(rows))
+        sample = far.sample(self.name, far.posteriors.constrain(points), weights, log_constant)
+        faults = [*rules.judge_tail_and_size(sample.index, sample.weights.pareto_k, sample.weights.ess)]
+        if self.probe.budget:
+            chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)
+            level = log_density[rows][chosen]
+            found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
+            faults.append(Failed(sample.index[found.unseen | (found.spike >= 0)], Fault.UNSEEN_MASS))
+        yield replace(sample.remarked(faults), probed=bool(self.probe.budget))

@@ -88,6 +88,8 @@ class Cache:
     draws: dict[str, np.ndarray] = field(default_factory=dict)
     # The forward runs of the last few programs.
     forward: dict[Graph, Forward] = field(default_factory=dict)
+    # The log constants of pooled runs, with their errors, by the runs' numbers.
+    run_constants: dict[int, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ Particles are moved by Hamiltonian Monte Carlo under the target. If the draws co
 end where the ratio of target to source is larger than at any draw.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
 from bise_ppl._model.potential import Potential
 from bise_ppl._verdict.particles import Particles
-from bise_ppl.core import hmc
+from bise_ppl.core import fisher, hmc
 from bise_ppl.core.weights import Weights, unseen_mass
 
 # The metric is fitted to this many draws. The leading run's own draws get this much weight beside the
@@ -47,9 +46,8 @@ def walk(
     particles: Particles, spread: np.ndarray, potential: Potential, steps: int, rng: np.random.Generator
 ) -> Walk:
     """Move the particles by `steps` transitions, with a metric fitted to the points `spread`."""
-    held, start = particles.held(), particles.points
-    trajectory = partial(potential.leap, held, hmc.Metric(spread))
-    points, moved = hmc.move(trajectory, start, potential.at(held, start)[0], steps, rng)
+    target = potential.given({name: value[None] for name, value in particles.held().items()})
+    (points,), (moved,) = hmc.move(target, fisher.of_points(spread[None]), particles.points[None], steps, rng)
     return Walk(points, particles.excess(points, np.arange(len(points))), moved)
 
 

@@ -13,6 +13,8 @@ from bise_ppl.core.ranks import normal_scores
 RHAT_LIMIT = 1.05
 # Ranks and autocorrelations are costly, so they are found for this many columns of a larger model.
 COLUMNS = 64
+# For the many short chains of transport, they are found for this many.
+FEWEST_RANKED, MOST_RANKED = 3, 16
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,23 @@ def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing
         longest_time=max(1.0, float(times.max())),
         period=period,
     )
+
+
+def least_ess(draws: np.ndarray) -> np.ndarray:
+    """Each target's least rank-normalised effective size, for `draws` `(target, draw, chain, column)`.
+
+    Each chain is split in two, so that a drift which all of them share counts against it.
+    """
+    half = draws.shape[1] // 2
+    halves = np.concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
+    halves -= halves[:, :1, :1]
+    with np.errstate(all="ignore"):
+        means = halves.mean(axis=1)
+        total = np.einsum("tdck,tdck->tk", halves, halves) / halves[0, ..., 0].size - means.mean(axis=1) ** 2
+        # With many chains, the spread of their means already picks out the few columns that are slowest.
+        count = int(np.clip(draws.shape[-1] // 6, FEWEST_RANKED, MOST_RANKED))
+        slowest = np.argsort(-means.var(axis=1) / total, axis=1)[:, :count]
+        chosen = halves[np.arange(len(halves))[:, None], :, :, slowest]
+        by_column = chosen.reshape(-1, *chosen.shape[2:]).T
+        times = autocorrelation_time(normal_scores(by_column)).reshape(slowest.shape)
+    return by_column[..., 0].size / np.fmax.reduce(times, axis=1, initial=1.0)

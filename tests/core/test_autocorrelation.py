@@ -5,7 +5,7 @@ import pytest
 from numpyro.diagnostics import effective_sample_size
 from scipy.stats import norm, rankdata
 
-from bise_ppl.core import chains, islands
+from bise_ppl.core import chains
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.ranks import normal_scores
 from problems import ar1
@@ -38,9 +38,9 @@ def test_a_chain_that_stands_still_does_not_hide_how_slow_the_others_are():
     draws[0] = np.median(draws[1:])
     # The exact time of the others is 19.
     assert chains.mixing([draws]).longest_time > 15
-    assert islands.least_ess(draws.swapaxes(0, 1)) < draws.size / 15
+    assert chains.least_ess(draws.swapaxes(0, 1)[None]) < draws.size / 15
 
 
 def test_chains_that_never_leave_their_modes_are_worth_one_draw_each_at_most():
     labels = np.broadcast_to(np.arange(32)[:, None] % 2, (100, 32, 1))
-    assert islands.least_ess(labels) < 1.1 * 32
+    assert chains.least_ess(labels[None]) < 1.1 * 32

@@ -47,11 +47,11 @@ def test_a_new_site_gets_its_posterior_a_shift_and_a_bayes_factor():
 
 
 def test_a_transported_run_serves_its_neighbours():
-    locs = np.linspace(0, 12, 60)
+    locs = np.linspace(0, 12, 200)
     study = bise.sweep(normal_run(), {"loc": locs}, transport=True, groups="weights")
     assert_matches(study, "x", locs, within=0.3)
     assert 2 <= (diagnostic(study, "route") == "transport").sum() <= 8
-    assert diagnostic(study, "share").shape == (60, 1)
+    assert diagnostic(study, "share").shape == (200, 1)
     assert diagnostic(study, "probed").all()
 
 
@@ -67,11 +67,11 @@ def test_always_is_a_second_opinion_that_keeps_the_evidence():
 def test_an_interrupt_keeps_what_is_finished(monkeypatch):
     calls, draw_at = [], route.draw_at
 
-    def once(*args):
+    def once(*args, **options):
         if calls:
             raise KeyboardInterrupt
         calls.append(args)
-        return draw_at(*args)
+        return draw_at(*args, **options)
 
     monkeypatch.setattr(route, "draw_at", once)
     with pytest.warns(bise.UnreliableWarning, match="interrupted"):

@@ -39,14 +39,10 @@ def test_moment_matching_drops_an_outlier():
     assert_matches(result, "log_sigma", -0.150564, within=0.02)
 
 
-def test_a_move_that_does_not_help_leaves_the_plain_result():
+def test_a_fitted_proposal_does_not_pass_over_a_spike():
     run, change, *_ = hidden_mass.spike([1.1], 0)
-    with pytest.warns(bise.UnreliableWarning):
-        plain, tried = (
-            bise.reweight(run, change, moment_match=flag, transport=False) for flag in (False, True)
-        )
-    assert not diagnostic(tried, "moment_matched")
-    np.testing.assert_array_equal(tried["summary"]["x"], plain["summary"]["x"])
+    with pytest.warns(bise.UnreliableWarning, match="mass that no draw reached"):
+        bise.reweight(run, change, moment_match=True, transport=False)
 
 
 def test_moment_matching_moves_and_widens_eight_dimensions():

@@ -1,99 +1,132 @@
-"""Chains that advance side by side with one metric, and the record of where they have been."""
+"""The chains of a block of targets, and the record of where they have been."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from bise_ppl._model.potential import CHAINS, TRANSITIONS, Potential
-from bise_ppl.core import fisher, leapfrog
+from bise_ppl._model.potential import SLOT_WIDTH, Potential
+from bise_ppl._routes.transport.modes import Modes
+from bise_ppl.core import fisher, hmc
+
+# The spread of 32 chains' means gives an error to 13%, with no model of their autocorrelation.
+CHAINS = SLOT_WIDTH
+# The lengths of successive trajectories, over the typical one. Unequal lengths keep a chain from returning to
+# its start with the period of some coordinate. The chains are tuned after each *window* of these transitions.
+_LENGTHS = np.array([1.0, 0.75, 1.2, 0.9, 1.3, 0.7, 1.1, 0.85])
+WINDOW = len(_LENGTHS)
+# Each step is its chain's size times the cube root of a uniform number, whose mean is this. The occasional
+# short step gets a chain out of a narrow place.
+_MEAN_JITTER = 0.75
 
 
 class History(NamedTuple):
-    """Arrays `(transition, chain, ...)`."""
+    """Arrays `(target, transition, chain, ...)`."""
 
     points: np.ndarray
-    gradients: np.ndarray
     log_density: np.ndarray
+    gradients: np.ndarray
     diverging: np.ndarray
 
     @classmethod
     def joined(cls, parts: "list[History]") -> "History":
         """One history after another."""
-        return cls(*(np.concatenate(field) for field in zip(*parts, strict=True)))
+        return cls(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))
 
-    def take(
-        self, transitions: np.ndarray | slice = slice(None), chains: np.ndarray | slice = slice(None)
-    ) -> "History":
-        """A part of the history."""
-        return History(*(field[transitions][:, chains] for field in self))
+    @property
+    def length(self) -> int:
+        """The number of transitions."""
+        return self.points.shape[1]
+
+    def take(self, rows: np.ndarray) -> "History":
+        """The history of some targets."""
+        return History(*(field[rows] for field in self))
+
+    def during(self, transitions: np.ndarray | slice) -> "History":
+        """Some of the transitions."""
+        return History(*(field[:, transitions] for field in self))
+
+    def of_chains(self, chains: np.ndarray) -> "History":
+        """The history of the `chains` `(target, chain)`, which may repeat."""
+        targets = np.arange(len(chains))[:, None]
+        return History(*(field[targets, :, chains].swapaxes(1, 2) for field in self))
 
     def cloud(self) -> tuple[np.ndarray, np.ndarray]:
-        """The points and their gradients, each `(point, coordinate)`."""
-        size = self.points.shape[-1]
-        return self.points.reshape(-1, size), self.gradients.reshape(-1, size)
+        """The points and their gradients, each `(target, point, coordinate)`."""
+        shape = len(self.points), -1, self.points.shape[-1]
+        return self.points.reshape(shape), self.gradients.reshape(shape)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chains:
-    """Where the chains are, and how they move. `duration` is a trajectory's typical length in time."""
+    """Where the chains of some targets are, and how they move.
 
+    Attributes
+    ----------
+    rows
+        The targets' positions in their block.
+    angles
+        The coordinates in which a whole turn changes nothing. They are kept within half a turn of the mean.
+    duration
+        A trajectory's typical length in time, for each target.
+    gradients
+        How many gradients each target has taken, at all its chains together.
+    modes
+        The separate modes between which the chains jump. A target that has any goes on by itself.
+    """
+
+    rows: np.ndarray
     potential: Potential
-    rng: np.random.Generator
-    points: np.ndarray
+    angles: np.ndarray
+    state: hmc.State
     metric: fisher.Normal
     step_sizes: np.ndarray
-    # The coordinates in which a whole turn changes nothing. They are kept within half a turn of the mean.
-    angles: np.ndarray
-    duration: float = np.pi / 2
-    # How many gradients have been taken, at all chains together.
-    gradients: int = 0
+    duration: np.ndarray
+    gradients: np.ndarray
+    modes: Modes | None = None
 
-    def log_density(self, points: np.ndarray) -> np.ndarray:
-        """The log density at any number of points, taken a call's worth at a time to save memory."""
-        self.gradients += len(points)
-        parts = np.split(points, range(TRANSITIONS * CHAINS, len(points), TRANSITIONS * CHAINS))
-        return np.concatenate([finite_at(self.potential, part)[0] for part in parts])
+    def take(self, rows: np.ndarray) -> "Chains":
+        """The chains of some of the targets."""
+        by_target = {
+            name: getattr(self, name)[rows] for name in ("rows", "step_sizes", "duration", "gradients")
+        }
+        state = hmc.State(*(field[rows] for field in self.state))
+        potential, metric = self.potential.take(rows), self.metric.take(rows)
+        return replace(self, potential=potential, state=state, metric=metric, **by_target)
 
-    def advance(self, most_steps: int, *, rate: float = 0.0, count: int = TRANSITIONS) -> History:
-        """Make `count` transitions. At a positive `rate`, each chain adapts its own step size."""
-        rng, shape = self.rng, (TRANSITIONS, CHAINS)
-        # Random lengths break resonances, and an occasional short step gets a chain out of a narrow place.
-        jitter = rng.uniform(size=shape) ** (1 / 3)
-        typical = min(self.duration / (0.75 * np.median(self.step_sizes)), most_steps)
-        num_steps = np.maximum(np.rint(typical * rng.uniform(0.7, 1.3, TRANSITIONS)), 1).astype(int)
-        num_steps[count:] = 0
-        momentum = rng.standard_normal((*shape, self.potential.size), np.float32)
-        plan = leapfrog.Plan(
-            restart=np.arange(TRANSITIONS) == 0,
-            num_steps=num_steps,
-            point=np.broadcast_to(self.points, momentum.shape),
-            others={},
-            momentum=momentum,
-            jitter=jitter,
-            tolerance=rng.exponential(size=shape),
-        )
-        # For all that is known here, a job will take half as many gradients again as it has taken.
-        self.potential.reconsider(self.gradients / 2)
-        root = leapfrog.root_of(self.metric.scale, self.metric.basis, self.metric.widths)
-        self.step_sizes, made = self.potential.transitions(root, plan, self.step_sizes, rate)
-        self.gradients += CHAINS * int(num_steps.sum() + 1)
-        made = jax.tree.map(lambda field: field[:count], made)
-        points = wrapped(made.state.point, self.angles, self.metric.mean)
-        self.points = points[-1].astype(float)
-        return History(points, made.state.gradient, made.state.log_density, made.diverging)
+    def reordered(self, chains: np.ndarray) -> "Chains":
+        """Each target's `chains` `(target, chain)`, which may repeat."""
+        step_sizes = np.take_along_axis(self.step_sizes, chains, axis=1)
+        return replace(self, state=self.state.of_chains(chains), step_sizes=step_sizes)
+
+
+def advance(
+    chains: Chains, most_steps: int, rng: np.random.Generator, *, rate: float = 0.0
+) -> tuple[Chains, History]:
+    """Make one window of transitions.
+
+    At a positive `rate`, each chain adapts its own step size. Otherwise the chains also jump between `modes`.
+    """
+    potential, state, step_sizes = chains.potential, chains.state, chains.step_sizes
+    typical = np.minimum(chains.duration / (_MEAN_JITTER * np.median(step_sizes, axis=1)), most_steps)
+    num_steps = np.maximum(np.rint(_LENGTHS[:, None] * typical), 1).astype(int)
+    root, transitions = hmc.root_of(chains.metric), []
+    for steps in num_steps:
+        jitter = np.cbrt(rng.uniform(size=step_sizes.shape))
+        state, info = hmc.transition(potential, root, state, steps, step_sizes * jitter, rng)
+        if chains.angles.any():
+            state = state._replace(points=wrapped(state.points, chains.angles, chains.metric.mean))
+        transitions.append((*state, info.diverging))
+        if rate:
+            step_sizes = step_sizes * np.exp(rate * (info.acceptance - hmc.ACCEPTANCE))
+        elif chains.modes is not None:
+            state = chains.modes.jump(potential, state, rng)
+    gradients = chains.gradients + CHAINS * num_steps.sum(axis=0)
+    history = History(*(np.stack(field, axis=1) for field in zip(*transitions, strict=True)))
+    return replace(chains, state=state, step_sizes=step_sizes, gradients=gradients), history
 
 
 def wrapped(points: np.ndarray, angles: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """`points`, with their `angles` turned to within half a turn of `centre`."""
-    points = points.copy()
-    points[..., angles] -= 2 * np.pi * np.rint((points[..., angles] - centre[angles]) / (2 * np.pi))
-    return points
-
-
-def finite_at(potential: Potential, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log density and its gradient, with `-inf` for the first where either is not finite."""
-    log_density, gradients = potential.at({}, points)
-    usable = np.isfinite(log_density) & np.isfinite(gradients).all(axis=1)
-    return np.where(usable, log_density, -np.inf), gradients
+    """`points` `(target, point, coordinate)`, with their `angles` within half a turn of `centre`."""
+    turns = np.rint((points - centre[:, None]) / (2 * np.pi)) * angles
+    return (points - 2 * np.pi * turns).astype(points.dtype)

@@ -1,149 +1,197 @@
 """Sampling until the draws are worth enough, and the verdict on them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bise_ppl import _progress
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
-from bise_ppl._model.potential import CHAINS, TRANSITIONS
 from bise_ppl._routes.transport import warmup
-from bise_ppl._routes.transport.chains import Chains, History
-from bise_ppl._routes.transport.modes import Modes
-from bise_ppl.core.islands import least_ess
+from bise_ppl._routes.transport.chains import CHAINS, WINDOW, Chains, History, advance
+from bise_ppl.core.chains import least_ess
 
-# The effective size to aim at for every coordinate, and the least to accept for those, their spreads, the log
-# density and the modes' shares. One chain in 32 that stays apart holds it near 100, however long they run.
-AIM, ENOUGH = 1000, 400
-# In transitions of a chain: the first look, the length past which ENOUGH will do, and the most in all.
+# These trade time for precision, and are judgements. None can make a wrong answer pass.
+# The effective size to aim at, unless another is asked for.
+USUAL_ESS = 1000
+# In transitions of a chain: the first look, the length past which a bare pass will do, and the most in all.
 FIRST, PATIENCE, MOST_TRANSITIONS = 40, 1500, 4000
 # Half of the most that NUTS takes for 4 chains of 2,000 transitions.
 MOST_GRADIENTS = 4e6
-# The warm-up must have lasted this many autocorrelation times, which leaves under 1% of a start's offset.
-BURN_IN = 2.5
 # Steps are halved, at most this often, while more than this share of transitions diverge.
 MOST_HALVINGS, STRAY = 2, 0.001
-# A mode with a smaller share of the draws than this does not count as one.
-HELD = 0.01
 
 
-@dataclass
+@dataclass(frozen=True)
+class Goal:
+    """What is wanted of each target: an effective size, and at least `num_draws` in each chain.
+
+    A chain keeps at most `most_kept` draws. `max_divergences` is the share that the user accepts.
+    """
+
+    ess: float
+    num_draws: int
+    most_kept: int
+    max_divergences: float
+
+    @property
+    def effort(self) -> float:
+        """How many times the usual budget it may take."""
+        return max(1.0, self.ess / USUAL_ESS, self.num_draws / PATIENCE)
+
+
+@dataclass(frozen=True)
 class Stretch:
-    """Transitions that are all made with one tuning. Every `thin`-th is kept, and at most `most_kept`."""
+    """Transitions that were all made with one tuning, of which every `thin`-th is in the `history`.
+
+    `burnt` transitions came before them, and took `spent_before` gradients. `bulk_ess` is the least effective
+    size of the coordinates, and `ess` also covers their spreads, the log density and the modes' shares.
+    """
 
     chains: Chains
-    modes: Modes | None
-    most_kept: int
+    history: History
+    length: int
+    thin: int
+    burnt: int
+    spent_before: np.ndarray
+    halvings: np.ndarray
+    divergences: np.ndarray
+    bulk_ess: np.ndarray
+    ess: np.ndarray
 
-    def __post_init__(self) -> None:
-        if self.modes is not None:
-            # The modes' shares are still those of the start.
-            self._window()
-        self._spent_before, self.history = self.chains.gradients, self._window()
-        self.length, self.thin, self.divergences = TRANSITIONS, 1, int(self.history.diverging.sum())
-        # The least effective size of the coordinates, and of all that is watched.
-        self.bulk_ess = self.ess = 1.0
-
-    def _window(self) -> History:
-        if self.modes is None:
-            return self.chains.advance(warmup.MOST_STEPS)
-        parts = []
-        for _ in range(TRANSITIONS):
-            parts.append(self.chains.advance(warmup.MOST_STEPS, count=1))
-            self.modes.jump(self.chains, parts[-1].log_density[0])
-        return History.joined(parts)
-
-    def extend(self, length: float) -> "Stretch":
-        """Sample until there have been `length` transitions, and find what the draws are worth."""
-        while length > self.most_kept * self.thin:
-            self.history, self.thin = self.history.take(slice(None, None, 2)), 2 * self.thin
-        parts = [self.history]
-        while self.length < length:
-            window = self._window()
-            parts.append(window.take(np.flatnonzero((self.length + np.arange(TRANSITIONS)) % self.thin == 0)))
-            self.length += TRANSITIONS
-            self.divergences += int(window.diverging.sum())
-        self.history = History.joined(parts)
-        points, others = self.history.points[..., self.chains.metric.scale > 0], [self.history.log_density]
-        if self.modes is not None:
-            labels = self.modes.label(self.history.points)
-            others += [labels == label for label in np.unique(labels)[1:]]
-        self.bulk_ess = least_ess(points)
-        spread = np.abs(points - np.median(points[-1], axis=0))
-        self.ess = min(self.bulk_ess, least_ess(spread), least_ess(np.stack(others, axis=-1)))
-        return self
+    def take(self, rows: np.ndarray) -> "Stretch":
+        """That of some of the targets."""
+        by_target = ("spent_before", "halvings", "divergences", "bulk_ess", "ess")
+        arrays = {name: getattr(self, name)[rows] for name in by_target}
+        return replace(self, chains=self.chains.take(rows), history=self.history.take(rows), **arrays)
 
     @property
-    def _spent(self) -> int:
-        return self.chains.gradients - self._spent_before
-
-    @property
-    def divergent_share(self) -> float:
-        """The share of all transitions that diverged."""
+    def divergent_share(self) -> np.ndarray:
+        """The share of each target's transitions that diverged."""
         return self.divergences / (CHAINS * self.length)
 
     @property
-    def wanted(self) -> float:
-        """The length at which the draws should be worth enough."""
-        least, aimed = self.length * 1.25 * ENOUGH / self.ess, self.length * AIM / self.bulk_ess
-        return max(least, min(aimed, PATIENCE))
-
-    @property
-    def affordable(self) -> float:
-        """The length at which the budget of gradients runs out."""
-        return self.length * (MOST_GRADIENTS - self._spent_before) / self._spent
-
-    def expect(self, transitions: float) -> None:
-        """Have the kernel compiled, if that pays for so many more `transitions`."""
-        self.chains.potential.reconsider(self._spent * transitions / self.length)
-
-    def retuned(self, halvings: int) -> "Stretch":
-        """A new stretch, for which this one was warm-up."""
-        history = self.history.take(
-            slice(None, None, -(-self.history.log_density.size // warmup.MOST_FITTED))
-        )
-        modes = self.modes.refitted(*history.cloud()) if self.modes else Modes.among(self.chains, history)
-        warmup.tune(self.chains, history, modes)
-        self.chains.step_sizes /= 2**halvings
-        return Stretch(self.chains, modes, self.most_kept)
+    def cost(self) -> np.ndarray:
+        """The gradients that one transition of a target's chains takes."""
+        return (self.chains.gradients - self.spent_before) / self.length
 
 
-def collect(stretch: Stretch, max_divergences: float) -> Stretch:
-    """Sample until the draws are worth enough, or that is plainly out of reach.
+def _effective_sizes(chains: Chains, history: History) -> tuple[np.ndarray, np.ndarray]:
+    points = np.compress(chains.metric.moving, history.points, axis=-1)
+    spreads = np.abs(points - np.median(points[:, -1:], axis=2, keepdims=True))
+    others = [history.log_density]
+    if chains.modes is not None:
+        labels = chains.modes.label(history.points)
+        others += [labels == label for label in np.unique(labels)[1:]]
+    bulk = least_ess(points)
+    return bulk, np.min([bulk, least_ess(spreads), least_ess(np.stack(others, axis=-1))], axis=0)
 
-    Draws that came too early for how slowly the chains mix, or with too long a step, become warm-up.
+
+def _extended(stretch: Stretch, length: float, goal: Goal, rng: np.random.Generator) -> Stretch:
+    """The stretch after at least `length` transitions in all, with what its draws are then worth."""
+    history, thin, divergences = stretch.history, stretch.thin, stretch.divergences
+    while length > goal.most_kept * thin:
+        history, thin = history.during(slice(None, None, 2)), 2 * thin
+    chains, parts, made = stretch.chains, [history], stretch.length
+    chains = replace(chains, potential=chains.potential.expecting(stretch.cost.sum() * length))
+    while made < length:
+        chains, window = advance(chains, warmup.MOST_STEPS, rng)
+        parts.append(window.during(slice(-made % thin, None, thin)))
+        divergences = divergences + window.diverging.sum(axis=(1, 2))
+        made += WINDOW
+        _progress.report(None, f"{made} of {length:.0f} transitions")
+    history = History.joined(parts)
+    bulk_ess, ess = _effective_sizes(chains, history)
+    counts = {"length": made, "thin": thin, "divergences": divergences, "bulk_ess": bulk_ess, "ess": ess}
+    return replace(stretch, chains=chains, history=history, **counts)
+
+
+def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.random.Generator) -> Stretch:
+    chains = replace(chains, step_sizes=chains.step_sizes / 2.0 ** halvings[:, None])
+    if chains.modes is not None:
+        # The modes' shares are still those of the start, so the first jumps are warm-up too.
+        chains, _ = advance(chains, warmup.MOST_STEPS, rng)
+    moved, window = advance(chains, warmup.MOST_STEPS, rng)
+    divergences, unknown = window.diverging.sum(axis=(1, 2)), np.ones(len(halvings))
+    return Stretch(moved, window, WINDOW, 1, burnt, chains.gradients, halvings, divergences, unknown, unknown)
+
+
+def _wanted(stretch: Stretch, goal: Goal) -> np.ndarray:
+    """The length at which each target's draws should be worth enough."""
+    least = stretch.length * 1.25 * thresholds.LEAST_CHAIN_ESS / stretch.ess
+    aimed = np.minimum(stretch.length * goal.ess / stretch.bulk_ess, PATIENCE * goal.effort)
+    return np.maximum(np.maximum(least, aimed), goal.num_draws)
+
+
+def _affordable(stretch: Stretch, goal: Goal) -> np.ndarray:
+    """The length at which each target's budget runs out."""
+    by_gradients = (MOST_GRADIENTS * goal.effort - stretch.spent_before) / stretch.cost
+    return np.minimum(MOST_TRANSITIONS * goal.effort - stretch.burnt, by_gradients)
+
+
+def _is_hopeless(stretch: Stretch, goal: Goal) -> np.ndarray:
+    """Whether a target has used up its budget, or plainly would before its draws could pass."""
+    left = _affordable(stretch, goal)
+    # Chains that have not mixed seem to be worth about one draw each, however slow they are. So the length
+    # that they seem to need is too small if anything, once they have been tuned on draws of their own.
+    needed = stretch.length * thresholds.LEAST_CHAIN_ESS / stretch.ess
+    too_slow = (stretch.burnt > FIRST + WINDOW) & (needed > left / goal.effort)
+    divergent = (stretch.halvings == MOST_HALVINGS) & (stretch.divergent_share > goal.max_divergences)
+    return (stretch.length >= left) | too_slow | divergent
+
+
+def _retuned(stretch: Stretch, halve: np.ndarray, goal: Goal, rng: np.random.Generator) -> Iterator[Stretch]:
+    """New stretches, for which this one was warm-up."""
+    burnt = stretch.burnt + stretch.length + WINDOW
+    halvings, wanted = (
+        stretch.halvings + halve,
+        np.minimum(_wanted(stretch, goal), _affordable(stretch, goal)),
+    )
+    for chains in warmup.tune(stretch.chains, stretch.history, rng):
+        own = np.isin(stretch.chains.rows, chains.rows)
+        length = max(FIRST, min(burnt - 3 * WINDOW, np.median(wanted[own])))
+        yield _extended(_first_window(chains, burnt, halvings[own], rng), length, goal, rng)
+
+
+def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[Stretch]:
+    """Sample until each target's draws are worth enough, or that is plainly out of reach.
+
+    Draws that came too early for how slowly the chains mix, or with too long a step, become warm-up. The
+    targets are yielded in groups as they finish, so that none waits for a slower one.
     """
     # The chains have been at the target for three windows, but have jumped between its modes for one.
-    burnt, halvings = (1 if stretch.modes else 3) * TRANSITIONS, 0
-    stretch.extend(FIRST)
-    while True:
-        length, left = stretch.length, min(MOST_TRANSITIONS - burnt, stretch.affordable)
-        too_slow = length >= left or (length >= 5 * FIRST and length * ENOUGH / stretch.ess > left)
-        if too_slow or (halvings == MOST_HALVINGS and stretch.divergent_share > max_divergences):
-            return stretch
-        halve = halvings < MOST_HALVINGS and stretch.divergences > max(1, STRAY * CHAINS * length)
-        if halve or burnt < BURN_IN * CHAINS * length / stretch.ess:
-            burnt, halvings = burnt + length + TRANSITIONS, halvings + halve
-            stretch.expect(min(stretch.wanted, left))
-            stretch = stretch.retuned(halvings).extend(
-                max(FIRST, min(burnt - 3 * TRANSITIONS, stretch.wanted))
-            )
-        elif length >= stretch.wanted:
-            return stretch
-        else:
-            stretch.expect(min(stretch.wanted, left) - length)
-            stretch.extend(min(1.1 * stretch.wanted, 4 * length, left))
+    burnt = (3 if chains.modes is None else 1) * WINDOW
+    first = _first_window(chains, burnt, np.zeros(len(chains.rows), int), rng)
+    pending = [_extended(first, FIRST, goal, rng)]
+    while pending:
+        stretch = pending.pop()
+        length, wanted, hopeless = stretch.length, _wanted(stretch, goal), _is_hopeless(stretch, goal)
+        halve = (stretch.halvings < MOST_HALVINGS) & (stretch.divergences > max(1, STRAY * CHAINS * length))
+        too_early = stretch.burnt < thresholds.BURN_IN * CHAINS * length / stretch.ess
+        retune = (halve | too_early) & ~hopeless
+        go_on = (length < wanted) & ~retune & ~hopeless
+        if (done := ~retune & ~go_on).any():
+            yield stretch.take(done)
+        if retune.any():
+            pending += _retuned(stretch.take(retune), halve[retune], goal, rng)
+        if go_on.any():
+            # Finding the effective sizes takes time too, so the next look is where most should be done.
+            until = np.quantile(np.minimum(1.1 * wanted, _affordable(stretch, goal))[go_on], 0.8)
+            pending.append(_extended(stretch.take(go_on), min(until, 4 * length), goal, rng))
 
 
-def judge(stretch: Stretch, max_divergences: float) -> dict[Fault, str]:
-    """The rules that the draws fail."""
-    faults, finders = {}, np.zeros(0, int)
-    if stretch.divergent_share > max_divergences:
-        faults[Fault.DIVERGENT] = f"{stretch.divergent_share:.1%}, over max_divergences={max_divergences:g}"
-    if (modes := stretch.modes) is not None:
+def judge(stretch: Stretch, row: int, max_divergences: float) -> dict[Fault, str]:
+    """The rules that one target's draws fail."""
+    faults, finders, modes = {}, np.zeros(0, int), stretch.chains.modes
+    if (share := stretch.divergent_share[row]) > max_divergences:
+        faults[Fault.DIVERGENT] = f"{share:.1%}, over max_divergences={max_divergences:g}"
+    if modes is not None:
         labels = modes.label(stretch.history.points).ravel()
-        finders = modes.finders[np.bincount(labels, minlength=len(modes.finders)) > HELD * len(labels)]
-    if stretch.ess < ENOUGH:
-        size = f"an effective size of {stretch.ess:.0f} from {CHAINS} chains of {stretch.length}"
+        shares = np.bincount(labels, minlength=len(modes.finders)) / len(labels)
+        finders = modes.finders[shares > thresholds.LEAST_MODE_SHARE]
+    if stretch.ess[row] < thresholds.LEAST_CHAIN_ESS:
+        size = f"an effective size of {stretch.ess[row]:.0f} from {CHAINS} chains of {stretch.length}"
         faults[Fault.UNKNOWN_SHARES if len(finders) > 1 and not faults else Fault.NOT_MIXED] = size
     elif len(finders) > 2 and finders.min() == 1:
         faults[Fault.UNKNOWN_SHARES] = (

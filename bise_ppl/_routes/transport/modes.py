@@ -1,101 +1,123 @@
-"""Separate modes among the chains, and jumps between them that give each its share of the target."""
+"""Separate modes among one target's chains, and jumps between them that give each its share."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from bise_ppl._routes.transport.chains import Chains, History
-from bise_ppl.core import fisher
+from bise_ppl._model.potential import Potential
+from bise_ppl.core import fisher, hmc
 
+# These four are judgements. Modes that they overlook leave the chains unmixed, which the verdict then shows.
 # Chains are apart if, in some coordinate, their means differ by this many times the sum of their sds.
 APART = 2.0
 # More groups than this are no modes to jump between, but chains that mix slowly or a rugged density.
 MOST_GROUPS = 8
-# In nats: how far the density must dip between two groups.
+# In nats: how far the density must dip between two modes.
 VALLEY = 0.5
+# The fewest points to which a mode's normal is fitted anew.
+_FEWEST_POINTS = 32
 
 
-def _overlapping(points: np.ndarray) -> np.ndarray:
-    """A label for each chain of `points` `(transition, chain, coordinate)`, equal where they overlap."""
-    mean, sd = points.mean(axis=0, dtype=float), points.std(axis=0, dtype=float)
-    sd = np.maximum(sd, np.median(sd, axis=0) / 2)
-    near = [
-        (np.abs(mean - own) <= APART * (sd + width)).all(axis=1) for own, width in zip(mean, sd, strict=True)
-    ]
-    return connected_components(np.array(near), directed=False)[1]
+def _extents(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The interval that each chain of `points` `(..., transition, chain, coordinate)` covers."""
+    mean, sd = points.mean(axis=-3, dtype=float), points.std(axis=-3, dtype=float)
+    sd = np.maximum(sd, np.median(sd, axis=-2, keepdims=True) / 2)
+    return mean - APART * sd, mean + APART * sd
 
 
-def _separate(chains: Chains, points: np.ndarray) -> np.ndarray:
+def are_apart(points: np.ndarray) -> np.ndarray:
+    """Whether any two chains of each target lie apart. `points` is as in a `History`."""
+    low, high = _extents(points)
+    return (low.max(axis=1) > high.min(axis=1)).any(axis=1)
+
+
+def has_valley(potential: Potential, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Whether the density dips on the line between each pair of points `(target, pair, coordinate)`."""
+    lines = np.linspace(first, second, 8, axis=2)
+    heights = hmc.state_at(potential, lines.reshape(len(lines), -1, potential.size)).log_density
+    heights = heights.reshape(lines.shape[:3])
+    return heights[..., 1:-1].min(axis=-1) <= heights[..., [0, -1]].min(axis=-1) - VALLEY
+
+
+def _separate(potential: Potential, points: np.ndarray) -> np.ndarray:
     """A label for each chain, equal unless a valley lies between them. A chain in a tail is in no valley."""
-    labels = _overlapping(points)
-    count = labels.max() + 1
+    low, high = _extents(points)
+    overlap = (low[:, None] <= high).all(axis=-1)
+    count, labels = connected_components(overlap & overlap.T, directed=False)
     if not 1 < count <= MOST_GROUPS:
         return np.zeros_like(labels)
     means = np.array([points[:, labels == label].mean(axis=(0, 1), dtype=float) for label in range(count)])
     first, second = np.triu_indices(count, 1)
-    lines = np.linspace(means[first], means[second], 9)
-    heights = chains.log_density(lines.reshape(-1, lines.shape[-1])).reshape(lines.shape[:2])
     linked = np.zeros((count, count), bool)
-    linked[first, second] = heights[1:-1].min(axis=0) > heights[[0, -1]].min(axis=0) - VALLEY
+    linked[first, second] = ~has_valley(potential, means[None, first], means[None, second])[0]
     return connected_components(linked, directed=False)[1][labels]
 
 
 def _fit(points: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> fisher.Normal:
+    points, gradients = (cloud.reshape(1, -1, cloud.shape[-1]) for cloud in (points, gradients))
     normal = fisher.fit(points, gradients, fallback)
     # The mean gradient is zero in truth, so what is left of it corrects the mean of a few points.
-    return replace(normal, mean=normal.colour(np.clip(normal.force(gradients.mean(axis=0)), -1, 1)))
+    correction = np.clip(normal.force(gradients.mean(axis=1, keepdims=True)), -1, 1)
+    return replace(normal, mean=normal.colour(correction)[:, 0])
 
 
 @dataclass(frozen=True)
 class Modes:
-    """A normal for each mode, and how many chains found it by themselves."""
+    """A normal for each mode of one target, and how many chains found it by themselves."""
 
     normals: list[fisher.Normal]
     finders: np.ndarray
 
     @classmethod
-    def among(cls, chains: Chains, history: History) -> "Modes | None":
-        """The modes in which the chains lie, or None if there is one, or too many."""
-        labels = _separate(chains, history.points)
+    def among(
+        cls, potential: Potential, points: np.ndarray, gradients: np.ndarray, scale: np.ndarray
+    ) -> "Modes | None":
+        """The modes of `points` `(transition, chain, coordinate)`, or None if there is one, or too many."""
+        labels = _separate(potential, points)
         if not labels.any():
             return None
-        parts = [history.take(chains=labels == label) for label in range(labels.max() + 1)]
+        groups = [labels == label for label in range(labels.max() + 1)]
         # A chain that was replaced has the history of the one that it was copied from.
-        finders = [len(np.unique(part.log_density[0])) for part in parts]
-        return cls([_fit(*part.cloud(), chains.metric.scale) for part in parts], np.array(finders))
+        finders = [len(np.unique(points[0, group], axis=0)) for group in groups]
+        return cls(
+            [_fit(points[:, group], gradients[:, group], scale) for group in groups], np.array(finders)
+        )
 
     def label(self, points: np.ndarray) -> np.ndarray:
-        """The mode whose normal is densest at each point."""
-        costs = [np.square(each.whiten(points)).sum(axis=-1) / 2 + each.log_volume for each in self.normals]
-        return np.argmin(costs, axis=0)
+        """The mode whose normal is densest at each of `points` `(..., coordinate)`."""
+        cloud = points.reshape(1, -1, points.shape[-1])
+        costs = [np.square(each.whiten(cloud)).sum(axis=-1) / 2 + each.log_volume for each in self.normals]
+        return np.argmin(costs, axis=0).reshape(points.shape[:-1])
 
     def refitted(self, points: np.ndarray, gradients: np.ndarray) -> "Modes":
         """The same modes, each fitted anew if enough of a cloud lies in it."""
-        labels = self.label(points)
-        normals = [
-            _fit(points[own], gradients[own], normal.scale) if (own := labels == at).sum() >= 32 else normal
-            for at, normal in enumerate(self.normals)
-        ]
+        labels, normals = self.label(points), []
+        for label, normal in enumerate(self.normals):
+            own = labels == label
+            enough = own.sum() >= _FEWEST_POINTS
+            normals.append(_fit(points[own], gradients[own], normal.scale) if enough else normal)
         return replace(self, normals=normals)
 
     def centred(self, points: np.ndarray) -> np.ndarray:
         """Points less the means of their modes."""
-        return points - np.array([normal.mean for normal in self.normals])[self.label(points)]
+        return points - np.concatenate([normal.mean for normal in self.normals])[self.label(points)]
 
-    def jump(self, chains: Chains, log_density: np.ndarray) -> None:
+    def jump(self, potential: Potential, state: hmc.State, rng: np.random.Generator) -> hmc.State:
         """Offer each chain the matching point of another mode, under a Metropolis test.
 
         The map from one mode to another is affine, and the map back is its inverse. So the move leaves the
         target as it is however poorly the normals fit, and a poor fit only makes jumps rare.
         """
-        count, here = len(self.normals), self.label(chains.points)
-        there, each = (here + chains.rng.integers(1, count, len(here))) % count, np.arange(len(here))
-        white = np.array([normal.whiten(chains.points) for normal in self.normals])[here, each]
-        proposal = np.array([normal.colour(white) for normal in self.normals])[there, each]
-        volumes = np.array([normal.log_volume for normal in self.normals])
-        log_ratio = chains.log_density(proposal) - log_density + volumes[there] - volumes[here]
-        accept = (log_ratio > -chains.rng.exponential(size=len(here))) & (self.label(proposal) == there)
+        count, here = len(self.normals), self.label(state.points)
+        there = (here + rng.integers(1, count, here.shape)) % count
+        chain = np.arange(here.shape[1])
+        white = np.concatenate([normal.whiten(state.points) for normal in self.normals])[here, chain]
+        points = np.concatenate([normal.colour(white) for normal in self.normals])[there, chain]
+        proposal = hmc.state_at(potential, points)
+        volumes = np.concatenate([normal.log_volume for normal in self.normals])
+        log_ratio = proposal.log_density - state.log_density + volumes[there] - volumes[here]
+        accepted = (log_ratio > -rng.exponential(size=here.shape)) & (self.label(points) == there)
         # Between two equal modes a chain would otherwise alternate for ever.
-        accept &= chains.rng.uniform(size=len(here)) < 0.75
-        chains.points = np.where(accept[:, None], proposal, chains.points)
+        accepted &= rng.uniform(size=here.shape) < 0.75
+        return proposal.where(accepted, state)

@@ -1,4 +1,7 @@
-"""The last route: fresh draws at a target. Their run joins the pool, and serves its neighbours by weights."""
+"""The last route: fresh draws by Hamiltonian Monte Carlo, for a block of targets or for one.
+
+A lone target's draws become a run. That run joins the pool, where it can serve its neighbours by weights.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,20 +13,35 @@ from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault, Faults, describe
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._routes.transport import sampler
-from bise_ppl._routes.transport.sampler import Transported
+from bise_ppl._routes.transport import blocks, sampler
+from bise_ppl._routes.transport.blocks import FarBlock
+from bise_ppl._routes.transport.chains import CHAINS
+from bise_ppl._routes.transport.sampler import Sampled, Transported
 from bise_ppl._routes.weights import Weighing
+from bise_ppl._runs.health.symptoms import Symptom
 from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
 from bise_ppl._runs.run import Run
 from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_one_run
 from bise_ppl._targets import inherit
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.problem import Problem
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
+from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict.probe import Probe
+from bise_ppl.core.batches import Layout
+
+# The effective size at which a target in a block stops, unless more is asked for. It is what the slowest
+# value of a hierarchy has after 2,000 draws of NUTS, as `benchmarks.blocks` shows.
+BLOCK_ESS = 500
+# What an easy target takes, in `benchmarks.transport`.
+_USUAL_GRADIENTS = 15_000
 
 
-def draw_at(problem: Problem, target: int, seed: int) -> Transported:
-    """Fresh draws at a target, from chains that start at the draws that serve it best."""
+def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_draws: int = 0) -> Transported:
+    """Fresh draws at a target, from chains that start at the draws that serve it best.
+
+    `goal` is the effective size to reach, and `num_draws` the number to keep, rounded up to whole transitions
+    of all the chains. With 0, the sampler chooses.
+    """
     pooled, block = problem.pooled, problem.one(target)
     weighed = next(Weighing(Probe(False, seed), "mixture", a_step=True).weigh(problem, block))
     log_weights = None
@@ -35,8 +53,9 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
     else:
         number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
     start = pooled.runs[number]
-    # Chains that start from a faulty run would inherit any mode that it missed.
-    if not start.health.sound:
+    # Chains that start from a faulty run would inherit any mode that it missed. Divergences are another
+    # matter: the new chains count their own, and the change may be the very cure.
+    if any(each.fault and each is not Symptom.MANY_DIVERGENCES for each in start.health.symptoms):
         return Transported(None, start.health.faults(f"run {number}"))
     if isinstance(block, Block):
         spec = block.program.spec
@@ -50,7 +69,8 @@ def draw_at(problem: Problem, target: int, seed: int) -> Transported:
         seed=seed,
         memory=pooled.memory,
         max_divergences=start.recording.max_divergences,
-        repeated=problem.targets.size > 2,
+        ess=goal,
+        num_draws=num_draws,
     )
 
 
@@ -98,6 +118,32 @@ def _own_sample(problem: Problem, target: int) -> WeightedSample:
     return replace(sample, probed=True)
 
 
+def _log_constants(far: FarBlock, made: Sampled) -> blocks.LogConstant | None:
+    """Those of targets that differ in numbers. The evidences of data sets and folds cannot be compared."""
+    if made.history is None or blocks.changes_data(far.block):
+        return None
+    found = []
+    for row, points in enumerate(made.history.points.swapaxes(1, 2)):
+        length, potential = points.shape[1], far.posteriors.potential.take(np.array([row]))
+        layout = Layout(CHAINS, length, max(1.0, CHAINS * length / made.ess[row]), False)
+        found.append(blocks.bridged(potential, points.reshape(CHAINS * length, -1), layout, far.problem.seed))
+    value, error = np.transpose(found)
+    return value, error
+
+
+def _outcome(far: FarBlock, made: Sampled) -> Outcome:
+    """What the sampler made for all the targets of `far`."""
+    index = far.block.index
+    faults = [Failed(index[[row]], *each) for row, own in enumerate(made.faults) for each in own.items()]
+    if made.draws is None or made.history is None:
+        return NoSample(index, tuple(faults))
+    count = CHAINS * made.history.length
+    draws = {name: value.reshape(len(index), count, *value.shape[3:]) for name, value in made.draws.items()}
+    weights = np.full((len(index), count), 1 / count)
+    sample = far.sample(Transport.name, draws, weights, _log_constants(far, made), CHAINS, made.ess)
+    return replace(sample.remarked(faults), probed=True)
+
+
 @dataclass(frozen=True)
 class Transport(Route):
     """With `always`, every target gets fresh draws of its own, even one that passes without them."""
@@ -107,7 +153,9 @@ class Transport(Route):
 
     name = "transport"
     label = "Transporting"
+    task_size = LARGEST_BLOCK
     final = True
+    refines = True
 
     def suits(self, faults: Faults) -> bool:
         """Targets with no fault that other draws would share. A quantity's tail may be due to the weights."""
@@ -118,14 +166,46 @@ class Transport(Route):
         """A target's run serves its neighbours by weights."""
         return () if self.always else (self.weighing,)
 
+    def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
+        """Each of a few targets is traced by itself anyway, so each is a task."""
+        return list(index[:, None]) if len(index) <= FEW else super().tasks(problem, index)
+
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
-        """Fresh draws for each target."""
-        for target in prospects.index.tolist():
-            index = np.array([target])
-            seed = int(np.random.default_rng([problem.seed, target]).integers(2**31))
-            made = draw_at(problem, target, seed)
-            faults = tuple(Failed(index, fault, detail) for fault, detail in made.faults.items())
-            if made.run is None:
-                yield NoSample(index, faults)
-            else:
-                yield _own_sample(_with_run(problem, target, made.run), target).remarked(faults)
+        """Fresh draws for each target, in blocks where several share a program."""
+        for part in super().tasks(problem, prospects.index):
+            for far in (
+                [part] if problem.targets.size == 1 else blocks.far_blocks(problem, prospects.of(part))
+            ):
+                if isinstance(far, FarBlock) and (len(far.block.index) > 1 or blocks.changes_data(far.block)):
+                    yield from self._of_block(far.expecting(_USUAL_GRADIENTS), prospects)
+                    continue
+                for target in far.block.index if isinstance(far, FarBlock) else far:
+                    yield self._alone(problem, prospects.of(np.array([target])))
+
+    def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
+        posteriors, size = whole.posteriors, whole.posteriors.potential.size
+        accepted = whole.problem.pooled.runs[whole.run].recording.max_divergences
+        # Targets go together if their goals are within a factor of two.
+        wanted = np.maximum(prospects.of(whole.block.index).goal, BLOCK_ESS)
+        level = np.ceil(np.log2(wanted / BLOCK_ESS))
+        for rows in (np.flatnonzero(level == each) for each in np.unique(level)):
+            goal = sampler.goal_of(size, posteriors.memory, accepted, wanted[rows].max())
+            bytes_each = sampler.BYTES_PER_VALUE * CHAINS * goal.most_kept * size / 2
+            for far in whole.take(rows).parts(bytes_each, self.task_size):
+                for made in sampler.sample_block(far.posteriors, goal, far.generator(prospects.attempt)):
+                    outcome = _outcome(far.take(made.rows), made)
+                    yield from (
+                        [outcome]
+                        if isinstance(outcome, NoSample)
+                        else blocks.each(blocks.judged(outcome, self.probe))
+                    )
+
+    def _alone(self, problem: Problem, prospects: Prospects) -> Outcome:
+        index, target = prospects.index, int(prospects.index[0])
+        seed = int(np.random.default_rng([problem.seed, target, prospects.attempt]).integers(2**31))
+        made = draw_at(problem, target, seed, goal=prospects.goal[0])
+        faults = tuple(Failed(index, fault, detail) for fault, detail in made.faults.items())
+        if made.run is None:
+            return NoSample(index, faults)
+        sample = _own_sample(_with_run(problem, target, made.run), target).remarked(faults)
+        return blocks.judged(sample, self.probe)

@@ -1,88 +1,139 @@
-"""Draws at a target, from the warm-up to the verdict."""
+"""Draws at a block of targets, from the warm-up to the verdict."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
+from bise_ppl import _progress
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault
 from bise_ppl._model import program
-from bise_ppl._model.density import Draws, difference
+from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.potential import CHAINS, Potential
+from bise_ppl._model.potential import Potential
 from bise_ppl._model.space import Space
 from bise_ppl._routes.transport import collect, search, starting, warmup
-from bise_ppl._routes.transport.chains import Chains, History
-from bise_ppl._routes.transport.modes import Modes
+from bise_ppl._routes.transport.chains import CHAINS, Chains, History
+from bise_ppl._routes.transport.collect import Goal
+from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._runs.adapters.recording import Recording
 from bise_ppl._runs.run import Run
 
-# A chain keeps between these many draws, as memory allows. With its gradient and the copies that are made
-# of it, each coordinate of a draw takes this many bytes.
+# Unless more are asked for, a chain keeps between these many draws, as memory allows. With its gradient and
+# the copies that are made of it, each coordinate of a draw takes this many bytes.
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
-# What an easy target takes, in the benchmark.
-USUAL_GRADIENTS = 15_000
+# The search for unseen mass starts from this many of the chains' last points, which show a range of 3 sds.
+_SEARCHED = 256
+
+
+class Sampled(NamedTuple):
+    """Targets that finished together, by their `rows` in the block, each with the rules that it fails.
+
+    `draws` is `(target, chain, draw, ...)` by site, and `history` holds them as points. Both are None if
+    there are no draws. `ess` is the least effective size of a coordinate.
+    """
+
+    rows: np.ndarray
+    faults: list[dict[Fault, str]]
+    gradients: np.ndarray
+    ess: np.ndarray
+    draws: Draws | None = None
+    history: History | None = None
 
 
 class Transported(NamedTuple):
-    """The new run, or None if there are no draws. The rules that it fails. The gradients that it took."""
+    """One target's new run, or None if there are no draws. The rules that it fails. Its gradients."""
 
     run: Run | None
     faults: dict[Fault, str]
     gradients: int = 0
 
 
-def _draws_kept(size: int, memory: float) -> int:
-    """The most draws that a chain may keep."""
-    each = CHAINS * size * BYTES_PER_VALUE
-    if FEWEST_KEPT * each > memory:
+def goal_of(size: int, memory: float, max_divergences: float, ess: float, num_draws: int = 0) -> Goal:
+    """The goal for `size` coordinates, with as many draws kept as it needs and the memory allows."""
+    per_chain, each = -(-num_draws // CHAINS), CHAINS * size * BYTES_PER_VALUE
+    # Thinning halves the draws, so up to twice as many are kept as must remain.
+    fewest = max(FEWEST_KEPT, 2 * per_chain)
+    if fewest * each > memory:
         raise BiseError(
-            f"Transport needs {FEWEST_KEPT * each / 1e9:.2g} GB for the draws of {size:,} latent values, "
+            f"Transport needs {fewest * each / 1e9:.2g} GB for the draws of {size:,} latent values, "
             f"over the budget of {memory / 1e9:.2g} GB. Give the Pool a larger memory=."
         )
-    return int(min(memory // each, MOST_KEPT))
+    most_kept = int(min(memory // each, max(MOST_KEPT, fewest, 4 * ess / CHAINS)))
+    # Half of the draws that can be kept is the most that they can surely be worth.
+    return Goal(min(ess, CHAINS * most_kept / 2), per_chain, most_kept, max_divergences)
 
 
-def _candidates(
-    draws: Draws, log_weights: np.ndarray | None, most: int, rng: np.random.Generator
-) -> tuple[Draws, np.ndarray]:
-    """At most `most` of the old draws, the heaviest among them, and their weights."""
-    count = len(next(iter(draws.values())))
-    weights = np.full(count, 1 / count)
-    if log_weights is not None and np.isfinite(log_weights).any():
-        weights = softmax(np.where(np.isfinite(log_weights), log_weights, -np.inf))
-    rows = np.union1d(rng.permutation(count)[:most], rng.choice(count, CHAINS, p=weights))
-    return {name: value[rows] for name, value in draws.items()}, weights[rows]
+def _failed(rows: np.ndarray, faults: list[dict[Fault, str]]) -> Sampled:
+    return Sampled(rows, faults, np.zeros(len(rows), int), np.zeros(len(rows)))
 
 
-def _run_of(space: Space, history: History, memory: float, max_divergences: float) -> Run | None:
-    points = history.points.swapaxes(0, 1)
-    flat = space.constrain(points.reshape(-1, points.shape[-1]), {}, memory)[0]
-    if not all(np.isfinite(value).all() for value in flat.values()):
-        return None
-    draws = {name: value.reshape(*points.shape[:2], *value.shape[1:]) for name, value in flat.items()}
-    recording = Recording(
-        space.program.spec,
-        draws,
-        "transport",
-        diverging=history.diverging.T,
-        max_divergences=max_divergences,
-        islands=True,
+def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> Iterator[Sampled]:
+    """The draws of a stretch as values of the sites, with their verdicts."""
+    chains, history = stretch.chains, stretch.history
+    if 0 < goal.num_draws < history.length:
+        history = history.during(np.linspace(0, history.length - 1, goal.num_draws).round().astype(int))
+    draws = posteriors.constrain(history.points.swapaxes(1, 2))
+    finite = np.all(
+        [np.isfinite(value).reshape(len(value), -1).all(axis=1) for value in draws.values()], axis=0
     )
-    return Run(recording, space.program)
+    if not finite.all():
+        yield _failed(chains.rows[~finite], [{Fault.NOT_MIXED: "they ran off to infinity"}] * np.sum(~finite))
+    if finite.any():
+        rows = np.flatnonzero(finite)
+        yield Sampled(
+            chains.rows[rows],
+            [collect.judge(stretch, row, goal.max_divergences) for row in rows],
+            chains.gradients[rows],
+            stretch.bulk_ess[rows],
+            {name: value[rows] for name, value in draws.items()},
+            history.take(rows),
+        )
 
 
-def _warm_up(chains: Chains, space: Space, start: Run, memory: float) -> tuple[Modes | None, int | None]:
-    """Bring the chains to the target and tune them. Returns its separate modes, and a spike's coordinate."""
-    history, density = warmup.settle(chains, warmup.EXPLORERS, fewest=3), space.program.density()
-    changed = {name: density[name] for name in difference(density, start.density).keys() & density.keys()}
-    found = search.look(chains, history, space, changed, memory)
-    if len(found.far):
-        history = warmup.explore(chains, history, found.far)
-    modes = Modes.among(chains, history)
-    warmup.tune(chains, history, modes)
-    return modes, found.spike
+def _searched(
+    posteriors: Posteriors, chains: Chains, history: History, goal: Goal, rng: np.random.Generator
+) -> Iterator[tuple[Chains, History] | Sampled]:
+    """The settled chains, some of them after a visit to mass that they had missed, and the failures."""
+    last = history.during(slice(-_SEARCHED // CHAINS, None))
+    log_density, ess = last.log_density.reshape(len(chains.rows), -1), np.full(len(chains.rows), goal.ess)
+    found = search.look(posteriors.take(chains.rows), chains.metric, last.cloud()[0], log_density, ess, rng)
+    spiked = found.spike >= 0
+    if spiked.any():
+        sites = [starting.site_at(posteriors.space, coordinate) for coordinate in found.spike[spiked]]
+        yield _failed(chains.rows[spiked], [{Fault.SPIKE: f"in {site!r}"} for site in sites])
+    if (whole := ~spiked & ~found.unseen).any():
+        yield chains.take(whole), history.take(whole)
+    if (partial := ~spiked & found.unseen).any():
+        yield from warmup.explore(chains.take(partial), history.take(partial), found.places[partial], rng)
+
+
+def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> Iterator[Sampled]:
+    _progress.report(None, "warming up")
+    begun = warmup.begin(posteriors, rng)
+    impossible = np.setdiff1d(np.arange(posteriors.potential.count), [] if begun is None else begun.rows)
+    if len(impossible):
+        fault = {Fault.IMPOSSIBLE: "and at every other start that transport tried"}
+        yield _failed(impossible, [fault] * len(impossible))
+    if begun is None:
+        return
+    for settled in warmup.settle(begun, warmup.EXPLORERS, 3, rng):
+        for searched in _searched(posteriors, *settled, goal, rng):
+            if isinstance(searched, Sampled):
+                yield searched
+                continue
+            for tuned in warmup.tune(*searched, rng):
+                for stretch in collect.collect(tuned, goal, rng):
+                    yield from _finished(posteriors, stretch, goal)
+
+
+def sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> list[Sampled]:
+    """Every target's draws, by chains that begin at the old draws. Each target takes only what it needs."""
+    # Chains pass through places where a density overflows or is NaN. Such proposals are rejected.
+    with np.errstate(all="ignore"):
+        return list(_sample_block(posteriors, goal, rng))
 
 
 def sample(
@@ -94,12 +145,13 @@ def sample(
     seed: int,
     memory: float,
     max_divergences: float,
-    repeated: bool = False,
+    ess: float = 0,
+    num_draws: int = 0,
 ) -> Transported:
-    """A run at `spec`, by chains that begin at flat `draws` of the latent sites of `start`.
+    """A run at `spec`, as a block of one, on its own latent sites.
 
-    `log_weights` lead from those draws towards the target, if they are known. They only choose the starts.
-    `repeated` says that more targets of this form will follow, which pays for compiling with care.
+    The chains begin at flat `draws` of the sites of `start`. `log_weights` lead from those towards the
+    target, if they are known, and only choose the starts. The sampler chooses an `ess` or `num_draws` of 0.
     """
     try:
         space = Space(starting.trace_target(spec, start))
@@ -108,26 +160,22 @@ def sample(
         return Transported(None, {Fault.INVALID: program.explain(error)})
     if space.held:
         return Transported(None, {Fault.SAMPLED_DISCRETE: ", ".join(map(repr, space.held))})
-    if (potential := Potential.of(space, density, memory)) is None:
+    potential = Potential.of(space, density, memory)
+    if potential is None:
         return Transported(None, {Fault.NO_GRADIENT: "" if space.free else "no latent site is continuous"})
 
-    if not repeated:
-        potential.foresee(USUAL_GRADIENTS)
-    rng, kept = np.random.default_rng([seed, 3]), _draws_kept(potential.size, memory)
-    with np.errstate(all="ignore"):
-        draws, weights = _candidates(draws, log_weights, CHAINS * kept // 2, rng)
-        points = starting.old_points(space, start, draws, memory, rng)
-        chains = warmup.begin(potential, points, weights, starting.moving(space), starting.angles(space), rng)
-        del draws, points
-        if chains is None:
-            return Transported(None, {Fault.IMPOSSIBLE: "and at every other start that transport tried"})
-        modes, spike = _warm_up(chains, space, start, memory)
-        if spike is not None:
-            return Transported(
-                None, {Fault.SPIKE: f"in {starting.site_at(space, spike)!r}"}, chains.gradients
-            )
-        stretch = collect.collect(collect.Stretch(chains, modes, kept), max_divergences)
-        faults = collect.judge(stretch, max_divergences)
-    if (run := _run_of(space, stretch.history, memory, max_divergences)) is None:
-        faults = {Fault.NOT_MIXED: "they ran off to infinity"}
-    return Transported(run, faults, chains.gradients)
+    size = sum(map(math.prod, space.shapes.values()))
+    goal = goal_of(size, memory, max_divergences, ess or collect.USUAL_ESS, num_draws)
+    rng = np.random.default_rng([seed, 3])
+    (made,) = sample_block(Posteriors.of(space, potential, start, draws, log_weights, memory, rng), goal, rng)
+    if made.draws is None or made.history is None:
+        return Transported(None, made.faults[0])
+    recording = Recording(
+        space.program.spec,
+        {name: value[0] for name, value in made.draws.items()},
+        "transport",
+        diverging=made.history.diverging[0].T,
+        max_divergences=max_divergences,
+        islands=True,
+    )
+    return Transported(Run(recording, space.program), made.faults[0], int(made.gradients[0]))

@@ -1,57 +1,135 @@
-"""The probe's jumps of one coordinate, made from the warm chains, to find mass that no gradient leads to."""
+"""The look for mass that fresh draws have missed, for a block of targets.
+
+The probe's line scan finds what lies along an axis or at a mirror image. A mode that lies elsewhere is found
+by starting far away and going uphill.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from bise_ppl._model.density import Density
-from bise_ppl._model.space import Space
-from bise_ppl._routes.transport.chains import Chains, History
-from bise_ppl._verdict import scouts
-from bise_ppl.core import jumps
+from bise_ppl._model.potential import Potential
+from bise_ppl._routes.transport import modes
+from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl._verdict import scan
+from bise_ppl.core import fisher, hmc
 
-# How many of the chains' last points jump, and how often each.
-PARTICLES, JUMPS = 256, 6
-# A jump matters if its particle would take it with this chance. It is far beyond this many sds.
-LIKELY, FAR = 0.1, 4.0
-# A spike falls by a nat within this part of its coordinate's usual width, and matters from this mass on.
-SHARP, MATERIAL = 0.3, 0.01
+# The climbs of a target in a large block, and of a lone one. With STEPS, these trade the chance of finding a
+# small basin for time: a block's climbs cost a third of its importance draws.
+FEWEST_CLIMBS, MOST_CLIMBS, STEPS = 64, 256, 10
+# The lines that the scan lays in each direction for a lone target. One in a large block gets a single line.
+MOST_LINES = 8
+# In nats: a mode that is this much lower than another is left. At equal widths it has 0.005% of the mass.
+NEGLIGIBLE = 10.0
+# A summit is another mode only if it is this many sds from the draws' mean in some coordinate.
+FAR = 4.0
+# The most places that are reported for a target.
+PLACES = 4
 
 
 class Found(NamedTuple):
-    """Likely points that lie far from the chains, the likeliest first, and the coordinate of any spike."""
+    """Whether each target has `unseen` mass, and if so some `places` `(target, place, coordinate)` in it.
 
-    far: np.ndarray
-    spike: int | None = None
+    `spike` is the coordinate of a spike that no chain could enter, or -1.
+    """
+
+    unseen: np.ndarray
+    places: np.ndarray
+    spike: np.ndarray
 
 
-def _is_sharp(chains: Chains, points: np.ndarray, log_density: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    beside = chains.log_density(np.concatenate([points - offsets, points + offsets]))
-    return log_density > beside.reshape(2, -1).max(axis=0) + 1
+def repeated(chosen: np.ndarray, count: int) -> np.ndarray:
+    """For each row, the first `count` columns that are `chosen`, repeated in turn if they are too few."""
+    turn = np.arange(count) % np.maximum(chosen.sum(axis=1, keepdims=True), 1)
+    return np.take_along_axis(np.argsort(~chosen, axis=1, kind="stable"), turn, axis=1)
 
 
-def look(chains: Chains, history: History, space: Space, changed: Density, memory: float) -> Found:
-    """Search the sites that the `changed` terms read."""
-    points, gradients = (part[-PARTICLES:].astype(float) for part in history.cloud())
-    mean, sd = points.mean(axis=0), points.std(axis=0)
-    particles = space.constrain(points, {}, memory)[0]
-    sent = scouts.send(space, space.program, changed, particles, points, sd, JUMPS, chains.rng, memory)
-    if sent is None:
-        return Found(points[:0])
-    landed = chains.log_density(sent.points[:, 1:].reshape(-1, len(sd))).reshape(len(points), JUMPS)
-    log_density = np.c_[history.log_density.ravel()[-PARTICLES:], landed]
-    chance = jumps.chances(log_density - sent.log_proposal)
-    particle, copy = np.nonzero((chance > LIKELY) & (np.arange(JUMPS + 1) > 0))
-    ends, along, chance = sent.points[particle, copy], sent.coordinate[particle], chance[particle, copy]
+def _far_starts(posteriors: Posteriors, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Starts of five kinds: far in all coordinates or in one, with signs flipped, near 0, and old draws."""
+    targets, size = len(points), points.shape[-1]
+    shape = targets, max(FEWEST_CLIMBS, MOST_CLIMBS // targets) // 8
+    mean, sd = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
 
-    higher = log_density[particle, copy] > log_density[particle, 0] + 1
-    if higher.any():
-        width = np.minimum(1 / gradients.std(axis=0), sd)
-        offsets = SHARP * width * (along[higher, None] == np.arange(len(sd)))
-        sharp = _is_sharp(chains, ends[higher], log_density[particle, copy][higher], offsets)
-        mass = np.bincount(along[higher], chance[higher] * sharp, len(sd))
-        mass /= np.maximum(np.bincount(sent.coordinate, minlength=len(sd)), 1)
-        if mass.max() > MATERIAL:
-            return Found(points[:0], int(mass.argmax()))
-    far = np.abs(ends[np.arange(len(ends)), along] - mean[along]) > FAR * sd[along]
-    return Found(ends[far][np.argsort(-chance[far])])
+    def offsets(copies: int) -> np.ndarray:
+        """Steps whose sizes are spread from 5 to 150 sds."""
+        many = targets, copies * shape[1]
+        return sd * rng.standard_normal((*many, size)) * 5 * 30 ** rng.uniform(size=(*many, 1))
+
+    one_axis = np.arange(size) == rng.choice(np.flatnonzero(posteriors.moving), (targets, 2 * shape[1], 1))
+    starts = [
+        mean + offsets(3),
+        mean + offsets(2) * one_axis,
+        mean * rng.choice([-1, 1], (*shape, size)),
+        rng.uniform(-2, 2, (*shape, size)),
+        rng.choice(posteriors.old, shape),
+    ]
+    return np.where(posteriors.moving & ~posteriors.angles, np.concatenate(starts, axis=1), mean)
+
+
+def _climb(potential: Potential, metric: fisher.Normal, starts: np.ndarray) -> hmc.State:
+    """Gradient ascent from each start, in the metric's units, with the steps of Barzilai and Borwein."""
+
+    def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.einsum("tpd,tpd->tp", first, second)
+
+    state = hmc.state_at(potential, starts)
+    white, force = metric.whiten(starts), metric.force(state.gradients)
+    rate = np.ones(starts.shape[:2])
+    for _ in range(STEPS):
+        # A step goes at most half of the way to the centre, so that it does not pass over a mode.
+        rate = np.fmin(rate, np.sqrt((1 + dot(white, white) / 4) / dot(force, force)))
+        step = np.nan_to_num(rate[..., None] * force)
+        trial = hmc.state_at(potential, metric.colour(white + step))
+        trial_force = metric.force(trial.gradients)
+        higher, bend = trial.log_density > state.log_density, dot(step, force - trial_force)
+        rate = np.fmin(np.where(bend > 0, dot(step, step) / bend, np.inf), np.where(higher, 8.0, 0.25) * rate)
+        white = np.where(higher[..., None], white + step, white)
+        force = np.where(higher[..., None], trial_force, force)
+        state = trial.where(higher, state)
+    return state
+
+
+def _other_modes(
+    posteriors: Posteriors,
+    metric: fisher.Normal,
+    points: np.ndarray,
+    level: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The highest summits that are far from `points`, and which of them a valley parts from those."""
+    summits = _climb(posteriors.potential, metric, _far_starts(posteriors, points, rng))
+    mean, sd = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
+    is_far = (np.abs(summits.points - mean) > FAR * sd)[..., posteriors.moving].any(axis=-1)
+    height = np.where(is_far, summits.log_density, -np.inf)
+    best = np.argsort(-height, axis=1)[:, :PLACES]
+    places = summits.of_chains(best).points
+    high = np.take_along_axis(height, best, axis=1) > level[:, None] - NEGLIGIBLE
+    return places, high & modes.has_valley(posteriors.potential, places, points[:, -PLACES:])
+
+
+def look(
+    posteriors: Posteriors,
+    metric: fisher.Normal,
+    points: np.ndarray,
+    log_density: np.ndarray,
+    ess: np.ndarray,
+    rng: np.random.Generator,
+) -> Found:
+    """Search beyond each target's equally weighted `points` `(target, point, coordinate)`.
+
+    `log_density` is that at the points. What counts as too much mass depends on `ess`, the effective size.
+    """
+    potential = posteriors.potential
+    scanned = scan.of_fresh_draws(
+        posteriors.space,
+        lambda nodes: potential.at(nodes)[0],
+        points,
+        ess,
+        rng,
+        posteriors.memory,
+        repeats=max(1, MOST_LINES // len(points)),
+    )
+    places, found = _other_modes(posteriors, metric, points, log_density.mean(axis=1), rng)
+    places, found = np.concatenate([scanned.point[:, None], places], axis=1), np.c_[scanned.unseen, found]
+    places = np.take_along_axis(places, repeated(found, PLACES)[..., None], axis=1)
+    return Found(found.any(axis=1), places, scanned.spike)

@@ -1,11 +1,19 @@
-"""From old draws to chains that are at the target and tuned for it."""
+"""From old draws to chains that are at their targets and tuned for them.
+
+The constants here are judgements, tried on `benchmarks.transport`. They trade the length of the warm-up for
+its quality. A poor warm-up costs time or fails the verdict, which judges only the draws that follow it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from bise_ppl._model.potential import CHAINS, Potential
-from bise_ppl._routes.transport.chains import Chains, History, finite_at, wrapped
+from bise_ppl._routes.transport import modes, search
+from bise_ppl._routes.transport.chains import CHAINS, Chains, History, advance, wrapped
 from bise_ppl._routes.transport.modes import Modes
-from bise_ppl.core import fisher
+from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl.core import fisher, hmc
 from bise_ppl.core.summaries import resample
 
 # The last chains start far from the old draws, to find modes that those never held.
@@ -14,8 +22,6 @@ EXPLORERS = 8
 OUTLYING = 6
 # The most windows of transitions in which to reach the target, and the most leapfrog steps of a trajectory.
 MOST_WINDOWS, MOST_STEPS = 30, 256
-# In nats: a mode with so much less mass than another is left.
-NEGLIGIBLE = 10.0
 # The most points to which a metric is fitted.
 MOST_FITTED = 2048
 
@@ -30,50 +36,65 @@ def _outlying(points: np.ndarray, count: int) -> np.ndarray:
     return np.array(rows)
 
 
-def _explorers(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _explorers(points: np.ndarray, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
     """In turn, a start as NumPyro makes it, and an old draw 3 to 30 times as far from the centre."""
     centre = points.mean(axis=0)
-    far = centre + (rng.choice(points, count) - centre) * 3 * 10 ** rng.uniform(size=(count, 1))
-    far[::2] = rng.uniform(-2, 2, far[::2].shape)
+    far = centre + (rng.choice(points, shape) - centre) * 3 * 10 ** rng.uniform(size=(*shape, 1))
+    far[:, ::2] = rng.uniform(-2, 2, far[:, ::2].shape)
     return far
 
 
-def begin(
-    potential: Potential,
-    points: np.ndarray,
-    weights: np.ndarray,
-    moving: np.ndarray,
-    angles: np.ndarray,
-    rng: np.random.Generator,
-) -> Chains | None:
-    """Chains at some of the old `points`, with the metric that those give. None if no start is possible."""
-    centre = np.zeros(len(angles))
-    centre[angles] = np.angle(np.exp(1j * points[:, angles]).sum(axis=0))
-    points = wrapped(points, angles, centre)
+def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
+    """Chains at some of the old draws, with the metric that those give.
+
+    Targets that are impossible at every start are left out, and if all are, the result is None.
+    """
+    potential, angles, moving = posteriors.potential, posteriors.angles, posteriors.moving
+    targets, size = potential.count, potential.size
+    centre = np.angle(np.exp(1j * posteriors.old * angles).sum(axis=0, keepdims=True))
+    old = wrapped(posteriors.old[None], angles, centre)[0]
+    rows = rng.integers(len(old), size=(targets, int(np.clip(2 * size, 128, 1024))))
     # Half of the ordinary starts follow the weights. The rest keep the modes that noisy weights would lose.
-    rows = rng.choice(len(points), int(np.clip(2 * potential.size, 128, 1024)))
-    rows[:CHAINS:2] = rng.permutation(resample(weights, CHAINS // 2, rng))
-    rows[:OUTLYING] = _outlying(points, OUTLYING)
-    tried = np.r_[points[rows], _explorers(points, 4 * EXPLORERS, rng) * moving]
-    log_density, gradients = finite_at(potential, tried)
-    usable = np.flatnonzero(log_density > -np.inf)
-    if not len(usable):
+    rows[:, :CHAINS:2] = rng.permutation(resample(posteriors.weights, targets * CHAINS // 2, rng)).reshape(
+        targets, -1
+    )
+    rows[:, :OUTLYING] = _outlying(old, OUTLYING)
+    far = _explorers(old, (targets, 4 * EXPLORERS), rng) * moving
+    tried = hmc.state_at(potential, np.concatenate([old[rows], far], axis=1))
+
+    usable, is_far = tried.log_density > -np.inf, np.arange(tried.points.shape[1]) >= rows.shape[1]
+    possible = np.flatnonzero(usable.any(axis=1))
+    if not len(possible):
         return None
-    old, far = usable[usable < len(rows)], usable[usable >= len(rows)]
-    fitted = old if len(old) >= CHAINS else usable
-    metric = fisher.fit(tried[fitted], gradients[fitted], moving * 1.0)
-    chosen = np.r_[np.resize(fitted, CHAINS - EXPLORERS), np.resize(far if len(far) else old, EXPLORERS)]
+    tried, usable = hmc.State(*(field[possible] for field in tried)), usable[possible]
+    # Far starts stand in for old draws where too few of those are possible, and the other way round.
+    near = usable & (~is_far | ((usable & ~is_far).sum(axis=1, keepdims=True) < CHAINS))
+    distant = usable & (is_far | ~(usable & is_far).any(axis=1, keepdims=True))
+    fitted = tried.of_chains(search.repeated(near, rows.shape[1]))
+    metric = fisher.fit(fitted.points, fitted.gradients, np.tile(moving * 1.0, (len(possible), 1)))
+    state = tried.of_chains(
+        np.c_[search.repeated(near, CHAINS - EXPLORERS), search.repeated(distant, EXPLORERS)]
+    )
     # A steep slope calls for a short first step.
-    slope = np.linalg.norm(metric.force(gradients[chosen]), axis=1) / np.sqrt(potential.size)
-    step_sizes = potential.size**-0.25 / np.sqrt(np.maximum(slope / 4, 1))
-    return Chains(potential, rng, tried[chosen], metric, step_sizes, angles, gradients=len(tried))
+    slope = np.linalg.norm(metric.force(state.gradients), axis=-1) / np.sqrt(size)
+    return Chains(
+        rows=possible,
+        potential=potential.take(possible),
+        angles=angles,
+        state=state,
+        metric=metric,
+        step_sizes=size**-0.25 / np.sqrt(np.maximum(slope / 4, 1)),
+        duration=np.full(len(possible), np.pi / 2),
+        gradients=np.full(len(possible), len(is_far)),
+    )
 
 
 def _log_mass(history: History, metric: fisher.Normal) -> np.ndarray:
     """Roughly the log mass around each chain, but for a constant: its log density, plus its log volume."""
-    steepness = np.sqrt(np.square(metric.force(history.gradients.astype(float))).mean(axis=0))
-    steepness = np.maximum(steepness, np.median(steepness, axis=0) / 30 + 1e-30)
-    return history.log_density.mean(axis=0) - np.log(steepness[:, metric.scale > 0]).sum(axis=1)
+    forces = metric.force(history.cloud()[1]).reshape(history.points.shape)
+    steepness = np.sqrt(np.square(forces).mean(axis=1))
+    steepness = np.maximum(steepness, fisher.median(steepness) / 30 + 1e-30)
+    return history.log_density.mean(axis=1) - np.log(steepness[..., metric.moving]).sum(axis=-1)
 
 
 def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.ndarray:
@@ -81,80 +102,137 @@ def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.n
 
     A chain is behind another only if it is so in both density and mass, since a wide mode has a low density.
     """
-    density, mass, size = history.log_density.mean(axis=0), _log_mass(history, metric), len(metric.scale)
-    ahead = np.minimum(density - density[:, None], mass - mass[:, None])
-    # The volume around a chain that hardly moves is overrated.
-    lively = (np.diff(history.log_density, axis=0) != 0).mean(axis=0) > 0.3
-    lag = (ahead * lively).max(axis=1) - NEGLIGIBLE - 3 * np.sqrt(size)
-    return np.where(explorers, np.maximum(lag, np.median(mass[~explorers]) - mass - NEGLIGIBLE), lag)
+    density, mass = history.log_density.mean(axis=1), _log_mass(history, metric)
+    ahead = np.minimum(density[:, None] - density[..., None], mass[:, None] - mass[..., None])
+    # The volume around a chain that hardly moves is overrated, so no chain counts as behind such a one.
+    lively = (np.diff(history.log_density, axis=1) != 0).mean(axis=1) > 0.3
+    by_chance = 3 * np.sqrt(history.points.shape[-1])
+    lag = np.where(lively[:, None], ahead, 0).max(axis=-1) - search.NEGLIGIBLE - by_chance
+    behind_most = fisher.median(mass[:, ~explorers]) - mass - search.NEGLIGIBLE
+    return np.where(explorers, np.maximum(lag, behind_most), lag)
 
 
-def _centred(history: History, modes: Modes | None) -> np.ndarray:
+def _centred(chains: Chains, history: History) -> np.ndarray:
     points = history.cloud()[0]
-    return points if modes is None else modes.centred(points)
+    return points if chains.modes is None else chains.modes.centred(points)
 
 
-def _duration(metric: fisher.Normal, history: History, modes: Modes | None) -> float:
-    """A quarter of the period of the widest direction that `metric` leaves."""
-    raw = metric.whiten(_centred(history, modes))
-    white = fisher.tamed(raw)[0]
+def _duration(chains: Chains, history: History) -> np.ndarray:
+    """A quarter of the period of the widest direction that each target's metric leaves."""
+    raw = chains.metric.whiten(_centred(chains, history))
+    (white,) = fisher.tamed(raw)
+    count, size = white.shape[1:]
     # The direction is found on half of the chains and measured on the rest, where noise does not widen it.
-    half = np.arange(len(white)) % history.log_density.shape[1] % 2 == 0
-    widest = white[~half] @ fisher.leading_directions(white[half], 1)
+    half = np.arange(count) % history.points.shape[2] % 2 == 0
+    widest = fisher.spread_of(white[:, ~half] @ fisher.leading_directions(white[:, half], 1))[:, 0]
     # The outliers of a heavy tail count in part, since short trajectories take long to come back from there.
-    widths = np.minimum(np.sqrt(white.std(axis=0) * raw.std(axis=0)), 8 * white.std(axis=0))
+    tame, wild = fisher.spread_of(white), fisher.spread_of(raw - raw.mean(axis=1, keepdims=True))
+    widths = np.minimum(np.sqrt(tame * wild), 8 * tame)
     # The largest of many widths is too large by about this factor, by chance alone.
-    chance = 1 + np.sqrt(2 * np.log(2 * len(widths)) / len(white))
-    return np.pi / 2 * max(1.0, widest.std(), widths.max() / chance)
+    chance = 1 + np.sqrt(2 * np.log(2 * size) / count)
+    return np.pi / 2 * np.maximum(np.maximum(widest, widths.max(axis=1) / chance), 1.0)
 
 
-def learn(chains: Chains, history: History, modes: Modes | None = None) -> None:
-    """Fit the metric to `history`, and the trajectories' duration to its later half."""
-    chains.metric = fisher.fit(_centred(history, modes), history.cloud()[1], chains.metric.scale)
-    chains.duration = _duration(chains.metric, history.take(slice(len(history.points) // 2, None)), modes)
+def _learn(chains: Chains, history: History) -> Chains:
+    """The chains with a metric fitted to `history`, and their trajectories' duration to its later half."""
+    chains = replace(
+        chains, metric=fisher.fit(_centred(chains, history), history.cloud()[1], chains.metric.scale)
+    )
+    return replace(chains, duration=_duration(chains, history.during(slice(history.length // 2, None))))
 
 
-def settle(chains: Chains, num_explorers: int, *, fewest: int) -> History:
-    """Adapt until the chains stop climbing, and replace those left behind. Returns the last windows."""
+def _without_laggards(
+    chains: Chains, history: History, lag: np.ndarray, rng: np.random.Generator
+) -> tuple[Chains, History]:
+    """The chains and their history, with each chain that lags replaced by a copy of one that does not."""
+    ahead = lag <= np.maximum(lag.min(axis=1, keepdims=True), 0)
+    copies = rng.permuted(search.repeated(ahead, CHAINS), axis=1)
+    source = np.where(ahead, np.arange(CHAINS), copies)
+    return chains.reordered(source), history.of_chains(source)
+
+
+def settle(
+    chains: Chains, num_explorers: int, fewest: int, rng: np.random.Generator
+) -> Iterator[tuple[Chains, History]]:
+    """Adapt for at least `fewest` windows, and until the chains stop climbing.
+
+    Yields the targets in groups as they settle, each group with its last few windows.
+    """
     windows: list[History] = []
-    before, explorers = np.full(CHAINS, -np.inf), np.arange(CHAINS) >= CHAINS - num_explorers
+    before = np.full(chains.step_sizes.shape, -np.inf)
+    explorers = np.arange(CHAINS) >= CHAINS - num_explorers
     for number in range(1, MOST_WINDOWS + 1):
         # Trajectories stay short while the metric is poor. The later windows, up to four, are kept.
-        window = chains.advance(min(4 * 2**number, MOST_STEPS // 4), rate=2.0 if number == 1 else 1.2)
+        most_steps = min(4 * 2**number, MOST_STEPS // 4)
+        chains, window = advance(chains, most_steps, rng, rate=2.0 if number == 1 else 1.2)
         windows = [*windows, window][-min((number + 1) // 2, 4) :]
-        late = window.take(slice(3, None))
-        density, lag = late.log_density.mean(axis=0), _lag(late, chains.metric, explorers)
-        gain, before = density - before, density
-        settled = number >= fewest and abs(np.median(gain[~explorers])) < 0.5 + 0.35 * np.sqrt(
-            len(chains.metric.scale)
-        )
-        catching_up = (lag > 0) & (gain > lag / 3) & ~explorers
+        late = window.during(slice(3, None))
         recent = History.joined(windows) if number > 1 else late
-        if (settled and not catching_up.any()) or number == MOST_WINDOWS:
-            break
+        density, lag = late.log_density.mean(axis=1), _lag(late, chains.metric, explorers)
+        gain, before = density - before, density
+
+        level = np.abs(np.median(gain[:, ~explorers], axis=1)) < 0.5 + 0.35 * np.sqrt(chains.potential.size)
+        catching_up = ((lag > 0) & (gain > lag / 3) & ~explorers).any(axis=1)
+        settled = (level & ~catching_up & (number >= fewest)) | (number == MOST_WINDOWS)
+        # A group costs some time whatever its size, so a few settled targets wait for the others.
+        if settled.mean() >= 0.75 or (settled.any() and number % 4 == 0):
+            yield _without_laggards(chains.take(settled), recent.take(settled), lag[settled], rng)
+            if settled.all():
+                return
+            chains, recent, lag, before = (
+                chains.take(~settled),
+                recent.take(~settled),
+                lag[~settled],
+                before[~settled],
+            )
+            windows = [window.take(~settled) for window in windows]
         # Explorers would blur the metric, and so would chains that are far behind, if enough are not.
-        order = np.argsort(np.where(explorers, np.inf, lag))
-        learn(chains, recent.take(chains=order[: max((lag[~explorers] < 0).sum(), CHAINS // 3)]))
-    source = np.where(lag < 0, np.arange(CHAINS), chains.rng.choice(np.flatnonzero(lag < 0), CHAINS))
-    chains.points, chains.step_sizes = chains.points[source], chains.step_sizes[source]
-    return recent.take(chains=source)
+        lag = np.where(explorers, np.inf, lag)
+        teachers = lag <= np.maximum(np.sort(lag, axis=1)[:, CHAINS // 3 - 1, None], 0)
+        chains = _learn(chains, recent.of_chains(search.repeated(teachers, teachers.sum(axis=1).max())))
 
 
-def explore(chains: Chains, history: History, points: np.ndarray) -> History:
-    """Send some chains to `points` and settle again. Those go that are nearest to the rest of the chains."""
-    count = min(len(points), EXPLORERS // 2)
-    order = np.argsort(-np.abs(chains.metric.whiten(history.points.mean(axis=0))).max(axis=1))
-    chains.points, chains.step_sizes = chains.points[order], chains.step_sizes[order]
-    chains.points[-count:] = points[:count]
-    return settle(chains, count, fewest=2)
+def explore(
+    chains: Chains, history: History, points: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[Chains, History]]:
+    """Send a chain to each of `points` `(target, point, coordinate)`, and settle again.
+
+    The chains that go are those nearest the centre, whose places the others can best spare.
+    """
+    distance = np.abs(chains.metric.whiten(history.points.mean(axis=1))).max(axis=-1)
+    chains = chains.reordered(np.argsort(-distance, axis=1))
+    count = points.shape[1]
+    state = hmc.state_at(chains.potential, np.concatenate([chains.state.points[:, :-count], points], axis=1))
+    state = state.where(state.log_density > -np.inf, chains.state)
+    return settle(replace(chains, state=state), count, 2, rng)
 
 
-def tune(chains: Chains, history: History, modes: Modes | None) -> None:
-    """Learn from `history`, and find one step size for all chains: that of the mode which needs the least."""
-    learn(chains, history, modes)
-    window = chains.advance(MOST_STEPS, rate=0.8)
-    chains.duration = min(chains.duration, 1.1 * _duration(chains.metric, window, modes))
-    labels = np.zeros(CHAINS, int) if modes is None else modes.label(chains.points)
-    typical = np.median(chains.step_sizes)
-    least = min(np.median(chains.step_sizes[labels == label]) for label in np.unique(labels))
-    chains.step_sizes = np.full(CHAINS, max(least, typical / 10))
+def _by_modes(chains: Chains, history: History) -> Iterator[tuple[Chains, History]]:
+    """Each target that has separate modes by itself, and then all the others."""
+    if chains.modes is not None:
+        yield replace(chains, modes=chains.modes.refitted(*history.cloud())), history
+        return
+    plain = np.ones(len(chains.rows), bool)
+    for row in np.flatnonzero(modes.are_apart(history.points))[:, None]:
+        one, own = chains.take(row), history.take(row)
+        found = Modes.among(one.potential, own.points[0], own.gradients[0], one.metric.scale)
+        if found is not None:
+            plain[row] = False
+            yield replace(one, modes=found), own
+    if plain.any():
+        yield chains.take(plain), history.take(plain)
+
+
+def tune(chains: Chains, history: History, rng: np.random.Generator) -> Iterator[Chains]:
+    """Learn from `history`, and give all of a target's chains one step size."""
+    stride = -(-history.length * CHAINS // MOST_FITTED)
+    for group, own in _by_modes(chains, history.during(slice(None, None, stride))):
+        group, window = advance(_learn(group, own), MOST_STEPS, rng, rate=0.8)
+        step_size = np.median(group.step_sizes, axis=1, keepdims=True)
+        if group.modes is not None:
+            # The step must suit the mode that needs the shortest, within reason.
+            labels = group.modes.label(group.state.points)
+            least = min(np.median(group.step_sizes[labels == label]) for label in np.unique(labels))
+            step_size = np.maximum(least, step_size / 10)
+        duration = np.minimum(group.duration, 1.1 * _duration(group, window))
+        yield replace(group, step_sizes=np.tile(step_size, CHAINS), duration=duration)

@@ -116,7 +116,9 @@ def _check_identity(recording: Recording, space: Space, draws: Draws, layout: La
         return {Symptom.UNCHECKABLE: "gradient" if space.free else "continuous site"}
 
     def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return potential.at_few({name: draws[name][rows] for name in space.held}, points)
+        held = {name: draws[name][rows][None] for name in space.held}
+        values, gradients = potential.given(held).at(points[None])
+        return values[0], gradients[0].astype(float)
 
     if recording.last_state is None:
         return _check_score(space, draws, layout, potential.work, log_density)

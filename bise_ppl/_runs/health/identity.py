@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from bise_ppl._runs.adapters.recording import LastState
+from bise_ppl.core import fisher
 from bise_ppl.core.batches import Batches, Layout
-from bise_ppl.core.hmc import Metric
 
 # Points, and the rows of the run that they stand for, to log densities and gradients.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -61,10 +61,9 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     log_p, gradient = log_density(points, rows)
     if np.mean(~(log_p > -np.inf)) > 0.01:
         return True
-    metric, batches = Metric(points), Batches([layout])
-    free = metric.scale > 0
-    white = metric.whiten(points - points.mean(axis=0))
-    score = np.nan_to_num(metric.force(gradient), posinf=0, neginf=0) * free
+    metric, batches = fisher.of_points(points[None]), Batches([layout])
+    free, white = metric.moving, metric.whiten(points[None])[0]
+    score = np.nan_to_num(metric.force(gradient[None])[0], posinf=0, neginf=0) * free
     stretch = (white * score + 1) * free
     terms = np.concatenate(
         [score, score.sum(axis=1, keepdims=True), stretch, stretch.sum(axis=1, keepdims=True)], 1
@@ -79,9 +78,8 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     along *= 0.3 / np.linalg.norm(along)
     accepted = []
     for step in (along, -along):
-        moved = points + metric.colour(
-            white * np.expm1(step / 2) if scaled else np.broadcast_to(step, white.shape)
-        )
+        shift = white * np.expm1(step / 2) if scaled else np.broadcast_to(step, white.shape)
+        moved = points + metric.step(shift[None])[0]
         with np.errstate(invalid="ignore"):
             gain = log_density(moved, rows)[0] - log_p + scaled * step.sum() / 2
         accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))

@@ -1,0 +1,206 @@
+"""Blocks of far targets that one compiled program serves, and the weighted sample of their fresh draws."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._model import floats
+from bise_ppl._model.density import Draws
+from bise_ppl._model.potential import SLOT_WIDTH, Potential
+from bise_ppl._model.program import KEY, Program
+from bise_ppl._model.space import Space
+from bise_ppl._routes import placement
+from bise_ppl._routes.route import Prospects
+from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl._runs.pooled import take
+from bise_ppl._runs.run import Run
+from bise_ppl._sample import WeightedSample, of_own_draws
+from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.problem import Problem
+from bise_ppl._thresholds import LEAST_BRIDGE_OVERLAP
+from bise_ppl._verdict import rules
+from bise_ppl._verdict.probe import Probe
+from bise_ppl.core import bridge
+from bise_ppl.core.batches import Layout
+
+# The outputs of a program that shape its space, or the search in it.
+_OF_THE_SPACE = ("lower", "upper", "form", "used", "peaks")
+# Weights leave a run's draws worth about `exp(-variance)` of their number, given the variance of the log
+# ratios. From this variance on, fresh draws are both cheaper and better. A judgement that trades time alone.
+FAR_VARIANCE = 1.5
+
+# Each target's log constant, and its standard error.
+LogConstant = tuple[np.ndarray, np.ndarray]
+
+
+def bridged(potential: Potential, points: np.ndarray, layout: Layout, seed: int) -> tuple[float, float]:
+    """The log constant of one target and its error, from its `points`, chain after chain. NaN if unknown."""
+
+    def log_density(continuous: np.ndarray, _: np.ndarray) -> np.ndarray:
+        values = potential.at(continuous[None])[0][0]
+        return np.where(np.isfinite(values), values, -np.inf)
+
+    no_discrete, rng = np.zeros((len(points), 0), int), np.random.default_rng([seed, 3])
+    with np.errstate(all="ignore"):
+        found = bridge.log_constant(
+            log_density, points.astype(float), no_discrete, layout, 1 / layout.time, rng
+        )
+    return (found.value, found.mcse) if found.overlap >= LEAST_BRIDGE_OVERLAP else (np.nan, np.nan)
+
+
+def _run_constant(problem: Problem, number: int) -> tuple[float, float]:
+    """The log constant of a pooled run's density, and its error. It is found once for a problem."""
+    run, known = problem.pooled.runs[number], problem.cache.run_constants
+    if run.recording.proposal is not None:
+        return 0.0, 0.0
+    if number not in known:
+        potential = Potential.of(run.space, run.density, problem.pooled.memory)
+        points = run.space.unconstrain(run.flat, problem.pooled.memory)
+        can_bridge = potential is not None and np.isfinite(points).all()
+        known[number] = (
+            bridged(potential, points, run.layout, problem.seed) if can_bridge else (np.nan, np.nan)
+        )
+    return known[number]
+
+
+@dataclass(frozen=True)
+class FarBlock:
+    """A `block` of the targets of `problem`, and the pooled `run` that is nearest to them."""
+
+    problem: Problem
+    block: Block
+    run: int
+    posteriors: Posteriors
+
+    def take(self, rows: np.ndarray) -> "FarBlock":
+        """Some of the targets."""
+        return replace(self, block=self.block.take(rows), posteriors=self.posteriors.take(rows))
+
+    def parts(self, bytes_each: float, most: int) -> Iterator["FarBlock"]:
+        """The block in even parts of at most `most` targets, which keep to half of the memory budget."""
+        count = len(self.block.index)
+        most = int(np.clip(self.posteriors.memory / 2 / bytes_each, 1, most))
+        return map(self.take, np.array_split(np.arange(count), -(-count // most)))
+
+    def expecting(self, gradients: float) -> "FarBlock":
+        """The block of a job in which each of the problem's targets may take so many `gradients`."""
+        potential = self.posteriors.potential.expecting(gradients * self.problem.targets.size)
+        return replace(self, posteriors=replace(self.posteriors, potential=potential))
+
+    def generator(self, attempt: int) -> np.random.Generator:
+        """Random numbers that depend on the targets alone, and not on the worker that has them."""
+        return np.random.default_rng([self.problem.seed, int(self.block.index[0]), attempt])
+
+    def sample(
+        self,
+        route: str,
+        draws: Draws,
+        weights: np.ndarray,
+        log_constant: LogConstant | None,
+        chains: int | None = None,
+        ess: np.ndarray | None = None,
+    ) -> WeightedSample:
+        """The sample of `draws` `(target, draw, ...)`. The last two arguments are as for `of_own_draws`."""
+        log_ratio = np.full((2, len(weights)), np.nan)
+        if log_constant is not None:
+            value, error = _run_constant(self.problem, self.run)
+            log_ratio = np.array([log_constant[0] - value, np.hypot(log_constant[1], error)])
+        return of_own_draws(self.problem, self.block, route, self.run, draws, weights, log_ratio, chains, ess)
+
+
+def judged(sample: WeightedSample, probe: Probe) -> WeightedSample:
+    """A sample of fresh draws, with the faults that their values show."""
+    pooled, count = sample.problem.pooled, len(sample.index)
+    # Few blocks come near an end of the floats, so all the draws are first looked at together.
+    together = np.full((1, sample.weights.values.size), 1 / sample.weights.values.size)
+    if floats.mass_beyond(pooled.runs[sample.leading_run].program, sample.draws, together, pooled.memory):
+        sample = sample.remarked(failed for one in each(sample) for failed in rules.judge_floats(one))
+    return probe.judge_quantity(sample) if count == 1 else sample
+
+
+def each(sample: WeightedSample) -> Iterator[WeightedSample]:
+    """The sample of each target."""
+    return (sample.take(slice(row, row + 1)) for row in range(len(sample.index)))
+
+
+def changes_data(block: Block) -> bool:
+    """Whether a block's targets differ in arrays, as data sets and folds do, and not only in numbers."""
+    return bool(block.extra_weights) or any(values.ndim > 1 for values in block.inputs.values())
+
+
+def _form(program: Program) -> object:
+    """Equal for two programs that have one space."""
+    outputs = {key: program.graph.ids[key] for key in program.graph.keys(*_OF_THE_SPACE)}
+    return outputs, [program.sites[name].support for name in program.latents], program.angles
+
+
+def _space_of(problem: Problem, block: Block, start: Run) -> Space | None:
+    """The one space of a block's targets. None if they differ in it, or have other sites than the runs."""
+    program, graph = block.program, block.program.graph
+    lacks_a_site = program.latents.keys() - set(program.named("latent"))
+    draws_values = any(KEY in graph.reads(term.key) for term in block.density.values())
+    if program.resized or lacks_a_site or draws_values or start.space.held:
+        return None
+    if any(graph.reads(key) & block.inputs.keys() for key in graph.keys(*_OF_THE_SPACE)):
+        return None
+    if _form(program) == _form(start.program):
+        return start.space
+    concrete = problem.one(int(block.index[0]))
+    return Space(concrete.program) if isinstance(concrete, Block) else None
+
+
+def _potential_of(problem: Problem, block: Block | Invalid, start: Run) -> tuple[Space, Potential] | None:
+    if not isinstance(block, Block) or not start.health.sound:
+        return None
+    # A density merges equal terms, and the rows of two such sites could then not be weighted apart.
+    graph = block.program.graph
+    ids = [graph.ids[key] for key in graph.keys("term")]
+    if block.extra_weights and len(set(ids)) < len(ids):
+        return None
+    space = _space_of(problem, block, start)
+    if space is None:
+        return None
+    arguments = {"count": len(block.index), "inputs": block.inputs, "extra_weights": block.extra_weights}
+    potential = Potential.of(space, block.density, problem.pooled.memory, **arguments)
+    return None if potential is None else (space, potential)
+
+
+def far_blocks(problem: Problem, prospects: Prospects) -> Iterator[FarBlock | np.ndarray]:
+    """The targets in blocks that one compiled program serves. Those that fit in none come as an index."""
+    pooled, nearest = problem.pooled, np.zeros(len(prospects.index), int)
+    if len(pooled.runs) > 1:
+        nearest[:] = [placement.nearest_run(pooled, sketch) for sketch in prospects.sketches]
+    for run in np.unique(nearest).tolist():
+        start, log_weights = pooled.runs[run], np.where(pooled.owner == run, 0.0, -np.inf)
+        for block in problem.blocks(prospects.index[nearest == run]):
+            found = _potential_of(problem, block, start)
+            if found is None or isinstance(block, Invalid):
+                yield block.index
+                continue
+            rng = np.random.default_rng([problem.seed, 4])
+            posteriors = Posteriors.of(*found, start, pooled.draws, log_weights, pooled.memory, rng)
+            yield FarBlock(problem, block, run, posteriors)
+
+
+def are_far_data_sets(problem: Problem, block: Block) -> bool:
+    """Whether a block is of data sets, most of which are better served by fresh draws than by weights.
+
+    Weights need the likelihood of each data set at every draw, which costs more than a proposal's draws.
+    """
+    pooled, start = problem.pooled, problem.pooled.runs[0]
+    if block.extra_weights or not changes_data(block) or len(pooled.runs) > 1:
+        return False
+    found = _potential_of(problem, block, start)
+    if found is None:
+        return False
+    if found[0] is not start.space or start.recording.proposal is not None:
+        return True
+    own = Potential.of(start.space, start.density, pooled.memory)
+    if own is None:
+        return False
+    points = start.space.unconstrain(take(pooled.draws, pooled.sampled[0, ::2][:SLOT_WIDTH]), pooled.memory)
+    potential = found[1].expecting(2048 * problem.targets.size)
+    with np.errstate(all="ignore"):
+        log_ratio = potential.at(np.tile(points, (potential.count, 1, 1)))[0] - own.at(points[None])[0]
+        return bool(np.mean(log_ratio.var(axis=1) < FAR_VARIANCE) < 0.5)

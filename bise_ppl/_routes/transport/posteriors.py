@@ -1,0 +1,73 @@
+"""Far targets as densities on one unconstrained space, which both routes to fresh draws start from."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import softmax
+
+from bise_ppl._model.density import Draws
+from bise_ppl._model.potential import SLOT_WIDTH, Potential
+from bise_ppl._model.space import Space
+from bise_ppl._routes.transport import starting
+from bise_ppl._runs.run import Run
+
+# The old draws that are looked at. A mode with 0.2% of them is then sure to show.
+MOST_OLD_DRAWS = 4096
+
+
+@dataclass(frozen=True)
+class Posteriors:
+    """The `potential` of some targets over `space`, with some `old` draws as points of it.
+
+    Attributes
+    ----------
+    weights
+        How well each old draw suits the targets.
+    moving
+        The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`.
+    angles
+        The coordinates in which a whole turn changes nothing.
+    """
+
+    space: Space
+    potential: Potential
+    old: np.ndarray
+    weights: np.ndarray
+    moving: np.ndarray
+    angles: np.ndarray
+    memory: float
+
+    @classmethod
+    def of(
+        cls,
+        space: Space,
+        potential: Potential,
+        start: Run,
+        draws: Draws,
+        log_weights: np.ndarray | None,
+        memory: float,
+        rng: np.random.Generator,
+    ) -> "Posteriors":
+        """With some of the flat `draws` of the sites of `start`, the heaviest by `log_weights` too."""
+        count = len(next(iter(draws.values())))
+        weights = np.full(count, 1 / count)
+        if log_weights is not None and np.isfinite(log_weights).any():
+            weights = softmax(np.where(np.isfinite(log_weights), log_weights, -np.inf))
+        # Several float64 copies of the points are made on the way.
+        most = int(np.clip(memory / (128 * potential.size), SLOT_WIDTH, MOST_OLD_DRAWS))
+        rows = np.union1d(rng.permutation(count)[:most], rng.choice(count, SLOT_WIDTH, p=weights))
+        old = starting.old_points(
+            space, start, {name: value[rows] for name, value in draws.items()}, memory, rng
+        )
+        return cls(
+            space, potential, old, weights[rows], starting.moving(space), starting.angles(space), memory
+        )
+
+    def take(self, rows: np.ndarray) -> "Posteriors":
+        """Those of some of the targets."""
+        return replace(self, potential=self.potential.take(rows))
+
+    def constrain(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Points `(..., coordinate)` as values of the sites, with the same leading axes."""
+        flat = self.space.constrain(points.reshape(-1, points.shape[-1]), {}, self.memory)[0]
+        return {name: value.reshape(*points.shape[:-1], *value.shape[1:]) for name, value in flat.items()}
