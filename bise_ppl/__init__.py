@@ -29,6 +29,7 @@ from bise_ppl._studies.derivatives import derivatives
 from bise_ppl._studies.empirical_bayes import empirical_bayes
 from bise_ppl._studies.influence import influence
 from bise_ppl._studies.sensitivity import sensitivity
+from bise_ppl._studies.success_rate import success_rate
 from bise_ppl._studies.tipping import tipping_point
 from bise_ppl.core.psis import psis
 
@@ -64,6 +65,7 @@ __all__ = [
     "reweight",
     "save",
     "sensitivity",
+    "success_rate",
     "sweep",
     "table",
     "tipping_point",

@@ -105,7 +105,11 @@ class Fault(Enum):
         "Run the sweep again, with a base= that has the parts' data",
         False,
     )
-    IMPRECISE = "a standard error is over the one asked for", "Allow more runs, or longer ones", True
+    IMPRECISE = (
+        "a standard error is over the one asked for",
+        "Ask for a larger mcse, or allow more draws: by transport, a larger memory=, or max_runs in explore",
+        True,
+    )
     HEAVY_QUANTITY = (
         "a quantity has a heavy tail, so its mean has no error bar",
         "Ask for a bounded function or a logarithm",

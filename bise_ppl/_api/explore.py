@@ -4,20 +4,18 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
-from tqdm import tqdm
 
 from bise_ppl._api import resume
 from bise_ppl._engine.explorer import Explorer
 from bise_ppl._engine.groups import check as check_groups
-from bise_ppl._engine.options import Options
+from bise_ppl._engine.options import Options, whole_number
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
-from bise_ppl._errors import BiseError, refuses_loose_settings, unknown_name
+from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._routes.refit import Fit, Refits
@@ -27,16 +25,6 @@ from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._store import files
 from bise_ppl._targets.grid import Grid
 from bise_ppl.core.estimators import Method
-
-
-def _wanted_errors(mcse: Any, names: Sequence[str]) -> dict[str, float]:
-    wanted = {} if mcse is None else dict(mcse) if isinstance(mcse, Mapping) else dict.fromkeys(names, mcse)
-    for name, error in wanted.items():
-        if name not in names:
-            raise unknown_name("site", name, names)
-        if not isinstance(error, Real) or not float(error) > 0:
-            raise BiseError(f"mcse must be a positive number, or a dict of them by site, not {mcse!r}.")
-    return wanted
 
 
 @refuses_loose_settings
@@ -106,10 +94,7 @@ def explore(
     >>> len(pool), bool(study["diagnostics"]["reliable"].all())
     (1, True)
     """
-    if not isinstance(max_runs, Integral) or max_runs < 1:
-        raise BiseError(
-            f"max_runs counts all the runs, so it must be a whole number, 1 or more, not {max_runs!r}."
-        )
+    max_runs = whole_number(max_runs, "max_runs", 1)
     if fit is not None and not callable(fit):
         raise BiseError(f"fit must be a function of a dict of settings, not {model_settings.show(fit)}.")
     if fit is not None and (priors or powers or row_weights or transport):
@@ -117,6 +102,8 @@ def explore(
             "fit is given the settings alone, so it does not go with priors, powers, row_weights "
             "or transport."
         )
+    if not isinstance(path, str | os.PathLike | None):
+        raise BiseError(f"path must be the name of a file, not {model_settings.show(path)}.")
     if path is not None and model is not None:
         raise BiseError("A file holds the runs of one model, so path does not go with model=.")
     pool, file = as_pool(runs), None if path is None else Path(path).expanduser()
@@ -139,6 +126,7 @@ def explore(
         seed=seed,
         ci_prob=ci_prob,
         predict=predict,
+        mcse=mcse,
         progress_bar=progress_bar,
         client=client,
     )
@@ -150,17 +138,16 @@ def explore(
     with Request.of(pool.pooled, targets, options, dims=dims, coords=coords) as request:
         question, workers = Question.of(request, var_names, base), request.workers
         targets = question.grid
-        wanted = _wanted_errors(mcse, list(question.shapes))
         if file is not None and file.exists():
             pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))
         else:
             keep(pool.pooled)
         refits = Refits.like(pool.pooled, targets, fit, workers)
         run_at = partial(run_for_pool, workers) if transport else refits.run_at
-        explorer, remarks = Explorer(question.on(pool.pooled), run_at, max_runs, wanted, keep), []
+        explorer = Explorer(question.on(pool.pooled), run_at, max_runs, keep)
+        remarks = []
         try:
-            with tqdm(desc="Exploring", unit="refit", leave=False, disable=not progress_bar) as bar:
-                findings = explorer.explore(bar)
+            findings = explorer.explore()
         except KeyboardInterrupt:
             if explorer.pooled is pool.pooled:
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from bise_ppl._engine.groups import check as check_groups
-from bise_ppl._engine.options import Options
+from bise_ppl._engine.options import ByName, Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
@@ -38,6 +38,8 @@ def reweight(
     probe: bool | int = True,
     seed: int = 0,
     ci_prob: float | None = None,
+    mcse: ByName | None = None,
+    threshold: ByName | None = None,
     var_names: Names | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -85,6 +87,14 @@ def reweight(
         Seeds the resample, the probe and any new latent values.
     ci_prob
         The probability of an equal-tailed interval to add to `summary`. 0.95 adds `q2.5` and `q97.5`.
+    mcse
+        The largest standard error to accept for a mean: a number, or a dict of them by name. A target over
+        it gets as many fresh draws as it needs. One that stays over it is unreliable, and `reason` says what
+        it reached and what more would take.
+    threshold
+        A value that a mean will be compared with, such as 0.975 for a probability, or a dict of them by name.
+        Only the targets within three errors of it get more draws: until they are clear of it, or meet `mcse`,
+        or else have 100,000 effective draws.
     var_names
         The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
         latent and deterministic site.
@@ -125,6 +135,8 @@ def reweight(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        mcse=mcse,
+        threshold=threshold,
         predict=predict,
         progress_bar=progress_bar,
     )
@@ -153,6 +165,8 @@ def sweep(
     probe: bool | int = True,
     seed: int = 0,
     ci_prob: float | None = None,
+    mcse: ByName | None = None,
+    threshold: ByName | None = None,
     var_names: Names | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -220,6 +234,8 @@ def sweep(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        mcse=mcse,
+        threshold=threshold,
         predict=predict,
         progress_bar=progress_bar,
         client=client,
@@ -250,6 +266,8 @@ def expect(
     probe: bool | int = True,
     seed: int = 0,
     ci_prob: float | None = None,
+    mcse: ByName | None = None,
+    threshold: ByName | None = None,
     groups: Names = (),
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -302,6 +320,8 @@ def expect(
         probe=probe,
         seed=seed,
         ci_prob=ci_prob,
+        mcse=mcse,
+        threshold=threshold,
         predict=predict,
         progress_bar=progress_bar,
         client=client,

@@ -10,10 +10,12 @@ import numpy as np
 class BySite:
     """`arrays` `(target, ...)` for `count` targets, as a labelled result will hold them.
 
-    Alternatives may differ in their sites and in the sites' sizes. What a target lacks is NaN.
+    Alternatives may differ in their sites and in the sites' sizes. What a target lacks is NaN, so integers
+    become floats. But if they are `codes`, they keep their type, and -1 stands for none.
     """
 
     count: int
+    codes: bool = False
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def fill(self, rows: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
@@ -30,8 +32,9 @@ class BySite:
         old = self.arrays.get(name)
         shape = values.shape[1:] if old is None else tuple(map(max, old.shape[1:], values.shape[1:]))
         if old is None or shape != old.shape[1:]:
-            dtype = np.result_type(values.dtype, np.float32)
-            self.arrays[name] = np.full((self.count, *shape), np.nan, dtype)
+            is_code = self.codes and values.dtype.kind == "i"
+            dtype = values.dtype if is_code else np.result_type(values.dtype, np.float32)
+            self.arrays[name] = np.full((self.count, *shape), -1 if is_code else np.nan, dtype)
             if old is not None:
                 self.arrays[name][tuple(map(slice, old.shape))] = old
         return self.arrays[name]
@@ -42,5 +45,5 @@ class BySite:
             self.arrays.clear()
         for name, values in self.arrays.items():
             if name not in other.arrays or other.arrays[name].shape[1:] != values.shape[1:]:
-                values[rows] = np.nan
+                values[rows] = np.nan if values.dtype.kind == "f" else -1
         self.fill(rows, {name: values[other_rows] for name, values in other.arrays.items()})

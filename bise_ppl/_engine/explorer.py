@@ -1,48 +1,38 @@
-"""The paper's loop: climb the ladder, run where that would help most, and climb again."""
+"""The paper's loop: run where that would help most, let the run serve what it can, and repeat."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from tqdm import tqdm
 
+from bise_ppl._engine import serving
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import refuse_if_all_invalid
-from bise_ppl._engine.summarizer import Summarizer
+from bise_ppl._engine.serving import MOST_FAILURES, Waiting
+from bise_ppl._engine.summarizer import Summaries
 from bise_ppl._errors import first_line
 from bise_ppl._faults import Fault
+from bise_ppl._progress import progress
 from bise_ppl._routes import placement
-from bise_ppl._routes.moment_match import MomentMatching
+from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
-from bise_ppl._sample import Failed
 from bise_ppl._targets.problem import Problem
-from bise_ppl.core.summaries import STATISTICS
-
-MOST_FAILURES = 3
-# A new run aims this far over the effective size that `mcse` needs, since that is itself an estimate.
-_MARGIN = 1.3
 
 
 @dataclass
 class Explorer:
-    """Grows the pool of `request` by `run_at(problem, target, sketch, seed)`, and gives each to `keep`."""
+    """Grows the pool of `question` by `run_at(problem, target, sketch, seed)`, and gives each to `keep`."""
 
     question: Question
-    run_at: Callable[[Problem, int, np.ndarray | None, int], Run]
+    run_at: Callable[[Problem, int, np.ndarray, int], Run]
     max_runs: int
-    mcse: Mapping[str, float]
     keep: Callable[[PooledDraws], None]
     # What went wrong with each refit that was left out, by its target.
     failures: dict[int, str] = field(default_factory=dict, init=False)
     base: Base | None = field(default=None, init=False)
-
-    def __post_init__(self) -> None:
-        self._moved = Findings.blank(
-            np.arange(self.question.grid.size), self.max_runs, Summarizer(self.question.request.options)
-        )
 
     @property
     def pooled(self) -> PooledDraws:
@@ -50,61 +40,41 @@ class Explorer:
         return self.question.request.problem.pooled
 
     @property
-    def runs_spent(self) -> int:
-        """Those in the pool, and those left out."""
-        return len(self.pooled.runs) + len(self.failures)
+    def _is_spent(self) -> bool:
+        return len(self.pooled.runs) + len(self.failures) >= self.max_runs
 
     @property
     def _can_refit(self) -> bool:
-        return self.runs_spent < self.max_runs and len(self.failures) < MOST_FAILURES
+        return not self._is_spent and len(self.failures) < MOST_FAILURES
 
-    def assess(self) -> Findings:
-        """The findings for the pool as it stands."""
-        # Where transport makes the new runs, the ladder stops short of it.
-        request = self.question.with_options(transport=False).request
+    def _reuse(
+        self, problem: Problem, index: np.ndarray | None, known: Findings[Summaries] | None = None
+    ) -> Findings[Summaries]:
+        """What a pool can do with no new run. Here only runs add precision, so no draws are asked for."""
+        question = self.question.with_options(transport=False)
+        reader = replace(question.summarizer(self.base), most_ess=0.0)
+        ladder = replace(question.request, problem=problem).ladder(reader)
+        return ladder.climb(index, known, give_up_early=self._can_refit)
+
+    def assess(self, known: Findings[Summaries] | None = None) -> Findings[Summaries]:
+        """Every target's findings for the pool as it stands. Draws moved for `known` are not moved again."""
         self.base = self.question.base()
-        ladder = request.ladder(Summarizer(request.options, self.base))
-        findings = refuse_if_all_invalid(ladder.climb(known=self._moved, give_up_early=self._can_refit))
-        moved = findings.reliable & (findings.diagnostics.route == MomentMatching.name)
-        self._moved.take_over(findings, findings.index[moved])
-        imprecise = findings.reliable & (self._shortfall(findings) > 1)
-        findings.remark([Failed(findings.index[imprecise], Fault.IMPRECISE)])
+        findings = refuse_if_all_invalid(self._reuse(self.question.request.problem, None, known))
         findings.tried["refit"].update(findings.faults)
         return findings
 
-    def _shortfall(self, findings: Findings) -> np.ndarray:
-        """How many times its effective size each target needs for the standard errors asked of it."""
-        ratio, summary = (
-            np.zeros(len(findings.index)),
-            findings.results.statistics.arrays,
-        )
-        for name in self.mcse.keys() & summary.keys():
-            errors = summary[name][:, STATISTICS.index("mcse_mean")].reshape(len(ratio), -1)
-            ratio = np.fmax(ratio, np.fmax.reduce(errors, axis=1) / self.mcse[name])
-        return np.square(ratio)
+    def _left(self, findings: Findings[Summaries]) -> np.ndarray:
+        """The targets that another run could help."""
+        wanting = np.union1d(placement.mendable(findings.faults), findings.index[findings.imprecise])
+        return np.setdiff1d(wanting, list(self.failures))
 
-    def _next_target(self, findings: Findings) -> int | None:
-        targets = np.setdiff1d(placement.mendable(findings.faults), list(self.failures))
-        if not len(targets):
-            return None
-        imprecise = np.array([Fault.IMPRECISE in findings.faults[target] for target in targets])
-        needed = _MARGIN * (self._shortfall(findings) * findings.diagnostics.ess)[targets]
-        goal = np.maximum(np.where(imprecise, needed, 0), placement.GOAL)
-        # Where moving the draws has failed, nothing but a run will do.
-        urgent = np.intersect1d(targets[~imprecise], list(findings.tried[MomentMatching.name]))
-        return placement.best_target(self.pooled, findings.prospects(targets), goal, urgent)
-
-    def _extend(self, target: int, findings: Findings) -> bool:
+    def _add_run(self, place: Prospects) -> bool:
         """Refit at a target. A run that fails or cannot be trusted is left out, and that is recorded."""
-        entropy = [self.question.request.options.seed, len(self.pooled.runs), len(self.failures)]
+        request, target = self.question.request, int(place.index[0])
+        entropy = [request.options.seed, len(self.pooled.runs), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
         try:
-            run = self.run_at(
-                self.question.request.problem,
-                target,
-                findings.prospects(np.array([target])).sketches[0],
-                seed,
-            )
+            run = self.run_at(request.problem, target, place.sketches[0], seed)
             troubles = [*run.health.clauses(Fault.UNCONVERGED), *run.health.clauses(Fault.MISMATCHED)]
             pooled = self.pooled if troubles else self.pooled.with_runs([run])
         except Exception as error:
@@ -116,29 +86,52 @@ class Explorer:
         self.keep(pooled)
         return True
 
-    def explore(self, bar: tqdm) -> Findings:
+    def _serve(self, findings: Findings[Summaries]) -> Findings[Summaries]:
+        """Add runs until they serve the targets that are left. Returns `findings` with what they settled."""
+        request, parts = self.question.request, [(findings, findings.index)]
+        waiting = Waiting(
+            request.problem,
+            findings.prospects(self._left(findings), with_goals=True),
+            self._reuse,
+            needs_precision=True,
+            urgent=serving.unmoved(findings),
+        )
+        with progress("Exploring", len(waiting), "target", request.options.progress_bar) as bar:
+            while len(waiting) and self._can_refit:
+                place, before = waiting.best(), len(waiting)
+                bar.set_postfix_str(f"fitting {self.question.grid.where(place.index)}")
+                if self._add_run(place):
+                    self.base = self.question.base()
+                    found, settled = waiting.serve(self.question.request.problem)
+                    parts.append((found, settled))
+                    waiting.drop(np.setdiff1d(found.index, self._left(found)))
+                else:
+                    waiting.drop(place.index)
+                bar.update(before - len(waiting))
+        known = Findings.blank(findings.index, len(self.pooled.runs), self.question.summarizer())
+        for found, targets in parts:
+            known.take_over(found, targets)
+        return known
+
+    def explore(self) -> Findings[Summaries]:
         """The findings once every target is reliable, or no further run may be made."""
         findings = self.assess()
-        while self._can_refit and (target := self._next_target(findings)) is not None:
-            where = self.question.grid.where(np.array([target]))
-            bar.set_postfix_str(f"{len(findings.faults)} targets to go, fitting {where}")
-            if self._extend(target, findings) or not self._can_refit:
-                findings = self.assess()
-            bar.update()
+        while self._can_refit and len(self._left(findings)):
+            # The new runs help the other targets too, so all are weighed again.
+            findings = self.assess(self._serve(findings))
         # A run of other latent sites cannot join the pool, so such targets are transported as in a sweep.
-        if self.question.request.options.transport and any(
-            Fault.OTHER_SITES in own for own in findings.faults.values()
-        ):
+        has_other_sites = any(Fault.OTHER_SITES in faults for faults in findings.faults.values())
+        if has_other_sites and self.question.request.options.transport:
             return self.question.findings(self.base)
         return findings
 
-    def remarks(self, findings: Findings) -> list[str]:
+    def remarks(self, findings: Findings[Summaries]) -> list[str]:
         """Why the exploration left anything undone."""
         remarks = [
             f"the refit at {self.question.grid.where(np.array([target]))} was left out, as it {why}"
             for target, why in self.failures.items()
         ]
-        if len(placement.mendable(findings.faults)) and self.runs_spent >= self.max_runs:
+        if self._is_spent and (len(placement.mendable(findings.faults)) or findings.imprecise.any()):
             remarks.append(f"the budget of max_runs={self.max_runs} is spent")
         elif len(self.failures) >= MOST_FAILURES:
             remarks.append(f"after {MOST_FAILURES} such refits no more were tried: pass a better one as fit=")

@@ -7,12 +7,16 @@ from typing import Generic
 
 import numpy as np
 
-from bise_ppl._engine.reader import R, Reader, Reading
+from bise_ppl._engine.reader import R, Reader
 from bise_ppl._faults import Fault
 from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import SAMPLED
 from bise_ppl._sample import Failed, Note, Outcome, WeightedSample
 from bise_ppl._verdict import wording
+
+# More draws aim this far over the effective size that seems to be needed. A squared error from 128 batches is
+# itself off by about 13%, and both the old and the new one are such estimates.
+_MARGIN = 1.4
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,7 @@ class Findings(Generic[R]):
             findings.diagnostics.put(np.arange(len(order)), Diagnostics.of(outcome), order)
             findings.remark(outcome.notes)
             if read:
-                findings.record(outcome.index, reader.read(outcome))
+                findings.read(outcome, reader)
         return findings
 
     def rows(self, targets: np.ndarray) -> np.ndarray:
@@ -151,8 +155,13 @@ class Findings(Generic[R]):
         """Which targets are reliable, with errors over those that were asked for."""
         return self.reliable & (self.diagnostics.shortfall > 1)
 
-    def prospects(self, targets: np.ndarray) -> Prospects:
-        """What a route needs to know of some targets."""
+    @property
+    def goals(self) -> np.ndarray:
+        """The effective size at which each imprecise target should aim, and 0 for the others."""
+        return np.where(self.imprecise, _MARGIN * self.diagnostics.shortfall * self.diagnostics.ess, 0.0)
+
+    def prospects(self, targets: np.ndarray, *, with_goals: bool = False) -> Prospects:
+        """What a route needs to know of some targets, which may include the draws that precision needs."""
         rows = self.rows(targets)
         if self.sketches is None:
             sketches = np.broadcast_to(np.nan, (len(rows), self.diagnostics.share.shape[1], SAMPLED))
@@ -164,7 +173,7 @@ class Findings(Generic[R]):
             ess=self.diagnostics.ess[rows],
             served_by=self.diagnostics.served_by[rows],
             sketches=sketches,
-            goal=np.zeros(len(rows)),
+            goal=self.goals[rows] if with_goals else np.zeros(len(rows)),
         )
 
     def remedy(self, target: int) -> str:
@@ -182,9 +191,14 @@ class Findings(Generic[R]):
                     self.notes.setdefault(target, []).append(remark.text)
                     self.note_codes[remark.text] = remark.code
 
-    def record(self, targets: np.ndarray, reading: Reading[R]) -> None:
-        """Record what was read from the sample of some targets."""
-        rows, diagnostics = self.rows(targets), self.diagnostics
+    def read(self, sample: WeightedSample, reader: Reader[R]) -> None:
+        """Record what `reader` reads from a sample."""
+        count = len(sample.index)
+        if sample.own_draws and count > 1 and not reader.reads_own_draws:
+            for row in range(count):
+                self.read(sample.take(slice(row, row + 1)), reader)
+            return
+        rows, reading, diagnostics = self.rows(sample.index), reader.read(sample), self.diagnostics
         self.results.put(rows, reading.results, np.arange(len(rows)))
         self.remark(reading.remarks)
         if reading.pareto_k is not None:
@@ -192,23 +206,23 @@ class Findings(Generic[R]):
         if reading.shortfall is not None:
             diagnostics.shortfall[rows] = reading.shortfall
 
-    def take_over(self, other: "Findings[R]", targets: np.ndarray) -> None:
-        """Replace what is known of some targets by what `other` has found."""
+    def take_over(self, other: "Findings[R]", targets: np.ndarray, sources: np.ndarray | None = None) -> None:
+        """Replace what is known of `targets` by what `other` has found for them, or for `sources`."""
         if not len(targets):
             return
-        ours, theirs = self.rows(targets), other.rows(targets)
+        sources = targets if sources is None else sources
+        ours, theirs = self.rows(targets), other.rows(sources)
         self.diagnostics.put(ours, other.diagnostics, theirs)
         self.results.put(ours, other.results, theirs)
         self.sample = other.sample
         self.note_codes.update(other.note_codes)
-        for target in self.faults.keys() & targets.tolist():
-            del self.faults[target]
-        for target in self.notes.keys() & targets.tolist():
-            del self.notes[target]
-        for target in other.faults.keys() & targets.tolist():
-            self.faults[target] = dict(other.faults[target])
-        for target in other.notes.keys() & targets.tolist():
-            self.notes[target] = list(other.notes[target])
+        for target, source in zip(targets.tolist(), sources.tolist(), strict=True):
+            self.faults.pop(target, None)
+            self.notes.pop(target, None)
+            if source in other.faults:
+                self.faults[target] = dict(other.faults[source])
+            if source in other.notes:
+                self.notes[target] = list(other.notes[source])
         # A sketch against another pool's runs says nothing of ours.
         runs = self.diagnostics.share.shape[1]
         if other.sketches is not None and other.sketches.shape[1] == runs:

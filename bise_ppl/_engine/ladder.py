@@ -11,8 +11,8 @@ from bise_ppl._dask import Workers
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.reader import R, Reader
+from bise_ppl._engine.serving import MOST_FAILURES, Waiting
 from bise_ppl._engine.summarizer import Summarizer
-from bise_ppl._faults import Fault
 from bise_ppl._progress import progress
 from bise_ppl._routes import placement
 from bise_ppl._routes.integrate.route import Integration
@@ -24,13 +24,13 @@ from bise_ppl._sample import Failed, NoSample, Outcome
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
 
-# These three trade time alone, and are judgements. None can make a wrong answer pass.
+# These are judgements, which trade time alone. None can make a wrong answer pass.
 # Where a refit could follow, a costly route is tried on this many targets first.
 TRIALS = 4
-# After this many failed runs among neighbours, the rest are not tried: they would likely fail alike.
-MOST_FAILURES = 3
 # After this many new runs in a row that serve no neighbour, the rest get fresh draws together, in blocks.
 MOST_IDLE_RUNS = 3
+# How often one route is asked for more draws, and the part of them that it must deliver to be asked again.
+MOST_ROUNDS, DELIVERED = 4, 0.5
 
 
 def routes_for(options: Options) -> list[Route]:
@@ -61,6 +61,15 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
         # The earlier numbers stay, with the reason why the last route could not mend them.
         for target in found.faults.keys() & found.index[~found.served].tolist():
             findings.faults[target] = found.faults[target]
+    return taken
+
+
+def _keep_more_precise(findings: Findings[R], found: Findings[R]) -> np.ndarray:
+    """Take over those of the targets in `found` that are reliable from more draws, and return them."""
+    # The choice must not look at the new errors, or it would favour those that are too small by chance.
+    larger = found.diagnostics.ess > findings.diagnostics.ess[findings.rows(found.index)]
+    taken = found.index[found.reliable & larger]
+    findings.take_over(found, taken)
     return taken
 
 
@@ -97,7 +106,8 @@ class Ladder(Generic[R]):
         What a costly route has settled in `known` is not done again. With `give_up_early`, such a route stops
         after a few targets if any of them fails, since a new run is then needed whatever the others do.
         """
-        index = np.arange(self.problem.targets.size) if index is None else index
+        if index is None:
+            return self._climb_all(known, give_up_early)
         findings = Findings.blank(index, len(self.problem.pooled.runs), self.reader)
         for route in self.routes:
             pending = self._pending(route, findings)
@@ -107,14 +117,51 @@ class Ladder(Generic[R]):
                 pending = np.setdiff1d(pending, settled)
             if route.costly and give_up_early:
                 trials = pending[placement.spread(len(pending), TRIALS)]
-                self._try(route, trials, findings)
+                self._try(route, findings.prospects(trials), findings)
                 if not findings.reliable[findings.rows(trials)].all():
                     continue
                 pending = np.setdiff1d(pending, trials)
-            self._try(route, pending, findings)
+            self._try(route, findings.prospects(pending), findings)
         if findings.sample is not None and self._is_read_last(findings.sample):
-            findings.record(findings.index, self.reader.read(findings.sample))
+            findings.read(findings.sample, self.reader)
+        for route in self.routes:
+            if route.refines:
+                self._refine(route, findings)
         return findings
+
+    def _climb_all(self, known: Findings[R] | None, give_up_early: bool) -> Findings[R]:
+        """The same for every target. Those that are equal climb once, and share what is found."""
+        first_equal = self.problem.targets.first_equal
+        found = self.climb(np.unique(first_equal), known, give_up_early=give_up_early)
+        if len(found.index) == len(first_equal):
+            return found
+        findings = Findings.blank(np.arange(len(first_equal)), len(self.problem.pooled.runs), self.reader)
+        findings.take_over(found, findings.index, first_equal)
+        findings.interrupted = found.interrupted
+        for name, targets in found.tried.items():
+            findings.tried[name].update(np.flatnonzero(np.isin(first_equal, list(targets))).tolist())
+        return findings
+
+    def _refine(self, route: Route, findings: Findings[R]) -> None:
+        """Give the targets that are reliable but imprecise as many fresh draws as they need.
+
+        The new draws replace the old, and are not averaged with them. So the draws that chose the size of a
+        sample are not in it, as in Stein's two-stage rule, and its error is not biased by that choice.
+        """
+        index = findings.index
+        for attempt in range(1, MOST_ROUNDS + 1):
+            needed = findings.diagnostics.shortfall * findings.diagnostics.ess
+            index = np.intersect1d(
+                index, findings.index[findings.imprecise & (needed <= self.reader.most_ess)]
+            )
+            index = route.worth_trying(self.problem, index) if len(index) else index
+            if findings.interrupted or not len(index):
+                return
+            prospects = findings.prospects(index, with_goals=True)
+            goal = np.minimum(prospects.goal, self.reader.most_ess)
+            prospects = replace(prospects, goal=goal, attempt=attempt)
+            self._try(route, prospects, findings)
+            index = index[findings.diagnostics.ess[findings.rows(index)] >= DELIVERED * goal]
 
     def _is_read_last(self, outcome: Outcome) -> bool:
         """Whether a lone target's sample has failed, and so is read only if the final route leaves it."""
@@ -127,26 +174,35 @@ class Ladder(Generic[R]):
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
         return route.worth_trying(self.problem, findings.index[suited])
 
-    def _try(self, route: Route, index: np.ndarray, findings: Findings[R]) -> None:
-        """Replace the findings of those targets of `index` for which `route` does better.
+    def _try(self, route: Route, prospects: Prospects, findings: Findings[R]) -> None:
+        """Replace the findings of those targets of `prospects` for which `route` does better.
 
-        An interrupt of the final route, which is the slow one, keeps what is finished.
+        An interrupt of slow work, which is the final route or a call for more draws, keeps what is finished.
         """
+        index = prospects.index
         if not len(index):
             return
         taken = [index[:0]]
         try:
-            for found in self.attempts(route, findings.prospects(index)):
-                taken.append(_keep_better(findings, found, route))
+            for found in self._attempts(route, prospects):
+                if prospects.attempt:
+                    taken.append(_keep_more_precise(findings, found))
+                else:
+                    taken.append(_keep_better(findings, found, route))
         except KeyboardInterrupt:
-            if not route.final or len(taken) == 1:
+            if not prospects.attempt and not (route.final and len(taken) > 1):
                 raise
             findings.interrupted = True
             index = np.concatenate(taken)
         findings.tried[route.name].update(index.tolist())
-        self.review(route, np.intersect1d(np.concatenate(taken), findings.index[findings.reliable]), findings)
+        passed = np.intersect1d(np.concatenate(taken), findings.index[findings.reliable])
+        with progress("Probing", len(passed), "target", self.progress_bar) as bar:
+            for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
+                findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete
+                findings.remark(probe_result.remarks(targets))
+                bar.update(len(targets))
 
-    def attempts(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
+    def _attempts(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
         """What a route finds for some targets, part by part, here or on the workers."""
         index = prospects.index
         neighbourhoods = self.problem.targets.neighbourhoods(index) if route.reused_by() else []
@@ -161,7 +217,8 @@ class Ladder(Generic[R]):
             done = (self.task(*task) for task in tasks)
         else:
             done = (iter(each) for each in self.workers.map(_on_worker, self._for_workers, tasks))
-        with progress(route.label, len(index), "target", self.progress_bar) as bar:
+        label = "Drawing more" if prospects.attempt else route.label
+        with progress(label, len(index), "target", self.progress_bar) as bar:
             for task in done:
                 for found in task:
                     yield found
@@ -187,50 +244,35 @@ class Ladder(Generic[R]):
             found.sample = outcome
         return found
 
-    def _serve(self, route: Route, pending: Prospects) -> Iterator[Findings[R]]:
+    def _serve(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
         """Make a run where it helps the most targets, let it serve those that it reaches, and repeat."""
-        problem = self.problem
+
+        def reuse(problem: Problem, index: np.ndarray) -> Findings[R]:
+            return Ladder(problem, route.reused_by(), self.reader, reads_failures=False).climb(index)
+
+        waiting = Waiting(self.problem, prospects, reuse, needs_precision=prospects.attempt > 0)
         failures = idle_runs = 0
-        while len(pending.index) and idle_runs < MOST_IDLE_RUNS:
-            best = np.array([placement.best_target(problem.pooled, pending)])
-            (outcome,) = route.outcomes(problem, pending.of(best))
+        while len(waiting) and idle_runs < MOST_IDLE_RUNS:
+            place = waiting.best()
+            (outcome,) = route.outcomes(waiting.problem, place)
             yield self._read(outcome)
-            pending = pending.of(np.setdiff1d(pending.index, best))
-            if not len(pending.index):
-                return
+            waiting.drop(place.index)
             if isinstance(outcome, NoSample) or outcome.faults:
                 failures += 1
-                if failures == MOST_FAILURES:
-                    detail = f"at {problem.targets.where(best)}, so it was not tried here"
-                    faults = tuple(Failed(pending.index, each.fault, detail) for each in outcome.faults)
-                    yield self._read(NoSample(pending.index, faults))
+                if failures == MOST_FAILURES and len(waiting):
+                    rest = waiting.pending.index
+                    detail = f"at {self.problem.targets.where(place.index)}, so it was not tried here"
+                    faults = tuple(Failed(rest, failed.fault, detail) for failed in outcome.faults)
+                    yield self._read(NoSample(rest, faults))
                     return
-                continue
-            problem = outcome.problem
-            reuse = Ladder(problem, route.reused_by(), self.reader, reads_failures=False)
-            found = reuse.climb(pending.index)
-            settled = _settled(found, pending)
-            idle_runs = 0 if len(settled) else idle_runs + 1
-            served = Findings.blank(settled, len(problem.pooled.runs), self.reader)
-            served.take_over(found, settled)
-            yield served
-            left = pending.of(np.setdiff1d(pending.index, settled))
-            pending = replace(found.prospects(left.index), goal=left.goal, attempt=left.attempt)
-        if len(pending.index):
-            yield from map(self._read, route.outcomes(problem, pending))
-
-    def review(self, route: Route, passed: np.ndarray, findings: Findings[R]) -> None:
-        """Let a route probe the targets that have `passed` its other rules."""
-        with progress("Probing", len(passed), "target", self.progress_bar) as bar:
-            for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
-                findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete
-                findings.remark(probe_result.remarks(targets))
-                bar.update(len(targets))
-
-
-def _settled(found: Findings[R], pending: Prospects) -> np.ndarray:
-    """The targets that a neighbour's run has served so well that a run of their own would add nothing."""
-    # A quantity's heavy tail is the target's own, once the weights have passed.
-    sound = [found.faults.get(target, {}).keys() <= {Fault.HEAVY_QUANTITY} for target in found.index.tolist()]
-    precise = (pending.goal == 0) | (found.diagnostics.shortfall <= 1)
-    return found.index[found.served & np.array(sound, bool) & precise]
+            elif len(waiting):
+                found, settled = waiting.serve(outcome.problem)
+                served = Findings.blank(settled, len(outcome.problem.pooled.runs), self.reader)
+                served.take_over(found, settled)
+                yield served
+                idle_runs = 0 if len(settled) else idle_runs + 1
+                # The long runs that precision needs would soon fill the memory, so the pool stops growing.
+                if prospects.attempt and outcome.problem.pooled.num_draws > self.reader.most_ess:
+                    break
+        if len(waiting):
+            yield from map(self._read, route.outcomes(waiting.problem, waiting.pending))

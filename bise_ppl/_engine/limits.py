@@ -13,9 +13,14 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
 from bise_ppl.core import summaries
 
-# A target's scalar diagnostics and its words.
+# A target's scalar diagnostics and its words, in bytes.
 _VERDICT_BYTES = 400
 RAISE_IT = "raise Pool(runs, memory=)"
+# No target gets more effective draws than this, whatever the memory. It is a judgement: it puts a mean within
+# a thousandth of its sd, and takes 500 times the work of the usual sample.
+MOST_ESS = 1e6
+# A value of a fresh draw takes about this many bytes, with its gradient, its sorted order and working copies.
+_BYTES_PER_VALUE = 64
 
 
 def _against(size: float, pooled: PooledDraws) -> str:
@@ -24,12 +29,14 @@ def _against(size: float, pooled: PooledDraws) -> str:
 
 
 def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> dict[str, str]:
-    """Those of the deterministic sites among `names` that do not fit beside the smaller ones, and why."""
+    """Those of the sites `names` that do not fit beside the smaller ones, and why. The draws fit already."""
     sizes = {
         # Its values, their sorted order, a resample, and room to work.
         name: 4 * pooled.num_draws * math.prod(site.shape) * max(np.dtype(site.dtype).itemsize, 4)
         for name, site in program.sites.items()
-        if name in names and site.kind == "deterministic"
+        if name in names
+        and name in program.quantities
+        and program.graph.copied_input(("value", name)) is None
     }
     order = sorted(sizes, key=sizes.__getitem__)
     fits = np.cumsum([2 * sizes[name] for name in order]) <= pooled.memory
@@ -52,7 +59,9 @@ def check_result(
     target_bytes = _VERDICT_BYTES + 8 * numbers
     # One resample is the size of a run, which the user holds already.
     if "posterior" in options.groups and targets > 1:
-        target_bytes += 4 * draws * elements
+        value_bytes = 8 if pooled.program.graph.x64 else 4
+        # Each resampled draw also has a byte that names its batch.
+        target_bytes += draws * (value_bytes * elements + 1)
     if program is not None and (more := [group for group in options.groups if group in groups.AT_EACH_DRAW]):
         outputs = groups.model_graph(program, more).shapes.values()
         target_bytes += draws * sum(output.size * output.dtype.itemsize for output in outputs)
@@ -61,4 +70,25 @@ def check_result(
         raise BiseError(
             f"The result for {count} {_against(targets * target_bytes, pooled)}. "
             f"Use a coarser grid, fewer var_names or fewer groups, or {RAISE_IT}."
+        )
+
+
+def _latent_values(program: Program) -> int:
+    return sum(math.prod(program.sites[name].shape) for name in program.named("latent"))
+
+
+def most_ess(pooled: PooledDraws, program: Program, elements: int) -> float:
+    """The largest sample of fresh draws from `program` that fits, with `elements` quantities at each."""
+    values = max(_latent_values(program), elements, 1)
+    return min(MOST_ESS, pooled.memory / (_BYTES_PER_VALUE * values))
+
+
+def check_draws(pooled: PooledDraws, program: Program, num_draws: int) -> None:
+    """Refuse a new run of `num_draws` from `program` that cannot fit."""
+    values = _latent_values(program)
+    size = _BYTES_PER_VALUE * values * num_draws
+    if size > pooled.memory:
+        raise BiseError(
+            f"A run of {num_draws:,} draws of {values:,} latent values {_against(size, pooled)}. "
+            f"Ask for fewer, or {RAISE_IT}."
         )

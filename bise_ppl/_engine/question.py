@@ -12,6 +12,7 @@ from bise_ppl._engine import assemble, limits, quantities, summarize
 from bise_ppl._engine.base import Base, Kept
 from bise_ppl._engine.evidence import Reference
 from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.precision import Precision
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.summarizer import Summaries, Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
@@ -42,6 +43,7 @@ class Question:
     shapes: Mapping[str, Shape]
     labels: Labels
     notes: Sequence[str]
+    precision: Precision
 
     @classmethod
     def of(
@@ -76,6 +78,7 @@ class Question:
         elements = sum(map(math.prod, shapes.values()))
         limits.check_result(pooled, grid.size, options, elements, request.first, shifts=base is not None)
         options.check_baseline(shapes)
+        precision = Precision.of(options, list(shapes))
         return cls(
             replace(request, options=options),
             grid,
@@ -83,7 +86,14 @@ class Question:
             shapes,
             _labels(pooled, grid, program, shapes, request.labels),
             notes,
+            precision,
         )
+
+    def summarizer(self, base: Base | None = None) -> Summarizer:
+        """The reader of this question's samples."""
+        elements = sum(map(math.prod, self.shapes.values()))
+        most_ess = limits.most_ess(self.request.problem.pooled, self.request.first, elements)
+        return Summarizer(self.request.options, base, self.precision, most_ess)
 
     def on(self, pooled: PooledDraws) -> "Question":
         """The same question, served by a pool that has gained runs."""
@@ -97,9 +107,9 @@ class Question:
         """The base target, which climbs the ladder by itself."""
         if self.base_grid is None:
             return None
-        options = replace(self.request.options, groups=())
-        reader = Summarizer(options)
-        findings = replace(self.request, options=options).at(self.base_grid).climb(reader)
+        question = self.with_options(groups=())
+        reader, options = question.summarizer(), question.request.options
+        findings = question.request.at(self.base_grid).climb(reader)
         faults, sample = findings.faults.get(0, {}), findings.sample
         reason = wording.reason(faults, findings.remedy(0))
         if sample is None:
@@ -112,7 +122,7 @@ class Question:
 
     def findings(self, base: Base | None = None) -> Findings[Summaries]:
         """Everything about every target."""
-        return self.request.climb(Summarizer(self.request.options, base))
+        return self.request.climb(self.summarizer(base))
 
     def answer(self) -> xr.DataTree:
         """The labelled result, from start to finish."""
@@ -124,6 +134,11 @@ class Question:
     ) -> xr.DataTree:
         """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
         remarks = list(remarks)
+        rows = findings.imprecise
+        statistics = {name: values[rows] for name, values in findings.results.statistics.arrays.items()}
+        findings.remark(
+            self.precision.faults(findings.index[rows], statistics, findings.diagnostics.ess[rows])
+        )
         if findings.interrupted:
             remarks.append("transport was interrupted")
         findings.remark(Note(findings.index, text) for text in [*self.notes, *remarks])
@@ -134,7 +149,9 @@ class Question:
             warn_unreliable(" ".join([*messages, *map(wording.sentence, remarks)]))
         labels = replace(self.labels, plates=findings.results.plates)
         request = self.request
-        return assemble.tree(request.problem, self.grid, request.options, findings, base, labels, self.shapes)
+        tree = assemble.tree(request.problem, self.grid, request.options, findings, base, labels, self.shapes)
+        tree.attrs.update(request.first.parts.attrs())
+        return tree
 
     def _complaints(self, findings: Findings[Summaries]) -> list[str]:
         if not findings.faults:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,11 @@ class Reading(Generic[R]):
 class Reader(ABC, Generic[R]):
     """Turns samples into results. It may be sent to a worker, so it returns all that it finds."""
 
+    # Whether it reads a whole block whose targets have their own draws. If not, it gets them one by one.
+    reads_own_draws: ClassVar[bool] = False
+    # The largest effective size that it may ask for, to meet a precision.
+    most_ess: float = 0.0
+
     @abstractmethod
     def blank(self, count: int) -> R:
         """The table for `count` targets that have no sample."""
@@ -67,6 +72,8 @@ class PerTarget(Generic[T]):
 
 class VerdictOnly(Reader[PerTarget[None]]):
     """For a call that wants the verdicts alone, or takes a lone target's sample from the findings."""
+
+    reads_own_draws = True
 
     def blank(self, count: int) -> PerTarget[None]:
         """An empty table."""

@@ -13,52 +13,69 @@ from bise_ppl._model.program import Program
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.problem import LARGEST_BLOCK
 from bise_ppl.core import summaries
-from bise_ppl.core.summaries import Columns
+from bise_ppl.core.columns import AbstractColumns, Columns, OwnColumns
 
 # The working arrays of a chunk stay near the cache.
 _CHUNK_BYTES = 2**26
-BySite = dict[str, np.ndarray]
+# About what those arrays take for each value of a quantity: its powers, its sorted order and their products.
+_BYTES_PER_VALUE = 64
+ArraysBySite = dict[str, np.ndarray]
 
 
 class SiteSummaries(NamedTuple):
     """Arrays `(target, ...)` by site: the statistics, each element's own k, and any shifts."""
 
-    statistics: BySite
-    pareto_k: BySite
-    shifts: BySite
+    statistics: ArraysBySite
+    pareto_k: ArraysBySite
+    shifts: ArraysBySite
 
 
-def _chunks(arrays: Sequence[np.ndarray], width: int) -> Iterator[Columns]:
+def _chunks(arrays: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
     """The columns of `arrays` `(draw, column)`, side by side, `width` at a time."""
     starts = np.cumsum([0, *(array.shape[1] for array in arrays)])
     for start in range(0, starts[-1], width):
         within = (slice(max(start - own, 0), max(start + width - own, 0)) for own in starts)
         parts = [array[:, span] for array, span in zip(arrays, within, strict=False)]
-        yield Columns(np.concatenate(parts, axis=1, dtype=np.result_type(np.float32, *parts)))
+        yield np.concatenate(parts, axis=1, dtype=np.result_type(np.float32, *parts))
 
 
-def _columns(sample: WeightedSample, wanted: Quantities) -> Iterable[Columns]:
+def _own_columns(sample: WeightedSample, wanted: Quantities) -> Iterator[OwnColumns]:
+    """`wanted` in chunks, for targets that have their own draws. No quantity reads their settings."""
+    (targets, count), memory = sample.weights.values.shape, sample.problem.pooled.memory
+    values = wanted.at(wanted.names, sample.draws, memory, sample.block.inputs)
+    arrays = [value.reshape(targets * count, -1) for value in values.values()]
+    width = max(1, int(min(_CHUNK_BYTES, memory / 8) // (_BYTES_PER_VALUE * targets * count)))
+    for chunk in _chunks(arrays, width):
+        yield OwnColumns(chunk.reshape(targets, count, -1).swapaxes(1, 2))
+
+
+def _shared_columns(sample: WeightedSample, wanted: Quantities) -> Iterable[Columns]:
     """`wanted` at the sample's draws, in chunks. The pool keeps the last for its own draws, if they fit."""
-    pooled, count, keys = sample.problem.pooled, len(sample.rows), [("value", name) for name in wanted.names]
-    targets = LARGEST_BLOCK if sample.problem.targets.size > 1 else 1
-    column_bytes = targets * (48 * pooled.batches.count + 64 * math.isqrt(count)) + 64 * count
+    problem, pooled, count = sample.problem, sample.problem.pooled, len(sample.rows)
+    # A column also takes, for each target, a few sums by batch of draws and by block of sorted values.
+    target_bytes = 48 * pooled.batches.count + 64 * math.isqrt(count)
+    column_bytes = _BYTES_PER_VALUE * count + LARGEST_BLOCK * target_bytes
     width = max(1, int(min(_CHUNK_BYTES, pooled.memory / 8) // column_bytes))
-    identity = width, [wanted.graph.ids[key] for key in keys]
-    # New latent values depend on a request's seed, and traced settings on its targets.
-    owner = sample.mixture if all(wanted.graph.reads(key) <= pooled.draws.keys() for key in keys) else None
+
+    keys = [("value", name) for name in wanted.names]
+    reads = set().union(*map(wanted.graph.reads, keys))
+    # The seed fixes the draws' random keys. Values that read traced settings serve only one target.
+    seed = None if reads <= pooled.draws.keys() else problem.seed
+    identity = seed, [wanted.graph.ids[key] for key in keys]
+    owner = sample.mixture if reads <= problem.draws.keys() else None
     kept_identity, kept = pooled.columns.get(owner, (None, []))
     if kept_identity == identity:
         return kept
     values = wanted.at(wanted.names, sample.draws, pooled.memory, sample.block.inputs)
     arrays = [value.reshape(count, -1) for value in values.values()]
     if owner is None or sum(array.nbytes + 6 * array.size for array in arrays) > pooled.memory / 2:
-        return _chunks(arrays, width)
-    kept = list(_chunks(arrays, width))
+        return map(Columns, _chunks(arrays, width))
+    kept = list(map(Columns, _chunks(arrays, width)))
     pooled.columns[owner] = identity, kept
     return kept
 
 
-def _by_site(chunks: list[np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> BySite:
+def _by_site(chunks: list[np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> ArraysBySite:
     if not chunks:
         return {}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
@@ -79,8 +96,10 @@ def _summaries(
     baseline, asked, start = options.baselines(wanted.shapes), options.fn is not None, 0
     sizes = list(map(math.prod, wanted.shapes.values()))
     may_vary = np.repeat([asked or _may_vary(program, name) for name in wanted.names], sizes)
-    for chunk in _columns(sample, wanted):
-        span = slice(start, start + len(chunk.centre))
+    is_block = sample.own_draws and len(sample.index) > 1
+    chunks: Iterable[AbstractColumns] = (_own_columns if is_block else _shared_columns)(sample, wanted)
+    for chunk in chunks:
+        span = slice(start, start + chunk.size)
         yield (
             span,
             summaries.summarize(
@@ -110,7 +129,9 @@ def summarize(
     return SiteSummaries(*(_by_site(chunks, wanted.shapes) for chunks in (statistics, pareto_k, shifts)))
 
 
-def base_moments(sample: WeightedSample, program: Program, wanted: Quantities, options: Options) -> BySite:
+def base_moments(
+    sample: WeightedSample, program: Program, wanted: Quantities, options: Options
+) -> ArraysBySite:
     """`Kept.moments`, from the sample of one target."""
     rows = [summaries.STATISTICS.index(name) for name in ("mean", "sd", "mcse_mean")]
     chunks = [

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bise_ppl._engine import groups, quantities, summarize
+from bise_ppl._engine import groups, quantities, shared_draws, summarize
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.by_site import BySite
 from bise_ppl._engine.evidence import Comparisons, compare
 from bise_ppl._engine.options import Options
+from bise_ppl._engine.precision import Precision
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._engine.reader import Reader, Reading
 from bise_ppl._jaxpr.graph import Graph
@@ -40,7 +41,7 @@ class Summaries:
 
     def group(self, name: str) -> BySite:
         """One of `groups`, which is blank until it is filled."""
-        return self.groups.setdefault(name, BySite(self.statistics.count))
+        return self.groups.setdefault(name, BySite(self.statistics.count, codes=name == shared_draws.GROUP))
 
     def put(self, rows: np.ndarray, other: "Summaries", other_rows: np.ndarray) -> None:
         """Replace some rows by those of `other`."""
@@ -58,11 +59,15 @@ class Summarizer(Reader[Summaries]):
 
     options: Options
     base: Base | None = None
+    precision: Precision | None = None
+    most_ess: float = 0.0
     # Blocks come program by program, so the last program's quantities are the only ones worth keeping.
     _last: tuple[Graph, Quantities] | None = field(default=None, init=False)
 
-    def __reduce__(self) -> tuple[type["Summarizer"], tuple[Options, Base | None]]:
-        return Summarizer, (self.options, self.base)
+    reads_own_draws = True
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_last": None}
 
     def program(self, problem: Problem, block: Block) -> Program:
         """The program whose sites are the quantities of a block's targets."""
@@ -109,14 +114,17 @@ class Summarizer(Reader[Summaries]):
             remarks.append(Note(index, groups.MOVED_WEIGHTS))
 
         tails = self._fill(sample, program, wanted, results)
+        shortfall = None
+        if self.precision is not None:
+            shortfall = self.precision.shortfall(results.statistics.arrays, sample.weights.ess, self.most_ess)
         if options.fn is None:
             for name, tail in tails.items():
                 remarks.append(rules.judge_site(index, name, tail)._replace(code=f"heavy_tail:{legal(name)}"))
-            return Reading(results, remarks)
+            return Reading(results, remarks, shortfall=shortfall)
         for name, tail in tails.items():
             means = results.statistics.arrays[name][:, STATISTICS.index("mean")]
             remarks += rules.judge_expectation(index, name, tail, means)
-        return Reading(results, remarks, np.fmax.reduce(list(tails.values())) if tails else None)
+        return Reading(results, remarks, np.fmax.reduce(list(tails.values())) if tails else None, shortfall)
 
     def _fill(
         self, sample: WeightedSample, program: Program, wanted: Quantities, results: Summaries

@@ -14,8 +14,8 @@ from bise_ppl._model.density import Density, Draws
 from bise_ppl._runs.run import Run
 from bise_ppl.core import normalizers
 from bise_ppl.core.batches import Batches
+from bise_ppl.core.columns import Columns
 from bise_ppl.core.mixture import Mixture
-from bise_ppl.core.summaries import Columns
 from bise_ppl.core.weights import Estimate
 
 # A few draws of each run stand for it where a rough answer will do.

@@ -55,6 +55,11 @@ class Targets(ABC):
     def where(self, index: np.ndarray) -> str:
         """Where some targets are, in a few words, such as "scale >= 41.2"."""
 
+    @property
+    def first_equal(self) -> np.ndarray:
+        """For each target, the first that is the same as it. Most kinds of targets have no repeats."""
+        return np.arange(self.size)
+
     def model_key(self, target: int) -> Hashable:
         """Equal for targets that differ at most in powers, and so can share one trace of the model."""
         return target

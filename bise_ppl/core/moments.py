@@ -6,7 +6,8 @@ import numpy as np
 
 from bise_ppl.core.weights import Estimate, Weights
 
-# Factored weights are used only if they give every moment to within this part of its error.
+# Factored weights are used only if they give every moment to within this part of its error, which
+# adds a millionth to its mean squared error.
 _TOLERANCE = 1e-3
 
 
@@ -48,6 +49,28 @@ def moments(weights: Weights, powers: np.ndarray) -> Moments:
     )
     sums = [weights.sum_of_squares[:, None], *np.split(weights.squares @ powers, 4, axis=1)]
     return _moments(means, both.value[:, size:], errors, unseen, sums)
+
+
+def own_moments(weights: Weights, values: np.ndarray) -> Moments:
+    """The same where each target has draws of its own, from `values` `(target, quantity, draw)`."""
+    squared, size = np.square(values), values.shape[1]
+
+    def means_of(powers: np.ndarray) -> Estimate:
+        terms = (powers * weights.values[:, None]).reshape(-1, powers.shape[2])
+        error_terms = weights.error_model.sum(terms).reshape(-1, len(powers), size)
+        mean = error_terms.sum(axis=0)
+        error_terms -= weights.mass[..., None] * mean
+        beyond = np.take_along_axis(powers, weights.heaviest[:, None], axis=2).mean(axis=2)
+        error_terms[-1] = weights.unseen[:, None] * (beyond - mean)
+        return Estimate(mean, error_terms)
+
+    means, squares = means_of(values), means_of(squared)
+    variance_terms = squares.error_terms - 2 * means.value * means.error_terms
+    errors = np.stack([weights.batch_error(means.error_terms), weights.batch_error(variance_terms)])
+    unseen = np.stack([means.error_terms[-1], variance_terms[-1]])
+    powers = values, squared, values * squared, np.square(squared)
+    sums = [(power @ weights.squares[..., None])[..., 0] for power in powers]
+    return _moments(means, squares.value, errors, unseen, [weights.sum_of_squares[:, None], *sums])
 
 
 def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:

@@ -12,12 +12,17 @@ from scipy import sparse
 from bise_ppl.core.low_rank import Factored
 
 
+def _block_width(count: int) -> int:
+    """About the square root balances the sums over blocks against the steps inside one."""
+    return max(1, math.isqrt(count) // 2)
+
+
 class Ranked:
     """Quantities `(draw, quantity)` in sorted order, in blocks of `width` draws."""
 
     def __init__(self, values: np.ndarray) -> None:
         count, size = values.shape
-        self.values, self.width = values, max(1, math.isqrt(count) // 2)
+        self.values, self.width = values, _block_width(count)
         self.order = np.argsort(np.ascontiguousarray(values.T), axis=1).astype(np.int32)
         quantity = np.arange(size)[:, None]
         self.edges = values[self.order[:, np.r_[0 : count : self.width, count - 1]], quantity].astype(float)
@@ -42,7 +47,8 @@ class Ranked:
 
 
 def _at(cumulative: np.ndarray, edge: np.ndarray) -> np.ndarray:
-    """`cumulative` `(edge, quantity, row)` at edges `(level, quantity, row)`."""
+    """`cumulative` `(edge, quantity, row)` at edges `(level, quantity, row)`. One row may serve all."""
+    cumulative = np.ascontiguousarray(cumulative)
     cells = np.arange(cumulative[0].size).reshape(cumulative.shape[1:])
     return cumulative.take(edge * cells.size + cells)
 
@@ -72,7 +78,7 @@ def quantiles(
     (size, count), rows = ranked.order.shape, weights.shape[1]
     level, quantity = np.reshape(levels, (-1, 1, 1)), np.arange(size)[:, None]
     mass = factored[0].through(ranked.cumulative)
-    block, part = _locate(mass, level)
+    block, _ = _locate(mass, level)
 
     # Step through the block, counting the draws that leave the mass short of the level.
     first, wanting = quantity * count + block * ranked.width, level - _at(mass, block)
@@ -82,14 +88,50 @@ def quantiles(
         short += wanting > 0
     points = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
 
-    # The error of the distribution function at the quantile, read back through its inverse.
-    summed = factored[1].through(ranked.cumulative)
-    below = (1 - part) * _at(summed, block) + part * _at(summed, block + 1)
-    spread = np.sqrt((1 - level) ** 2 * np.abs(below) + level**2 * np.abs(summed[-1] - below)) * stretch.T
-    ends = np.stack(
-        [np.maximum(level - 2 * spread, level / 4), np.minimum(level + 2 * spread, (3 + level) / 4)]
-    )
-    block, part = _locate(mass, ends)
-    low, high = (1 - part) * ranked.edges[quantity, block] + part * ranked.edges[quantity, block + 1]
-    errors = spread * (high - low) / np.maximum(ends[1] - ends[0], 1e-300)
-    return points.swapaxes(1, 2), errors.swapaxes(1, 2)
+    squares = factored[1].through(ranked.cumulative)
+    return points.swapaxes(1, 2), _errors(mass, squares, ranked.edges.T[..., None], level, stretch)
+
+
+def sorted_quantiles(
+    values: np.ndarray, weights: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same where no draws are shared: sorted `values` with their `weights`, `(row, quantity, draw)`."""
+    count, level = values.shape[2], np.reshape(levels, (-1, 1, 1))
+    running = np.cumsum(weights, axis=2)
+    # Equal weights reach a level exactly, and rounding in the running sum must not decide the side.
+    short = np.count_nonzero(running < level[..., None] - 1e-9, axis=3)
+    points = np.take_along_axis(values[None], np.minimum(short, count - 1)[..., None], axis=3)[..., 0]
+
+    starts = np.arange(0, count, _block_width(count))
+
+    def under_each_edge(terms: np.ndarray) -> np.ndarray:
+        sums = np.cumsum(np.add.reduceat(terms, starts, axis=2), axis=2)
+        return np.ascontiguousarray(np.pad(sums, [(0, 0), (0, 0), (1, 0)]).T)
+
+    mass, squares = under_each_edge(weights), under_each_edge(np.square(weights))
+    edges = np.ascontiguousarray(values[..., np.r_[starts, count - 1]].T, float)
+    return points, _errors(mass, squares, edges, level, stretch)
+
+
+def _errors(
+    mass: np.ndarray, squares: np.ndarray, edges: np.ndarray, level: np.ndarray, stretch: np.ndarray
+) -> np.ndarray:
+    """The standard errors `(level, row, quantity)` of quantiles.
+
+    Each is the error of the distribution function there, times the slope of the quantile function over two
+    such errors to either side. `mass` and `squares` sum the weights and their squares under each of the
+    blocks' `edges`, and all three are `(edge, quantity, row)`. Shared draws have one row of edges.
+    """
+
+    def read_off(table: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        block, part = _locate(mass, levels)
+        return (1 - part) * _at(table, block) + part * _at(table, block + 1)
+
+    below = read_off(squares, level)
+    above = squares[-1] - below
+    spread = stretch.T * np.sqrt((1 - level) ** 2 * np.abs(below) + level**2 * np.abs(above))
+    # The span stops a quarter of the way from 0 or 1, where draws are still left to show the slope.
+    lower = np.maximum(level - 2 * spread, level / 4)
+    upper = np.minimum(level + 2 * spread, (3 + level) / 4)
+    low, high = read_off(edges, np.stack([lower, upper]))
+    return (spread * (high - low) / np.maximum(upper - lower, 1e-300)).swapaxes(1, 2)

@@ -1,15 +1,13 @@
 """Means, standard deviations and quantiles under many targets at once, each with its error."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import norm
 
-from bise_ppl.core.moments import Moments, factored_moments, moments
+from bise_ppl.core.columns import AbstractColumns
+from bise_ppl.core.moments import Moments
 from bise_ppl.core.psis import pareto_k
-from bise_ppl.core.quantiles import Ranked, quantiles
 from bise_ppl.core.weights import Estimate, Weights
 
 LEVELS = (0.05, 0.5, 0.95)
@@ -18,10 +16,9 @@ STATISTICS = (
     *("mcse_mean", "mcse_sd", "mcse_q5", "mcse_q50", "mcse_q95"),
     "heavy_tailed",
 )
-# Beyond this shape a mean's terms have no variance, so its standard error means nothing.
+# Beyond this shape a mean's terms have no variance, so its standard error means nothing: a generalised
+# Pareto distribution has the moments of orders under 1/k.
 HEAVY_K = 0.5
-# A quantity with no more values than this is taken to be bounded, as an event is.
-FEW_VALUES = 8
 # The mass beyond the draws lies farther out than the heaviest of them do. In the calibration study it moved
 # variances and tail quantiles this many times as far as they suggest.
 _FARTHER = 2.5
@@ -32,9 +29,8 @@ _UNSEEN_EVENT = 0.3
 # takes the interval about as far as Wilson's score interval goes.
 _EVENT_DRAWS = 2
 # The unseen mass lies farther from the median than the heaviest draws do, by this part of their distance.
+# It is a judgement, which the coverage of tail quantiles in the calibration study checks.
 _PUSH = 0.5
-# Factoring the weights costs about as much as finding the quantiles of this many quantities.
-_WORTH_FACTORING = 8
 
 
 def interval_levels(ci_prob: float) -> tuple[float, float]:
@@ -64,38 +60,7 @@ def statistic_names(ci_prob: float | None) -> tuple[str, ...]:
     return *STATISTICS, *extra, *(f"mcse_{name}" for name in extra)
 
 
-class Columns:
-    """Quantities `(draw, quantity)`, with the work that does not depend on the weights done once."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        finite = np.isfinite(values)
-        self.undefined = None if finite.all() else ~finite
-        self.values = values if self.undefined is None else np.where(finite, values, 0)
-        self.ranked = Ranked(self.values)
-        ends = self.values[self.ranked.order[:, [0, len(values) // 2, -1]].T, np.arange(values.shape[1])]
-        self.low, self.centre, self.high = ends.astype(float)
-        # For each quantity that takes only a few values, how many draws hold the rarer of its two ends.
-        self.rarest = np.zeros(len(self.centre))
-        for column in np.flatnonzero(np.count_nonzero(np.diff(self.ranked.edges), axis=1) < FEW_VALUES):
-            counts = np.unique(self.values[:, column], return_counts=True)[1]
-            self.rarest[column] = min(counts[0], counts[-1]) if len(counts) <= FEW_VALUES else 0
-        self.few_valued = self.rarest > 0
-
-    def powers(self) -> np.ndarray:
-        """The first four powers of the centred values, side by side."""
-        powers = np.empty((len(self.values), 4, len(self.centre)))
-        np.subtract(self.values, self.centre, out=powers[:, 0])
-        for degree in range(1, 4):
-            np.multiply(powers[:, degree - 1], powers[:, 0], out=powers[:, degree])
-        return powers.reshape(len(powers), -1)
-
-    @cached_property
-    def own_k(self) -> np.ndarray:
-        """Each quantity's tail shape without weights."""
-        return pareto_k(np.abs(self.values - self.centre).T)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Summary:
     """`statistic_names` as `(target, statistic, quantity)`, the means, and each quantity's k."""
 
@@ -104,7 +69,9 @@ class Summary:
     pareto_k: np.ndarray
 
 
-def _own_k(weights: Weights, columns: Columns, points: np.ndarray, sd: np.ndarray, every: bool) -> np.ndarray:
+def _own_k(
+    weights: Weights, columns: AbstractColumns, points: np.ndarray, sd: np.ndarray, every: bool
+) -> np.ndarray:
     """The tail shape of `w |d|` `(target, quantity)`, given the quantiles `points` of `d`.
 
     Unless `every`, it is fitted only where the quantity's own tail could make it heavy.
@@ -117,8 +84,10 @@ def _own_k(weights: Weights, columns: Columns, points: np.ndarray, sd: np.ndarra
     centre, scale = points[1], (points[2] - points[0]) / 4
     for column in np.flatnonzero(wanted.any(axis=0)):
         rows = np.flatnonzero(wanted[:, column])
-        # The hypotenuse keeps the weights' own tail in, as a self-normalised estimate does.
-        size = np.hypot(scale[rows, column, None], columns.values[:, column] - centre[rows, column, None])
+        # A self-normalised estimate also divides by the sum of the weights, so their own tail matters even
+        # where the quantity is at its centre. The hypotenuse keeps the size from vanishing there.
+        distance = columns.column(column, rows) - centre[rows, column, None]
+        size = np.hypot(scale[rows, column, None], distance)
         shapes[rows, column] = pareto_k(weights.ratios[rows] * size, weights.error_model.r_eff)
     return shapes
 
@@ -132,7 +101,7 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
     return np.maximum(ratio, weights.widening[:, None])
 
 
-def _event_error(weights: Weights, columns: Columns, may_vary: np.ndarray) -> np.ndarray:
+def _event_error(weights: Weights, columns: AbstractColumns, may_vary: np.ndarray) -> np.ndarray:
     """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
 
     It is `_EVENT_DRAWS` effective draws. A part of the unseen mass may hold the event too, and all of it
@@ -148,7 +117,7 @@ def _event_error(weights: Weights, columns: Columns, may_vary: np.ndarray) -> np
 
 
 def _unseen_in_quantiles(
-    weights: Weights, columns: Columns, levels: tuple[float, ...], points: np.ndarray
+    weights: Weights, columns: AbstractColumns, levels: tuple[float, ...], points: np.ndarray
 ) -> np.ndarray:
     """How far the mass beyond the draws may move the quantiles `points`, `(level, target, quantity)`.
 
@@ -156,7 +125,7 @@ def _unseen_in_quantiles(
     """
     level = np.reshape(levels, (-1, 1, 1))
     score, median = ndtri(level), points[LEVELS.index(0.5)]
-    heaviest = columns.values[weights.heaviest]
+    heaviest = columns.at(weights.heaviest)
     below = (heaviest <= points[:, :, None]).mean(axis=2)
     # The heaviest draws make up a tail quantile, so few lie past it even where all the unseen mass does.
     push = _PUSH * (heaviest.mean(axis=1) - median)
@@ -164,12 +133,13 @@ def _unseen_in_quantiles(
     imbalance = np.maximum(_FARTHER * np.abs(below - level), np.abs(pushed_below - level))
     outer = (points[LEVELS.index(0.95)] - points[LEVELS.index(0.05)]) / (2 * ndtri(0.95))
     scale = np.where(score == 0, outer, (points - median) / score)
-    return weights.unseen[:, None] * imbalance * scale / norm.pdf(score)
+    density = np.exp(-np.square(score) / 2) / np.sqrt(2 * np.pi)
+    return weights.unseen[:, None] * imbalance * scale / density
 
 
 def summarize(
     weights: Weights,
-    columns: Columns,
+    columns: AbstractColumns,
     baseline: np.ndarray,
     may_vary: np.ndarray,
     *,
@@ -182,34 +152,31 @@ def summarize(
     Quantities that the user `asked` for by a function each get their own k. Unless `keep_terms`, the means
     may come without their batches' error terms.
     """
-    worth_factoring = len(columns.centre) >= _WORTH_FACTORING
+    levels = LEVELS + extra_levels(ci_prob)
     with np.errstate(all="ignore"):
-        powers, may_skip_terms = columns.powers(), not keep_terms and weights.total is None
-        found = factored_moments(weights, powers) if worth_factoring and may_skip_terms else None
-        found = found or moments(weights, powers)
-        first, errors, stretch = found.means, found.errors, _stretch(weights, found)
-        factored = weights.factored if worth_factoring else weights.unfactored
-        levels = LEVELS + extra_levels(ci_prob)
-        points, quantile_errors = quantiles(columns.ranked, weights.by_draw, factored, levels, stretch)
-        quantile_errors = np.hypot(quantile_errors, _unseen_in_quantiles(weights, columns, levels, points))
+        found = columns.moments(weights, keep_terms)
+        points, point_errors = columns.quantiles(weights, levels, _stretch(weights, found))
+        point_errors = np.hypot(point_errors, _unseen_in_quantiles(weights, columns, levels, points))
+
+        means = weights.about(found.means, baseline - columns.centre)
+        batch_error = found.errors[0] if means is found.means else weights.batch_error(means.error_terms)
+        unseen_error, event_error = means.error_terms[-1], _event_error(weights, columns, may_vary)
+        mean_error = np.sqrt(batch_error**2 + unseen_error**2 + event_error**2)
+
         sd = np.sqrt(found.variance)
-        shapes = _own_k(weights, columns, points, sd, asked)
-        means = weights.about(first, baseline - columns.centre)
-        mean_error = errors[0] if means is first else weights.batch_error(means.error_terms)
-        mean_error = np.hypot(
-            np.hypot(mean_error, means.error_terms[-1]), _event_error(weights, columns, may_vary)
-        )
         # Squares are more skewed than values, so their error is widened once more.
-        variance_error = np.hypot(errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1])
+        variance_error = np.hypot(found.errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1])
         sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)
+        shapes = _own_k(weights, columns, points, sd, asked)
 
     mean = means.value + columns.centre
     usual, extra = slice(len(LEVELS)), slice(len(LEVELS), None)
-    rows = [mean, sd, *points[usual], mean_error, sd_error, *quantile_errors[usual], shapes > HEAVY_K]
-    statistics = np.stack([*rows, *points[extra], *quantile_errors[extra]], axis=1)
-    if columns.undefined is not None:
-        undefined = weights.values @ columns.undefined > 0
-        statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = mean[undefined] = np.nan
+    rows = [mean, sd, *points[usual], mean_error, sd_error, *point_errors[usual], shapes > HEAVY_K]
+    statistics = np.stack([*rows, *points[extra], *point_errors[extra]], axis=1)
+    undefined = columns.undefined_under(weights)
+    if undefined is not None:
+        statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = np.nan
+        mean[undefined] = np.nan
     return Summary(statistics, Estimate(mean, means.error_terms), shapes)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.columns import Columns
 from bise_ppl.core.moments import factored_moments, moments
-from bise_ppl.core.summaries import Columns
 from bise_ppl.core.weights import ErrorModel, Weights, largest, normalize
 
 SHIFTS = np.linspace(0, 0.5, 64)

@@ -5,7 +5,8 @@ import pytest
 from scipy.stats import norm
 
 from bise_ppl.core.batches import Batches, Layout
-from bise_ppl.core.summaries import Columns, statistic_names, summarize
+from bise_ppl.core.columns import Columns
+from bise_ppl.core.summaries import statistic_names, summarize
 from bise_ppl.core.weights import ErrorModel, Weights, normalize
 
 # The draws are standard normal, and the target is moved and a little wider.

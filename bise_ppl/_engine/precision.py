@@ -1,0 +1,86 @@
+"""The precision that a user asks for, and how far each target is from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl._engine import quantities
+from bise_ppl._engine.options import ByName, Options
+from bise_ppl._faults import Fault
+from bise_ppl._sample import Failed
+from bise_ppl.core.summaries import STATISTICS
+
+# A mean this many errors from its threshold is on the wrong side of it about once in 700 times.
+CLEAR = 3.0
+# Where no `mcse` is given, a mean that is too close to call gets this effective size and no more. That puts
+# an error of 0.0005 on a probability of 0.975. `benchmarks/precision.py` shows the bias that is left.
+DECISION_ESS = 100_000
+
+
+def _by_quantity(given: ByName | None, names: list[str]) -> dict[str, float]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return {quantities.chosen(names, name)[0]: value for name, value in given.items()}
+    return dict.fromkeys(names, given)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """By quantity: the largest error to accept for a mean, and any threshold that decides on it.
+
+    A mean that is clear of its threshold needs no more precision, whatever its `mcse`.
+    """
+
+    mcse: Mapping[str, float]
+    threshold: Mapping[str, float]
+
+    @classmethod
+    def of(cls, options: Options, names: list[str]) -> "Precision":
+        """What the options ask of the quantities `names`. Any other name is refused."""
+        return cls(_by_quantity(options.mcse, names), _by_quantity(options.threshold, names))
+
+    def _shortfall(self, name: str, statistics: np.ndarray) -> np.ndarray:
+        """A quantity's squared errors over those wanted, `(target, element)`, with 0 where it has none."""
+        mean, error = (statistics[:, STATISTICS.index(each)] for each in ("mean", "mcse_mean"))
+        wanted = np.full(mean.shape, self.mcse.get(name, 0.0))
+        if name in self.threshold:
+            wanted = np.maximum(wanted, np.abs(mean - self.threshold[name]) / CLEAR)
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            ratio = np.square(error / wanted)
+        return np.where(np.isnan(ratio), 0.0, ratio).reshape(len(statistics), -1)
+
+    def shortfall(self, statistics: Mapping[str, np.ndarray], ess: np.ndarray, most_ess: float) -> np.ndarray:
+        """How many times its effective size `ess` each target needs, given its `statistics` by quantity.
+
+        A threshold with no `mcse` asks only for what is well within `most_ess`, the largest that fits.
+        """
+        worst = np.zeros(len(ess))
+        for name in statistics.keys() & {*self.mcse, *self.threshold}:
+            own = self._shortfall(name, statistics[name]).max(axis=1, initial=0.0)
+            if name not in self.mcse:
+                own = np.minimum(own, min(DECISION_ESS, most_ess / 2) / np.maximum(ess, 1.0))
+            worst = np.maximum(worst, own)
+        return worst
+
+    def faults(
+        self, targets: np.ndarray, statistics: Mapping[str, np.ndarray], ess: np.ndarray
+    ) -> Iterator[Failed]:
+        """For each of `targets` that misses an `mcse`: what it reached, and what the rest would take."""
+        for row, target in enumerate(targets):
+            misses = []
+            for name in statistics.keys() & self.mcse.keys():
+                own = statistics[name][row : row + 1]
+                shortfall = self._shortfall(name, own)[0]
+                if shortfall.size and shortfall.max() > 1:
+                    error = own[0, STATISTICS.index("mcse_mean")].ravel()[shortfall.argmax()]
+                    misses.append((shortfall.max(), name, error))
+            if misses:
+                factor, name, error = max(misses)
+                needed = float(f"{factor * ess[row]:.2g}")
+                detail = (
+                    f"{error:.3g} for {name!r}, where {self.mcse[name]:g} would take about "
+                    f"{needed:,.0f} effective draws, {factor:,.1f} times as many"
+                )
+                yield Failed(np.array([target]), Fault.IMPRECISE, detail)

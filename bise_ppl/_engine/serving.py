@@ -1,0 +1,75 @@
+"""A new run serves the targets that are left. Transport and `explore` differ only in how they make it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic
+
+import numpy as np
+
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.reader import R
+from bise_ppl._faults import Fault
+from bise_ppl._routes import placement
+from bise_ppl._routes.moment_match import MomentMatching
+from bise_ppl._routes.route import Prospects
+from bise_ppl._targets.problem import Problem
+
+# After this many runs have failed, no more are made: they would likely fail alike. It is a judgement, which
+# trades time against targets that are left unreliable.
+MOST_FAILURES = 3
+# Once the weights have passed, a quantity's heavy tail is the target's own, and no run would mend it.
+_OF_THE_QUANTITY = {Fault.HEAVY_QUANTITY, Fault.INFINITE_VARIANCE}
+
+
+@dataclass
+class Waiting(Generic[R]):
+    """The targets `pending`, which wait for a run near them in the pool of `problem`.
+
+    Attributes
+    ----------
+    reuse
+        What a pool's draws can do for some targets, with no new run.
+    needs_precision
+        Whether a target waits until its errors are those asked for, or only until it is reliable.
+    urgent
+        Targets for which nothing but a run will do, since moving the draws has failed.
+    """
+
+    problem: Problem
+    pending: Prospects
+    reuse: Callable[[Problem, np.ndarray], Findings[R]]
+    needs_precision: bool
+    urgent: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def __len__(self) -> int:
+        return len(self.pending.index)
+
+    def best(self) -> Prospects:
+        """The one target at which a run would serve the most."""
+        goal = np.maximum(self.pending.goal, placement.GOAL)
+        target = placement.best_target(self.problem.pooled, self.pending, goal, self.urgent)
+        return self.pending.of(np.array([target]))
+
+    def drop(self, targets: np.ndarray) -> None:
+        """Stop waiting for some targets."""
+        self.pending = self.pending.of(np.setdiff1d(self.pending.index, targets))
+
+    def serve(self, problem: Problem) -> tuple[Findings[R], np.ndarray]:
+        """Try a pool that has gained a run. Returns what it finds, and the targets that it settles."""
+        self.problem = problem
+        found = self.reuse(problem, self.pending.index)
+        sound = [found.faults.get(each, {}).keys() <= _OF_THE_QUANTITY for each in found.index.tolist()]
+        is_settled = found.served & np.array(sound, bool)
+        if self.needs_precision:
+            is_settled &= ~found.imprecise
+        settled = found.index[is_settled]
+        self.drop(settled)
+        left = self.pending
+        self.pending = replace(found.prospects(left.index), goal=left.goal, attempt=left.attempt)
+        self.urgent = unmoved(found)
+        return found, settled
+
+
+def unmoved(findings: Findings[R]) -> np.ndarray:
+    """The targets for which moving the draws was tried, and failed."""
+    return np.array(sorted(findings.tried[MomentMatching.name] & findings.faults.keys()), int)

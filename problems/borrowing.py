@@ -1,0 +1,67 @@
+"""The design of Schmidli et al. (2014), table 2, whose error rates are exact sums over its outcomes."""
+
+from functools import cache
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import xarray as xr
+from scipy import stats
+
+import bise_ppl as bise
+
+CONTROLS, TREATED, THRESHOLD = 20, 40, 0.975
+
+
+def two_arms(control, treated):
+    """The controls' prior stands for 20 historical patients."""
+    control_rate = numpyro.sample("control_rate", dist.Beta(4.0, 16.0))
+    treated_rate = numpyro.sample("treated_rate", dist.Beta(1.0, 1.0))
+    numpyro.sample("control", dist.Binomial(CONTROLS, control_rate), obs=control)
+    numpyro.sample("treated", dist.Binomial(TREATED, treated_rate), obs=treated)
+
+
+def is_better(draw):
+    return draw["treated_rate"] > draw["control_rate"]
+
+
+def posteriors(control, treated):
+    return stats.beta(4 + control, 16 + CONTROLS - control), stats.beta(1 + treated, 1 + TREATED - treated)
+
+
+def pilot(control=4, treated=16, seed=0):
+    """Exact draws for one outcome."""
+    rng = np.random.default_rng(seed)
+    rates = (np.float32(each.rvs((4, 1000), rng)) for each in posteriors(control, treated))
+    draws = dict(zip(("control_rate", "treated_rate"), rates, strict=True))
+    return bise.Run.from_draws(two_arms, draws, {"control": np.array(control), "treated": np.array(treated)})
+
+
+@cache
+def probabilities():
+    """The posterior probability that the treated rate is the higher, `(control, treated)`.
+
+    The integrand is a polynomial of degree 80, which Gauss-Legendre quadrature gives exactly.
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(64)
+    control, treated = posteriors(np.arange(CONTROLS + 1)[:, None, None], np.arange(TREATED + 1)[:, None])
+    return (control.pdf((nodes + 1) / 2) * treated.sf((nodes + 1) / 2)) @ weights / 2
+
+
+def exact_rate(control_rate, effect):
+    control = stats.binom.pmf(np.arange(CONTROLS + 1), CONTROLS, control_rate)
+    treated = stats.binom.pmf(np.arange(TREATED + 1), TREATED, control_rate + effect)
+    return control @ (probabilities() > THRESHOLD) @ treated
+
+
+def simulated(control_rates, effects, count, seed=0):
+    """`count` outcomes for each true control rate and effect, as `datasets=` takes them."""
+    rng, shape = np.random.default_rng(seed), (len(effects), len(control_rates), count)
+    rates = np.reshape(control_rates, (-1, 1))
+    outcomes = {
+        "control": rng.binomial(CONTROLS, rates, shape),
+        "treated": rng.binomial(TREATED, rates + np.reshape(effects, (-1, 1, 1)), shape),
+    }
+    coords = {"effect": effects, "true_rate": control_rates}
+    dims = "effect", "true_rate", "replicate"
+    return {name: xr.DataArray(values, coords, dims) for name, values in outcomes.items()}
