@@ -10,7 +10,8 @@ import bise_ppl as bise
 
 SHAPE = (4, 1000)
 
-# The trials of the BCG vaccine in Colditz et al. (1994): cases and others among the vaccinated, then controls.
+# The trials of the BCG vaccine in Colditz et al. (1994): cases and others among the vaccinated, then
+# controls.
 BCG = {
     "Aronson 1948": (4, 119, 11, 128),
     "Ferguson 1949": (6, 300, 29, 274),
@@ -92,7 +93,7 @@ class Line:
 
     @classmethod
     def random(cls, rows, slope, seed=0, outliers=0):
-        """The noise is fitted out, so the slope's estimate is near `slope`. Outliers lie together, far out."""
+        """The noise is fitted out, so the estimate is near `slope`. Outliers lie together, far out."""
         rng = np.random.default_rng(seed)
         x, noise = rng.normal(size=(2, rows))
         y = slope * x + noise - np.polyval(np.polyfit(x, noise, 1), x)

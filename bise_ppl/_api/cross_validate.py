@@ -1,58 +1,47 @@
 """Cross-validation of the runs' model, or of any target."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import xarray as xr
 
-from bise_ppl._engine.options import Options
+from bise_ppl._engine import validation_result
+from bise_ppl._engine.folds import FullFit, rows_of
+from bise_ppl._engine.options import Options, whole_number
 from bise_ppl._engine.request import Request
-from bise_ppl._engine.validation import assemble, partition
-from bise_ppl._engine.validation import future as leave_future_out
-from bise_ppl._engine.validation.whole import Whole
+from bise_ppl._engine.validation import Scheme, Validation
 from bise_ppl._errors import BiseError, refuses_loose_settings
-from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model
-from bise_ppl._result.labels import Labels
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._runs.run import Run
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.partition import Partition, Rows
-from bise_ppl._verdict import wording
 
-
-def _labels(
-    run: Run, program: Program, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]
-) -> Labels:
-    """The user's `dims` and `coords`, over those that came with the run."""
-    plates = {name: site.plates for name, site in program.sites.items()}
-    Labels({}, plates, dims, coords).check({name: site.shape for name, site in program.sites.items()})
-    return Labels({}, plates, {**run.recording.dims, **dims}, {**run.recording.coords, **coords})
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @refuses_loose_settings
 def cross_validate(
     runs: Runs,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
-    folds: Any = None,
+    folds: object = None,
     future: int | None = None,
     horizon: int = 1,
+    time: str | int | None = None,
     site: str | Sequence[str] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    priors: Mapping[str, object] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, object] | None = None,
     moment_match: bool = False,
     transport: bool = True,
     probe: bool | int = True,
     seed: int = 0,
     dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     progress_bar: bool = True,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> xr.Dataset:
     """How well a model predicts the rows that it is not given, with an error and a verdict for each fold.
 
@@ -62,20 +51,21 @@ def cross_validate(
     Parameters
     ----------
     folds
-        None for leave-one-out, a number of random folds, or a label for each row. With several sites, the
-        labels are for all their rows end to end, or for each site alike, or in a dict by site.
+        None or `"rows"` for leave-one-out, a number of random folds, or a label for each row. With several
+        sites, the labels are for all their rows end to end, or for each site alike, or in a dict by site.
     future
-        For leave-future-out: how many steps come before the first prediction. Time is each site's first axis.
+        For leave-future-out: how many steps come before the first prediction.
     horizon
         How many steps are predicted together from each origin.
+    time
+        The plate, dim or axis that `future` follows. It is needed only where the rows have several axes and
+        no `scan`.
     site
-        The observed sites whose rows are left out and scored. The default is all of them, and any `factor`
-        that has several terms.
+        The observed sites whose rows are left out and scored. The default is all that hold data.
     transport
         Whether a fold that its weights cannot reach gets moved or fresh draws.
     probe
-        Whether to look for mass that no draw reached, in a changed target and in the folds whose draws are
-        moved.
+        Whether to look for mass that no draw reached, such as a mode that only one row rules out.
     seed
         Also seeds the random folds. They depend on nothing else but the number of rows, so models can be
         compared.
@@ -85,8 +75,8 @@ def cross_validate(
     xarray.Dataset
         `elpd` with its sampling error `se`, `mcse_elpd` and `p`. Along `observation`: `elpd_i`, `mcse_elpd_i`
         and `fold_of`. Along `fold`: the joint `elpd_fold`, `mcse_elpd_fold`, `reliable`, `reason`, `faults`,
-        `route`, `pareto_k` and `ess`. With `future`, an observation is an origin, and `elpd_i` is its
-        `elpd_fold`.
+        `route`, `probed`, `pareto_k` and `ess`. With `future`, an observation is an origin, and `elpd_i`
+        is its `elpd_fold`.
 
     Warns
     -----
@@ -101,13 +91,14 @@ def cross_validate(
     """
     if future is not None and folds is not None:
         raise BiseError("Give folds or future, not both: with future, each origin is a fold.")
-    if future is None and horizon != 1:
+    horizon = whole_number(horizon, "horizon", 1)
+    if future is None and (horizon != 1 or time is not None):
+        option = "time" if horizon == 1 else "horizon"
         raise BiseError(
-            "horizon is for leave-future-out. Give future, the steps before the first prediction."
+            f"{option} is for leave-future-out. Give future, the steps before the first prediction."
         )
-    if transport == "always":
-        raise BiseError('transport="always" would refit every fold. Use True, or update() for one fold.')
-    pooled, change = as_pool(runs).pooled, Change.of(settings, priors, model, powers, row_weights)
+    if future is not None:
+        future = whole_number(future, "future", 1)
     options = Options(
         "mixture",
         moment_match=moment_match,
@@ -117,28 +108,14 @@ def cross_validate(
         progress_bar=progress_bar,
         client=client,
     )
-    request = Request.of(pooled, Grid(change), options, dims=dims, coords=coords)
-    program, change = request.first, request.change
-    rows = Rows.of(program, site)
-    parts = Partition.of(rows, folds, seed) if future is None else Partition.in_time(rows, future, horizon)
-    names = rows.names(_labels(pooled.runs[0], program, dims or {}, coords or {}))
-
-    findings = request.climb()
-    if (sample := findings.sample) is None:
-        raise BiseError(f"The target has no draws. {wording.reason(findings.faults[0], findings.remedy(0))}")
-    notes = [*rows.notes(program, site), *findings.notes.get(0, ())]
-    with request:
-        whole = Whole(
-            sample, findings.faults.get(0, {}), change, rows, request.options, progress_bar, request.workers
-        )
+    if options.transport == "always":
+        raise BiseError('transport="always" would refit every fold. Use True, or update() for one fold.')
+    target = Grid(Change.of(settings, priors, model, powers, row_weights))
+    with Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords) as request:
+        rows = rows_of(request, site, time=time)
         if future is None:
-            attrs = {"kind": "loo" if len(parts) == len(rows) else "folds"}
-            table = partition.score(whole, parts)
-            return assemble.dataset(whole, table, parts.labels, names, parts.of_row, notes, attrs)
-        table = leave_future_out.score(whole, parts, future, horizon)
-    origins = np.arange(future, len(parts) - horizon + 1)
-    names, series = (
-        names[parts.order[parts.edges[origins]]],
-        {"kind": "future", "future": future, "horizon": horizon},
-    )
-    return assemble.dataset(whole, table, origins, names, origins - future, notes, series)
+            scheme = Scheme.by_folds(request, rows, folds)
+        else:
+            scheme = Scheme.by_origins(request, rows, future, horizon)
+        validation = Validation.of(FullFit.of(request), scheme)
+    return validation_result.dataset(validation, rows.notes(request.first, site))

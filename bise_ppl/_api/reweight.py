@@ -5,6 +5,7 @@ from typing import Any
 
 import xarray as xr
 
+from bise_ppl._engine.folds import with_folds
 from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import ByName, Options
 from bise_ppl._engine.quantities import Function
@@ -151,6 +152,7 @@ def sweep(
     *,
     settings: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    folds: object = None,
     datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
@@ -185,6 +187,9 @@ def sweep(
     alternatives
         Changes by name, along the dim `alternative`. Each is a dict of settings, which may also hold
         `"priors"`, `"model"`, `"powers"` and `"row_weights"`.
+    folds
+        `"rows"`, or a label for each row as in `cross_validate`. It adds the dim `fold`, whose targets each
+        lack one row or group. An effect of that group alone is then the effect of a new group.
     datasets
         Settings that vary together along one more leading axis, the dim `replicate`, such as what
         `Predictive` returns. A DataArray may have several leading dims, which keep their names.
@@ -241,7 +246,7 @@ def sweep(
         client=client,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
-        return Question.of(request, var_names, base).answer()
+        return Question.of(with_folds(request, folds), var_names, base).answer()
 
 
 @refuses_loose_settings
@@ -252,6 +257,7 @@ def expect(
     *,
     grid: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    folds: object = None,
     datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
@@ -327,4 +333,4 @@ def expect(
         client=client,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
-        return Question.of(request, base=base).answer()
+        return Question.of(with_folds(request, folds), base=base).answer()

@@ -40,7 +40,7 @@ def routes_for(options: Options) -> list[Route]:
     routes: list[tuple[object, Route]] = [
         (True, weighing),
         (options.transport is True, MixtureWeighing(probe)),
-        (options.transport is True, Integration(probe)),
+        (options.transport != "always", Integration(probe, only_folds=not options.transport)),
         (options.moment_match or options.transport is True, MomentMatching(probe, not options.moment_match)),
         (options.transport, Transport(probe, weighing, options.transport == "always")),
     ]

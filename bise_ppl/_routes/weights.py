@@ -1,7 +1,7 @@
 """The first route: the runs' own draws, weighted by the user's `method`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from bise_ppl._routes.transport.blocks import are_far_data_sets
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.folds import Folds, FullData
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules
@@ -134,6 +135,9 @@ class Weighing(Route):
         """Probe a few targets of each ray."""
         if not len(passed.index):
             return
+        if isinstance(problem.targets, Folds):
+            yield from self.review_folds(problem, problem.targets, passed)
+            return
         rays = list(problem.targets.rays(passed.index, passed.served_by, problem.pooled.runs))
 
         def look(target: int) -> ProbeResult:
@@ -145,6 +149,40 @@ class Weighing(Route):
             return self.probe.look(sample)
 
         yield from probe_rays(rays, lambda targets: passed.of(targets).ess, look)
+
+    def review_folds(
+        self,
+        problem: Problem,
+        folds: Folds,
+        passed: Prospects,
+        fixed: Callable[[int], Mapping[str, np.ndarray]] = lambda target: {},
+    ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
+        """Probe the full-data targets as a grid's are, and then all the folds of each in one scan.
+
+        `fixed` gives the latent values that the scan leaves alone, for the folds of a target's cell.
+        """
+        cells, count = folds.cells(passed.index), len(folds.deletions)
+        of_full: dict[int, ProbeResult] = {}
+        if not folds.full_is_judged:
+            firsts = passed.of(np.array([targets[0] for targets in cells]))
+            full_targets = replace(firsts, index=firsts.index // count)
+            for some, result in self.review(replace(problem, targets=folds.full), full_targets):
+                of_full.update(dict.fromkeys(some.tolist(), result))
+        for targets in cells:
+            own = of_full.get(targets[0] // count, ProbeResult())
+            if own.fault is not None or self.probe.is_off:
+                yield targets, own if own.fault else ProbeResult(obstacle="the probe was off")
+                continue
+            full = folds.full_data(problem, targets[0])
+            assert isinstance(full, FullData), "its folds have passed"
+            sample = next(self.weigh(problem, full.block))
+            if not isinstance(sample, WeightedSample):
+                yield targets, ProbeResult(obstacle="no draw is possible with all the rows")
+                continue
+            log_ratios = partial(full.log_ratios, folds.deletions[folds.fold_of(targets)])
+            ess = passed.ess[np.searchsorted(passed.index, targets)]
+            for places, result in self.probe.look_at_folds(sample, log_ratios, ess, fixed(targets[0])):
+                yield targets[places], own if result == ProbeResult() else result
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from bise_ppl._model.settings import show
 from bise_ppl._targets.change import Change, as_python, is_number
 from bise_ppl.core.curves import stretches
 
-Kind = Literal["setting", "power", "prior", "replicate", "dataset", "alternative"]
+Kind = Literal["setting", "power", "prior", "replicate", "dataset", "alternative", "fold"]
 
 
 def _labels(values: list[Any]) -> list[Any]:
@@ -35,7 +35,7 @@ class Axis:
 
     kind: Kind
     key: str
-    values: list[Any]
+    values: Sequence[Any]
     labels: np.ndarray
     # The name by which the user knows `key`, where that is an element that was named by its label.
     alias: str = ""

@@ -37,6 +37,10 @@ class Block:
             extra_weights={site: values[rows] for site, values in self.extra_weights.items()},
         )
 
+    def weighted_rows(self) -> np.ndarray | None:
+        """What `extra_weights` add at the pool's draws, where the block has a quick way to find that."""
+        return None
+
     @property
     def density(self) -> Density:
         """The targets' log density."""

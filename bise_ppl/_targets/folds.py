@@ -1,48 +1,328 @@
-"""Cross-validation's targets: the model with some of its rows left out."""
+"""Folds: the targets of a grid, each without some of its rows.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+A fold's log density is the full-data one less the log likelihoods of its rows. So one matrix of pointwise log
+likelihoods serves all the folds, and no fold is traced by itself unless its rows bound the posterior.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
+from bise_ppl._errors import BiseError
+from bise_ppl._model import coverage
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import Program
+from bise_ppl._runs.pooled import PooledDraws, take
+from bise_ppl._targets.axis import Axis
+from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.partition import Rows
-from bise_ppl._targets.problem import Targets
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.problem import Problem
+from bise_ppl._targets.row_terms import PlainTerms, RowTerms, Spans, Tiles
 
-
-class Fold(NamedTuple):
-    """The rows that a target leaves `out`, and those of them that it puts `back` with a weight of 1."""
-
-    out: np.ndarray
-    back: np.ndarray = np.zeros(0, int)
-
-    def powers(self, rows: Rows) -> np.ndarray:
-        """What multiplies each row's plain log likelihood."""
-        powers = rows.counts
-        powers[self.out] = 0.0
-        powers[self.back] = 1.0
-        return powers
+# These two trade time alone. With more folds than the first, each holds under 3% of the rows, so a run at one
+# serves most others. A few folds may be in reach by chance where their full-data target is not.
+_MANY_FOLDS, _NEARLY_ALL = 32, 0.9
 
 
 @dataclass(frozen=True)
-class Folds(Targets):
-    """The target `whole`, without the rows of each fold in turn. No fold vouches for another."""
+class Deletions:
+    """Each fold leaves `out` a span of the rows `order`, and may put a part of it `back` as plain data."""
 
-    whole: Change
+    order: np.ndarray
+    out: Spans
+    back: Spans | None = None
+
+    def __len__(self) -> int:
+        return len(self.out)
+
+    def __getitem__(self, folds: np.ndarray | slice) -> "Deletions":
+        return Deletions(self.order, self.out[folds], None if self.back is None else self.back[folds])
+
+    @cached_property
+    def are_nested(self) -> bool:
+        """Whether all the folds leave out some of the same rows, as forecast origins do."""
+        return len(self) > 1 and self.back is None and bool(self.out.start.max() < self.out.stop.min())
+
+    def rows_out(self) -> np.ndarray:
+        """The rows that the folds leave out, end to end."""
+        return self.order[self.out.positions]
+
+    def rows_back(self) -> np.ndarray:
+        """The rows that the folds put back, end to end."""
+        return self.order[:0] if self.back is None else self.order[self.back.positions]
+
+    def log_ratios(self, terms: RowTerms) -> np.ndarray:
+        """Each fold's log density less the full-data one, `(fold, draw)`."""
+        log_ratios = -terms.sums(self.out, "fitted")
+        if self.back is not None:
+            with np.errstate(invalid="ignore"):
+                log_ratios += terms.sums(self.back, "joint")
+        return log_ratios
+
+    def as_matrix(self, count: int) -> sparse.csr_array:
+        """`(fold, row)` for `count` rows in all: -1 where a fold leaves a row out, and else 0."""
+
+        def marks(spans: Spans) -> sparse.csr_array:
+            rows, ends = self.order[spans.positions], np.r_[0, np.cumsum(spans.sizes)]
+            return sparse.csr_array((np.ones(len(rows)), rows, ends), (len(spans), count))
+
+        return -marks(self.out) if self.back is None else marks(self.back) - marks(self.out)
+
+
+@dataclass(frozen=True)
+class FullData:
+    """One target with all its `rows`, over the draws of `pooled`. Its `plain` program has no row weights."""
+
+    block: Block
     rows: Rows
-    folds: Sequence[Fold]
+    plain: Program
+    pooled: PooledDraws
+
+    def terms(self, deletions: Deletions, draws: Draws) -> PlainTerms:
+        """The terms of some folds' rows at any draws. None is evaluated until it is read."""
+        memory = self.pooled.memory
+        # Tiles are as wide at a few points as at the pool's draws, so that they share their compiled code.
+        width = max(1, int(memory / 8 / (self.pooled.num_draws * (8 if self.plain.graph.x64 else 4))))
+
+        def load(rows: np.ndarray) -> np.ndarray:
+            return next(self.rows.log_likelihoods(self.plain, draws, memory, rows[:width], width=width))[1]
+
+        tiles = Tiles(load, deletions.order, deletions.out.extent)
+        return PlainTerms(tiles, self.rows.counts[deletions.order], len(next(iter(draws.values()))), memory)
+
+    def log_ratios(self, deletions: Deletions, draws: Draws) -> Iterator[np.ndarray]:
+        """Each fold's log density less the full-data one at any draws: `(fold, draw)`, a chunk at a time."""
+        terms = self.terms(deletions, draws)
+        for start in range(0, len(deletions), terms.chunk):
+            yield deletions[start : start + terms.chunk].log_ratios(terms)
+
+    @cached_property
+    def elements(self) -> dict[str, sparse.csr_array]:
+        """For each site, `(row, element)`: 1 where an element of its log likelihood belongs to a row."""
+        ends = np.cumsum([self.plain.graph.shapes[key].size for key in self.rows.keys])
+        matrices = {}
+        for (_, site), row_of in zip(self.rows.keys, np.split(self.rows.of_element, ends[:-1]), strict=True):
+            places = np.flatnonzero(row_of >= 0)
+            entries = np.ones(len(places)), (row_of[places], places)
+            matrices[site] = sparse.csr_array(entries, (len(self.rows), len(row_of)))
+        return matrices
+
+
+@dataclass(frozen=True)
+class _ExtraWeights(Mapping[str, sparse.csr_array]):
+    """`Block.extra_weights` for some folds. Only the routes that move draws ask, so it is made on demand."""
+
+    full: FullData
+    deletions: Deletions
+
+    @cached_property
+    def _by_site(self) -> dict[str, sparse.csr_array]:
+        by_row = self.deletions.as_matrix(len(self.full.rows))
+        return {site: by_row @ elements for site, elements in self.full.elements.items()}
+
+    def __getitem__(self, site: str) -> sparse.csr_array:
+        return self._by_site[site]
+
+    def __iter__(self) -> Iterator[str]:
+        return (site for _, site in self.full.rows.keys)
+
+    def __len__(self) -> int:
+        return len(self.full.rows.keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldBlock(Block):
+    """Folds of one full-data target. Their rows' `terms` are at the draws of the problem's pool."""
+
+    full: FullData
+    deletions: Deletions
+    terms: RowTerms
+
+    @classmethod
+    def of(cls, index: np.ndarray, full: FullData, deletions: Deletions, terms: RowTerms) -> "FoldBlock":
+        """The targets `index`, which make these `deletions`."""
+        extra = _ExtraWeights(full, deletions)
+        return cls(
+            index, full.block.program, extra_weights=extra, full=full, deletions=deletions, terms=terms
+        )
+
+    def take(self, rows: np.ndarray | slice) -> "FoldBlock":
+        """Some of the folds."""
+        return FoldBlock.of(self.index[rows], self.full, self.deletions[rows], self.terms)
+
+    def weighted_rows(self) -> np.ndarray:
+        """What leaving out the rows adds to the log density at the pool's draws."""
+        return self.deletions.log_ratios(self.terms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folds(Grid):
+    """Each target of the grid `full`, with each of some `deletions` from its `rows`. Folds are the last axis.
+
+    Attributes
+    ----------
+    partition
+        Where every fold leaves out whole parts of this, the effects of those parts can be integrated out.
+    full_is_judged
+        Whether the full-data target has already climbed the ladder, and the pool is the one that served it.
+    need_draws
+        Whether the reader looks at a fold's draws of the effects that it frees, which are then drawn anew.
+    """
+
+    full: Grid
+    rows: Rows
+    deletions: Deletions
+    partition: Partition | None = None
+    full_is_judged: bool = False
+    need_draws: bool = True
+
+    @classmethod
+    def deleting(
+        cls, full: Grid, rows: Rows, deletions: Deletions, labels: np.ndarray | None = None
+    ) -> "Folds":
+        """Any deletions, with a label for each."""
+        numbers = range(len(deletions))
+        axis = Axis("fold", "fold", numbers, np.array(numbers) if labels is None else labels)
+        if axis.dim in full.dims:
+            raise BiseError(
+                'folds= adds the dim "fold", and the grid has one of that name. Rename the setting.'
+            )
+        axes = (*full.axes, axis)
+        return cls(full.fixed, axes, full.datasets, full.checked, full=full, rows=rows, deletions=deletions)
+
+    @classmethod
+    def of_parts(
+        cls, full: Grid, rows: Rows, partition: Partition, labels: np.ndarray | None = None
+    ) -> "Folds":
+        """A fold for each part of a partition."""
+        deletions = Deletions(partition.order, Spans.between(partition.edges))
+        return replace(cls.deleting(full, rows, deletions, labels), partition=partition)
 
     @property
-    def size(self) -> int:
-        """The number of folds."""
-        return len(self.folds)
+    def alternatives(self) -> dict[str, Change]:
+        """Those of the full-data grid."""
+        return self.full.alternatives
+
+    def base(self, base: object, own_names: Sequence[str]) -> Grid:
+        """The base has all the rows, and shares what is fixed with the folds."""
+        return replace(self.full, axes=self.full.axes or self.axes).base(base, own_names)
+
+    def fold_of(self, index: np.ndarray) -> np.ndarray:
+        """Which of the deletions each of some targets makes."""
+        return index % len(self.deletions)
+
+    def cells(self, index: np.ndarray) -> list[np.ndarray]:
+        """The sorted targets `index`, in sets that share their full-data target."""
+        starts = np.flatnonzero(np.diff(index // len(self.deletions))) + 1
+        return np.split(index, starts) if len(index) else []
 
     def change(self, target: int) -> Change:
-        """A fold as row weights."""
-        weights = self.folds[target].powers(self.rows) / np.where(self.rows.powers > 0, self.rows.powers, 1.0)
-        return self.rows.weighted(self.whole, weights)
+        """One fold as row weights."""
+        cell, fold = divmod(target, len(self.deletions))
+        return self._without(cell, self.deletions[fold : fold + 1])
 
-    def where(self, index: np.ndarray) -> str:
-        """Folds have no place on an axis."""
-        return ""
+    def _without(self, cell: int, deletions: Deletions) -> Change:
+        weights, back = self.rows.weights.copy(), deletions.rows_back()
+        weights[deletions.rows_out()] = 0.0
+        weights[back] = 1 / self.rows.powers[back]
+        return self.rows.weighted(self.full.change(cell), weights)
+
+    def model_key(self, target: int) -> Hashable:
+        """No two folds share a trace."""
+        return target
+
+    def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
+        """The folds that a run at one of them may serve.
+
+        That holds for nested folds. It also holds where many small folds are all out of reach because their
+        full-data target is. Any other fold is nearer to the full-data runs than to a run at another fold.
+        """
+        sets = []
+        for targets in self.cells(index):
+            cell = int(targets[0]) // len(self.deletions)
+            is_changed = not self.full_is_judged and any(vars(self.full.change(cell)).values())
+            all_far = is_changed and len(targets) > max(_MANY_FOLDS, _NEARLY_ALL * len(self.deletions))
+            sets += [targets] if self.deletions.are_nested or all_far else list(targets[:, None])
+        return sets
+
+    def full_data(self, problem: Problem, target: int) -> FullData | Invalid:
+        """The full-data target of one fold."""
+        cell = int(target) // len(self.deletions)
+        return problem.cache.latest("full data", cell, lambda: self._full_data(problem, cell))
+
+    def _full_data(self, problem: Problem, cell: int) -> FullData | Invalid:
+        block = replace(problem, targets=self.full).one(cell)
+        if isinstance(block, Invalid):
+            return block
+        rows = self.rows if self.full.size == 1 else self._rows_of(block.program)
+        has_weights = (rows.weights != 1).any()
+        plain = problem.trace(rows.plain(self.full.change(cell))) if has_weights else block.program
+        return FullData(block, rows, plain, problem.pooled)
+
+    def _rows_of(self, program: Program) -> Rows:
+        """The rows of one target of the grid. Only their powers may differ from those of the others."""
+        rows = Rows.of(program, self.rows.sites)
+        ours, theirs = (each.by_site(each.weights, fill=-1) for each in (self.rows, rows))
+        if ours.keys() != theirs.keys() or not all(np.array_equal(ours[site], theirs[site]) for site in ours):
+            raise BiseError(
+                "folds= needs the same rows, with the same row_weights, at every target, and here they vary. "
+                "Make one call for each set of rows."
+            )
+        return rows
+
+    def blocks(self, problem: Problem, index: np.ndarray) -> Iterator[Block | Invalid]:
+        """The folds of each full-data target share its program and the terms of its rows."""
+        for targets in self.cells(index):
+            full = self.full_data(problem, targets[0])
+            if isinstance(full, Invalid):
+                yield Invalid(targets, full.error)
+                continue
+            alone = self._needing_a_trace(problem, full, targets)
+            yield from map(problem.one, alone.tolist())
+            targets = np.setdiff1d(targets, alone, assume_unique=True)
+            if len(targets):
+                terms = full.terms(self.deletions[self.fold_of(targets)], problem.draws)
+                yield from self.blocks_with(full, terms, targets)
+
+    def blocks_with(self, full: FullData, terms: RowTerms, targets: np.ndarray) -> Iterator[FoldBlock]:
+        """Some folds of one full-data target, a chunk at a time."""
+        starts = range(0, len(targets), terms.chunk)
+        for start in reversed(starts) if self.deletions.are_nested else starts:
+            some = targets[start : start + terms.chunk]
+            yield FoldBlock.of(some, full, self.deletions[self.fold_of(some)], terms)
+
+    def _needing_a_trace(self, problem: Problem, full: FullData, targets: np.ndarray) -> np.ndarray:
+        """Those of `targets` whose log density is not the full-data one less some finite terms."""
+        deletions = self.deletions[self.fold_of(targets)]
+        alone = np.zeros(len(targets), bool)
+        if deletions.back is not None:
+            alone |= deletions.back.count(full.rows.counts[deletions.order] != 1) > 0
+        if not np.isfinite(problem.evaluate(full.block).log_density).all():
+            chunks = full.log_ratios(deletions, problem.draws)
+            alone |= ~np.concatenate([np.isfinite(chunk).all(axis=1) for chunk in chunks])
+        graph = full.block.program.graph
+        bounds = graph.keys("room below", "room above")
+        if any(graph.reads(key) & full.block.program.latents.keys() for key in bounds):
+            alone |= np.isin(targets, self._widening(problem, full, targets))
+        return targets[alone]
+
+    def _widening(self, problem: Problem, full: FullData, targets: np.ndarray) -> list[int]:
+        """Those of `targets` that widen the support, as dropping the largest row of `Uniform(0, top)` does.
+
+        Few do, so they are found by halving.
+        """
+        cell, pooled = targets[0] // len(self.deletions), problem.pooled
+        without_all = problem.trace(
+            self._without(cell, replace(self.deletions[self.fold_of(targets)], back=None))
+        )
+        draws, program = take(problem.draws, pooled.sampled.ravel()), full.block.program
+        if not coverage.widened(without_all, program, program.graph, draws, pooled.memory, {}):
+            return []
+        if len(targets) == 1:
+            return targets.tolist()
+        return [each for half in np.array_split(targets, 2) for each in self._widening(problem, full, half)]

@@ -1,9 +1,9 @@
 """Targets, whatever their kind, set against the draws that are to serve them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from bise_ppl._targets.change import Change
 from bise_ppl._targets.forward import model as forward
 from bise_ppl._targets.forward.model import Forward
 from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
+
+T = TypeVar("T")
 
 LARGEST_BLOCK = 128
 _MOST_PROGRAMS = 16
@@ -95,6 +97,13 @@ class Cache:
     forward: dict[Graph, Forward] = field(default_factory=dict)
     # The log constants of pooled runs, with their errors, by the runs' numbers.
     run_constants: dict[int, tuple[float, float]] = field(default_factory=dict)
+    _latest: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
+
+    def latest(self, name: str, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives. Under each `name`, only the value for the most recent `key` is kept."""
+        if name not in self._latest or self._latest[name][0] != key:
+            self._latest[name] = key, make()
+        return self._latest[name][1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,6 +222,9 @@ class Problem:
         self.cache.terms = {name: value for name, value in values.items() if value.ndim == 1}
         total = density.add_up(terms, values, own, (len(block.index), pooled.num_draws))
         if block.extra_weights:
+            added = block.weighted_rows()
             with np.errstate(invalid="ignore"):
-                total.log_density += rows.weighted_change(block, self.draws, pooled.memory)
+                total.log_density += (
+                    rows.weighted_change(block, self.draws, pooled.memory) if added is None else added
+                )
         return total

@@ -171,25 +171,26 @@ def test_weights_and_powers_shape_the_posterior_but_not_the_score(run):
 def test_several_sites_with_a_mask_a_scan_and_a_factor():
     def model():
         mean, sigma = mean_and_sd()
-        padded = dist.Normal(jnp.append(mean[:20], 0.0), sigma).mask(np.arange(21) < 20)
-        numpyro.sample("masked", padded, obs=np.append(EASY.y[:20], 99.0))
+        padded = dist.Normal(jnp.append(mean[:12], 0.0), sigma).mask(np.arange(13) < 12)
+        numpyro.sample("masked", padded, obs=np.append(EASY.y[:12], 99.0))
+        numpyro.factor("terms", dist.Normal(mean[12:20], sigma).log_prob(EASY.y[12:20]))
 
         def step(_, row):
             return None, numpyro.sample("scanned", dist.Normal(row[0], sigma), obs=row[1])
 
         scan(step, None, (mean[20:40], EASY.y[20:40]))
-        numpyro.factor("terms", dist.Normal(mean[40:], sigma).log_prob(EASY.y[40:]))
+        numpyro.sample("plain", dist.Normal(mean[40:], sigma), obs=EASY.y[40:])
         numpyro.factor("constant", 1.0)
 
-    run, truth = like_easy(model), np.insert(by_folds(EASY, ROWS)[0], 20, 0.0)
+    run, truth = like_easy(model), by_folds(EASY, ROWS)[0]
     result = bise.cross_validate(run)
     assert_exact(result, truth, truth, within=0.03)
     assert "'constant' is one number" in result["note"].item()
-    assert_exact(bise.cross_validate(run, site="scanned"), truth[21:41], truth[21:41], within=0.03)
+    assert_exact(bise.cross_validate(run, site="scanned"), truth[20:40], truth[20:40], within=0.03)
 
     # One label serves the same row of each site.
     rows, folds = by_folds(EASY, np.r_[np.arange(20) + 20, np.arange(20), np.arange(20)])
-    paired = bise.cross_validate(run, site=["scanned", "terms"], folds=np.arange(20))
+    paired = bise.cross_validate(run, site=["scanned", "plain"], folds=np.arange(20))
     assert_exact(paired, rows[20:], folds[:20], within=0.03)
 
 
@@ -214,7 +215,7 @@ def test_a_faulty_run_spoils_every_fold():
         ({"folds": np.zeros(60)}, "holds every row"),
         ({"folds": 1}, "every row"),
         ({"folds": 61}, "from 2 to 60"),
-        ({"folds": 2.5}, "number of folds"),
+        ({"folds": 2.5}, "a whole number"),
         ({"folds": np.where(ROWS, ROWS, np.nan)}, "no label for 1 rows"),
         ({"folds": {"z": ROWS}}, "just the sites that are scored"),
         ({"folds": 5, "future": 10}, "not both"),

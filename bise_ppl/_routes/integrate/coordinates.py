@@ -1,19 +1,22 @@
 """A model's log density, element by element, as a function of single latent values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.graph import Graph, Key
+from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
+from bise_ppl._types import Arrays, Shape
+
+Values = TypeVar("Values", np.ndarray, jax.Array)
 
 
 def to_line(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
@@ -24,17 +27,18 @@ def to_line(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndar
     return np.where((lower > -np.inf) | (upper < np.inf), above - below, values)
 
 
-def from_line(points: Any, lower: np.ndarray, upper: np.ndarray) -> tuple[Any, Any]:
+def from_line(points: jax.Array, lower: np.ndarray, upper: np.ndarray) -> tuple[jax.Array, jax.Array]:
     """The inverse of `to_line`, and its log Jacobian."""
     has_lower, has_upper = lower > -np.inf, upper < np.inf
     low, high = np.where(has_lower, lower, 0.0), np.where(has_upper, upper, 1.0)
     values, log_jacobian = points, jnp.zeros_like(points)
-    if (bounded := has_lower ^ has_upper).any():
+    bounded, between = has_lower ^ has_upper, has_lower & has_upper
+    if bounded.any():
         outwards = jnp.where(has_lower, points, -points)
         distance = jnp.exp(outwards)
         values = jnp.where(bounded, jnp.where(has_lower, low + distance, high - distance), values)
         log_jacobian = jnp.where(bounded, outwards, log_jacobian)
-    if (between := has_lower & has_upper).any():
+    if between.any():
         width = np.where(between, high - low, 1.0)
         slope = np.log(width) + jax.nn.log_sigmoid(points) + jax.nn.log_sigmoid(-points)
         values = jnp.where(between, low + width * jax.nn.sigmoid(points), values)
@@ -58,7 +62,7 @@ class Coordinates:
     terms: Sequence[tuple[Graph, Key]]
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, Shape]:
         """The sites' shapes."""
         latents = self.program.latents
         return {name: latents[name].shape for name in latents if _has_fixed_bounds(self.program, name)}
@@ -70,20 +74,23 @@ class Coordinates:
         draw = {name: np.zeros((1, *value.shape), value.dtype) for name, value in graph.inputs.items()}
         keys = [(role, name) for role in ("lower", "upper") for name in self.shapes]
         found = evaluate(graph, keys, draw)
-        lower, upper = (
-            np.concatenate(
-                [np.broadcast_to(found[role, n][0], shape).ravel() for n, shape in self.shapes.items()]
-            )
-            for role in ("lower", "upper")
-        )
-        return lower.astype(float), upper.astype(float)
+
+        def end_to_end(role: str) -> np.ndarray:
+            bounds = [np.broadcast_to(found[role, name][0], shape) for name, shape in self.shapes.items()]
+            return np.concatenate(bounds, axis=None, dtype=float)
+
+        return end_to_end("lower"), end_to_end("upper")
 
     @property
     def sizes(self) -> list[int]:
         """The number of elements in each term."""
         return [graph.shapes[key].size for graph, key in self.terms]
 
-    def graph(self, function: Any, more_inputs: Mapping[str, Any]) -> Graph:
+    def graph(
+        self,
+        function: Callable[[dict[str, jax.Array]], Outputs],
+        more_inputs: Mapping[str, jax.ShapeDtypeStruct],
+    ) -> Graph:
         """`function` traced at the inputs of all the terms, and at more."""
         inputs = {name: value for graph, _ in self.terms for name, value in graph.inputs.items()}
         return Graph(function, inputs | dict(more_inputs), self.program.graph.x64)
@@ -92,15 +99,16 @@ class Coordinates:
         """The values `(draw, value)` of some draws."""
         return np.concatenate([draws[name].reshape(len(draws[name]), -1) for name in self.shapes], axis=1)
 
-    def split(self, values: Any) -> dict[str, Any]:
+    def split(self, values: Values) -> dict[str, Values]:
         """The inverse of `join`, for any leading axes."""
         sites, start = {}, 0
         for name, shape in self.shapes.items():
             stop = start + math.prod(shape)
-            sites[name], start = values[..., start:stop].reshape(*values.shape[:-1], *shape), stop
+            sites[name] = values[..., start:stop].reshape((*values.shape[:-1], *shape))
+            start = stop
         return sites
 
-    def elements(self, draw: Mapping[str, Any]) -> list[Any]:
+    def elements(self, draw: Arrays) -> list[jax.Array]:
         """Each term's elements at one draw, in a way that JAX can trace."""
         outputs = {
             graph: graph.call(draw, [key for owner, key in self.terms if owner is graph])

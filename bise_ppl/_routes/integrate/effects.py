@@ -15,13 +15,15 @@ from bise_ppl._jaxpr.compiled import Compiled, batch_size
 from bise_ppl._model.density import Draws
 from bise_ppl._routes.integrate.coordinates import Coordinates
 
-# In place of a fold's number: an element that is data which stay, and one that is not data.
+# These stand in place of a fold's number, for data that no fold leaves out, and for what is not data.
 KEPT, PRIOR = -1, -2
-# The curvature of an effect costs the square of its size.
+# An effect's curvature costs the square of its size, and 13 nodes cover no more dimensions than this.
 LARGEST_EFFECT = 6
-# Effects that meet in a prior take turns: the steps of a random walk need two, a lattice's cells a few more.
+# Effects that meet in a prior are integrated in separate turns, each of which costs as much as the first. The
+# steps of a random walk need two turns, and the cells of a lattice a few more.
 MOST_TURNS = 4
-# Each value is moved by these steps, each from another draw, since an element may be flat in places.
+# To see which elements a value moves, it is moved by each of these steps, each from another draw. One trial
+# would not do, since an element may be flat in places.
 _STEPS = (2.0, -2.0, 0.5)
 _ELEMENTS = ("elements", "")
 
@@ -35,7 +37,6 @@ class Effects:
     """
 
     values: np.ndarray
-    fold: np.ndarray
     of_element: np.ndarray
 
 
@@ -72,17 +73,30 @@ def _freed(
             rows = np.tile(row, (size, 1))
             rows[index - start, index] = _moved(row, step, *coordinates.bounds)[index]
             moves |= (at(probe, rows) != unmoved[probe])[: len(index)]
+        # A value is freed if it moves some data, and all of those lie in one fold.
         data = moves & (fold_of != PRIOR)
         first = fold_of[data.argmax(axis=1)]
-        own = data.any(axis=1) & (first >= 0) & ~(data & (fold_of != first[:, None])).any(axis=1)
+        moves_others = (data & (fold_of != first[:, None])).any(axis=1)
+        own = data.any(axis=1) & (first >= 0) & ~moves_others
         freed.append(index[own])
         folds.append(first[own])
         patterns.append(sparse.csr_array(moves[own]))
     return np.concatenate(freed), np.concatenate(folds), sparse.vstack(patterns, format="csr")
 
 
+def _members(fold: np.ndarray, pattern: sparse.csr_array) -> sparse.csr_array:
+    """`(effect, freed value)`. Values of one `fold` that move a common element belong to one effect."""
+    count = len(fold)
+    one, other = (pattern @ pattern.T).nonzero()
+    together = fold[one] == fold[other]
+    links = sparse.csr_array((together[together], (one[together], other[together])), (count, count))
+    effect = csgraph.connected_components(links, directed=False)[1]
+    members = sparse.csr_array((np.ones(count, bool), (effect, np.arange(count))))
+    return members[np.flatnonzero(np.diff(members.indptr) <= LARGEST_EFFECT)]
+
+
 def _turns(meets: sparse.csr_array) -> np.ndarray:
-    """For each effect, the first turn that none of the earlier ones that it meets has."""
+    """A turn for each effect, such that effects that meet have different turns (a greedy colouring)."""
     turns = np.full(meets.shape[0], -1)
     for effect in range(len(turns)):
         taken = set(turns[meets.indices[meets.indptr[effect] : meets.indptr[effect + 1]]].tolist())
@@ -97,15 +111,11 @@ def find(coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: fl
     if not coordinates.shapes or any(program.sites[name].discrete for name in program.latents):
         return []
     freed, fold, pattern = _freed(coordinates, fold_of, draws, memory)
-    # The work of pairing is the square of the values in an element, and a joint prior holds them all.
+    # Values that all meet in one element, as under a joint prior, cannot be separated. Pairing them up to
+    # find that out would take the square of their number.
     if not len(freed) or pattern.sum(axis=0).max() > LARGEST_EFFECT * MOST_TURNS:
         return []
-    one, other = (pattern @ pattern.T).nonzero()
-    together = fold[one] == fold[other]
-    links = sparse.csr_array((together[together], (one[together], other[together])), (len(freed),) * 2)
-    effect = csgraph.connected_components(links, directed=False)[1]
-    members = sparse.csr_array((np.ones(len(freed), bool), (effect, np.arange(len(freed)))))
-    members = members[np.flatnonzero(np.diff(members.indptr) <= LARGEST_EFFECT)]
+    members = _members(fold, pattern)
     moves = members @ pattern
     turns = _turns(moves @ moves.T)
     if turns.max(initial=0) >= MOST_TURNS:
@@ -118,5 +128,5 @@ def find(coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: fl
         values[np.arange(sizes.max()) < sizes[:, None]] = freed[own.indices]
         number, element = (own @ pattern).nonzero()
         of_element[element] = number
-        found.append(Effects(values, fold[own.indices[own.indptr[:-1]]], of_element))
+        found.append(Effects(values, of_element))
     return found

@@ -1,151 +1,159 @@
-"""The route for a target that drops all the data of some latent values.
+"""The route for a target that drops all the data of some latent values, such as a group's effect.
 
 Those values go back to their prior, which is far wider than their draws, so plain weights fail. Here each
 draw is weighed with them integrated out, and is given new ones from their conditional under the target.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._faults import TOO_FAR, Faults
-from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import density
-from bise_ppl._model.density import Density, Draws
-from bise_ppl._model.program import Program
 from bise_ppl._routes import placement
-from bise_ppl._routes.integrate import effects
-from bise_ppl._routes.integrate.coordinates import Coordinates
-from bise_ppl._routes.integrate.effects import Effects
-from bise_ppl._routes.integrate.quadrature import Quadrature
+from bise_ppl._routes.integrate.freed import FreedEffects, IntegratedTerms
+from bise_ppl._routes.integrate.marginal import marginal_sample, may_drop_rows
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._runs.pooled import take
-from bise_ppl._sample import Outcome, WeightedSample, of_one_run
+from bise_ppl._routes.weights import Weighing
+from bise_ppl._sample import Outcome, WeightedSample
 from bise_ppl._targets.block import Block
+from bise_ppl._targets.folds import FoldBlock, Folds, FullData
+from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
+from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules
-
-_REST = ("extra", "")
-
-
-def _data_terms(program: Program, terms: Density) -> set[str]:
-    sites = {("term", name) for name in program.parts.likelihood}
-    return {name for name, term in terms.items() if term.key in sites and term.power != 0}
+from bise_ppl._verdict.probe import ProbeResult
 
 
-def _may_drop_rows(run: Program, target: Program) -> bool:
-    """Whether a target may lack some of a run's rows. This much shows without compiling."""
-    powers = target.site_powers()
+def freed_effects(problem: Problem, folds: Folds, target: int) -> FreedEffects | None:
+    """The effects that the folds of one full-data target free, given any one of those folds."""
+    full = folds.full_data(problem, target)
+    if not isinstance(full, FullData):
+        return None
+    cell = int(target) // len(folds.deletions)
+    return problem.cache.latest("freed effects", cell, lambda: FreedEffects.of(folds, full, problem.draws))
 
-    def may_drop(name: str) -> bool:
-        site = target.sites.get(name)
-        if site is None or site.masked or site.kind != "observed" or name in target.spec.row_weights:
-            return True
-        return powers.get(name) == 0 or math.prod(site.shape) < math.prod(run.sites[name].shape)
 
-    return any(map(may_drop, run.parts.likelihood))
+def _that_may_drop_rows(problem: Problem, index: np.ndarray) -> np.ndarray:
+    """Those of some targets that are worth a trace and a quadrature each.
+
+    Many replicates or data sets are served sooner in blocks by the later routes. Of targets that differ only
+    in numbers, the first and the last stand for all.
+    """
+    targets = problem.targets
+    if isinstance(targets, Grid) and any(axis.exchangeable for axis in targets.axes) and len(index) > FEW:
+        return index[:0]
+
+    def may_drop(target: int) -> bool:
+        block = problem.one(target)
+        runs = problem.pooled.runs
+        return isinstance(block, Block) and any(may_drop_rows(run.program, block.program) for run in runs)
+
+    kept = [each for each in targets.neighbourhoods(index) if any(map(may_drop, {each[0], each[-1]}))]
+    return np.sort(np.concatenate([index[:0], *kept]))
 
 
 @dataclass(frozen=True)
-class _Marginal:
-    """A target against a run, with `freed` integrated out of both. The powers are those of each element.
-
-    The `quadrature` has only the terms that `freed` moves, whose elements are the `integrated` ones.
-    """
-
-    coordinates: Coordinates
-    freed: Effects
-    quadrature: Quadrature
-    integrated: np.ndarray
-    run_powers: np.ndarray
-    target_powers: np.ndarray
-    seed: int
-    memory: float
-
-    @classmethod
-    def of(cls, run: Program, target: Program, draws: Draws, seed: int, memory: float) -> "_Marginal | None":
-        """None if the target frees no values."""
-        old, new = run.density(), target.density()
-        kept, terms = _data_terms(target, new), old | new
-        if not (dropped := _data_terms(run, old) - kept) or not _may_drop_rows(run, target):
-            return None
-        coordinates = Coordinates(run, [(term.graph, term.key) for term in terms.values()])
-        kinds = [effects.KEPT if name in kept else 0 if name in dropped else effects.PRIOR for name in terms]
-        turns = effects.find(coordinates, np.repeat(kinds, coordinates.sizes), draws, memory)
-        run_powers, target_powers = (
-            np.repeat([side[name].power if name in side else 0.0 for name in terms], coordinates.sizes)
-            for side in (old, new)
-        )
-        if not turns:
-            return None
-        freed, owner = turns[0], np.repeat(np.arange(len(terms)), coordinates.sizes)
-        moved = np.unique(owner[freed.of_element >= 0])
-        integrated, own = np.isin(owner, moved), Coordinates(run, [coordinates.terms[at] for at in moved])
-        quadrature = Quadrature(own, replace(freed, of_element=freed.of_element[integrated]), draws, memory)
-        return cls(coordinates, freed, quadrature, integrated, run_powers, target_powers, seed, memory)
-
-    @cached_property
-    def _rest_graph(self) -> Graph:
-        return self.coordinates.graph(self._rest, {})
-
-    def _rest(self, draw: Draws) -> Outputs:
-        powers = np.where(self.freed.of_element < 0, self.target_powers - self.run_powers, 0.0)
-        return {_REST: jnp.where(powers != 0, powers * jnp.concatenate(self.coordinates.elements(draw)), 0.0)}
-
-    def weigh(self, draws: Draws, *, of_run: bool) -> tuple[np.ndarray, Draws]:
-        """The log ratio at `draws`, which may be those `of_run`, and the draws with their new values."""
-        quadrature = self.quadrature.at(draws)
-        old = quadrature(self.run_powers[self.integrated], [self.seed, 6], divides=of_run)
-        new = quadrature(self.target_powers[self.integrated], [self.seed, 7], divides=False)
-        rest = evaluate(self._rest_graph, [_REST], draws, self.memory)[_REST]
-        values, used = self.coordinates.join(draws), self.freed.values >= 0
-        values[:, self.freed.values[used]] = new.picked[:, used]
-        with np.errstate(invalid="ignore"):
-            log_ratio = rest + np.sum(new.log_integral - old.log_integral, axis=1, dtype=float)
-        return log_ratio, {**draws, **self.coordinates.split(values)}
-
-
-def _sample(problem: Problem, block: Block, number: int) -> WeightedSample | None:
-    pooled, run = problem.pooled, problem.pooled.runs[number]
-    draws = take(problem.draws, pooled.rows_by_batch(number))
-    marginal = _Marginal.of(run.program, block.program, draws, problem.seed, pooled.memory)
-    if marginal is None:
-        return None
-    log_ratio, renewed = marginal.weigh(draws, of_run=True)
-    if not np.isfinite(log_ratio.max()):
-        return None
-    log_scale = np.log(len(log_ratio)) - pooled.log_constant(number).value
-
-    def log_source(ends: Draws, *_: np.ndarray) -> np.ndarray:
-        log_target = density.log_density(block.density, pooled.common, ends, pooled.memory)
-        return log_scale + log_target - marginal.weigh(ends, of_run=False)[0]
-
-    return of_one_run(problem, block, Integration.name, number, renewed, log_ratio[None], log_source)
-
-
 class Integration(Route):
-    """For a target without a group's rows, or with weights of zero on them."""
+    """For folds, all at once. Unless `only_folds`, also for any target that lacks a group's rows."""
+
+    only_folds: bool = False
 
     name = "integrate"
     label = "Integrating"
     task_size = 4
     costly = True
 
+    @property
+    def _weighing(self) -> Weighing:
+        return Weighing(self.probe, "mixture")
+
     def suits(self, faults: Faults) -> bool:
         """Targets whose only fault is that they lie too far from the draws."""
         return bool(faults) and faults.keys() <= TOO_FAR
 
+    def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
+        """Where integration mends some folds, all the folds that free an effect.
+
+        Plain weights pass for such a fold only if the draws happen to miss its tail, so they would be biased.
+        """
+        folds = problem.targets
+        if not isinstance(folds, Folds):
+            return index[:0] if self.only_folds or not len(index) else _that_may_drop_rows(problem, index)
+        chosen, count = [index[:0]], len(folds.deletions)
+        for failed in folds.cells(index):
+            freed = freed_effects(problem, folds, failed[0])
+            if freed is None:
+                continue
+            frees = folds.deletions.out.count(freed.has_effect[folds.deletions.order]) > 0
+            if self._would_mend(problem, folds, freed, failed[frees[folds.fold_of(failed)]]):
+                chosen.append(failed[0] // count * count + np.flatnonzero(frees))
+        return np.concatenate(chosen)
+
+    def _would_mend(self, problem: Problem, folds: Folds, freed: FreedEffects, failed: np.ndarray) -> bool:
+        """Whether some of the `failed` folds would pass, if their rows that have effects were kept."""
+        if not len(failed):
+            return False
+        rows = freed.full.rows
+        others = replace(freed.full, rows=replace(rows, weights=rows.weights * ~freed.has_effect))
+        terms = others.terms(folds.deletions[folds.fold_of(failed)], problem.draws)
+        return any(
+            isinstance(outcome, WeightedSample) and outcome.reliable.any()
+            for block in folds.blocks_with(freed.full, terms, failed)
+            for outcome in self._weighing.weigh(problem, block)
+        )
+
+    def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
+        """The folds of one full-data target stay together, since one quadrature serves them all."""
+        folds = problem.targets
+        return folds.cells(index) if isinstance(folds, Folds) else super().tasks(problem, index)
+
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
-        """A sample for each target that frees some values, probed by itself."""
+        """A sample for each target that frees some values."""
+        if isinstance(problem.targets, Folds):
+            return self._of_folds(problem, problem.targets, prospects.index)
+        return self._one_by_one(problem, prospects)
+
+    def _one_by_one(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         for target, sketch in zip(prospects.index.tolist(), prospects.sketches, strict=True):
             block, number = problem.one(target), placement.nearest_run(problem.pooled, sketch)
             if not isinstance(block, Block) or problem.pooled.runs[number].recording.proposal is not None:
                 continue
             covers = rules.judge_support(problem, block)[0][0, number]
-            if covers and (sample := _sample(problem, block, number)) is not None:
+            sample = marginal_sample(problem, block, number, self.name) if covers else None
+            if sample is not None:
                 yield self.probe.judge(rules.judge_weights(sample))
+
+    def _of_folds(self, problem: Problem, folds: Folds, index: np.ndarray) -> Iterator[Outcome]:
+        """Folds are weighed as they are by the first route, but with their integrated terms."""
+        for targets in folds.cells(index):
+            freed = freed_effects(problem, folds, targets[0])
+            assert freed is not None, "these folds were chosen for their effects"
+            terms = freed.terms(folds.deletions[folds.fold_of(targets)], problem.draws, problem.seed, "data")
+            for block in problem.blocks(targets):
+                if not isinstance(block, FoldBlock):
+                    continue
+                for outcome in self._weighing.weigh(problem, replace(block, terms=terms)):
+                    if isinstance(outcome, WeightedSample):
+                        sample = replace(outcome, route=self.name, mixture=None, log_source=None)
+                        yield from _with_new_effects(sample, terms) if folds.need_draws else [sample]
+
+    def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
+        """Probe all the folds at once, along the latent values that are not integrated out."""
+        folds = problem.targets
+        if not isinstance(folds, Folds) or not len(passed.index):
+            return
+
+        def integrated_out(target: int) -> dict[str, np.ndarray]:
+            freed = freed_effects(problem, folds, target)
+            return {} if freed is None else freed.marks
+
+        yield from self._weighing.review_folds(problem, folds, passed, integrated_out)
+
+
+def _with_new_effects(sample: WeightedSample, terms: IntegratedTerms) -> Iterator[WeightedSample]:
+    """Each fold's own sample, in which the effects that it frees are those of groups that have no data."""
+    for row in range(len(sample.index)):
+        one = sample.take(slice(row, row + 1))
+        assert isinstance(one.block, FoldBlock)
+        yield replace(one, draws=terms.redrawn(sample.draws, sample.rows, one.block.deletions.out.extent))

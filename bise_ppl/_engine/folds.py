@@ -1,0 +1,178 @@
+"""What the calls that leave out rows share: the user's rows and folds, and the full-data target."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._engine import limits
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.ladder import routes_for
+from bise_ppl._engine.reader import R, VerdictOnly
+from bise_ppl._engine.request import Request
+from bise_ppl._errors import BiseError
+from bise_ppl._faults import TOO_FAR, Faults, describe, to_codes
+from bise_ppl._result.labels import Labels
+from bise_ppl._routes.weights import Weighing
+from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.folds import Folds
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._verdict import wording
+from bise_ppl._verdict.probe import Probe
+
+
+def rows_of(
+    request: Request,
+    site: str | Sequence[str] | None = None,
+    *,
+    time: str | int | None = None,
+    option: str = "site",
+) -> Rows:
+    """The rows of a request's targets, under the user's `dims` and `coords`, and then the run's."""
+    program, given = request.first, request.labels
+    plates = {name: each.plates for name, each in program.sites.items()}
+    shapes = {name: each.shape for name, each in program.sites.items()}
+    # Labels may also be for what `fn` or `predict` gives, and a question checks those.
+    if request.options.fn is None and request.options.predict is None:
+        replace(given, plates=plates).check(shapes)
+    recording = request.problem.origin.runs[0].recording
+    labels = Labels({}, plates, {**recording.dims, **given.dims}, {**recording.coords, **given.coords})
+    return Rows.of(program, site, time=time, labels=labels, option=option)
+
+
+def is_by_row(folds: object) -> bool:
+    """Whether the user's `folds` leave out one row at a time."""
+    return folds is None or (isinstance(folds, str) and folds == "rows")
+
+
+def folds_of(request: Request, rows: Rows, folds: object) -> Folds:
+    """The request's targets without each of the user's `folds` in turn. Single rows go by their names."""
+    grid = request.problem.targets
+    assert isinstance(grid, Grid)
+    partition = Partition.of(rows, folds, request.options.seed)
+    return Folds.of_parts(grid, rows, partition, rows.names() if is_by_row(folds) else partition.labels)
+
+
+def with_folds(request: Request, folds: object) -> Request:
+    """A request for summaries with one more dim, `fold`, if the user has given `folds`."""
+    if folds is None:
+        return request
+    targets = folds_of(request, rows_of(request), folds)
+    limits.check_result(request.problem.pooled, targets.size, request.options)
+    # The last target of the grid is the likeliest to have other rows than the first, which is refused.
+    targets.full_data(request.problem, targets.size - 1)
+    return request.at(targets)
+
+
+@dataclass(frozen=True)
+class FullFit:
+    """The `sample` of a request's one target, which has all its rows, and the verdict on it."""
+
+    request: Request
+    sample: WeightedSample
+    faults: Faults
+    remedy: str
+    notes: Sequence[str]
+    probed: bool
+
+    @classmethod
+    def of(cls, request: Request) -> "FullFit":
+        """Climb the ladder for the target.
+
+        Folds are weighed from a pool's own draws. So a target that weights cannot reach gets a run of its
+        own where that is allowed, and not moved draws.
+        """
+        routes = routes_for(request.options)
+        if request.options.transport:
+            routes = [route for route in routes if isinstance(route, Weighing) or route.reused_by()]
+        findings = request.climb(VerdictOnly(), routes)
+        sample, faults, remedy = findings.sample, findings.faults.get(0, {}), findings.remedy(0)
+        if sample is None:
+            raise BiseError(f"The target has no draws. {wording.reason(faults, remedy)}")
+        if sample.problem.pooled is not request.problem.pooled:
+            sample = _under_all_runs(sample)
+        probed = bool(findings.diagnostics.probed[0])
+        return cls(request, sample, faults, remedy, findings.notes.get(0, ()), probed)
+
+    def without(self, folds: Folds) -> Request:
+        """The request for some folds of this target, over the pool that served it.
+
+        No fold can be reliable if the target is not, so none then gets moved or fresh draws.
+        """
+        request = self.request.at(replace(folds, full_is_judged=True), self.sample.problem)
+        climbs = not self.faults
+        options = replace(
+            request.options,
+            method="mixture",
+            transport=climbs and bool(request.options.transport),
+            moment_match=climbs and request.options.moment_match,
+        )
+        return replace(request, options=options)
+
+
+def _under_all_runs(sample: WeightedSample) -> WeightedSample:
+    """A sample of fresh draws, weighed as its folds will be, so that the errors that they share cancel."""
+    weighing = Weighing(Probe(False, sample.problem.seed), "mixture")
+    weighed = next(weighing.weigh(sample.problem, sample.block))
+    return replace(weighed, route=sample.route) if isinstance(weighed, WeightedSample) else sample
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The `faults` of each unreliable one of `count` folds, which include those of their full-data target.
+
+    `notes` are those on how the folds were probed.
+    """
+
+    full: FullFit
+    count: int
+    faults: Mapping[int, Faults]
+    notes: Sequence[str]
+
+    @classmethod
+    def of(cls, full: FullFit, findings: Findings[R], more: Mapping[int, Faults] | None = None) -> "Verdicts":
+        """The verdicts in `findings`, with `more` faults that a caller has found."""
+        count, faults = len(findings.index), {**findings.faults, **(more or {})}
+        if full.faults:
+            faults = {fold: {**faults.get(fold, {}), **full.faults} for fold in range(count)}
+        unprobed = np.flatnonzero(findings.reliable & ~findings.diagnostics.probed)
+        notes = findings.notes.get(int(unprobed[0]), []) if len(unprobed) else []
+        return cls(full, count, faults, notes)
+
+    def _remedy(self, faults: Faults) -> str:
+        if self.full.faults:
+            return self.full.remedy
+        if not self.full.request.options.transport and all(fault.mendable for fault in faults):
+            return "Leave out transport=False"
+        return "Refit without the fold's rows" if faults.keys() <= TOO_FAR else wording.remedy(faults, ())
+
+    def _texts(self, text_of: Callable[[Faults], str]) -> np.ndarray:
+        texts = np.full(self.count, "", object)
+        for fold, faults in self.faults.items():
+            texts[fold] = text_of(faults)
+        return texts
+
+    @property
+    def reliable(self) -> np.ndarray:
+        """Which folds have no fault."""
+        return ~np.isin(np.arange(self.count), list(self.faults))
+
+    @property
+    def reasons(self) -> np.ndarray:
+        """Each fold's faults in words, with what to do."""
+        return self._texts(lambda faults: wording.reason(faults, self._remedy(faults)))
+
+    @property
+    def codes(self) -> np.ndarray:
+        """Each fold's faults, for programs."""
+        return self._texts(to_codes)
+
+    def warning(self, what: str, consequence: str = "") -> str:
+        """One message for all the unreliable folds, which the user knows as `what`."""
+        verb = "is" if len(self.faults) == 1 else "are"
+        start = ", ".join(
+            filter(None, [f"{len(self.faults)} of {self.count} {what} {verb} unreliable", consequence])
+        )
+        remedy = self._remedy(min(self.faults.values(), key=wording.rank))
+        return f"{start}: {describe(wording.tally(self.faults))}. {remedy}."

@@ -1,0 +1,211 @@
+"""The readers of `cross_validate`, which turn a fold's sample into scores, whichever route made it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._engine import evidence
+from bise_ppl._engine.reader import PerTarget, Reader, Reading
+from bise_ppl._model.density import Draws
+from bise_ppl._routes.integrate.route import Integration, freed_effects
+from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.folds import Deletions, FoldBlock, Folds, FullData
+from bise_ppl._targets.problem import Problem
+from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
+from bise_ppl.core.scores import Scorer, Scores, bridged
+from bise_ppl.core.weights import Estimate, Weights
+
+
+def is_reached(scores: Scores) -> np.ndarray:
+    """Which scores rest on enough effective draws."""
+    return scores.rest_on(thresholds.LEAST_ESS)
+
+
+@dataclass(frozen=True)
+class ConstantReader(Reader[Scores]):
+    """Reads each fold's log normalising constant over the full-data one.
+
+    It may be sent to a worker, so it holds only arrays of the full-data sample, and the folds' `problem`.
+    """
+
+    problem: Problem
+    draws: Draws
+    weights: Weights
+    log_evidence: Estimate
+    leading_run: int
+
+    @classmethod
+    def of(cls, problem: Problem, full: WeightedSample) -> "ConstantReader":
+        """The reader for the folds of `problem`, given the sample of their full-data target."""
+        return cls(problem, full.draws, full.weights, full.log_evidence, full.leading_run)
+
+    @property
+    def folds(self) -> Folds:
+        """The targets."""
+        assert isinstance(self.problem.targets, Folds)
+        return self.problem.targets
+
+    @property
+    def full(self) -> FullData:
+        """Their full-data target."""
+        full = self.folds.full_data(self.problem, 0)
+        assert isinstance(full, FullData), "it has a sample"
+        return full
+
+    @cached_property
+    def full_scorer(self) -> Scorer:
+        """Scores under the full-data weights."""
+        return Scorer(self.weights, self.problem.pooled.batches, shares=True)
+
+    def scorer(self, sample: WeightedSample) -> Scorer:
+        """Scores under the weights of a sample of folds."""
+        batches = self.problem.pooled.batches
+        return Scorer(sample.weights, batches, shares=sample.weights.error_model.batches is batches)
+
+    def blank(self, count: int) -> Scores:
+        """Constants that no draws have reached."""
+        return Scores.blank(count, self.problem.pooled.batches)
+
+    def is_linked(self, sample: WeightedSample) -> bool:
+        """Whether a sample's weights give its folds' constants, on the scale of the full-data one."""
+        pooled = self.problem.pooled
+        is_known = sample.problem.pooled is pooled and not np.isnan(sample.log_evidence.value).all()
+        return is_known and pooled.are_linked(self.leading_run, sample.leading_run)
+
+    def read(self, sample: WeightedSample) -> Reading[Scores]:
+        """The constants of a sample's folds: from its weights, or else by bridge sampling."""
+        if self.is_linked(sample):
+            ratio = sample.log_evidence - self.log_evidence
+            return Reading(self.scorer(sample).of_estimate(ratio, self.weights.ess[0]))
+        constants = self.blank(len(sample.index))
+        for row in range(len(sample.index)):
+            constants.put([row], self._of_fresh_draws(sample.take(slice(row, row + 1))))
+        return Reading(constants)
+
+    def _of_fresh_draws(self, sample: WeightedSample) -> Scores:
+        deletions = self.folds.deletions[sample.index]
+        at_full, at_fold = (
+            next(self.full.log_ratios(deletions, each)) for each in (self.draws, sample.draws)
+        )
+        constant = bridged(self.full_scorer, at_full, self.scorer(sample), at_fold)
+        if is_reached(constant)[0] or not sample.reliable[0]:
+            return constant
+        # The fold shares no mass with the full-data posterior, so each needs its own evidence.
+        own = evidence.of_sample(sample, self.problem.seed)
+        if own.faults:
+            return constant
+        variance, one = np.array([own.mcse**2]), np.ones(1)
+        return Scores(own.value * one, self.blank(1).shared, variance, variance, sample.weights.ess, -one)
+
+
+@dataclass(frozen=True)
+class FoldScores:
+    """Each fold's `joint` score, and its rows' `pointwise` ones where those are others.
+
+    `unseen` is about how much of a fold's posterior lies beyond draws that were only weighed.
+    """
+
+    joint: Scores
+    pointwise: PerTarget[Scores]
+    unseen: np.ndarray
+
+    def put(self, rows: np.ndarray, other: "FoldScores", other_rows: np.ndarray) -> None:
+        """Replace some folds' scores by those of `other`."""
+        self.joint.put(rows, other.joint, other_rows)
+        self.pointwise.put(rows, other.pointwise, other_rows)
+        self.unseen[rows] = other.unseen[other_rows]
+
+
+class _AtSample(RowTerms):
+    """Terms at all of a pool's draws, narrowed to the `rows` of the pool that a sample holds."""
+
+    def __init__(self, terms: RowTerms, rows: np.ndarray, memory: float) -> None:
+        super().__init__(len(rows), memory)
+        self._terms, self._rows = terms, rows
+
+    def read(self, start: int, stop: int) -> Terms:
+        return Terms(*(each[:, self._rows] for each in self._terms.read(start, stop)))
+
+
+@dataclass(frozen=True)
+class ScoreReader(Reader[FoldScores]):
+    """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`."""
+
+    constants: ConstantReader
+    predicted: Spans
+    by_row: bool
+
+    @cached_property
+    def _restores_full_data(self) -> np.ndarray:
+        """The folds that are the full-data target again once their predicted rows are put back.
+
+        The joint density of those rows is then the full-data constant over the fold's.
+        """
+        deletions, counts = self.constants.folds.deletions, self.constants.full.rows.counts
+        are_plain = deletions.out.count(counts[deletions.order] != 1) == 0
+        return are_plain & (self.predicted.sizes == deletions.out.sizes)
+
+    def blank(self, count: int) -> FoldScores:
+        """Scores that no draws have reached."""
+        return FoldScores(self.constants.blank(count), PerTarget([None] * count), np.zeros(count))
+
+    def read(self, sample: WeightedSample) -> Reading[FoldScores]:
+        """The scores of a sample's folds."""
+        index, scorer = sample.index, self.constants.scorer(sample)
+        restores, predicted = self._restores_full_data[index], self.predicted[index]
+        found = self.blank(len(index))
+        is_weighed = sample.mixture is not None or sample.route == Integration.name
+        if is_weighed:
+            found.unseen[:] = scorer.unseen
+        if restores.any():
+            first, last = np.flatnonzero(restores)[[0, -1]]
+            between = slice(first, last + 1)
+            constants = self.constants.read(sample if restores.all() else sample.take(between)).results
+            found.joint.put(restores, -constants, restores[between])
+        # At the runs' own draws, the mean likelihood and the ratio of constants are the same number.
+        has_both = restores.all() and is_weighed and self.constants.is_linked(sample)
+        if has_both and not self.by_row:
+            return Reading(found)
+
+        terms = self._terms(sample, is_weighed)
+        if not has_both:
+            means = scorer.log_means(terms.sums(predicted, "joint"), slice(None))
+            better = ~restores | self._is_better(means, found.joint)
+            found.joint.put(better, means, better)
+        if self.by_row:
+            found.pointwise.values[:] = self._pointwise(scorer, terms, predicted)
+        return Reading(found)
+
+    def _is_better(self, one: Scores, other: Scores) -> np.ndarray:
+        """Where `one` alone is reached, or else has the smaller error."""
+        batches = self.constants.problem.pooled.batches
+        smaller = one.error(batches) < np.nan_to_num(other.error(batches), nan=np.inf)
+        return np.where(is_reached(one) == is_reached(other), smaller, is_reached(one))
+
+    def _terms(self, sample: WeightedSample, is_weighed: bool) -> RowTerms:
+        """The terms of the predicted rows at a sample's draws."""
+        problem, folds, block = self.constants.problem, self.constants.folds, sample.block
+        if is_weighed and isinstance(block, FoldBlock) and sample.problem.pooled is problem.pooled:
+            is_all = np.array_equal(sample.rows, np.arange(block.terms.count))
+            return block.terms if is_all else _AtSample(block.terms, sample.rows, problem.pooled.memory)
+        predicted = Deletions(folds.deletions.order, self.predicted[sample.index])
+        # A sharp likelihood is seldom hit by one draw of its effect from the prior, so that is integrated
+        # out.
+        freed = freed_effects(problem, folds, 0)
+        if freed is not None and predicted.out.count(freed.has_effect[predicted.order]).any():
+            return freed.terms(predicted, sample.draws, problem.seed, "prior")
+        return self.constants.full.terms(predicted, sample.draws)
+
+    def _pointwise(self, scorer: Scorer, terms: RowTerms, predicted: Spans) -> list[Scores | None]:
+        """Each row's score under its own fold, fold by fold."""
+        positions, sizes = predicted.positions, predicted.sizes
+        owner = np.repeat(np.arange(len(predicted)), sizes)
+        scores = self.constants.blank(len(positions))
+        for start in range(0, len(positions), terms.chunk):
+            some = slice(start, start + terms.chunk)
+            alone = terms.sums(Spans(positions[some], positions[some] + 1), "alone")
+            scores.put(some, scorer.log_means(alone, owner[some], sizes[owner[some]]))
+        ends = np.cumsum(sizes)
+        return [scores[end - size : end] for size, end in zip(sizes, ends, strict=True)]

@@ -1,0 +1,166 @@
+"""Cross-validation: which rows each fold predicts, and their scores from the ladder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._engine import evidence
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.folds import FullFit
+from bise_ppl._engine.request import Request
+from bise_ppl._engine.scoring import ConstantReader, FoldScores, ScoreReader, is_reached
+from bise_ppl._targets.folds import Deletions, Folds
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.row_terms import Spans
+from bise_ppl.core.scores import Scores
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The `folds`, each with the span of its left-out rows that it has `predicted`.
+
+    An *observation* is what gets a score of its own: a row, or all that one origin predicts.
+
+    Attributes
+    ----------
+    names, fold_of
+        Each observation's name, and the number of its fold.
+    attrs
+        The result's account of the scheme.
+    """
+
+    folds: Folds
+    predicted: Spans
+    names: np.ndarray
+    fold_of: np.ndarray
+    attrs: Mapping[str, str | int]
+
+    @classmethod
+    def by_folds(cls, request: Request, rows: Rows, labels: object) -> "Scheme":
+        """Folds that share no row, each of which predicts all that it leaves out."""
+        partition = Partition.of(rows, labels, request.options.seed)
+        folds = replace(
+            Folds.of_parts(Grid(request.change), rows, partition, partition.labels), need_draws=False
+        )
+        kind = "loo" if len(partition) == len(rows) else "folds"
+        return cls(folds, folds.deletions.out, rows.names(), partition.of_row, {"kind": kind})
+
+    @classmethod
+    def by_origins(cls, request: Request, rows: Rows, future: int, horizon: int) -> "Scheme":
+        """From each origin on all steps are left out, and the next `horizon` of them are predicted."""
+        steps = Partition.in_time(rows, future, horizon)
+        origins = np.arange(future, len(steps) - horizon + 1)
+        # An origin whose next steps are all masked has nothing to predict.
+        origins = origins[steps.edges[origins + horizon] > steps.edges[origins]]
+        start = steps.edges[origins]
+        deletions = Deletions(steps.order, Spans(start, np.full_like(start, len(rows))))
+        folds = Folds.deleting(Grid(request.change), rows, deletions, origins)
+        folds = replace(folds, partition=steps, need_draws=False)
+        predicted = Spans(start, steps.edges[origins + horizon])
+        attrs: dict[str, str | int] = {"kind": "future", "future": future, "horizon": horizon}
+        return cls(folds, predicted, rows.names()[steps.order[start]], np.arange(len(origins)), attrs)
+
+    @property
+    def by_row(self) -> bool:
+        """Whether some folds hold several observations."""
+        return len(self.names) > self.folds.size
+
+    @property
+    def observations(self) -> Spans:
+        """The rows of each observation, in the order of the folds."""
+        return Spans.between(np.arange(len(self.names) + 1)) if self.by_row else self.predicted
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A scheme's scores, with the `findings` that hold each fold's verdict.
+
+    Attributes
+    ----------
+    joint, pointwise
+        The scores of the folds, and those of the observations in their own order.
+    in_sample
+        The sum of the observations' scores with no row left out.
+    evidence_error
+        That of the full-data log evidence, where a score rests on it.
+    """
+
+    full: FullFit
+    scheme: Scheme
+    findings: Findings[FoldScores]
+    joint: Scores
+    pointwise: Scores
+    in_sample: float
+    evidence_error: float
+
+    @classmethod
+    def of(cls, full: FullFit, scheme: Scheme) -> "Validation":
+        """Score every fold by the cheapest route that passes."""
+        request = full.without(scheme.folds)
+        constants = ConstantReader.of(request.problem, full.sample)
+        findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row))
+        joint, reliable = findings.results.joint, findings.reliable
+        _mend(full, scheme.folds, joint, np.arange(len(joint)), scheme.predicted, reliable)
+        if scheme.by_row:
+            in_order = constants.blank(len(scheme.names))
+            for fold, scores in enumerate(findings.results.pointwise.values):
+                if scores is not None:
+                    in_order.put(scheme.predicted[fold : fold + 1].extent, scores)
+            order = scheme.folds.deletions.order
+            _mend(full, scheme.folds, in_order, scheme.fold_of[order], scheme.observations, reliable)
+            pointwise = in_order[np.argsort(order)]
+        else:
+            pointwise = joint[scheme.fold_of]
+        evidence_error = _add_evidence(full, [joint, pointwise])
+        return cls(full, scheme, findings, joint, pointwise, _in_sample(constants, scheme), evidence_error)
+
+
+def _mend(
+    full: FullFit, folds: Folds, scores: Scores, fold_of: np.ndarray, predicted: Spans, reliable: np.ndarray
+) -> None:
+    """Mend the `scores` of rows that are too surprising for their `reliable` fold's draws to reach.
+
+    Such a score is the constant of the fold with those rows put back, over that of the fold. Both are
+    targets.
+    """
+    missed = np.flatnonzero(reliable[fold_of] & ~is_reached(scores))
+    options = full.without(folds).options
+    # Under a power of 0, no weight can put a row back.
+    if not len(missed) or not (options.transport or options.moment_match) or not folds.rows.powers.all():
+        return
+    needed, place = np.unique(fold_of[missed], return_inverse=True)
+    out = folds.deletions.out[np.r_[fold_of[missed], needed]]
+    nothing = out.start[len(missed) :]
+    back = Spans(np.r_[predicted.start[missed], nothing], np.r_[predicted.stop[missed], nothing])
+    request = full.without(
+        Folds.deleting(folds.full, folds.rows, Deletions(folds.deletions.order, out, back))
+    )
+    findings = request.climb(ConstantReader.of(request.problem, full.sample))
+    constants = findings.results
+    constants.ess[~findings.reliable] = 0.0
+    mended = constants[: len(missed)] - constants[len(missed) + place]
+    scores.put(missed[is_reached(mended)], mended, is_reached(mended))
+
+
+def _add_evidence(full: FullFit, tables: list[Scores]) -> float:
+    """Add the full-data log evidence to the scores that lack it, and give its error."""
+    if not any(scores.evidence.any() for scores in tables):
+        return 0.0
+    found = evidence.of_sample(full.sample, full.request.options.seed)
+    for scores in tables:
+        lacking = scores.evidence != 0
+        scores.value[lacking] += scores.evidence[lacking] * found.value
+        scores.ess[lacking & bool(found.faults)] = 0.0
+    return float(np.nan_to_num(found.mcse))
+
+
+def _in_sample(constants: ConstantReader, scheme: Scheme) -> float:
+    observations = scheme.observations
+    terms = constants.full.terms(Deletions(scheme.folds.deletions.order, observations), constants.draws)
+    total = 0.0
+    for start in range(0, len(observations), terms.chunk):
+        log_likelihoods = terms.sums(observations[start : start + terms.chunk], "joint")
+        total += constants.full_scorer.log_mean_values(log_likelihoods).sum()
+    return total

@@ -1,0 +1,76 @@
+"""A cross-validation as a labelled result, with one warning if any of it is unreliable."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._engine.folds import Verdicts
+from bise_ppl._engine.scoring import is_reached
+from bise_ppl._engine.validation import Validation
+from bise_ppl._errors import warn_unreliable
+from bise_ppl._faults import Fault, Faults
+from bise_ppl.core.scores import sampling_error
+
+
+def _unreached(validation: Validation) -> dict[int, Faults]:
+    """The folds whose posterior is reliable, and yet has too few draws that predict its rows well."""
+    scheme, reliable = validation.scheme, validation.findings.reliable
+    faults: dict[int, Faults] = {}
+
+    def fail(fold: int, ess: float, rows: str) -> None:
+        detail = f"{ess:.0f} predict {rows}, and over {thresholds.LEAST_ESS} are needed"
+        faults[int(fold)] = {Fault.FEW_DRAWS: detail}
+
+    for fold in np.flatnonzero(reliable & ~is_reached(validation.joint)):
+        fail(fold, validation.joint.ess[fold], "its rows")
+    for row in np.flatnonzero(reliable[scheme.fold_of] & ~is_reached(validation.pointwise)):
+        fail(scheme.fold_of[row], validation.pointwise.ess[row], scheme.names[row])
+    return faults
+
+
+def _bias(validation: Validation) -> float:
+    """About how much too high the sum of the scores may be.
+
+    Weights pass more often when the draws missed the fold's tail, which is where its rows fit worst. So the
+    errors of the folds that pass add up, and do not cancel. That shows once weights have no fourth moment.
+    One row gains at most the missed mass, and many rows up to 5 times that. The 5 and the third are from the
+    closed forms in `benchmarks/validation.py`.
+    """
+    findings, sizes = validation.findings, validation.scheme.predicted.sizes
+    gains = findings.results.unseen * np.minimum(np.sqrt(sizes), 5)
+    return float(gains[findings.diagnostics.pareto_k > 1 / 4].sum() / 3)
+
+
+def dataset(validation: Validation, notes: Sequence[str]) -> xr.Dataset:
+    """The result of `cross_validate`, with some `notes` on its rows."""
+    scheme, full, diagnostics = validation.scheme, validation.full, validation.findings.diagnostics
+    verdicts = Verdicts.of(full, validation.findings, _unreached(validation))
+    if verdicts.faults:
+        warn_unreliable(verdicts.warning("folds", "and so is elpd"))
+    labels, pointwise, total = scheme.folds.axes[-1].labels, validation.pointwise, validation.pointwise.sum()
+    errors = full.sample.problem.pooled.batches, validation.evidence_error
+    return xr.Dataset(
+        {
+            "elpd": total.value[0],
+            "se": sampling_error(pointwise.value, int(scheme.attrs.get("horizon", 1))),
+            "mcse_elpd": np.hypot(total.error(*errors)[0], _bias(validation)),
+            "p": validation.in_sample - total.value[0],
+            "elpd_i": ("observation", pointwise.value),
+            "mcse_elpd_i": ("observation", pointwise.error(*errors)),
+            "fold_of": ("observation", labels[scheme.fold_of]),
+            "elpd_fold": ("fold", validation.joint.value),
+            "mcse_elpd_fold": ("fold", validation.joint.error(*errors)),
+            "reliable": ("fold", verdicts.reliable),
+            "reason": ("fold", verdicts.reasons),
+            "faults": ("fold", verdicts.codes),
+            "route": ("fold", diagnostics.route.astype(str)),
+            "probed": ("fold", diagnostics.probed & full.probed),
+            "pareto_k": ("fold", diagnostics.pareto_k),
+            "ess": ("fold", np.nan_to_num(diagnostics.ess)),
+            "note": "; ".join(dict.fromkeys([*notes, *full.notes, *verdicts.notes])),
+        },
+        coords={"observation": scheme.names, "fold": labels},
+        attrs={**scheme.attrs, "draws": len(full.sample.rows), **scheme.folds.rows.attrs()},
+    )

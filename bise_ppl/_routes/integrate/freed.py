@@ -1,0 +1,187 @@
+"""The terms of folds' rows, with the effects that the folds free integrated out, for all folds at once."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from bise_ppl._model import density
+from bise_ppl._model.density import Draws, Term
+from bise_ppl._routes.integrate import effects
+from bise_ppl._routes.integrate.coordinates import Coordinates
+from bise_ppl._routes.integrate.effects import Effects
+from bise_ppl._routes.integrate.quadrature import Quadrature
+from bise_ppl._targets.folds import Deletions, Folds, FullData
+from bise_ppl._targets.row_terms import RowTerms, Terms, Tiles
+
+
+@dataclass(frozen=True)
+class FreedEffects:
+    """The effects that the parts of a partition free, in `turns` of effects that share no element.
+
+    Attributes
+    ----------
+    row_of, powers
+        For each element of the log density: the row that it belongs to, or -1, and else its power.
+    draws
+        Where the search for each effect's mode starts, on average.
+    """
+
+    full: FullData
+    coordinates: Coordinates
+    row_of: np.ndarray
+    powers: np.ndarray
+    turns: list[Effects]
+    draws: Draws
+
+    @classmethod
+    def of(cls, folds: Folds, full: FullData, draws: Draws) -> "FreedEffects | None":
+        """Find the effects. None if there are none that these folds can integrate out."""
+        program, rows = full.plain, full.rows
+        if folds.partition is None:
+            return None
+        site_powers = program.site_powers()
+        of_rows = [Term(program.graph, ("term", site), site_powers.get(site, 1.0)) for _, site in rows.keys]
+        others = list(density.difference(program.density(), density.total(of_rows)).values())
+        keys = [*rows.keys, *(term.key for term in others)]
+        coordinates = Coordinates(program, [(program.graph, key) for key in keys])
+
+        row_of = np.full(sum(coordinates.sizes), -1)
+        row_of[: len(rows.of_element)] = rows.of_element
+        # An element of a scored site that belongs to no row is masked, and so is not data.
+        data = {("term", site) for site in program.parts.likelihood}
+        kinds = [effects.PRIOR] * len(of_rows)
+        kinds += [effects.KEPT if term.key in data else effects.PRIOR for term in others]
+        part_of = np.where(row_of >= 0, folds.partition.of_row[row_of], np.repeat(kinds, coordinates.sizes))
+        turns = effects.find(coordinates, part_of, draws, full.pooled.memory)
+        # Effects of different turns depend on each other, so only a fold of one part can integrate them out.
+        if not turns or (len(turns) > 1 and folds.deletions.are_nested):
+            return None
+        powers = np.repeat([term.power for term in [*of_rows, *others]], coordinates.sizes)
+        return cls(full, coordinates, row_of, powers, turns, draws)
+
+    def of_row(self, turn: Effects) -> np.ndarray:
+        """Each row's effect in one turn, or -1."""
+        effect, is_row = np.full(len(self.full.rows), -1), self.row_of >= 0
+        np.maximum.at(effect, self.row_of[is_row], turn.of_element[is_row])
+        return effect
+
+    @cached_property
+    def has_effect(self) -> np.ndarray:
+        """Which rows have an effect."""
+        return np.any([self.of_row(turn) >= 0 for turn in self.turns], axis=0)
+
+    @property
+    def marks(self) -> dict[str, np.ndarray]:
+        """Which values of the latent sites belong to an effect."""
+        marked = np.zeros(len(self.coordinates.bounds[0]), bool)
+        for turn in self.turns:
+            marked[turn.values[turn.values >= 0]] = True
+        return self.coordinates.split(marked)
+
+    @cached_property
+    def quadratures(self) -> list[Quadrature]:
+        """One for each turn."""
+        return [
+            Quadrature(self.coordinates, turn, self.draws, self.full.pooled.memory, self.row_of)
+            for turn in self.turns
+        ]
+
+    def element_powers(self, counts: np.ndarray) -> np.ndarray:
+        """The power of each element, where each row counts `counts` times."""
+        return np.where(self.row_of >= 0, counts[self.row_of], self.powers)
+
+    def terms(self, deletions: Deletions, draws: Draws, seed: int, follow: str) -> "IntegratedTerms":
+        """The terms of some folds' rows.
+
+        `follow` says how the effects are distributed in `draws`, once those are weighted: given their
+        "data", or as their "prior" has it. It is "nothing" for any other points.
+        """
+        turns = [
+            self._turn(number, deletions, draws, [seed, 5, number], follow)
+            for number in range(len(self.turns))
+        ]
+        return IntegratedTerms(self, self.full.terms(deletions, draws), turns)
+
+    def _turn(self, number: int, deletions: Deletions, draws: Draws, seed: list[int], follow: str) -> "_Turn":
+        quadrature, counts = self.quadratures[number].at(draws), self.full.rows.counts
+        order, extent = deletions.order, deletions.out.extent
+        without_rows = partial(
+            quadrature, self.element_powers(0 * counts), [*seed, 0], divides=follow == "prior"
+        )
+        prior = without_rows(rows=order[extent])
+
+        def log_likelihood(counts: np.ndarray, stream: int, divides: bool) -> np.ndarray:
+            integrals = quadrature(self.element_powers(counts), [*seed, stream], divides=divides)
+            with np.errstate(invalid="ignore"):
+                return (integrals.log_integral - prior.log_integral).T
+
+        def log_means(rows: np.ndarray) -> np.ndarray:
+            is_first_tile = len(rows) == extent.stop - extent.start
+            return prior.log_mean if is_first_tile else without_rows(rows=rows).log_mean
+
+        fitted = log_likelihood(counts, 1, follow == "data")
+        joint = fitted if (counts == 1).all() else log_likelihood(np.ones_like(counts), 2, False)
+        turn = self.turns[number]
+        return _Turn(
+            turn, self.of_row(turn)[order], fitted, joint, Tiles(log_means, order, extent), prior.picked
+        )
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """One turn's log likelihoods `(effect, draw)`, and those of each row `alone`.
+
+    `effect_at` is the effect of the row at each position, or -1. `picked` `(draw, effect, slot)` are values
+    from each effect's distribution without its rows.
+    """
+
+    effects: Effects
+    effect_at: np.ndarray
+    fitted: np.ndarray
+    joint: np.ndarray
+    alone: Tiles
+    picked: np.ndarray
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each position: whether its row is the first of its effect, and whether that has other rows."""
+        _, first, effect, sizes = np.unique(
+            self.effect_at, return_index=True, return_inverse=True, return_counts=True
+        )
+        return first[effect] == np.arange(len(effect)), sizes[effect] > 1
+
+    def put_in(self, terms: Terms, start: int, stop: int) -> None:
+        """Replace the terms of the rows that have an effect. Its first row gets the term of all its rows."""
+        at = np.flatnonzero(self.effect_at[start:stop] >= 0)
+        effect = self.effect_at[start + at]
+        is_first, has_others = (flags[start + at] for flags in self._places)
+        terms.fitted[at] = np.where(is_first[:, None], self.fitted[effect], 0.0)
+        terms.joint[at] = np.where(is_first[:, None], self.joint[effect], 0.0)
+        terms.alone[at] = self.joint[effect]
+        if has_others.any():
+            terms.alone[at[has_others]] = self.alone.read(start, stop)[at[has_others]]
+
+
+class IntegratedTerms(RowTerms):
+    """The `plain` terms, but for those of the rows that have an effect."""
+
+    def __init__(self, freed: FreedEffects, plain: RowTerms, turns: list[_Turn]) -> None:
+        super().__init__(plain.count, freed.full.pooled.memory)
+        self._coordinates, self._plain, self._turns = freed.coordinates, plain, turns
+
+    def read(self, start: int, stop: int) -> Terms:
+        """The terms of some positions."""
+        terms = Terms(*map(np.copy, self._plain.read(start, stop)))
+        for turn in self._turns:
+            turn.put_in(terms, start, stop)
+        return terms
+
+    def redrawn(self, draws: Draws, rows: np.ndarray, span: slice) -> dict[str, np.ndarray]:
+        """`draws`, which are `rows` of these terms' own, with new values for the effects of a span's rows."""
+        values = self._coordinates.join(draws)
+        for turn in self._turns:
+            freed = np.setdiff1d(turn.effect_at[span], [-1])
+            slots = turn.effects.values[freed]
+            values[:, slots[slots >= 0]] = turn.picked[:, freed][rows][:, slots >= 0]
+        return {**draws, **self._coordinates.split(values)}

@@ -1,0 +1,179 @@
+"""What each row adds to a log density at some draws, and sums of that over the rows of folds.
+
+The rows are put in an order in which every fold is one span. The matrix of all rows at all draws may not fit
+in memory, so it is evaluated a tile of rows at a time.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+# A chunk of this many terms, 64 rows at 4,000 draws, stays in the processor's cache through all the passes
+# over it. With few draws the rows are limited too, since a chunk of folds has a table of their square.
+_CHUNK_TERMS, _MOST_ROWS = 2**18, 1024
+# Weighing some rows takes fewer than this many float64 arrays of their size.
+_WORKING_ARRAYS = 32
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For each of some folds, the positions from `start` to before `stop` in an order of the rows."""
+
+    start: np.ndarray
+    stop: np.ndarray
+
+    @classmethod
+    def between(cls, edges: np.ndarray) -> "Spans":
+        """The spans from each of `edges` to the next."""
+        return cls(edges[:-1], edges[1:])
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, folds: np.ndarray | slice) -> "Spans":
+        return Spans(self.start[folds], self.stop[folds])
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of rows in each span."""
+        return self.stop - self.start
+
+    @property
+    def extent(self) -> slice:
+        """The positions from the first span's start to the last one's stop."""
+        return slice(int(self.start.min()), int(self.stop.max()))
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The positions of all the spans, end to end."""
+        offsets = self.start - (np.cumsum(self.sizes) - self.sizes)
+        return np.arange(self.sizes.sum()) + np.repeat(offsets, self.sizes)
+
+    def count(self, flags: np.ndarray) -> np.ndarray:
+        """How many of `flags`, which has one for each position, are true in each span."""
+        running = np.r_[0, np.cumsum(flags)]
+        return running[self.stop] - running[self.start]
+
+
+class Terms(NamedTuple):
+    """Log likelihoods `(row, draw)`. Over all the rows of a fold, the first two add up to the fold's own.
+
+    Attributes
+    ----------
+    fitted
+        As the full-data target counts them, with their weights and powers.
+    joint
+        As plain data.
+    alone
+        As plain data, where the row is the only one of its fold that is observed. This differs from `joint`
+        only where the rows share an effect that has been integrated out.
+    """
+
+    fitted: np.ndarray
+    joint: np.ndarray
+    alone: np.ndarray
+
+
+class Tiles:
+    """The columns `order[extent]` of a matrix `(draw, row)`.
+
+    `load` gives as many of the first columns of some rows as fit the memory budget. The last two tiles are
+    kept, so that spans on both sides of an edge do not evaluate them again and again.
+    """
+
+    def __init__(self, load: Callable[[np.ndarray], np.ndarray], order: np.ndarray, extent: slice) -> None:
+        self._start, self._width = extent.start, 0
+        wanted = order[extent]
+        self._tile = lru_cache(maxsize=2)(lambda offset: load(wanted[offset:]))
+
+    def pieces(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Views `(draw, row)` that make up the positions from `start` to before `stop`."""
+        self._width = self._width or self._tile(0).shape[1]
+        start, stop = start - self._start, stop - self._start
+        for offset in range(start - start % self._width, stop, self._width):
+            yield self._tile(offset)[:, max(start - offset, 0) : stop - offset]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The same positions as `(row, draw)`, in float64."""
+        # Copying before transposing reads the large tile along its own layout, which is much faster.
+        pieces = [np.ascontiguousarray(piece).T for piece in self.pieces(start, stop)]
+        return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces), float)
+
+
+class RowTerms(ABC):
+    """The terms of rows in some order, at `count` draws. `read` is meant for about `chunk` rows."""
+
+    def __init__(self, count: int, memory: float) -> None:
+        self.count = count
+        self.chunk = int(np.clip(min(_CHUNK_TERMS, memory / (8 * _WORKING_ARRAYS)) / count, 1, _MOST_ROWS))
+        self._last_totals: dict[str, tuple[int, int, np.ndarray]] = {}
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Terms:
+        """The terms of the positions from `start` to before `stop`. They must not be changed."""
+
+    def chunks(self, start: int, stop: int) -> Iterator[Terms]:
+        """The same for any number of positions, a chunk at a time."""
+        for first in range(start, stop, self.chunk):
+            yield self.read(first, min(first + self.chunk, stop))
+
+    def sums(self, spans: Spans, kind: str) -> np.ndarray:
+        """The terms of one `kind`, which is a field of `Terms`, added up over each span: `(span, draw)`."""
+        extent = spans.extent
+        length = extent.stop - extent.start
+        if (spans.sizes == 1).all() and length <= 2 * self.chunk:
+            terms = getattr(self.read(extent.start, extent.stop), kind)
+            places = spans.start - extent.start
+            return terms if np.array_equal(places, np.arange(length)) else terms[places]
+        # Spans may overlap, so the pieces between their ends are added up first, and each only once.
+        edges = np.union1d(spans.start, spans.stop)
+        covers = (spans.start[:, None] <= edges[:-1]) & (edges[1:] <= spans.stop[:, None])
+        pieces = np.zeros((len(edges) - 1, self.count))
+        for piece in np.flatnonzero(covers.any(axis=0)):
+            start, stop = int(edges[piece]), int(edges[piece + 1])
+            pieces[piece] = (
+                self._last_total(start, stop, kind) if stop == extent.stop else self._total(start, stop, kind)
+            )
+        # A sparse product skips the zeros, which would turn an impossible row of another span into NaN.
+        return sparse.csr_array(covers.astype(float)) @ pieces
+
+    def _total(self, start: int, stop: int, kind: str) -> np.ndarray:
+        total = np.zeros(self.count)
+        with np.errstate(invalid="ignore"):
+            for terms in self.chunks(start, stop):
+                total += getattr(terms, kind).sum(axis=0)
+        return total
+
+    def _last_total(self, start: int, stop: int, kind: str) -> np.ndarray:
+        """The sum over the last piece of some spans, which is kept.
+
+        Forecast origins leave out all rows to the end, and come in blocks from the last to the first. So each
+        block adds only the rows before the piece that the previous block kept.
+        """
+        kept_start, kept_stop, kept = self._last_totals.get(kind, (0, 0, np.zeros(0)))
+        if kept_stop == stop and kept_start >= start:
+            total = kept + self._total(start, kept_start, kind)
+        else:
+            total = self._total(start, stop, kind)
+        self._last_totals[kind] = start, stop, total
+        return total
+
+
+class PlainTerms(RowTerms):
+    """Rows whose plain log likelihoods are in `tiles`, and which count `counts` times, by position."""
+
+    def __init__(self, tiles: Tiles, counts: np.ndarray, count: int, memory: float) -> None:
+        super().__init__(count, memory)
+        self.tiles, self._counts = tiles, counts
+
+    def read(self, start: int, stop: int) -> Terms:
+        """The terms of some positions."""
+        plain, counts = self.tiles.read(start, stop), self._counts[start:stop, None]
+        if (counts == 1).all():
+            return Terms(plain, plain, plain)
+        return Terms(counts * np.where(counts == 0, 0.0, plain), plain, plain)
