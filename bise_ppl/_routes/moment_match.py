@@ -17,7 +17,7 @@ from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport import blocks, search
 from bise_ppl._routes.transport.blocks import FarBlock
 from bise_ppl._routes.transport.posteriors import Posteriors
-from bise_ppl._sample import Failed, Outcome, WeightedSample
+from bise_ppl._sample import Failed, Outcome, WeightedSample, of_own_draws
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._verdict import rules
 from bise_ppl.core import fisher, hmc
@@ -191,8 +191,11 @@ class MomentMatching(Route):
         weightless = weights < np.exp(-_WEIGHTLESS) * weights.max(axis=1, keepdims=True)
         points = np.where(weightless[..., None], normal.mean[:, None], points)
         weights[weightless] = 0.0
-        log_constant = log_total[rows] - np.log(count), np.zeros(len(rows))
-        sample = far.sample(self.name, far.posteriors.constrain(points), weights, log_constant)
+        draws, log_constants = (
+            far.posteriors.constrain(points),
+            far.log_constants(log_total[rows] - np.log(count)),
+        )
+        sample = of_own_draws(far.problem, far.block, self.name, far.run, draws, weights, log_constants)
         faults = [*rules.judge_tail_and_size(sample.index, sample.weights.pareto_k, sample.weights.ess)]
         if self.probe.budget:
             chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)

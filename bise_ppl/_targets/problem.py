@@ -95,8 +95,6 @@ class Cache:
     draws: dict[str, np.ndarray] = field(default_factory=dict)
     # The forward runs of the last few programs.
     forward: dict[Graph, Forward] = field(default_factory=dict)
-    # The log constants of pooled runs, with their errors, by the runs' numbers.
-    run_constants: dict[int, tuple[float, float]] = field(default_factory=dict)
     _latest: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
 
     def latest(self, name: str, key: Hashable, make: Callable[[], T]) -> T:

@@ -6,62 +6,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bise_ppl._model import floats
-from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._model.program import KEY, Program
 from bise_ppl._model.space import Space
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects
 from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl._runs.evidence import log_evidence
 from bise_ppl._runs.pooled import take
 from bise_ppl._runs.run import Run
-from bise_ppl._sample import WeightedSample, of_own_draws
+from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.problem import Problem
-from bise_ppl._thresholds import LEAST_BRIDGE_OVERLAP
 from bise_ppl._verdict import rules
 from bise_ppl._verdict.probe import Probe
-from bise_ppl.core import bridge
-from bise_ppl.core.batches import Layout
 
 # The outputs of a program that shape its space, or the search in it.
 _OF_THE_SPACE = ("lower", "upper", "form", "used", "peaks")
 # Weights leave a run's draws worth about `exp(-variance)` of their number, given the variance of the log
 # ratios. From this variance on, fresh draws are both cheaper and better. A judgement that trades time alone.
 FAR_VARIANCE = 1.5
-
-# Each target's log constant, and its standard error.
-LogConstant = tuple[np.ndarray, np.ndarray]
-
-
-def bridged(potential: Potential, points: np.ndarray, layout: Layout, seed: int) -> tuple[float, float]:
-    """The log constant of one target and its error, from its `points`, chain after chain. NaN if unknown."""
-
-    def log_density(continuous: np.ndarray, _: np.ndarray) -> np.ndarray:
-        values = potential.at(continuous[None])[0][0]
-        return np.where(np.isfinite(values), values, -np.inf)
-
-    no_discrete, rng = np.zeros((len(points), 0), int), np.random.default_rng([seed, 3])
-    with np.errstate(all="ignore"):
-        found = bridge.log_constant(
-            log_density, points.astype(float), no_discrete, layout, 1 / layout.time, rng
-        )
-    return (found.value, found.mcse) if found.overlap >= LEAST_BRIDGE_OVERLAP else (np.nan, np.nan)
-
-
-def _run_constant(problem: Problem, number: int) -> tuple[float, float]:
-    """The log constant of a pooled run's density, and its error. It is found once for a problem."""
-    run, known = problem.pooled.runs[number], problem.cache.run_constants
-    if run.recording.proposal is not None:
-        return 0.0, 0.0
-    if number not in known:
-        potential = Potential.of(run.space, run.density, problem.pooled.memory)
-        points = run.space.unconstrain(run.flat, problem.pooled.memory)
-        can_bridge = potential is not None and np.isfinite(points).all()
-        known[number] = (
-            bridged(potential, points, run.layout, problem.seed) if can_bridge else (np.nan, np.nan)
-        )
-    return known[number]
 
 
 @dataclass(frozen=True)
@@ -92,21 +56,16 @@ class FarBlock:
         """Random numbers that depend on the targets alone, and not on the worker that has them."""
         return np.random.default_rng([self.problem.seed, int(self.block.index[0]), attempt])
 
-    def sample(
-        self,
-        route: str,
-        draws: Draws,
-        weights: np.ndarray,
-        log_constant: LogConstant | None,
-        chains: int | None = None,
-        ess: np.ndarray | None = None,
-    ) -> WeightedSample:
-        """The sample of `draws` `(target, draw, ...)`. The last two arguments are as for `of_own_draws`."""
-        log_ratio = np.full((2, len(weights)), np.nan)
-        if log_constant is not None:
-            value, error = _run_constant(self.problem, self.run)
-            log_ratio = np.array([log_constant[0] - value, np.hypot(log_constant[1], error)])
-        return of_own_draws(self.problem, self.block, route, self.run, draws, weights, log_ratio, chains, ess)
+    def log_constants(self, absolute: np.ndarray) -> np.ndarray:
+        """The targets' log constants over the run's, and the error of the run's. NaN if that is unknown.
+
+        The evidences of data sets cannot be compared, so the run's is not estimated for them.
+        """
+        unknown, pooled = np.full((2, len(absolute)), np.nan), self.problem.pooled
+        if are_data_sets(self.block):
+            return unknown
+        own = log_evidence(pooled.runs[self.run], seed=self.problem.seed, memory=pooled.memory)
+        return unknown if own.faults else np.array([absolute - own.value, np.full(len(absolute), own.mcse)])
 
 
 def judged(sample: WeightedSample, probe: Probe) -> WeightedSample:
@@ -124,9 +83,9 @@ def each(sample: WeightedSample) -> Iterator[WeightedSample]:
     return (sample.take(slice(row, row + 1)) for row in range(len(sample.index)))
 
 
-def changes_data(block: Block) -> bool:
-    """Whether a block's targets differ in arrays, as data sets and folds do, and not only in numbers."""
-    return bool(block.extra_weights) or any(values.ndim > 1 for values in block.inputs.values())
+def are_data_sets(block: Block) -> bool:
+    """Whether a block's targets differ in arrays, and not only in numbers."""
+    return any(values.ndim > 1 for values in block.inputs.values())
 
 
 def _form(program: Program) -> object:
@@ -189,7 +148,7 @@ def are_far_data_sets(problem: Problem, block: Block) -> bool:
     Weights need the likelihood of each data set at every draw, which costs more than a proposal's draws.
     """
     pooled, start = problem.pooled, problem.pooled.runs[0]
-    if block.extra_weights or not changes_data(block) or len(pooled.runs) > 1:
+    if block.extra_weights or not are_data_sets(block) or len(pooled.runs) > 1:
         return False
     found = _potential_of(problem, block, start)
     if found is None:

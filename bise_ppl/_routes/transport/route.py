@@ -21,13 +21,12 @@ from bise_ppl._routes.weights import Weighing
 from bise_ppl._runs.health.symptoms import Symptom
 from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
 from bise_ppl._runs.run import Run
-from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_one_run
+from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_one_run, of_own_draws
 from bise_ppl._targets import inherit
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict.probe import Probe
-from bise_ppl.core.batches import Layout
 
 # The effective size at which a target in a block stops, unless more is asked for. It is what the slowest
 # value of a hierarchy has after 2,000 draws of NUTS, as `benchmarks.blocks` shows.
@@ -118,17 +117,9 @@ def _own_sample(problem: Problem, target: int) -> WeightedSample:
     return replace(sample, probed=True)
 
 
-def _log_constants(far: FarBlock, made: Sampled) -> blocks.LogConstant | None:
-    """Those of targets that differ in numbers. The evidences of data sets and folds cannot be compared."""
-    if made.history is None or blocks.changes_data(far.block):
-        return None
-    found = []
-    for row, points in enumerate(made.history.points.swapaxes(1, 2)):
-        length, potential = points.shape[1], far.posteriors.potential.take(np.array([row]))
-        layout = Layout(CHAINS, length, max(1.0, CHAINS * length / made.ess[row]), False)
-        found.append(blocks.bridged(potential, points.reshape(CHAINS * length, -1), layout, far.problem.seed))
-    value, error = np.transpose(found)
-    return value, error
+def _needs_a_run(block: Block) -> bool:
+    """Whether the block is one target whose run could serve others. A data set's or a fold's cannot."""
+    return len(block.index) == 1 and not block.extra_weights and not blocks.are_data_sets(block)
 
 
 def _outcome(far: FarBlock, made: Sampled) -> Outcome:
@@ -140,7 +131,10 @@ def _outcome(far: FarBlock, made: Sampled) -> Outcome:
     count = CHAINS * made.history.length
     draws = {name: value.reshape(len(index), count, *value.shape[3:]) for name, value in made.draws.items()}
     weights = np.full((len(index), count), 1 / count)
-    sample = far.sample(Transport.name, draws, weights, _log_constants(far, made), CHAINS, made.ess)
+    unknown = np.full((2, len(index)), np.nan)
+    sample = of_own_draws(
+        far.problem, far.block, Transport.name, far.run, draws, weights, unknown, CHAINS, made.ess
+    )
     return replace(sample.remarked(faults), probed=True)
 
 
@@ -176,7 +170,7 @@ class Transport(Route):
             for far in (
                 [part] if problem.targets.size == 1 else blocks.far_blocks(problem, prospects.of(part))
             ):
-                if isinstance(far, FarBlock) and (len(far.block.index) > 1 or blocks.changes_data(far.block)):
+                if isinstance(far, FarBlock) and not _needs_a_run(far.block):
                     yield from self._of_block(far.expecting(_USUAL_GRADIENTS), prospects)
                     continue
                 for target in far.block.index if isinstance(far, FarBlock) else far:
