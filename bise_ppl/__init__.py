@@ -5,6 +5,7 @@ from bise_ppl._api.evidence import evidence
 from bise_ppl._api.explore import explore
 from bise_ppl._api.next_run import next_run
 from bise_ppl._api.reweight import expect, reweight, sweep
+from bise_ppl._api.to_arviz import to_arviz
 from bise_ppl._api.update import update
 from bise_ppl._documents.report import report
 from bise_ppl._errors import BiseError, UnreliableWarning
@@ -20,7 +21,6 @@ from bise_ppl._plots.ranking import plot_ranking
 from bise_ppl._plots.shares import plot_shares
 from bise_ppl._plots.sweep import plot_sweep
 from bise_ppl._report.table import table
-from bise_ppl._result.arviz import to_arviz
 from bise_ppl._runs.pool import Pool
 from bise_ppl._runs.run import Run
 from bise_ppl._store.files import load, save

@@ -14,7 +14,7 @@ def test_a_deprecation_fails_only_where_our_code_made_the_call(category):
     with warnings.catch_warnings(record=True) as shown:
         warn_in("arviz.stats.stats", category)
     assert len(shown) == 1
-    for ours in ("bise_ppl._result.arviz", "problems", __name__):
+    for ours in ("bise_ppl._result.elpd", "problems", __name__):
         with pytest.raises(category):
             warn_in(ours, category)
 

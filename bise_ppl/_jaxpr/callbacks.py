@@ -1,20 +1,21 @@
 """Calls back into Python, made fit to run at many draws at once, which a sampler never asks of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
-from bise_ppl._jaxpr.equations import bodies, map_equations
+from bise_ppl._jaxpr.equations import Body, Function, bodies, map_equations
+from bise_ppl._types import Array, Arrays
 
 
-def calls_python(equation: Any) -> bool:
+def calls_python(equation: JaxprEqn) -> bool:
     """Whether an equation, or one inside it, is a `pure_callback`."""
     inside = (step for body in bodies(equation) for step in body.eqns)
     return equation.primitive.name == "pure_callback" or any(map(calls_python, inside))
 
 
-def _batchable_step(equation: Any) -> Any:
+def _batchable_step(equation: JaxprEqn) -> JaxprEqn | None:
     name = equation.primitive.name
     if name in ("debug_print", "debug_callback", "io_callback") and not equation.outvars:
         return None
@@ -23,21 +24,21 @@ def _batchable_step(equation: Any) -> Any:
     return equation
 
 
-def batchable(closed: Any) -> Any:
+def batchable(closed: Body) -> Any:
     """A traced function with no printing, which `vmap` would unroll, and a `vmap_method` on each callback."""
     return map_equations(closed, _batchable_step, batchable)
 
 
-def with_batchable_gradient(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def with_batchable_gradient(function: Function) -> Function:
     """`function(constants, inputs)`, with `batchable` applied to its gradient in `inputs` too.
 
     A callback's rule for derivatives is Python, and is traced only once a gradient is asked for.
     """
 
-    def pull_back(constants: Any, inputs: Any, slopes: Any) -> Any:
+    def pull_back(constants: list[Array], inputs: Arrays, slopes: list[Array]) -> Arrays:
         return jax.vjp(lambda inputs: function(constants, inputs), inputs)[1](slopes)[0]
 
-    def backward(arguments: tuple[Any, Any], slopes: Any) -> tuple[None, Any]:
+    def backward(arguments: tuple[list[Array], Arrays], slopes: list[Array]) -> tuple[None, Arrays]:
         traced, shapes = jax.make_jaxpr(lambda: pull_back(*arguments, slopes), return_shape=True)()
         gradient = jax.core.eval_jaxpr(batchable(traced).jaxpr, traced.consts)
         return None, jax.tree.unflatten(jax.tree.structure(shapes), gradient)

@@ -3,11 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from bise_ppl._types import Array, Arrays, Shape
+
+# A traced function, with or without the constants that it holds, and an operand of one of its steps.
+Body: TypeAlias = Jaxpr | ClosedJaxpr
+Atom: TypeAlias = Var | Literal
+# Part of a traced function, from its constants and its inputs by name to its outputs.
+Function: TypeAlias = Callable[[list[Array], Arrays], list[Array]]
+
+# The costs below only size batches and choose between equal ways to compute, so rough guesses serve.
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
 # A call into Python takes some hundreds of microseconds, which is about this many operations.
 _CALLBACK_WORK = 3e5
@@ -15,71 +25,91 @@ _CALLBACK_WORK = 3e5
 _WHILE_PASSES = 30
 # The steps that call their one inner function once, on their own inputs.
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-# A jitted function of up to this many equations, as `jnp.where` is, counts as short.
+# A jitted function of up to this many equations is written out. That takes in `jnp.where` and its like,
+# and leaves whole the user's own functions, which may be called many times.
 _SHORT = 20
 _TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
 
 
-def trusting(trusted: bool = True) -> AbstractContextManager[Any]:
-    """A context whose steps are known to be smooth and to index soundly, whatever they look like, or not."""
+def trusting(trusted: bool = True) -> AbstractContextManager[None]:
+    """A context that marks its steps as smooth and as indexing within bounds, or with False removes the mark.
+
+    The analyses of continuity and of indices pass over marked steps, such as those of NumPyro's densities.
+    """
     return jax.named_scope(_TRUST[trusted])
 
 
-def is_trusted(equation: Any, outside: bool) -> bool:
+def is_trusted(equation: JaxprEqn, outside: bool) -> bool:
     """What the innermost `trusting` around an equation says, or else `outside`."""
     scopes = [scope for scope in str(equation.source_info.name_stack).split("/") if scope in _TRUST.values()]
     return scopes[-1] == _TRUST[True] if scopes else outside
 
 
-def is_body(value: Any) -> bool:
+def shape_of(variable: Atom) -> Shape:
+    """The shape of an operand or a result. A token or the like counts as a scalar."""
+    return getattr(variable.aval, "shape", ())
+
+
+def dtype_of(variable: Atom) -> np.dtype:
+    """The type of an operand or a result."""
+    return getattr(variable.aval, "dtype", jax.dtypes.float0)
+
+
+def is_body(value: object) -> bool:
     """Whether an equation's parameter is a traced function."""
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def bodies(equation: Any) -> list[Any]:
+def bodies(equation: JaxprEqn) -> list[Any]:
     """The functions inside an equation, such as the body of a loop or the branches of a `cond`."""
     held = (value if isinstance(value, tuple) else (value,) for value in equation.params.values())
     return [item for items in held for item in items if is_body(item)]
 
 
-def map_equations(closed: Any, change: Callable[[Any], Any], change_body: Callable[[Any], Any]) -> Any:
-    """A traced function with each equation changed, or dropped for None, and each function inside one.
+def map_equations(
+    closed: Any, change: Callable[[JaxprEqn], JaxprEqn | None], change_body: Callable[[Body], Body]
+) -> Any:
+    """A traced function with `change` applied to each equation, and `change_body` to each function inside.
 
-    It is the same object if nothing changes. An effect goes with the last equation that has it.
+    An equation for which `change` gives None is dropped, and so is any effect that only it had. The result
+    is the same object if nothing changes.
     """
 
-    def swap(value: Any) -> Any:
+    def swap(value: object) -> object:
         if isinstance(value, tuple) and any(map(is_body, value)):
             return getattr(value, "_make", tuple)(map(swap, value))
         return change_body(value) if is_body(value) else value
 
-    def inside(equation: Any) -> Any:
-        if not (old := bodies(equation)):
+    def inside(equation: JaxprEqn) -> JaxprEqn:
+        old = bodies(equation)
+        if not old:
             return equation
         new = equation.replace(params={key: swap(value) for key, value in equation.params.items()})
-        return (
-            equation if _same(bodies(new), old) else new.replace(effects=_still(equation, old, bodies(new)))
-        )
+        if _same(bodies(new), old):
+            return equation
+        return new.replace(effects=_effects_left(equation, old, bodies(new)))
 
     body = getattr(closed, "jaxpr", closed)
     equations = [inside(equation) for equation in map(change, body.eqns) if equation is not None]
     if _same(equations, body.eqns):
         return closed
-    changed = body.replace(eqns=equations, effects=_still(body, body.eqns, equations))
+    changed = body.replace(eqns=equations, effects=_effects_left(body, body.eqns, equations))
     return changed if body is closed else closed.replace(jaxpr=changed)
 
 
-def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+def _same(ours: Sequence[object], theirs: Sequence[object]) -> bool:
     return list(map(id, ours)) == list(map(id, theirs))
 
 
-def _still(whole: Any, old: Sequence[Any], new: Sequence[Any]) -> set[Any]:
+def _effects_left(
+    whole: Body | JaxprEqn, old: Sequence[Body | JaxprEqn], new: Sequence[Body | JaxprEqn]
+) -> set[object]:
     """The effects that `whole` still has once its parts `old` are `new`."""
     had, has = ({effect for part in parts for effect in part.effects} for parts in (old, new))
     return set(whole.effects) - (had - has)
 
 
-def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
+def apply(equation: JaxprEqn, values: Sequence[Array]) -> list[Array]:
     """An equation's results at `values`."""
     bound = equation.primitive.get_bind_params(equation.params)
     functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair before JAX 0.10.
@@ -87,21 +117,21 @@ def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
     return results if equation.primitive.multiple_results else [results]
 
 
-def _is_short_call(equation: Any) -> bool:
+def _is_short_call(equation: JaxprEqn) -> bool:
     if equation.primitive.name not in ("jit", "pjit"):
         return False
     called = equation.params["jaxpr"]
     return not called.consts and len(called.eqns) <= _SHORT
 
 
-def apply_inlined(body: Any, arguments: Sequence[Any]) -> list[Any]:
+def apply_inlined(body: Jaxpr, arguments: Sequence[Array]) -> list[Array]:
     """A traced function's results, with its short jitted functions written out.
 
     JAX takes several times longer to batch or differentiate such a call than the equations in it.
     """
     values = dict(zip(body.invars, arguments, strict=True))
 
-    def read(var: Any) -> Any:
+    def read(var: Atom) -> Array:
         return values[var] if isinstance(var, Var) else var.val
 
     for equation in body.eqns:
@@ -115,19 +145,19 @@ def apply_inlined(body: Any, arguments: Sequence[Any]) -> list[Any]:
     return list(map(read, body.outvars))
 
 
-def _sizes(equation: Any) -> list[int]:
-    return [math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars]
+def _sizes(equation: JaxprEqn) -> list[int]:
+    return [math.prod(shape_of(variable)) for variable in equation.outvars]
 
 
-def cost(equation: Any) -> tuple[int, float]:
+def cost(equation: JaxprEqn) -> tuple[int, float]:
     """Roughly how many bytes an equation makes, and how many operations it takes."""
     count = sum(_sizes(equation))
     size, work = 8 * count, float(count)
     if equation.primitive.name == "dot_general":
         contracted = equation.params["dimension_numbers"][0][0]
-        work += count * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 4
+        work += count * math.prod(shape_of(equation.invars[0])[axis] for axis in contracted) / 4
     elif equation.primitive.name in _CUBIC:
-        work += count * equation.invars[0].aval.shape[-1]
+        work += count * shape_of(equation.invars[0])[-1]
     elif equation.primitive.name == "pure_callback":
         work += _CALLBACK_WORK
     passes = _WHILE_PASSES if equation.primitive.name == "while" else equation.params.get("length", 1)
@@ -137,10 +167,10 @@ def cost(equation: Any) -> tuple[int, float]:
     return size, work
 
 
-def largest_array(function: Callable[..., Any], *arguments: Any) -> int:
+def largest_array(function: Callable[..., object], *arguments: object) -> int:
     """How many elements the largest array has that `function` makes along the way."""
 
-    def largest(body: Any) -> int:
+    def largest(body: Body) -> int:
         return max([1, *(max([1, *_sizes(step), *map(largest, bodies(step))]) for step in body.eqns)])
 
     return largest(jax.make_jaxpr(function)(*arguments))

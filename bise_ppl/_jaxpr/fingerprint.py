@@ -3,13 +3,14 @@
 import hashlib
 import uuid
 from enum import Enum
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from numpy.typing import ArrayLike
 
+from bise_ppl._jaxpr.equations import Atom, Body
 from bise_ppl._jaxpr.versions import plain_parameter
 
 # Parameters that change no value: rules for derivatives, the placing of arrays on devices, and what another
@@ -21,7 +22,7 @@ _IGNORED = frozenset(
 _PLAIN = (type(None), bool, int, float, complex, str, np.generic, np.dtype, Enum)
 # Starts the name of what cannot be read, and of all that is computed from it.
 UNREADABLE = "\1"
-_known: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Body, str] = WeakKeyDictionary()
 
 
 def digest(*parts: str) -> str:
@@ -31,7 +32,7 @@ def digest(*parts: str) -> str:
     return UNREADABLE + name if UNREADABLE in joined else name
 
 
-def of_array(value: Any) -> str:
+def of_array(value: ArrayLike) -> str:
     """A name for an array's type, shape and contents."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -40,26 +41,26 @@ def of_array(value: Any) -> str:
     return digest(array.dtype.str, str(array.shape), contents)
 
 
-def of_type(variable: Any) -> str:
+def of_type(variable: Atom) -> str:
     """A name for a variable's type and shape."""
     return f"{getattr(variable.aval, 'dtype', '')}{getattr(variable.aval, 'shape', '')}"
 
 
-def of_literal(literal: Any) -> str:
+def of_literal(literal: Literal) -> str:
     """A name for a constant that is written into an equation."""
     if literal.aval.shape == ():
         return f"{literal.aval.dtype}:{np.asarray(literal.val, literal.aval.dtype).item()!r}"
     return of_array(literal.val)
 
 
-def of_operation(equation: Any) -> str:
+def of_operation(equation: JaxprEqn) -> str:
     """A name for what an equation does to its inputs."""
     kept = sorted(equation.params.keys() - _IGNORED)
     parameters = (f"{key}={_of_parameter(equation.params[key])}" for key in kept)
     return digest(equation.primitive.name, *parameters, *map(of_type, equation.outvars))
 
 
-def _of_parameter(value: Any) -> str:
+def _of_parameter(value: object) -> str:
     value = plain_parameter(value)
     if isinstance(value, Jaxpr | ClosedJaxpr):
         return _known.get(value) or _known.setdefault(value, of_body(value))
@@ -71,12 +72,12 @@ def _of_parameter(value: Any) -> str:
     return repr(value) if isinstance(value, _PLAIN) else UNREADABLE + uuid.uuid4().hex
 
 
-def of_body(closed: Any) -> str:
+def of_body(closed: Body) -> str:
     """A name for a whole traced function, with its constants."""
     body = getattr(closed, "jaxpr", closed)
-    numbers: dict[Any, str] = {}
+    numbers: dict[Var, str] = {}
 
-    def name(variable: Any) -> str:
+    def name(variable: Atom) -> str:
         if isinstance(variable, Literal):
             return of_literal(variable)
         return numbers.setdefault(variable, f"{len(numbers)}:{of_type(variable)}")

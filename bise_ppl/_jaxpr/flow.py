@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Generic, TypeVar
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from bise_ppl._jaxpr.equations import CALLS, bodies
+from bise_ppl._jaxpr.equations import CALLS, Atom, Body, bodies
 from bise_ppl._jaxpr.versions import scan_arguments
 
 Fact = TypeVar("Fact")
@@ -36,16 +36,14 @@ class Analysis(ABC, Generic[Fact]):
         """The rules that hold at a step, and in the functions that it calls."""
         return self
 
-    def follow(
-        self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Fact], constants: Sequence[object] = ()
-    ) -> list[Fact]:
+    def follow(self, closed: Body, inputs: Sequence[Fact], constants: Sequence[object] = ()) -> list[Fact]:
         """The facts about a function's outputs. `constants` are for a function that does not hold its own."""
         body = getattr(closed, "jaxpr", closed)
         known = dict(zip(body.invars, inputs, strict=True))
         held = constants or getattr(closed, "consts", ())
         known.update(zip(body.constvars, map(self.constant, held), strict=True))
 
-        def read(variable: object) -> Fact:
+        def read(variable: Atom) -> Fact:
             return self.constant(variable.val) if isinstance(variable, Literal) else known[variable]
 
         for equation in body.eqns:

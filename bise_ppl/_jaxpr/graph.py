@@ -16,22 +16,24 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from bise_ppl._jaxpr import callbacks, continuity, fingerprint, indices, tracing
-from bise_ppl._jaxpr.continuity import Mark
-from bise_ppl._jaxpr.equations import apply_inlined, cost
+from bise_ppl._jaxpr import callbacks, fingerprint, indices, tracing
+from bise_ppl._jaxpr.continuity import Continuity, Mark
+from bise_ppl._jaxpr.equations import Atom, Function, apply_inlined, cost, dtype_of, shape_of
 from bise_ppl._jaxpr.flow import Analysis, Dependence, Fact
 from bise_ppl._jaxpr.versions import enable_x64
+from bise_ppl._types import Array, Arrays
 
 # An output's role and its name.
 Key = tuple[str, str]
 Outputs = dict[Key, Any]
-Function = Callable[[list[Any], Mapping[str, Any]], list[Any]]
 
 # Graphs that hold the same data share one copy of it.
 _data: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
 _data_lock = threading.Lock()
+# An array of up to this many values is hashed in under a tenth of a millisecond.
+_LARGE_ARRAY = 10_000
 
 
 @dataclass(frozen=True)
@@ -46,22 +48,26 @@ class Slice:
     function: Function
     inlined: Function
     structure: str
-    constants: list[Any]
+    constants: list[Array]
     inputs: list[str]
     size: int
     work: float
 
 
-def _known_name(value: Any) -> str:
-    """The name of a large array that a graph already holds. One that calls another meets its data again."""
+def _known_name(value: Array) -> str:
+    """The name of a large array that some graph already holds, or "".
+
+    A graph that calls another meets the other's data again, and finding those is quicker than hashing them.
+    """
+    if value.size <= _LARGE_ARRAY:
+        return ""
     with _data_lock:
-        return (
-            next((name for name, kept in _data.items() if kept is value), "") if value.size > 10_000 else ""
-        )
+        return next((name for name, kept in _data.items() if kept is value), "")
 
 
-def _becomes_argument(literal: Any) -> bool:
-    return literal.aval.shape != () or jnp.issubdtype(literal.aval.dtype, jnp.floating)
+def _becomes_argument(literal: Literal) -> bool:
+    """Whether a constant is passed to compiled code. Integers and truth values are compiled in."""
+    return shape_of(literal) != () or jnp.issubdtype(dtype_of(literal), jnp.floating)
 
 
 class Graph:
@@ -76,7 +82,7 @@ class Graph:
         self._outputs = dict(zip(sorted(self.shapes), body.outvars, strict=True))
         self._names = dict(zip(body.invars, self.inputs, strict=True))
         self._operations = [fingerprint.of_operation(equation) for equation in body.eqns]
-        self._constants: dict[Any, Any] = {}
+        self._constants: dict[int, jax.Array] = {}
         self._slices: dict[tuple[Key, ...], Slice] = {}
 
         ids = {var: f"{name}:{fingerprint.of_type(var)}" for var, name in self._names.items()}
@@ -84,7 +90,7 @@ class Graph:
         for var, value in zip(body.constvars, closed.consts, strict=True):
             ids[var] = self._keep(var, value)
 
-        def identify(var: Any) -> str:
+        def identify(var: Atom) -> str:
             if not isinstance(var, Literal):
                 return ids[var]
             return self._keep(var, var.val) if np.ndim(var.val) else fingerprint.of_literal(var)
@@ -97,10 +103,10 @@ class Graph:
         self.ids: dict[Key, str] = {key: identify(var) for key, var in self._outputs.items()}
         self._ids = ids
 
-    def _keep(self, var: Any, value: Any) -> str:
+    def _keep(self, var: Atom, value: Array) -> str:
         """Copy a constant, so that the user's later changes to it do not reach the graph."""
         if not isinstance(value, jax.Array):
-            value = np.asarray(value, var.aval.dtype)
+            value = np.asarray(value, dtype_of(var))
         name = _known_name(value) or fingerprint.of_array(value)
         with _data_lock, enable_x64(True):
             kept = _data.get(name)
@@ -109,7 +115,7 @@ class Graph:
         self._constants[id(var)] = kept
         return name
 
-    def _read_by(self, var: Any) -> frozenset[str]:
+    def _read_by(self, var: Atom) -> frozenset[str]:
         return frozenset() if isinstance(var, Literal) else self._reads.get(var, frozenset())
 
     def reads(self, key: Key) -> frozenset[str]:
@@ -145,8 +151,8 @@ class Graph:
             continuous = jnp.issubdtype(self.inputs[name].dtype, jnp.floating)
             return Mark.ASKED if name in names else Mark.OTHER if continuous else Mark.NONE
 
-        marks = continuity.follow(self._body, list(map(start, self.inputs)))
-        return reduce(or_, marks, Mark.NONE)
+        marks = self.follow(Continuity(), {name: start(name) for name in self.inputs})
+        return reduce(or_, marks.values(), Mark.NONE)
 
     def is_exact_in(self, names: Collection[str]) -> bool:
         """Whether the inputs `names`, with constants alone, meet no comparison, rounding or integer step.
@@ -156,14 +162,14 @@ class Graph:
         return Mark.INEXACT not in self._marks(names)
 
     def is_smooth_in(self, names: Collection[str]) -> bool:
-        """Whether the inputs `names` meet no such step even with other inputs, and no kink such as `abs`."""
+        """Whether the inputs `names` meet no jump, even with other inputs, and no kink as in `abs`."""
         return Mark.ROUGH not in self._marks(names)
 
     @cached_property
     def overruns(self) -> "Graph | None":
         """Whether each constant index passes the end of its array, as outputs named by the array's shape."""
 
-        def outputs(_: Any) -> Outputs:
+        def outputs(_: Arrays) -> Outputs:
             constants = [self._constants[id(var)] for var in self._body.constvars]
             checks = indices.overruns(self._body, constants, [None] * len(self.inputs))
             return {(str(at), str(shape)): past for at, (shape, past) in enumerate(checks)}
@@ -186,7 +192,7 @@ class Graph:
             return np.asarray(var.val, self.shapes[key].dtype)
         return np.asarray(self._constants[id(var)]) if id(var) in self._constants else None
 
-    def call(self, inputs: Mapping[str, Any], keys: Iterable[Key]) -> Outputs:
+    def call(self, inputs: Arrays, keys: Iterable[Key]) -> Outputs:
         """Some outputs at one draw, in a way that JAX can trace and differentiate."""
         keys = tuple(keys)
         part = self.slice(keys)
@@ -205,10 +211,10 @@ class Graph:
         Returns an id for what follows the cut, and the graph from `name` to the values at it. Two outputs
         with one such id are equal wherever those values are.
         """
-        at_cut: dict[Any, str] = {}
-        after: dict[Any, str] = {}
+        at_cut: dict[Var, str] = {}
+        after: dict[Var, str] = {}
 
-        def identify(var: Any) -> str:
+        def identify(var: Atom) -> str:
             if isinstance(var, Literal):
                 return fingerprint.of_literal(var)
             if self._read_by(var) == {name}:
@@ -221,12 +227,12 @@ class Graph:
                 after |= {var: f"{result}.{position}" for position, var in enumerate(equation.outvars)}
         formula, part = identify(self._outputs[key]), self._slice(list(at_cut))
 
-        def outputs(inputs: dict[str, Any]) -> Outputs:
+        def outputs(inputs: Arrays) -> Outputs:
             return {("cut", str(at)): each for at, each in enumerate(part.function(part.constants, inputs))}
 
         return formula, Graph(outputs, {name: self.inputs[name]}, self.x64)
 
-    def _steps(self, outputs: list[Any]) -> tuple[list[tuple[Any, str]], set[int]]:
+    def _steps(self, outputs: list[Atom]) -> tuple[list[tuple[JaxprEqn, str]], set[int]]:
         """The equations that `outputs` need, in order and with their operations, and the variables' `id`s."""
         needed, steps = {id(var) for var in outputs}, []
         for equation, operation in zip(self._body.eqns[::-1], self._operations[::-1], strict=True):
@@ -235,21 +241,22 @@ class Graph:
                 steps.append((equation, operation))
         return steps[::-1], needed
 
-    def _slice(self, outputs: list[Any]) -> Slice:
+    def _slice(self, outputs: list[Atom]) -> Slice:
         steps, needed = self._steps(outputs)
         inputs = [var for var in self._body.invars if id(var) in needed]
         numbers = {var: f"{self._names[var]}:{fingerprint.of_type(var)}" for var in inputs}
-        arguments: list[Any] = []
-        constants: list[Any] = []
+        arguments: list[Var] = []
+        constants: list[Array] = []
         structure: list[str] = []
 
-        def use(var: Any) -> Any:
+        def use(var: Atom) -> Atom:
+            """Note an operand in `structure`, and turn it into an argument if it is a constant."""
             if isinstance(var, Literal) and not _becomes_argument(var):
                 structure.append(fingerprint.of_literal(var))
                 return var
             if isinstance(var, Literal) or var not in numbers:
                 kept = self._constants.get(id(var))
-                constants.append(np.asarray(var.val, var.aval.dtype) if kept is None else kept)
+                constants.append(np.asarray(var.val, dtype_of(var)) if kept is None else kept)
                 var = Var(var.aval) if isinstance(var, Literal) else var
                 arguments.append(var)
                 numbers[var] = f"constant {len(numbers)}:{fingerprint.of_type(var)}"
@@ -270,10 +277,10 @@ class Graph:
         body = type(self._body)([], arguments + inputs, results, equations, debug_info=unnamed)
         names = [self._names[var] for var in inputs]
 
-        def function(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
+        def function(constants: list[Array], values: Arrays) -> list[Array]:
             return jax.core.eval_jaxpr(body, [], *constants, *(values[name] for name in names))
 
-        def inlined(constants: list[Any], values: Mapping[str, Any]) -> list[Any]:
+        def inlined(constants: list[Array], values: Arrays) -> list[Array]:
             return apply_inlined(body, [*constants, *(values[name] for name in names)])
 
         part = Slice(

@@ -4,19 +4,22 @@ Only an index that follows from constants is checked, and not one inside a `cond
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
-from bise_ppl._jaxpr.equations import CALLS, apply, bodies, is_trusted
+from bise_ppl._jaxpr.equations import CALLS, Body, apply, bodies, is_trusted, shape_of
 from bise_ppl._jaxpr.versions import scan_arguments
+from bise_ppl._types import Array, Shape
+
+# The shape of an indexed array, and whether the index passes its end.
+Check = tuple[Shape, Array]
 
 
-def _is_unchecked(equation: Any) -> bool:
+def _is_unchecked(equation: JaxprEqn) -> bool:
     """Whether a step indexes with no `mode` that says what happens out of bounds, or shows it as NaN."""
     name, mode = equation.primitive.name, equation.params.get("mode")
     if name.startswith("scatter"):
@@ -24,34 +27,33 @@ def _is_unchecked(equation: Any) -> bool:
     return name in ("dynamic_slice", "dynamic_update_slice") or mode == GatherScatterMode.PROMISE_IN_BOUNDS
 
 
-def has_indexing(body: Any) -> bool:
+def has_indexing(body: Body) -> bool:
     """Whether a traced function has a step that `overruns` would look at."""
     steps = (equation for equation in body.eqns if not is_trusted(equation, False))
     return any(_is_unchecked(equation) or any(map(has_indexing, bodies(equation))) for equation in steps)
 
 
-def _starts_and_limits(equation: Any, values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+def _starts_and_limits(
+    equation: JaxprEqn, values: Sequence[Array | None]
+) -> Iterator[tuple[Array | None, np.ndarray]]:
     """Each index of a step, or None if it is not known, and the largest that would fit."""
-    name, shape, params = (
-        equation.primitive.name,
-        np.array(equation.invars[0].aval.shape, int),
-        equation.params,
-    )
+    name, params = equation.primitive.name, equation.params
+    shape = np.array(shape_of(equation.invars[0]), int)
     if name == "dynamic_slice":
         yield from zip(values[1:], shape - params["slice_sizes"], strict=True)
     elif name == "dynamic_update_slice":
-        yield from zip(values[2:], shape - equation.invars[1].aval.shape, strict=True)
+        yield from zip(values[2:], shape - shape_of(equation.invars[1]), strict=True)
     elif name == "gather":
         yield values[1], (shape - params["slice_sizes"])[list(params["dimension_numbers"].start_index_map)]
     else:
         yield values[1], shape[list(params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1
 
 
-def _in_scan(equation: Any, values: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _in_scan(equation: JaxprEqn, values: Sequence[Array | None]) -> list[Check]:
     first, count = scan_arguments(equation)
-    shapes: list[Any] = []
+    shapes: list[Shape] = []
 
-    def step(rows: list[Any]) -> list[Any]:
+    def step(rows: list[Array | None]) -> list[Array]:
         checks = _inside(equation, [*values[:first], *[None] * count, *rows])
         shapes.extend(shape for shape, _ in checks)
         return [past for _, past in checks]
@@ -60,12 +62,12 @@ def _in_scan(equation: Any, values: Sequence[Any]) -> list[tuple[Any, Any]]:
     return [(shape, past.any()) for shape, past in zip(shapes, by_step, strict=True)]
 
 
-def _inside(equation: Any, arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _inside(equation: JaxprEqn, arguments: Sequence[Array | None]) -> list[Check]:
     closed = bodies(equation)[0]
     return overruns(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), arguments)
 
 
-def overruns(body: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+def overruns(body: Body, constants: Sequence[Array], arguments: Sequence[Array | None]) -> list[Check]:
     """For each known index, its array's shape and whether it passes the end. Unknown `arguments` are None."""
     known, checks = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True)), []
     for equation in (equation for equation in body.eqns if not is_trusted(equation, False)):
@@ -74,7 +76,7 @@ def overruns(body: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> l
             pairs = [
                 (jnp.asarray(at), last) for at, last in _starts_and_limits(equation, values) if at is not None
             ]
-            checks += [(equation.invars[0].aval.shape, ((at < 0) | (at > last)).any()) for at, last in pairs]
+            checks += [(shape_of(equation.invars[0]), ((at < 0) | (at > last)).any()) for at, last in pairs]
         elif equation.primitive.name in (*CALLS, "scan") and has_indexing(bodies(equation)[0]):
             checks += (
                 _in_scan(equation, values) if equation.primitive.name == "scan" else _inside(equation, values)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from bise_ppl._jaxpr.equations import dtype_of, shape_of
 from bise_ppl._jaxpr.flow import Analysis
 
 # The steps that only move, repeat or add up the values of one array.
@@ -114,7 +115,7 @@ class Origins(Analysis[Origin]):
 
     def step(self, equation: JaxprEqn, operands: list[Origin]) -> Origin:
         """What lies behind the results of one step."""
-        name, result = equation.primitive.name, equation.outvars[0].aval
+        name, shape = equation.primitive.name, shape_of(equation.outvars[0])
         if not operands:
             return Origin()
         if name in _REARRANGING or name in _MERGING:
@@ -125,14 +126,14 @@ class Origins(Analysis[Origin]):
             origin = self._product(name, *operands)
         else:
             origin = self._any_function(operands)
-        if not jnp.issubdtype(result.dtype, jnp.inexact):
+        if not jnp.issubdtype(dtype_of(equation.outvars[0]), jnp.inexact):
             return replace(origin, varies=False, scale_size=math.inf)
         if origin.latents and name == "cholesky":
             # The factor of a covariance has one scale for each of the values that it multiplies.
-            return replace(origin, scale_size=result.shape[-1])
+            return replace(origin, scale_size=shape[-1])
         is_of_a_scale = any(operand.scale_size < math.inf for operand in operands)
         if is_of_a_scale or (origin.latents and name in _TO_POSITIVE):
-            return replace(origin, scale_size=min(origin.scale_size, math.prod(result.shape)))
+            return replace(origin, scale_size=min(origin.scale_size, math.prod(shape)))
         return origin
 
     def _rearranged(self, name: str, operands: list[Origin]) -> Origin:

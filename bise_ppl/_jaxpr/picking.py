@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from bise_ppl._jaxpr.equations import CALLS, apply, bodies
+from bise_ppl._jaxpr.equations import CALLS, Atom, Body, apply, bodies, dtype_of, shape_of
+from bise_ppl._types import Array
 
 # Positions along each axis of an array, which broadcast against each other.
 Index = tuple[Any, ...]
@@ -27,7 +28,7 @@ _ELEMENTWISE = (
 )
 # The steps that join arrays, and what each calls its axis.
 _JOINS = {"concatenate": "dimension", "stack": "axis"}
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_sum": jnp.sum,
     "reduce_max": jnp.max,
     "reduce_and": jnp.all,
@@ -38,11 +39,11 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 class _Value:
     """An array, with the step that made it and that step's operands."""
 
-    def __init__(self, whole: Any, equation: Any = None, operands: Sequence["_Value"] = ()) -> None:
+    def __init__(self, whole: Array, equation: Any = None, operands: Sequence["_Value"] = ()) -> None:
         self.whole, self.equation, self.operands = whole, equation, operands
-        self._picked: dict[tuple[int, ...], tuple[Index, Any]] = {}
+        self._picked: dict[tuple[int, ...], tuple[Index, Array]] = {}
 
-    def at(self, index: Index) -> Any:
+    def at(self, index: Index) -> Array:
         """The elements at `index`. An axis of length one broadcasts."""
         index = tuple(0 if size == 1 else at for size, at in zip(jnp.shape(self.whole), index, strict=False))
         key = tuple(map(id, index))
@@ -50,7 +51,7 @@ class _Value:
             self._picked[key] = index, self._pick(index)
         return self._picked[key][1]
 
-    def _pick(self, index: Index) -> Any:
+    def _pick(self, index: Index) -> Array:
         name = self.equation.primitive.name if self.equation is not None and index else ""
         if name in _ELEMENTWISE and all(jnp.ndim(each.whole) in (0, len(index)) for each in self.operands):
             return apply(self.equation, jnp.broadcast_arrays(*(each.at(index) for each in self.operands)))[0]
@@ -68,24 +69,24 @@ class _Value:
             return self.operands[0].at(index)
         if name in _REDUCTIONS and self.equation.params["axes"] == (len(index),):
             return self._reduced(_REDUCTIONS[name], index)
-        if name in ("dot_general", "gather") and any(sliced := _has_rows(self.equation)):
-            return self._from_rows(sliced, index)
+        if name in ("dot_general", "gather") and any(_has_rows(self.equation)):
+            return self._from_rows(_has_rows(self.equation), index)
         if name in _JOINS and self.equation.params[_JOINS[name]] > 0:
             return self._from_rows([True] * len(self.operands), index)
         return jnp.asarray(self.whole)[index]
 
-    def _reduced(self, reduce: Callable[..., Any], index: Index) -> Any:
+    def _reduced(self, reduce: Callable[..., Array], index: Index) -> Array:
         last = np.arange(self.operands[0].whole.shape[-1])
         values = self.operands[0].at((*(jnp.asarray(at)[..., None] for at in index), last))
         return reduce(jnp.broadcast_to(values, jnp.broadcast_shapes(jnp.shape(values), last.shape)), axis=-1)
 
-    def _rows(self, positions: Any) -> Any:
+    def _rows(self, positions: Array) -> Array:
         """Whole rows, along a first axis."""
         shape = jnp.shape(self.whole)[1:]
         first = positions.reshape(-1, *[1] * len(shape))
         return jnp.broadcast_to(self.at((first, *np.ix_(*map(np.arange, shape)))), (len(positions), *shape))
 
-    def _from_rows(self, sliced: Sequence[bool], index: Index) -> Any:
+    def _from_rows(self, sliced: Sequence[bool], index: Index) -> Array:
         """The step on some rows of the operands that are `sliced`, and on the whole of the other."""
         positions, shape = jnp.ravel(index[0]), jnp.shape(index[0])
         pairs = zip(self.operands, sliced, strict=True)
@@ -93,13 +94,14 @@ class _Value:
         return rows[(np.arange(len(rows)).reshape(shape), *index[1:])] if index[1:] else rows.reshape(shape)
 
 
-def _has_rows(equation: Any) -> tuple[bool, bool]:
+def _has_rows(equation: JaxprEqn) -> tuple[bool, bool]:
     """Which operands of a product or a lookup have the first axis of its result as their own first."""
-    numbers, (first, second) = equation.params["dimension_numbers"], (each.aval for each in equation.invars)
+    numbers = equation.params["dimension_numbers"]
+    first_rank, second_rank = (len(shape_of(operand)) for operand in equation.invars)
     if equation.primitive.name == "dot_general":
         (contracted, _), (batch, _) = numbers
-        return first.ndim > 0 and not batch and 0 not in contracted, False
-    if 0 in numbers.offset_dims or second.ndim < 2:
+        return first_rank > 0 and not batch and 0 not in contracted, False
+    if 0 in numbers.offset_dims or second_rank < 2:
         return False, False
     if not numbers.operand_batching_dims:
         return False, True
@@ -107,13 +109,13 @@ def _has_rows(equation: Any) -> tuple[bool, bool]:
     return paired, paired
 
 
-def _values(closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
+def _values(closed: Body, arguments: Sequence[_Value]) -> list[_Value]:
     body = getattr(closed, "jaxpr", closed)
     constants = map(_Value, getattr(closed, "consts", ()))
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
 
-    def read(variable: Any) -> _Value:
-        dtype = variable.aval.dtype
+    def read(variable: Atom) -> _Value:
+        dtype = dtype_of(variable)
         return _Value(np.asarray(variable.val, dtype)) if isinstance(variable, Literal) else known[variable]
 
     for equation in body.eqns:
@@ -127,7 +129,7 @@ def _values(closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
     return list(map(read, body.outvars))
 
 
-def pick(function: Callable[[], Any], positions: Any) -> Any:
+def pick(function: Callable[[], object], positions: Array) -> Array:
     """The one array that `function` gives, at flat `positions`. A `Graph` drops the steps left unused."""
     (result,) = _values(jax.make_jaxpr(function)(), [])
     return jnp.broadcast_to(result.at(jnp.unravel_index(positions, jnp.shape(result.whole))), positions.shape)

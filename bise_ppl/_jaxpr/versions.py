@@ -4,17 +4,18 @@ from typing import Any
 
 import jax
 import jax.experimental
+from jax.extend.core import JaxprEqn
 
 # A context in which JAX computes in 64 bits, or in 32. It leaves the global configuration alone.
 enable_x64 = (jax if jax.__version_info__ >= (0, 8) else jax.experimental).enable_x64
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     """Whether `value` stands for numbers that are not known yet, as under `jit`."""
     return isinstance(value, jax.core.Tracer)
 
 
-def plain_parameter(value: Any) -> Any:
+def plain_parameter(value: Any) -> object:
     """An equation's parameter, with the containers that JAX 0.12 has for them turned into tuples."""
     kind = type(value)
     if kind.__module__ == "jax._src.flattree" or kind.__qualname__ == "Either":
@@ -24,7 +25,7 @@ def plain_parameter(value: Any) -> Any:
     return value
 
 
-def scan_arguments(equation: Any) -> tuple[int, int]:
+def scan_arguments(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a `scan`'s inputs are constants, and how many after those are its carry."""
     if "ft_in" in equation.params:  # From JAX 0.12 on.
         constants, carry, _ = equation.params["ft_in"].unpack()

@@ -6,7 +6,6 @@ likelihood neither rounds nor costs.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key
 
 Draws = Mapping[str, np.ndarray]
+# A number, or one for each target.
+Power = float | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,10 @@ class Term:
 
     graph: Graph
     key: Key
-    power: Any = 1.0
+    power: Power = 1.0
 
     @property
-    def is_off(self) -> Any:
+    def is_off(self) -> np.ndarray:
         """Whether a power of 0 removes the term, bounds and all. A latent site keeps its support."""
         return np.equal(self.power, 0) & (("lower", self.key[1]) not in self.graph.ids)
 
@@ -35,7 +36,7 @@ Density = dict[str, Term]
 
 
 def total(terms: Iterable[Term]) -> Density:
-    """The sum of some terms, with equal ones merged and those that cancel left out."""
+    """The sum of some terms, with equal ones merged."""
     density: Density = {}
     for term in terms:
         name = term.graph.ids[term.key]
@@ -45,7 +46,7 @@ def total(terms: Iterable[Term]) -> Density:
     return density
 
 
-def of(graph: Graph, powers: Mapping[str, Any] | None = None) -> Density:
+def of(graph: Graph, powers: Mapping[str, Power] | None = None) -> Density:
     """A graph's log density, with the terms of some sites raised to `powers`."""
     terms = [Term(graph, key) for key in graph.keys("extra")]
     for key in graph.keys("term"):
@@ -68,7 +69,11 @@ def shared(densities: list[Density]) -> Density:
 
 @dataclass
 class Values:
-    """A log density `(target, draw)`, and each target's sites that are always zero, NaN or too coarse."""
+    """A log density `(target, draw)`, and what went wrong in each site's term, with a value for each target.
+
+    A term is `impossible` if it is -inf at every draw. `undefined` is the share of draws at which it is NaN
+    or +inf, and `rounding` is about how far rounding moves it.
+    """
 
     log_density: np.ndarray
     impossible: dict[str, np.ndarray] = field(default_factory=dict)
@@ -94,25 +99,35 @@ def difference(density: Density, minus: Density) -> Density:
     return {name: term for name, term in both.items() if name not in minus or np.any(term.power != 0)}
 
 
+def _rounding(term: Term, value: np.ndarray) -> np.ndarray:
+    """About how far rounding moves a term's `value` `(target, draw)`, if its elements round independently."""
+    output = term.graph.shapes[term.key]
+    relative_error = np.finfo(output.dtype).eps / np.sqrt(max(output.size, 1))
+    smallest = np.nan_to_num(np.fmin.reduce(np.abs(value), axis=1), posinf=0)
+    return np.abs(np.ravel(term.power)) * relative_error * smallest
+
+
 def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape: tuple[int, int]) -> Values:
-    """The sum of `terms`. Where one that is in `own` is impossible so is the sum, whatever the rest give."""
+    """The sum of `terms`, from their `values`.
+
+    `own` are the terms of the target itself. Where one of those is -inf so is the sum, whatever the rest.
+    """
     result, impossible = Values(np.zeros(shape)), np.zeros((1, 1), bool)
     with np.errstate(all="ignore"):
         for name, term in terms.items():
+            site = term.key[1]
             value, power = np.atleast_2d(values[name]), np.reshape(term.power, (-1, 1))
-            if name in own and np.any(off := own[name].is_off):
-                value = np.where(np.reshape(off, (-1, 1)) & ~np.isfinite(value), 0.0, value)
+            if name in own and np.any(own[name].is_off):
+                is_off = np.reshape(own[name].is_off, (-1, 1))
+                value = np.where(is_off & ~np.isfinite(value), 0.0, value)
             result.log_density += value if np.all(power == 1) else power * value
             if not np.isfinite(value).all():
                 zero = (value == -np.inf) & (name in own)
                 impossible = impossible | zero
-                result.impossible[term.key[1]] = np.broadcast_to(zero.all(axis=1), shape[:1])
-                result.undefined[term.key[1]] = np.broadcast_to((~(value < np.inf)).mean(axis=1), shape[:1])
-            output = term.graph.shapes[term.key]
-            if output.dtype.kind == "f":
-                grain = np.finfo(output.dtype).eps / np.sqrt(max(output.size, 1))
-                least = np.nan_to_num(np.fmin.reduce(np.abs(value), axis=1), posinf=0)
-                result.rounding[term.key[1]] = np.broadcast_to(np.abs(power[:, 0]) * grain * least, shape[:1])
+                result.impossible[site] = np.broadcast_to(zero.all(axis=1), shape[:1])
+                result.undefined[site] = np.broadcast_to((~(value < np.inf)).mean(axis=1), shape[:1])
+            if term.graph.shapes[term.key].dtype.kind == "f":
+                result.rounding[site] = np.broadcast_to(_rounding(term, value), shape[:1])
     np.copyto(result.log_density, -np.inf, where=impossible)
     return result
 

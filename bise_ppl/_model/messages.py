@@ -1,14 +1,13 @@
 """What a site's message says of it, and the keys and sites that this package adds to a trace."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model import elements, private
+from bise_ppl._model.private import Message
+from bise_ppl._types import Array, Shape
 
-Message = dict[str, Any]
 Trace = dict[str, Message]
 
 # Sites that this package adds have this in their names. A `scope` may put its prefix in front.
@@ -21,7 +20,7 @@ FIXED = "\0fixed"
 FORECAST = "\0forecast"
 
 
-def shape_of(site: Message) -> tuple[int, ...]:
+def shape_of(site: Message) -> Shape:
     """The shape that a sample site's value must have."""
     return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
 
@@ -36,7 +35,7 @@ def is_backward(site: Message) -> bool:
     return site.get(FLOW) == "reverse scan"
 
 
-def this_step(site: Message, stacked: Any) -> Any:
+def this_step(site: Message, stacked: Array) -> Array:
     """Inside `scan`, this step's part of a value that is stacked as `scan` stacks. Elsewhere, the value."""
     step = private.scan_step(site)
     if step is None:
@@ -44,7 +43,7 @@ def this_step(site: Message, stacked: Any) -> Any:
     return jnp.asarray(stacked)[len(stacked) - 1 - step if is_backward(site) else step]
 
 
-def any_value(site: Message) -> Any:
+def any_value(site: Message) -> Array:
     """A value in the site's support, for when only shapes matter."""
     support, shape = site["fn"].support, shape_of(site)
     dtype = int if support.is_discrete else float
@@ -52,12 +51,12 @@ def any_value(site: Message) -> Any:
     return jnp.asarray(support.feasible_like(jnp.zeros(shape, dtype)), dtype)
 
 
-def missing_data(site: Message) -> Any:
+def missing_data(site: Message) -> Array | None:
     """For the latent half of an `obs_mask` site, which events are missing data. None for any other site."""
     return private.array_mask(site["fn"]) if site["name"].endswith("_unobserved") else None
 
 
-def without_placeholders(site: Message, value: Any) -> Any:
+def without_placeholders(site: Message, value: Array) -> Array:
     """`value`, with the placeholders of an `obs_mask` site inside the support, wherever that now lies."""
     if missing_data(site) is None:
         return value
@@ -75,7 +74,7 @@ def mark(role: str, name: str) -> str:
     return MARK.join(["", role, name])
 
 
-def element_mask(site: Message, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def element_mask(site: Message, name: str, shape: Shape) -> np.ndarray:
     """Where the element `name` is among those of a site, which have `shape`."""
     if is_backward(site):
         raise BiseError(f"{name!r} is in a reverse scan, whose order is ambiguous. Use a setting, or model=")
@@ -84,7 +83,7 @@ def element_mask(site: Message, name: str, shape: tuple[int, ...]) -> np.ndarray
     return chosen
 
 
-def shown_value(site: Message) -> Any:
+def shown_value(site: Message) -> Array:
     """A site's value as the model sees it, with fixed elements in the place of their placeholders."""
     value = site["value"]
     for chosen, fixed in site.get(FIXED, ()):

@@ -1,25 +1,24 @@
 """A distribution of independent values, some of which have been given another."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 from bise_ppl._model import supports
+from bise_ppl._types import Array
 
 
 class _Bounds(constraints.Constraint):
     """Bounds for each element. Unlike those of NumPyro's `interval`, any may be infinite."""
 
-    def __init__(self, lower_bound: Any, upper_bound: Any, is_discrete: bool = False) -> None:
+    def __init__(self, lower_bound: Array, upper_bound: Array, is_discrete: bool = False) -> None:
         self.lower_bound, self.upper_bound, self.is_discrete = lower_bound, upper_bound, is_discrete
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Array) -> Array:
         return (self.lower_bound <= value) & (value <= self.upper_bound)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: Array) -> Array:
         zeros = jnp.zeros(jnp.shape(prototype))
         return (
             jnp.clip(zeros, self.lower_bound, self.upper_bound)
@@ -27,7 +26,7 @@ class _Bounds(constraints.Constraint):
             else _IntoBounds(self)(zeros)
         )
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[object, ...], object]:
         names = ("lower_bound", "upper_bound")
         return (self.lower_bound, self.upper_bound), (names, {"is_discrete": self.is_discrete})
 
@@ -42,7 +41,7 @@ class _IntoBounds(transforms.Transform):
     def codomain(self) -> _Bounds:
         return self.bounds
 
-    def _parts(self) -> tuple[Any, Any, Any, Any]:
+    def _parts(self) -> tuple[Array, Array, Array, Array]:
         """Where there are two bounds and where one, and the shift and scale that follow the function."""
         lower, upper = self.bounds.lower_bound, self.bounds.upper_bound
         below, above = jnp.isfinite(lower), jnp.isfinite(upper)
@@ -50,22 +49,22 @@ class _IntoBounds(transforms.Transform):
         scale = jnp.where(above, jnp.where(below, upper - shift, -1.0), 1.0)
         return below & above, below ^ above, shift, scale
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         two, one, shift, scale = self._parts()
         # An overflow in a branch that is not taken would still make the gradient NaN.
         return shift + scale * jnp.select([two, one], [jax.nn.sigmoid(x), jnp.exp(jnp.where(one, x, 0.0))], x)
 
-    def _inverse(self, y: Any) -> Any:
+    def _inverse(self, y: Array) -> Array:
         two, one, shift, scale = self._parts()
         unit = (y - shift) / scale
         return jnp.select([two, one], [jax.scipy.special.logit(unit), jnp.log(unit)], y)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: None = None) -> Array:
         two, one, _, scale = self._parts()
         of_sigmoid = jnp.log(jnp.abs(scale)) + jax.nn.log_sigmoid(x) + jax.nn.log_sigmoid(-x)
         return jnp.select([two, one], [of_sigmoid, x], 0.0)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[object, ...], object]:
         return (self.bounds,), (("bounds",), {})
 
 
@@ -77,9 +76,9 @@ class Patched(dist.Distribution):
 
     pytree_data_fields = ("rest", "patch", "chosen", "support")
     # The base class has a property here, which cannot be set.
-    support: Any = None
+    support: _Bounds | None = None
 
-    def __init__(self, rest: Any, patch: Any, chosen: Any) -> None:
+    def __init__(self, rest: dist.Distribution, patch: dist.Distribution, chosen: Array) -> None:
         self.rest, self.patch, self.chosen = rest, patch, jnp.asarray(chosen)
         sides = [supports.support_of(fn, chosen, stacked=False) for fn in (patch, rest)]
         lower = jnp.where(chosen, *(-jnp.inf if side.lower is None else side.lower for side in sides))
@@ -87,17 +86,17 @@ class Patched(dist.Distribution):
         self.support = _Bounds(jnp.asarray(lower, float), jnp.asarray(upper, float), rest.support.is_discrete)
         super().__init__(jnp.shape(chosen), validate_args=False)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         pairs = zip((self.patch, self.rest), jax.random.split(key), strict=True)
         return jnp.where(
             self.chosen, *(fn.expand(self.batch_shape).sample(k, sample_shape) for fn, k in pairs)
         )
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Array) -> Array:
         if self.chosen.ndim > len(self.batch_shape):  # `scan` has stacked the steps.
             return jax.vmap(Patched.log_prob)(self, value)
 
-        def at(fn: Any, where: Any) -> Any:
+        def at(fn: dist.Distribution, where: Array) -> Array:
             return fn.log_prob(jnp.where(where, value, fn.support.feasible_like(value)))
 
         return jnp.where(self.chosen, at(self.patch, self.chosen), at(self.rest, ~self.chosen))

@@ -9,22 +9,27 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import constraints
+from numpyro.infer import MCMC
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bise_ppl._model import supports
+from bise_ppl._types import Array
+
+# What NumPyro's handlers pass around for a site, a plate or a `scan`.
+Message = dict[str, Any]
 
 
-def scan_step(site: dict[str, Any]) -> Any:
+def scan_step(site: Message) -> Array | None:
     """The index of the current step, for a site inside `scan`, else None."""
     return site.get("infer", {}).get("_scan_current_index")
 
 
-def left_control_flow(site: dict[str, Any]) -> bool:
+def left_control_flow(site: Message) -> bool:
     """Whether a traced site was inside `scan` or `cond`."""
     return bool(site.get("_control_flow_done"))
 
 
-def flow_kind(message: dict[str, Any]) -> str:
+def flow_kind(message: Message) -> str:
     """What a "control_flow" message runs: "scan", "reverse scan" or "cond"."""
     if message["fn"] is not scan_wrapper:
         return "cond"
@@ -32,7 +37,7 @@ def flow_kind(message: dict[str, Any]) -> str:
     return "reverse scan" if reverse else "scan"
 
 
-def scan_length(message: dict[str, Any]) -> int:
+def scan_length(message: Message) -> int:
     """How many steps a "control_flow" message takes. A `cond` has none."""
     if message["fn"] is not scan_wrapper:
         return 0
@@ -40,16 +45,16 @@ def scan_length(message: dict[str, Any]) -> int:
     return len(jax.tree.leaves(rows)[0]) if length is None else length
 
 
-def conditioned(message: dict[str, Any]) -> dict[str, Any]:
+def conditioned(message: Message) -> dict[str, Array]:
     """The data, by site, that `handlers.condition` hands to the sites inside a "control_flow" message."""
-    data: dict[str, Any] = {}
+    data: dict[str, Array] = {}
     for handler, given in message["kwargs"]["substitute_stack"]:
         if handler == "condition" and isinstance(given, dict):
             data |= given
     return data
 
 
-def being_reparameterised() -> dict[str, Any] | None:
+def being_reparameterised() -> Message | None:
     """The message of the site that `handlers.reparam` is replacing at this moment, if any.
 
     No handler outside it can see that site's distribution, so it is read from the call stack.
@@ -67,7 +72,7 @@ def handlers_outside(handler: Messenger) -> list[Messenger]:
     return _PYRO_STACK[: _PYRO_STACK.index(handler)][::-1]
 
 
-def replays(trace: dict[str, dict[str, Any]]) -> bool:
+def replays(trace: dict[str, Message]) -> bool:
     """Whether the samplers run this model again to turn their positions into draws."""
     for site in trace.values():
         if site["type"] == "deterministic":
@@ -86,18 +91,18 @@ def is_markov_copy(name: str) -> bool:
     return name.startswith("_PREV_")
 
 
-def mask_of(fn: Any) -> Any:
+def mask_of(fn: dist.Distribution) -> Array:
     """Which events of a distribution count, by its outermost layer alone."""
     return jnp.asarray(fn._mask if isinstance(fn, dist.MaskedDistribution) else True)
 
 
-def is_masked_out(fn: Any) -> bool:
+def is_masked_out(fn: dist.Distribution) -> bool:
     """Whether a distribution is under `mask(False)`, which is how users write a flat prior."""
     masked = (layer for layer in supports.layers(fn) if isinstance(layer, dist.MaskedDistribution))
     return any(layer._mask is False for layer in masked)
 
 
-def array_mask(fn: Any) -> Any:
+def array_mask(fn: dist.Distribution) -> Array | None:
     """The array masks on a distribution, joined and in its batch shape, or None if it has none."""
     masks = [
         jnp.broadcast_to(layer._mask, fn.batch_shape)
@@ -109,7 +114,7 @@ def array_mask(fn: Any) -> Any:
     return jnp.stack(masks).all(axis=0) if masks else None
 
 
-def elements_on(fn: Any, event_dim: int = 0) -> Any:
+def elements_on(fn: dist.Distribution, event_dim: int = 0) -> Any:
     """Which parts of a distribution's value count: a bool, or an array that broadcasts against the value.
 
     The array leaves out the value's last `event_dim` axes.
@@ -124,11 +129,11 @@ def elements_on(fn: Any, event_dim: int = 0) -> Any:
     return on
 
 
-def has_run(mcmc: Any) -> bool:
+def has_run(mcmc: MCMC) -> bool:
     """Whether an `MCMC` holds any states."""
     return mcmc._states is not None
 
 
-def arguments(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments(mcmc: MCMC) -> tuple[tuple[object, ...], dict[str, object]]:
     """What an `MCMC` last passed to its model. These are the user's own objects, not copies."""
     return mcmc._args, mcmc._kwargs

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,14 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model import density, elements, execute, observations, weights
+from bise_ppl._model.density import Power
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.parts import Parts
 from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
+from bise_ppl._types import Arrays
 
 __all__ = ["ABSENT", "KEY", "Program", "explain", "random_params", "setting_input", "term_keys", "trace"]
 
@@ -68,7 +69,7 @@ class Program:
         return [name for name in self.sites if ("term", name) in self.graph.ids]
 
     def is_baked(self, name: str) -> bool:
-        """Whether a power called `name` is for one element. The graph holds it, so each value is traced."""
+        """Whether a power called `name` is for one element, and so is a constant of the graph."""
         return name not in self.sites and elements.whole(name) != name
 
     def position(self, name: str) -> tuple[int, ...]:
@@ -106,12 +107,12 @@ class Program:
         bounds = self.graph.keys("lower", "upper", "form", "room below", "room above", "counts")
         return not any(self.graph.reads(key) & names for key in bounds) and self.graph.is_smooth_in(names)
 
-    def site_powers(self, powers: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def site_powers(self, powers: Mapping[str, Power] | None = None) -> dict[str, Power]:
         """The power of each site that has one. `powers` replace those of the spec by name."""
         named = {**self.spec.powers, **(powers or {})}
         if named and self.named("factor"):
             named = self.parts.with_row_terms(named)
-        by_site: dict[str, Any] = {}
+        by_site: dict[str, Power] = {}
         for name, power in named.items():
             for site in () if self.is_baked(name) else self.component(name):
                 by_site[site] = by_site.get(site, 1.0) * power
@@ -135,7 +136,7 @@ class Program:
             by_site[name] = own.mean(axis=tuple(range(len(shape), own.ndim)))
         return by_site
 
-    def density(self, powers: Mapping[str, Any] | None = None) -> density.Density:
+    def density(self, powers: Mapping[str, Power] | None = None) -> density.Density:
         """The log density. `powers` replace those of the spec by name, and may be one for each target."""
         return density.of(self.graph, self.site_powers(powers))
 
@@ -146,7 +147,7 @@ def trace(
     x64: bool,
     *,
     source: Program | None = None,
-    traced: Mapping[str, Any] | None = None,
+    traced: Mapping[str, object] | None = None,
     plain: bool = False,
 ) -> Program:
     """Trace `spec` for draws with the shapes of `latents`.
@@ -202,7 +203,7 @@ def _orient(tracer: Tracer, source: Program | None) -> None:
 
 
 def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
-    """Find the values of the sites `needed` that the draws lack, and those of the draws that are not."""
+    """Find the values of the sites `needed` that the draws lack, and the draws' values that are lost."""
     latents = tracer.latents
     for name in (name for name in latents if name not in needed):
         tracer.lost[name] = np.ones(latents[name].shape, bool)
@@ -258,7 +259,8 @@ def _check_served(tracer: Tracer) -> None:
 def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
     """Sum out `hidden`. The terms that they reach in `draft` become one, and the values have no posterior."""
     reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
-    if gaining := [name for name in tracer.resized if ("value", name) in reached]:
+    gaining = [name for name in tracer.resized if ("value", name) in reached]
+    if gaining:
         raise needs_fresh_draws(
             f"the site {gaining[0]!r} gains values that depend on {hidden[0]!r}, which is summed out"
         )
@@ -297,7 +299,7 @@ def _not_latent(name: str, sites: dict[str, Site]) -> BiseError:
 def random_params(spec: Spec, x64: bool) -> list[str]:
     """The `param` sites whose initial values are random."""
 
-    def outputs(inputs: dict[str, Any]) -> Outputs:
+    def outputs(inputs: Arrays) -> Outputs:
         key = jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
         ran = execute.execute(spec, execute.any_value, lambda _: key).values()
         leaves = {site["name"]: jax.tree.leaves(site["value"]) for site in ran if site["type"] == "param"}

@@ -5,7 +5,6 @@ formula and the same numbers are equal at every draw. So new or corrected rows c
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,13 +15,15 @@ from bise_ppl._jaxpr.picking import pick
 from bise_ppl._model import density
 from bise_ppl._model.density import Density, Term
 from bise_ppl._model.pointwise import rows_key
+from bise_ppl._types import Array, Arrays
 
-# A term of less work for each draw is evaluated sooner than its rows are compared.
+# A judgement: a term of fewer operations for each draw is evaluated at a run's draws in less time than it
+# takes to trace and compile the comparison of its rows.
 LEAST_WORK = 2e5
 _ROW = "\0row"
 
 
-def _at(term: Term, inputs: dict[str, Any], rows: Any) -> Any:
+def _at(term: Term, inputs: Arrays, rows: Array) -> Array:
     return pick(partial(term.graph.call, inputs, [rows_key(term.graph, term.key[1])]), rows)
 
 
@@ -41,7 +42,7 @@ def _bytes_by_row(numbers: Graph, count: int, memory: float) -> np.ndarray:
 
 
 def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each side, the places of the values that it has more often than the other, and how much more."""
+    """For each side, where it has values more often than the other side does, and how many times more."""
     both = min(len(ours), len(theirs))
     # Most rows are where they were, and that is seen without sorting.
     moved = np.flatnonzero(ours[:both] != theirs[:both])
@@ -90,10 +91,9 @@ def cancel(ours: Density, theirs: Density, memory: float) -> tuple[Density, Dens
         term, other = ours[name], changed.get(ours[name].key)
         if other is None or not term.power or term.power != theirs[other].power:
             continue
-        if (parts := _unshared(term, theirs[other], memory)) is not None:
+        left = _unshared(term, theirs[other], memory)
+        if left is not None:
             del ours[name], theirs[other]
-            ours, theirs = (
-                density.total([*rest.values(), *part])
-                for rest, part in zip((ours, theirs), parts, strict=True)
-            )
+            ours = density.total([*ours.values(), *left[0]])
+            theirs = density.total([*theirs.values(), *left[1]])
     return ours, theirs

@@ -106,7 +106,7 @@ class Site:
     summed_out: tuple[str, ...] = ()
     members: tuple[str, ...] = ()
 
-    def reorder(self, value: Any) -> Any:
+    def reorder(self, value: Array) -> Array:
         """A draw in the order of the model's trace, or the other way round."""
         return value[::-1] if self.flipped else value
 
@@ -191,7 +191,7 @@ def describe(trace: Trace, stand_ins: Mapping[str, str] | None = None) -> dict[s
     return sites
 
 
-def _chances(fn: Any) -> Any:
+def _chances(fn: dist.Distribution) -> Array:
     """The probability of each value, along a last axis. `log_prob` would clamp a probability of 0."""
     if isinstance(fn, dist.BernoulliLogits):
         return jax.nn.sigmoid(jnp.stack([-fn.logits, fn.logits], axis=-1).astype(float))
@@ -209,7 +209,8 @@ def _support(name: str, site: Message) -> Outputs:
     }
     if isinstance(supports.base(fn), _FINITE):
         outputs["possible", name] = _chances(supports.base(fn))
-    if kind not in ("interval", "integer") and (leaves := jax.tree.leaves(fn.support)):
+    leaves = jax.tree.leaves(fn.support)
+    if kind not in ("interval", "integer") and leaves:
         outputs["form", name] = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
     return outputs
 
@@ -218,7 +219,7 @@ def _peaks(name: str, site: Site, traced: Message) -> Outputs:
     """The means of a mixture's components along a last axis, the narrowest first."""
     fn, stacked = supports.base(traced["fn"]), messages.is_stacked(traced)
 
-    def means(fn: Any) -> Any:
+    def means(fn: dist.Distribution) -> Array:
         mean, variance = jnp.broadcast_arrays(fn.component_mean, fn.component_variance)
         mean = jnp.take_along_axis(mean, jnp.argsort(variance, axis=-1), axis=-1)
         return jnp.broadcast_to(mean, (*site.shape[stacked:], fn.mixture_size))
@@ -232,8 +233,8 @@ def _peaks(name: str, site: Site, traced: Message) -> Outputs:
     return {}
 
 
-def _room(name: str, site: Message, weights: Any) -> Outputs:
-    """How near the data come to each computed bound. One that depends on latent sites bounds those."""
+def _room(name: str, site: Message, weights: Array | None) -> Outputs:
+    """How near the data come to each computed bound. Through it, they may bound latent sites."""
     value, arrays = site["value"], {}
     _, lower, upper = supports.support_of(site["fn"], value, messages.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
@@ -271,7 +272,7 @@ def imputed_apart(name: str, site: Message, weights: Array | None, is_imputed: n
     }
 
 
-def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) -> Outputs:
+def _of_site(name: str, site: Site, traced: Message, weights: Array | None, plain: bool) -> Outputs:
     arrays: Outputs = {}
     if site.kind in ("latent", "deterministic"):
         arrays["value", name] = site.reorder(messages.shown_value(traced))
@@ -279,7 +280,8 @@ def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) 
         arrays["term", name] = log_prob(traced, plain=True)
     if site.kind in ("latent", "observed", "factor") and not plain:
         arrays["elements", name], arrays["term", name] = terms.elements_and_rows(traced, weights)
-        if counts := parameters.fractional_counts(traced["fn"]):
+        counts = parameters.fractional_counts(traced["fn"])
+        if counts:
             arrays["counts", name] = sum(map(jnp.sum, counts))
     if site.kind == "latent" and site.fixed:
         chosen = np.any([mask for mask, _ in traced[messages.FIXED]], axis=0)
@@ -298,7 +300,11 @@ def _of_site(name: str, site: Site, traced: Message, weights: Any, plain: bool) 
 
 
 def outputs(
-    trace: Trace, sites: dict[str, Site], weights: Mapping[str, Any] | None = None, *, plain: bool = False
+    trace: Trace,
+    sites: dict[str, Site],
+    weights: Mapping[str, Array | None] | None = None,
+    *,
+    plain: bool = False,
 ) -> Outputs:
     """A trace as arrays, by role. With `plain`, the density is that of drawing the latent sites in turn.
 
@@ -319,6 +325,7 @@ def outputs(
         arrays |= _of_site(name, sites[name], trace[name], (weights or {}).get(name), plain)
     for name, factor in messages.marked(trace, "jacobian").items():
         if not plain and (factor["scale"] is not None or supports.is_masked(factor["fn"])):
-            # The sampler's density has the handled Jacobian. Back in the site's own coordinates, one leaves.
+            # The samplers scale or mask the Jacobian together with the site. Changing back to the site's own
+            # coordinates takes away only the plain Jacobian, so the difference stays in the density.
             arrays["extra", f"{name} (Jacobian)"] = log_prob(factor) - supports.base(factor["fn"]).log_factor
     return {key: value if _is_numeric(value) else np.asarray(value) for key, value in arrays.items()}

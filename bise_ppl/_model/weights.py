@@ -1,7 +1,6 @@
 """The weights on a site's elements: those of `row_weights`, and powers such as `{"b[1]": 0.5}`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,16 +10,17 @@ from bise_ppl._errors import BiseError, UnknownName, unknown_name
 from bise_ppl._model import elements, messages, settings, supports, terms
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.messages import Message
-from bise_ppl._types import Shape
+from bise_ppl._types import Array, Shape
 
 
-def _as_array(name: str, given: Any) -> np.ndarray:
+def _as_array(name: str, given: ArrayLike) -> np.ndarray:
     try:
         weights = np.ma.filled(np.ma.asarray(settings.unlabelled(given), float), np.nan)
     except (TypeError, ValueError):
         shown = settings.show(given)
         raise BiseError(f"the row_weights of {name!r} must be an array of numbers, not {shown}") from None
-    if bad := np.sum(~((weights >= 0) & (weights < np.inf))):
+    bad = np.sum(~((weights >= 0) & (weights < np.inf)))
+    if bad:
         raise BiseError(
             f"the row_weights of {name!r} must be 0 or more, and {bad} are negative, NaN or infinite"
         )
@@ -65,7 +65,7 @@ def _of_power(name: str, site: Message, power: float) -> np.ndarray:
     return np.where(messages.element_mask(site, name, terms.element_shape(site)), power, 1.0)
 
 
-def of_site(name: str, site: Message, spec: Spec) -> Any:
+def of_site(name: str, site: Message, spec: Spec) -> Array | None:
     """All that multiplies the log density of a site's elements, or None if nothing does.
 
     It is one constant of the graph, so other weights of the same shape reuse the compiled code.

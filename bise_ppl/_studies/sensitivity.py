@@ -1,8 +1,7 @@
 """Power-scaling sensitivity to the prior and to the likelihood, with a diagnosis for each site."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,6 +10,7 @@ from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, refuses_loose_settings
+from bise_ppl._model.parts import Role
 from bise_ppl._model.pointwise import log_densities
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
@@ -19,36 +19,61 @@ from bise_ppl._targets.change import Change
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
 
-_CHUNK_BYTES = 2**26
+# Quantities are taken a chunk at a time, so that the dozen float64 arrays that each needs stay small.
+_CHUNK_BYTES, _BYTES_FOR_A_VALUE = 2**26, 100
 
 
 def _components(
     focus: Focus, prior_sites: Names | None, likelihood_sites: Names | None
 ) -> dict[str, list[str]]:
-    """The sites of each component. One that is named for either leaves the other's default."""
-    given = {"prior": prior_sites, "likelihood": likelihood_sites}
-    named = {part: focus.terms(sites, f"{part}_sites") for part, sites in given.items() if sites is not None}
+    """The sites of each component. A site that is named for either leaves the other's default."""
+    parts, named = focus.program.parts, {}
+    for component, names in {"prior": prior_sites, "likelihood": likelihood_sites}.items():
+        if names is not None:
+            named[component] = focus.terms(names, f"{component}_sites")
     taken = [site for sites in named.values() for site in sites]
-    if twice := [site for site in taken if taken.count(site) > 1]:
+    twice = [site for site in taken if taken.count(site) > 1]
+    if twice:
         raise BiseError(f"The site {twice[0]!r} is in both prior_sites and likelihood_sites. Put it in one.")
-    return {
-        part: named.get(part, [site for site in focus.program.component(part) if site not in taken])
-        for part in given
-    }
+    if len(named) < 2:
+        parts.refuse_ambiguous("Name it in prior_sites= or in likelihood_sites=.", settled=taken)
+    defaults = {"prior": parts.prior, "likelihood": parts.likelihood}
+    components = {}
+    for component, default in defaults.items():
+        sites = named.get(component)
+        if sites is None:
+            sites = [site for site in default if site not in taken and parts.hosts.get(site) not in taken]
+        # A row's Jacobian or censoring term goes where its site goes.
+        row_terms = [factor for site in sites for factor in parts.row_terms(site) if factor not in taken]
+        components[component] = list(dict.fromkeys([*sites, *row_terms]))
+    return components
 
 
-def _terms(focus: Focus, sites: list[str]) -> dict[str, np.ndarray]:
-    """Each site's log density at every draw."""
+def _log_density(focus: Focus, sites: list[str]) -> np.ndarray:
+    """The log density of some sites at every draw, with the target's own powers."""
     terms = log_densities(focus.program, sites, focus.draws, focus.memory)
-    return {site: focus.power_of(site) * term for site, term in terms.items()}
+    return sum((focus.power_of(site) * term for site, term in terms.items()), np.zeros(focus.count))
 
 
-def _is_standard_normal(focus: Focus, site: str, log_density: np.ndarray) -> bool:
-    """Whether a site is an array of standard normals, as in a non-centred model."""
-    values = np.reshape(focus.draws.get(site, ()), (focus.count, -1))
-    if values.shape[1] < 2:
-        return False
-    return np.allclose(log_density, -(values**2 + np.log(2 * np.pi)).sum(axis=1) / 2, rtol=1e-4)
+def _sensitivities(focus: Focus, components: Mapping[str, list[str]]) -> tuple[dict[str, np.ndarray], str]:
+    """Each quantity's sensitivities `(component, element)`, and a complaint if those cannot be trusted."""
+    # The draws with weight, in the order in which they were drawn.
+    kept = np.argsort(focus.sample.rows)
+    kept = kept[focus.weights.values[0, kept] > 0]
+    weights = focus.weights.values[0, kept]
+    log_components = [_log_density(focus, sites)[kept] for sites in components.values()]
+    scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in log_components])
+
+    pooled = focus.sample.problem.pooled
+    longest = max(pooled.runs[number].size for number in np.unique(pooled.owner[focus.sample.rows]))
+    width = max(1, int(min(_CHUNK_BYTES, focus.memory / 4) / (_BYTES_FOR_A_VALUE * focus.count)))
+    arrays = {}
+    with np.errstate(invalid="ignore"):
+        for name, values in focus.values.items():
+            chunks = (values[kept, start : start + width] for start in range(0, values.shape[1], width))
+            found = [power_scaling.sensitivities(weights, scaled, chunk, longest) for chunk in chunks]
+            arrays[name] = np.hstack(found)
+    return arrays, _too_coarse(weights, scaled, focus.weights.ess[0])
 
 
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
@@ -59,7 +84,16 @@ def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
     return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."
 
 
-def _diagnose(site: xr.DataArray, threshold: float) -> tuple[Any, np.ndarray]:
+def _account(focus: Focus, components: Mapping[str, list[str]]) -> dict[str, str]:
+    """What was taken for prior, likelihood and hierarchy, as text."""
+    scaled = [site for sites in components.values() for site in sites]
+    hierarchy = [site for site in focus.program.parts.named(Role.HIERARCHY) if site not in scaled]
+    return {
+        f"{part}_sites": ", ".join(sites) for part, sites in {**components, "hierarchy": hierarchy}.items()
+    }
+
+
+def _diagnose(site: xr.DataArray, threshold: float) -> tuple[tuple[Hashable, ...], np.ndarray]:
     prior, likelihood = site.values
     cases = [np.isnan(prior + likelihood), prior < threshold, likelihood < threshold]
     return site.dims[1:], np.select(cases, ["undefined", "ok", "weak likelihood"], "prior-data conflict")
@@ -68,25 +102,25 @@ def _diagnose(site: xr.DataArray, threshold: float) -> tuple[Any, np.ndarray]:
 @refuses_loose_settings
 def sensitivity(
     runs: Runs,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
     prior_sites: Names | None = None,
     likelihood_sites: Names | None = None,
     var_names: Names | None = None,
     fn: Function | None = None,
     threshold: float = 0.05,
-    priors: Mapping[str, Any] | None = None,
+    priors: Mapping[str, object] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, object] | None = None,
+    predict: Mapping[str, object] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = True,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     progress_bar: bool = True,
 ) -> xr.Dataset:
     """How far each site's posterior moves when the prior, or the likelihood, is raised to a power near 1.
@@ -99,10 +133,12 @@ def sensitivity(
     settings
         The posterior to diagnose. The default is the runs' own.
     prior_sites
-        The sites, or elements such as `"b[1]"`, that make the prior. The default is the latent sites that
-        depend on no other latent site.
+        The sites, or elements such as `"b[1]"`, that make the prior. The default is the top-level prior,
+        without the hierarchy, whether that is centred or not.
     likelihood_sites
-        The sites that make the likelihood. The default is every observed site and `factor`.
+        The sites that make the likelihood. The default is the observed sites and factors that hold data.
+    predict
+        As in `reweight`: the quantities are then the sites of the model run forward at these settings.
     threshold
         The sensitivity from which a component counts as mattering.
 
@@ -112,6 +148,7 @@ def sensitivity(
         One variable a site, with the dim `component`: `"prior"` and `"likelihood"`. A coordinate such as
         `mu_diagnosis` says `"prior-data conflict"` where both matter, `"weak likelihood"` where the prior
         alone does, and else `"ok"`. The coordinates `reliable` and `reason` are the target's verdict.
+        The attrs `prior_sites`, `likelihood_sites` and `hierarchy_sites` say what was taken for each.
 
     Warns
     -----
@@ -120,7 +157,7 @@ def sensitivity(
 
     Examples
     --------
-    >>> dataset = bise.sensitivity(mcmc, prior_sites=["mu", "tau"])
+    >>> dataset = bise.sensitivity(mcmc)
     >>> dataset["mu"].dims, dataset["mu_diagnosis"].item()
     (('component',), 'prior-data conflict')
     """
@@ -140,29 +177,11 @@ def sensitivity(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )
     components = _components(focus, prior_sites, likelihood_sites)
-    # The draws with weight, in the order in which they were drawn.
-    kept = np.argsort(focus.sample.rows)
-    kept = kept[focus.weights.values[0, kept] > 0]
-    weights = focus.weights.values[0, kept]
-    terms = {part: _terms(focus, sites) for part, sites in components.items()}
-    totals = (sum(each.values(), np.zeros(focus.count))[kept] for each in terms.values())
-    scaled = np.stack([power_scaling.scaled_weights(weights, each) for each in totals])
-    pooled = focus.sample.problem.pooled
-    longest = max(pooled.runs[number].size for number in np.unique(pooled.owner[focus.sample.rows]))
-    width = max(1, int(min(_CHUNK_BYTES, focus.memory / 4) / (100 * focus.count)))
-    arrays = {}
-    with np.errstate(invalid="ignore"):
-        for name, values in focus.values.items():
-            chunks = (values[kept, start : start + width] for start in range(0, values.shape[1], width))
-            arrays[name] = np.hstack(
-                [power_scaling.sensitivities(weights, scaled, chunk, longest) for chunk in chunks]
-            )
-    coarse = _too_coarse(weights, scaled, focus.weights.ess[0])
+    arrays, coarse = _sensitivities(focus, components)
     focus.warn(coarse)
+
     dataset = focus.dataset(arrays, {"component": list(components)})
     diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in dataset.items()}
     reason = f"{focus.reason} {coarse}".strip()
-    standard = [site for site, term in terms["prior"].items() if _is_standard_normal(focus, site, term)]
-    return labelled(dataset, diagnoses | {"reliable": not reason, "reason": reason}).assign_attrs(
-        {f"{part}_sites": ", ".join(sites) for part, sites in (components | {"standard": standard}).items()}
-    )
+    dataset = labelled(dataset, diagnoses | {"reliable": not reason, "reason": reason})
+    return dataset.assign_attrs(_account(focus, components))

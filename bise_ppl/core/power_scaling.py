@@ -6,6 +6,7 @@ from scipy.special import rel_entr, softmax
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.psis import psis
 
+# The defaults of priorsense and of `arviz.psense`, for a central difference at a power of 1.
 POWERS = (0.99, 1.01)
 
 
@@ -15,7 +16,8 @@ def _tail_efficiency(values: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         times = autocorrelation_time(halves <= np.quantile(values, [0.05, 0.95]))
     length = 3 * np.sqrt(len(values) * (times.max() if (times > 0).all() else 1.0))
-    # `psis` rounds that length up, and ArviZ down. In a heavy tail one draw shows in the third digit.
+    # `psis` rounds the tail's length up and ArviZ rounds it down, which changes a sensitivity's third digit.
+    # This is the efficiency at which `psis` takes ArviZ's length.
     return float(9 * len(values) / (np.floor(length) - 0.5) ** 2)
 
 

@@ -435,8 +435,8 @@ def enumerated_hmm_in_scan():
         ]
         return norm.logpdf(loc, 1) + special.logsumexp(paths, axis=0)
 
-    old, new = (Grid(lambda loc, stay=stay: log_density(loc, stay), (-6, 8)) for stay in (0.5, 0.85))
-    return Case(model, {"loc": old.draws()}, {"stay": 0.85}, {"loc": new.mean}, within=0.05)
+    old, new = (Grid(lambda loc, stay=stay: log_density(loc, stay), (-6, 8)) for stay in (0.5, 0.95))
+    return Case(model, {"loc": old.draws()}, {"stay": 0.95}, {"loc": new.mean}, within=0.04)
 
 
 @case

@@ -7,15 +7,20 @@ import bise_ppl as bise
 from problems import assert_less, diagnostic, stat
 from tests.model.gallery import CASES
 
-# The probe compiles once more, so it runs where unconstrained space is most unlike the sites' own.
+# The probe compiles once more. Outside the studies it runs where unconstrained space is most unlike the
+# sites' own.
 PROBED = ("missing_positive_data", "reverse_scan", "support_from_another_site", "sampled_discrete_sites")
+VARIANTS = [
+    *((name, name in PROBED) for name in CASES),
+    *(pytest.param(name, True, marks=pytest.mark.study) for name in CASES if name not in PROBED),
+]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_agrees_with_the_truth(name):
+@pytest.mark.parametrize(("name", "probe"), VARIANTS)
+def test_agrees_with_the_truth(name, probe):
     case = CASES[name]()
     run = bise.Run.from_draws(case.model, case.draws, case.settings)
-    result = bise.reweight(run, case.change, probe=name in PROBED)
+    result = bise.reweight(run, case.change, probe=probe)
     assert diagnostic(result, "reliable")
     assert "not be checked" not in diagnostic(result, "note")
     for site, truth in case.means.items():

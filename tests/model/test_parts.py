@@ -30,8 +30,7 @@ def traced(model, **change):
         for name, site in trace.items()
         if site["type"] == "sample" and not site["is_observed"] and not site["fn"].support.is_discrete
     }
-    with jax.numpy_rank_promotion("allow"):
-        return program.trace(Spec(model, {}, **change), shapes, False)
+    return program.trace(Spec(model, {}, **change), shapes, False)
 
 
 def any_value(site):

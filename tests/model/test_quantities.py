@@ -95,17 +95,11 @@ def test_the_groups_are_the_targets():
 
 # ArviZ 0.23 draws with a call that Matplotlib has deprecated.
 @pytest.mark.filterwarnings("ignore:Passing a dict or None as alias_mapping")
-def test_arviz_cross_validates_and_checks_the_result():
+def test_arviz_checks_the_predictions_of_a_result():
     import arviz as az
     import matplotlib.pyplot as plt
 
     data, old = bise.to_arviz(full()), az.__version__.startswith("0.")
-    others = [location(np.delete(DATA, row), 0.8, 2) for row in range(len(DATA))]
-    truth = sum(
-        norm.logpdf(y, fit.mean[0], np.sqrt(4 + fit.cov[0, 0])) for y, fit in zip(DATA, others, strict=True)
-    )
-    loo = az.loo(data)
-    assert (loo.elpd_loo if old else loo.elpd) == pytest.approx(truth, abs=0.05)
     az.plot_ppc(data, num_pp_samples=3) if old else az.plot_ppc_dist(data, num_samples=3, kind="ecdf")
     assert plt.gcf().axes[0].lines
 

@@ -111,7 +111,7 @@ def test_a_removed_row_sets_no_bound(change, rows):
     assert_close(log_density(ceiling, {"top": np.array([1.8])}, **change), -np.log(8) - rows * np.log(1.8))
 
 
-def test_rows_can_be_dropped_where_discrete_sites_are_summed_out():
+def test_rows_can_be_weighed_where_discrete_sites_are_summed_out():
     def mixture(x, y):
         with plate("row", 4):
             sample("y", dist.Normal(x * sample("z", dist.Bernoulli(0.3))), obs=y)
@@ -119,8 +119,15 @@ def test_rows_can_be_dropped_where_discrete_sites_are_summed_out():
     at = {"x": X}, {"likelihood": mixture}
     rows = np.log(0.7 * norm.pdf(Y) + 0.3 * norm.pdf(Y, X[:, None]))
     assert_close(log_density(model, *at, row_weights={"y": KEEP}), norm.logpdf(X) + rows @ KEEP)
+    assert_close(log_density(model, *at, row_weights={"y": W}), norm.logpdf(X) + rows @ W)
+
+    def one_switch(x, y):
+        z = sample("z", dist.Bernoulli(0.3))
+        with plate("row", 4):
+            sample("y", dist.Normal(x * z), obs=y)
+
     with pytest.raises(BiseError, match="can only keep or drop"):
-        traced(model, *at, row_weights={"y": W})
+        traced(model, {"x": X}, {"likelihood": one_switch}, row_weights={"y": W})
 
 
 @pytest.mark.parametrize(

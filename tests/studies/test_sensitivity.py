@@ -145,21 +145,26 @@ def test_settings_come_second():
     assert not found.equals(sensitivity(run))
 
 
-def test_the_report_says_how_to_leave_out_standard_normals(capsys):
+def test_the_standard_normals_of_a_non_centred_model_are_no_prior():
     run = Schools().run(0, (2, 250))
-    bise.report(sensitivity(run))
-    assert "describes z, pass prior_sites=['mu', 'tau']" in " ".join(capsys.readouterr().out.split())
-    bise.report(sensitivity(run, prior_sites=["mu", "tau"]))
-    assert "false alarms" not in capsys.readouterr().out
+    found = sensitivity(run)
+    assert (found.attrs["prior_sites"], found.attrs["hierarchy_sites"]) == ("mu, tau", "z")
+    assert sensitivity(run, prior_sites=["mu", "tau", "z"]).attrs["hierarchy_sites"] == ""
 
 
-def test_other_arrays_are_not_taken_for_standard_normals(capsys):
+def test_an_ambiguous_factor_must_be_named():
     def model():
-        numpyro.sample("tau", dist.Exponential(np.ones(2)))
-        numpyro.sample("z", dist.Normal(np.zeros(3)))
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.factor("pull", -(x**2) / 2)
+        numpyro.sample("y", dist.Normal(x), obs=0.0)
 
-    bise.report(sensitivity(bise.Run.from_prior(model)), "tau")
-    assert "describes z, pass prior_sites=['tau']" in " ".join(capsys.readouterr().out.split())
+    run = bise.Run.from_draws(model, {"x": np.random.default_rng(0).normal(0, 3**-0.5, (2, 250))})
+    with pytest.raises(ValueError, match=r"'pull' could be a prior or a likelihood.* prior_sites="):
+        sensitivity(run)
+    found = sensitivity(run, prior_sites=["x", "pull"])
+    assert found.attrs["likelihood_sites"] == "y"
+    # The prior now holds two of three equal terms, and the likelihood one.
+    assert float(found["x"][0] / found["x"][1]) == pytest.approx(2, rel=0.02)
 
 
 def test_a_site_with_a_space_in_its_name_keeps_its_diagnosis_in_a_file(tmp_path):

@@ -1,0 +1,134 @@
+"""A cross-validation as ArviZ's `ELPDData`, in a form from which `arviz.compare` gets right answers.
+
+`arviz.compare` subtracts pointwise scores without flattening them, exponentiates them without an offset, and
+takes them for independent. How to allow for each depends on the other models in the comparison. It works on
+deep copies of its arguments, so our scores adapt to those models at the moment when it copies them.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bise_ppl._errors import warn_unreliable
+from bise_ppl.core.scores import sampling_error
+
+# The largest Pareto k that the verdict ever passes.
+_GOOD_K = 0.7
+# Stacking exponentiates the scores in float64, which ends near exp(±708), and divides by their mixtures.
+_LARGEST_SCORE = 300.0
+
+
+class _Scores(xr.DataArray):
+    """Pointwise scores. Their attrs hold the `horizon`, and how many folds are `unreliable`."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> xr.DataArray:
+        compared = _being_compared()
+        if compared is None:
+            return super().__deepcopy__(memo)
+        scores = {name: _scores_of(model) for name, model in compared.items()}
+        # Arithmetic on the scores keeps their class, but may drop their attrs.
+        if self.attrs.get("unreliable"):
+            name = next(name for name, own in scores.items() if own is self)
+            warn_unreliable(
+                f"The elpd of {name!r} is unreliable, in {self.attrs['unreliable']} of its folds, and so is "
+                "this comparison. report() of its cross-validation says why."
+            )
+        return _as_compared(self, list(scores.values()))
+
+
+def _being_compared() -> Mapping[str, object] | None:
+    """The models that `arviz.compare` was given, if it is among the callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compare" and frame.f_globals["__name__"].startswith("arviz"):
+            return frame.f_locals["compare_dict"]
+        frame = frame.f_back
+    return None
+
+
+def _scores_of(model: Any) -> xr.DataArray | None:
+    """A compared model's pointwise scores, or for a fit an array in the shape that they will have."""
+    if hasattr(model, "log_likelihood"):
+        sites = list(model.log_likelihood.data_vars.values())
+        return sites[0].isel(chain=0, draw=0, missing_dims="ignore") if len(sites) == 1 else None
+    return getattr(model, "elpd_i", getattr(model, "loo_i", None))
+
+
+def _as_compared(own: _Scores, everyone: list[xr.DataArray | None]) -> xr.DataArray:
+    """Scores whose differences from those of `everyone` give the right sum, error and stacking weights."""
+    ours = [scores.values for scores in everyone if isinstance(scores, _Scores) and scores.size == own.size]
+    if len(ours) < len(everyone):
+        shapes = [scores.shape for scores in everyone if scores is not None and scores.size == own.size]
+        return xr.DataArray(own.values.reshape(max(shapes, key=len)).copy())
+    values = own.values
+    if own.attrs.get("horizon", 1) > 1:
+        values = _with_overlap(values, max(ours, key=np.sum), own.attrs["horizon"])
+    # A number that is taken from every model's score for a fold changes no difference and no weight.
+    offset = np.nan_to_num(np.max(ours, axis=0), nan=0.0, posinf=0.0, neginf=0.0)
+    return xr.DataArray(values - (offset if np.abs(offset).max() > _LARGEST_SCORE else 0.0))
+
+
+def _with_overlap(scores: np.ndarray, best: np.ndarray, horizon: int) -> np.ndarray:
+    """`scores` with their differences from `best` spread as widely as independent ones of the same error."""
+    differences = scores - best
+    independent, overlapping = sampling_error(differences), sampling_error(differences, horizon)
+    if not overlapping > independent:
+        return scores
+    return scores + (overlapping / independent - 1) * (differences - differences.mean())
+
+
+def elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
+    """A cross-validation as the installed ArviZ has one. With `joint`, each fold is one observation."""
+    import arviz
+
+    attrs, is_reliable = result.attrs, result["reliable"].values.astype(bool)
+    elpd, se, p = (float(result[name]) for name in ("elpd", "se", "p"))
+    if joint and attrs["kind"] == "folds":
+        values, labels = result["elpd_fold"].values, result["fold"].values
+        fold_of = np.arange(len(labels))
+        # p would take the joint densities under the whole posterior.
+        elpd, se, p = float(values.sum()), sampling_error(values), np.nan
+    else:
+        values, labels = result["elpd_i"].values, result["observation"].values
+        fold_of = result.indexes["fold"].get_indexer(result["fold_of"].values)
+    coords = {"observation": labels}
+    own_attrs = {"horizon": int(attrs.get("horizon", 1)), "unreliable": int(np.sum(~is_reliable))}
+    # ArviZ 1.x shows trouble in a comparison by Pareto k alone.
+    pareto_k = np.where(is_reliable, result["pareto_k"].values, np.inf)[fold_of]
+    counts = {
+        "n_samples": int(attrs["draws"]),
+        "n_data_points": len(values),
+        "warning": not is_reliable.all(),
+    }
+    rest = {"pareto_k": xr.DataArray(pareto_k, coords, name="pareto_k"), "scale": "log", "good_k": _GOOD_K}
+
+    entries: dict[str, Any]
+    if arviz.__version__.startswith("0."):
+        # ArviZ 0.x knows no other kind than "loo", and prints the first entries by their position.
+        scores = _Scores(values.copy(), coords, name="loo_i", attrs=own_attrs)
+        entries = {"elpd_loo": elpd, "se": se, "p_loo": p, **counts, "loo_i": scores, **rest}
+        return arviz.ELPDData(list(entries.values()), list(entries))
+    scores = _Scores(values.copy(), coords, name="elpd_i", attrs=own_attrs)
+    return _of_its_kind({"elpd": elpd, "se": se, "p": p, **counts, "elpd_i": scores, **rest}, result)
+
+
+def _of_its_kind(entries: dict[str, Any], result: xr.Dataset) -> Any:
+    """The `ELPDData` of ArviZ 1.x for leaving out rows, folds or the future."""
+    from arviz_stats import utils
+
+    attrs, folds = result.attrs, result.sizes["fold"]
+    if not hasattr(utils, "ELPDDataLOO"):
+        # Before arviz-stats 1.3, one class served every kind.
+        kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
+        return utils.ELPDData(**entries, kind=kind, n_folds=folds)
+    if attrs["kind"] == "loo":
+        return utils.ELPDDataLOO(**entries)
+    if attrs["kind"] == "folds":
+        return utils.ELPDDataLOOKFold(**entries, n_folds=folds)
+    series = {"forecast_horizon": int(attrs["horizon"]), "min_observations": int(attrs["future"])}
+    return utils.ELPDDataLFO(**entries, **series, refits=result["fold"].values[:0], n_refits=0)
