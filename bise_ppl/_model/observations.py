@@ -1,15 +1,13 @@
 """Which cells of a model's observed sites hold real data, and how much each of those counts."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 
 from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.graph import Graph, Key
-from bise_ppl._model import elements, weights
-from bise_ppl._model.parts import Role
 
 if TYPE_CHECKING:
     from bise_ppl._model.program import Program
@@ -57,40 +55,4 @@ def multipliers(program: "Program", site: str) -> np.ndarray:
         is_zero = _at(graph, key, {}) == 0
         if is_zero.any():
             found = np.where(is_zero & (_at(graph, key, {}, np.nan) == 0), 0.0, found)
-    return found
-
-
-class Observation(NamedTuple):
-    """The real data of one site, flat, and each element's scale times its row weight and its power.
-
-    A `factor` does not show its `values`. The site `has_jacobian` if the model has a factor that may be one.
-    """
-
-    values: np.ndarray | None
-    weights: np.ndarray
-    has_jacobian: bool
-
-
-def observations(program: "Program") -> dict[str, Observation]:
-    """What a model observes, by site. The program must have no traced settings."""
-    graph, parts, powers = program.graph, program.parts, program.site_powers()
-    terms = parts.named(Role.ROWS, Role.SUMMED, Role.AMBIGUOUS)
-    constants = [name for name in parts.named(Role.SUMMED) if not graph.depends_on(("term", name))]
-    found = {}
-    for term in (name for name in terms if name not in constants):
-        for name in program.sites[term].members or (term,):
-            site, scales = program.sites[name], multipliers(program, name)
-            counts = np.array(scales * powers.get(term, 1.0))
-            if name in program.row_weights:
-                counts = counts * weights.of_rows(
-                    name, site.elements, site.bundled, program.row_weights[name]
-                )
-            for element, power in elements.of(name, program.spec.powers).items():
-                counts[program.position(element)] *= power
-            values = None
-            if ("observed", name) in graph.ids:
-                values = _at(graph, ("observed", name), {})
-                event = values.shape[values.ndim - site.joint_axes :]
-                values = np.broadcast_to(values, scales.shape + event)[scales > 0].ravel()
-            found[name] = Observation(values, counts[scales > 0], bool(constants or parts.row_terms(term)))
     return found

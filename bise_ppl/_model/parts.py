@@ -55,6 +55,8 @@ class Parts:
         The role of each site that has a density, in the model's order.
     hosts
         For each `ROW_TERM`, the site to whose rows it belongs.
+    lookalikes
+        For each factor that was taken for rows of its own, a site whose rows it could be part of instead.
     fillers
         For each observed site that may hold imputed values, the latent sites that those come from.
     improper
@@ -65,6 +67,7 @@ class Parts:
 
     roles: Mapping[str, Role]
     hosts: Mapping[str, str]
+    lookalikes: Mapping[str, str]
     fillers: Mapping[str, frozenset[str]]
     improper: tuple[str, ...]
     unobserved: tuple[str, ...]
@@ -139,7 +142,7 @@ class _Reading:
         roles |= {name: self._role_of_joint(name) for name in self._terms if self.sites[name].summed_out}
         roles |= {name: Role.STAND_IN for name in self._terms if self.sites[name].stands_for}
         factors = [name for name in self._terms if name not in roles]
-        hosts = self._decide_factors(factors, roles)
+        hosts, lookalikes = self._decide_factors(factors, roles)
 
         # A flat site has the role of the site that supplies its density.
         for name in self._terms:
@@ -150,7 +153,7 @@ class _Reading:
         if any(role in (Role.ROWS, Role.SUMMED) for role in roles.values()):
             roles |= {name: Role.PREDICTION for name in unobserved if roles.get(name) is Role.HIERARCHY}
         roles = {name: roles[name] for name in self._terms}
-        return Parts(roles, hosts, self._fillers, self._improper(roles), unobserved)
+        return Parts(roles, hosts, lookalikes, self._fillers, self._improper(roles), unobserved)
 
     # What the graph says
 
@@ -325,12 +328,19 @@ class _Reading:
 
     # Factors
 
-    def _decide_factors(self, factors: list[str], roles: dict[str, Role]) -> dict[str, str]:
-        """Add the roles of `factors` to `roles`, and return the hosts of those that belong to rows."""
+    def _decide_factors(
+        self, factors: list[str], roles: dict[str, Role]
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """Add the roles of `factors` to `roles`, and return the `hosts` and `lookalikes` of `Parts`."""
         hosts: dict[str, str] = {}
+        lookalikes: dict[str, str] = {}
 
         def join_rows(name: str) -> bool:
-            if (host := self._host(name, roles)) is not None:
+            """Give a factor its role, if its terms line up with some site's rows."""
+            host = self._host(name, roles)
+            if host is not None and self._could_be_more_rows(name, host):
+                roles[name], lookalikes[name] = Role.ROWS, host
+            elif host is not None:
                 roles[name], hosts[name] = Role.ROW_TERM, host
             return host is not None
 
@@ -354,7 +364,17 @@ class _Reading:
         for name in constants:
             if not join_rows(name):
                 roles[name] = Role.SUMMED
-        return hosts
+        return hosts, lookalikes
+
+    def _could_be_more_rows(self, name: str, host: str) -> bool:
+        """Whether only its shape ties a factor with data of its own to the rows of `host`."""
+        origin, site = self._origin(name), self.sites[host]
+        if not origin.latents or not origin.data or site.masked:
+            return False
+        share_a_plate = any(self.sites[name].plates) and any(site.plates)
+        share_a_scan = self.sites[name].stacked and site.stacked
+        is_transformed = site.kind == "observed" and self._subjects(host) & origin.latents
+        return not (share_a_plate or share_a_scan or is_transformed)
 
     def _values_read(self, name: str) -> int:
         return sum(map(self._size, self._reads(name)))

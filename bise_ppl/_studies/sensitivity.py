@@ -184,4 +184,4 @@ def sensitivity(
     diagnoses = {f"{name}_diagnosis": _diagnose(site, threshold) for name, site in dataset.items()}
     reason = f"{focus.reason} {coarse}".strip()
     dataset = labelled(dataset, diagnoses | {"reliable": not reason, "reason": reason})
-    return dataset.assign_attrs(_account(focus, components))
+    return dataset.assign_attrs(_account(focus, components), threshold=float(threshold))

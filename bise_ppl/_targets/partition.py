@@ -18,7 +18,7 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.graph import Key
 from bise_ppl._model import alignment, elements, observations, pointwise
 from bise_ppl._model.density import Draws
-from bise_ppl._model.parts import Role
+from bise_ppl._model.parts import Parts, Role
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import Labels
@@ -57,6 +57,8 @@ class SiteRows:
         Which cells of the site hold a row.
     time_axis
         The axis along which time runs, if that is known.
+    axes
+        The site's axes in words, for a refusal.
     """
 
     name: str
@@ -64,6 +66,7 @@ class SiteRows:
     members: Mapping[str, int]
     is_row: np.ndarray
     time_axis: int | None
+    axes: str
 
     @classmethod
     def of(cls, program: Program, name: str, time: str | int | None, labels: Labels) -> "SiteRows":
@@ -85,7 +88,14 @@ class SiteRows:
         for holder in holders:
             is_row |= _any_within(observations.multipliers(program, holder) > 0, shape)
         members = dict.fromkeys(own, len(shape)) | {other: len(terms["term", other]) for other in factors}
-        return cls(name, terms, members, is_row, axis)
+        return cls(
+            name,
+            terms,
+            members,
+            is_row,
+            axis,
+            _axes_in_words(program, name, shape if site.summed_out else site.elements),
+        )
 
     @property
     def shape(self) -> Shape:
@@ -149,6 +159,12 @@ def _scored_sites(program: Program, site: str | Sequence[str] | None, option: st
     if site is None:
         summed = [name for name in known if graph.shapes[pointwise.rows_key(graph, name)].size == 1]
         parts.refuse_ambiguous(f"Name the sites that hold data with {option}=.", settled=summed)
+        for factor, other in parts.lookalikes.items():
+            raise BiseError(
+                f"The factor {factor!r} has as many terms as {other!r} has rows, and could be part of those "
+                f"rows or hold more. If it is part of them, put both in one plate. If not, name both in "
+                f"{option}=."
+            )
         return parts.named(Role.ROWS)
     joints = {member: name for name in known for member in program.sites[name].members}
     names = list(dict.fromkeys(joints.get(name, name) for name in as_names(site, option)))
@@ -183,7 +199,9 @@ class Rows:
     groups: Sequence[SiteRows]
     weights: np.ndarray
     powers: np.ndarray
-    program: Program = field(repr=False)
+    parts: Parts = field(repr=False)
+    # These two say what the rows are called, and how labelled folds are matched to them.
+    settings: Mapping[str, object] = field(repr=False)
     labels: Labels = field(repr=False)
 
     @classmethod
@@ -213,7 +231,7 @@ class Rows:
             )
         weights = np.concatenate([group.one_for_each(program.row_weights, "row_weights") for group in groups])
         powers = np.concatenate([group.one_for_each(program.site_powers(), "powers") for group in groups])
-        return cls(groups, weights, powers, program, labels)
+        return cls(groups, weights, powers, program.parts, program.spec.settings, labels)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -282,7 +300,7 @@ class Rows:
         """The labels along each axis of a site: the user's `coords`, the data's index, or positions."""
         axes = []
         for dim, size in zip(labels.site_dims(group.name, len(group.shape)), group.shape, strict=True):
-            indexes = alignment.data_indexes(self.program.spec.settings, size)
+            indexes = alignment.data_indexes(self.settings, size)
             is_its_index = len(indexes) == 1 and group.shape.count(size) == 1 and size > 1
             own = _as_text(labels.coords.get(dim, indexes[0] if is_its_index else ()))
             axes.append(own if len(set(own)) == size else list(map(str, range(size))))
@@ -304,7 +322,7 @@ class Rows:
 
     def attrs(self) -> dict[str, str]:
         """What was taken for prior and for rows, as text for a result to carry."""
-        return self.program.parts.attrs() | {"row_sites": ", ".join(self.sites)}
+        return self.parts.attrs() | {"row_sites": ", ".join(self.sites)}
 
     def plain(self, change: Change) -> Change:
         """`change`, with a weight of 1 on every row."""
@@ -331,7 +349,7 @@ class Rows:
     def spread(self, labels: object) -> np.ndarray:
         """The user's labels as one for each row. A site's label may stand for all of its later axes."""
         if isinstance(labels, Mapping):
-            if not set(self.sites) <= labels.keys() <= {*self.sites, *self.program.parts.hosts}:
+            if not set(self.sites) <= labels.keys() <= {*self.sites, *self.parts.hosts}:
                 raise BiseError(
                     f"folds must have labels for just the sites that are scored, {self.sites}, not "
                     f"for {list(labels)}. Choose those with site=."
@@ -350,7 +368,7 @@ class Rows:
 
     def _aligned(self, labels: object) -> np.ndarray:
         try:
-            return alignment.aligned(labels, self.program.spec.settings, "folds", self.labels.coords)
+            return alignment.aligned(labels, self.settings, "folds", self.labels.coords)
         except ValueError as error:
             if isinstance(error, BiseError):
                 raise
@@ -468,10 +486,10 @@ def _steps(rows: Rows) -> np.ndarray:
     lengths, steps = {}, []
     for group in rows.groups:
         if group.time_axis is None:
-            site = rows.program.sites[group.name]
-            axes = _axes_in_words(rows.program, group.name, group.shape if site.summed_out else site.elements)
             remedy = "Name one with time=" if group.shape else "Choose the series with site="
-            raise BiseError(f"future= cannot tell which axis of {group.name!r} is time: {axes}. {remedy}.")
+            raise BiseError(
+                f"future= cannot tell which axis of {group.name!r} is time: {group.axes}. {remedy}."
+            )
         lengths[group.name] = group.shape[group.time_axis]
         steps.append(np.nonzero(group.is_row)[group.time_axis])
     if len(set(lengths.values())) > 1:

@@ -13,7 +13,6 @@ from numpyro.infer.reparam import LocScaleReparam
 from bise_ppl._errors import BiseError
 from bise_ppl._model import program
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.observations import observations
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(12, 3)), rng.normal(size=12)
@@ -286,15 +285,6 @@ def test_an_ambiguous_factor_is_refused_with_the_way_out():
 )
 def test_priors_that_need_not_integrate_to_one(model, improper):
     assert traced(model).parts.improper == improper
-
-
-def test_observations_are_the_real_data_with_all_that_weighs_them():
-    weights = np.arange(12.0)
-    (found,) = observations(traced(imputed, powers={"likelihood": 0.5}, row_weights={"y": weights})).values()
-    np.testing.assert_allclose(found.values, Y[SEEN], rtol=1e-6)
-    np.testing.assert_allclose(found.weights, weights[SEEN] / 2)
-    assert not found.has_jacobian
-    assert observations(traced(box_cox))["y"].has_jacobian
 
 
 def test_a_power_or_a_weight_on_a_site_falls_on_its_whole_rows():

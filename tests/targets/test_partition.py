@@ -1,5 +1,7 @@
 """Which cells are rows, what they are called, and how folds and time are laid over them."""
 
+import pickle
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -21,15 +23,19 @@ SEEN = np.array([True, False, True, True, False])
 MU = {"mu": np.array([-0.3, 0.4])}
 
 
-def rows_of(likelihood, settings=None, site=None, *, time=None, labels=None, **change):
+def program_of(likelihood, settings=None, **change):
     def model(y=None):
         likelihood(sample("mu", dist.Normal()))
 
-    return Rows.of(traced(model, MU, settings, **change), site, time=time, labels=labels)
+    return traced(model, MU, settings, **change)
 
 
-def values_of(rows):
-    return np.hstack([window for _, window in rows.log_likelihoods(rows.program, MU, MEMORY)])
+def rows_of(likelihood, settings=None, **options):
+    return Rows.of(program_of(likelihood, settings), **options)
+
+
+def values_of(rows, program):
+    return np.hstack([window for _, window in rows.log_likelihoods(program, MU, MEMORY)])
 
 
 def series(mu):
@@ -84,11 +90,21 @@ DENSITY = norm.logpdf(Y, MU["mu"][:, None, None])
 def test_a_row_is_a_datum_with_all_that_belongs_to_it(likelihood, truth):
     with jax.numpy_rank_promotion("raise"):
         rows = rows_of(likelihood)
-        assert_close(values_of(rows), truth)
+        assert_close(values_of(rows, program_of(likelihood)), truth)
         weights = np.arange(len(rows), dtype=float)
-        weighted = rows_of(likelihood, row_weights=rows.by_site(weights))
-        assert_close(weighted.weights, weights)
-        assert_close(values_of(weighted), weights * truth)
+        weighted = program_of(likelihood, row_weights=rows.by_site(weights))
+        assert_close(Rows.of(weighted).weights, weights)
+        assert_close(values_of(pickle.loads(pickle.dumps(rows)), weighted), weights * truth)
+
+
+def test_a_factor_that_may_be_part_of_the_rows_or_more_rows_is_refused():
+    def two_samples(mu):
+        series(mu)
+        factor("more", dist.Normal(mu).log_prob(Y[1]))
+
+    with pytest.raises(BiseError, match=r"put both in one plate\. If not, name both in site="):
+        rows_of(two_samples)
+    assert len(rows_of(two_samples, site=["y", "more"])) == 10
 
 
 def test_padding_has_no_name_and_no_fold():
