@@ -52,7 +52,7 @@ def test_a_predictive_probability_and_where_it_tips(line):
     study = bise.expect(run, lambda draw: draw["y"][2] > 2, grid=grid, predict=case.predict)
     assert_matches(study, "value", [case.truth(scale=scale).sf(2)[2] for scale in scales], within=0.02)
     exact = optimize.brentq(lambda scale: case.truth(scale=scale).sf(2)[2] - 0.4, 0.2, 1.5)
-    assert bise.tipping_point(study, "value", 0.4)["effect.scale"].item() == pytest.approx(exact, rel=0.15)
+    assert bise.tipping_point(study, "value", 0.4)["value"].item() == pytest.approx(exact, rel=0.15)
 
 
 def test_targets_share_their_noise_and_one_forward_run(line, monkeypatch):
