@@ -2,7 +2,8 @@
 
     python -m benchmarks [word ...]
 
-Words pick the timings whose names hold one of them, such as `logistic` or `scale`.
+Words pick the timings whose names hold one of them, such as `logistic` or `scale`. A table of the manual is
+written once all of its timings have run.
 """
 
 import importlib
@@ -10,39 +11,27 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import pandas as pd
+
+from benchmarks import timing_tables
 from benchmarks.compiling import CALLS
 from benchmarks.models import CASES
 from benchmarks.scale import USUAL
+from benchmarks.tables import publish
 
 TIMINGS = {
     **{f"sweep: {case}": ("speed", "sweep", case) for case in CASES},
-    "one target: logistic": ("speed", "one_target", "logistic"),
-    "pool of 20 runs": ("speed", "pool"),
+    "other: one target": ("speed", "one_target", "logistic"),
+    "other: pool": ("speed", "pool"),
     "limit: likelihood setting": ("limits", "likelihood_setting"),
     "limit: many latent values": ("limits", "many_latent_values"),
     "limit: appended rows": ("limits", "appended_rows"),
     **{f"compiling: {call}": ("compiling", "measure", call) for call in CALLS},
-    "estimate": ("estimate_speed", "measure"),
+    "other: estimate": ("estimate_speed", "measure"),
     "scale: usual": ("scale", "measure"),
     **{f"scale: {name} × 10": ("scale", "measure", name) for name in USUAL},
     "scale: usual, sweeping the likelihood": ("scale", "measure", None, "noise"),
 }
-# A peer's time, and ours, of which to print the ratio.
-RATIOS = [
-    ("refits", "cold"),
-    ("refits, jit_model_args", "cold"),
-    ("refits, all under jit", "cold"),
-    ("loop", "warm"),
-    ("refit", "cold"),
-    ("pymbar, cold", "cold"),
-    ("pymbar, warm", "warm"),
-    ("pymbar, warm", "constants alone"),
-    ("pymbar, means", "means, warm"),
-    ("likelihood", "prior"),
-    ("two settings", "prior"),
-    ("sweep", "matrix product"),
-    ("a million rows", "a thousand rows"),
-]
 
 
 def run(module, function, *arguments):
@@ -53,11 +42,14 @@ if __name__ == "__main__":
     # A spawned process imports its task by name, and the name `__main__` would not find it.
     from benchmarks.__main__ import run as task
 
+    found = {}
     for name, timing in TIMINGS.items():
         if any(word in name for word in sys.argv[1:] or [""]):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found = process.submit(task, *timing).result()
-            found |= {f"{peer} / {ours}": found[peer] / found[ours] for peer, ours in RATIOS if peer in found}
-            print(
-                name, *(f"  {key:<32}{value:>12,.2f}" for key, value in found.items()), sep="\n", flush=True
-            )
+                found[name] = process.submit(task, *timing).result()
+            lines = [f"  {key:<32}{value:>12,.2f}" for key, value in found[name].items()]
+            print(name, *lines, sep="\n", flush=True)
+    for prefix, rows in timing_tables.ROWS.items():
+        if all(name in found for name in TIMINGS if name.startswith(prefix)):
+            own = {name.partition(": ")[2]: each for name, each in found.items() if name.startswith(prefix)}
+            publish(f"speed_{prefix}", pd.DataFrame(rows(own)))

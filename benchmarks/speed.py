@@ -35,11 +35,20 @@ def _mcmc(model, **options):
     return MCMC(NUTS(model, target_accept_prob=0.9), **sampling, **options)
 
 
-def _fit(mcmc, data, scale):
+def _run(mcmc, settings):
     with contextlib.redirect_stderr(io.StringIO()):
-        mcmc.run(jax.random.key(0), **data, scale=scale)
+        mcmc.run(jax.random.key(0), **settings)
     jax.block_until_ready(mcmc.get_samples())
     return mcmc
+
+
+def _fit(mcmc, data, scale):
+    return _run(mcmc, {**data, "scale": scale})
+
+
+def fit_by_default(model, settings):
+    """A fit as users write it."""
+    return _run(_mcmc(model), settings)
 
 
 def _jitted_refit(model, data, scale):
