@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bise_ppl._engine.options import Options
+from bise_ppl._engine.options import Options, whole_number
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._faults import describe
@@ -26,14 +26,23 @@ def update(
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
     row_weights: Mapping[str, Any] | None = None,
+    num_draws: int | None = None,
     seed: int = 0,
     progress_bar: bool = True,
 ) -> Run:
     """Fresh draws from a changed model, by MCMC that starts from the draws of earlier runs.
 
     The new run is as good as a refit, so a model can follow its data from one update to the next with no loss
-    of accuracy. It remembers the change, and can be saved, pooled, reweighted and updated again. The
-    parameters are those of `reweight`. Give changed data whole, with the old rows as well as the new.
+    of accuracy. It remembers the change, and can be saved, pooled, reweighted and updated again. Give
+    changed data whole, with the old rows as well as the new.
+
+    The parameters that are not listed here are those of `reweight`.
+
+    Parameters
+    ----------
+    num_draws
+        How many draws the new run is to hold in all, rounded up so that its 32 chains are equally long. The
+        default is as many as make 1,000 effective draws. The chains must pass their verdict either way.
 
     Raises
     ------
@@ -46,11 +55,13 @@ def update(
     >>> run.source, run.draws["z"].shape[2:]
     ('transport', (9,))
     """
-    options = Options(transport=True, seed=seed, progress_bar=progress_bar)
+    options = Options(transport="always", seed=seed, progress_bar=progress_bar)
     grid = Grid(Change.of(settings, priors, model, powers, row_weights))
-    request = Request.of(as_pool(runs).pooled, grid, options)
+    kept = 0 if num_draws is None else whole_number(num_draws, "num_draws", 1)
+    # The sampler thins by halves, so it may hold twice the draws that it keeps.
+    request = Request.of(as_pool(runs).pooled, grid, options, fresh_draws=2 * kept)
     with progress("Updating", 1, "run", options.progress_bar):
-        made = draw_at(request.problem, 0, options.seed)
+        made = draw_at(request.problem, 0, options.seed, num_draws=kept)
     if made.faults or made.run is None:
         raise BiseError(
             f"The update failed: {describe(made.faults)}. {wording.remedy(made.faults, {'transport'})}."

@@ -132,5 +132,9 @@ def tree(
     if grid.axes and shared_draws.GROUP in results.groups:
         batches = results.groups[shared_draws.GROUP].arrays
         groups[shared_draws.GROUP] = shared_draws.dataset(batches, labels.grid)
-    attrs = {"method": options.method} | ({"ci_prob": float(options.ci_prob)} if options.ci_prob else {})
+    attrs: dict[str, str | float] = {"method": options.method}
+    if options.ci_prob is not None:
+        attrs["ci_prob"] = options.ci_prob
+    if options.predict:
+        attrs["predict"] = ", ".join(options.predict)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

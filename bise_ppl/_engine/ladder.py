@@ -154,7 +154,6 @@ class Ladder(Generic[R]):
             index = np.intersect1d(
                 index, findings.index[findings.imprecise & (needed <= self.reader.most_ess)]
             )
-            index = route.worth_trying(self.problem, index) if len(index) else index
             if findings.interrupted or not len(index):
                 return
             prospects = findings.prospects(index, with_goals=True)
@@ -265,6 +264,9 @@ class Ladder(Generic[R]):
                     faults = tuple(Failed(rest, failed.fault, detail) for failed in outcome.faults)
                     yield self._read(NoSample(rest, faults))
                     return
+            elif outcome.problem.pooled is waiting.problem.pooled:
+                # The route makes no runs for targets of this kind.
+                break
             elif len(waiting):
                 found, settled = waiting.serve(outcome.problem)
                 served = Findings.blank(settled, len(outcome.problem.pooled.runs), self.reader)

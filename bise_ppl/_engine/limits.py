@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Integral
 
+import jax
 import numpy as np
 
 from bise_ppl._engine import groups
 from bise_ppl._engine.base import SHIFTS
 from bise_ppl._engine.options import Options
 from bise_ppl._errors import BiseError
+from bise_ppl._model import execute, settings
+from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
+from bise_ppl._targets import inherit
+from bise_ppl._targets.change import Change
+from bise_ppl._targets.grid import Grid
 from bise_ppl.core import summaries
 
 # A target's scalar diagnostics and its words, in bytes.
@@ -83,12 +91,51 @@ def most_ess(pooled: PooledDraws, program: Program, elements: int) -> float:
     return min(MOST_ESS, pooled.memory / (_BYTES_PER_VALUE * values))
 
 
-def check_draws(pooled: PooledDraws, program: Program, num_draws: int) -> None:
-    """Refuse a new run of `num_draws` from `program` that cannot fit."""
-    values = _latent_values(program)
-    size = _BYTES_PER_VALUE * values * num_draws
-    if size > pooled.memory:
-        raise BiseError(
-            f"A run of {num_draws:,} draws of {values:,} latent values {_against(size, pooled)}. "
-            f"Ask for fewer, or {RAISE_IT}."
-        )
+def _may_grow(pooled: PooledDraws, change: Change) -> bool:
+    """Whether a change could make a site larger. Most set real numbers, or arrays of the runs' shapes."""
+    old = dict(settings.leaves(pooled.program.spec.settings))
+    return change.model is not None or any(
+        isinstance(value, Integral) or getattr(value, "shape", ()) != getattr(old.get(name), "shape", ())
+        for name, value in settings.leaves(dict(change.settings))
+    )
+
+
+def _site_sizes(spec: Spec) -> dict[str, tuple[int, bool]]:
+    """Each site's number of values, and whether it is latent. Nothing is computed or allocated."""
+    sizes = {}
+
+    def trace() -> None:
+        for name, site in execute.execute(spec, execute.any_value).items():
+            if site["type"] == "sample":
+                sizes[name] = math.prod(site["fn"].shape()), not site["is_observed"]
+
+    # A model that cannot run on shapes alone is left to the real trace, which explains its errors.
+    with suppress(Exception):
+        jax.eval_shape(trace)
+    return sizes
+
+
+def check_growth(pooled: PooledDraws, grid: Grid, fresh_draws: int = 0) -> None:
+    """Refuse a grid whose first or last target has sites too large for the budget, before it is traced.
+
+    Every new latent value needs room at each of the pool's draws. Where a new run is certain to be made, all
+    the values need room at each of its `fresh_draws`.
+    """
+    had = _latent_values(pooled.program)
+    for target in {0, grid.size - 1}:
+        change = grid.change(target)
+        may_grow = _may_grow(pooled, change)
+        sizes = _site_sizes(inherit.spec_of(pooled, change, fill=True)) if may_grow else {}
+        values = sum(size for size, is_latent in sizes.values() if is_latent) if sizes else had
+        for name, (size, _) in sizes.items():
+            if 4 * size > pooled.memory:
+                raise BiseError(
+                    f"The site {name!r} has {size:,} values at these settings. One evaluation of the model "
+                    f"{_against(4 * size, pooled)}. Check the settings, or {RAISE_IT}."
+                )
+        need = max(_BYTES_PER_VALUE * values * fresh_draws, 4 * (values - had) * pooled.num_draws)
+        if need > pooled.memory:
+            raise BiseError(
+                f"Making draws of {values:,} latent values {_against(need, pooled)}. "
+                f"Check the settings and any num_draws, or {RAISE_IT}."
+            )

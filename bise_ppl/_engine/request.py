@@ -16,6 +16,8 @@ from bise_ppl._model.program import Program
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import Labels
 from bise_ppl._routes.route import Route
+from bise_ppl._routes.transport.chains import CHAINS
+from bise_ppl._routes.transport.sampler import FEWEST_KEPT
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets import checks
 from bise_ppl._targets.change import Change, as_dict, as_names
@@ -53,11 +55,18 @@ class Request:
         *,
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, object] | None = None,
+        fresh_draws: int = 0,
     ) -> "Request":
-        """Refuse what is malformed or cannot fit the memory budget, with the cheapest checks first."""
+        """Refuse what is malformed or cannot fit the memory budget, with the cheapest checks first.
+
+        `fresh_draws` is room for a run of a size that the user chose, where `transport` is "always".
+        """
         labels = _given_labels(dims, coords)
         limits.check_result(pooled, grid.size, options)
         grid = grid.by_position(Naming.of(pooled, labels))
+        if options.transport == "always":
+            fresh_draws = max(fresh_draws, CHAINS * FEWEST_KEPT)
+        limits.check_growth(pooled, grid, fresh_draws)
         problem = Problem(pooled, pooled, grid, options.seed, options.predict)
         first = checks.first_program(problem, grid, fresh_draws=bool(options.transport))
         workers = None if options.client is None else Workers(options.client)

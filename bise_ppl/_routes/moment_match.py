@@ -164,9 +164,7 @@ class MomentMatching(Route):
                 # Proposals reach places where a density overflows or is NaN. Such draws get no weight.
                 with np.errstate(all="ignore"):
                     samples = list(self._fitted(far, count, rng))
-                yield from (
-                    one for sample in samples for one in blocks.each(blocks.judged(sample, self.probe))
-                )
+                yield from (blocks.judged(sample, self.probe) for sample in samples)
 
     def _fitted(self, far: FarBlock, count: int, rng: np.random.Generator) -> Iterator[WeightedSample]:
         for rows, normal, variance in _fit(far.posteriors, rng):

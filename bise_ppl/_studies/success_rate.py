@@ -129,6 +129,8 @@ def success_rate(
             raise unknown_name("dim", name, map(str, grid.dims))
     values, errors, usable = _estimates(result, var_name, statistic, grid)
     has_own_draws = np.isin(result["diagnostics"]["route"].values, [MomentMatching.name, Transport.name])
+    # The noise of a prediction is the same for all targets, wherever their draws came from.
+    has_own_draws &= "predict" not in result.attrs
     share_draws = ~has_own_draws.reshape(*grid.shape, *(1,) * (values.ndim - grid.ndim))
 
     axes = [grid.dims.index(name) for name in dims]

@@ -188,11 +188,7 @@ class Transport(Route):
             for far in whole.take(rows).parts(bytes_each, self.task_size):
                 for made in sampler.sample_block(far.posteriors, goal, far.generator(prospects.attempt)):
                     outcome = _outcome(far.take(made.rows), made)
-                    yield from (
-                        [outcome]
-                        if isinstance(outcome, NoSample)
-                        else blocks.each(blocks.judged(outcome, self.probe))
-                    )
+                    yield outcome if isinstance(outcome, NoSample) else blocks.judged(outcome, self.probe)
 
     def _alone(self, problem: Problem, prospects: Prospects) -> Outcome:
         index, target = prospects.index, int(prospects.index[0])
