@@ -1,4 +1,4 @@
-"""The design of Schmidli et al. (2014), table 2, whose error rates are exact sums over its outcomes."""
+"""Trials whose error rates are exact: that of Schmidli et al. (2014), table 2, and one normal estimate."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ from scipy import stats
 import bise_ppl as bise
 
 CONTROLS, TREATED, THRESHOLD = 20, 40, 0.975
+PRIOR_SD = 3.0
 
 
 def two_arms(control, treated):
@@ -65,3 +66,23 @@ def simulated(control_rates, effects, count, seed=0):
     coords = {"effect": effects, "true_rate": control_rates}
     dims = "effect", "true_rate", "replicate"
     return {name: xr.DataArray(values, coords, dims) for name, values in outcomes.items()}
+
+
+def one_estimate(estimate):
+    """A trial that reports one normal estimate. No two outcomes are equal, and each posterior is exact."""
+    effect = numpyro.sample("effect", dist.Normal(0.0, PRIOR_SD))
+    numpyro.sample("estimate", dist.Normal(effect, 1.0), obs=estimate)
+
+
+def effect_posterior(estimate):
+    shrinkage = PRIOR_SD**2 / (1 + PRIOR_SD**2)
+    return stats.norm(shrinkage * np.asarray(estimate), np.sqrt(shrinkage))
+
+
+def one_estimate_run(estimate=0.0, seed=0):
+    draws = effect_posterior(estimate).rvs((4, 1000), np.random.default_rng(seed))
+    return bise.Run.from_draws(one_estimate, {"effect": np.float32(draws)}, {"estimate": np.float32(estimate)})
+
+
+def is_positive(draw):
+    return draw["effect"] > 0

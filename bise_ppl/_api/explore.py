@@ -138,6 +138,12 @@ def explore(
     with Request.of(pool.pooled, targets, options, dims=dims, coords=coords) as request:
         question, workers = Question.of(request, var_names, base), request.workers
         targets = question.grid
+        inline = model_settings.inline(request.first.spec.settings)
+        if fit is not None and inline:
+            raise BiseError(
+                f"fit is given the model's arguments, and {next(iter(inline))!r} is none of them. Make it an "
+                "argument of the model, or leave out fit."
+            )
         if file is not None and file.exists():
             pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))
         else:

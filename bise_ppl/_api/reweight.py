@@ -95,7 +95,7 @@ def reweight(
     threshold
         A value that a mean will be compared with, such as 0.975 for a probability, or a dict of them by name.
         Only the targets within three errors of it get more draws: until they are clear of it, or meet `mcse`,
-        or else have 100,000 effective draws.
+        or else have 40,000 effective draws.
     var_names
         The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
         latent and deterministic site.

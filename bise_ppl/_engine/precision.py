@@ -13,9 +13,9 @@ from bise_ppl.core.summaries import STATISTICS
 
 # A mean this many errors from its threshold is on the wrong side of it about once in 700 times.
 CLEAR = 3.0
-# Where no `mcse` is given, a mean that is too close to call gets this effective size and no more. That puts
-# an error of 0.0005 on a probability of 0.975. `benchmarks/precision.py` shows the bias that is left.
-DECISION_ESS = 100_000
+# Where no `mcse` is given, a mean that is too close to call stops at this effective size. That puts an error
+# of under 0.001 on a probability of 0.975. `benchmarks.design` counts the wrong decisions that are left.
+DECISION_ESS = 40_000
 
 
 def _by_quantity(given: ByName | None, names: list[str]) -> dict[str, float]:
@@ -24,6 +24,11 @@ def _by_quantity(given: ByName | None, names: list[str]) -> dict[str, float]:
     if isinstance(given, Mapping):
         return {quantities.chosen(names, name)[0]: value for name, value in given.items()}
     return dict.fromkeys(names, given)
+
+
+def _rounded(number: float) -> str:
+    """Two significant digits, with no exponent."""
+    return f"{float(f'{number:.2g}'):,.15g}"
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,8 @@ class Precision:
                     misses.append((shortfall.max(), name, error))
             if misses:
                 factor, name, error = max(misses)
-                needed = float(f"{factor * ess[row]:.2g}")
                 detail = (
                     f"{error:.3g} for {name!r}, where {self.mcse[name]:g} would take about "
-                    f"{needed:,.0f} effective draws, {factor:,.1f} times as many"
+                    f"{_rounded(factor * ess[row])} effective draws, {_rounded(factor)} times as many"
                 )
                 yield Failed(np.array([target]), Fault.IMPRECISE, detail)

@@ -20,8 +20,9 @@ from bise_ppl._targets.datasets import REPLICATE, Datasets
 from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.problem import Problem, Ray, Targets
 
-# No budget holds a result for more targets than this, so a longer grid is refused before it is listed.
-MOST_TARGETS = 10**8
+# A result takes at least this many bytes for each target, so a grid that cannot fit is refused before it is
+# listed. The request then makes the exact count.
+_LEAST_BYTES = 900
 
 
 def _is_list(value: Any) -> bool:
@@ -89,9 +90,10 @@ class Grid(Targets):
             }
             given.append(("alternative", "alternative", changes))
         size = math.prod(_length(name, values) for _, name, values in given)
-        if size > MOST_TARGETS:
+        if size * _LEAST_BYTES > pooled.memory:
             raise BiseError(
-                f"The grid has {size:,} targets, and no result that large can fit. Use a coarser grid."
+                f"The result for {size:,} targets needs over {size * _LEAST_BYTES / 1e9:,.1f} GB, and the "
+                f"budget is {pooled.memory / 1e9:.3g} GB. Use a coarser grid, or raise Pool(runs, memory=)."
             )
         made = cls(replace(change, row_weights=shared), tuple(Axis.of(*axis) for axis in given), data)
         made._check()
