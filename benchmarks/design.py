@@ -1,6 +1,6 @@
 """Error rates from one fit, against exact ones, and how the cost grows with the number of data sets.
 
-    python -m benchmarks.design
+python -m benchmarks.design
 """
 
 import time

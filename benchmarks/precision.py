@@ -45,12 +45,18 @@ def in_blocks(count, transport):
     return answer
 
 
-FIRST_SAMPLES = {"weights": by_weights, "moment matching": in_blocks(1000, True), "transport": in_blocks(500, "always")}
+FIRST_SAMPLES = {
+    "weights": by_weights,
+    "moment matching": in_blocks(1000, True),
+    "transport": in_blocks(500, "always"),
+}
 
 
 def measure(answer, fn, truth, mcse):
     estimates, results = answer(fn, mcse)
-    means, errors = (np.ravel([stat(each, "value", name) for each in results]) for name in ("mean", "mcse_mean"))
+    means, errors = (
+        np.ravel([stat(each, "value", name) for each in results]) for name in ("mean", "mcse_mean")
+    )
     assert all(np.all(diagnostic(each, "reliable")) for each in results)
     scores = (means - truth(borrowing.effect_posterior(estimates))) / errors
     return np.median(errors), f"{np.mean(np.abs(scores) < 1.96):.1%}", len(scores)

@@ -81,7 +81,9 @@ def effect_posterior(estimate):
 
 def one_estimate_run(estimate=0.0, seed=0):
     draws = effect_posterior(estimate).rvs((4, 1000), np.random.default_rng(seed))
-    return bise.Run.from_draws(one_estimate, {"effect": np.float32(draws)}, {"estimate": np.float32(estimate)})
+    return bise.Run.from_draws(
+        one_estimate, {"effect": np.float32(draws)}, {"estimate": np.float32(estimate)}
+    )
 
 
 def is_positive(draw):
