@@ -101,3 +101,7 @@ BURN_IN = 2.5
 # A mode with a smaller share of the draws does not count as one. A judgement: it is under the error of a
 # share at the least effective size.
 LEAST_MODE_SHARE = 0.01
+# A centred hierarchy is sampled in other coordinates if the log of its scale has an sd over the first value,
+# and its prior gives a value over the second share of its precision. Under either, a scale of 0 is over 10
+# nats less likely than the best, for normal data in two or more groups, so the funnel's neck holds no mass.
+FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05

@@ -1,7 +1,7 @@
-"""A function compiled by XLA with or without its optimisations, since compiling is most of a short job.
+"""A function compiled by XLA with none, some or all of its optimisations. Compiling is most of a short job.
 
-The two builds round differently, and Markov chains magnify that. So a build is chosen from the size of the
-job alone, never from a clock or from what is compiled already, and one seed always gives one result.
+The builds round differently, and Markov chains magnify that. So a build is chosen from the size of the job
+alone, never from a clock or from what is compiled already, and one seed always gives one result.
 """
 
 from collections.abc import Callable
@@ -11,25 +11,30 @@ import jax
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_UNOPTIMIZED: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
-# On a CPU, unoptimised code compiles about twice as soon and runs 5 to 10 times slower. The two builds cost
-# the same near this much work, in the units of `Slice.work`, as measured on `benchmarks.transport`'s models.
-WORK_WORTH_OPTIMIZING = 6e8
+_LEVEL = "xla_backend_optimization_level"
+_UNOPTIMIZED: dict[str, int | bool] = {_LEVEL: 0}
+# Measured on a CPU, on the models of `benchmarks.blocks`. Level 1 compiles in twice the time of level 0, and
+# runs ten times faster. The full build compiles in three times that of level 0, and gains 13% more. Each pays
+# from about this much work on, in the units of `Slice.work`.
+WORK_WORTH_OPTIMIZING, WORK_WORTH_ALL = 3e8, 3e10
 if jax.__version_info__ < (0, 11):
-    # The older code generator compiles sooner still. Later releases lack it.
+    # The older code generator compiles sooner still, which moves the first limit. Later releases lack it.
     _UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
-    WORK_WORTH_OPTIMIZING = 2e9
+    WORK_WORTH_OPTIMIZING = 1e9
 
 
 class Builds(Generic[Function]):
-    """Both builds of one function. They share its trace, and each is compiled at its first call."""
+    """The builds of one function. They share its trace, and each is compiled at its first call."""
 
     def __init__(self, function: Function) -> None:
-        options = _UNOPTIMIZED if jax.default_backend() == "cpu" else None
-        self.optimized = cast(Function, jax.jit(function))
-        # JAX does not allow this build to be called inside another of its transformations.
-        self.unoptimized = cast(Function, jax.jit(function, compiler_options=options))
+        self.optimized = self._light = self._unoptimized = cast(Function, jax.jit(function))
+        if jax.default_backend() == "cpu":
+            # JAX does not allow these builds to be called inside another of its transformations.
+            self._light = cast(Function, jax.jit(function, compiler_options={_LEVEL: 1}))
+            self._unoptimized = cast(Function, jax.jit(function, compiler_options=_UNOPTIMIZED))
 
     def for_work(self, work: float) -> Function:
         """The build that would finish so much work first, compilation included."""
-        return self.unoptimized if work < WORK_WORTH_OPTIMIZING else self.optimized
+        if work < WORK_WORTH_OPTIMIZING:
+            return self._unoptimized
+        return self._light if work < WORK_WORTH_ALL else self.optimized

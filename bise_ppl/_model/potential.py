@@ -1,8 +1,8 @@
 """The log densities of a block of targets over an unconstrained space, with their gradients.
 
 One compiled program evaluates them and takes leapfrog steps in them. The model's data, settings, powers and
-row weights are its arguments. So a run's check, the probe, the fitted proposal and transport compile once
-between them, for all targets that differ in numbers alone.
+row weights are its arguments. So the probe, the fitted proposal and transport compile once between them,
+for all targets that differ in numbers alone.
 """
 
 import math
@@ -32,9 +32,11 @@ SLOT_WIDTH = 32
 # A call costs about 0.1 ms, however few of its slots are in use. It gets as many slots as take about that
 # long to copy.
 _CALL_BYTES, _MOST_SLOTS = 2**19, 64
-# About how many gradients the probes of one sweep take. XLA's build is chosen for at least this many, so that
+# About how many gradients one probe takes. XLA's build is chosen for at least this many, so that
 # all the small jobs on one model share a build.
-_USUAL_GRADIENTS = 3e5
+_USUAL_GRADIENTS = 1e5
+# About the work that takes twice as long as compiling a small program.
+_WORTH_A_PROGRAM = 4e9
 
 
 class Parameters(NamedTuple):
@@ -59,8 +61,9 @@ class _Slots(NamedTuple):
 
 
 _Constants = tuple[list[Array], list[Array]]
-_Ends = tuple[Array, Array, Array, Array]
-_Program = Builds[Callable[[_Constants, Array, _Slots], _Ends]]
+_Shape = jax.ShapeDtypeStruct
+_Function = Callable[[_Constants, Array, _Slots], list[Array]]
+_Program = Builds[_Function]
 _LogDensity = Callable[[Array, Arrays, Parameters, _Constants], tuple[Array, Array]]
 
 
@@ -73,7 +76,7 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
     free, constrain, evaluate = space.free, forward.inlined, target.inlined
 
     def log_density(point: Array, others: Arrays, own: Parameters, data: _Constants) -> tuple[Array, Array]:
-        jacobian, *values = constrain(data[0], {**others, POINT: point})
+        jacobian, *values = constrain(data[0], {**others, **own.inputs, POINT: point})
         draw = {**others, **own.inputs, **dict(zip(free, values, strict=True)), ABSENT: False}
         outputs = evaluate(data[1], {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
         parts = [jacobian]
@@ -89,48 +92,87 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
     return log_density
 
 
-def _program(differentiate: Callable[..., tuple[Array, Array]], sums: jax.ShapeDtypeStruct) -> _Program:
-    """`hmc.leapfrog` for the first `count` of some slots."""
+def _over_slots(one_slot: Callable[[_Constants, _Slots], list[Array]], shapes: list[_Shape]) -> _Program:
+    """A program that applies `one_slot`, whose outputs have `shapes`, to the first `count` of some slots."""
 
-    def integrate(data: _Constants, count: Array, slots: _Slots) -> _Ends:
-        def one_slot(slot: _Slots) -> _Ends:
-            start = slot.points, slot.momentum, slot.gradients, jnp.zeros(sums.shape, sums.dtype)
-            return hmc.leapfrog(
-                lambda points: differentiate(points, slot.others, slot.parameters, data),
-                slot.root,
-                slot.num_steps,
-                slot.step_sizes,
-                start,
-            )
-
+    def program(data: _Constants, count: Array, slots: _Slots) -> list[Array]:
         if jax.default_backend() != "cpu":
-            return jax.vmap(one_slot)(slots)
+            return jax.vmap(one_slot, (None, 0))(data, slots)
 
         # On a CPU, slots in turn are faster than slots side by side, and each takes only its own steps.
-        def fill(at: int, ends: _Ends) -> _Ends:
-            made = one_slot(jax.tree.map(lambda values: values[at], slots))
-            return jax.tree.map(lambda values, own: values.at[at].set(own), ends, made)
+        def fill(at: int, outputs: list[Array]) -> list[Array]:
+            made = one_slot(data, jax.tree.map(lambda values: values[at], slots))
+            return [jnp.asarray(output).at[at].set(own) for output, own in zip(outputs, made, strict=True)]
 
-        blank = jnp.zeros_like(slots.points)
-        no_sums = jnp.zeros((len(blank), *sums.shape), sums.dtype)
-        return jax.lax.fori_loop(0, count, fill, (blank, blank, blank, no_sums))
+        blank = [jnp.zeros((len(slots.points), *shape.shape), shape.dtype) for shape in shapes]
+        return jax.lax.fori_loop(0, count, fill, blank)
 
-    return Builds(integrate)
+    return Builds(program)
+
+
+class _Programs(NamedTuple):
+    """Three programs for one formula, each of which gives more than the last, and takes longer to compile.
+
+    Their last output holds the partial sums of the log density. Before it come the gradients, and before
+    those the points and momenta.
+    """
+
+    values: _Program
+    gradients: _Program
+    leapfrog: _Program
+
+    @classmethod
+    def of(cls, log_density: _LogDensity, data: _Constants, like: _Slots) -> "_Programs | None":
+        """None if JAX has no gradient for `log_density`."""
+        over_points = (0, 0, None, None)
+        # A `while_loop` has forward derivatives only.
+        for differentiate in (jax.grad, jax.jacfwd):
+            # The programs use the trace that `eval_shape` makes here.
+            gradient = jax.jit(jax.vmap(differentiate(log_density, has_aux=True), over_points))
+            try:
+                points, sums = gradient.eval_shape(like.points, like.others, like.parameters, data)
+                break
+            except (ValueError, TypeError, NotImplementedError):
+                continue
+        else:
+            return None
+
+        def values(data: _Constants, slot: _Slots) -> list[Array]:
+            return [jax.vmap(log_density, over_points)(slot.points, slot.others, slot.parameters, data)[1]]
+
+        def gradients(data: _Constants, slot: _Slots) -> list[Array]:
+            return list(gradient(slot.points, slot.others, slot.parameters, data))
+
+        def leapfrog(data: _Constants, slot: _Slots) -> list[Array]:
+            def at(points: Array) -> tuple[Array, Array]:
+                return gradient(points, slot.others, slot.parameters, data)
+
+            start = slot.points, slot.momentum, slot.gradients, jnp.zeros(sums.shape, sums.dtype)
+            return list(hmc.leapfrog(at, slot.root, slot.num_steps, slot.step_sizes, start))
+
+        return cls(
+            _over_slots(values, [sums]),
+            _over_slots(gradients, [points, sums]),
+            _over_slots(leapfrog, [points, points, points, sums]),
+        )
 
 
 @dataclass(frozen=True)
 class _Compiled:
-    """The program for one formula, with the data that it reads and the sizes of its arguments."""
+    """The programs for one formula, with the data that they read."""
 
-    program: _Program
+    programs: _Programs
     constants: _Constants
     # The arguments of a call that only evaluates: no momentum, and one step of size 0.
     still: _Slots
     x64: bool
+    terms: list[Term]
+    memory: float
+    work: float
 
-    def run(self, work: float, count: int, calls: Iterator[_Slots]) -> list[np.ndarray]:
-        """The ends of `count` slots. Every call is sent before any is awaited, so NumPy and XLA overlap."""
-        slots, function = len(self.still.points), self.program.for_work(work)
+    def run(self, function: _Function, count: int, calls: Iterator[_Slots]) -> list[np.ndarray]:
+        """The outputs for `count` slots. All calls are sent before any is awaited."""
+        slots = len(self.still.points)
         with enable_x64(self.x64), np.errstate(all="ignore"):
             used = (np.int32(min(slots, count - start)) for start in range(0, count, slots))
             made = [function(self.constants, *call) for call in zip(used, calls, strict=True)]
@@ -143,25 +185,25 @@ def _blank(shapes: _Slots, slots: int) -> _Slots:
 
 
 def _slot_shapes(
-    point: jax.ShapeDtypeStruct,
+    point: _Shape,
     width: int,
     parameters: Parameters,
-    others: Mapping[str, jax.ShapeDtypeStruct],
+    others: Mapping[str, _Shape],
 ) -> _Slots:
-    def by_point(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((width, *shape.shape), shape.dtype)
+    def by_point(shape: _Shape) -> _Shape:
+        return _Shape((width, *shape.shape), shape.dtype)
 
-    def by_target(values: np.ndarray) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(values.shape[1:], point.dtype if values.dtype.kind == "f" else np.int32)
+    def by_target(values: np.ndarray) -> _Shape:
+        return _Shape(values.shape[1:], point.dtype if values.dtype.kind == "f" else np.int32)
 
     root = hmc.root_of(fisher.of_points(np.zeros((1, 1, *point.shape))))
     return _Slots(
-        parameters=jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape[1:], each.dtype), parameters),
+        parameters=jax.tree.map(lambda each: _Shape(each.shape[1:], each.dtype), parameters),
         others=jax.tree.map(by_point, dict(others)),
         points=by_point(point),
         root=jax.tree.map(by_target, root),
-        num_steps=jax.ShapeDtypeStruct((), np.int32),
-        step_sizes=jax.ShapeDtypeStruct((width,), point.dtype),
+        num_steps=_Shape((), np.int32),
+        step_sizes=_Shape((width,), point.dtype),
         momentum=by_point(point),
         gradients=by_point(point),
     )
@@ -200,18 +242,43 @@ def _parameters(
         )
 
 
+def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: float) -> _Compiled | None:
+    """The programs for the sum of `terms`, which other data of the same shapes may have traced already."""
+    graph = terms[0].graph
+    forward = space.forward.slice((JACOBIAN, *(("value", name) for name in space.free)))
+    target = graph.slice(tuple(term.key for term in terms))
+    held = {*space.held, *target.inputs} - {*space.free, *parameters.inputs, ABSENT}
+    # A gradient takes about three times the memory and the work of an evaluation.
+    width = compiled.batch_size(3 * (forward.size + target.size), memory, SLOT_WIDTH)
+    shapes = _slot_shapes(space.point, width, parameters, {name: graph.inputs[name] for name in held})
+    slot_bytes = 2 * sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(shapes))
+    slots = 2 ** int(np.log2(np.clip(_CALL_BYTES / slot_bytes, 1, _MOST_SLOTS)))
+
+    def build() -> _Programs | None:
+        return _Programs.of(_log_density(space, forward, target, terms), constants, shapes)
+
+    formula = forward.structure, target.structure, *space.free, *(term.key for term in terms)
+    x64 = graph.x64 or space.forward.x64
+    with enable_x64(x64):
+        constants = jax.device_put((forward.constants, target.constants))
+        programs = compiled.cached(("potential", formula, width, jax.tree.structure(shapes)), build)
+        if programs is None:
+            return None
+        still = jax.device_put(_blank(shapes, slots)._replace(num_steps=np.ones(slots, np.int32)))
+    return _Compiled(programs, constants, still, x64, terms, memory, 3 * (forward.work + target.work))
+
+
 @dataclass(frozen=True)
 class Potential:
     """Each target's log density at points `(target, point, coordinate)` of a space, Jacobian included.
 
-    `work` is about the number of operations in a gradient. `others` holds, for each point, the sites that the
-    space does not move and the random keys. `gradients` is about how many the whole job will take.
+    `gradients` is about how many the whole job will take, if that is known. `others` holds, for each point,
+    the random keys and the sites that the space does not move.
     """
 
     _compiled: _Compiled
     parameters: Parameters
-    work: float
-    gradients: float = _USUAL_GRADIENTS
+    gradients: float = 0.0
     others: Draws = field(default_factory=dict)
 
     @classmethod
@@ -233,40 +300,25 @@ class Potential:
             return None
         extra_weights = dict(extra_weights or {})
         terms = [_by_row(term, extra_weights) for term in sorted(density.values(), key=lambda term: term.key)]
-        graph, point = terms[0].graph, space.forward.inputs[POINT]
-        forward = space.forward.slice((JACOBIAN, *(("value", name) for name in space.free)))
-        target = graph.slice(tuple(term.key for term in terms))
-        inputs = {name: values for name, values in (inputs or {}).items() if name in target.inputs}
-        parameters = _parameters(graph, terms, point.dtype, count, inputs, extra_weights)
-        held = {*space.held, *target.inputs} - {*space.free, *inputs, ABSENT}
-        # A gradient takes about three times the memory and the work of an evaluation.
-        width = compiled.batch_size(3 * (forward.size + target.size), memory, SLOT_WIDTH)
-        shapes = _slot_shapes(point, width, parameters, {name: graph.inputs[name] for name in held})
-        slot_bytes = 2 * sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(shapes))
-        slots = 2 ** int(np.log2(np.clip(_CALL_BYTES / slot_bytes, 1, _MOST_SLOTS)))
-        x64 = graph.x64 or space.forward.x64
+        graph = terms[0].graph
+        read = graph.slice(tuple(term.key for term in terms)).inputs
+        inputs = {name: values for name, values in (inputs or {}).items() if name in read}
+        parameters = _parameters(graph, terms, space.point.dtype, count, inputs, extra_weights)
+        made = _compile(space, terms, parameters, memory)
+        return None if made is None else cls(made, parameters)
 
-        def build() -> _Program | None:
-            log_density = _log_density(space, forward, target, terms)
-            # A `while_loop` has forward derivatives only.
-            for differentiate in (jax.grad, jax.jacfwd):
-                # The program uses the trace that `eval_shape` makes here.
-                gradient = jax.jit(jax.vmap(differentiate(log_density, has_aux=True), (0, 0, None, None)))
-                try:
-                    sums = gradient.eval_shape(shapes.points, shapes.others, shapes.parameters, constants)[1]
-                except (ValueError, TypeError, NotImplementedError):
-                    continue
-                return _program(gradient, sums)
-            return None
+    def over(self, space: Space, inputs: Mapping[str, np.ndarray]) -> "Potential":
+        """The same targets on another space, whose map reads each target's row of `inputs`."""
+        cast = {name: values.astype(space.point.dtype) for name, values in inputs.items()}
+        parameters = self.parameters._replace(inputs={**self.parameters.inputs, **cast})
+        made = _compile(space, self._compiled.terms, parameters, self._compiled.memory)
+        assert made is not None
+        return replace(self, _compiled=made, parameters=parameters)
 
-        formula = forward.structure, target.structure, *space.free, *(term.key for term in terms)
-        with enable_x64(x64):
-            constants = jax.device_put((forward.constants, target.constants))
-            program = compiled.cached(("potential", formula, width, jax.tree.structure(shapes)), build)
-            if program is None:
-                return None
-            still = jax.device_put(_blank(shapes, slots)._replace(num_steps=np.ones(slots, np.int32)))
-        return cls(_Compiled(program, constants, still, x64), parameters, 3 * (forward.work + target.work))
+    @property
+    def work(self) -> float:
+        """About the number of operations in a gradient."""
+        return self._compiled.work
 
     @property
     def count(self) -> int:
@@ -288,7 +340,7 @@ class Potential:
         return replace(self, others={name: others[name] for name in self._compiled.still.others})
 
     def expecting(self, gradients: float) -> "Potential":
-        """The potential for a job of so many `gradients`, which may pay for XLA's optimisations."""
+        """The potential for a job of so many `gradients`, which may pay for more compiling."""
         return replace(self, gradients=max(self.gradients, gradients))
 
     @cached_property
@@ -298,8 +350,14 @@ class Potential:
         with enable_x64(self._compiled.x64):
             return jax.device_put(self.take(slots).parameters)
 
-    def _ends(self, by_point: dict[str, Array], by_target: dict[str, hmc.Root]) -> list[np.ndarray]:
-        """The results of `hmc.leapfrog`. The arguments are fields of `_Slots`, and the rest keep still."""
+    @property
+    def _leapfrog(self) -> _Function:
+        return self._compiled.programs.leapfrog.for_work(self.work * max(self.gradients, _USUAL_GRADIENTS))
+
+    def _outputs(
+        self, function: _Function, by_point: Arrays, by_target: Mapping[str, hmc.Root]
+    ) -> list[np.ndarray]:
+        """What a program gives, with the sums added up. The arguments are some fields of `_Slots`."""
         still, (targets, count) = self._compiled.still, by_point["points"].shape[:2]
         slots, width = still.points.shape[:2]
         each = -(-count // width)
@@ -323,15 +381,28 @@ class Potential:
             return still._replace(**jax.tree.map(lambda values, to: np.asarray(values, to.dtype), own, like))
 
         calls = map(call, range(0, targets * each, slots))
-        *ends, sums = self._compiled.run(self.work * self.gradients, targets * each, calls)
+        *ends, sums = self._compiled.run(function, targets * each, calls)
         with np.errstate(invalid="ignore"):
             ends.append(np.einsum("swk->sw", sums, dtype=float))
         return [values.reshape(targets, -1, *values.shape[2:])[:, :count] for values in ends]
 
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density, in float64, and its gradient."""
-        *_, gradients, log_density = self._ends({"points": points}, {})
+        *_, gradients, log_density = self._outputs(self._leapfrog, {"points": points}, {})
         return log_density, gradients
+
+    def at_few(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `at`, for a caller that takes no leapfrog steps, and so need not wait for those to compile."""
+        function = self._compiled.programs.gradients.for_work(self.work * points[..., 0].size)
+        gradients, log_density = self._outputs(function, {"points": points}, {})
+        return log_density, gradients
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """The log density alone. Only a long job pays for compiling a program without the gradient."""
+        work = self.work * self.gradients
+        if work < _WORTH_A_PROGRAM:
+            return self.at(points)[0]
+        return self._outputs(self._compiled.programs.values.for_work(work / 3), {"points": points}, {})[0]
 
     def integrate(
         self,
@@ -343,7 +414,7 @@ class Potential:
     ) -> tuple[hmc.State, np.ndarray]:
         """The state and the momentum after each target's `num_steps` leapfrog steps."""
         start = {"points": state.points, "gradients": state.gradients, "momentum": momentum}
-        points, momentum, gradients, log_density = self._ends(
-            start | {"step_sizes": step_sizes}, {"root": root, "num_steps": num_steps}
+        points, momentum, gradients, log_density = self._outputs(
+            self._leapfrog, start | {"step_sizes": step_sizes}, {"root": root, "num_steps": num_steps}
         )
         return hmc.State(points, log_density, gradients), momentum

@@ -1,9 +1,8 @@
 """A run's continuous sites as one unconstrained vector, and any log density as a function of that vector."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from bise_ppl._model import execute, supports
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Message
 from bise_ppl._model.program import Program
+from bise_ppl._types import Array, Arrays
 
 POINT = "\0point"
 JACOBIAN = ("extra", "(Jacobian)")
@@ -30,14 +30,14 @@ class Space:
         self.held = [name for name in program.latents if program.sites[name].discrete]
         self.free = [name for name in program.latents if name not in self.held]
 
-    def _walk(self, inputs: Mapping[str, Any], step: Callable[[Message, Any], tuple[Any, Any]]) -> Outputs:
+    def walk(self, inputs: Arrays, step: Callable[[Message, Array], tuple[Array, Array]]) -> Outputs:
         """Run the model with `step(site, input)` giving each free site's value and an extra output.
 
         The inputs and the extra outputs are in the order of the model's trace, and the values in the draws'.
         """
         program, extras = self.program, {}
 
-        def choose(site: Message) -> Any:
+        def choose(site: Message) -> Array:
             name = site["name"]
             if name not in program.latents:
                 return execute.any_value(site)
@@ -54,22 +54,22 @@ class Space:
             ("extra", name): extras[name] for name in self.free
         }
 
-    def _reordered(self, inputs: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    def _reordered(self, inputs: Arrays, names: list[str]) -> dict[str, Array]:
         return {name: self.program.sites[name].reorder(inputs[name]) for name in names}
 
-    def _by_step(self, name: str, value: Any) -> Any:
+    def by_step(self, name: str, value: Array) -> Array:
         """From the trace's order to the samplers', or back. Theirs is the order in which `scan` steps."""
         return value[::-1] if self.program.sites[name].backward else value
 
     @cached_property
     def _inverse(self) -> Graph:
-        def step(site: Message, value: Any) -> tuple[Any, Any]:
+        def step(site: Message, value: Array) -> tuple[Array, Array]:
             exact = supports.onto_support(site["fn"], execute.without_placeholders(site, value))
             return value, biject_to(site["fn"].support).inv(exact)
 
-        def outputs(inputs: dict[str, Any]) -> Outputs:
-            walked = self._walk(self._reordered(inputs, list(inputs)), step)
-            return {("free", name): self._by_step(name, walked["extra", name]) for name in self.free}
+        def outputs(inputs: Arrays) -> Outputs:
+            walked = self.walk(self._reordered(inputs, list(inputs)), step)
+            return {("free", name): self.by_step(name, walked["extra", name]) for name in self.free}
 
         return Graph(outputs, self.program.latents, self.program.graph.x64)
 
@@ -78,33 +78,45 @@ class Space:
         """Each free site's unconstrained shape."""
         return {name: self._inverse.shapes["free", name].shape for name in self.free}
 
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def point(self) -> jax.ShapeDtypeStruct:
+        """The shape and the type of a point."""
+        return jax.ShapeDtypeStruct((self.size,), np.float64 if self.program.graph.x64 else np.float32)
+
+    def by_site(self, values: Array) -> dict[str, Array]:
+        """`values` `(coordinate, ...)` as the free sites' inputs to `walk`."""
+        ends, sites = np.cumsum([math.prod(shape) for shape in self.shapes.values()]), {}
+        for (name, shape), part in zip(self.shapes.items(), jnp.split(values, ends[:-1]), strict=True):
+            own = part.reshape((*shape, *values.shape[1:])).astype(self.program.latents[name].dtype)
+            sites[name] = self.by_step(name, own)
+        return sites
+
+    def with_jacobian(self, walked: Outputs) -> Outputs:
+        """The values of a `walk`, and the sum of its extra outputs as the log Jacobian."""
+        values = {("value", name): walked["value", name] for name in self.free}
+        return values | {JACOBIAN: sum(jnp.sum(walked["extra", name]) for name in self.free)}
+
     @cached_property
     def forward(self) -> Graph:
         """From a point and the held sites to the free sites' values and the log Jacobian."""
-        sizes = [math.prod(shape) for shape in self.shapes.values()]
 
-        def step(site: Message, free: Any) -> tuple[Any, Any]:
+        def step(site: Message, free: Array) -> tuple[Array, Array]:
             value = biject_to(site["fn"].support)(free)
             return value, jnp.sum(execute.log_jacobian(site, free, value))
 
-        def outputs(inputs: dict[str, Any]) -> Outputs:
-            parts = zip(self.shapes.items(), jnp.split(inputs[POINT], np.cumsum(sizes)[:-1]), strict=True)
-            free = {
-                name: self._by_step(name, part.reshape(shape).astype(self.program.latents[name].dtype))
-                for (name, shape), part in parts
-            }
-            walked = self._walk(self._reordered(inputs, self.held) | free, step)
-            jacobian = sum(jnp.sum(walked.pop(("extra", name))) for name in self.free)
-            return walked | {JACOBIAN: jacobian}
+        def outputs(inputs: Arrays) -> Outputs:
+            sites = self._reordered(inputs, self.held) | self.by_site(inputs[POINT])
+            return self.with_jacobian(self.walk(sites, step))
 
-        point = jax.ShapeDtypeStruct((sum(sizes),), np.float64 if self.program.graph.x64 else np.float32)
-        return Graph(
-            outputs,
-            {POINT: point, **{name: self.program.latents[name] for name in self.held}},
-            self.program.graph.x64,
-        )
+        held = {name: self.program.latents[name] for name in self.held}
+        return Graph(outputs, {POINT: self.point, **held}, self.program.graph.x64)
 
-    def flatten(self, sites: Mapping[str, Any]) -> np.ndarray:
+    def flatten(self, sites: Arrays) -> np.ndarray:
         """Unconstrained sites `(point, ...)` as points."""
         return np.concatenate(
             [np.reshape(sites[name], (len(sites[name]), -1)) for name in self.free], axis=1, dtype=float

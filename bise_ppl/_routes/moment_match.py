@@ -177,7 +177,7 @@ class MomentMatching(Route):
     ) -> Iterator[WeightedSample]:
         """The sample of those targets whose proposals give enough effective draws, if there are any."""
         points, log_proposal = _student_t(normal, count, rng)
-        log_density = far.posteriors.potential.at(points)[0]
+        log_density = far.posteriors.potential.log_density(points)
         log_ratio = np.where(np.isfinite(log_density), log_density - log_proposal, -np.inf)
         weights, log_total = normalize(log_ratio)
         least = LEAST_EFFICIENCY * count if self.a_step else 1

@@ -161,5 +161,7 @@ def are_far_data_sets(problem: Problem, block: Block) -> bool:
     points = start.space.unconstrain(take(pooled.draws, pooled.sampled[0, ::2][:SLOT_WIDTH]), pooled.memory)
     potential = found[1].expecting(2048 * problem.targets.size)
     with np.errstate(all="ignore"):
-        log_ratio = potential.at(np.tile(points, (potential.count, 1, 1)))[0] - own.at(points[None])[0]
+        log_ratio = (
+            potential.log_density(np.tile(points, (potential.count, 1, 1))) - own.at_few(points[None])[0]
+        )
         return bool(np.mean(log_ratio.var(axis=1) < FAR_VARIANCE) < 0.5)

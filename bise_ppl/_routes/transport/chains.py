@@ -71,6 +71,8 @@ class Chains:
         A trajectory's typical length in time, for each target.
     gradients
         How many gradients each target has taken, at all its chains together.
+    scales
+        The coordinates `(target, scale)` that set the scales of funnels. The chains also jump along them.
     modes
         The separate modes between which the chains jump. A target that has any goes on by itself.
     """
@@ -83,12 +85,14 @@ class Chains:
     step_sizes: np.ndarray
     duration: np.ndarray
     gradients: np.ndarray
+    scales: np.ndarray
     modes: Modes | None = None
 
     def take(self, rows: np.ndarray) -> "Chains":
         """The chains of some of the targets."""
         by_target = {
-            name: getattr(self, name)[rows] for name in ("rows", "step_sizes", "duration", "gradients")
+            name: getattr(self, name)[rows]
+            for name in ("rows", "step_sizes", "duration", "gradients", "scales")
         }
         state = hmc.State(*(field[rows] for field in self.state))
         potential, metric = self.potential.take(rows), self.metric.take(rows)
@@ -100,12 +104,28 @@ class Chains:
         return replace(self, state=self.state.of_chains(chains), step_sizes=step_sizes)
 
 
+def _scale_jump(chains: Chains, state: hmc.State, rng: np.random.Generator) -> hmc.State:
+    """Offer each chain a new value of one of the `scales`, from a Cauchy, under a Metropolis test.
+
+    A scale's logarithm often has a long, flat tail, which trajectories that suit its bulk enter too seldom.
+    """
+    targets, chain = np.indices(state.log_density.shape)
+    along = chains.scales[targets, rng.integers(chains.scales.shape[1], size=chain.shape)]
+    centre, width = chains.metric.mean[targets, along], chains.metric.scale[targets, along]
+    here, there = (state.points[targets, chain, along] - centre) / width, rng.standard_cauchy(chain.shape)
+    points = state.points.copy()
+    points[targets, chain, along] = centre + width * there
+    proposal = hmc.state_at(chains.potential, points)
+    log_ratio = proposal.log_density - state.log_density + np.log1p(there**2) - np.log1p(here**2)
+    return proposal.where(log_ratio > -rng.exponential(size=chain.shape), state)
+
+
 def advance(
     chains: Chains, most_steps: int, rng: np.random.Generator, *, rate: float = 0.0
 ) -> tuple[Chains, History]:
     """Make one window of transitions.
 
-    At a positive `rate`, each chain adapts its own step size. Otherwise the chains also jump between `modes`.
+    At a positive `rate`, each chain adapts its own step size. Otherwise the chains also make jumps.
     """
     potential, state, step_sizes = chains.potential, chains.state, chains.step_sizes
     typical = np.minimum(chains.duration / (_MEAN_JITTER * np.median(step_sizes, axis=1)), most_steps)
@@ -121,6 +141,8 @@ def advance(
             step_sizes = step_sizes * np.exp(rate * (info.acceptance - hmc.ACCEPTANCE))
         elif chains.modes is not None:
             state = chains.modes.jump(potential, state, rng)
+        elif chains.scales.size:
+            state = _scale_jump(chains, state, rng)
     gradients = chains.gradients + CHAINS * num_steps.sum(axis=0)
     history = History(*(np.stack(field, axis=1) for field in zip(*transitions, strict=True)))
     return replace(chains, state=state, step_sizes=step_sizes, gradients=gradients), history

@@ -68,6 +68,14 @@ class Posteriors:
         return replace(self, potential=self.potential.take(rows))
 
     def constrain(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        """Points `(..., coordinate)` as values of the sites, with the same leading axes."""
-        flat = self.space.constrain(points.reshape(-1, points.shape[-1]), {}, self.memory)[0]
-        return {name: value.reshape(*points.shape[:-1], *value.shape[1:]) for name, value in flat.items()}
+        """Points `(target, ..., coordinate)` as values of the sites, with the same leading axes."""
+        flat = points.reshape(-1, points.shape[-1])
+        inputs = {
+            name: np.repeat(values, len(flat) // len(points), axis=0)
+            for name, values in self.potential.parameters.inputs.items()
+            if name in self.space.forward.inputs
+        }
+        draws = self.space.constrain(flat, inputs, self.memory)[0]
+        return {
+            name: draws[name].reshape(*points.shape[:-1], *draws[name].shape[1:]) for name in self.space.free
+        }

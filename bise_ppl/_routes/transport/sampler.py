@@ -1,7 +1,7 @@
 """Draws at a block of targets, from the warm-up to the verdict."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.space import Space
-from bise_ppl._routes.transport import collect, search, starting, warmup
+from bise_ppl._routes.transport import collect, funnels, search, starting, warmup
 from bise_ppl._routes.transport.chains import CHAINS, Chains, History
 from bise_ppl._routes.transport.collect import Goal
 from bise_ppl._routes.transport.posteriors import Posteriors
@@ -93,21 +93,39 @@ def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> I
         )
 
 
-def _searched(
+def _look(
     posteriors: Posteriors, chains: Chains, history: History, goal: Goal, rng: np.random.Generator
-) -> Iterator[tuple[Chains, History] | Sampled]:
-    """The settled chains, some of them after a visit to mass that they had missed, and the failures."""
+) -> search.Found:
     last = history.during(slice(-_SEARCHED // CHAINS, None))
     log_density, ess = last.log_density.reshape(len(chains.rows), -1), np.full(len(chains.rows), goal.ess)
-    found = search.look(posteriors.take(chains.rows), chains.metric, last.cloud()[0], log_density, ess, rng)
-    spiked = found.spike >= 0
+    own = replace(posteriors, potential=chains.potential)
+    return search.look(own, chains.metric, last.cloud()[0], log_density, ess, rng)
+
+
+def _sample_settled(
+    posteriors: Posteriors,
+    space: Space,
+    chains: Chains,
+    history: History,
+    goal: Goal,
+    rng: np.random.Generator,
+) -> Iterator[Sampled]:
+    """The draws of chains that have settled in `space`. Some first visit the mass that they have missed."""
+    found = _look(posteriors, chains, history, goal, rng)
+    spiked, groups = found.spike >= 0, []
     if spiked.any():
-        sites = [starting.site_at(posteriors.space, coordinate) for coordinate in found.spike[spiked]]
+        sites = [starting.site_at(space, coordinate) for coordinate in found.spike[spiked]]
         yield _failed(chains.rows[spiked], [{Fault.SPIKE: f"in {site!r}"} for site in sites])
-    if (whole := ~spiked & ~found.unseen).any():
-        yield chains.take(whole), history.take(whole)
+    if (complete := ~spiked & ~found.unseen).any():
+        groups.append((chains.take(complete), history.take(complete)))
     if (partial := ~spiked & found.unseen).any():
-        yield from warmup.explore(chains.take(partial), history.take(partial), found.places[partial], rng)
+        groups += warmup.explore(chains.take(partial), history.take(partial), found.places[partial], rng)
+    for group in groups:
+        for tuned in warmup.tune(*group, rng):
+            for stretch in collect.collect(tuned, goal, rng):
+                yield from _finished(
+                    replace(posteriors, space=space, potential=stretch.chains.potential), stretch, goal
+                )
 
 
 def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> Iterator[Sampled]:
@@ -120,13 +138,12 @@ def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) 
     if begun is None:
         return
     for settled in warmup.settle(begun, warmup.EXPLORERS, 3, rng):
-        for searched in _searched(posteriors, *settled, goal, rng):
-            if isinstance(searched, Sampled):
-                yield searched
-                continue
-            for tuned in warmup.tune(*searched, rng):
-                for stretch in collect.collect(tuned, goal, rng):
-                    yield from _finished(posteriors, stretch, goal)
+        space, groups = posteriors.space, iter([settled])
+        straightened = funnels.straightened(posteriors, *settled)
+        if straightened is not None:
+            space, groups = straightened[0], warmup.settle(straightened[1], 0, 3, rng)
+        for group in groups:
+            yield from _sample_settled(posteriors, space, *group, goal, rng)
 
 
 def sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> list[Sampled]:
@@ -164,8 +181,7 @@ def sample(
     if potential is None:
         return Transported(None, {Fault.NO_GRADIENT: "" if space.free else "no latent site is continuous"})
 
-    size = sum(map(math.prod, space.shapes.values()))
-    goal = goal_of(size, memory, max_divergences, ess or collect.USUAL_ESS, num_draws)
+    goal = goal_of(space.size, memory, max_divergences, ess or collect.USUAL_ESS, num_draws)
     rng = np.random.default_rng([seed, 3])
     (made,) = sample_block(Posteriors.of(space, potential, start, draws, log_weights, memory, rng), goal, rng)
     if made.draws is None or made.history is None:

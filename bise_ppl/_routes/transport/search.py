@@ -122,7 +122,7 @@ def look(
     potential = posteriors.potential
     scanned = scan.of_fresh_draws(
         posteriors.space,
-        lambda nodes: potential.at(nodes)[0],
+        potential.log_density,
         points,
         ess,
         rng,

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from bise_ppl._model.potential import Potential
 from bise_ppl._routes.transport import modes, search
 from bise_ppl._routes.transport.chains import CHAINS, Chains, History, advance, wrapped
 from bise_ppl._routes.transport.modes import Modes
 from bise_ppl._routes.transport.posteriors import Posteriors
+from bise_ppl._routes.transport.search import repeated
 from bise_ppl.core import fisher, hmc
 from bise_ppl.core.summaries import resample
 
@@ -44,6 +46,27 @@ def _explorers(points: np.ndarray, shape: tuple[int, int], rng: np.random.Genera
     return far
 
 
+def at_first_of(
+    starts: hmc.State, fitted: hmc.State, rows: np.ndarray, potential: Potential, posteriors: Posteriors
+) -> Chains:
+    """Chains at the first of `starts`, with a metric that is fitted to the points `fitted`."""
+    state = hmc.State(*(field[:, :CHAINS] for field in starts))
+    metric = fisher.fit(fitted.points, fitted.gradients, np.tile(posteriors.moving * 1.0, (len(rows), 1)))
+    # A steep slope calls for a short first step.
+    slope = np.linalg.norm(metric.force(state.gradients), axis=-1) / np.sqrt(potential.size)
+    return Chains(
+        rows=rows,
+        potential=potential,
+        angles=posteriors.angles,
+        state=state,
+        metric=metric,
+        step_sizes=potential.size**-0.25 / np.sqrt(np.maximum(slope / 4, 1)),
+        duration=np.full(len(rows), np.pi / 2),
+        gradients=np.zeros(len(rows), int),
+        scales=np.zeros((len(rows), 0), int),
+    )
+
+
 def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
     """Chains at some of the old draws, with the metric that those give.
 
@@ -70,23 +93,10 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
     # Far starts stand in for old draws where too few of those are possible, and the other way round.
     near = usable & (~is_far | ((usable & ~is_far).sum(axis=1, keepdims=True) < CHAINS))
     distant = usable & (is_far | ~(usable & is_far).any(axis=1, keepdims=True))
-    fitted = tried.of_chains(search.repeated(near, rows.shape[1]))
-    metric = fisher.fit(fitted.points, fitted.gradients, np.tile(moving * 1.0, (len(possible), 1)))
-    state = tried.of_chains(
-        np.c_[search.repeated(near, CHAINS - EXPLORERS), search.repeated(distant, EXPLORERS)]
-    )
-    # A steep slope calls for a short first step.
-    slope = np.linalg.norm(metric.force(state.gradients), axis=-1) / np.sqrt(size)
-    return Chains(
-        rows=possible,
-        potential=potential.take(possible),
-        angles=angles,
-        state=state,
-        metric=metric,
-        step_sizes=size**-0.25 / np.sqrt(np.maximum(slope / 4, 1)),
-        duration=np.full(len(possible), np.pi / 2),
-        gradients=np.full(len(possible), len(is_far)),
-    )
+    fitted = tried.of_chains(repeated(near, rows.shape[1]))
+    starts = tried.of_chains(np.c_[repeated(near, CHAINS - EXPLORERS), repeated(distant, EXPLORERS)])
+    chains = at_first_of(starts, fitted, possible, potential.take(possible), posteriors)
+    return replace(chains, gradients=np.full(len(possible), len(is_far)))
 
 
 def _log_mass(history: History, metric: fisher.Normal) -> np.ndarray:
@@ -146,7 +156,7 @@ def _without_laggards(
 ) -> tuple[Chains, History]:
     """The chains and their history, with each chain that lags replaced by a copy of one that does not."""
     ahead = lag <= np.maximum(lag.min(axis=1, keepdims=True), 0)
-    copies = rng.permuted(search.repeated(ahead, CHAINS), axis=1)
+    copies = rng.permuted(repeated(ahead, CHAINS), axis=1)
     source = np.where(ahead, np.arange(CHAINS), copies)
     return chains.reordered(source), history.of_chains(source)
 
@@ -189,7 +199,7 @@ def settle(
         # Explorers would blur the metric, and so would chains that are far behind, if enough are not.
         lag = np.where(explorers, np.inf, lag)
         teachers = lag <= np.maximum(np.sort(lag, axis=1)[:, CHAINS // 3 - 1, None], 0)
-        chains = _learn(chains, recent.of_chains(search.repeated(teachers, teachers.sum(axis=1).max())))
+        chains = _learn(chains, recent.of_chains(repeated(teachers, teachers.sum(axis=1).max())))
 
 
 def explore(

@@ -117,7 +117,7 @@ def _check_identity(recording: Recording, space: Space, draws: Draws, layout: La
 
     def log_density(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         held = {name: draws[name][rows][None] for name in space.held}
-        values, gradients = potential.given(held).at(points[None])
+        values, gradients = potential.given(held).at_few(points[None])
         return values[0], gradients[0].astype(float)
 
     if recording.last_state is None:

@@ -1,0 +1,133 @@
+"""Coordinates in which a centred hierarchy has no funnel.
+
+Under a prior of location `m` and precision `p`, and with other terms that look like a normal of precision `h`
+and mean `y`, a value is normal with precision `p + h` and mean `(p m + h y) / (p + h)`. Its standard score
+under that normal is its new coordinate (Kleppe, 2019). Where the prior is narrow, that is the non-centred
+form, and where the data are strong it is the centred one.
+
+The map is a bijection with its Jacobian, so a poor `h` or `y` slows the chains and biases nothing.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._model import execute, supports
+from bise_ppl._model.execute import Message
+from bise_ppl._model.program import Program
+from bise_ppl._model.space import POINT, Space
+from bise_ppl._types import Array, Arrays
+
+# A further input of the map, `(coordinate, 3)`: 1 for a changed coordinate and else 0, then `h` and `h y`.
+PSEUDO_DATA = "\0pseudo-data"
+_LOCATION_SCALE = (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+
+
+class Priors(NamedTuple):
+    """Each coordinate's prior at some points, given the rest: its `location`, `precision` and gradient."""
+
+    location: np.ndarray
+    precision: np.ndarray
+    gradient: np.ndarray
+
+
+def _normal_like(site: Message, shape: tuple[int, ...]) -> tuple[Array, Array] | None:
+    """About the location and the precision of a site's prior, in its unconstrained coordinates."""
+    fn = supports.base(site["fn"])
+    if isinstance(fn, _LOCATION_SCALE):
+        location, precision = fn.loc, 1 / jnp.square(fn.scale)
+    elif isinstance(fn, dist.Gamma):
+        shape_, rate = (jnp.broadcast_to(each, shape) for each in (fn.concentration, fn.rate))
+        location, precision = jnp.log(shape_ / rate), shape_
+    elif isinstance(fn, dist.Beta):
+        a, b = (jnp.broadcast_to(each, shape) for each in (fn.concentration1, fn.concentration0))
+        location, precision = jnp.log(a / b), a * b / (a + b)
+    else:
+        return None
+    return jnp.broadcast_to(location, shape), jnp.broadcast_to(precision, shape)
+
+
+def hierarchical_sites(program: Program) -> list[str]:
+    """The latent sites whose priors depend on other latent sites."""
+    graph, latents = program.graph, program.latents.keys()
+    with_priors = [name for name in latents if ("term", name) in graph.ids]
+    return [name for name in with_priors if graph.depends_on(("term", name)) & (latents - {name})]
+
+
+def priors_graph(space: Space) -> Graph:
+    """From a point to the fields of `Priors`. They are 0 for a site that cannot be recentred."""
+    hierarchical = hierarchical_sites(space.program)
+
+    def step(site: Message, free: Array) -> tuple[Array, Array]:
+        transform = dist.biject_to(site["fn"].support)
+        prior = _normal_like(site, jnp.shape(free)) if site["name"] in hierarchical else None
+        if prior is None:
+            return transform(free), jnp.zeros((*jnp.shape(free), 3))
+
+        def log_prior(free: Array) -> Array:
+            value = transform(free)
+            return jnp.sum(site["fn"].log_prob(value)) + jnp.sum(execute.log_jacobian(site, free, value))
+
+        return transform(free), jnp.stack([*prior, jax.grad(log_prior)(free)], axis=-1)
+
+    def outputs(inputs: Arrays) -> Outputs:
+        walked = space.walk(space.by_site(inputs[POINT]), step)
+        parts = [space.by_step(name, walked["extra", name]).reshape(-1, 3) for name in space.free]
+        return {("priors", ""): jnp.concatenate(parts)}
+
+    return Graph(outputs, space.forward.inputs, space.forward.x64)
+
+
+def priors_at(space: Space, points: np.ndarray, memory: float) -> Priors:
+    """The priors at `points` `(..., coordinate)`."""
+    flat = {POINT: points.reshape(-1, points.shape[-1])}
+    (values,) = evaluate(priors_graph(space), [("priors", "")], flat, memory).values()
+    return Priors(*np.moveaxis(values.reshape(*points.shape, 3).astype(float), -1, 0))
+
+
+def _conditional(location: Array, precision: Array, pseudo_data: Array) -> tuple[Array, Array]:
+    """The mean and the precision of a value, given its prior and its pseudo-data."""
+    changed, data_precision, data_sum = (pseudo_data[..., at] for at in range(3))
+    location, total = changed * location, changed * precision + data_precision
+    return location + (data_sum - data_precision * location) / total, total
+
+
+def recentre(points: np.ndarray, priors: Priors, pseudo_data: np.ndarray) -> np.ndarray:
+    """Points of the plain space as points of the `Recentred` one."""
+    mean, precision = _conditional(priors.location, priors.precision, pseudo_data)
+    return (points - mean) * np.sqrt(precision)
+
+
+class Recentred(Space):
+    """The space of `plain`, with new coordinates for the `sites`. Its map also reads PSEUDO_DATA."""
+
+    def __init__(self, plain: Space, sites: list[str]) -> None:
+        super().__init__(plain.program)
+        self.shapes, self._sites = plain.shapes, sites
+
+    @cached_property
+    def forward(self) -> Graph:
+        """From a point and the pseudo-data to the sites' values and the log Jacobian."""
+
+        def step(site: Message, packed: Array) -> tuple[Array, Array]:
+            free, log_jacobian = packed[..., 0], 0.0
+            prior = _normal_like(site, free.shape) if site["name"] in self._sites else None
+            if prior is not None:
+                mean, precision = _conditional(*prior, packed[..., 1:])
+                free, log_jacobian = mean + free * jax.lax.rsqrt(precision), -jnp.sum(jnp.log(precision)) / 2
+            value = dist.biject_to(site["fn"].support)(free)
+            return value, log_jacobian + jnp.sum(execute.log_jacobian(site, free, value))
+
+        def outputs(inputs: Mapping[str, Array]) -> Outputs:
+            packed = jnp.concatenate([inputs[POINT][:, None], inputs[PSEUDO_DATA]], axis=1)
+            return self.with_jacobian(self.walk(self.by_site(packed), step))
+
+        pseudo_data = jax.ShapeDtypeStruct((self.size, 3), self.point.dtype)
+        return Graph(outputs, {POINT: self.point, PSEUDO_DATA: pseudo_data}, self.program.graph.x64)
