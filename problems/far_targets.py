@@ -12,12 +12,12 @@ from bise_ppl._routes.transport import sampler
 from problems import assert_less
 
 
-def transport(run, settings=None, *, seed=0, memory=2e9, max_divergences=0.01, **changes):
+def transport(run, settings=None, *, seed=0, memory=2e9, max_divergences=0.01, ess=0, **changes):
     """A new `model` takes `settings` whole. Otherwise they change the run's."""
     settings = (settings or {}) if "model" in changes else {**run.settings, **(settings or {})}
     spec = replace(run.program.spec, settings=settings, **changes)
     return sampler.sample(
-        spec, run, run.flat, None, seed=seed, memory=memory, max_divergences=max_divergences
+        spec, run, run.flat, None, seed=seed, memory=memory, max_divergences=max_divergences, ess=ess
     )
 
 

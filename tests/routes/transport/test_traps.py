@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 import bise_ppl as bise
 import problems
@@ -41,11 +42,39 @@ def test_more_modes_than_chains_can_find_are_flagged():
     assert faults.keys() & {Fault.UNKNOWN_SHARES, Fault.NOT_MIXED}
 
 
-def test_a_funnel_is_flagged_with_the_advice_to_reparameterise():
-    settings = {"y": problems.Y, "sigma": problems.SIGMA, "tau_scale": 0.5}
-    faults = transport(problems.Schools().run(), settings, model=centred).faults
-    assert faults
-    assert all("reparameterise" in fault.remedy.lower() for fault in faults)
+def test_a_centred_hierarchy_is_sampled_down_into_its_neck():
+    """Half of the mass has a scale under 0.5, against errors of 9 to 18."""
+    settings, truth = {"y": problems.Y, "sigma": problems.SIGMA, "tau_scale": 0.5}, problems.Schools(0.5)
+    made = transport(problems.Schools().run(), settings, model=centred)
+    draws = passed(made)
+    assert_mean(draws["mu"], truth.mean["mu"], within=0.15)
+    assert_mean(draws["tau"], truth.mean["tau"], within=0.08)
+    assert made.gradients < 50_000
+
+
+def test_a_neck_that_holds_little_mass_gets_its_share():
+    """The neck has 1% of the mass, and lies 4 to 20 sds from the bulk."""
+    y = np.array([0.4, -0.4, 1.9, 0.3, -1.6, 1.1, 3.8, 2.8])
+
+    def model(sd):
+        tau = jnp.exp(numpyro.sample("log_tau", dist.Normal(1.0, sd)))
+        numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(0, tau).expand([8]))), obs=y)
+
+    grid = np.linspace(-14, 5, 1901)
+    mass = stats.norm.pdf(grid, 1, 3) * stats.norm.pdf(y[:, None], 0, np.hypot(1, np.exp(grid))).prod(axis=0)
+    made = transport(problems.normal_run(shape=(4, 200)), {"sd": 3.0}, model=model, ess=8000)
+    assert_mean(passed(made)["log_tau"] < -1, mass[grid < -1].sum() / mass.sum(), within=0.002)
+
+
+def test_a_funnel_that_the_model_does_not_show_is_flagged():
+    def by_factor():
+        log_tau = numpyro.sample("log_tau", dist.Normal(0.0, 3.0))
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (9,)))
+        numpyro.factor("hierarchy", dist.Normal(0.0, jnp.exp(log_tau)).log_prob(x))
+
+    made = transport(problems.normal_run(size=(9,), shape=(4, 200)), model=by_factor)
+    assert made.faults.keys() & {Fault.DIVERGENT, Fault.NOT_MIXED}
+    assert made.gradients < 1.5e6
 
 
 def tailed(power, wall):
