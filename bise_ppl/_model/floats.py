@@ -58,8 +58,9 @@ def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> 
         # With the draws on the last axis, a bound of any rank broadcasts against the site.
         bound, site = np.moveaxis(bound, 0, -1), np.moveaxis(draws[name], 0, -1)
         distance = np.abs(site - bound)
-        scale = np.maximum(np.abs(bound[..., 0]), distance.max(axis=-1))
-        near = np.isfinite(scale) & (distance.min(axis=-1) < _ROUNDINGS * floats.eps * scale)
+        # A simplex's last elements are what the others leave of 1, so they are rounded as 1 is.
+        scale = np.abs(bound[..., 0]) + (program.sites[name].support == "simplex")
+        near = distance.min(axis=-1) < np.maximum(_ROUNDINGS * floats.eps * scale, 1 / huge)
         finest = np.maximum(floats.eps * np.abs(np.broadcast_to(bound, site.shape)[near]), floats.tiny)
         yield from np.log(np.maximum(distance[near], finest), dtype=float)
 

@@ -16,7 +16,7 @@ from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
-from bise_ppl._verdict import folds, scan, walk
+from bise_ppl._verdict import scan, together, walk
 from bise_ppl._verdict.particles import Particles
 from bise_ppl._verdict.tails import Quantity, Tails
 from bise_ppl.core import lines as quadrature
@@ -138,33 +138,33 @@ class Probe:
             is_infinite = Tails.of(particles, self.quantity).has_infinite_variance(plan.lines, rng)
         return sample.remarked([Failed(sample.index, Fault.INFINITE_VARIANCE)] if is_infinite else [])
 
-    def look_at_folds(
+    def look_together(
         self,
-        whole: WeightedSample,
-        log_ratios: folds.LogRatios,
+        reference: WeightedSample,
+        log_ratios: together.LogRatios,
         ess: np.ndarray,
         fixed: Mapping[str, np.ndarray] | None = None,
     ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
-        """Probe all the folds of the target with all its rows, whose sample is `whole`.
+        """Scan many targets at once, by their `log_ratios` to the one target of the sample `reference`.
 
-        It yields positions among the folds, with their result. `ess` is each fold's, and `fixed` marks the
-        elements of latent sites that the folds integrate out, which the scan then leaves alone.
+        It yields positions among the targets, with their result. `ess` is each one's, and `fixed` marks the
+        elements of latent sites that they integrate out, which the scan then leaves alone.
         """
         every, rng = np.arange(len(ess)), np.random.default_rng([self.seed, 2])
         # The range of these particles stands for that of the draws, so there are many.
-        particles = self._particles(whole, 8 * MOST_PARTICLES, rng)
+        particles = self._particles(reference, 8 * MOST_PARTICLES, rng)
         if isinstance(particles, str):
             yield every, ProbeResult(obstacle=particles)
             return
-        # The nodes cost about a quarter of what the folds' own 4,000 draws do, or more where that is cheap.
-        most = int(np.clip(WORK / (100 * _PER_LINE * len(ess)), FEWEST_LINES, self._plan(whole).lines))
+        # The nodes cost about a quarter of what the targets' own 4,000 draws do, or more where that is cheap.
+        most = int(np.clip(WORK / (100 * _PER_LINE * len(ess)), FEWEST_LINES, self._plan(reference).lines))
         lines = scan.lay_lines(
             particles.space, particles.points[None], most, rng, fixed=fixed, most_repeats=4
         )
         unseen = np.zeros(len(ess), bool)
         if lines is not None:
             with np.errstate(all="ignore"):
-                unseen = folds.have_unseen_mass(particles, lines, log_ratios, ess, rng)
+                unseen = together.have_unseen_mass(particles, lines, log_ratios, ess, rng)
         obstacle = "it cannot move a discrete site that is sampled" if particles.space.held else ""
         yield every[~unseen], ProbeResult(obstacle=obstacle)
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)

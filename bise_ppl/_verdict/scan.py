@@ -280,7 +280,7 @@ def of_fresh_draws(
         nodes, values = quadrature.refine(lines.first_nodes(rng), _by_target(log_density, lines, width))
         share = quadrature.shares(nodes, values + np.log(nodes.widths))
     outside, target = share * lines.is_outside(nodes), nodes.line // math.prod(lines.shape[1:])
-    narrow = share * (nodes.widths < thresholds.SPIKE_WIDTH * nodes.at_draw(nodes.widths))
+    narrow = share * (nodes.widths < thresholds.SPIKE_WIDTH * nodes.widths[nodes.draws])
 
     ess = np.repeat(ess, lines.shape[1])
     unseen = (lines.severity(nodes, outside) * np.sqrt(ess) > 1).reshape(targets, -1)

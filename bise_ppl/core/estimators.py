@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args
 
 from bise_ppl._errors import unknown_name
 
+# An array of any library that has `__array_namespace__`: NumPy's, JAX's, or a JAX tracer. Their stubs do not
+# agree on that protocol, so no narrower type passes for all of them.
 Array = Any
 Method = Literal["standard", "normalized", "balanced", "normalized_balanced", "mixture"]
 

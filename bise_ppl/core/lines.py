@@ -25,7 +25,8 @@ MOST_ROUNDS = 17
 # Mass this many nats under the density at a line's draw cannot show in any estimate: it is 1e-11 of the rest.
 NEGLIGIBLE = 25.0
 
-# The log density at some positions on some lines, both given as flat arrays of one length.
+# The log density at some positions on some lines, both given as flat arrays of one length. It may have a
+# leading axis, for several densities that share their nodes.
 LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -39,10 +40,11 @@ class Nodes(NamedTuple):
         """Some of the nodes."""
         return Nodes(self.line[kept], self.position[kept])
 
-    def at_draw(self, values: np.ndarray) -> np.ndarray:
-        """For each node, the one of `values` that belongs to the node at 0 on its line."""
-        is_draw = self.position == 0
-        return values[is_draw][np.searchsorted(self.line[is_draw], self.line)]
+    @property
+    def draws(self) -> np.ndarray:
+        """For each node, the index of the node at 0 on its line."""
+        at_zero = np.flatnonzero(self.position == 0)
+        return at_zero[np.searchsorted(self.line[at_zero], self.line)]
 
     @property
     def starts(self) -> np.ndarray:
@@ -70,17 +72,26 @@ def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generat
     return Nodes(np.nonzero(distinct)[0], positions[distinct])
 
 
-def _unresolved_peaks(nodes: Nodes, values: np.ndarray) -> np.ndarray:
-    """The local maxima that are too sharp for their neighbours, and might hold some mass."""
-    inner = np.flatnonzero(nodes.line[:-2] == nodes.line[2:]) + 1
-    peaks = inner[(values[inner] > values[inner - 1]) & (values[inner] >= values[inner + 1])]
-    sides = np.stack([peaks - 1, peaks + 1])
-    falls, cells = values[peaks] - values[sides], np.abs(nodes.position[sides] - nodes.position[peaks])
+def unresolved_peaks(
+    nodes: Nodes, values: np.ndarray, limit: float = RESOLVED
+) -> tuple[np.ndarray, np.ndarray]:
+    """The local maxima of log densities `(row, node)` that are too sharp for their neighbours, as indices.
+
+    Those that cannot hold any mass are left out.
+    """
+    middle = values[:, 1:-1]
+    rows, peaks = np.nonzero(
+        (middle > values[:, :-2]) & (middle >= values[:, 2:]) & (nodes.line[:-2] == nodes.line[2:])
+    )
+    peaks += 1
+    sides, heights = np.stack([peaks - 1, peaks + 1]), values[rows, peaks]
+    falls, cells = heights - values[rows, sides], np.abs(nodes.position[sides] - nodes.position[peaks])
     # A concave log density stays under each side's slope, continued across the other side's cell. Twice that
     # rise leaves room for peaks that are not concave.
     rise = 2 * (np.nan_to_num(falls, posinf=0.0) / cells * cells[::-1]).max(axis=0)
-    most_mass = values[peaks] + rise + np.log(cells.sum(axis=0))
-    return peaks[(falls.max(axis=0) > RESOLVED) & (most_mass > nodes.at_draw(values)[peaks] - NEGLIGIBLE)]
+    may_hold_mass = heights + rise + np.log(cells.sum(axis=0)) > values[rows, nodes.draws[peaks]] - NEGLIGIBLE
+    unresolved = (falls.max(axis=0) > limit) & may_hold_mass
+    return rows[unresolved], peaks[unresolved]
 
 
 def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
@@ -92,22 +103,22 @@ def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
 
     values = evaluate(*nodes)
     for _ in range(MOST_ROUNDS):
-        peaks = _unresolved_peaks(nodes, values)
+        peaks = unresolved_peaks(nodes, np.atleast_2d(values))[1]
         if not len(peaks):
             break
         # A cell is known by the node at its upper end. Each of those beside a peak gets three new nodes.
-        cells = np.repeat(np.sort(np.r_[peaks, peaks + 1]), 3)
+        cells = np.repeat(np.union1d(peaks, peaks + 1), 3)
         low, high = nodes.position[cells - 1], nodes.position[cells]
-        line, position = nodes.line[cells], low + (high - low) * np.resize([0.25, 0.5, 0.75], len(cells))
-        values = np.insert(values, cells, evaluate(line, position))
+        line, position = nodes.line[cells], low + (high - low) * np.tile([0.25, 0.5, 0.75], len(cells) // 3)
+        values = np.insert(values, cells, evaluate(line, position), axis=-1)
         nodes = Nodes(np.insert(nodes.line, cells, line), np.insert(nodes.position, cells, position))
     return nodes, values
 
 
 def has_mass(nodes: Nodes, log_density: np.ndarray) -> np.ndarray:
-    """Which nodes hold more than `NEGLIGIBLE` mass. The node at a line's draw always counts."""
-    log_mass = log_density + np.log(nodes.widths)
-    return (log_mass > nodes.at_draw(log_density) - NEGLIGIBLE) | (nodes.position == 0)
+    """Which nodes hold more than `NEGLIGIBLE` mass in some row of `log_density`, or are a line's draw."""
+    highest = np.fmax.reduce(log_density - log_density[:, nodes.draws], axis=0)
+    return (highest + np.log(nodes.widths) > -NEGLIGIBLE) | (nodes.position == 0)
 
 
 def shares(nodes: Nodes, log_mass: np.ndarray) -> np.ndarray:

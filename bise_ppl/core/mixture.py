@@ -16,6 +16,9 @@ from bise_ppl.core.weights import Constants, ErrorModel, Estimate, Weights, norm
 
 # Just under the logarithm of the largest float64, with room for a sum.
 LOG_HUGE = 690.0
+# A κ this large comes from odds that were cut off at LOG_HUGE, times a squared weight, so it counts as
+# infinite.
+_LOG_INFINITE = LOG_HUGE - 100
 
 
 class Mixture:
@@ -65,7 +68,7 @@ class Mixture:
         ratios, log_evidence = normalize(log_ratio)
         # Eq. 9. With `a = φ_i / Σ n φ`, the ratio `φ_target / φ_i` is `ratios / a`, and `odds` is `1 / a`.
         log_kappa = np.log(np.maximum(np.square(ratios) @ self.odds.T, 1.0))
-        finite = (log_kappa < LOG_HUGE - 100) & covers[:, self.runs] & (log_evidence > -np.inf)[:, None]
+        finite = (log_kappa < _LOG_INFINITE) & covers[:, self.runs] & (log_evidence > -np.inf)[:, None]
         return Reach(log_ratio, ratios, log_evidence, np.where(finite, log_kappa, np.inf))
 
     def ess(self, log_kappa: np.ndarray, log_balance: np.ndarray) -> np.ndarray:
@@ -76,7 +79,7 @@ class Mixture:
         return np.nan_to_num(np.exp(log_size))
 
     def joint_ess(self, ratios: np.ndarray) -> np.ndarray:
-        """That of the mixture's own weights. Runs cover for each other's tails, so it can be far larger."""
+        """The effective size of the mixture's own weights. It can far exceed the paper's."""
         return estimators.kish_size(ratios, self.r_eff[self.owner])
 
     def share(self, weights: np.ndarray) -> np.ndarray:
@@ -88,6 +91,7 @@ class Mixture:
         return Estimate(reach.log_evidence, weights.evidence_terms + self._through_constants(reach))
 
     def _through_constants(self, reach: "Reach") -> np.ndarray:
+        """The error terms that the runs' estimated constants pass on to the targets' constants."""
         return self.log_z_error_terms[:, 1:] @ (self.parts[1:] @ reach.ratios.T)
 
     def weigh(self, reach: "Reach", method: str) -> Weights:
@@ -132,5 +136,5 @@ class Reach(NamedTuple):
     log_kappa: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Reach":
-        """That of some targets."""
+        """The reach of some of the targets."""
         return self if len(rows) == len(self.ratios) else Reach(*(field[rows] for field in self))

@@ -8,15 +8,18 @@ from scipy.special import logsumexp, softmax
 
 from bise_ppl._errors import BiseError
 
+# As in the R package loo, a shorter tail is not fitted.
 SHORTEST_TAIL = 5
-# Log ratios this close together differ by rounding alone, and say nothing about a tail.
+# Weights within this part of each other may differ by rounding alone, and say nothing about a tail. It is the
+# rounding of a float32 log density of about 10,000.
 TIE = 1e-3
-# And these are one value, computed twice in float32.
+# Weights within this part of each other are one value that was computed twice in float32, whose rounding is
+# 1e-7.
 _SAME = 1e-5
 
 
 def tail_length(count: int, r_eff: float) -> int:
-    """How many of the largest weights make the tail."""
+    """How many of the largest weights make the tail, by the rule of Vehtari et al."""
     return math.ceil(min(0.2 * count, 3 * math.sqrt(count / r_eff)))
 
 
@@ -26,13 +29,25 @@ def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     points = 30 + math.isqrt(length)
     quartile = excess[:, int(length / 4 + 0.5) - 1, None]
     with np.errstate(all="ignore"):
-        theta = 1 / excess[:, -1:] + (1 - np.sqrt(points / np.arange(0.5, points, dtype=excess.dtype))) / (
-            3 * quartile
-        )
+        # Their estimate of θ = -k / σ is its mean over a grid, weighted by the profile likelihood.
+        steps = 1 - np.sqrt(points / np.arange(0.5, points, dtype=excess.dtype))
+        theta = 1 / excess[:, -1:] + steps / (3 * quartile)
         shapes = np.stack([np.log1p(-column[:, None] * excess).mean(axis=1) for column in theta.T], axis=1)
         best = np.sum(theta * softmax(length * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
         shape = np.log1p(-best[:, None] * excess).mean(axis=1)
+        # The prior of Vehtari et al. is worth ten draws at k = 0.5.
         return np.where(np.isnan(shape), np.inf, (length * shape + 5) / (length + 10)), -shape / best
+
+
+def _k_of_tied_tail(values: np.ndarray, tail: np.ndarray, rest: np.ndarray, few_values: bool) -> float:
+    """The shape of a sorted `tail` of `values`, of which only the excesses `rest` stand above its cutoff."""
+    is_flat = few_values or len(rest) < SHORTEST_TAIL or rest[-1] - rest[0] <= TIE * tail[-1]
+    # A largest value that is rare, and has a tenth of the sum of squares, is a tail whatever the others are.
+    is_rare = np.count_nonzero(tail >= (1 - TIE) * tail[-1]) < SHORTEST_TAIL
+    dominates = is_rare and tail[-1] ** 2 > 0.1 * np.square(values).sum()
+    if is_flat and not dominates:
+        return -np.inf
+    return np.inf if len(rest) < SHORTEST_TAIL else float(fit_pareto(rest[None])[0][0])
 
 
 def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
@@ -50,16 +65,11 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     with np.errstate(all="ignore"):
         shape = fit_pareto((excess / excess[:, -1:]).astype(np.float32))[0].astype(float)
     above = excess > TIE * tail[:, :1]
+    # The fit puts its grid by the tail's first quartile, so it fails where a fifth or more of the tail is
+    # tied.
     few_values = np.count_nonzero(np.diff(tail, axis=1) > _SAME * tail[:, 1:], axis=1) < length / 10
     for row in np.flatnonzero(few_values | (above.mean(axis=1) < 0.8)):
-        rest = excess[row, above[row]]
-        repeats = np.count_nonzero(tail[row] >= (1 - TIE) * tail[row, -1])
-        dominates = repeats < SHORTEST_TAIL and tail[row, -1] ** 2 > 0.1 * np.square(values[row]).sum()
-        flat = len(rest) < SHORTEST_TAIL or few_values[row] or rest[-1] - rest[0] <= TIE * tail[row, -1]
-        if flat and not dominates:
-            shape[row] = -np.inf
-        else:
-            shape[row] = np.inf if len(rest) < SHORTEST_TAIL else fit_pareto(rest[None])[0][0]
+        shape[row] = _k_of_tied_tail(values[row], tail[row], excess[row, above[row]], few_values[row])
     return shape
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import iqr
 
+# These four are judgements. They trade missing a slight resampling against taking rounded draws for copies.
 # Copies that raise a variance by less than this factor are ignored: error bars are no more exact than that.
 LEAST_INFLATION = 1.05
 # Fewer returns to an earlier draw than this may be rounding, in a run too short to show its grid.
@@ -61,7 +62,7 @@ def find(draws: np.ndarray, in_sequence: bool) -> Repeats | None:
         return None
     draws = draws[:, moving[np.unique(np.linspace(0, len(moving) - 1, COLUMNS).astype(int))]]
     piled_up = np.all([_is_piled_up(column) for column in draws.T], axis=0)
-    # A last column tells those draws apart.
+    # Piled-up draws may be equal without being copies, so each gets its own number in one more column.
     marked = np.c_[draws, np.where(piled_up, np.arange(len(draws)), -1)]
     _, first, group, copies = np.unique(
         marked, axis=0, return_index=True, return_inverse=True, return_counts=True

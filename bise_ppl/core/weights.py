@@ -32,7 +32,7 @@ class Estimate:
         return Estimate(self.value - other.value, self.error_terms - other.error_terms)
 
     def take(self, rows: slice) -> "Estimate":
-        """Those of some targets."""
+        """The estimates for some of the targets."""
         return Estimate(self.value[rows], self.error_terms[:, rows])
 
 
@@ -61,7 +61,7 @@ class ErrorModel:
         return np.pad(self.batches.sum(terms, self.batch), [(0, 1), (0, 0)])
 
     def dot(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The same for the terms of `weights @ values`."""
+        """The error terms `(batch, row, column)` of `weights @ values`."""
         sums = np.empty((self.batches.count + 1, len(weights), values.shape[1]))
         self.batches.dot(weights, values, self.batch, out=sums[:-1])
         sums[-1] = 0.0
@@ -177,7 +177,7 @@ class Weights:
 
     @cached_property
     def sum_of_squares(self) -> np.ndarray:
-        """For each target."""
+        """Each target's sum of squared weights."""
         return self.squares.sum(axis=1)
 
     @cached_property
@@ -187,12 +187,12 @@ class Weights:
 
     @cached_property
     def unfactored(self) -> tuple[Factored, Factored]:
-        """The weights and their squares, which float32 serves."""
+        """The weights and their squares. The squares only give error bars, so they are in float32."""
         return Factored(self.by_draw), Factored(np.square(self.by_draw, dtype=np.float32))
 
     @cached_property
     def factored(self) -> tuple[Factored, Factored]:
-        """The same in the form that is quickest for sums over many quantities."""
+        """The weights and their squares, in the form that is quickest for sums over many quantities."""
         return Factored.of(self.values.T, np.float64), Factored.of(self.squares.T, np.float32)
 
     @cached_property
@@ -223,12 +223,14 @@ class Weights:
 
         With `factors` `(factor, draw)` there is one target, and each factor multiplies each value.
         """
-        model, rows = self.error_model, self.values if factors is None else self.values * factors
+        model = self.error_model
+        rows = self.values if factors is None else self.values * factors
         error_terms = model.dot(rows, values)
         mean = error_terms.sum(axis=0)
         error_terms -= self.mass[..., None] * mean
         beyond = values[self.heaviest]
-        beyond = beyond if factors is None else beyond * factors[:, self.heaviest[0], None]
+        if factors is not None:
+            beyond = beyond * factors[:, self.heaviest[0], None]
         error_terms[-1] = self.unseen[:, None] * (beyond.mean(axis=1) - mean)
         if model.constants is not None:
             parts = model.constants.parts

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
+from bise_ppl._verdict.rules import fails_tail
 from bise_ppl.core.batches import Batches, Layout
 from bise_ppl.core.columns import Columns
 from bise_ppl.core.summaries import statistic_names, summarize
@@ -50,3 +51,20 @@ def test_an_event_that_few_draws_saw_is_covered_from_below():
     assert np.mean(scores < -1.96) < 0.03
     assert np.abs(scores).max() < 4
     assert np.sqrt(np.mean(scores**2)) > 0.7
+
+
+def test_the_evidence_without_one_group_is_covered_where_its_weights_pass():
+    """Each of 40 groups has five rows, and its effect the prior N(0, 0.6). The true k is 0.64 or more."""
+    batches, variance, scores = Batches([Layout(4, 1000, 1.0, False)]), 1 / (5 + 0.6**-2), []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        means = rng.normal(0, np.hypot(0.6, 5**-0.5), (40, 1))
+        effects = rng.normal(5 * variance * means, variance**0.5, (40, 4000))
+        ratios, log_total = normalize(2.5 * np.square(means - effects) - norm.logpdf(0, 0, 5**-0.5))
+        weights = Weights.of(ratios, ErrorModel(batches, batches.of_draw, 1.0))
+        gap = log_total - np.log(4000) + norm.logpdf(means[:, 0], 0, np.hypot(0.6, 5**-0.5))
+        passes = ~fails_tail(weights.pareto_k, weights.ess) & (weights.ess > 100)
+        scores += list((gap / weights.error(weights.evidence_terms))[passes])
+    assert len(scores) > 200
+    assert np.mean(np.abs(scores) < 1.96) >= 0.92
+    assert np.sqrt(np.mean(np.square(scores))) > 0.6

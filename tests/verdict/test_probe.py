@@ -1,0 +1,141 @@
+"""Mass that draws cannot show: beyond the floats, in a mode that a change opens, or in a quantity's tail."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import bise_ppl as bise
+from bise_ppl._model import floats
+from bise_ppl._verdict import scan
+from problems import assert_matches, diagnostic, normal_run, traps
+
+SHAPE = (4, 1000)
+LEAST = np.finfo(np.float32).tiny
+
+
+def share_beyond_the_floats(prior, draws):
+    run = bise.Run.from_draws(lambda: numpyro.sample("x", prior), {"x": np.float32(draws)}, check=False)
+    return floats.mass_beyond(run.program, run.flat, np.full((1, 4000), 1 / 4000), 1e9).get("x", [0.0])[0]
+
+
+@pytest.mark.parametrize("shape", [0.02, 0.04, 0.3])
+def test_the_mass_behind_the_last_float_is_estimated_from_draws_that_stop_there(shape):
+    beyond = stats.gamma(shape).cdf(float(LEAST))
+    draws = stats.gamma(shape).ppf(np.random.default_rng(0).uniform(beyond, 1, SHAPE))
+    found = (
+        share_beyond_the_floats(dist.Gamma(shape), draws),
+        share_beyond_the_floats(dist.InverseGamma(shape), 1 / draws),
+    )
+    np.testing.assert_allclose(found, beyond, rtol=0.4, atol=1e-3)
+
+
+def test_draws_that_round_onto_a_bound_are_found_and_tiny_values_are_not():
+    rng = np.random.default_rng(0)
+    rounded = stats.beta(5, 0.1).sf(1 - 1.2e-7)
+    assert share_beyond_the_floats(dist.Uniform(2, 3), 2 + rng.beta(5, 0.1, SHAPE)) == pytest.approx(
+        rounded, rel=0.3
+    )
+    assert share_beyond_the_floats(dist.Beta(0.5, 0.5), rng.beta(0.5, 0.5, SHAPE)) < 0.005
+    assert share_beyond_the_floats(dist.LogNormal(-55.0), rng.lognormal(-55, 1, SHAPE)) < 0.005
+
+
+@pytest.mark.parametrize(
+    "kind", [traps.chance_that_rounds_to_one, traps.mode_that_a_fold_opens, traps.ratio_with_no_mean]
+)
+def test_a_trap_is_answered_or_flagged_and_its_sound_twin_is_answered(kind):
+    found = traps.counts(traps.study(kind, 1, seed=2))
+    assert (found["wrong in silence"], found["false alarms"]) == (0, 0)
+
+
+@pytest.mark.study
+def test_a_costly_model_is_probed():
+    found = traps.counts(traps.study(traps.spike_in_a_costly_model, 1, seed=2, rows=250_000))
+    assert (found["flagged"], found["false alarms"]) == (1, 0)
+
+
+def product(y):
+    """Only the first row tells `(a, b)` from `(-a, -b)`."""
+    a, b = (numpyro.sample(name, dist.Normal(0.0, 5.0)) for name in "ab")
+    numpyro.sample(
+        "y", dist.Normal(jnp.concatenate([a[None], jnp.tile(jnp.stack([a * b / 6, a**2 / 12]), 15)])), obs=y
+    )
+
+
+def labelled(y):
+    """Only the first row tells which component is which."""
+    a, b = (numpyro.sample(name, dist.Normal(0.0, 5.0)) for name in "ab")
+    ends = jnp.stack([jnp.maximum(a, b), jnp.minimum(a, b)])
+    numpyro.sample("y", dist.Normal(jnp.concatenate([a[None], jnp.tile(ends, 15)])), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "means"),
+    [
+        (product, lambda a, b: (a * b / 6, a**2 / 12)),
+        (labelled, lambda a, b: (np.maximum(a, b), np.minimum(a, b))),
+    ],
+)
+def test_only_the_fold_that_opens_a_mode_in_two_coordinates_fails(model, means):
+    rng, (a, b) = np.random.default_rng(0), np.meshgrid(np.linspace(6, 10, 300), np.linspace(0.5, 3.5, 300))
+    y = np.r_[8.0, np.tile(means(8.0, 2.0), 15) + 0.5 * rng.normal(size=30)]
+    rows = np.stack([a, *means(a, b) * 15], axis=-1)
+    density = np.exp(-(np.square(y - rows).sum(axis=-1) + (a**2 + b**2) / 25) / 2).ravel()
+    cells = rng.choice(len(density), SHAPE, p=density / density.sum())
+    draws = {
+        name: each.ravel()[cells] + rng.uniform(-0.005, 0.005, SHAPE) for name, each in (("a", a), ("b", b))
+    }
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        found = bise.cross_validate(bise.Run.from_draws(model, draws, {"y": y}), transport=False)
+    assert found["reliable"].values.tolist() == [False] + [True] * 30
+
+
+def test_every_data_set_that_opens_a_mode_is_found_wherever_its_weights_rank():
+    def misread(reading=0.0, gap=0.0):
+        level = numpyro.sample("x", dist.Normal(0.0, 1000.0))
+        errors = dist.Normal(jnp.stack([level, level + gap]))
+        numpyro.sample(
+            "y", dist.MixtureSameFamily(dist.Categorical(np.array([0.9, 0.1])), errors), obs=reading
+        )
+
+    gaps = np.zeros(40)
+    gaps[[3, 11, 20, 33]] = 14.0, -30.0, 90.0, 130.0
+    datasets = {"gap": gaps, "reading": np.where(gaps == 0, np.linspace(-0.7, 0.7, 40), 0.0)}
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        study = bise.sweep(
+            bise.Run.from_draws(misread, normal_run().draws), datasets=datasets, transport=False
+        )
+    np.testing.assert_array_equal(diagnostic(study, "reliable"), gaps == 0)
+
+
+def test_a_block_of_fresh_draws_is_scanned_target_by_target():
+    rng, places = np.random.default_rng(0), np.array([np.nan, 9.0, np.nan, -80.0, 0.0])
+
+    def log_density(points):
+        second = stats.norm.logpdf(points[..., 1], places[:, None], np.where(places == 0, 1e-6, 1.0)[:, None])
+        both = np.logaddexp(stats.norm.logpdf(points[..., 1]), np.nan_to_num(second, nan=-np.inf) - 1)
+        return both + stats.norm.logpdf(points[..., [0, 2]]).sum(axis=-1)
+
+    space, points = normal_run(size=(3,)).space, rng.normal(size=(5, 256, 3))
+    found = scan.of_fresh_draws(space, log_density, points, np.full(5, 2000), rng, 1e9)
+    assert found.unseen.tolist() == [False, True, False, True, False]
+    assert found.spike.tolist() == [-1, -1, -1, -1, 1]
+    np.testing.assert_allclose(found.point[[1, 3], 1], [9, -80], atol=2.5)
+
+
+def test_a_function_that_outgrows_the_targets_tail_has_no_variance():
+    def heavy(df=8.0):
+        numpyro.sample("x", dist.StudentT(df, 0.0, 0.2))
+
+    run = bise.Run.from_draws(heavy, {"x": 0.2 * np.random.default_rng(0).standard_t(8, SHAPE)})
+    with pytest.warns(bise.UnreliableWarning, match="no variance"):
+        result = bise.expect(run, lambda draw: jnp.exp(draw["x"]))
+    assert diagnostic(result, "faults") == "infinite_variance"
+    assert_matches(bise.expect(run, lambda draw: draw["x"] ** 2), "value", 0.04 * 8 / 6, within=0.005)
+
+
+def test_a_target_that_was_not_probed_says_why():
+    assert "the probe was off" in diagnostic(bise.reweight(normal_run(), probe=False), "note")
+    assert diagnostic(bise.reweight(normal_run()), "note").count("probe") == 0
