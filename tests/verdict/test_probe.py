@@ -126,14 +126,14 @@ def test_a_block_of_fresh_draws_is_scanned_target_by_target():
 
 
 def test_a_function_that_outgrows_the_targets_tail_has_no_variance():
-    def heavy(df=8.0):
-        numpyro.sample("x", dist.StudentT(df, 0.0, 0.2))
+    def heavy(df=7.0):
+        numpyro.sample("x", dist.StudentT(df, 0.0, 0.25))
 
-    run = bise.Run.from_draws(heavy, {"x": 0.2 * np.random.default_rng(0).standard_t(8, SHAPE)})
+    run = bise.Run.from_draws(heavy, {"x": 0.25 * np.random.default_rng(0).standard_t(7, SHAPE)})
     with pytest.warns(bise.UnreliableWarning, match="no variance"):
         result = bise.expect(run, lambda draw: jnp.exp(draw["x"]))
     assert diagnostic(result, "faults") == "infinite_variance"
-    assert_matches(bise.expect(run, lambda draw: draw["x"] ** 2), "value", 0.04 * 8 / 6, within=0.005)
+    assert_matches(bise.expect(run, lambda draw: draw["x"] ** 2), "value", 0.25**2 * 7 / 5, within=0.008)
 
 
 def test_a_target_that_was_not_probed_says_why():
