@@ -1,6 +1,6 @@
 """The first route: the runs' own draws, weighted by the user's `method`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,20 +12,20 @@ from bise_ppl._faults import Fault, Faults
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
+from bise_ppl._routes.review import Fixed, Review
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport.blocks import are_far_data_sets
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.folds import Folds, FullData
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import rules
-from bise_ppl._verdict.probe import ProbeResult
-from bise_ppl._verdict.rays import probe_rays
+from bise_ppl._verdict.rays import Stretches
 from bise_ppl.core.mixture import Mixture, Reach
 
-# On the way to transport: the most new values, drawn from their prior, that weights must fit to data.
+# Where transport follows, weights are asked to fit data with at most this many new values drawn from their
+# prior. A judgement, which trades time alone: each such value divides the effective size several times over.
 MOST_NEW_VALUES = 4
 
 
@@ -41,6 +41,7 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
 
 
 def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
+    """The log density of a mixture of runs at new draws, without the terms that all runs have."""
     by_run = [
         density.log_density(pooled.densities[run], pooled.common, draws, pooled.memory)
         for run in mixture.runs
@@ -50,7 +51,7 @@ def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.nda
 
 @dataclass(frozen=True)
 class Weighing(Route):
-    """Targets share the draws here, so the probe need look at only a few of them.
+    """Importance weights on the runs' own draws, which all the targets share.
 
     If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
     """
@@ -104,7 +105,8 @@ class Weighing(Route):
         if not possible.all():
             yield NoSample(index[~possible], about(index[~possible], faults), sketch[~possible])
         for number, (mixture, reach) in enumerate(zip(pooled.mixtures, reaches, strict=True)):
-            if len(rows := np.flatnonzero(possible & (ess.argmax(axis=0) == number))):
+            rows = np.flatnonzero(possible & (ess.argmax(axis=0) == number))
+            if len(rows):
                 sample = self._sample(problem, block.take(rows), mixture, reach.take(rows), sketch[rows])
                 yield rules.judge_weights(sample.remarked([*faults, *notes]))
 
@@ -131,58 +133,9 @@ class Weighing(Route):
             sketch=sketch,
         )
 
-    def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
-        """Probe a few targets of each ray."""
-        if not len(passed.index):
-            return
-        if isinstance(problem.targets, Folds):
-            yield from self.review_folds(problem, problem.targets, passed)
-            return
-        rays = list(problem.targets.rays(passed.index, passed.served_by, problem.pooled.runs))
-
-        def look(target: int) -> ProbeResult:
-            if self.probe.is_off:
-                return ProbeResult(obstacle="the probe was off")
-            sample = next(self.weigh(problem, problem.one(target)))
-            if not isinstance(sample, WeightedSample):
-                return ProbeResult(obstacle="the model cannot run at that target by itself")
-            return self.probe.look(sample)
-
-        yield from probe_rays(rays, lambda targets: passed.of(targets).ess, look)
-
-    def review_folds(
-        self,
-        problem: Problem,
-        folds: Folds,
-        passed: Prospects,
-        fixed: Callable[[int], Mapping[str, np.ndarray]] = lambda target: {},
-    ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
-        """Probe the full-data targets as a grid's are, and then all the folds of each in one scan.
-
-        `fixed` gives the latent values that the scan leaves alone, for the folds of a target's cell.
-        """
-        cells, count = folds.cells(passed.index), len(folds.deletions)
-        of_full: dict[int, ProbeResult] = {}
-        if not folds.full_is_judged:
-            firsts = passed.of(np.array([targets[0] for targets in cells]))
-            full_targets = replace(firsts, index=firsts.index // count)
-            for some, result in self.review(replace(problem, targets=folds.full), full_targets):
-                of_full.update(dict.fromkeys(some.tolist(), result))
-        for targets in cells:
-            own = of_full.get(targets[0] // count, ProbeResult())
-            if own.fault is not None or self.probe.is_off:
-                yield targets, own if own.fault else ProbeResult(obstacle="the probe was off")
-                continue
-            full = folds.full_data(problem, targets[0])
-            assert isinstance(full, FullData), "its folds have passed"
-            sample = next(self.weigh(problem, full.block))
-            if not isinstance(sample, WeightedSample):
-                yield targets, ProbeResult(obstacle="no draw is possible with all the rows")
-                continue
-            log_ratios = partial(full.log_ratios, folds.deletions[folds.fold_of(targets)])
-            ess = passed.ess[np.searchsorted(passed.index, targets)]
-            for places, result in self.probe.look_at_folds(sample, log_ratios, ess, fixed(targets[0])):
-                yield targets[places], own if result == ProbeResult() else result
+    def review(self, problem: Problem, passed: Prospects, fixed: Fixed = lambda target: {}) -> Stretches:
+        """What the probe finds. `fixed` gives the latent values that a target's folds integrate out."""
+        return Review(self.probe, replace(self, a_step=False).weigh, problem, passed).results(fixed)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from bise_ppl._model import density
-from bise_ppl._model.density import Draws
+from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.space import Space
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.block import Block
+from bise_ppl._targets.folds import FoldBlock
+from bise_ppl._targets.rows import weighted_change
 from bise_ppl.core.summaries import resample
+
+
+def log_densities(block: Block, minus: Density, draws: Draws, memory: float) -> np.ndarray:
+    """The log densities of a block's targets less `minus`, at any draws, `(target, draw)`."""
+    terms, count = density.difference(block.density, minus), len(next(iter(draws.values())))
+    values = density.term_values(terms, draws, memory, block.inputs)
+    total = density.add_up(terms, values, block.density, (len(block.index), count)).log_density
+    if isinstance(block, FoldBlock):
+        total += np.concatenate(list(block.full.log_ratios(block.deletions, draws)))
+    elif block.extra_weights:
+        total += weighted_change(block, draws, memory)
+    return total
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Particles:
     def log_density(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """The target's log density there, with the Jacobian. It needs no gradient."""
         draws, log_jacobian = self.space.constrain(points, self.held(which), self.memory)
-        return density.log_density(self.sample.block.density, {}, draws, self.memory) + log_jacobian
+        return log_densities(self.sample.block, {}, draws, self.memory)[0] + log_jacobian
 
     def excess(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """How far the log ratio of target to source there passes the largest among the sample's draws.
@@ -58,9 +73,7 @@ class Particles:
         """
         sample, draws = self.sample, self.draws_at(points, which)
         assert sample.log_source is not None
-        log_target = density.log_density(
-            sample.block.density, sample.problem.pooled.common, draws, self.memory
-        )
+        log_target = log_densities(sample.block, sample.problem.pooled.common, draws, self.memory)[0]
         largest = sample.log_evidence.value[0] + np.log(sample.weights.ratios.max())
         excess = log_target - sample.log_source(draws, points, self.rows[which]) - largest
         return np.where(np.isnan(excess), -np.inf, excess)

@@ -3,7 +3,9 @@
 A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,6 +36,9 @@ FEWEST_LINES, MOST_LINES = 16, 256
 _PER_LINE, _PER_GRADIENT = 32, 3
 # A model is cheap if a gradient is under this work, and costly if it is over that one: about 100,000 rows.
 _CHEAP, _COSTLY = 2e4, 1e7
+# A quantity's tail is first looked at under this many of a sweep's targets. It trades time for a narrow
+# stretch.
+_QUANTITY_PICKS = 5
 
 
 class ProbeResult(NamedTuple):
@@ -53,6 +58,9 @@ class ProbeResult(NamedTuple):
             return [Failed(targets, self.fault, "found by the probe" if self.fault is Fault.SUPPORT else "")]
         note = f"not fully probed for mass that the draws missed, since {self.obstacle}"
         return [Note(targets, note)] if self.obstacle else []
+
+
+OFF = ProbeResult(obstacle="the probe was off")
 
 
 class _Plan(NamedTuple):
@@ -95,7 +103,7 @@ class Probe:
     def _particles(self, sample: WeightedSample, count: int, rng: np.random.Generator) -> Particles | str:
         """A resample of the draws, or why the probe cannot have one."""
         if self.is_off:
-            return "the probe was off"
+            return OFF.obstacle
         if not sample.problem.pooled.runs[sample.leading_run].space.free:
             return "the model has no continuous latent site"
         particles = Particles.of(sample, sample.weights.ratios[0], count, rng)
@@ -124,25 +132,51 @@ class Probe:
         if sample.faults:
             return sample
         result = self.look(sample)
-        return replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
+        return self.judge_quantity(
+            replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
+        )
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
-        """One target's sample of fresh draws, with a fault if the quantity has no variance beyond them."""
-        if self.quantity is None or sample.faults:
-            return sample
-        plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
-        particles = self._particles(sample, MOST_PARTICLES, rng)
-        if isinstance(particles, str):
-            return sample
+        """A sample, with a fault for the targets under which the quantity has no variance."""
+        passed = np.flatnonzero(sample.reliable)
+        failed = self.have_infinite_variance(
+            len(passed), lambda at: sample.take(slice(passed[at], passed[at] + 1))
+        )
+        return sample.remarked([Failed(sample.index[passed[failed]], Fault.INFINITE_VARIANCE)])
+
+    def have_infinite_variance(
+        self, count: int, sample_at: Callable[[int], WeightedSample | None]
+    ) -> np.ndarray:
+        """Under which of `count` targets in a row the quantity has no variance, given each one's sample."""
+        quantity, rng = self.quantity, np.random.default_rng([self.seed, 3])
+        if quantity is None or self.is_off or not count:
+            return np.zeros(count, bool)
+
+        @functools.cache
+        def tails_at(position: int) -> Tails | None:
+            sample = sample_at(position)
+            particles = "it has no sample" if sample is None else self._particles(sample, MOST_PARTICLES, rng)
+            return None if isinstance(particles, str) else Tails.of(particles, quantity)
+
+        def fails(position: int) -> bool:
+            tails = tails_at(position)
+            return tails is not None and tails.has_infinite_variance(
+                self._plan(tails.particles.sample).lines, rng
+            )
+
         with np.errstate(all="ignore"):
-            is_infinite = Tails.of(particles, self.quantity).has_infinite_variance(plan.lines, rng)
-        return sample.remarked([Failed(sample.index, Fault.INFINITE_VARIANCE)] if is_infinite else [])
+            first = tails_at(0)
+            # An event is bounded under every target.
+            if first is not None and first.is_event:
+                return np.zeros(count, bool)
+            return _by_bisection(count, functools.cache(fails))
 
     def look_together(
         self,
         reference: WeightedSample,
         log_ratios: together.LogRatios,
         ess: np.ndarray,
+        *,
         fixed: Mapping[str, np.ndarray] | None = None,
     ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
         """Scan many targets at once, by their `log_ratios` to the one target of the sample `reference`.
@@ -170,33 +204,39 @@ class Probe:
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
 
+def _by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
+    """Which of `count` positions fail. A few are tried, and any between two that agree get their result."""
+    picks = np.unique(np.linspace(0, count - 1, _QUANTITY_PICKS).round().astype(int)).tolist()
+    failed, gaps = np.full(count, fails(0)), list(itertools.pairwise(picks))
+    while gaps:
+        low, high = gaps.pop()
+        if fails(low) == fails(high) or high == low + 1:
+            failed[low + 1 : high + 1] = fails(high)
+        else:
+            gaps += [(low, (low + high) // 2), ((low + high) // 2, high)]
+    return failed
+
+
 def _search(
     particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
-    """The scan, the walk and the look at a quantity's tails, until one of them finds a fault."""
-    sample, spread = particles.sample, walk.spread_of(particles).points
-    tails = None if quantity is None else Tails.of(particles, quantity)
+    """The scan, and then the walk."""
     suspects = _suspect_lines(particles, plan.lines, rng.spawn(1)[0])
-    result = ProbeResult(None if suspects is None else _scan(particles, *suspects))
-    if result.fault is not None:
-        return result
+    fault = None if suspects is None else _scan(particles, *suspects)
     # Where the ratio is nowhere large, the target has no more mass beyond the draws than the runs have. A
     # costly model is then spared the walk, so that a mild change of prior never reads its data.
-    if suspects is not None or not plan.is_costly:
-        potential = Potential.of(particles.space, sample.block.density, particles.memory)
-        if potential is None:
-            result = ProbeResult(obstacle="JAX has no gradient for the model")
-        else:
-            walked = walk.walk(particles, spread, potential, plan.steps, rng)
-            fault = walk.judge(particles, spread, walked)
-            if fault is None and tails is not None and tails.leaves_its_range(walked):
-                fault = Fault.UNSEEN_MASS
-            result = ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")
-    if result.fault is not None:
-        return result
-    if tails is not None and tails.has_infinite_variance(plan.lines, rng):
-        return ProbeResult(Fault.INFINITE_VARIANCE)
-    return result
+    if fault is not None or (suspects is None and plan.is_costly):
+        return ProbeResult(fault)
+    potential = Potential.of(particles.space, particles.sample.block.density, particles.memory)
+    if potential is None:
+        return ProbeResult(obstacle="JAX has no gradient for the model")
+    spread = walk.spread_of(particles).points
+    walked = walk.walk(particles, spread, potential, plan.steps, rng)
+    fault = walk.judge(particles, spread, walked)
+    # A single particle beyond the draws proves nothing about a quantity.
+    if fault is None and quantity is not None and walked.beyond.sum() > 1:
+        fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
+    return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")
 
 
 def _suspect_lines(

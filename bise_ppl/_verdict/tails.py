@@ -19,13 +19,17 @@ Quantity = Callable[[WeightedSample, Draws], np.ndarray]
 
 @dataclass(frozen=True)
 class Tails:
-    """A `quantity` under the target of some `particles`, with its elements' range and sd at the draws."""
+    """A `quantity` under the target of some `particles`, with its elements' range and sd at the draws.
+
+    It `is_event` if all its values there are 0 or 1.
+    """
 
     particles: Particles
     quantity: Quantity
     low: np.ndarray
     high: np.ndarray
     sd: np.ndarray
+    is_event: bool
 
     @classmethod
     def of(cls, particles: Particles, quantity: Quantity) -> "Tails":
@@ -38,9 +42,10 @@ class Tails:
         low, high = values.min(axis=0), values.max(axis=0)
         # A value that is always 0 or always 1 may be an event that no draw saw. Its error bar allows for
         # that.
-        is_event = (low == high) & np.isin(low, (0, 1))
+        is_event = ((values == 0) | (values == 1)).all(axis=0)
+        low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
         sd = np.sqrt(weights @ np.square(values - weights @ values))
-        return cls(particles, quantity, np.where(is_event, 0, low), np.where(is_event, 1, high), sd)
+        return cls(particles, quantity, low, high, sd, bool(is_event.all()))
 
     def _overshoot(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """How far the quantity lies outside its range at `points`. A NaN counts as inside."""
@@ -49,8 +54,6 @@ class Tails:
 
     def leaves_its_range(self, walked: Walk) -> bool:
         """Whether the particles that walked beyond the draws have values that no error bar allows for."""
-        if walked.beyond.sum() < 2:
-            return False
         overshoot = self._overshoot(walked.points, np.arange(len(walked.points))) * walked.beyond[:, None]
         allowed = self.particles.sample.weights.unseen[0] * (self.high - self.low)
         return bool((least_bias(overshoot) > allowed).any())
@@ -75,7 +78,7 @@ class Tails:
             return log_density + np.log1p(squares(line, position))
 
         nodes = lines.first_nodes(rng)
-        # A bounded function, such as an event, is done with here, before the density is evaluated.
+        # A bounded function is done with here, before the density is evaluated.
         if squares(*nodes).max() < 1:
             return False
         nodes, values = quadrature.refine(nodes, log_tilted)

@@ -139,3 +139,11 @@ def test_a_function_that_outgrows_the_targets_tail_has_no_variance():
 def test_a_target_that_was_not_probed_says_why():
     assert "the probe was off" in diagnostic(bise.reweight(normal_run(), probe=False), "note")
     assert diagnostic(bise.reweight(normal_run()), "note").count("probe") == 0
+
+
+def test_a_ratio_fails_only_where_its_denominator_can_be_zero_whatever_the_route():
+    with pytest.warns(bise.UnreliableWarning, match="no variance"):
+        study = bise.expect(
+            normal_run(4.9), lambda draw: 1 / draw["x"], grid={"loc": [-4.9, 4.8, 5.0, 8.0, 30.0]}
+        )
+    assert diagnostic(study, "reliable").tolist() == [False, False, False, True, True]

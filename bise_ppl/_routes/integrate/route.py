@@ -148,7 +148,7 @@ class Integration(Route):
             freed = freed_effects(problem, folds, target)
             return {} if freed is None else freed.marks
 
-        yield from self._weighing.review_folds(problem, folds, passed, integrated_out)
+        yield from self._weighing.review(problem, passed, integrated_out)
 
 
 def _with_new_effects(sample: WeightedSample, terms: IntegratedTerms) -> Iterator[WeightedSample]:

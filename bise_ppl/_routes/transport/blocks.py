@@ -70,12 +70,12 @@ class FarBlock:
 
 def judged(sample: WeightedSample, probe: Probe) -> WeightedSample:
     """A sample of fresh draws, with the faults that their values show."""
-    pooled, count = sample.problem.pooled, len(sample.index)
+    pooled = sample.problem.pooled
     # Few blocks come near an end of the floats, so all the draws are first looked at together.
     together = np.full((1, sample.weights.values.size), 1 / sample.weights.values.size)
     if floats.mass_beyond(pooled.runs[sample.leading_run].program, sample.draws, together, pooled.memory):
         sample = sample.remarked(failed for one in each(sample) for failed in rules.judge_floats(one))
-    return probe.judge_quantity(sample) if count == 1 else sample
+    return probe.judge_quantity(sample)
 
 
 def each(sample: WeightedSample) -> Iterator[WeightedSample]:

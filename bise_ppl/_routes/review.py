@@ -1,0 +1,127 @@
+"""The probe for targets that share the runs' draws. It waits until all of them are weighed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bise_ppl._faults import Fault
+from bise_ppl._model.density import Draws
+from bise_ppl._routes.route import Prospects
+from bise_ppl._sample import Outcome, WeightedSample
+from bise_ppl._targets.block import Block, Invalid
+from bise_ppl._targets.folds import Folds, FullData
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem, Ray
+from bise_ppl._verdict.particles import log_densities
+from bise_ppl._verdict.probe import OFF, Probe, ProbeResult
+from bise_ppl._verdict.rays import Stretches, probe_rays
+
+# For a target, the elements of latent sites that its folds integrate out.
+Fixed = Callable[[int], Mapping[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Review:
+    """The `probe` for the targets of `problem` that have `passed` the other rules, as `weigh` weighs them."""
+
+    probe: Probe
+    weigh: Callable[[Problem, Block | Invalid], Iterator[Outcome]]
+    problem: Problem
+    passed: Prospects
+
+    def results(self, fixed: Fixed = lambda target: {}) -> Stretches:
+        """The targets in sets, each with what the probe found for it."""
+        index, targets = self.passed.index, self.problem.targets
+        if not len(index):
+            return
+        if self.probe.is_off:
+            yield index, OFF
+            return
+        unbounded = self.probe.have_infinite_variance(
+            len(index), lambda at: self._sample(self.problem.one(int(index[at])))
+        )
+        if unbounded.any():
+            yield index[unbounded], ProbeResult(Fault.INFINITE_VARIANCE)
+        if not unbounded.all():
+            rest = replace(self, passed=self.passed.of(index[~unbounded]))
+            yield from rest._of_folds(targets, fixed) if isinstance(targets, Folds) else rest._of_rays()
+
+    def _sample(self, block: Block | Invalid) -> WeightedSample | None:
+        outcome = next(self.weigh(self.problem, block))
+        return outcome if isinstance(outcome, WeightedSample) else None
+
+    def _ess(self, targets: np.ndarray) -> np.ndarray:
+        return self.passed.ess[np.searchsorted(self.passed.index, targets)]
+
+    def _look(self, target: int) -> ProbeResult:
+        sample = self._sample(self.problem.one(target))
+        if sample is None:
+            return ProbeResult(obstacle="the model cannot run at that target by itself")
+        return self.probe.look(sample)
+
+    def _of_rays(self) -> Stretches:
+        """A few targets of each ray are probed. Those that have no order are all scanned first."""
+        problem, rays = self.problem, []
+        for ray in problem.targets.rays(self.passed.index, self.passed.served_by, problem.pooled.runs):
+            failed = self._fail_the_scan(np.sort(ray.targets)) if ray.exchangeable else ray.targets[:0]
+            if len(failed):
+                yield failed, ProbeResult(Fault.UNSEEN_MASS)
+            kept = ~np.isin(ray.targets, failed)
+            if kept.any():
+                rays.append(Ray(ray.targets[kept], ray.steps[kept], ray.exchangeable, ray.between_runs))
+        yield from probe_rays(rays, self._ess, self._look)
+
+    def _fail_the_scan(self, targets: np.ndarray) -> np.ndarray:
+        """Those of some sorted targets in which one scan, through their run's draws, finds unseen mass."""
+        problem, pooled, ess = self.problem, self.problem.pooled, self._ess(targets)
+        program = pooled.runs[self.passed.of(targets[:1]).served_by[0]].program
+        run = self._sample(Block(targets[:1], program)) if len(targets) > 1 else None
+        if run is None:
+            return targets[:0]
+
+        def log_ratios(positions: np.ndarray, draws: Draws) -> Iterator[np.ndarray]:
+            reference = log_densities(run.block, pooled.common, draws, pooled.memory)
+            for start in range(0, len(positions), LARGEST_BLOCK):
+                some = targets[positions[start : start + LARGEST_BLOCK]]
+                chunk = np.full((len(some), reference.shape[1]), np.nan)
+                for block in problem.blocks(some):
+                    if isinstance(block, Block):
+                        own = log_densities(block, pooled.common, draws, pooled.memory)
+                        chunk[np.searchsorted(some, block.index)] = own - reference
+                yield chunk
+
+        scanned = self.probe.look_together(run, log_ratios, ess)
+        return np.concatenate([targets[:0], *(targets[places] for places, result in scanned if result.fault)])
+
+    def _of_folds(self, folds: Folds, fixed: Fixed) -> Stretches:
+        """The full-data targets are probed as a grid's are, and then all the folds of each in one scan."""
+        cells, count = folds.cells(self.passed.index), len(folds.deletions)
+        of_full: dict[int, ProbeResult] = {}
+        if not folds.full_is_judged:
+            firsts = self.passed.of(np.array([targets[0] for targets in cells]))
+            problem = replace(self.problem, targets=folds.full)
+            passed = replace(firsts, index=firsts.index // count)
+            for some, result in Review(self.probe, self.weigh, problem, passed)._of_rays():
+                of_full.update(dict.fromkeys(some.tolist(), result))
+        for targets in cells:
+            own = of_full.get(targets[0] // count, ProbeResult())
+            if own.fault is not None:
+                yield targets, own
+                continue
+            for some, result in self._of_one_cell(folds, targets, fixed(targets[0])):
+                yield some, own if result == ProbeResult() else result
+
+    def _of_one_cell(self, folds: Folds, targets: np.ndarray, fixed: Mapping[str, np.ndarray]) -> Stretches:
+        """Scan the folds of one full-data target."""
+        full = folds.full_data(self.problem, targets[0])
+        assert isinstance(full, FullData), "its folds have passed"
+        sample = self._sample(full.block)
+        if sample is None:
+            yield targets, ProbeResult(obstacle="no draw is possible with all the rows")
+            return
+
+        def log_ratios(positions: np.ndarray, draws: Draws) -> Iterator[np.ndarray]:
+            return full.log_ratios(folds.deletions[folds.fold_of(targets[positions])], draws)
+
+        for places, result in self.probe.look_together(sample, log_ratios, self._ess(targets), fixed=fixed):
+            yield targets[places], result
