@@ -31,6 +31,7 @@ from bise_ppl._studies.influence import influence
 from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.success_rate import success_rate
 from bise_ppl._studies.tipping import tipping_point
+from bise_ppl._studies.tipping_rows import tipping_rows
 from bise_ppl.core.psis import psis
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "sweep",
     "table",
     "tipping_point",
+    "tipping_rows",
     "to_arviz",
     "update",
 ]

@@ -105,3 +105,9 @@ LEAST_MODE_SHARE = 0.01
 # and its prior gives a value over the second share of its precision. Under either, a scale of 0 is over 10
 # nats less likely than the best, for normal data in two or more groups, so the funnel's neck holds no mass.
 FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
+
+
+# Deletion
+
+# A statistic has crossed a threshold when it is this many errors past it: the usual 95% interval excludes it.
+CROSSING = 1.96

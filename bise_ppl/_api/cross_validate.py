@@ -8,6 +8,7 @@ import xarray as xr
 from bise_ppl._engine import validation_result
 from bise_ppl._engine.folds import FullFit, rows_of
 from bise_ppl._engine.options import Options, whole_number
+from bise_ppl._engine.reader import VerdictOnly
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.validation import Scheme, Validation
 from bise_ppl._errors import BiseError, refuses_loose_settings
@@ -117,5 +118,5 @@ def cross_validate(
             scheme = Scheme.by_folds(request, rows, folds)
         else:
             scheme = Scheme.by_origins(request, rows, future, horizon)
-        validation = Validation.of(FullFit.of(request), scheme)
+        validation = Validation.of(FullFit.of(request, VerdictOnly()), scheme)
     return validation_result.dataset(validation, rows.notes(request.first, site))

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic
 
 import numpy as np
 
 from bise_ppl._engine import limits
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.ladder import routes_for
-from bise_ppl._engine.reader import R, VerdictOnly
+from bise_ppl._engine.reader import R, Reader
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import TOO_FAR, Faults, describe, to_codes
@@ -38,7 +39,8 @@ def rows_of(
         replace(given, plates=plates).check(shapes)
     recording = request.problem.origin.runs[0].recording
     labels = Labels({}, plates, {**recording.dims, **given.dims}, {**recording.coords, **given.coords})
-    return Rows.of(program, site, time=time, labels=labels, option=option)
+    is_all = isinstance(site, str) and site == "likelihood" and site not in program.sites
+    return Rows.of(program, None if is_all else site, time=time, labels=labels, option=option)
 
 
 def is_by_row(folds: object) -> bool:
@@ -66,34 +68,55 @@ def with_folds(request: Request, folds: object) -> Request:
 
 
 @dataclass(frozen=True)
-class FullFit:
-    """The `sample` of a request's one target, which has all its rows, and the verdict on it."""
+class FullFit(Generic[R]):
+    """The `findings` for a request's one target, which has all its rows.
+
+    Its `sample` has the weights of the mixture of the runs, as its folds will, so that shared errors cancel.
+    """
 
     request: Request
+    findings: Findings[R]
     sample: WeightedSample
-    faults: Faults
-    remedy: str
-    notes: Sequence[str]
-    probed: bool
 
     @classmethod
-    def of(cls, request: Request) -> "FullFit":
+    def of(cls, request: Request, reader: Reader[R]) -> "FullFit[R]":
         """Climb the ladder for the target.
 
         Folds are weighed from a pool's own draws. So a target that weights cannot reach gets a run of its
-        own where that is allowed, and not moved draws.
+        own where that is allowed, and not the draws of a proposal.
         """
-        routes = routes_for(request.options)
-        if request.options.transport:
-            routes = [route for route in routes if isinstance(route, Weighing) or route.reused_by()]
-        findings = request.climb(VerdictOnly(), routes)
-        sample, faults, remedy = findings.sample, findings.faults.get(0, {}), findings.remedy(0)
+        options, routes = request.options, routes_for(request.options)
+        if options.transport:
+            routes = [route for route in routes if isinstance(route, Weighing) or route.final]
+        findings = request.climb(reader, routes)
+        sample = findings.sample
         if sample is None:
-            raise BiseError(f"The target has no draws. {wording.reason(faults, remedy)}")
-        if sample.problem.pooled is not request.problem.pooled:
-            sample = _under_all_runs(sample)
-        probed = bool(findings.diagnostics.probed[0])
-        return cls(request, sample, faults, remedy, findings.notes.get(0, ()), probed)
+            raise BiseError(
+                f"The target has no draws. {wording.reason(findings.faults[0], findings.remedy(0))}"
+            )
+        is_new_run = sample.problem.pooled is not request.problem.pooled
+        has_other_weights = sample.mixture is not None and sample.weights.values is not sample.weights.ratios
+        if is_new_run or has_other_weights:
+            weighed = next(
+                Weighing(Probe(False, options.seed), "mixture").weigh(sample.problem, sample.block)
+            )
+            sample = weighed if isinstance(weighed, WeightedSample) else sample
+        return cls(request, findings, sample)
+
+    @property
+    def faults(self) -> Faults:
+        """The rules that the target fails."""
+        return self.findings.faults.get(0, {})
+
+    @property
+    def remedy(self) -> str:
+        """What to do about those."""
+        return self.findings.remedy(0)
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """The notes on the target."""
+        return self.findings.notes.get(0, ())
 
     def without(self, folds: Folds) -> Request:
         """The request for some folds of this target, over the pool that served it.
@@ -109,13 +132,6 @@ class FullFit:
             moment_match=climbs and request.options.moment_match,
         )
         return replace(request, options=options)
-
-
-def _under_all_runs(sample: WeightedSample) -> WeightedSample:
-    """A sample of fresh draws, weighed as its folds will be, so that the errors that they share cancel."""
-    weighing = Weighing(Probe(False, sample.problem.seed), "mixture")
-    weighed = next(weighing.weigh(sample.problem, sample.block))
-    return replace(weighed, route=sample.route) if isinstance(weighed, WeightedSample) else sample
 
 
 @dataclass(frozen=True)

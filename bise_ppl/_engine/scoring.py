@@ -23,6 +23,11 @@ def is_reached(scores: Scores) -> np.ndarray:
     return scores.rest_on(thresholds.LEAST_ESS)
 
 
+def is_weighed(sample: WeightedSample) -> bool:
+    """Whether a sample's draws are those of runs, and not fresh ones."""
+    return sample.mixture is not None or sample.route == Integration.name
+
+
 @dataclass(frozen=True)
 class ConstantReader(Reader[Scores]):
     """Reads each fold's log normalising constant over the full-data one.
@@ -69,10 +74,10 @@ class ConstantReader(Reader[Scores]):
         return Scores.blank(count, self.problem.pooled.batches)
 
     def is_linked(self, sample: WeightedSample) -> bool:
-        """Whether a sample's weights give its folds' constants, on the scale of the full-data one."""
+        """Whether a sample weighs the runs that gave the full-data constant, or runs linked to them."""
         pooled = self.problem.pooled
-        is_known = sample.problem.pooled is pooled and not np.isnan(sample.log_evidence.value).all()
-        return is_known and pooled.are_linked(self.leading_run, sample.leading_run)
+        is_of_pool = is_weighed(sample) and sample.problem.pooled is pooled
+        return is_of_pool and pooled.are_linked(self.leading_run, sample.leading_run)
 
     def read(self, sample: WeightedSample) -> Reading[Scores]:
         """The constants of a sample's folds: from its weights, or else by bridge sampling."""
@@ -156,8 +161,7 @@ class ScoreReader(Reader[FoldScores]):
         index, scorer = sample.index, self.constants.scorer(sample)
         restores, predicted = self._restores_full_data[index], self.predicted[index]
         found = self.blank(len(index))
-        is_weighed = sample.mixture is not None or sample.route == Integration.name
-        if is_weighed:
+        if is_weighed(sample):
             found.unseen[:] = scorer.unseen
         if restores.any():
             first, last = np.flatnonzero(restores)[[0, -1]]
@@ -165,11 +169,11 @@ class ScoreReader(Reader[FoldScores]):
             constants = self.constants.read(sample if restores.all() else sample.take(between)).results
             found.joint.put(restores, -constants, restores[between])
         # At the runs' own draws, the mean likelihood and the ratio of constants are the same number.
-        has_both = restores.all() and is_weighed and self.constants.is_linked(sample)
+        has_both = restores.all() and self.constants.is_linked(sample)
         if has_both and not self.by_row:
             return Reading(found)
 
-        terms = self._terms(sample, is_weighed)
+        terms = self._terms(sample)
         if not has_both:
             means = scorer.log_means(terms.sums(predicted, "joint"), slice(None))
             better = ~restores | self._is_better(means, found.joint)
@@ -184,10 +188,10 @@ class ScoreReader(Reader[FoldScores]):
         smaller = one.error(batches) < np.nan_to_num(other.error(batches), nan=np.inf)
         return np.where(is_reached(one) == is_reached(other), smaller, is_reached(one))
 
-    def _terms(self, sample: WeightedSample, is_weighed: bool) -> RowTerms:
+    def _terms(self, sample: WeightedSample) -> RowTerms:
         """The terms of the predicted rows at a sample's draws."""
         problem, folds, block = self.constants.problem, self.constants.folds, sample.block
-        if is_weighed and isinstance(block, FoldBlock) and sample.problem.pooled is problem.pooled:
+        if is_weighed(sample) and isinstance(block, FoldBlock) and sample.problem.pooled is problem.pooled:
             is_all = np.array_equal(sample.rows, np.arange(block.terms.count))
             return block.terms if is_all else _AtSample(block.terms, sample.rows, problem.pooled.memory)
         predicted = Deletions(folds.deletions.order, self.predicted[sample.index])

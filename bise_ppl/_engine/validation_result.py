@@ -66,7 +66,7 @@ def dataset(validation: Validation, notes: Sequence[str]) -> xr.Dataset:
             "reason": ("fold", verdicts.reasons),
             "faults": ("fold", verdicts.codes),
             "route": ("fold", diagnostics.route.astype(str)),
-            "probed": ("fold", diagnostics.probed & full.probed),
+            "probed": ("fold", diagnostics.probed & full.findings.diagnostics.probed),
             "pareto_k": ("fold", diagnostics.pareto_k),
             "ess": ("fold", np.nan_to_num(diagnostics.ess)),
             "note": "; ".join(dict.fromkeys([*notes, *full.notes, *verdicts.notes])),

@@ -205,7 +205,7 @@ def derivatives(
         seed=seed,
         progress_bar=progress_bar,
     )
-    focus = Focus(
+    focus = Focus.of(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )
     chosen = numeric_settings.chosen(focus, wrt)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
-from bise_ppl._engine.summarizer import Summarizer
+from bise_ppl._engine.summarizer import Summaries, Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import elements, settings
 from bise_ppl._runs.pool import Runs, as_pool
@@ -45,23 +46,28 @@ def labelled(dataset: xr.Dataset, coords: Mapping[str, Any]) -> xr.Dataset:
 class Focus:
     """A target's `program`, its `weights` on `draws`, and its quantities' `values` `(draw, element)`."""
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         runs: Runs,
         change: Change,
         options: Options,
         var_names: Names | None,
         dims: Dims | None,
         coords: Mapping[str, Any] | None,
-    ) -> None:
+    ) -> "Focus":
+        """Take a study's target up the ladder."""
         request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
         question = Question.of(request, var_names)
-        self.request, findings = question.request, question.findings()
+        return cls(question, question.findings())
+
+    def __init__(self, question: Question, findings: Findings[Summaries]) -> None:
+        self.request = question.request
         self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
         self.reason = wording.reason(self._faults, self._remedy)
         if findings.sample is None:
             raise BiseError(f"The target has no weights. {self.reason}")
-        self.sample, self.change = findings.sample, request.change
+        self.sample, self.change = findings.sample, self.request.change
         self.program, self.weights, self.draws = (
             self.sample.block.program,
             self.sample.weights,

@@ -173,7 +173,7 @@ def sensitivity(
         seed=seed,
         progress_bar=progress_bar,
     )
-    focus = Focus(
+    focus = Focus.of(
         runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
     )
     components = _components(focus, prior_sites, likelihood_sites)

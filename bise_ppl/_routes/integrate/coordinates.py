@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TypeVar
 
 import jax
@@ -68,6 +69,12 @@ class Coordinates:
         return {name: latents[name].shape for name in latents if _has_fixed_bounds(self.program, name)}
 
     @cached_property
+    def spans(self) -> dict[str, range]:
+        """Where each site's values lie among all."""
+        edges = np.cumsum([0, *map(math.prod, self.shapes.values())])
+        return {name: range(*ends) for name, ends in zip(self.shapes, pairwise(edges), strict=True)}
+
+    @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Each value's lower and upper bound."""
         graph = self.program.graph
@@ -101,12 +108,10 @@ class Coordinates:
 
     def split(self, values: Values) -> dict[str, Values]:
         """The inverse of `join`, for any leading axes."""
-        sites, start = {}, 0
-        for name, shape in self.shapes.items():
-            stop = start + math.prod(shape)
-            sites[name] = values[..., start:stop].reshape((*values.shape[:-1], *shape))
-            start = stop
-        return sites
+        return {
+            name: values[..., span.start : span.stop].reshape((*values.shape[:-1], *self.shapes[name]))
+            for name, span in self.spans.items()
+        }
 
     def elements(self, draw: Arrays) -> list[jax.Array]:
         """Each term's elements at one draw, in a way that JAX can trace."""

@@ -1,5 +1,6 @@
 """The terms of folds' rows, with the effects that the folds free integrated out, for all folds at once."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -177,11 +178,48 @@ class IntegratedTerms(RowTerms):
             turn.put_in(terms, start, stop)
         return terms
 
-    def redrawn(self, draws: Draws, rows: np.ndarray, span: slice) -> dict[str, np.ndarray]:
+    def redrawn(self, draws: Draws, rows: np.ndarray, span: slice) -> Draws:
         """`draws`, which are `rows` of these terms' own, with new values for the effects of a span's rows."""
-        values = self._coordinates.join(draws)
+        places, values = [], []
         for turn in self._turns:
             freed = np.setdiff1d(turn.effect_at[span], [-1])
             slots = turn.effects.values[freed]
-            values[:, slots[slots >= 0]] = turn.picked[:, freed][rows][:, slots >= 0]
-        return {**draws, **self._coordinates.split(values)}
+            places.append(slots[slots >= 0])
+            values.append(turn.picked[:, freed][rows][:, slots >= 0])
+        return _Redrawn(
+            draws, self._coordinates.spans, np.concatenate(places), np.concatenate(values, axis=1)
+        )
+
+
+class _Redrawn(Mapping[str, np.ndarray]):
+    """`draws` with new `values` `(draw, place)` at some `places` among the sites' values end to end.
+
+    A site is copied only when it is read, since one with an effect for each row is large and seldom wanted.
+    """
+
+    def __init__(
+        self, draws: Draws, spans: Mapping[str, range], places: np.ndarray, values: np.ndarray
+    ) -> None:
+        self._draws, self._spans, self._places, self._values = dict(draws), spans, places, values
+        self._stale = {name for name, span in spans.items() if self._within(span).any()}
+
+    def _within(self, span: range) -> np.ndarray:
+        return (span.start <= self._places) & (self._places < span.stop)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._stale:
+            site, own = self._draws[name].copy(), self._within(self._spans[name])
+            site.reshape(len(site), -1)[:, self._places[own] - self._spans[name].start] = self._values[:, own]
+            self._draws[name] = site
+            self._stale.remove(name)
+        return self._draws[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._draws
+
+    def __iter__(self) -> Iterator[str]:
+        # Callers count the draws at the first site, which should be one that needs no copy.
+        return iter(sorted(self._draws, key=self._stale.__contains__))
+
+    def __len__(self) -> int:
+        return len(self._draws)
