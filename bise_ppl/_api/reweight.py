@@ -153,6 +153,7 @@ def sweep(
     settings: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
     folds: object = None,
+    likelihood_sites: Names | None = None,
     datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
@@ -190,6 +191,8 @@ def sweep(
     folds
         `"rows"`, or a label for each row as in `cross_validate`. It adds the dim `fold`, whose targets each
         lack one row or group. An effect of that group alone is then the effect of a new group.
+    likelihood_sites
+        The sites whose rows `folds` leave out. The default is all that hold data.
     datasets
         Settings that vary together along one more leading axis, the dim `replicate`, such as what
         `Predictive` returns. A DataArray may have several leading dims, which keep their names.
@@ -246,7 +249,7 @@ def sweep(
         client=client,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
-        return Question.of(with_folds(request, folds), var_names, base).answer()
+        return Question.of(with_folds(request, folds, likelihood_sites), var_names, base).answer()
 
 
 @refuses_loose_settings
@@ -258,6 +261,7 @@ def expect(
     grid: Mapping[str, Any] | None = None,
     alternatives: Mapping[str, Mapping[str, Any]] | None = None,
     folds: object = None,
+    likelihood_sites: Names | None = None,
     datasets: Mapping[str, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     model: Model | None = None,
@@ -333,4 +337,4 @@ def expect(
         client=client,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
-        return Question.of(with_folds(request, folds), base=base).answer()
+        return Question.of(with_folds(request, folds, likelihood_sites), base=base).answer()

@@ -56,11 +56,15 @@ def folds_of(request: Request, rows: Rows, folds: object) -> Folds:
     return Folds.of_parts(grid, rows, partition, rows.names() if is_by_row(folds) else partition.labels)
 
 
-def with_folds(request: Request, folds: object) -> Request:
+def with_folds(request: Request, folds: object, likelihood_sites: str | Sequence[str] | None) -> Request:
     """A request for summaries with one more dim, `fold`, if the user has given `folds`."""
     if folds is None:
+        if likelihood_sites is not None:
+            raise BiseError(
+                'likelihood_sites names the rows that folds leave out. Give folds="rows" or labels.'
+            )
         return request
-    targets = folds_of(request, rows_of(request), folds)
+    targets = folds_of(request, rows_of(request, likelihood_sites, option="likelihood_sites"), folds)
     limits.check_result(request.problem.pooled, targets.size, request.options)
     # The last target of the grid is the likeliest to have other rows than the first, which is refused.
     targets.full_data(request.problem, targets.size - 1)

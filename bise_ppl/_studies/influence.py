@@ -170,6 +170,7 @@ def influence(
     by_fold = {
         "shift_reliable": verdicts.reliable,
         "shift_reason": verdicts.reasons,
+        "shift_probed": findings.diagnostics.probed,
         "shift_route": findings.diagnostics.route.astype(str),
     }
     coordinates = {name: (dim, each[order]) for name, each in by_fold.items()}

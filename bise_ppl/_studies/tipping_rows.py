@@ -135,6 +135,7 @@ class _Step(NamedTuple):
     value: float
     mcse: float
     reason: str
+    probed: bool
 
 
 class _Position(NamedTuple):
@@ -145,7 +146,11 @@ class _Position(NamedTuple):
     now: Estimated
 
     def step(self, unit: int) -> _Step:
-        return _Step(unit, self.now.value, self.now.mcse, wording.reason(self.fit.faults, self.fit.remedy))
+        reason, probed = (
+            wording.reason(self.fit.faults, self.fit.remedy),
+            self.fit.findings.diagnostics.probed,
+        )
+        return _Step(unit, self.now.value, self.now.mcse, reason, bool(probed[0]))
 
 
 @dataclass(frozen=True)
@@ -214,11 +219,11 @@ class _Search:
         request = position.fit.without(Folds.deleting(position.folds.full, position.folds.rows, nested))
         routes = routes_for(replace(request.options, transport=False, moment_match=False))
         findings: Findings[PerTarget[Estimated]] = request.climb(_StatisticReader(self.statistic), routes)
-        for unit, found, predicted, reliable in zip(
-            batch[:-1].tolist(), findings.results.values, np.cumsum(gains), findings.reliable, strict=False
-        ):
-            if found is None or not reliable:
+        reliable, probed = findings.reliable, findings.diagnostics.probed
+        for row, found in enumerate(findings.results.values):
+            if found is None or not reliable[row]:
                 return
+            predicted = gains[: row + 1].sum()
             strays = (
                 abs(side * (position.now.value - found.value) - predicted)
                 > _STRAY * predicted + 2 * found.mcse
@@ -226,7 +231,7 @@ class _Search:
             # A step that may have crossed is the batch's last, so that it gets the draws to decide that.
             if strays or side * (found.value - self.statistic.threshold) < 0:
                 return
-            yield _Step(unit, found.value, found.mcse, "")
+            yield _Step(int(batch[row]), found.value, found.mcse, "", bool(probed[row]))
 
     def steps(self, start: _Position, most: int) -> Iterator[_Step]:
         """Drop units until the statistic has crossed, or `most` are gone, or a posterior is unreliable."""
@@ -266,7 +271,7 @@ def _has_crossed(step: _Step, side: float, statistic: _Statistic) -> bool:
     return not step.reason and side * (statistic.threshold - step.value) > thresholds.CROSSING * step.mcse
 
 
-def _interval_for(statistic: object) -> float | None:
+def interval_for(statistic: object) -> float | None:
     """The `ci_prob` that has the statistic for one of its ends, where it is not among the usual ones."""
     if not isinstance(statistic, str):
         raise BiseError(f'statistic must be a name, such as "mean" or "q2.5", not {show(statistic)}.')
@@ -365,7 +370,7 @@ def tipping_rows(
         raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
     if not is_number(max_share) or not 0 < max_share <= 1:
         raise BiseError(f"max_share must be a share of the data over 0, such as 0.1, not {show(max_share)}.")
-    ci_prob = _interval_for(statistic)
+    ci_prob = interval_for(statistic)
     options = Options(
         "mixture",
         fn=fn,
@@ -450,6 +455,7 @@ def _dataset(
             "mcse_value": ("step", np.array([step.mcse for step in steps], float)),
             "reliable": ("step", reasons == ""),
             "reason": ("step", reasons),
+            "probed": ("step", np.array([step.probed for step in steps], bool)),
             "count": float(len(steps)) if crossed else np.nan,
         },
         coords={"step": np.arange(1, len(steps) + 1)},
