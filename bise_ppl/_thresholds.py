@@ -111,3 +111,13 @@ FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
 
 # A statistic has crossed a threshold when it is this many errors past it: the usual 95% interval excludes it.
 CROSSING = 1.96
+
+
+# Derivatives
+
+# A slope is confirmed if finite differences of the model are within this share of it, on average over the
+# draws. A judgement: it is under the Monte Carlo error of a derivative from 4,000 draws, which is 2% or more.
+SLOPE_TOLERANCE = 0.01
+# The tail of the slopes is fitted only where one draw holds this share of their sum of squares. A judgement:
+# among 1,000 draws with a normal tail, the largest holds about 1%.
+DOMINANT_SLOPE_SHARE = 0.1

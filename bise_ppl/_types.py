@@ -11,3 +11,5 @@ Array: TypeAlias = np.ndarray | jax.Array
 Shape: TypeAlias = tuple[int, ...]
 # Arrays by the name of a site or of a graph's input.
 Arrays: TypeAlias = Mapping[str, Array]
+# Which elements of an array are meant. A plain bool stands for all of them, or for none.
+Mask: TypeAlias = Array | bool

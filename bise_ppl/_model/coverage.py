@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +13,19 @@ from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._model.resize import needs_fresh_draws
 
 # A discrete value that a run never drew is outside its support, in effect, if a target makes it this many
-# times likelier. Chances under the second number are rounding.
-_LIKELIER, _LEAST_CHANCE = 100, 1e-6
-# A bound in the likelihood holds the posterior back if the draws come within this many sds of it.
+# times likelier. This is a judgement: a value that 4,000 draws all missed may have had a chance of 1 in
+# 4,000, and would then hold 2.5% of the target.
+_LIKELIER = 100
+# Chances under this are rounding, about eight units in float32's last place.
+_LEAST_CHANCE = 1e-6
+# A bound in the likelihood holds the posterior back if the draws come within this many sds of it. This is a
+# judgement: draws that pile up at a bound come far closer, and those that it leaves alone stay sds away.
 _TOUCHING = 0.5
-# One side's bound alone may be rounded to float32. That is forgiven only up to this many sds of the draws,
-# since at a large offset, such as a date, it can be all of the support.
-_ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
+# Two bounds that differ by this share of their size are the same bound, once in float32 and once in float64.
+_ROUNDING = 1e-6
+# At a large offset, such as a date, that rounding can be all of the support. So it is forgiven only up to
+# this many sds of the draws, which hold about as small a share of the mass.
+_NEGLIGIBLE = 1e-3
 
 
 def _exceeds(has: np.ndarray, had: np.ndarray, slack: np.ndarray | float) -> np.ndarray:
@@ -39,7 +44,7 @@ class _Comparison:
     draws: Draws
     memory: float
     settings: Mapping[str, np.ndarray]
-    powers: Mapping[str, Any]
+    powers: Mapping[str, float | np.ndarray]
 
     def wider(self) -> Iterator[tuple[str, np.ndarray]]:
         """Sites, each with the targets that one test finds wider there."""
@@ -64,7 +69,8 @@ class _Comparison:
     def _reads_dropped(self, key: Key) -> bool:
         """Whether a bound of the run's depends on a site that the target fixes or lacks.
 
-        The target gives the old values their prior, which reaches past what that bound let the run draw.
+        The target gives that site's draws their prior, which reaches values that the bound kept out of the
+        run.
         """
         kept = [name for name in self.target.named("latent") if not self.target.sites[name].fixed]
         free = {name for name in self.run.latents if not self.run.sites[name].fixed}
@@ -143,7 +149,7 @@ def widened(
     draws: Draws,
     memory: float,
     settings: Mapping[str, np.ndarray],
-    powers: Mapping[str, Any] | None = None,
+    powers: Mapping[str, float | np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
     """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do.
 
@@ -162,7 +168,8 @@ def used_values(program: Program) -> dict[str, np.ndarray]:
     used, graph = {}, program.graph
     for key in graph.keys("used"):
         if graph.reads(key) <= {*program.latents, ABSENT, KEY}:
-            # All that leaves a `scan` seems to read the draw, so two made-up draws show whether this does.
+            # Every output of a `scan` counts as reading the draw. Two made-up draws show whether the mask
+            # does.
             inputs = {name: graph.inputs[name].shape for name in {ABSENT, *graph.reads(key)}}
             draws = {name: np.stack([np.zeros(shape), np.ones(shape)]) for name, shape in inputs.items()}
             (mask, other), shape = evaluate(graph, [key], draws)[key], program.sites[key[1]].shape

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,9 @@ import numpy as np
 
 from bise_ppl._errors import UnknownName
 from bise_ppl._jaxpr.versions import is_traced
+from bise_ppl._types import Array
+
+T = TypeVar("T")
 
 
 def whole(name: str) -> str:
@@ -17,12 +20,12 @@ def whole(name: str) -> str:
     return re.sub(r"\[[^[]*\]$", "", name)
 
 
-def of(array: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
+def of(array: str, by_name: Mapping[str, T]) -> dict[str, T]:
     """The entries of `by_name` that are for elements of `array`."""
     return {name: value for name, value in by_name.items() if name != array and whole(name) == array}
 
 
-def position(name: str, array: Any) -> tuple[int, ...]:
+def position(name: str, array: Array) -> tuple[int, ...]:
     """Where in `array` the element `name` is. JAX would ignore a position out of bounds."""
     words, shape = name[len(whole(name)) + 1 : -1].split(","), np.shape(array)
     index = tuple(int(word) for word in words if word.strip().isdecimal())
@@ -33,7 +36,7 @@ def position(name: str, array: Any) -> tuple[int, ...]:
     return index
 
 
-def replaced(name: str, array: Any, value: Any) -> Any:
+def replaced(name: str, array: Any, value: Array | float) -> object:
     """A copy of `array`, and of its kind, with `value` for the element `name`."""
     index = position(name, array)
     if isinstance(array, list | tuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
@@ -36,7 +37,7 @@ from bise_ppl._types import Array
 
 __all__ = ["Chooser", "Message", "Spec", "Trace", "any_value", "mark", "marked", "this_step"]
 
-Chooser = Callable[[Message], Any]
+Chooser = Callable[[Message], Array | None]
 # Gives the random key for a call of `numpyro.prng_key()`, or for a `scan` that runs on past its data.
 Keys = Callable[[Message], jax.Array]
 # Is shown a site's name and its distribution.
@@ -60,9 +61,9 @@ class Spec:
     model: settings.Model
     settings: settings.Settings
     params: Mapping[str, Any] = field(default_factory=dict)
-    priors: Mapping[str, Any] = field(default_factory=dict)
+    priors: Mapping[str, object] = field(default_factory=dict)
     powers: Mapping[str, float] = field(default_factory=dict)
-    row_weights: Mapping[str, Any] = field(default_factory=dict)
+    row_weights: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 def sampler_key(_: Message) -> jax.Array:
@@ -73,10 +74,10 @@ def sampler_key(_: Message) -> jax.Array:
 class _Context(Messenger):
     """Hands out random keys, notes the control flow that runs, and shows the model fixed elements."""
 
-    def __init__(self, fn: Any, keys: Keys) -> None:
+    def __init__(self, fn: settings.Model, keys: Keys) -> None:
         self.keys, self.flow, self.steps = keys, "", 0
         # By site, the data that `condition` gives the running `scan`, where they end before it does.
-        self.short_data: dict[str, Any] = {}
+        self.short_data: dict[str, Array] = {}
         super().__init__(fn)
 
     def process_message(self, msg: Message) -> None:
@@ -106,14 +107,14 @@ class _Context(Messenger):
             msg["value"] = messages.shown_value(msg)
 
 
-class _Earlier(dict[str, Any]):
+class _Earlier(dict[str, Array]):
     """The values on which the prior of `site` may depend."""
 
-    def __init__(self, site: str, values: Mapping[str, Any]) -> None:
+    def __init__(self, site: str, values: Mapping[str, Array]) -> None:
         self.site = site
         super().__init__({name: value for name, value in values.items() if MARK not in name})
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Array:
         raise unknown_name(f"earlier site, in the prior for {self.site!r}:", name, self)
 
 
@@ -259,17 +260,18 @@ def unexpected_setting(spec: Spec) -> str:
     return ""
 
 
-def log_jacobian(site: Message, free: Any, value: Any) -> Any:
+def log_jacobian(site: Message, free: Array, value: Array) -> Array:
     """The log Jacobian of a site's value in its unconstrained coordinates `free`, for each event.
 
     The placeholders of an `obs_mask` site are flat in those coordinates, and have none.
     """
     log_det = dist.biject_to(site["fn"].support).log_abs_det_jacobian(free, value)
     log_det = sum_rightmost(log_det, jnp.ndim(log_det) - jnp.ndim(value) + site["fn"].event_dim)
-    return log_det if (missing := messages.missing_data(site)) is None else jnp.where(missing, log_det, 0.0)
+    missing = messages.missing_data(site)
+    return log_det if missing is None else jnp.where(missing, log_det, 0.0)
 
 
-def add_jacobian(site: Message, value: Any) -> None:
+def add_jacobian(site: Message, value: Array) -> None:
     """Add the Jacobian as a factor, as the samplers do, wherever a `scale` or a `mask` might reach it."""
     fn = site["fn"]
     # Handlers that lie outside `scan` or `cond` have not seen the site yet.

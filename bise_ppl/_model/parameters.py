@@ -1,44 +1,47 @@
 """Whether a distribution's parameters are valid. NumPyro does not check under `jit`."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import elements, supports
+from bise_ppl._types import Array, Mask, Shape
 
-# A sum of probabilities may round to a little over one.
+# A sum of probabilities may round to a little over one. This is about eight units in float32's last place.
 _ROUNDING = 1e-6
 
 
 class _Parameter(NamedTuple):
-    """`aligned` says whether its batch axes are those of the outermost distribution."""
+    """A parameter with its constraint. It is `aligned` if it has the outermost distribution's batch axes."""
 
     description: str
-    constraint: Any
-    value: Any
+    constraint: Constraint
+    value: Array
     aligned: bool
 
 
-def _inside(fn: Any) -> list[Any]:
+def _inside(fn: Distribution) -> list[Distribution]:
     held = (value if isinstance(value, list | tuple) else [value] for value in vars(fn).values())
     return [part for values in held for part in values if isinstance(part, dist.Distribution)]
 
 
-def parts(fn: Any) -> list[Any]:
+def parts(fn: Distribution) -> list[Distribution]:
     """A distribution, and all that it is built from."""
     return [fn, *(part for inner in _inside(fn) for part in parts(inner))]
 
 
-def _parameters(fn: Any, aligned: bool = True) -> Iterator[_Parameter]:
+def _parameters(fn: Distribution, aligned: bool = True) -> Iterator[_Parameter]:
     """The parameters of a distribution, and of those inside it."""
     for name, constraint in fn.arg_constraints.items():
-        # A parameter that is not stored follows from one that is checked. A copula stores neither of its own.
+        # A parameter that is not stored is derived from one that is. A copula is the exception, and stores
+        # none.
         value = getattr(fn, name) if name == "correlation_cholesky" else vars(fn).get(name)
         if name == "logits" and value is not None and isinstance(fn, dist.CategoricalLogits):
             value = jnp.where(value == -jnp.inf, 0.0, value)  # The usual way to rule a category out.
@@ -48,28 +51,30 @@ def _parameters(fn: Any, aligned: bool = True) -> Iterator[_Parameter]:
         yield from _parameters(part, aligned and part.batch_shape == fn.batch_shape)
 
 
-def are_valid(fn: Any) -> Any:
+def are_valid(fn: Distribution) -> Array:
     """Whether every parameter meets its constraint exactly."""
     checks = [jnp.all(each.constraint(jnp.asarray(each.value))) for each in _parameters(fn)]
-    if isinstance(inner := supports.base(fn), dist.Uniform):
+    inner = supports.base(fn)
+    if isinstance(inner, dist.Uniform):
         checks.append(jnp.all(inner.low < inner.high))
     return jnp.array(checks, bool).all()
 
 
-def fractional_counts(fn: Any) -> list[Any]:
+def fractional_counts(fn: Distribution) -> list[Array]:
     """The traced parameters that should be whole, and may not be. A sampler takes them as they are."""
     values = [each.value for each in _parameters(fn) if each.constraint.is_discrete and is_traced(each.value)]
     return [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
 
 
-def _breaches(constraint: Any, value: Any) -> Iterator[Any]:
+def _breaches(constraint: Constraint, value: Array) -> Iterator[Array]:
     """The ways in which `value` may break `constraint` by more than rounding, each along the value's axes.
 
     A matrix that is not positive definite needs no test: its Cholesky factor, and so the density, is NaN.
     """
     xp, allowed = jnp if is_traced(value) else np, supports.describe(constraint)
     value, kind, slack = xp.asarray(value), allowed.kind, supports.STORED_DIGITS
-    if (outside := supports.past_bounds(allowed, value, _ROUNDING)) is not False:
+    outside = supports.past_bounds(allowed, value, _ROUNDING)
+    if not isinstance(outside, bool):
         yield outside
     if kind == "simplex":
         yield xp.abs(value.sum(axis=-1, keepdims=True) - 1) > slack
@@ -83,12 +88,12 @@ def _breaches(constraint: Any, value: Any) -> Iterator[Any]:
         yield xp.abs(variances.sum(axis=-1, keepdims=True) - 1) > slack
 
 
-def check(name: str, fn: Any, shape: tuple[int, ...], *, masked: bool) -> Any:
+def check(name: str, fn: Distribution, shape: Shape, *, masked: bool) -> Mask:
     """Which of a site's elements, of `shape`, have a parameter out of range. Plain False if none can.
 
     A known parameter that is out of range is refused, unless it may be the padding of `masked` elements.
     """
-    invalid: Any = False
+    invalid: Mask = False
     for description, constraint, value, aligned in _parameters(fn):
         for breach in _breaches(constraint, value):
             breach = breach.any(axis=tuple(range(-min(constraint.event_dim, breach.ndim), 0)))

@@ -5,7 +5,6 @@ site's prior mixed with a Jacobian, or in other coordinates, so they are neither
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._model import messages, private, terms, weights
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.messages import Message, Trace
+from bise_ppl._types import Array
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Originals:
         }
 
     def outputs(self, trace: Trace, spec: Spec) -> Outputs:
-        """Each such site's prior, as a `term` that the others already hold: `counted` marks it as one."""
+        """Each replaced site's prior as a `term`. It is marked `counted`, since other terms hold it."""
         priors, outputs = messages.marked(trace, "prior"), {}
-        # Of the sites that stand for one, the last has the scale of its density.
+        # A reparameteriser may add several sites. The last one carries any `scale` on the original's density.
         for name, added in {name: added for added, name in self.stand_ins(trace).items()}.items():
             fn, value = priors[added]["value"], trace[name]["value"]
             fn = _Steps(fn, jnp.shape(value)) if messages.is_stacked(trace[added]) else fn
@@ -63,9 +63,9 @@ class _Steps(numpyro.distributions.Distribution):
 
     support = numpyro.distributions.constraints.real
 
-    def __init__(self, stacked: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, stacked: numpyro.distributions.Distribution, shape: tuple[int, ...]) -> None:
         self.stacked, batch = stacked, len(shape) - stacked.event_dim
         super().__init__(shape[:batch], shape[batch:], validate_args=False)
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Array) -> Array:
         return jax.vmap(lambda fn, step: fn.log_prob(step))(self.stacked, value)

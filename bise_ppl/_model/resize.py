@@ -8,7 +8,6 @@ correct. Pairing those whose data rows are equal is what keeps the weights even.
 import difflib
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from numpyro import distributions as dist
 from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._model import settings, supports
 from bise_ppl._model.execute import Message
+from bise_ppl._types import Array
 
 
 def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
@@ -57,7 +57,7 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
     return source
 
 
-def _row_names(old: Any, new: Any) -> list[list[Any]]:
+def _row_names(old: Array, new: Array) -> list[list[Hashable]]:
     """Names for the rows of a setting before and after, equal where the rows are in the coarser precision."""
     sides = np.asarray(old), np.asarray(new)
     if not all(side.dtype.kind in "fiub" for side in sides):
@@ -92,7 +92,7 @@ class Resize:
             had,
         )
 
-    def padded(self, value: Any) -> Any:
+    def padded(self, value: Array) -> Array:
         """The old values in the new shape, with any value in the new places."""
         return value[np.ix_(*(np.maximum(source, 0) for source in self.sources))]
 
@@ -111,7 +111,7 @@ class Resize:
         return ~kept
 
 
-def conditional_log_prob(site: Message, which: np.ndarray) -> Any:
+def conditional_log_prob(site: Message, which: np.ndarray) -> Array:
     """The log density of drawing `which` of a site's values from its prior, given the sites before it."""
     fn = supports.base(site["fn"])
     event = tuple(range(which.ndim - fn.event_dim, which.ndim))

@@ -29,7 +29,7 @@ _ARRAYS = (np.ndarray, jax.Array)
 _LABELLED = (pd.Series, pd.DataFrame, pd.Index, xr.DataArray)
 
 
-def _names_its_arguments(function: Any) -> bool:
+def _names_its_arguments(function: object) -> bool:
     """Whether a decorator has arguments of its own, which need not be those of the model inside it."""
     if not inspect.isfunction(function):
         return False
@@ -61,7 +61,7 @@ def takes_any_name(model: Model) -> bool:
     return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in _parameters(model).values())
 
 
-def defaults_of(model: Model) -> dict[str, Any]:
+def defaults_of(model: Model) -> Settings:
     """The settings that the model's signature gives defaults."""
     return {name: p.default for name, p in _parameters(model).items() if p.default is not p.empty}
 
@@ -87,12 +87,12 @@ def _ends_in_parameter(name: str) -> bool:
     return bool(site) and _has_parameter(Distribution, parameter)
 
 
-def inline(settings: Mapping[str, Any]) -> Settings:
+def inline(settings: Mapping[str, object]) -> Settings:
     """Those such as "tau.scale", which are parameters of a site's distribution and not arguments."""
     return {name: value for name, value in settings.items() if _ends_in_parameter(name)}
 
 
-def arguments(settings: Mapping[str, Any]) -> Settings:
+def arguments(settings: Mapping[str, object]) -> Settings:
     """Those that the model takes as arguments."""
     return {name: value for name, value in settings.items() if not _ends_in_parameter(name)}
 
@@ -116,7 +116,7 @@ def snapshot(value: Any) -> Any:
         return value
 
 
-def bind(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Settings:
+def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, object]) -> Settings:
     """The settings of the call `model(*args, **kwargs)`, copied, with defaults filled in."""
     parameters = _parameters(model)
     if isinstance(kwargs.get("args"), tuple) and "args" not in parameters and not args:
@@ -164,7 +164,7 @@ def unlabelled(value: Any, *, frames: bool = True) -> Any:
     return value
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
@@ -172,9 +172,8 @@ def _survives_float32(array: np.ndarray) -> bool:
     """Whether rounding to float32 is slight beside the array's range. For dates and timestamps it is not."""
     values = array[np.isfinite(array)].astype(float)
     with np.errstate(over="ignore"):
-        return not values.size or np.abs(values.astype(np.float32) - values).max() <= 1e-3 * (
-            np.ptp(values) or 1
-        )
+        rounding = np.abs(values.astype(np.float32) - values).max(initial=0)
+    return not values.size or rounding <= 1e-3 * (np.ptp(values) or 1)
 
 
 def as_pandas(value: Any) -> Any:
@@ -221,7 +220,7 @@ def show(value: Any) -> str:
         return f"array{np.shape(value)}"
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
     if isinstance(value, float):
-        # Four digits would make all the dates of a decade one.
+        # A large number keeps all its digits, since four would not tell the dates of a decade apart.
         return repr(round(value, 3) if 1e4 <= abs(value) < 1e15 else float(f"{value:.4g}"))
     if isinstance(value, Distribution):
         return f"{type(value).__name__}({', '.join(map(show, value.get_args().values()))})"
@@ -229,7 +228,7 @@ def show(value: Any) -> str:
     return text if len(text) <= 40 else text[:37] + "..."
 
 
-def fields(value: Any) -> Settings | None:
+def fields(value: object) -> Settings | None:
     """The settings inside a dict, a dataclass, a named tuple or a namespace. None for anything else."""
     if isinstance(value, dict):
         return dict(value) if all(isinstance(key, str) for key in value) else None
@@ -240,7 +239,7 @@ def fields(value: Any) -> Settings | None:
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
 
 
-def _with_field(holder: Any, name: str, value: Any) -> Any:
+def _with_field(holder: Any, name: str, value: object) -> object:
     if isinstance(holder, tuple):
         return holder._replace(**{name: value})  # type: ignore[attr-defined]
     if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
@@ -250,10 +249,11 @@ def _with_field(holder: Any, name: str, value: Any) -> Any:
     return holder
 
 
-def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every setting, with those inside others under dotted names such as `"hyper.scale"`."""
     for name, value in settings.items():
-        if inner := fields(value):
+        inner = fields(value)
+        if inner:
             yield from leaves(inner, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
@@ -262,18 +262,21 @@ def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def look_up(settings: Settings, name: str) -> Any:
     """The setting or the element called `name`, or None."""
     flat = dict(leaves(settings))
-    if name in flat or np.size(array := flat.get(elements.whole(name), ())) == 0:
+    array = flat.get(elements.whole(name), ())
+    if name in flat or np.size(array) == 0:
         return flat.get(name)
     return np.asarray(array)[elements.position(name, array)]
 
 
-def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Settings:
+def assign(settings: Settings, name: str, value: object, prefix: str = "") -> Settings:
     """A copy of `settings` with one of them, or one element, replaced. A dict may gain a key."""
     whole = elements.whole(name)
-    if whole != name and whole in (flat := dict(leaves(settings))) and name not in flat:
+    flat = dict(leaves(settings)) if whole != name else {}
+    if whole in flat and name not in flat:
         return assign(settings, whole, elements.replaced(prefix + name, flat[whole], value), prefix)
     outer, _, inner = name.partition(".")
-    if name not in settings and inner and (held := fields(settings.get(outer))) is not None:
+    held = fields(settings.get(outer)) if inner and name not in settings else None
+    if held is not None:
         holder, prefix = settings[outer], f"{prefix}{outer}."
         key = inner if inner in held or inner.partition(".")[0] not in held else inner.partition(".")[0]
         changed = assign(held, inner, value, prefix)
@@ -285,7 +288,7 @@ def assign(settings: Settings, name: str, value: Any, prefix: str = "") -> Setti
     return settings | {name: value}
 
 
-def fill(given: Any, old: Any) -> Any:
+def fill(given: object, old: object) -> object:
     """`given`, with the keys that its dicts leave out taken from `old`."""
     if isinstance(given, dict) and isinstance(old, dict):
         return old | {key: fill(value, old.get(key)) for key, value in given.items()}

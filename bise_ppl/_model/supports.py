@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
-from numpyro.distributions import constraints, transforms
+from numpyro.distributions import Distribution, constraints, transforms
+from numpyro.distributions.constraints import Constraint
+
+from bise_ppl._types import Array, Mask, Shape
+
+# One end of a support, or None where it has none.
+Bound = Array | float | None
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # A censored value is a limit, which may lie anywhere. NumPyro 0.19 has none of these.
@@ -20,6 +26,7 @@ _MONOTONE = (
     transforms.SoftplusTransform,
 )
 # How far a stored draw may be from a constraint such as "sums to one", for the digits that a file keeps.
+# CmdStan writes six, so this leaves room for sums of a thousand elements.
 STORED_DIGITS = 1e-3
 # The kinds of support whose values are symmetric matrices.
 SYMMETRIC = ("PositiveDefinite", "PositiveSemiDefinite", "CorrMatrix")
@@ -29,17 +36,17 @@ class Support(NamedTuple):
     """A support's kind, and its bounds or None. Two of one kind differ in their bounds alone."""
 
     kind: str
-    lower: Any
-    upper: Any
+    lower: Bound
+    upper: Bound
 
 
-def _unwrapped(constraint: Any) -> Any:
+def _unwrapped(constraint: Constraint) -> Constraint:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
     return constraint
 
 
-def describe(constraint: Any) -> Support:
+def describe(constraint: Constraint) -> Support:
     """The kind and bounds of a NumPyro constraint."""
     constraint = _unwrapped(constraint)
     lower, upper = getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
@@ -64,7 +71,7 @@ def contains(outer: str, inner: str) -> bool:
     return outer == inner or (outer, inner) == ("interval", "ordered")
 
 
-def layers(fn: Any) -> Iterator[Any]:
+def layers(fn: Distribution) -> Iterator[Distribution]:
     """A distribution, then each one that it wraps with `expand`, `to_event` or `mask`."""
     yield fn
     while isinstance(fn, _WRAPPERS):
@@ -72,12 +79,12 @@ def layers(fn: Any) -> Iterator[Any]:
         yield fn
 
 
-def base(fn: Any) -> Any:
+def base(fn: Distribution) -> Distribution:
     """The distribution under all of those wrappers."""
     return list(layers(fn))[-1]
 
 
-def by_element(fn: Any) -> Any:
+def by_element(fn: Distribution) -> Distribution:
     """The distribution of `fn`'s independent factors. A flat prior between bounds has one for each value."""
     inner = base(fn)
     if (
@@ -89,20 +96,20 @@ def by_element(fn: Any) -> Any:
     return inner
 
 
-def stand_in(fn: Any, value: Any, batch_shape: tuple[int, ...]) -> Any:
+def stand_in(fn: Distribution, value: Array, batch_shape: Shape) -> Array:
     """A value like `value` inside the support, or `value` itself if NumPyro knows of none."""
     with suppress(NotImplementedError):
         return fn.support.feasible_like(jnp.broadcast_to(value, batch_shape + fn.event_shape))
     return value
 
 
-def is_masked(fn: Any) -> bool:
+def is_masked(fn: Distribution) -> bool:
     """Whether a mask may hide part of the distribution."""
     return any(isinstance(layer, dist.MaskedDistribution) for layer in layers(fn))
 
 
-def _true_support(fn: Any) -> Support:
-    """The declared support, or the narrower one of a bounded distribution that was shifted or bent."""
+def _true_support(fn: Distribution) -> Support:
+    """The declared support, or the narrower one of a bounded distribution under monotone transforms."""
     declared, inner = describe(fn.support), base(fn)
     if isinstance(inner, _CENSORED):
         return declared._replace(lower=None, upper=None)
@@ -119,7 +126,7 @@ def _true_support(fn: Any) -> Support:
     return Support(kind, jnp.minimum(*ends), jnp.maximum(*ends))
 
 
-def support_of(fn: Any, value: Any, stacked: bool) -> Support:
+def support_of(fn: Distribution, value: Array, stacked: bool) -> Support:
     """A site's support, with bounds that broadcast against its value. `scan` stacks them on a first axis."""
     if not stacked:
         return _true_support(fn)
@@ -130,13 +137,16 @@ def support_of(fn: Any, value: Any, stacked: bool) -> Support:
     return Support(kind, *bounds)
 
 
-def past_bounds(support: Support, value: Any, slack: float = 0.0) -> Any:
+def past_bounds(support: Support, value: Array, slack: float = 0.0) -> Mask:
     """Which elements lie past a bound. The bounds count as inside, since float32 rounds onto them."""
-    below = support.lower is not None and value < support.lower
-    return below | (support.upper is not None and value > (support.upper + slack if slack else support.upper))
+    below = False if support.lower is None else value < support.lower
+    if support.upper is None:
+        return below
+    # Adding a slack of 0.0 would turn a whole bound into a float, which may round.
+    return below | (value > (support.upper + slack if slack else support.upper))
 
 
-def is_outside(fn: Any, value: Any, stacked: bool, where: Any = True) -> Any:
+def is_outside(fn: Distribution, value: Array, stacked: bool, where: Mask = True) -> Mask:
     """Which of a site's events have an element `where` outside the support. Plain False if none can."""
     support, value = support_of(fn, value, stacked), jnp.asarray(value)
     outside = past_bounds(support, value)
@@ -147,7 +157,7 @@ def is_outside(fn: Any, value: Any, stacked: bool, where: Any = True) -> Any:
     return jnp.any(outside if where is True else outside & where, axis=tuple(range(-fn.event_dim, 0)))
 
 
-def onto_support(fn: Any, value: Any) -> Any:
+def onto_support(fn: Distribution, value: Array) -> Array:
     """`value` put back on a support with an equality, from which rounding has moved it.
 
     NumPyro's validation calls a float32 or six-digit draw of such a site impossible once it is in float64.
@@ -171,7 +181,7 @@ def onto_support(fn: Any, value: Any) -> Any:
     return jnp.where(jnp.abs(exact - value) <= STORED_DIGITS * (1 + size), exact, value)
 
 
-def is_real(constraint: Any) -> bool:
+def is_real(constraint: Constraint) -> bool:
     """Whether a support is unconstrained."""
     kind, lower, upper = describe(constraint)
     return kind == "interval" and lower is None and upper is None

@@ -18,6 +18,7 @@ from bise_ppl._model.execute import Message, Spec, Trace
 from bise_ppl._model.reparam import Originals
 from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
+from bise_ppl._types import Array
 
 # Inputs beside the latent sites: a draw's own random key, and a stand-in for any value that no draw gives.
 KEY, ABSENT = "\0key", "\0absent"
@@ -40,7 +41,7 @@ def spec_at(spec: Spec, inputs: Inputs) -> Spec:
     return replace(spec, settings=values)
 
 
-def site_key(data: Any, name: str) -> Any:
+def site_key(data: Array, name: str) -> jax.Array:
     """A random key of a site's own, from the raw key of a draw."""
     key = jax.random.wrap_key_data(data, impl="threefry2x32")
     return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
@@ -114,7 +115,7 @@ class Tracer:
         return outputs
 
     def _execute(self, spec: Spec, draw: Inputs, originals: Originals, watcher: inline.Watcher) -> Trace:
-        def choose(site: Message) -> Any:
+        def choose(site: Message) -> Array:
             value = self._value(site, draw)
             execute.add_jacobian(site, value)
             return value
@@ -130,7 +131,7 @@ class Tracer:
         own = {name: site.shape for name, site in self.sites.items() if site.kind == "latent"}
         return [name for name, value in self.latents.items() if own.get(name) == value.shape]
 
-    def _value(self, site: Message, draw: Inputs) -> Any:
+    def _value(self, site: Message, draw: Inputs) -> Array:
         """A latent site's value: the draw's, a resized one, or a stand-in that shows in what reads it."""
         name, in_scan = site["name"], private.scan_step(site) is not None
         had = self.source_sites.get(name) if name in self.latents else None
@@ -146,21 +147,23 @@ class Tracer:
         value = execute.any_value(site)
         return jnp.where(draw[ABSENT], value, value)
 
-    def _resized_value(self, site: Message, draw: Inputs) -> Any:
+    def _resized_value(self, site: Message, draw: Inputs) -> Array:
         """The draw's values where they have a place, and elsewhere new ones from the conditional prior."""
         name, step = site["name"], private.scan_step(site)
         plan = self.resized[name]
-        old: Any = None if plan is None else execute.this_step(site, plan.padded(draw[name]))
         if plan is not None and not plan.fresh.any():
-            return old
+            return execute.this_step(site, plan.padded(draw[name]))
         resize.check_proper(site)
         key = site_key(draw[KEY], name)
         key = key if step is None else jax.random.fold_in(key, step)
         new = site["fn"].sample(key, site["kwargs"]["sample_shape"])
-        return new if plan is None else jnp.where(execute.this_step(site, plan.fresh), new, old)
+        if plan is None:
+            return new
+        old = execute.this_step(site, plan.padded(draw[name]))
+        return jnp.where(execute.this_step(site, plan.fresh), new, old)
 
     def _new_values(self, trace: Trace) -> Outputs:
-        """The runs count as having drawn these from the conditional prior, so that density divides."""
+        """New values are drawn from their conditional prior, so the weights are divided by that density."""
         outputs = {}
         for name, plan in self.resized.items():
             fresh = np.ones(self.sites[name].shape, bool) if plan is None else plan.fresh
@@ -171,11 +174,11 @@ class Tracer:
         return outputs
 
     def _lost_values(self, draw: Inputs) -> Outputs:
-        """The target is given the runs' conditional prior for these, which integrates to one."""
+        """Values that the target lacks are given the runs' conditional prior, which integrates to one."""
         if not self.lost or self.source is None:
             return {}
 
-        def choose(site: Message) -> Any:
+        def choose(site: Message) -> Array:
             name = site["name"]
             return execute.this_step(site, draw[name]) if name in draw else execute.any_value(site)
 

@@ -1,6 +1,6 @@
 """The inline settings that a model has, such as "tau.scale", with their values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._jaxpr.graph import Graph, Outputs
+from bise_ppl._jaxpr import compiled
+from bise_ppl._jaxpr.graph import Graph, Key, Outputs
 from bise_ppl._model import elements, execute, inline, messages, settings, supports
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.inline import WRITTEN
@@ -42,12 +42,22 @@ class InlineSetting:
 _by_graph: WeakKeyDictionary[Graph, Mapping[str, InlineSetting]] = WeakKeyDictionary()
 
 
-def _tidy(value: object) -> np.ndarray:
-    """A parameter without the leading axes of length 1 that NumPyro adds to line it up with the others."""
+def _tidy(value: object, parameter: str) -> np.ndarray:
+    """A parameter as it was written. NumPyro adds leading axes of length 1, and broadcasts a `df` in full."""
     array = np.asarray(value)
     while array.shape[:1] == (1,):
         array = array[0]
-    return array
+    return np.asarray(array.flat[0] if parameter == "df" and len(np.unique(array)) == 1 else array)
+
+
+def computed(graph: Graph, keys: Sequence[Key]) -> dict[str, np.ndarray]:
+    """By name, some outputs that depend on no input. They may be as large as the data, so none is batched."""
+    values = {key: graph.constant(key) for key in keys}
+    pending = [key for key in keys if values[key] is None]
+    if pending:
+        anything = {name: np.zeros(each.shape, each.dtype) for name, each in graph.inputs.items()}
+        values |= compiled.call(lambda inputs: graph.call(inputs, pending), anything, x64=graph.x64)
+    return {name: np.asarray(value) for (_, name), value in values.items()}
 
 
 def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
@@ -67,20 +77,17 @@ def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
         return found
 
     graph = Graph(outputs, {ABSENT: jax.ShapeDtypeStruct((), bool)}, x64)
-    constants = [key for key in graph.keys(WRITTEN) if not graph.depends_on(key)]
-    computed = {
-        name: rows[0] for (_, name), rows in evaluate(graph, constants, {ABSENT: np.zeros(1, bool)}).items()
-    }
-    for name in in_scan & computed.keys():
-        steps = computed.pop(name)
-        if (steps == steps[:1]).all():
-            computed[name] = steps[0]
+    values = computed(graph, [key for key in graph.keys(WRITTEN) if not graph.depends_on(key)])
+    for name in in_scan & values.keys():
+        steps = values.pop(name)
+        if len(steps) and (steps == steps[0]).all():
+            values[name] = steps[0]
     found = {}
     for name, (site, parameter) in watcher.seen.items():
-        value = computed.get(name) if (WRITTEN, name) in graph.ids else parameter.value
-        value = settings.inline(spec.settings).get(name, value)
-        tidy = None if value is None else _tidy(value)
-        found[name] = InlineSetting(site, type(parameter.holder), str(parameter.path[-1]), tidy)
+        own = values.get(name) if (WRITTEN, name) in graph.ids else parameter.value
+        value, short_name = settings.inline(spec.settings).get(name, own), str(parameter.path[-1])
+        tidy = None if value is None else _tidy(value, short_name)
+        found[name] = InlineSetting(site, type(parameter.holder), short_name, tidy)
     return found
 
 

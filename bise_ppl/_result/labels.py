@@ -32,8 +32,9 @@ class Labels:
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse `dims` or `coords` that do not fit sites of these shapes."""
-        for name in self.dims.keys() - shapes.keys() - set(map(legal, shapes)):
-            raise unknown_name("site", name, shapes)
+        unknown = sorted(self.dims.keys() - shapes.keys() - set(map(legal, shapes)))
+        if unknown:
+            raise unknown_name("site", unknown[0], shapes)
         for name, shape in shapes.items():
             for dim, size in zip(self.site_dims(name, len(shape)), shape, strict=True):
                 if dim in self.coords and len(self.coords[dim]) != size:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,12 @@ from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus
 from bise_ppl._studies.numeric_settings import DENSITY, NumericSetting, Slopes
 from bise_ppl._targets.block import Block
+from bise_ppl._types import Array, Arrays
 from bise_ppl.core.summaries import resample
 
 
 class Traced:
-    """A target with `knobs` as inputs. Making one raises whatever the model or JAX does."""
+    """A target with the settings `numerics` as inputs. Making one raises whatever the model or JAX does."""
 
     def __init__(self, focus: Focus, numerics: Sequence[NumericSetting]) -> None:
         self.focus = focus
@@ -46,11 +46,11 @@ class Traced:
 
         powers = {key: self.focus.power_of(key[1]) if key[0] == "term" else 1.0 for key in keys}
 
-        def total(settings: dict[str, Any], draw: dict[str, Any]) -> Any:
-            terms = graph.call(draw | settings, keys)
+        def total(settings: Arrays, draw: Arrays) -> Array | float:
+            terms = graph.call({**draw, **settings}, keys)
             return sum((powers[key] * jnp.sum(term) for key, term in terms.items()), 0.0)
 
-        def outputs(inputs: dict[str, Any]) -> Outputs:
+        def outputs(inputs: Arrays) -> Outputs:
             results = jax.grad(total)({name: inputs[name] for name in self.inputs}, inputs)
             return {("score", name): jnp.ravel(value) for name, value in results.items()}
 
@@ -60,11 +60,11 @@ class Traced:
         graph, dtype = self.quantities.graph, self.inputs[name].dtype
         keys = [("value", each) for each in self.focus.values if name in graph.reads(("value", each))]
 
-        def values(draw: dict[str, Any], setting: Any) -> Outputs:
-            results = graph.call(draw | {name: setting.reshape(draw[name].shape)}, keys)
+        def values(draw: Arrays, setting: Array) -> Outputs:
+            results = graph.call({**draw, name: setting.reshape(draw[name].shape)}, keys)
             return {key: jnp.ravel(value).astype(dtype) for key, value in results.items()}
 
-        def outputs(inputs: dict[str, Any]) -> Outputs:
+        def outputs(inputs: Arrays) -> Outputs:
             results = jax.jacfwd(partial(values, inputs))(jnp.ravel(inputs[name])) if keys else {}
             return {key: value.T for key, value in results.items()}
 
@@ -119,7 +119,8 @@ class Traced:
                 step = abs(value) / 2 or 0.01 / max(1.0, np.abs(middle).mean())
                 curvatures = np.r_[middle - score(element, step), score(element, -step) - middle] / step
                 typical = np.median(curvatures)
-                # Only the mean of a normal has one curvature wherever it and the draw lie.
+                # The mean of a normal is the only parameter whose curvature is the same at every draw and
+                # every value. A setting at 0 has no size of its own, so it takes any curvature as a width.
                 if typical > 0 and (value == 0 or np.allclose(curvatures, typical, rtol=0.02, atol=0)):
                     widths[element] = typical**-0.5
         return widths

@@ -1,22 +1,25 @@
 """Derivatives of posterior means with respect to the model's settings."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, refuses_loose_settings
-from bise_ppl._model.settings import Model, leaves
+from bise_ppl._model import elements
+from bise_ppl._model.settings import Model, is_inline, leaves
 from bise_ppl._progress import progress
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
 from bise_ppl._studies.focus import Dims, Focus, Names
 from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
+from bise_ppl._studies.prior_changes import location_sd
 from bise_ppl._targets.change import Change
 from bise_ppl._verdict import rules
 from bise_ppl.core import response
@@ -26,7 +29,10 @@ from bise_ppl.core.psis import pareto_k
 
 @dataclass
 class _Attempt:
-    """One way to a setting's slopes, with the elements of each output at which the model refuted them."""
+    """A setting's `slopes` by one method, `how`, for its natural changes `steps`.
+
+    `refuted` marks the elements of each output at which the model, run at nearby values, contradicts them.
+    """
 
     how: str
     steps: np.ndarray
@@ -43,8 +49,21 @@ def _own_size(numeric: NumericSetting) -> np.ndarray:
     return np.where(numeric.value == 0, 1.0, np.abs(numeric.value)).astype(float)
 
 
+def _prior_sds(focus: Focus, numeric: NumericSetting) -> np.ndarray | None:
+    """For each element of an inline location, its prior's sd. None for any other setting."""
+    values = focus.program.spec.settings
+    sd = location_sd(focus.program, numeric.name) if is_inline(values, numeric.name) else None
+    if sd is None:
+        return None
+    # One location may serve several scales. The narrowest then sets the size of a natural change.
+    fits = elements.broadcasts(np.shape(sd), numeric.shape)
+    return np.broadcast_to(sd if fits else np.min(sd), numeric.shape).ravel()
+
+
 def _check_room(focus: Focus, name: str, slopes: int) -> None:
-    if (size := 32 * focus.count * slopes) > focus.memory:
+    # The check of the slopes holds about four copies of them, in float64.
+    size = 4 * 8 * focus.count * slopes
+    if size > focus.memory:
         raise BiseError(
             f"The slopes for {name!r} need {size:.2g} bytes, and the budget is {focus.memory:.2g}. "
             "Use fewer settings in wrt or fewer var_names, or raise Pool(runs, memory=)."
@@ -55,9 +74,11 @@ def _attempts(focus: Focus, numeric: NumericSetting, together: Traced | None) ->
     """Autodiff with the other settings traced too, then without them, then finite differences."""
     steps = _own_size(numeric)
     for alone in (False, True):
-        if (traced := Traced.of(focus, [numeric]) if alone else together) is not None:
+        traced = Traced.of(focus, [numeric]) if alone else together
+        if traced is not None:
             _check_room(focus, numeric.name, traced.size(numeric))
-            widths = traced.widths(numeric)
+            widths = _prior_sds(focus, numeric)
+            widths = traced.widths(numeric) if widths is None else widths
             steps = np.where(np.isfinite(widths), widths, steps)
             yield _Attempt("autodiff", steps, traced.slopes(numeric))
     if numeric.value.size <= numeric_settings.LARGEST:
@@ -68,7 +89,7 @@ def _attempts(focus: Focus, numeric: NumericSetting, together: Traced | None) ->
 
 def _best_attempt(focus: Focus, numeric: NumericSetting, together: Traced | None) -> _Attempt:
     best = None
-    # Uneven parts, so that the errors of two elements cannot cancel.
+    # The check moves all elements at once, by uneven amounts, so that the errors of two cannot cancel.
     parts = np.r_[1.0, np.random.default_rng(0).uniform(0.5, 1, numeric.value.size - 1)]
     for attempt in _attempts(focus, numeric, together):
         attempt.refuted = secants.Line(focus, numeric, attempt.steps * parts).refuted(attempt.slopes)
@@ -89,13 +110,14 @@ def _best_attempt(focus: Focus, numeric: NumericSetting, together: Traced | None
 
 
 def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
+    """Whether the slopes of the log density, `(draw, element)`, have too heavy a tail for an error bar."""
     weights = focus.weights
     scores = np.where(weights.values > 0, scores.T, np.zeros(1))
     scores -= scores @ weights.values.T
     spread = np.abs(scores) @ weights.values.T
     sizes = (weights.ratios * np.hypot(spread, scores))[spread[:, 0] > 0]
-    # A fit alone is misled by a score with few values. An error bar is spoilt where one term dominates it.
-    lone = np.square(sizes).max(axis=1) > 0.1 * np.square(sizes).sum(axis=1)
+    # A Pareto fit is misled by a slope that takes few values, so it is made only where one draw dominates.
+    lone = np.square(sizes).max(axis=1) > thresholds.DOMINANT_SLOPE_SHARE * np.square(sizes).sum(axis=1)
     shapes = pareto_k(sizes[lone], weights.error_model.r_eff)
     return bool(rules.fails_tail(shapes, weights.ess).any())
 
@@ -114,8 +136,8 @@ def _differentiate(
 ) -> Iterator[tuple[NumericSetting, _Attempt]]:
     """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
     # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
-    shared = chosen
-    if (together := Traced.of(focus, shared)) is None:
+    shared, together = chosen, Traced.of(focus, chosen)
+    if together is None:
         shared = [numeric for numeric in chosen if not numeric.whole]
         together = Traced.of(focus, shared) if 0 < len(shared) < len(chosen) else None
     names = {numeric.name for numeric in shared}
@@ -136,23 +158,23 @@ def _differentiate(
 @refuses_loose_settings
 def derivatives(
     runs: Runs,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
     wrt: Names | None = None,
     var_names: Names | None = None,
     fn: Function | None = None,
-    priors: Mapping[str, Any] | None = None,
+    priors: Mapping[str, object] | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
+    row_weights: Mapping[str, object] | None = None,
+    predict: Mapping[str, object] | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = True,
     probe: bool | int = True,
     seed: int = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     progress_bar: bool = True,
 ) -> xr.Dataset:
     """The derivative of every posterior mean with respect to every continuous setting, ranked.
@@ -166,9 +188,13 @@ def derivatives(
     settings
         The target at which to take the derivatives. The default is the runs' own.
     wrt
-        The settings to vary. The default is every number and small array, in nested dicts too, except data.
+        The settings to vary. The default is every number and small array among the arguments, except data,
+        and the constants in the top-level priors, such as `"tau.scale"`. A site's name brings all of its
+        constants.
     fn
         A function of one draw, as for `expect`, whose mean takes the place of the sites'.
+    predict
+        As for `reweight`. The means are then those of the predicted sites, which `fn` sees too.
     progress_bar
         Whether work that lasts more than two seconds shows its progress.
 
@@ -177,10 +203,10 @@ def derivatives(
     xarray.Dataset
         One variable a site, with the dims `setting`, most important first, and `statistic`: `derivative`,
         `standardized` and their `mcse_`. `standardized` is the shift in posterior sds for the natural change
-        `step`: one prior sd for the mean of a normal prior, and otherwise the setting's own size, as if it
-        were doubled. A setting at 0 gets the width of the prior that it locates, or else 1. The coordinates
-        `at`, `step`, `how`, `reliable` and `reason` are by setting, and the attribute `left_out` lists the
-        settings that were not varied.
+        `step`: one prior sd for an inline location or the mean of a normal prior, and otherwise the setting's
+        own size, as if it were doubled. A setting at 0 gets the width of the prior that it locates, or else
+        1. The coordinates `at`, `step`, `how`, `reliable` and `reason` are by setting, and the attribute
+        `left_out` lists the settings that were not varied.
 
     Warns
     -----
@@ -189,10 +215,10 @@ def derivatives(
 
     Examples
     --------
-    >>> attempt = bise.derivatives(mcmc, var_names="mu")
-    >>> attempt["setting"].values.tolist()
-    ['mu_scale', 'tau_scale']
-    >>> round(float(attempt["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
+    >>> slopes = bise.derivatives(mcmc, var_names="mu")
+    >>> sorted(slopes["setting"].values.tolist())
+    ['mu.loc', 'mu_scale', 'tau_scale']
+    >>> round(float(slopes["mu"].sel(setting="mu_scale", statistic="derivative")) * 4) / 4
     0.75
     """
     options = Options(
@@ -210,32 +236,26 @@ def derivatives(
     )
     chosen = numeric_settings.chosen(focus, wrt)
     size = sum(numeric.value.size for numeric in chosen)
-    arrays, names, troubles = focus.blank(size, "settings"), list[str](), {}
-    columns: dict[str, list[Any]] = {name: [] for name in ("at", "step", "how", "reliable", "reason")}
+    arrays, names, troubles = focus.blank(size, "settings"), list[str](), dict[str, str]()
+    columns = defaultdict[str, list[object]](list)
     for numeric, attempt in _differentiate(focus, chosen, wrt is not None, progress_bar):
-        _fill(focus, arrays, slice(len(names), len(names) + numeric.value.size), attempt)
+        count = numeric.value.size
+        _fill(focus, arrays, slice(len(names), len(names) + count), attempt)
         names += numeric.element_names(focus)
-        troubles[numeric.name] = (
-            attempt.trouble and f"No sound derivative for {numeric.name!r}: {attempt.trouble}."
-        )
-        reason = f"{focus.reason} {troubles[numeric.name]}".strip()
-        row: tuple[Any, ...] = (
-            np.ravel(numeric.given).astype(float),
-            attempt.steps,
-            attempt.how,
-            not reason,
-            reason,
-        )
-        for column, entry in zip(columns.values(), row, strict=True):
-            column += np.broadcast_to(entry, numeric.value.size).tolist()
+        trouble = f"No sound derivative for {numeric.name!r}: {attempt.trouble}." if attempt.trouble else ""
+        troubles[numeric.name], reason = trouble, f"{focus.reason} {trouble}".strip()
+        columns["at"] += np.ravel(numeric.given).astype(float).tolist()
+        columns["step"] += attempt.steps.tolist()
+        columns["how"] += [attempt.how] * count
+        columns["reliable"] += [not reason] * count
+        columns["reason"] += [reason] * count
     if not names:
         raise BiseError(
-            "The model has no continuous setting but its data. Make a hyperparameter an argument of the "
-            "model, name data in wrt, or use sensitivity()."
+            "The model has no continuous setting but its data, and no top-level prior with a scale, a shape "
+            "or a location. Name data or a parameter such as 'y.scale' in wrt, or use sensitivity()."
         )
-    focus.warn(
-        *troubles.values(), "Take a shift with sweep(..., base=) instead." if any(troubles.values()) else ""
-    )
+    advice = "Take a shift with sweep(..., base=) instead." if any(troubles.values()) else ""
+    focus.warn(*troubles.values(), advice)
     left_out = [name for name, _ in leaves(focus.program.spec.settings) if name not in troubles]
     arrays = {name: array[: len(names)] for name, array in arrays.items()}
     return focus.ranked(arrays, "setting", names, columns).assign_attrs(left_out=", ".join(left_out))

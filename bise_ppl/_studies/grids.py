@@ -1,7 +1,6 @@
 """Reading the grid of a finished sweep."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,7 +8,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 
 
-def grid_of(result: Any, caller: str) -> xr.DataArray:
+def grid_of(result: object, caller: str) -> xr.DataArray:
     """A sweep's verdicts, whose dims and labels are its grid."""
     if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= set(result.children):
         raise BiseError(

@@ -1,7 +1,7 @@
-"""The settings that can be turned a little, and what the concrete model does when they are."""
+"""The settings that have derivatives, and what the model does when one of them moves a little."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +14,11 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies.focus import Focus, Names, listed
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.change import as_python
 from bise_ppl._targets.checks import check_unambiguous
 from bise_ppl._targets.naming import dims_of_setting
 
-# An array with more elements than this is data.
+# By default, an array with more elements than this is taken for data. This is a judgement: it holds the prior
+# scales of most regressions, and each element adds a row to the result.
 LARGEST = 64
 # Among slopes by quantity, the key for those of the log density.
 DENSITY = "\0density"
@@ -64,7 +64,7 @@ class NumericSetting:
         """A value close to the setting's own, that differs from it in every element."""
         return np.where(self.value == 0, 1e-4, self.value * 0.999).astype(self.value.dtype)
 
-    def like(self, value: np.ndarray) -> Any:
+    def like(self, value: np.ndarray) -> object:
         """`value` in the form in which the setting was given, since a model may look at its type."""
         value = value.reshape(self.shape)
         if isinstance(self.given, list | tuple):
@@ -74,7 +74,7 @@ class NumericSetting:
         return value if self.shape else value.item()
 
 
-def _numeric_setting(name: str, given: Any, dtype: Any) -> NumericSetting | None:
+def _numeric_setting(name: str, given: object, dtype: type) -> NumericSetting | None:
     try:
         value = np.asarray(given)
     except (ValueError, TypeError):
@@ -129,46 +129,61 @@ def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
     return any(found.graph.ids.get(key) != graph.ids[key] for key in keys)
 
 
-def _inline_priors(focus: Focus, arguments: list[NumericSetting]) -> list[str]:
-    """The constants in the top-level priors. One that any of `arguments` sets is already covered by that."""
-    program, x64 = focus.program, focus.program.graph.x64
-    parameters, priors = written.of(program), program.parts.prior
-    values = {
+def prior_constants(program: Program) -> dict[str, np.ndarray]:
+    """The inline settings of the top-level priors."""
+    parameters = written.of(program)
+    return {
         name: value
         for name, value in written.constants(program).items()
-        if parameters[name].site in priors
-        and value.size <= LARGEST
-        and settings.is_inline(program.spec.settings, name)
-        # A bound has no derivative of this kind, and a matrix cannot change in one element alone.
+        if parameters[name].site in program.parts.prior and settings.is_inline(program.spec.settings, name)
+    }
+
+
+def _set_by(focus: Focus, argument: NumericSetting) -> set[str]:
+    """The inline settings of the top-level priors that the model computes from one of its arguments."""
+    other = moved(focus, argument, argument.nudged)
+    before, after = prior_constants(focus.program), {} if other is None else written.constants(other)
+    return {name for name in before.keys() & after.keys() if not np.array_equal(before[name], after[name])}
+
+
+def _by_default(focus: Focus, usable: Mapping[str, NumericSetting]) -> list[NumericSetting]:
+    """The arguments that are not data, and the constants in the top-level priors that none of those sets."""
+    program, parameters = focus.program, written.of(focus.program)
+    arguments = [
+        numeric
+        for name, numeric in usable.items()
+        if not settings.is_inline(program.spec.settings, name) and not _is_data(focus, numeric)
+    ]
+    # A bound has no derivative of this kind, and no element of a simplex or a matrix can change by itself.
+    constants = [
+        name
+        for name in prior_constants(program)
+        if name in usable
+        and usable[name].value.size <= LARGEST
         and parameters[name].parameter not in ("low", "high")
         and not parameters[name].is_joint
-    }
-    for numeric in arguments if values else ():
-        other = moved(focus, numeric, numeric.nudged)
-        after = {} if other is None else written.of_spec(other.spec, x64)
-        values = {
-            name: value
-            for name, value in values.items()
-            if name not in after or settings.same(value, after[name].value)
-        }
-    return list(values)
+    ]
+    covered = {name for numeric in arguments if constants for name in _set_by(focus, numeric)}
+    return arguments + [usable[name] for name in constants if name not in covered]
+
+
+def _as_setting(constant: np.ndarray) -> float | np.ndarray:
+    """An inline constant in floats. A large array that repeats one number is varied as that number."""
+    is_one_number = not constant.ndim or (constant.size > LARGEST and len(np.unique(constant)) == 1)
+    return float(constant.flat[0]) if is_one_number else constant.astype(float)
 
 
 def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
-    """The numeric settings that `wrt` names, in a dict or at a site of that name too.
-
-    Without `wrt` they are all the arguments that are not data, and the constants in the top-level priors.
-    """
+    """The numeric settings that `wrt` names, in a dict or at a site of that name too, or else the default."""
     program = focus.program
     dtype = np.float64 if program.graph.x64 else np.float32
     arguments = dict(settings.leaves(settings.arguments(program.spec.settings)))
-    inline = {name: as_python(value * 1.0) for name, value in written.constants(program).items()}
+    inline = {name: _as_setting(value) for name, value in written.constants(program).items()}
     given = inline | arguments
     numerics = {name: _numeric_setting(name, value, dtype) for name, value in given.items()}
     usable = {name: numeric for name, numeric in numerics.items() if numeric is not None}
     if wrt is None:
-        own = [usable[name] for name in arguments if name in usable and not _is_data(focus, usable[name])]
-        return own + [usable[name] for name in _inline_priors(focus, own) if name in usable]
+        return _by_default(focus, usable)
     found: dict[str, NumericSetting] = {}
     for wanted in listed(wrt, "wrt"):
         check_unambiguous(program, wanted)
@@ -193,11 +208,12 @@ def _named(wanted: str, known: Collection[str]) -> list[str]:
 
 
 def _check_support(focus: Focus, other: Program) -> None:
-    """The mass that a moving bound sweeps up or lets go is no part of `Cov(f, d log p)`."""
+    """Refuse a setting that moves a bound. `Cov(f, d log p)` misses the mass that is gained or lost there."""
     few = take(focus.draws, np.linspace(0, focus.count - 1, SAMPLED).astype(int))
     for target, run in ((other, focus.program), (focus.program, other)):
-        for site in coverage.widened(target, run, run.graph, few, focus.memory, {}):
-            raise NoDerivative(f"it moves a bound of the support of {site!r}")
+        wider = list(coverage.widened(target, run, run.graph, few, focus.memory, {}))
+        if wider:
+            raise NoDerivative(f"it moves a bound of the support of {wider[0]!r}")
 
 
 def difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
@@ -206,7 +222,7 @@ def difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slop
     if other is None:
         return None
     _check_support(focus, other)
-    new, old = other.graph, focus.program.graph
+    new, old = (focus.sample.problem.forward(each).program.graph for each in (other, focus.program))
     change = density.log_density(other.density(), focus.program.density(), focus.draws, memory)
     if not np.isfinite(change).any():
         return None

@@ -89,8 +89,12 @@ def _sd(own: Mapping[str, InlineSetting], values: Values) -> np.ndarray | None:
     return None
 
 
+def _values(own: Mapping[str, InlineSetting]) -> Values:
+    return {name: _single(np.asarray(each.value, float)) for name, each in own.items()}
+
+
 def _of_site(site: str, own: Mapping[str, InlineSetting]) -> list[PriorChange]:
-    values = {name: _single(np.asarray(each.value, float)) for name, each in own.items()}
+    values = _values(own)
     shown = ", ".join(f"{each.parameter}={settings.show(values[name])}" for name, each in own.items())
     family = f"{next(iter(own.values())).family.__name__}({shown})"
     scaling, sd = _scaling(own, values), _sd(own, values)
@@ -100,6 +104,19 @@ def _of_site(site: str, own: Mapping[str, InlineSetting]) -> list[PriorChange]:
         (name,) = locations
         changes.append(PriorChange(site, "location", family, lambda shift: {name: values[name] + shift * sd}))
     return changes
+
+
+def location_sd(program: Program, name: str) -> np.ndarray | None:
+    """The sd of the prior whose location is the inline setting `name`. None for any other setting."""
+    parameters = written.of(program)
+    if name not in parameters or parameters[name].parameter != "loc":
+        return None
+    site = parameters[name].site
+    own = {other: each for other, each in parameters.items() if each.site == site}
+    is_simple = sum(each.parameter == "loc" for each in own.values()) == 1
+    if not is_simple or site not in program.parts.prior or any(each.value is None for each in own.values()):
+        return None
+    return _sd(own, _values(own))
 
 
 def prior_changes(program: Program) -> tuple[list[PriorChange], dict[str, str]]:

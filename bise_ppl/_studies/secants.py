@@ -8,16 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._studies import numeric_settings
 from bise_ppl._studies.focus import Focus
 from bise_ppl._studies.numeric_settings import DENSITY, NotContinuous, NumericSetting, Slopes
 
 # The first step changes the setting by at most this part of its natural change, and the log density and
-# the quantities by about as many nats and sds. Enough draws then cross a jump for it to show.
+# the quantities by about as many nats and sds. This is a judgement: about one draw in a hundred then crosses
+# a jump in the bulk of the posterior, while the error from curvature, near its square, is under the
+# tolerance.
 REACH = 0.03
-# A kink or a sharp bend spoils a long step alone, so shorter ones follow.
+# A kink or a sharp bend spoils only a long step, so these fractions of it are tried in turn. The last is
+# about as short as float32 allows.
 SHORTER = (1, 1 / 5, 1 / 25, 1 / 125)
-TOLERANCE = 0.01
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Line:
 
     def __post_init__(self) -> None:
         weights = self.focus.weights.values[0]
-        # The draws that the estimates rest on. Far from them, a step need not be small.
+        # Only draws with some weight are compared. At the others, even a short step may change a great deal.
         self._rows = np.flatnonzero(weights > 1e-3 / len(weights))
         self._weights = weights[self._rows] / weights[self._rows].sum()
 
@@ -42,7 +45,7 @@ class Line:
         return kept - np.median(kept) if name == DENSITY else kept
 
     def along(self, slopes: Slopes, offset: np.ndarray) -> Slopes:
-        """The changes that slopes by element foretell for an offset of the setting."""
+        """The changes that slopes by element predict for an offset of the setting."""
         return {name: np.einsum("deq,e->dq", each, offset) for name, each in slopes.items()}
 
     def reach(self, changes: Slopes) -> float:
@@ -60,35 +63,36 @@ class Line:
     def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
         """The offset that `step` rounds to, and the change for it on each side where the model runs."""
         value, sides = self.numeric.value, []
-        # Rounded away from zero, the offset is exact on both sides.
+        # An offset that can be added to the magnitude without rounding can also be taken from it.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
         for sign in (1, -1) if offset.any() else ():
-            if (
-                found := numeric_settings.difference(self.focus, self.numeric, value + sign * offset)
-            ) is not None:
+            found = numeric_settings.difference(self.focus, self.numeric, value + sign * offset)
+            if found is not None:
                 sides.append({name: sign * change for name, change in found.items()})
         return offset.astype(float), sides
 
     def _rounding(self, name: str) -> np.ndarray | float:
+        """What rounding alone can do to a change: a few last digits of a quantity, or of a sum of terms."""
         grain = float(np.finfo(self.numeric.value.dtype).eps)
         if name == DENSITY:
             return 100 * grain
         return 4 * grain * (self._weights @ np.abs(self._kept(name, self.focus.values)))
 
-    def compare(self, foretold: Slopes, sides: list[Slopes]) -> tuple[Slopes, Slopes]:
-        """Which elements of each output jump at some draw, and which differ from `foretold` on the whole."""
+    def compare(self, predicted: Slopes, sides: list[Slopes]) -> tuple[Slopes, Slopes]:
+        """Which elements of each output jump at some draw, and which differ from `predicted` on the whole."""
         jumps, differs = {}, {}
-        for name in set(foretold).union(*sides):
-            expected, rounding = self._kept(name, foretold), self._rounding(name)
+        for name in set(predicted).union(*sides):
+            expected, rounding = self._kept(name, predicted), self._rounding(name)
             errors = np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
-            # Curvature cancels between the sides. So does a corner at the setting's own value, tested last.
+            # The mean of the two sides is a central difference, in which curvature cancels.
             size, central = self._weights @ np.abs(expected), np.abs(errors.mean(axis=0))
-            # A kink may turn a slope round, even one that is the same at every draw. A jump does far more.
+            # A kink can at most reverse a slope, so an error of over twice the steepest slope is a jump.
             steepest = np.abs(expected).max(axis=0)
             if name == DENSITY and not steepest.any():
-                steepest = np.abs(foretold[name][self._rows]).max(axis=0)
+                steepest = np.abs(predicted[name][self._rows]).max(axis=0)
             jumps[name] = ~(central.max(axis=0) <= 2 * steepest + 30 * rounding)
-            differs[name] = ~(self._weights @ central <= TOLERANCE * size + rounding)
+            differs[name] = ~(self._weights @ central <= thresholds.SLOPE_TOLERANCE * size + rounding)
+            # A corner at the setting's own value cancels too, so each side must also be roughly right.
             differs[name] |= ~((self._weights @ np.abs(errors)).max(axis=0) <= size / 4 + 4 * rounding)
             if name != DENSITY:
                 values = self._kept(name, self.focus.values)
@@ -117,7 +121,8 @@ class Line:
                 break
         if pending is None:
             raise NotContinuous("the model does not run at nearby values")
-        return {name: failed for name in pending if (failed := jumped[name] | pending[name]).any()}
+        failed = {name: jumped[name] | pending[name] for name in pending}
+        return {name: where for name, where in failed.items() if where.any()}
 
     def secant(self, step: float) -> Slopes:
         """Slopes `(draw, element)` by a finite difference, where `direction` moves one element."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,6 +11,7 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import legal
 from bise_ppl._result.quantities import Sites, unknown_statistic
+from bise_ppl._result.rounding import rounded
 from bise_ppl._studies.grids import Scale, grid_of, is_numeric
 from bise_ppl.core import curves
 from bise_ppl.core.curves import Crossing
@@ -31,19 +31,25 @@ class _Reader:
     threshold: float
     prob: float
 
-    def _shown(self, point: float) -> str:
-        return show(self.scale.value(point))
+    def _error(self, crossing: Crossing) -> float:
+        """The standard error that a crossing's interval implies, by its nearer end. NaN if it has none."""
+        root, *ends = map(self.scale.value, (crossing.root, crossing.lower, crossing.upper))
+        return float(np.abs(np.subtract(ends, root)).min() / ndtri((1 + self.prob) / 2))
 
     def _clause(self, crossing: Crossing) -> str:
+        def shown(point: float) -> str:
+            value, error = self.scale.value(point), self._error(crossing)
+            return rounded(value, error) if 0 < error < np.inf else show(value)
+
         start = f"{_VERBS[crossing.direction]} {show(self.threshold)}"
-        lower = self._shown(crossing.lower) if np.isfinite(crossing.lower) else "below the reliable range"
-        upper = self._shown(crossing.upper) if np.isfinite(crossing.upper) else "beyond the reliable range"
+        lower = shown(crossing.lower) if np.isfinite(crossing.lower) else "below the reliable range"
+        upper = shown(crossing.upper) if np.isfinite(crossing.upper) else "beyond the reliable range"
         if np.isnan(crossing.root):
             return (
                 f"{start} among unreliable targets, from {self.dim} = {lower} to {upper}, so add a run there"
             )
         interval = f"{100 * self.prob:g}% interval: from {lower} to {upper}"
-        return f"{start} at {self.dim} = {self._shown(crossing.root)} ({interval})"
+        return f"{start} at {self.dim} = {shown(crossing.root)} ({interval})"
 
     def _range(self, usable: np.ndarray) -> str:
         ends = [
@@ -72,7 +78,7 @@ class _Reader:
 
     def read(
         self, values: np.ndarray, errors: np.ndarray, reliable: np.ndarray, heavy: np.ndarray
-    ) -> tuple[Any, ...]:
+    ) -> tuple[float | str, ...]:
         """`_FIELDS` for one curve."""
         excess, margin = values.astype(float) - self.threshold, ndtri((1 + self.prob) / 2) * errors
         usable = reliable & np.isfinite(excess + margin)
@@ -82,10 +88,12 @@ class _Reader:
             root, *bounds, _ = self._nearest(found)
             place = [self.scale.value(point) if np.isfinite(point) else point for point in (root, *bounds)]
             message = f"{self.subject} {', and '.join(map(self._clause, found))}."
-            message += f" Nothing is known outside {self._range(usable)}." * (not usable.all())
+            if not usable.all():
+                message += f" Nothing is known outside {self._range(usable)}."
         else:
             message = self._without_crossing(excess, margin, usable)
-        message += " Its tail is heavy, so a quantile is safer." * bool(heavy[usable].any())
+        if heavy[usable].any():
+            message += " Its tail is heavy, so a quantile is safer."
         ends = self.scale.values[usable][[0, -1]] if usable.any() else [np.nan] * 2
         return *place, len(found), *ends, message
 
@@ -93,8 +101,10 @@ class _Reader:
 def _axis(grid: xr.DataArray, dim: str | None) -> int:
     numeric = [str(name) for name in grid.dims if is_numeric(grid[name])]
     if dim is not None:
-        for name in {legal(str(dim)), f"{legal(str(dim))}_"} & set(numeric):
-            return grid.dims.index(name)
+        # A dim whose name was taken by a variable has gained an underscore.
+        for name in (legal(str(dim)), f"{legal(str(dim))}_"):
+            if name in numeric:
+                return grid.dims.index(name)
         raise unknown_name("numeric grid dim", dim, numeric)
     if not numeric:
         raise BiseError("A tipping point needs a grid of numbers, and this one has only labels.")
@@ -113,13 +123,12 @@ def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> 
     if statistic not in choices:
         raise unknown_statistic(statistic, choices)
     site, summary = choices[statistic], choices["mean"]
-    heavy = (summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0) & (
-        not statistic.startswith("q")
+    values, errors = (
+        site.sel({site.dims[rank]: name}, drop=True) for name in (statistic, f"mcse_{statistic}")
     )
-    return [
-        *(site.sel({site.dims[rank]: name}, drop=True) for name in (statistic, f"mcse_{statistic}")),
-        heavy,
-    ]
+    is_heavy = summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0
+    # A heavy tail spoils a moment, and leaves a quantile alone.
+    return [values, errors, is_heavy & (not statistic.startswith("q"))]
 
 
 def tipping_point(
@@ -141,7 +150,8 @@ def tipping_point(
     result
         From `sweep`, or from `expect` with a grid.
     var_name
-        A site, or an element such as `"theta[0]"`. For `expect` it is `"value"`, or a key that `fn` returns.
+        A site, or an element such as `"theta[Ohio]"`. For `expect` it is `"value"`, or a key that `fn`
+        returns.
     threshold
         The level at which the conclusion changes.
     statistic

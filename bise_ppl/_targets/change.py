@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from bise_ppl._model.settings import Model, show
 _PARTS = ("settings", "priors", "model", "powers", "row_weights")
 
 
-def as_dict(value: Any, name: str, example: str) -> dict[str, Any]:
+def as_dict(value: object, name: str, example: str) -> dict[str, Any]:
     """A copy of the user's argument `name`, which must be a dict by name, or None."""
     if value is None:
         return {}
@@ -32,7 +32,7 @@ def as_names(value: Any, name: str) -> list[str]:
     return list(dict.fromkeys(map(str, names)))
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     """Whether `value` is one real number, and not a bool."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
@@ -59,8 +59,8 @@ def _as_weights(site: str, given: Any) -> Any:
 class Change:
     """What a target sets. The rest is inherited from the runs."""
 
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    priors: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
+    priors: Mapping[str, object] = field(default_factory=dict)
     model: Model | None = None
     powers: Mapping[str, float] = field(default_factory=dict)
     row_weights: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -68,11 +68,11 @@ class Change:
     @classmethod
     def of(
         cls,
-        settings: Any = None,
-        priors: Any = None,
+        settings: object = None,
+        priors: object = None,
         model: Model | None = None,
-        powers: Any = None,
-        row_weights: Any = None,
+        powers: object = None,
+        row_weights: object = None,
     ) -> "Change":
         """A change from the user's arguments."""
         powers = {
@@ -94,7 +94,7 @@ class Change:
         )
 
     @classmethod
-    def read(cls, change: Any, own_names: Sequence[str]) -> "Change":
+    def read(cls, change: object, own_names: Sequence[str]) -> "Change":
         """A dict of settings, or `reweight`'s arguments, or both. The model's `own_names` are settings."""
         change = as_dict(change, "A change", '{"scale": 2.0} or {"priors": {"tau": dist.HalfNormal(3)}}')
         explicit = "settings" in change and "settings" not in own_names

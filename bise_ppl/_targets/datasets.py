@@ -9,9 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._model import settings, written
-from bise_ppl._model.program import ABSENT, Program
+from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Settings
 from bise_ppl._targets.change import as_dict
 from bise_ppl._types import Shape
@@ -105,8 +104,8 @@ def _by_setting(given: Settings, program: Program, fixed: Mapping[str, object]) 
 def _observed_setting(program: Program, site: str) -> str:
     """The setting that a site observes, as `y` is in `sample("obs", ..., obs=y)`."""
     key, matches = ("observed", site), []
-    if not program.graph.reads(key):
-        observed = evaluate(program.graph, [key], {ABSENT: np.zeros(1, bool)})[key][0]
+    if not program.graph.depends_on(key):
+        observed = written.computed(program.graph, [key])[site]
         leaves = settings.leaves(program.spec.settings)
         matches = [
             name

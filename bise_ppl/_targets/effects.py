@@ -78,7 +78,7 @@ def _as_written(spec: Spec) -> Spec:
 def _remote_values(value: object) -> list[object]:
     """Values so unlike `value` that a model which uses the setting at all must notice one of them."""
     if is_number(value):
-        return [1000 * (abs(value) + 1), value / 1000]  # type: ignore[arg-type, operator]
+        return [1000 * (abs(value) + 1), value / 1000]
     return [object()]
 
 

@@ -25,7 +25,7 @@ from bise_ppl._targets.problem import Problem, Ray, Targets
 _LEAST_BYTES = 900
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
 
 
@@ -225,6 +225,8 @@ class Grid(Targets):
             elif axis.numeric:
                 places = np.array([axis.place_of(run.program) for run in runs])
                 origins = np.where(np.isnan(places), np.median(axis.labels), places)
+                # A target's distance from its run is counted in steps of the grid. The half keeps it off
+                # zero.
                 values = np.sort(axis.labels)
                 rank = np.searchsorted(values, axis.labels[positions[:, at]])
                 offset = rank - np.searchsorted(values, origins)[served_by] + 0.5

@@ -18,12 +18,15 @@ from bise_ppl._model.density import Draws, Term
 from bise_ppl._runs.pooled import take
 from bise_ppl.core.chebyshev import Nodes
 
-# A term of less work for each draw is evaluated about as fast as it is interpolated.
+# A term of fewer operations than this for each draw is evaluated about as fast as it is interpolated. This is
+# a judgement, and decides speed alone.
 LEAST_WORK = 2000
 # The nodes to try along each setting. A compiled batch takes 32 targets, so fewer in all would save nothing.
 NODE_COUNTS, FEWEST_NODES = (4, 8, 16, 32), 32
-# In nats. An error this small in a log weight is far inside any Monte Carlo error.
+# In nats. It changes a weight by 0.1%, where the Monte Carlo error of 4,000 draws is 1.6% of an sd.
 TOLERANCE = 1e-3
+# Every target is evaluated exactly at this many draws: half are the hardest to interpolate, and half are
+# spread.
 _CHECKED_DRAWS = 8
 
 
@@ -61,6 +64,7 @@ class Interpolant:
     def _agrees(self, values: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
         """Whether they differ by no more than a constant for each target, `tolerance` and rounding."""
         output, gap = self.term.graph.shapes[self.term.key], exact - values
+        # Rounding errors in a sum of many elements grow as the root of their number. 30 leaves ample room.
         rounding = 30 * np.finfo(output.dtype).eps * np.abs(exact).max() / np.sqrt(output.size)
         return bool(np.isfinite(gap).all() and np.ptp(gap, axis=1).max() <= tolerance + rounding)
 
@@ -113,10 +117,8 @@ class Interpolant:
             if not np.isfinite(values).all():
                 self._meshes.clear()
                 return None
-            centred, roughness = (
-                (values - values.mean(axis=1, keepdims=True)).reshape(*shape, -1),
-                np.zeros(count),
-            )
+            centred = (values - values.mean(axis=1, keepdims=True)).reshape(*shape, -1)
+            roughness = np.zeros(count)
             for axis, each in enumerate(nodes.values()):
                 if each.interpolates:
                     roughness += np.abs(each.last_terms(centred, axis)).reshape(-1, count).max(axis=0)
@@ -130,10 +132,11 @@ class Interpolant:
 
     def at(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """The term `(target, draw)`, or None if no fit is worth making or passes the check."""
-        while (fit := self._fit or self._next_fit()) is not None:
+        fit = self._fit or self._next_fit()
+        while fit is not None:
             values, exact = fit.at(inputs), self._exact(inputs, take(self.draws, fit.checked))
             if self._agrees(values[:, fit.checked], exact, TOLERANCE):
                 self._fit = fit
                 return values + (exact - values[:, fit.checked]).mean(axis=1, keepdims=True)
-            self._fit = None
+            self._fit, fit = None, self._next_fit()
         return None

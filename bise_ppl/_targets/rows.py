@@ -1,7 +1,6 @@
 """Many targets that differ only in the weights of their rows, as bootstrap replicates and folds do."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -55,7 +54,7 @@ def weighted_change(block: Block, draws: Draws, memory: float) -> np.ndarray:
     program, total = block.program, np.zeros((len(block.index), len(next(iter(draws.values())))))
     powers = program.site_powers(block.powers)
     for site, extra in block.extra_weights.items():
-        power: Any = np.reshape(powers.get(site, 1.0), (-1, 1))
+        power = np.reshape(powers.get(site, 1.0), (-1, 1))
         for span, log_likelihood in log_likelihoods(program, [site], draws, memory):
             with np.errstate(invalid="ignore"):
                 total += power * (extra[:, span] @ log_likelihood.T.astype(float))

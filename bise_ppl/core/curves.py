@@ -1,13 +1,15 @@
 """Where a curve known at a few points, with errors, crosses zero, and where a surface peaks."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.optimize import minimize
 
+# Each step of the grid is cut into this many parts. A straight line across one part then misses the curve by
+# a thousandth of what it does across the step.
 _PARTS = 32
 
 
@@ -54,15 +56,18 @@ def crossings(x: np.ndarray, y: np.ndarray, margin: np.ndarray, usable: np.ndarr
         return []
     x, y, margin = np.hstack(pieces)
     joined = np.diff(np.repeat(np.arange(len(pieces)), [piece.shape[1] for piece in pieces])) == 0
+    # A point is clear if its margin does not reach zero.
     side, clear = np.sign(y), np.flatnonzero(np.abs(y) > margin)
 
     def bound(point: int, segment: int) -> float:
         return _zero(x, y - side[point] * margin, segment) if joined[segment] else float(x[point])
 
+    # A crossing lies between two consecutive clear points that have doubtful ones between them, or differ in
+    # sign.
     ends = np.r_[-1, clear, len(x)]
     doubtful = (np.diff(ends) > 1) | np.r_[False, np.diff(side[clear]) != 0, False][: len(ends) - 1]
     found = []
-    for start, stop in (pair for pair, wanted in zip(pairwise(ends), doubtful, strict=True) if wanted):
+    for start, stop in compress(pairwise(ends.tolist()), doubtful):
         span = np.arange(max(start, 0), min(stop, len(x) - 1))
         changes = span[side[span] != side[span + 1]]
         if len(changes):

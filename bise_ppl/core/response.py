@@ -5,7 +5,7 @@ import numpy as np
 from bise_ppl.core.weights import Estimate, Weights
 
 STATISTICS = ("derivative", "mcse_derivative", "standardized", "mcse_standardized")
-# Working arrays stay near the cache.
+# The size of the working arrays. It is a judgement between few calls and a small use of memory.
 _CHUNK_BYTES = 2**26
 
 
@@ -15,7 +15,7 @@ def _weighed(weights: Weights, values: np.ndarray) -> np.ndarray:
 
 
 def _centred(weights: Weights, values: np.ndarray) -> np.ndarray:
-    # Taking off one draw first leaves a constant column at exactly zero.
+    # Subtracting one draw's value before the mean leaves a constant column at exactly zero, with no rounding.
     centred = _weighed(weights, values)
     centred -= centred[weights.values.argmax()].copy()
     centred -= weights.values @ centred

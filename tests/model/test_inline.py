@@ -14,7 +14,7 @@ from scipy import stats
 import bise_ppl as bise
 from bise_ppl._model import inline
 from bise_ppl._studies.prior_changes import prior_changes
-from problems import SIGMA, Schools, Y, assert_matches, diagnostic, stat
+from problems import SIGMA, Schools, Y, assert_less, assert_matches, diagnostic, stat
 from tests.model.truths import SHAPE, Grid, location, reweight, rng, run_of
 
 DATA = np.array([0.3, 1.9, 0.8, 1.4])
@@ -204,3 +204,37 @@ def test_each_top_level_prior_can_be_made_twice_as_wide():
             np.testing.assert_allclose(new.variance, 4 * old.variance, rtol=1e-3)
         else:
             np.testing.assert_allclose(new.mean, old.mean + 2 * np.sqrt(old.variance), rtol=1e-5)
+
+
+def test_a_predictive_probability_has_derivatives_and_a_tipping_point(simple_run):
+    def truth(loc=0.0, scale=5.0):
+        exact = location(DATA, scale, loc=loc)
+        return stats.norm.sf(1, exact.mean[0], np.sqrt(1 + exact.cov[0, 0]))
+
+    def exceeds(draw):
+        return draw["y"] > 1
+
+    options = {"predict": {"y": None}, "probe": False}
+    found = bise.derivatives(simple_run, {"mu.scale": 1.0}, fn=exceeds, **options)["value"]
+    slopes = np.array([truth(1e-3, 1) - truth(0, 1), truth(0, 1.001) - truth(0, 1)]) / 1e-3
+    slope, error = found.sel(
+        setting=["mu.loc", "mu.scale"], statistic=["derivative", "mcse_derivative"]
+    ).values.T
+    assert_less(np.abs(slope - slopes), 4 * error)
+    assert_less(error, 0.015)
+
+    study = bise.expect(
+        simple_run, exceeds, {"mu.scale": 1.0}, grid={"mu.loc": np.linspace(-1, 3, 9)}, **options
+    )
+    tipping = bise.tipping_point(study, "value", truth(1.0, 1.0), prob=0.9999)
+    assert 0.4 < tipping["lower"] < 1 < tipping["upper"] < 1.6
+
+
+def test_a_setting_that_only_predictions_read_has_a_derivative():
+    def model(y, bonus=2.0):
+        mu = numpyro.sample("mu", dist.Normal(0, 5))
+        numpyro.sample("y", dist.Normal(mu + (bonus if y is None else 0), 1), obs=y)
+
+    run = run_of(model, {"mu": location(DATA, 5.0).draws()[..., 0]}, y=DATA)
+    found = bise.derivatives(run, wrt="bonus", var_names="y", predict={"y": None}, probe=False)
+    np.testing.assert_allclose(found["y"].sel(statistic="derivative"), 1, rtol=1e-3)

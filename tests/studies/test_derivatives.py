@@ -113,8 +113,8 @@ def test_the_data_of_a_mixture_with_its_labels_summed_out_are_left_out():
         return joint / joint.sum()
 
     found = derivatives(run_of(model, np.random.default_rng(0).choice(grid, (4, 1000), p=mass(0.4)), y=Y))
-    assert found["setting"].values.tolist() == ["share"]
-    assert_near(found["x"], slope(lambda share: mass(share) @ grid, 0.4), 0.05)
+    assert set(found["setting"].values) == {"share", "x.loc", "x.scale"}
+    assert_near(found["x"].sel(setting="share"), slope(lambda share: mass(share) @ grid, 0.4), 0.05)
 
 
 def untraceable(a, b):
@@ -132,7 +132,7 @@ def looping(a, b):
 
 @pytest.mark.parametrize(("model", "by_b"), [(untraceable, 1), (branching, 2), (looping, 1)])
 def test_finite_differences_stand_in_where_autodiff_fails_or_misleads(model, by_b):
-    found = derivatives(run_of(model, a=4.0, b=1.0))
+    found = derivatives(run_of(model, a=4.0, b=1.0), wrt=["a", "b"])
     assert found["how"].sel(setting=["a", "b"]).values.tolist() == ["finite difference", "autodiff"]
     assert_near(found["x"].sel(setting=["a", "b"]), [0.25, by_b], 0.06)
 
@@ -141,7 +141,7 @@ def test_a_kink_has_a_derivative():
     def model(loc):
         numpyro.sample("x", dist.Laplace(loc, 1))
 
-    found = derivatives(run_of(model, np.random.default_rng(0).laplace(size=(4, 1000)), loc=0.0))
+    found = derivatives(run_of(model, np.random.default_rng(0).laplace(size=(4, 1000)), loc=0.0), wrt="loc")
     assert_near(found["x"], 1, 0.03)
 
 
@@ -149,7 +149,7 @@ def test_a_kink_that_no_draw_reaches_has_a_derivative_of_zero():
     def model(loc):
         numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Laplace(loc, 1)), 0.05), obs=0.4)
 
-    assert_near(derivatives(run_of(model, 0.3975 + 0.05 * NOISE, loc=0.0))["x"], 0, 1e-6)
+    assert_near(derivatives(run_of(model, 0.3975 + 0.05 * NOISE, loc=0.0), wrt="loc")["x"], 0, 1e-6)
 
 
 def bounded(a):
@@ -185,7 +185,7 @@ def test_a_moving_bound_or_a_jump_gives_nan_and_a_reason(model, reason):
         bounded_by_data: stats.norm.ppf(stats.norm.cdf(NOISE) * stats.norm.cdf(0.5)),
     }
     with pytest.warns(bise.UnreliableWarning, match=reason):
-        found = derivatives(run_of(model, x.get(model, NOISE), a=1.0))
+        found = derivatives(run_of(model, x.get(model, NOISE), a=1.0), wrt="a")
     assert found["x"].isnull().all()
     assert not found["reliable"].item()
     assert reason in found["reason"].item()
@@ -200,7 +200,7 @@ def test_an_indicator_of_a_site_that_reads_the_setting_is_not_given_a_zero():
         return {"rare": effect > 4, "cut": effect * (effect > 2), "smooth": effect}
 
     with pytest.warns(bise.UnreliableWarning, match="'cut', 'rare' is not smooth"):
-        found = derivatives(run_of(model, loc=1.0), fn=fn)
+        found = derivatives(run_of(model, loc=1.0), wrt="loc", fn=fn)
     assert found[["rare", "cut"]].to_dataarray().isnull().all()
     assert_near(found["smooth"], 1, 1e-6)
 
@@ -213,12 +213,12 @@ def test_a_heavy_tailed_score_is_flagged():
     scale = np.abs(np.random.default_rng(1).normal(size=NOISE.shape))
     run = bise.Run.from_draws(model, {"scale": scale, "x": scale * NOISE}, {"loc": 0.0}, check=False)
     with pytest.warns(bise.UnreliableWarning, match="heavy tail"):
-        assert not derivatives(run)["reliable"].item()
+        assert not derivatives(run, wrt="loc")["reliable"].item()
 
 
 def test_an_unreliable_target_warns_once():
     with pytest.warns(bise.UnreliableWarning, match="effective draws") as caught:
-        found = derivatives(conjugate.run(), {"loc": 6.0}, var_names="mu")
+        found = derivatives(conjugate.run(), {"loc": 6.0}, var_names="mu", transport=False)
     assert len(caught) == 1
     assert not found["reliable"].any()
 
@@ -240,7 +240,7 @@ def test_bad_input_is_refused(options, message):
 
 def test_a_model_without_continuous_settings_is_refused():
     def model(y, kind="a"):
-        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y)
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Uniform(-9, 9))), obs=y)
 
     with pytest.raises(bise.BiseError, match="no continuous setting"):
         derivatives(run_of(model, y=Y[0]))
@@ -259,7 +259,7 @@ def test_the_size_of_a_plate_has_no_derivative(groups, rows):
     x = np.random.default_rng(1).normal(size=(2, 200, groups))
     run = run_of(model, x, y=np.zeros(rows), groups=groups, rows=rows, scale=1)
     found = derivatives(run)
-    assert found["setting"].values.tolist() == ["scale"]
+    assert set(found["setting"].values) == {"scale", "x.loc"}
     assert found.attrs["left_out"] == "y, groups, rows"
     with pytest.warns(bise.UnreliableWarning, match="it is a size"):
         assert derivatives(run, wrt="groups")["x"].isnull().all()
@@ -270,7 +270,7 @@ def test_long_work_shows_its_progress_unless_told_not_to(capsys, slow_work, show
     def model(loc=0.0):
         numpyro.sample("x", dist.Normal(loc))
 
-    derivatives(run_of(model), progress_bar=shown)
+    derivatives(run_of(model), wrt="loc", progress_bar=shown)
     assert ("Differentiating" in capsys.readouterr().err) == shown
 
 

@@ -160,7 +160,7 @@ def test_a_vector_site_named_like_the_grid():
     ("arguments", "options", "message"),
     [
         ((tree(X), "g", 0), {}, "Unknown quantity"),
-        ((tree(X, np.outer(X, [1, 2])), "f[2]", 0), {}, "Unknown quantity"),
+        ((tree(X, np.outer(X, [1, 2])), "f[2]", 0), {}, "Unknown element"),
         ((tree(X), "f", "a"), {}, "threshold must"),
         ((tree(X), "f", 0), {"statistic": "men"}, "Did you mean 'mean'"),
         ((tree(X), "f", 0), {"statistic": "median"}, "called 'q50'"),
