@@ -161,7 +161,7 @@ def answers(model):
         result = bise.reweight(run, **change, var_names=names, probe=False)
         assert result["diagnostics"]["reliable"]
         found[name] = np.array([[stat(result, site, s) for site in names] for s in ("mean", "mcse_mean")])
-    found["sensitivity"] = bise.sensitivity(run, var_names=names, probe=False)[names].to_array().values
+    found["sensitivity"] = bise.sensitivity(run, var_names=names, probe=False)[names].to_dataarray().values
 
     scores = bise.cross_validate(run, probe=False)
     assert scores["reliable"].all()
@@ -260,7 +260,12 @@ def test_a_mixture_has_a_row_for_each_person_however_it_is_written(model):
     truth = special.logsumexp(JOINT) - special.logsumexp(JOINT[:, None] - ROWS, axis=0)
     assert_near((scores["elpd_i"].values, scores["mcse_elpd_i"].values), truth, 0.01)
 
-    # Without nine of the ten, so that the fold is traced with its row weights.
-    result = bise.sweep(run, folds=np.arange(10) == 0, probe=False, transport="always")
-    means = [special.softmax(JOINT - ROWS[:, out].sum(1)) @ SHARES for out in (slice(1, None), slice(1))]
-    assert_near((stat(result, "share"), stat(result, "share", "mcse_mean")), means, 0.01)
+    weights = np.array([0, 0, 2, 0.5, 1, 1, 1, 1, 1, 1])
+    by_site = {
+        same_family: {"y": weights},
+        enumerated_with_a_plate_inside: {"y": weights[:, None]},
+        enumerated_with_two_sites: {"first": weights, "second": weights},
+    }
+    result = bise.reweight(run, row_weights=by_site[model], probe=False)
+    mean = special.softmax(JOINT + ROWS @ (weights - 1)) @ SHARES
+    assert_near((stat(result, "share"), stat(result, "share", "mcse_mean")), mean, 0.01)
