@@ -16,6 +16,7 @@ from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.partition import check_constants
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -114,6 +115,8 @@ def cross_validate(
     target = Grid(Change.of(settings, priors, model, powers, row_weights))
     with Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords) as request:
         rows = rows_of(request, site, time=time)
+        if site is None:
+            check_constants(request.first)
         if future is None:
             scheme = Scheme.by_folds(request, rows, folds)
         else:

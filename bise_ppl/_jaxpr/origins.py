@@ -151,7 +151,8 @@ class Origins(Analysis[Origin]):
         summands = [operand for operand in operands if not operand.zero]
         if len(summands) < 2:
             return origin
-        unscaled = summands[0].unscaled & summands[1].unscaled
+        # An autoregression adds each standard draw to a multiple of the earlier ones, and is linear in them.
+        unscaled = origin.unscaled & summands[0].latents & summands[1].latents
         used = origin.used | (origin.unscaled - unscaled)
         return replace(origin, unscaled=unscaled, used=used, scale_size=math.inf)
 

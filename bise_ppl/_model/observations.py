@@ -1,4 +1,4 @@
-"""Which cells of a model's observed sites hold real data, and how much each of those counts."""
+"""Which cells of a model's observed sites hold real data, and which are masked or imputed."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -12,18 +12,20 @@ from bise_ppl._jaxpr.graph import Graph, Key
 if TYPE_CHECKING:
     from bise_ppl._model.program import Program
 
-# Two values inside most supports. What differs between them depends on the latent values.
-_SOME_VALUE, _OTHER_VALUE = 0.3, 0.6
+# Latent values of about these sizes are tried. The first two lie inside most supports.
+_SOME_SIZE, _OTHER_SIZE = 0.3, 0.6
+_EXTREME_SIZES = (1e-3, 1e3, -1e3)
 
 
-def _at(graph: Graph, key: Key, given: Mapping[str, object], elsewhere: float = _SOME_VALUE) -> np.ndarray:
-    """An output at the inputs `given`, with every other continuous input at `elsewhere`."""
-    if (constant := graph.constant(key)) is not None:
+def _at(graph: Graph, key: Key, given: Mapping[str, object], size: float = _SOME_SIZE) -> np.ndarray:
+    """An output at the inputs `given`. Other continuous inputs get unequal values of about `size`."""
+    constant = graph.constant(key)
+    if constant is not None:
         return constant
-    inputs = {}
-    for name in graph.reads(key):
+    rng, inputs = np.random.default_rng(0), {}
+    for name in sorted(graph.reads(key)):
         shape, dtype = graph.inputs[name].shape, graph.inputs[name].dtype
-        default = elsewhere if jnp.issubdtype(dtype, jnp.floating) else 0
+        default = size * rng.uniform(0.8, 1.2, shape) if jnp.issubdtype(dtype, jnp.floating) else 0
         inputs[name] = np.broadcast_to(given.get(name, default), shape).astype(dtype)
     return np.asarray(compiled.call(lambda inputs: graph.call(inputs, [key])[key], inputs, x64=graph.x64))
 
@@ -32,7 +34,7 @@ def imputed_elements(program: "Program", settings: Mapping[str, object]) -> dict
     """The elements of observed sites that latent values fill. `settings` are the graph's traced inputs."""
     graph, found = program.graph, {}
     for name, fillers in program.parts.fillers.items():
-        moved = {site: 1 if program.sites[site].discrete else _OTHER_VALUE for site in fillers}
+        moved = {site: 1 if program.sites[site].discrete else _OTHER_SIZE for site in fillers}
         one, other = (_at(graph, ("observed", name), {**settings, **extra}) for extra in ({}, moved))
         differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
         # Values that are drawn jointly make one element, which is no datum if any of them is imputed.
@@ -51,8 +53,9 @@ def multipliers(program: "Program", site: str) -> np.ndarray:
     found = np.broadcast_to(_at(graph, key, {}) if is_known else 1.0, shape)
     key = ("log factor", site)
     if key in graph.ids and found.size > 1 and graph.depends_on(key):
-        # A factor may be masked by hand, with `where`. A term that is 0 even at NaN reads no latent value.
+        # A factor may be masked by hand. A real row's term can round to 0, but not at every extreme.
         is_zero = _at(graph, key, {}) == 0
-        if is_zero.any():
-            found = np.where(is_zero & (_at(graph, key, {}, np.nan) == 0), 0.0, found)
+        for size in _EXTREME_SIZES if is_zero.any() else ():
+            is_zero &= ~(np.abs(_at(graph, key, {}, size)) > 0)
+        found = np.where(is_zero, 0.0, found)
     return found

@@ -186,8 +186,13 @@ class _Reading:
 
     def _subjects(self, name: str) -> frozenset[str]:
         """The latent sites of which an observed site or a factor may be the density."""
-        role = "observed" if self.sites[name].kind == "observed" else "term"
-        return self.graph.depends_on((role, name)) & self._latents
+        if self.sites[name].kind != "observed":
+            return self._reads(name)
+        # A datum inside a `cond` reads the latent values that choose the branch, and yet is a datum.
+        origin = self._origins["observed", name]
+        return frozenset(
+            site for site in origin.latents & self._latents if origin.varies or self.sites[site].discrete
+        )
 
     @cached_property
     def _origins(self) -> dict[Key, Origin]:
@@ -249,6 +254,9 @@ class _Reading:
         if ("location", name) in self.graph.ids and not self._origins["location", name].zero:
             return False
         readers = [other for other in self._terms if other != name and name in self._reads(other)]
+        if site.flat:
+            # A density of the flat site alone, such as that of a spatial field, is its standard prior.
+            readers = [other for other in readers if self._reads(other) != {name}]
         # A forecast may be the only use, and then only the value of a site shows it.
         keys = [("term", other) for other in readers] or [
             key for key in self.graph.keys("value") if key[1] != name and name in self.graph.depends_on(key)
@@ -307,10 +315,16 @@ class _Reading:
                 fillers[name] = flat or merged
         return fillers
 
+    def _holds_data(self, name: str) -> bool:
+        return not self._subjects(name) or self._origins["observed", name].data > 0
+
     def _role_of_observed(self, name: str, roles: Mapping[str, Role]) -> Role:
-        if not self._subjects(name) or self._origins["observed", name].data:
+        if self._holds_data(name):
             return Role.ROWS
-        return self._level(name, roles)
+        # One datum minus a latent mean looks like a function of latent values alone. In a model that has no
+        # other data, and whose latent sites have priors already, it is the likelihood.
+        has_other_data = self._of_kind("factor") or any(map(self._holds_data, self._of_kind("observed")))
+        return self._level(name, roles) if has_other_data or self._subjects(name) & self._flat else Role.ROWS
 
     def _role_of_joint(self, name: str) -> Role:
         """The role of the term that stands for all the sites which summed-out sites reach."""

@@ -161,7 +161,7 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         fixed=messages.FIXED in site,
         flat=isinstance(base, dist.ImproperUniform) or private.is_masked_out(fn),
         constrained=not supports.is_real(fn.support) and not isinstance(base, dist.ZeroSumNormal),
-        scale_family=isinstance(base, _AROUND_A_LOCATION + _FROM_ZERO) and not private.is_masked_out(fn),
+        scale_family=isinstance(base, (*_AROUND_A_LOCATION, *_FROM_ZERO, dist.ImproperUniform)),
     )
 
 

@@ -175,6 +175,16 @@ def _scored_sites(program: Program, site: str | Sequence[str] | None, option: st
     return [name for name in names if parts.hosts.get(name) not in names]
 
 
+def check_constants(program: Program) -> None:
+    """Refuse to score rows beside a constant that may be their Jacobian. Comparisons would be off by it."""
+    for factor in program.parts.named(Role.SUMMED):
+        if not program.graph.depends_on(("term", factor)):
+            raise BiseError(
+                f"The factor {factor!r} is a constant that belongs to no row. If it is a Jacobian, give it a term "
+                "for each row, unsummed. If it is no part of the scores, name the sites to score with site=."
+            )
+
+
 def _check_jacobians(program: Program, names: Sequence[str]) -> None:
     """Refuse data that latent values transform, if the Jacobian of that may be summed over the rows."""
     graph = program.graph

@@ -6,7 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, factor, handlers, plate, sample
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 from numpyro.distributions import constraints
 from numpyro.infer.reparam import LocScaleReparam
 
@@ -113,6 +113,20 @@ def autoregression_in_a_scan():
     scan(move, 0.0, Y)
 
 
+@roles(z="hierarchy", y="rows")
+def autoregression_scaled_afterwards():
+    phi = normal("phi")
+    observe(positive("step") * jax.lax.scan(lambda last, z: (phi * last + z,) * 2, 0.0, normal("z", 12))[1])
+
+
+@roles(field="hierarchy", neighbours="hierarchy", centre="hierarchy", y="rows")
+def standard_spatial_field():
+    field = flat("field", 4)
+    factor("neighbours", -((field[GROUP] - field[GROUP[::-1]]) ** 2).sum())
+    sample("centre", dist.Normal(0.0, 0.01), obs=field.sum())
+    observe(positive("tau") * field[GROUP])
+
+
 @roles(theta="hierarchy", theta_decentered="stand-in", y="rows")
 def reparameterised():
     tau = positive("tau")
@@ -201,6 +215,20 @@ def sufficient_statistics_or_a_second_prior():
     mu = normal("mu")
     factor("more", -6 * (mu - 0.3) ** 2)
     observe(mu)
+
+
+@roles(y="rows", one="rows")
+def datum_in_a_branch():
+    mu = normal("mu")
+    observe(mu)
+    cond(mu > 0, *(lambda _, sd=sd: sample("one", dist.Normal(mu, sd), obs=0.5) for sd in (1.0, 2.0)), None)
+
+
+@roles(first="rows", second="rows")
+def residuals_one_by_one():
+    mu = normal("mu")
+    sample("first", dist.Normal(), obs=Y[0] - mu)
+    sample("second", dist.Normal(), obs=Y[1] - mu)
 
 
 @roles(y="rows", jacobian="row_term")

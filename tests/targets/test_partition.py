@@ -12,6 +12,7 @@ from numpyro import factor, plate, sample
 from numpyro.contrib.control_flow import scan
 from scipy.stats import norm
 
+import bise_ppl as bise
 from bise_ppl._errors import BiseError
 from bise_ppl._model.alignment import aligned
 from bise_ppl._result.labels import Labels
@@ -56,6 +57,10 @@ def masked_by_hand(mu):
     factor("y", jax.numpy.where(SEEN, dist.Normal(mu).log_prob(Y[0]), 0.0))
 
 
+def masked_by_a_product(mu):
+    factor("y", SEEN * dist.Normal(mu).log_prob(Y[0]))
+
+
 def events_with_a_jacobian_for_each_value(mu):
     sample("y", dist.Normal(mu).expand([3, 5]).to_event(1), obs=Y)
     factor("jacobian", -Y)
@@ -83,6 +88,7 @@ DENSITY = norm.logpdf(Y, MU["mu"][:, None, None])
     [
         (gaps, DENSITY[:, 0, SEEN]),
         (masked_by_hand, DENSITY[:, 0, SEEN]),
+        (masked_by_a_product, DENSITY[:, 0, SEEN]),
         (censored, np.where(SEEN, DENSITY[:, 0], norm.logcdf(MU["mu"][:, None] - 1))),
         (events_with_a_jacobian_for_each_value, (DENSITY - Y).sum(axis=2)),
     ],
@@ -105,6 +111,19 @@ def test_a_factor_that_may_be_part_of_the_rows_or_more_rows_is_refused():
     with pytest.raises(BiseError, match=r"put both in one plate\. If not, name both in site="):
         rows_of(two_samples)
     assert len(rows_of(two_samples, site=["y", "more"])) == 10
+
+
+def test_a_row_whose_term_rounds_to_zero_at_some_values_is_a_row():
+    assert len(rows_of(lambda mu: factor("y", jax.nn.log_sigmoid(1e4 * Y[0] * mu)))) == 5
+
+
+def test_a_constant_that_may_be_a_summed_jacobian_is_not_left_out_of_the_scores():
+    def model():
+        series(sample("mu", dist.Normal()))
+        factor("jacobian", -Y[0].sum())
+
+    with pytest.raises(BiseError, match=r"'jacobian' is a constant .* site="):
+        bise.cross_validate(bise.Run.from_draws(model, {"mu": np.linspace(-1, 1, 400).reshape(4, 100)}))
 
 
 def test_padding_has_no_name_and_no_fold():
