@@ -1,6 +1,6 @@
 """A change of prior for a float32 model of many rows: the answer against float64, the time, and the memory.
 
-Usage: python -m benchmarks.many_rows [rows]
+Usage: python -m benchmarks.many_rows [--json]
 """
 
 import json
@@ -10,9 +10,11 @@ import time
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 
 import bise_ppl as bise
 from benchmarks.memory import peak_bytes
+from benchmarks.tables import publish
 
 NOISE = 1000.0
 
@@ -30,7 +32,7 @@ def posterior(x, y, scale):
     return x @ y / NOISE**2 / precision, precision**-0.5
 
 
-def main(rows):
+def measure(rows=2_000_000):
     rng = np.random.default_rng(0)
     x = rng.normal(size=rows).astype(np.float32)
     y = (2 * x + NOISE * rng.normal(size=rows)).astype(np.float32)
@@ -42,7 +44,7 @@ def main(rows):
 
     weights = np.exp(-(np.float64(slope) ** 2) * (1 - 1 / 4) / 2)
     summary = result["summary"]["slope"]
-    found = {
+    return {
         "mean": float(summary.sel(statistic="mean")),
         "mcse": float(summary.sel(statistic="mcse_mean")),
         "float64 mean": float(np.average(slope, weights=weights)),
@@ -53,8 +55,21 @@ def main(rows):
         "cpu seconds": time.process_time(),
         "peak bytes": peak_bytes(),
     }
-    print(json.dumps(found))
+
+
+def main():
+    found = measure()
+    if "--json" in sys.argv:
+        print(json.dumps(found))
+        return
+    row = {
+        "seconds, with the check of the draws": f"{found['seconds']:.1f}",
+        "peak memory": f"{found['peak bytes'] / 1e9:.2f} GB",
+        "distance from the float64 mean": f"{abs(found['mean'] - found['float64 mean']):.0e}",
+        "probed": "yes" if found["probed"] else "no",
+    }
+    publish("many_rows", pd.DataFrame([row]))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 2_000_000)
+    main()

@@ -180,8 +180,8 @@ def check_constants(program: Program) -> None:
     for factor in program.parts.named(Role.SUMMED):
         if not program.graph.depends_on(("term", factor)):
             raise BiseError(
-                f"The factor {factor!r} is a constant that belongs to no row. If it is a Jacobian, give it a term "
-                "for each row, unsummed. If it is no part of the scores, name the sites to score with site=."
+                f"The factor {factor!r} is a constant that belongs to no row. If it is a Jacobian, give it a "
+                "term for each row. If it is no part of the scores, name the sites to score with site=."
             )
 
 

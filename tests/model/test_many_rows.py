@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @pytest.mark.skipif(sys.platform == "win32", reason="peak memory is read with the resource module")
 def test_a_change_of_prior_gives_the_float64_answer_in_under_two_gigabytes():
-    command = [sys.executable, "-m", "benchmarks.many_rows"]
+    command = [sys.executable, "-m", "benchmarks.many_rows", "--json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=600)
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["reliable"]

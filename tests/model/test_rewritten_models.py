@@ -208,7 +208,12 @@ IN_THE_STUDIES = (reparameterised, one_event, transposed, padded, priors_as_obse
 
 def assert_same(ours, theirs):
     for call, numbers in theirs.items():
-        np.testing.assert_allclose(ours[call], numbers, rtol=1e-3, atol=1e-5, err_msg=call)
+        found = ours[call]
+        if call not in ("sensitivity", "loo totals", "influence"):
+            # An error allows for the run's autocorrelation, which is estimated in the form's own coordinates.
+            np.testing.assert_allclose(found[1], numbers[1], rtol=0.2, err_msg=call)
+            found, numbers = found[0], numbers[0]
+        np.testing.assert_allclose(found, numbers, rtol=1e-3, atol=1e-5, err_msg=call)
 
 
 @pytest.mark.parametrize(
