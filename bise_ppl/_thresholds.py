@@ -111,6 +111,9 @@ FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
 
 # A statistic has crossed a threshold when it is this many errors past it: the usual 95% interval excludes it.
 CROSSING = 1.96
+# A fold whose density is at most this many times the full-data one, at every draw, has the full-data verdict.
+# Its weights have the same tail, and it cannot lean towards divergences by more than `LEANING`.
+MILD_RATIO = 1.25
 
 
 # Derivatives

@@ -195,6 +195,10 @@ class Ladder(Generic[R]):
             index = np.concatenate(taken)
         findings.tried[route.name].update(index.tolist())
         passed = np.intersect1d(np.concatenate(taken), findings.index[findings.reliable])
+        self.review(route, passed, findings)
+
+    def review(self, route: Route, passed: np.ndarray, findings: Findings[R]) -> None:
+        """Let a route probe the targets that have `passed` its other rules."""
         with progress("Probing", len(passed), "target", self.progress_bar) as bar:
             for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
                 findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete

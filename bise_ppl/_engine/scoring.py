@@ -136,11 +136,16 @@ class _AtSample(RowTerms):
 
 @dataclass(frozen=True)
 class ScoreReader(Reader[FoldScores]):
-    """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`."""
+    """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`.
+
+    A fold with fewer than `wanted_ess` effective draws asks for fresh ones, even if it passes.
+    """
 
     constants: ConstantReader
     predicted: Spans
     by_row: bool
+    wanted_ess: float
+    most_ess: float = 10 * thresholds.AMPLE_ESS
 
     @cached_property
     def _restores_full_data(self) -> np.ndarray:
@@ -158,6 +163,9 @@ class ScoreReader(Reader[FoldScores]):
 
     def read(self, sample: WeightedSample) -> Reading[FoldScores]:
         """The scores of a sample's folds."""
+        return Reading(self._scores(sample), shortfall=self.wanted_ess / np.maximum(sample.weights.ess, 1.0))
+
+    def _scores(self, sample: WeightedSample) -> FoldScores:
         index, scorer = sample.index, self.constants.scorer(sample)
         restores, predicted = self._restores_full_data[index], self.predicted[index]
         found = self.blank(len(index))
@@ -171,7 +179,7 @@ class ScoreReader(Reader[FoldScores]):
         # At the runs' own draws, the mean likelihood and the ratio of constants are the same number.
         has_both = restores.all() and self.constants.is_linked(sample)
         if has_both and not self.by_row:
-            return Reading(found)
+            return found
 
         terms = self._terms(sample)
         if not has_both:
@@ -180,7 +188,7 @@ class ScoreReader(Reader[FoldScores]):
             found.joint.put(better, means, better)
         if self.by_row:
             found.pointwise.values[:] = self._pointwise(scorer, terms, predicted)
-        return Reading(found)
+        return found
 
     def _is_better(self, one: Scores, other: Scores) -> np.ndarray:
         """Where `one` alone is reached, or else has the smaller error."""

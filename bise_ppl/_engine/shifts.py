@@ -1,29 +1,40 @@
-"""The reader of `influence` and `tipping_rows`: how far each fold moves the means of some quantities."""
+"""How far each fold moves the means of some quantities, for `influence` and `tipping_rows`.
 
-from collections.abc import Callable
+With many rows nearly every fold is *mild*: its density is nowhere much over the full-data one. It then has
+the full-data verdict, and its shift is exactly the covariance of the quantity with the ratio of the two
+densities. That costs what a derivative does, so only the other folds climb the ladder.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.reader import Reader, Reading
+from bise_ppl._engine.request import Request
+from bise_ppl._progress import progress
 from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.folds import Folds, FullData
+from bise_ppl.core import response
 from bise_ppl.core.weights import Estimate, Weights
 
+SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
 # The error terms of so many quantities, for a block of folds, take under 20 MB.
 _MOST_COLUMNS = 256
 
 
 @dataclass(frozen=True)
 class Shifts:
-    """Each fold's means less the full-data ones, `(fold, quantity)`, and their errors."""
+    """`SHIFTS` as `(fold, statistic, quantity)`. A shift is the fold's mean less the full-data one."""
 
-    value: np.ndarray
-    mcse: np.ndarray
+    statistics: np.ndarray
 
     def put(self, rows: np.ndarray, other: "Shifts", other_rows: np.ndarray) -> None:
         """Replace some rows by those of `other`."""
-        self.value[rows], self.mcse[rows] = other.value[other_rows], other.mcse[other_rows]
+        self.statistics[rows] = other.statistics[other_rows]
 
 
 def _weighted(values: np.ndarray, weights: Weights) -> np.ndarray:
@@ -39,32 +50,50 @@ class ShiftReader(Reader[Shifts]):
     values_at: Callable[[WeightedSample], np.ndarray]
 
     @cached_property
-    def _full_values(self) -> np.ndarray:
+    def full_values(self) -> np.ndarray:
+        """The quantities at the full-data draws."""
         return _weighted(self.values_at(self.full), self.full.weights)
 
     @cached_property
     def _full_means(self) -> Estimate:
         with np.errstate(invalid="ignore"):
-            return self.full.weights.means(self._full_values)
+            return self.full.weights.means(self.full_values)
+
+    @cached_property
+    def _full_sds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The full-data sds, which are NaN for a constant, and their relative errors."""
+        weights = self.full.weights
+        with np.errstate(all="ignore"):
+            # Subtracting one draw's value first leaves a constant at exactly zero.
+            values = self.full_values - self.full_values[weights.values.argmax()]
+            variance = weights.means(np.square(values - weights.values @ values))
+            sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
+            return sd, weights.error(variance.error_terms) / (2 * variance.value)
 
     def blank(self, count: int) -> Shifts:
         """The table for `count` folds that have no sample."""
-        return Shifts(*np.full((2, count, self._full_values.shape[1]), np.nan))
+        return Shifts(np.full((count, len(SHIFTS), self.full_values.shape[1]), np.nan))
 
     def read(self, sample: WeightedSample) -> Reading[Shifts]:
         """The shifts of a sample's folds. Where they share the full-data draws, most of the error cancels."""
-        weights, shifts = sample.weights, self.blank(len(sample.index))
+        weights = sample.weights
         same_draws = sample.mixture is not None and sample.mixture is self.full.mixture
         has_all = same_draws and self.full.weights.values.all()
-        values = self._full_values if has_all else _weighted(self.values_at(sample), weights)
-        for start in range(0, values.shape[1], _MOST_COLUMNS):
-            columns = slice(start, start + _MOST_COLUMNS)
-            full_terms = self._full_means.error_terms[..., columns]
-            with np.errstate(invalid="ignore"):
-                means = weights.means(values[:, columns])
-                shifts.value[:, columns] = means.value - self._full_means.value[:, columns]
-                shifts.mcse[:, columns] = self._error(weights, means.error_terms, full_terms, same_draws)
-        return Reading(shifts)
+        values = self.full_values if has_all else _weighted(self.values_at(sample), weights)
+        shift, error = np.empty((2, len(sample.index), values.shape[1]))
+        sd, relative_error = self._full_sds
+        with np.errstate(invalid="ignore"):
+            for start in range(0, values.shape[1], _MOST_COLUMNS):
+                columns = slice(start, start + _MOST_COLUMNS)
+                means, full_terms = (
+                    weights.means(values[:, columns]),
+                    self._full_means.error_terms[..., columns],
+                )
+                shift[:, columns] = means.value - self._full_means.value[:, columns]
+                error[:, columns] = self._error(weights, means.error_terms, full_terms, same_draws)
+            # The sd is an estimate too, which shows in a large shift.
+            standardized_error = np.hypot(error, shift * relative_error) / sd
+        return Reading(Shifts(np.stack([shift, error, shift / sd, standardized_error], axis=1)))
 
     def _error(
         self, weights: Weights, terms: np.ndarray, full_terms: np.ndarray, same_draws: bool
@@ -82,3 +111,62 @@ class ShiftReader(Reader[Shifts]):
         else:
             difference[-1] = np.hypot(terms[-1], full_terms[-1])
         return weights.error(difference)
+
+
+# It is given some folds, and their log densities less the full-data one at the full-data draws.
+Observer = Callable[[np.ndarray, np.ndarray], None]
+
+
+def find_shifts(
+    request: Request,
+    reader: ShiftReader,
+    index: np.ndarray,
+    observe: Observer = lambda folds, log_ratios: None,
+) -> Findings[Shifts]:
+    """The shifts of the folds `index`, with their verdicts. `observe` sees the log ratios of all of them."""
+    problem, ladder = request.problem, request.ladder(reader)
+    findings = Findings.blank(index, len(problem.pooled.runs), reader)
+    diagnostics = findings.diagnostics
+    with progress("Leaving out rows", len(index), "fold", request.options.progress_bar) as bar:
+        for folds, log_ratios, are_exact in _log_ratios(request, reader.full, index):
+            observe(folds, log_ratios)
+            is_mild, statistics = _of_mild_folds(reader, log_ratios, are_exact)
+            rows = findings.rows(folds[is_mild])
+            findings.results.statistics[rows] = statistics
+            diagnostics.route[rows], diagnostics.ess[rows] = reader.full.route, reader.full.weights.ess[0]
+            bar.update(len(folds))
+    ladder.review(ladder.routes[0], index[findings.served], findings)
+    others = index[~findings.reliable]
+    if len(others):
+        findings.take_over(ladder.climb(others), others)
+    return findings
+
+
+def _log_ratios(
+    request: Request, sample: WeightedSample, index: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Chunks of folds, their log ratios at the full-data draws, and which change nothing else."""
+    folds = request.problem.targets
+    assert isinstance(folds, Folds)
+    full = folds.full_data(request.problem, 0)
+    assert isinstance(full, FullData), "it has a sample"
+    are_exact = ~np.isin(index, folds.needing_a_trace(request.problem, full, index))
+    start = 0
+    for log_ratios in full.log_ratios(folds.deletions[index], sample.draws):
+        chunk = slice(start, start + len(log_ratios))
+        yield index[chunk], log_ratios, are_exact[chunk]
+        start = chunk.stop
+
+
+def _of_mild_folds(
+    reader: ShiftReader, log_ratios: np.ndarray, are_exact: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of some folds are mild, and the `SHIFTS` of those."""
+    weights, memory = reader.full.weights, reader.full.problem.pooled.memory
+    with np.errstate(all="ignore"):
+        ratios = log_ratios - log_ratios.max(axis=1, keepdims=True)
+        means = np.exp(ratios, out=ratios) @ weights.values[0]
+        ratios /= means[:, None]
+    is_mild = are_exact & (means > 1 / thresholds.MILD_RATIO)
+    mild = ratios if is_mild.all() else ratios[is_mild]
+    return is_mild, response.responses(weights, mild.T, reader.full_values, None, memory)

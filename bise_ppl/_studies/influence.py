@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import islice
 
 import numpy as np
 import xarray as xr
@@ -12,22 +11,18 @@ from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
-from bise_ppl._engine.shifts import ShiftReader, Shifts
+from bise_ppl._engine.shifts import SHIFTS, ShiftReader, find_shifts
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._sample import WeightedSample
 from bise_ppl._studies.focus import Dims, Focus, Names, labelled
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.folds import Folds, FullData
 from bise_ppl._targets.grid import Grid
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 
-SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
 STATISTICS = (*response.STATISTICS, *SHIFTS)
-# Each call for derivatives centres all the quantities, so it gets up to this many chunks of folds at once.
-_CHUNKS = 8
 
 
 def _check_size(question: Question, folds: int, what: str) -> None:
@@ -39,28 +34,6 @@ def _check_size(question: Question, folds: int, what: str) -> None:
             f"The result for {folds:,} {what} and {elements:,} quantities needs {size:.2g} bytes, and the "
             f"budget is {memory:.2g}. Use fewer var_names, or raise Pool(runs, memory=)."
         )
-
-
-def _derivatives(focus: Focus, full: FullData, folds: Folds, values: np.ndarray) -> np.ndarray:
-    """`response.STATISTICS` as `(fold, statistic, element)`, for a weight on all the rows of each fold."""
-    chunks, parts = full.log_ratios(folds.deletions, focus.draws), []
-    while some := list(islice(chunks, _CHUNKS)):
-        parts.append(response.responses(focus.weights, -np.concatenate(some).T, values, None, focus.memory))
-    return np.concatenate(parts)
-
-
-def _in_sds(focus: Focus, values: np.ndarray, shifts: Shifts) -> np.ndarray:
-    """`SHIFTS` as `(fold, statistic, element)`. The sd is an estimate too, which shows in a large shift."""
-    weights = focus.weights
-    with np.errstate(all="ignore"):
-        values = np.where(weights.values.T > 0, values, np.zeros((1, 1)))
-        # Taking off one draw first leaves a constant at exactly zero.
-        values = values - values[weights.values.argmax()]
-        variance = weights.means(np.square(values - weights.values @ values))
-        sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
-        relative_error = weights.error(variance.error_terms) / (2 * variance.value)
-        error = np.hypot(shifts.mcse, shifts.value * relative_error)
-        return np.stack([shifts.value, shifts.mcse, shifts.value / sd, error / sd], axis=1)
 
 
 @refuses_loose_settings
@@ -150,10 +123,16 @@ def influence(
         arrays = quantities.at(list(focus.values), sample.draws, focus.memory, {}).values()
         return np.concatenate([each.reshape(len(each), -1) for each in arrays], axis=1)
 
-    findings = without.climb(ShiftReader(fit.sample, values_at))
-    full, values = targets.full_data(without.problem, 0), np.concatenate(list(focus.values.values()), axis=1)
-    assert isinstance(full, FullData), "it has a sample"
-    derivatives, shifts = _derivatives(focus, full, targets, values), _in_sds(focus, values, findings.results)
+    reader = ShiftReader(fit.sample, values_at)
+    derivatives = reader.blank(targets.size).statistics
+    # The user's method gives the derivatives. Shifts need the mixture's weights, as their folds have.
+    weights = focus.weights if focus.sample.mixture is fit.sample.mixture else fit.sample.weights
+
+    def differentiate(some: np.ndarray, log_ratios: np.ndarray) -> None:
+        derivatives[some] = response.responses(weights, -log_ratios.T, reader.full_values, None, focus.memory)
+
+    findings = find_shifts(without, reader, np.arange(targets.size), differentiate)
+    shifts = findings.results.statistics
     verdicts = Verdicts.of(fit, findings)
     focus.warn(verdicts.warning("shifts") if verdicts.faults and not fit.faults else "")
 

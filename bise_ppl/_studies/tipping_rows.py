@@ -22,7 +22,7 @@ from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.reader import PerTarget, Reader, Reading
 from bise_ppl._engine.request import Request
-from bise_ppl._engine.shifts import ShiftReader
+from bise_ppl._engine.shifts import ShiftReader, find_shifts
 from bise_ppl._engine.summarizer import Summarizer
 from bise_ppl._errors import BiseError, refuses_loose_settings, warn_unreliable
 from bise_ppl._model.settings import Model, show
@@ -146,11 +146,9 @@ class _Position(NamedTuple):
     now: Estimated
 
     def step(self, unit: int) -> _Step:
-        reason, probed = (
-            wording.reason(self.fit.faults, self.fit.remedy),
-            self.fit.findings.diagnostics.probed,
-        )
-        return _Step(unit, self.now.value, self.now.mcse, reason, bool(probed[0]))
+        reason = wording.reason(self.fit.faults, self.fit.remedy)
+        probed = bool(self.fit.findings.diagnostics.probed[0])
+        return _Step(unit, self.now.value, self.now.mcse, reason, probed)
 
 
 @dataclass(frozen=True)
@@ -191,8 +189,8 @@ class _Search:
             return np.c_[deviations, deviations**2]
 
         def climb(options: Options, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            findings = request.ladder(reader, routes_for(options)).climb(index)
-            gains = -side * self.statistic.gains(findings.results.value, now)
+            findings = find_shifts(replace(request, options=options), reader, index)
+            gains = -side * self.statistic.gains(findings.results.statistics[:, 0], now)
             return np.nan_to_num(gains, nan=-np.inf), findings.reliable
 
         reader = ShiftReader(position.fit.sample, moments)
@@ -224,10 +222,8 @@ class _Search:
             if found is None or not reliable[row]:
                 return
             predicted = gains[: row + 1].sum()
-            strays = (
-                abs(side * (position.now.value - found.value) - predicted)
-                > _STRAY * predicted + 2 * found.mcse
-            )
+            moved = side * (position.now.value - found.value)
+            strays = abs(moved - predicted) > _STRAY * predicted + 2 * found.mcse
             # A step that may have crossed is the batch's last, so that it gets the draws to decide that.
             if strays or side * (found.value - self.statistic.threshold) < 0:
                 return
@@ -242,10 +238,9 @@ class _Search:
         while len(gone) < most and not position.fit.faults and position.now.sd > 0:
             left = np.setdiff1d(candidates, gone)
             gains = self.gains(position, left, by_ladder, side)
-            order = np.argsort(-gains, kind="stable")[
-                : min(max(1, int(_BATCH_SHARE * len(left))), most - len(gone))
-            ]
-            order = order[: max(1, np.count_nonzero(np.cumsum(np.abs(gains[order])) < position.now.sd))]
+            order = np.argsort(-gains, kind="stable")
+            within_an_sd = np.count_nonzero(np.cumsum(np.abs(gains[order])) < position.now.sd)
+            order = order[: max(1, min(within_an_sd, int(_BATCH_SHARE * len(left)), most - len(gone)))]
             passed = list(self.on_the_way(position, left[order], gains[order], side))
             yield from passed
             gone += left[order[: len(passed) + 1]].tolist()

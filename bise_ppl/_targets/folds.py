@@ -4,6 +4,7 @@ A fold's log density is the full-data one less the log likelihoods of its rows. 
 likelihoods serves all the folds, and no fold is traced by itself unless its rows bound the posterior.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +28,8 @@ from bise_ppl._targets.row_terms import PlainTerms, RowTerms, Spans, Tiles
 # These two trade time alone. With more folds than the first, each holds under 3% of the rows, so a run at one
 # serves most others. A few folds may be in reach by chance where their full-data target is not.
 _MANY_FOLDS, _NEARLY_ALL = 32, 0.9
+# So many rows take about as long to evaluate, at a few thousand draws, as the call itself does.
+_NARROW_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,17 @@ class FullData:
 
     def terms(self, deletions: Deletions, draws: Draws) -> PlainTerms:
         """The terms of some folds' rows at any draws. None is evaluated until it is read."""
-        memory = self.pooled.memory
-        # Tiles are as wide at a few points as at the pool's draws, so that they share their compiled code.
-        width = max(1, int(memory / 8 / (self.pooled.num_draws * (8 if self.plain.graph.x64 else 4))))
+        memory, positions = self.pooled.memory, deletions.out.covered
+        # Each width of a tile is compiled, so there are only two: one for all the rows, and one for a few.
+        widest = max(1, int(memory / 8 / (self.pooled.num_draws * (8 if self.plain.graph.x64 else 4))))
+        width = math.ceil(len(self.rows) / math.ceil(len(self.rows) / widest))
+        if len(positions) <= _NARROW_TILE < width / 4:
+            width = _NARROW_TILE
 
         def load(rows: np.ndarray) -> np.ndarray:
             return next(self.rows.log_likelihoods(self.plain, draws, memory, rows[:width], width=width))[1]
 
-        tiles = Tiles(load, deletions.order, deletions.out.extent)
+        tiles = Tiles(load, deletions.order, positions)
         return PlainTerms(tiles, self.rows.counts[deletions.order], len(next(iter(draws.values()))), memory)
 
     def log_ratios(self, deletions: Deletions, draws: Draws) -> Iterator[np.ndarray]:
@@ -282,7 +288,7 @@ class Folds(Grid):
             if isinstance(full, Invalid):
                 yield Invalid(targets, full.error)
                 continue
-            alone = self._needing_a_trace(problem, full, targets)
+            alone = self.needing_a_trace(problem, full, targets)
             yield from map(problem.one, alone.tolist())
             targets = np.setdiff1d(targets, alone, assume_unique=True)
             if len(targets):
@@ -296,7 +302,7 @@ class Folds(Grid):
             some = targets[start : start + terms.chunk]
             yield FoldBlock.of(some, full, self.deletions[self.fold_of(some)], terms)
 
-    def _needing_a_trace(self, problem: Problem, full: FullData, targets: np.ndarray) -> np.ndarray:
+    def needing_a_trace(self, problem: Problem, full: FullData, targets: np.ndarray) -> np.ndarray:
         """Those of `targets` whose log density is not the full-data one less some finite terms."""
         deletions = self.deletions[self.fold_of(targets)]
         alone = np.zeros(len(targets), bool)

@@ -7,7 +7,7 @@ in memory, so it is evaluated a tile of rows at a time.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,15 @@ class Spans:
         offsets = self.start - (np.cumsum(self.sizes) - self.sizes)
         return np.arange(self.sizes.sum()) + np.repeat(offsets, self.sizes)
 
+    @property
+    def covered(self) -> np.ndarray:
+        """The positions that lie in any span, in order and each once."""
+        first, length = self.extent.start, self.extent.stop - self.extent.start + 1
+        depth = np.bincount(self.start - first, minlength=length) - np.bincount(
+            self.stop - first, minlength=length
+        )
+        return first + np.flatnonzero(np.cumsum(depth))
+
     def count(self, flags: np.ndarray) -> np.ndarray:
         """How many of `flags`, which has one for each position, are true in each span."""
         running = np.r_[0, np.cumsum(flags)]
@@ -80,29 +89,39 @@ class Terms(NamedTuple):
 
 
 class Tiles:
-    """The columns `order[extent]` of a matrix `(draw, row)`.
+    """The columns of a matrix `(draw, row)` for the rows of `order` at the sorted `positions`.
 
-    `load` gives as many of the first columns of some rows as fit the memory budget. The last two tiles are
-    kept, so that spans on both sides of an edge do not evaluate them again and again.
+    `load` gives the columns of as many of some rows as fit the memory budget, from the first on. The last two
+    tiles are kept, so that spans on both sides of an edge do not evaluate them again and again.
     """
 
-    def __init__(self, load: Callable[[np.ndarray], np.ndarray], order: np.ndarray, extent: slice) -> None:
-        self._start, self._width = extent.start, 0
-        wanted = order[extent]
-        self._tile = lru_cache(maxsize=2)(lambda offset: load(wanted[offset:]))
+    def __init__(
+        self, load: Callable[[np.ndarray], np.ndarray], order: np.ndarray, positions: np.ndarray
+    ) -> None:
+        self._load, self._rows, self._positions = load, order[positions], positions
+        self._kept: dict[int, np.ndarray] = {}
 
-    def pieces(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Views `(draw, row)` that make up the positions from `start` to before `stop`."""
-        self._width = self._width or self._tile(0).shape[1]
-        start, stop = start - self._start, stop - self._start
-        for offset in range(start - start % self._width, stop, self._width):
-            yield self._tile(offset)[:, max(start - offset, 0) : stop - offset]
+    @cached_property
+    def _shape(self) -> tuple[int, ...]:
+        return self._tile(0).shape
+
+    def _tile(self, first: int) -> np.ndarray:
+        if first not in self._kept:
+            # The older tile is freed before the new one is made.
+            self._kept = dict(list(self._kept.items())[-1:])
+            self._kept[first] = self._load(self._rows[first:])
+        return self._kept[first]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The same positions as `(row, draw)`, in float64."""
-        # Copying before transposing reads the large tile along its own layout, which is much faster.
-        pieces = [np.ascontiguousarray(piece).T for piece in self.pieces(start, stop)]
-        return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces), float)
+        """The positions from `start` to before `stop` as `(row, draw)`. One that has no column is 0."""
+        (draws, width), (first, last) = self._shape, np.searchsorted(self._positions, [start, stop])
+        rows = np.zeros((stop - start, draws))
+        for edge in range(first - first % width, last, width):
+            low, high = max(first, edge), min(last, edge + width)
+            # Copying before transposing reads the large tile along its own layout, which is much faster.
+            columns = np.ascontiguousarray(self._tile(edge)[:, low - edge : high - edge])
+            rows[self._positions[low:high] - start] = columns.T
+        return rows
 
 
 class RowTerms(ABC):
@@ -169,11 +188,11 @@ class PlainTerms(RowTerms):
 
     def __init__(self, tiles: Tiles, counts: np.ndarray, count: int, memory: float) -> None:
         super().__init__(count, memory)
-        self.tiles, self._counts = tiles, counts
+        self._tiles, self._counts = tiles, counts
 
     def read(self, start: int, stop: int) -> Terms:
         """The terms of some positions."""
-        plain, counts = self.tiles.read(start, stop), self._counts[start:stop, None]
+        plain, counts = self._tiles.read(start, stop), self._counts[start:stop, None]
         if (counts == 1).all():
             return Terms(plain, plain, plain)
         return Terms(counts * np.where(counts == 0, 0.0, plain), plain, plain)

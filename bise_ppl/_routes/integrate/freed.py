@@ -106,11 +106,11 @@ class FreedEffects:
 
     def _turn(self, number: int, deletions: Deletions, draws: Draws, seed: list[int], follow: str) -> "_Turn":
         quadrature, counts = self.quadratures[number].at(draws), self.full.rows.counts
-        order, extent = deletions.order, deletions.out.extent
+        order, positions = deletions.order, deletions.out.covered
         without_rows = partial(
             quadrature, self.element_powers(0 * counts), [*seed, 0], divides=follow == "prior"
         )
-        prior = without_rows(rows=order[extent])
+        prior = without_rows(rows=order[positions])
 
         def log_likelihood(counts: np.ndarray, stream: int, divides: bool) -> np.ndarray:
             integrals = quadrature(self.element_powers(counts), [*seed, stream], divides=divides)
@@ -118,14 +118,14 @@ class FreedEffects:
                 return (integrals.log_integral - prior.log_integral).T
 
         def log_means(rows: np.ndarray) -> np.ndarray:
-            is_first_tile = len(rows) == extent.stop - extent.start
+            is_first_tile = len(rows) == len(positions)
             return prior.log_mean if is_first_tile else without_rows(rows=rows).log_mean
 
         fitted = log_likelihood(counts, 1, follow == "data")
         joint = fitted if (counts == 1).all() else log_likelihood(np.ones_like(counts), 2, False)
         turn = self.turns[number]
         return _Turn(
-            turn, self.of_row(turn)[order], fitted, joint, Tiles(log_means, order, extent), prior.picked
+            turn, self.of_row(turn)[order], fitted, joint, Tiles(log_means, order, positions), prior.picked
         )
 
 
