@@ -14,8 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 _LEVEL = "xla_backend_optimization_level"
 _UNOPTIMIZED: dict[str, int | bool] = {_LEVEL: 0}
 # Measured on a CPU, on the models of `benchmarks.blocks`. Level 1 compiles in twice the time of level 0, and
-# runs ten times faster. The full build compiles in three times that of level 0, and gains 13% more. Each pays
-# from about this much work on, in the units of `Slice.work`.
+# runs ten times faster. The full build compiles in three times that of level 0, and gains up to 13% more.
+# Each pays from about this much work on, in the units of `Slice.work`.
 WORK_WORTH_OPTIMIZING, WORK_WORTH_ALL = 3e8, 3e10
 if jax.__version_info__ < (0, 11):
     # The older code generator compiles sooner still, which moves the first limit. Later releases lack it.
@@ -33,8 +33,11 @@ class Builds(Generic[Function]):
             self._light = cast(Function, jax.jit(function, compiler_options={_LEVEL: 1}))
             self._unoptimized = cast(Function, jax.jit(function, compiler_options=_UNOPTIMIZED))
 
-    def for_work(self, work: float) -> Function:
-        """The build that would finish so much work first, compilation included."""
+    def for_work(self, work: float, *, in_a_loop: bool = False) -> Function:
+        """The build that would finish so much work first, compilation included.
+
+        Small arrays `in_a_loop` gain nothing from the full build.
+        """
         if work < WORK_WORTH_OPTIMIZING:
             return self._unoptimized
-        return self._light if work < WORK_WORTH_ALL else self.optimized
+        return self._light if in_a_loop or work < WORK_WORTH_ALL else self.optimized

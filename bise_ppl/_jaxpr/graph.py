@@ -65,6 +65,12 @@ def _known_name(value: Array) -> str:
         return next((name for name, kept in _data.items() if kept is value), "")
 
 
+def _is_square(equation: JaxprEqn) -> bool:
+    """Whether a step is `x ** 2.0`, as in a Student-t. With the 2 compiled in, it runs many times faster."""
+    exponent = equation.invars[-1] if equation.primitive.name == "pow" else None
+    return isinstance(exponent, Literal) and np.array_equal(exponent.val, 2.0)
+
+
 def _becomes_argument(literal: Literal) -> bool:
     """Whether a constant is passed to compiled code. Integers and truth values are compiled in."""
     return shape_of(literal) != () or jnp.issubdtype(dtype_of(literal), jnp.floating)
@@ -266,7 +272,11 @@ class Graph:
         equations, size, work = [], 0, 0.0
         for equation, operation in steps:
             structure.append(operation)
-            equations.append(equation.replace(invars=[use(var) for var in equation.invars]))
+            if _is_square(equation):
+                structure.append("squared")
+                equations.append(equation.replace(invars=[use(equation.invars[0]), equation.invars[1]]))
+            else:
+                equations.append(equation.replace(invars=[use(var) for var in equation.invars]))
             numbers |= {var: f"{len(numbers)}.{position}" for position, var in enumerate(equation.outvars)}
             if any(map(self._read_by, equation.invars)):
                 size, work = np.add((size, work), cost(equation))

@@ -352,7 +352,9 @@ class Potential:
 
     @property
     def _leapfrog(self) -> _Function:
-        return self._compiled.programs.leapfrog.for_work(self.work * max(self.gradients, _USUAL_GRADIENTS))
+        return self._compiled.programs.leapfrog.for_work(
+            self.work * max(self.gradients, _USUAL_GRADIENTS), in_a_loop=True
+        )
 
     def _outputs(
         self, function: _Function, by_point: Arrays, by_target: Mapping[str, hmc.Root]
@@ -393,7 +395,7 @@ class Potential:
 
     def at_few(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `at`, for a caller that takes no leapfrog steps, and so need not wait for those to compile."""
-        function = self._compiled.programs.gradients.for_work(self.work * points[..., 0].size)
+        function = self._compiled.programs.gradients.for_work(self.work * points[..., 0].size, in_a_loop=True)
         gradients, log_density = self._outputs(function, {"points": points}, {})
         return log_density, gradients
 
@@ -402,7 +404,8 @@ class Potential:
         work = self.work * self.gradients
         if work < _WORTH_A_PROGRAM:
             return self.at(points)[0]
-        return self._outputs(self._compiled.programs.values.for_work(work / 3), {"points": points}, {})[0]
+        function = self._compiled.programs.values.for_work(work / 3, in_a_loop=True)
+        return self._outputs(function, {"points": points}, {})[0]
 
     def integrate(
         self,

@@ -13,6 +13,7 @@ from scipy.special import gammaln
 
 from bise_ppl._faults import TOO_FAR, Fault, Faults
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
+from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport import blocks, search
 from bise_ppl._routes.transport.blocks import FarBlock
@@ -26,7 +27,7 @@ from bise_ppl.core.weights import normalize
 
 # These trade time for reach, and are judgements. None can make a wrong answer pass.
 # The draws of a lone target, and of each in a block. They are worth about as much as a usual fit of NUTS.
-LONE_DRAWS, BLOCK_DRAWS = 4096, 2048
+LONE_DRAWS, BLOCK_DRAWS = 4096, 1536
 # The most rounds of fitting. A fit is final once its mean has moved by less than this many sds, in root mean
 # square over the coordinates.
 MOST_ROUNDS, SMALL_STEP = 20, 0.3
@@ -36,6 +37,8 @@ MOST_VARIANCE, LEAST_EFFICIENCY = 1.5, 0.25
 # There, a target is also left to transport if it has more coordinates than this, as it is then seldom near
 # enough to a normal, or if it has more neighbours, which a few new runs serve sooner.
 MOST_COORDINATES, CROWD = 100, 128
+# A block of several times this many targets is left to transport too, if under a quarter of this many pass.
+TRIALS = 8
 # A draw with a log weight this far under the largest cannot show in any sum.
 _WEIGHTLESS = 60.0
 # The search for unseen mass starts from this many resampled draws.
@@ -145,7 +148,19 @@ class MomentMatching(Route):
         for part in self.tasks(problem, prospects.index):
             for far in blocks.far_blocks(problem, prospects.of(part)):
                 if isinstance(far, FarBlock):
-                    yield from self._of_block(far, prospects)
+                    yield from self._after_trials(far, prospects)
+
+    def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
+        """The samples of a block, unless a few of its targets show that chains will be needed for most."""
+        rows = np.arange(len(far.block.index))
+        if self.a_step and len(rows) >= 4 * TRIALS:
+            trials = placement.spread(len(rows), TRIALS)
+            samples = list(self._of_block(far.take(trials), prospects))
+            yield from samples
+            if sum(sample.reliable.sum() for sample in samples) < TRIALS / 4:
+                return
+            rows = np.setdiff1d(rows, trials)
+        yield from self._of_block(far.take(rows), prospects)
 
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
@@ -153,10 +168,10 @@ class MomentMatching(Route):
         if posteriors.angles.any() or (self.a_step and size > MOST_COORDINATES):
             return
         usual = LONE_DRAWS if whole.problem.targets.size == 1 else BLOCK_DRAWS
-        # The draws are worth about two thirds of their number, and their errors are widened a little.
-        wanted = np.maximum(2 * prospects.of(whole.block.index).goal, usual)
-        most = posteriors.memory / (_BYTES_PER_VALUE * (size + 1))
-        counts = np.minimum(usual * 2 ** np.ceil(np.log2(wanted / usual)), max(most, BLOCK_DRAWS)).astype(int)
+        # The draws are worth over two thirds of their number. Targets go together if they need about as many.
+        wanted = np.maximum(1.4 * prospects.of(whole.block.index).goal / usual, 1)
+        most = max(posteriors.memory / (_BYTES_PER_VALUE * (size + 1)), BLOCK_DRAWS)
+        counts = np.minimum(usual * 1.5 ** np.ceil(np.log(wanted) / np.log(1.5)), most).astype(int)
         for count in np.unique(counts).tolist():
             alike = whole.take(np.flatnonzero(counts == count)).expecting(count)
             for far in alike.parts(_BYTES_PER_VALUE * count * (size + 1), LARGEST_BLOCK):

@@ -14,7 +14,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
 from bise_ppl._routes.review import Fixed, Review
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._routes.transport.blocks import are_far_data_sets
+from bise_ppl._routes.transport.blocks import needs_no_weights
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
@@ -82,7 +82,7 @@ class Weighing(Route):
         if self.a_step and _is_better_transported(problem, block):
             yield NoSample(index, (Failed(index, Fault.OTHER_SITES, "data bear on new latent values"),))
             return
-        if self.a_step and are_far_data_sets(problem, block):
+        if self.a_step and needs_no_weights(problem, block):
             yield NoSample(index, (Failed(index, Fault.FEW_DRAWS, "the data differ from the runs'"),))
             return
         values = problem.evaluate(block)

@@ -26,6 +26,8 @@ class Block:
     extra_weights: Mapping[str, Any] = field(default_factory=dict)
     # Where the density is smooth in the traced settings: all the values that the grid gives each, sorted.
     smooth_ranges: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # Whether the `inputs` hold data sets.
+    of_data_sets: bool = False
 
     def take(self, rows: np.ndarray | slice) -> "Block":
         """Some of the targets."""

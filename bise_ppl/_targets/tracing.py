@@ -136,7 +136,8 @@ class _Layout:
             for axis, positions in zip(self.axes, positions_of(self.axes, index).T, strict=True)
             if axis.scales_terms
         }
-        return Block(index, program, inputs, powers)
+        of_data_sets = any(self.axes[at].kind == "dataset" for at in traced)
+        return Block(index, program, inputs, powers, of_data_sets=of_data_sets)
 
     def _checked_targets(self, member: int, traced: tuple[int, ...]) -> tuple[list[int], list[int]]:
         """Targets like `member` at which to check a traced program: the extreme data sets, and others."""

@@ -104,16 +104,17 @@ def least_ess(draws: np.ndarray) -> np.ndarray:
 
     Each chain is split in two, so that a drift which all of them share counts against it.
     """
-    half = draws.shape[1] // 2
-    halves = np.concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
-    halves -= halves[:, :1, :1]
+    targets, length, chains, size = draws.shape
+    half = length // 2
+    halves = draws[:, length % 2 :].reshape(targets, 2, half, chains, size)
     with np.errstate(all="ignore"):
-        means = halves.mean(axis=1)
-        total = np.einsum("tdck,tdck->tk", halves, halves) / halves[0, ..., 0].size - means.mean(axis=1) ** 2
         # With many chains, the spread of their means already picks out the few columns that are slowest.
-        count = int(np.clip(draws.shape[-1] // 6, FEWEST_RANKED, MOST_RANKED))
+        offsets = np.subtract(halves, halves[:, :1, :1, :1], dtype=np.float32)
+        means = offsets.mean(axis=2).reshape(targets, -1, size)
+        total = np.einsum("thdck,thdck->tk", offsets, offsets) / (2 * half * chains) - means.mean(axis=1) ** 2
+        count = int(np.clip(size // 6, FEWEST_RANKED, MOST_RANKED))
         slowest = np.argsort(-means.var(axis=1) / total, axis=1)[:, :count]
-        chosen = halves[np.arange(len(halves))[:, None], :, :, slowest]
-        by_column = chosen.reshape(-1, *chosen.shape[2:]).T
+        chosen = offsets[np.arange(targets)[:, None], ..., slowest].swapaxes(-1, -2)
+        by_column = np.moveaxis(chosen.reshape(-1, 2 * chains, half), 0, -1)
         times = autocorrelation_time(normal_scores(by_column)).reshape(slowest.shape)
-    return by_column[..., 0].size / np.fmax.reduce(times, axis=1, initial=1.0)
+    return 2 * half * chains / np.fmax.reduce(times, axis=1, initial=1.0)

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bise_ppl._model import floats
-from bise_ppl._model.potential import SLOT_WIDTH, Potential
+from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY, Program
 from bise_ppl._model.space import Space
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._runs.evidence import log_evidence
-from bise_ppl._runs.pooled import take
 from bise_ppl._runs.run import Run
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block, Invalid
@@ -23,9 +22,6 @@ from bise_ppl._verdict.probe import Probe
 
 # The outputs of a program that shape its space, or the search in it.
 _OF_THE_SPACE = ("lower", "upper", "form", "used", "peaks")
-# Weights leave a run's draws worth about `exp(-variance)` of their number, given the variance of the log
-# ratios. From this variance on, fresh draws are both cheaper and better. A judgement that trades time alone.
-FAR_VARIANCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class FarBlock:
         The evidences of data sets cannot be compared, so the run's is not estimated for them.
         """
         unknown, pooled = np.full((2, len(absolute)), np.nan), self.problem.pooled
-        if are_data_sets(self.block):
+        if self.block.of_data_sets:
             return unknown
         own = log_evidence(pooled.runs[self.run], seed=self.problem.seed, memory=pooled.memory)
         return unknown if own.faults else np.array([absolute - own.value, np.full(len(absolute), own.mcse)])
@@ -70,22 +66,13 @@ class FarBlock:
 
 def judged(sample: WeightedSample, probe: Probe) -> WeightedSample:
     """A sample of fresh draws, with the faults that their values show."""
-    pooled = sample.problem.pooled
+    pooled, count = sample.problem.pooled, len(sample.index)
     # Few blocks come near an end of the floats, so all the draws are first looked at together.
     together = np.full((1, sample.weights.values.size), 1 / sample.weights.values.size)
     if floats.mass_beyond(pooled.runs[sample.leading_run].program, sample.draws, together, pooled.memory):
-        sample = sample.remarked(failed for one in each(sample) for failed in rules.judge_floats(one))
+        each = (sample.take(slice(row, row + 1)) for row in range(count))
+        sample = sample.remarked(failed for one in each for failed in rules.judge_floats(one))
     return probe.judge_quantity(sample)
-
-
-def each(sample: WeightedSample) -> Iterator[WeightedSample]:
-    """The sample of each target."""
-    return (sample.take(slice(row, row + 1)) for row in range(len(sample.index)))
-
-
-def are_data_sets(block: Block) -> bool:
-    """Whether a block's targets differ in arrays, and not only in numbers."""
-    return any(values.ndim > 1 for values in block.inputs.values())
 
 
 def _form(program: Program) -> object:
@@ -142,26 +129,10 @@ def far_blocks(problem: Problem, prospects: Prospects) -> Iterator[FarBlock | np
             yield FarBlock(problem, block, run, posteriors)
 
 
-def are_far_data_sets(problem: Problem, block: Block) -> bool:
-    """Whether a block is of data sets, most of which are better served by fresh draws than by weights.
+def needs_no_weights(problem: Problem, block: Block) -> bool:
+    """Whether a block is of data sets that can have fresh draws.
 
-    Weights need the likelihood of each data set at every draw, which costs more than a proposal's draws.
+    Weights need the likelihood of each data set at every old draw, which costs more than a proposal's draws.
+    And their errors would be shared between the data sets, so that no average over those would shrink them.
     """
-    pooled, start = problem.pooled, problem.pooled.runs[0]
-    if block.extra_weights or not are_data_sets(block) or len(pooled.runs) > 1:
-        return False
-    found = _potential_of(problem, block, start)
-    if found is None:
-        return False
-    if found[0] is not start.space or start.recording.proposal is not None:
-        return True
-    own = Potential.of(start.space, start.density, pooled.memory)
-    if own is None:
-        return False
-    points = start.space.unconstrain(take(pooled.draws, pooled.sampled[0, ::2][:SLOT_WIDTH]), pooled.memory)
-    potential = found[1].expecting(2048 * problem.targets.size)
-    with np.errstate(all="ignore"):
-        log_ratio = (
-            potential.log_density(np.tile(points, (potential.count, 1, 1))) - own.at_few(points[None])[0]
-        )
-        return bool(np.mean(log_ratio.var(axis=1) < FAR_VARIANCE) < 0.5)
+    return block.of_data_sets and _potential_of(problem, block, problem.pooled.runs[0]) is not None

@@ -176,8 +176,8 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
         if retune.any():
             pending += _retuned(stretch.take(retune), halve[retune], goal, rng)
         if go_on.any():
-            # Finding the effective sizes takes time too, so the next look is where most should be done.
-            until = np.quantile(np.minimum(1.1 * wanted, _affordable(stretch, goal))[go_on], 0.8)
+            # Finding the effective sizes takes time too, so the next look is where most may be done.
+            until = np.quantile(np.minimum(1.1 * wanted, _affordable(stretch, goal))[go_on], 0.6)
             pending.append(_extended(stretch.take(go_on), min(until, 4 * length), goal, rng))
 
 

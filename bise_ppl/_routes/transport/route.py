@@ -119,7 +119,7 @@ def _own_sample(problem: Problem, target: int) -> WeightedSample:
 
 def _needs_a_run(block: Block) -> bool:
     """Whether the block is one target whose run could serve others. A data set's or a fold's cannot."""
-    return len(block.index) == 1 and not block.extra_weights and not blocks.are_data_sets(block)
+    return len(block.index) == 1 and not block.extra_weights and not block.of_data_sets
 
 
 def _outcome(far: FarBlock, made: Sampled) -> Outcome:

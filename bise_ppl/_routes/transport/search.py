@@ -15,8 +15,8 @@ from bise_ppl._verdict import scan
 from bise_ppl.core import fisher, hmc
 
 # The climbs of a target in a large block, and of a lone one. With STEPS, these trade the chance of finding a
-# small basin for time: a block's climbs cost a third of its importance draws.
-FEWEST_CLIMBS, MOST_CLIMBS, STEPS = 64, 256, 10
+# small basin for time: in a block, the climbs cost half as much as a proposal's draws.
+FEWEST_CLIMBS, MOST_CLIMBS, STEPS = 32, 256, 10
 # The lines that the scan lays in each direction for a lone target. One in a large block gets a single line.
 MOST_LINES = 8
 # In nats: a mode that is this much lower than another is left. At equal widths it has 0.005% of the mass.
