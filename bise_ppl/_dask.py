@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,17 +14,20 @@ from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._runs.run import Run
 
+T = TypeVar("T")
+
+# How often tasks are sent again after workers died with the only copy of their data. It is a judgement.
 ATTEMPTS = 3
 # Seconds to wait for a worker that no cluster is known to be starting. Adaptive ones decide every second.
 PATIENCE = 15
 # On a worker: the objects that it has unpickled, by token. They hold caches, so tasks need a lock.
-_unpickled: dict[str, Any] = {}
+_unpickled: dict[str, object] = {}
 _task_lock = threading.Lock()
 
 
-def _unpickle(token: str, pickles: Mapping[str, bytes]) -> Any:
+def _unpickle(token: str, pickles: Mapping[str, bytes]) -> object:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, inner: str) -> Any:
+        def persistent_load(self, inner: str) -> object:
             return _unpickle(inner, pickles)
 
     if token not in _unpickled:
@@ -51,8 +54,8 @@ class Workers:
     def __init__(self, client: Any) -> None:
         self.client = client
         # By an object's id: the object (held so that its id is not reused), its token, and those it needs.
-        self._sent: dict[int, tuple[Any, str, list[str]]] = {}
-        self._pickles: dict[str, Any] = {}
+        self._sent: dict[int, tuple[object, str, list[str]]] = {}
+        self._pickles: dict[str, object] = {}
 
     def _wait_for_a_worker(self) -> None:
         """Data can be sent only to a worker, and an adaptive cluster starts one only for a task."""
@@ -68,29 +71,34 @@ class Workers:
                         "cluster.adapt(). If workers are on their way, call client.wait_for_workers(1) first."
                     ) from None
 
-    def _send(self, value: Any) -> tuple[str, list[str]]:
+    def _send(self, value: object) -> tuple[str, list[str]]:
+        """Put an object on every worker, once. Returns its token, and the tokens that it needs to be loaded.
+
+        The runs inside it are sent by themselves, so that objects which share a run share one copy of it.
+        """
         import cloudpickle
 
         send, token = self._send, f"bise-{uuid.uuid4().hex}"
         needs = [token]
 
         class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, inner: Any) -> str | None:
+            def persistent_id(self, inner: object) -> str | None:
                 if not isinstance(inner, Run) or inner is value:
                     return None
                 needs.append(send(inner)[0])
                 return needs[-1]
 
         if id(value) not in self._sent:
-            Pickler(stream := io.BytesIO()).dump(value)
+            stream = io.BytesIO()
+            Pickler(stream).dump(value)
             self._wait_for_a_worker()
             self._pickles[token] = self.client.scatter(stream.getvalue(), broadcast=True, hash=False)
             self._sent[id(value)] = value, token, needs
         return self._sent[id(value)][1:]
 
     def map(
-        self, function: Callable[..., Any], shared: Any, tasks: Sequence[tuple[Any, ...]]
-    ) -> Iterator[Any]:
+        self, function: Callable[..., T], shared: object, tasks: Sequence[tuple[object, ...]]
+    ) -> Iterator[T]:
         """`function(shared, *task)` for each task, in order."""
         import cloudpickle
 
@@ -110,6 +118,9 @@ class Workers:
                 self._sent.clear()
                 if attempt == ATTEMPTS:
                     raise
+            finally:
+                # After an error or an interrupt, the workers must not go on with the rest.
+                self.client.cancel(futures)
 
     def forget(self) -> None:
         """Free what the workers hold."""

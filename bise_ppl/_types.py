@@ -1,6 +1,6 @@
 """Names for the types that every layer uses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -13,3 +13,9 @@ Shape: TypeAlias = tuple[int, ...]
 Arrays: TypeAlias = Mapping[str, Array]
 # Which elements of an array are meant. A plain bool stands for all of them, or for none.
 Mask: TypeAlias = Array | bool
+# One name, or several.
+Names: TypeAlias = str | Sequence[str]
+# The names of each site's axes.
+Dims: TypeAlias = Mapping[str, Sequence[str]]
+# A dict by name as the user gives it, before its values are checked: settings, priors, labels and the like.
+Given: TypeAlias = Mapping[str, object]

@@ -1,18 +1,16 @@
 """`explore`: a sweep that adds the runs that it needs."""
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
 from bise_ppl._api import resume
 from bise_ppl._engine.explorer import Explorer
 from bise_ppl._engine.groups import check as check_groups
-from bise_ppl._engine.options import Options, whole_number
+from bise_ppl._engine.options import Baseline, ByName, Options, whole_number
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
@@ -24,38 +22,39 @@ from bise_ppl._runs.pool import Pool, Runs, as_pool, pool_of
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._store import files
 from bise_ppl._targets.grid import Grid
+from bise_ppl._types import Dims, Given, Names
 from bise_ppl.core.estimators import Method
 
 
 @refuses_loose_settings
 def explore(
     runs: Runs,
-    grid: Mapping[str, Any] | None = None,
+    grid: Given | None = None,
     *,
     max_runs: int = 20,
     moment_match: bool = True,
     transport: bool = False,
-    mcse: float | Mapping[str, float] | None = None,
+    mcse: ByName | None = None,
     fit: Fit | None = None,
     path: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    settings: Given | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
-    powers: Mapping[str, Any] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
-    base: Mapping[str, Any] | None = None,
+    powers: Given | None = None,
+    row_weights: Given | None = None,
+    predict: Given | None = None,
+    base: Given | None = None,
     method: Method = "normalized_balanced",
-    baseline: Any = 0.0,
+    baseline: Baseline = 0.0,
     probe: bool | int = True,
     seed: int = 0,
     ci_prob: float | None = None,
-    var_names: str | Sequence[str] | None = None,
-    groups: str | Sequence[str] = (),
-    dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    var_names: Names | None = None,
+    groups: Names = (),
+    dims: Dims | None = None,
+    coords: Given | None = None,
     progress_bar: bool = True,
-    client: Any = None,
+    client: object = None,
 ) -> tuple[Pool, xr.DataTree]:
     """A sweep that adds the few refits that it needs to make every target reliable.
 
@@ -70,7 +69,7 @@ def explore(
     max_runs
         The most runs in all, counting those given and any refit that is left out.
     moment_match
-        Whether to try moving the draws before paying for a run.
+        Whether to try a fitted proposal before paying for a run.
     transport
         Whether new runs are made by transport, in the place of refits.
     mcse
@@ -106,7 +105,8 @@ def explore(
         raise BiseError(f"path must be the name of a file, not {model_settings.show(path)}.")
     if path is not None and model is not None:
         raise BiseError("A file holds the runs of one model, so path does not go with model=.")
-    pool, file = as_pool(runs), None if path is None else Path(path).expanduser()
+    pool = as_pool(runs)
+    file = None if path is None else Path(path).expanduser()
     targets = Grid.of(
         pool.pooled,
         grid,

@@ -1,8 +1,5 @@
 """The settings at which to run next."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from bise_ppl._engine.options import Options
@@ -12,26 +9,27 @@ from bise_ppl._model.settings import Model
 from bise_ppl._routes import placement
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.grid import Grid
+from bise_ppl._types import Given
 from bise_ppl.core.estimators import Method
 
 
 @refuses_loose_settings
 def next_run(
     runs: Runs,
-    grid: Mapping[str, Any] | None = None,
+    grid: Given | None = None,
     *,
-    settings: Mapping[str, Any] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    settings: Given | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
-    powers: Mapping[str, Any] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
+    powers: Given | None = None,
+    row_weights: Given | None = None,
     method: Method = "normalized_balanced",
     moment_match: bool = False,
     transport: bool | str = False,
     probe: bool | int = True,
     seed: int = 0,
     progress_bar: bool = True,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The point of a grid at which one more run would help most.
 
     That is where it would lift the most unreliable targets to a good effective size, the paper's `Σ 1/κ`. If

@@ -14,7 +14,7 @@ from bise_ppl._targets.change import Change
 
 
 def _code_of(first: Spec, changes: Iterable[Change]) -> list[Spec]:
-    """A spec for each choice of the model and of the functions that the changes give. No file holds those."""
+    """The code that a stored run may need, which no file holds: a spec for each distinct set of it."""
     specs = {}
     for change in changes:
         model, priors = change.model or first.model, {**first.priors, **change.priors}

@@ -1,13 +1,12 @@
 """The public calls. `reweight` is a sweep of one target, and `expect` a sweep of the user's own quantity."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import xarray as xr
 
 from bise_ppl._engine.folds import with_folds
 from bise_ppl._engine.groups import check as check_groups
-from bise_ppl._engine.options import ByName, Options
+from bise_ppl._engine.options import Baseline, ByName, Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
@@ -16,24 +15,23 @@ from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
+from bise_ppl._types import Dims, Given, Names
 from bise_ppl.core.estimators import Method
-
-Names = str | Sequence[str]
 
 
 @refuses_loose_settings
 def reweight(
     runs: Runs,
-    settings: Mapping[str, Any] | None = None,
+    settings: Given | None = None,
     *,
-    priors: Mapping[str, Any] | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
-    base: Mapping[str, Any] | None = None,
+    row_weights: Given | None = None,
+    predict: Given | None = None,
+    base: Given | None = None,
     method: Method = "normalized_balanced",
-    baseline: Any = 0.0,
+    baseline: Baseline = 0.0,
     moment_match: bool = False,
     transport: bool | str = True,
     probe: bool | int = True,
@@ -43,8 +41,8 @@ def reweight(
     threshold: ByName | None = None,
     var_names: Names | None = None,
     groups: Names = (),
-    dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    dims: Dims | None = None,
+    coords: Given | None = None,
     progress_bar: bool = True,
 ) -> xr.DataTree:
     """The posterior of a changed model, from the draws of earlier runs.
@@ -61,7 +59,7 @@ def reweight(
         New distributions for latent sites, or for elements such as `"b[1]"`. One that depends on earlier
         sites is a function of a dict of their values. `dist.Delta(value)` fixes a site or an element.
     model
-        Another model. One with other latent sites needs `transport`.
+        Another model. One with other latent sites gets fresh draws.
     powers
         Powers for the densities of some sites or elements, or of the whole `"prior"` or `"likelihood"`.
     row_weights
@@ -78,14 +76,14 @@ def reweight(
     baseline
         The paper's `c`, for `"standard"` and `"balanced"`: a number, or a dict of them by site.
     moment_match
-        Whether to move the draws towards a target that their weights cannot reach.
+        With `transport=False`, whether a target that weights cannot reach gets draws from a fitted proposal.
     transport
         Whether to try every route in turn until one passes. The last makes fresh draws at the target, by MCMC
         that starts from the old ones. `"always"` makes them even where weights pass, as a second opinion.
     probe
         Whether to look for target mass that no draw reached, or the number of gradients to spend on that.
     seed
-        Seeds the resample, the probe and any new latent values.
+        Seeds the resample, the probe, predictions and any fresh draws.
     ci_prob
         The probability of an equal-tailed interval to add to `summary`. 0.95 adds `q2.5` and `q97.5`.
     mcse
@@ -148,21 +146,21 @@ def reweight(
 @refuses_loose_settings
 def sweep(
     runs: Runs,
-    grid: Mapping[str, Any] | None = None,
+    grid: Given | None = None,
     *,
-    settings: Mapping[str, Any] | None = None,
-    alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    settings: Given | None = None,
+    alternatives: Mapping[str, Given] | None = None,
     folds: object = None,
     likelihood_sites: Names | None = None,
-    datasets: Mapping[str, Any] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    datasets: Given | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
-    powers: Mapping[str, Any] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
-    base: Mapping[str, Any] | str | None = None,
+    powers: Given | None = None,
+    row_weights: Given | None = None,
+    predict: Given | None = None,
+    base: Given | str | None = None,
     method: Method = "normalized_balanced",
-    baseline: Any = 0.0,
+    baseline: Baseline = 0.0,
     moment_match: bool = False,
     transport: bool | str = True,
     probe: bool | int = True,
@@ -172,10 +170,10 @@ def sweep(
     threshold: ByName | None = None,
     var_names: Names | None = None,
     groups: Names = (),
-    dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    dims: Dims | None = None,
+    coords: Given | None = None,
     progress_bar: bool = True,
-    client: Any = None,
+    client: object = None,
 ) -> xr.DataTree:
     """The posterior at many targets, each with its own verdict.
 
@@ -256,21 +254,21 @@ def sweep(
 def expect(
     runs: Runs,
     fn: Function,
-    settings: Mapping[str, Any] | None = None,
+    settings: Given | None = None,
     *,
-    grid: Mapping[str, Any] | None = None,
-    alternatives: Mapping[str, Mapping[str, Any]] | None = None,
+    grid: Given | None = None,
+    alternatives: Mapping[str, Given] | None = None,
     folds: object = None,
     likelihood_sites: Names | None = None,
-    datasets: Mapping[str, Any] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    datasets: Given | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
-    powers: Mapping[str, Any] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
-    predict: Mapping[str, Any] | None = None,
-    base: Mapping[str, Any] | str | None = None,
+    powers: Given | None = None,
+    row_weights: Given | None = None,
+    predict: Given | None = None,
+    base: Given | str | None = None,
     method: Method = "normalized_balanced",
-    baseline: Any = 0.0,
+    baseline: Baseline = 0.0,
     moment_match: bool = False,
     transport: bool | str = True,
     probe: bool | int = True,
@@ -279,10 +277,10 @@ def expect(
     mcse: ByName | None = None,
     threshold: ByName | None = None,
     groups: Names = (),
-    dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    dims: Dims | None = None,
+    coords: Given | None = None,
     progress_bar: bool = True,
-    client: Any = None,
+    client: object = None,
 ) -> xr.DataTree:
     """The expectation of any function of a draw, under one target or many.
 

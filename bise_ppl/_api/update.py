@@ -1,7 +1,6 @@
 """`update`: a run at a changed model, from the draws of earlier ones."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from bise_ppl._engine.options import Options, whole_number
 from bise_ppl._engine.request import Request
@@ -14,18 +13,19 @@ from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._runs.run import Run
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
+from bise_ppl._types import Given
 from bise_ppl._verdict import wording
 
 
 @refuses_loose_settings
 def update(
     runs: Runs,
-    settings: Mapping[str, Any] | None = None,
+    settings: Given | None = None,
     *,
-    priors: Mapping[str, Any] | None = None,
+    priors: Given | None = None,
     model: Model | None = None,
     powers: Mapping[str, float] | None = None,
-    row_weights: Mapping[str, Any] | None = None,
+    row_weights: Given | None = None,
     num_draws: int | None = None,
     seed: int = 0,
     progress_bar: bool = True,

@@ -13,6 +13,7 @@ from bise_ppl._engine.options import Options
 from bise_ppl._engine.reader import R, Reader
 from bise_ppl._engine.serving import MOST_FAILURES, Waiting
 from bise_ppl._engine.summarizer import Summarizer
+from bise_ppl._faults import Fault
 from bise_ppl._progress import progress
 from bise_ppl._routes import placement
 from bise_ppl._routes.integrate.route import Integration
@@ -31,6 +32,7 @@ TRIALS = 4
 MOST_IDLE_RUNS = 3
 # How often one route is asked for more draws, and the part of them that it must deliver to be asked again.
 MOST_ROUNDS, DELIVERED = 4, 0.5
+_MORE_MASS = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE}
 
 
 def routes_for(options: Options) -> list[Route]:
@@ -52,9 +54,10 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
     rows = findings.rows(found.index)
     had_sample = findings.diagnostics.route[rows] != ""
     had_faults = np.array([target in findings.faults for target in found.index.tolist()], bool)
-    larger = ~had_sample | (found.diagnostics.ess > findings.diagnostics.ess[rows])
-    better = found.served & (route.final | found.reliable | (larger & (had_faults | ~had_sample)))
     is_first = ~had_sample & ~had_faults
+    # Of two samples that both fail, the one with more effective draws is kept.
+    fails_less = had_faults & (~had_sample | (found.diagnostics.ess > findings.diagnostics.ess[rows]))
+    better = found.served & (route.final | found.reliable | fails_less)
     taken = found.index[better | is_first]
     findings.take_over(found, taken)
     if route.final:
@@ -64,12 +67,18 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
     return taken
 
 
-def _keep_more_precise(findings: Findings[R], found: Findings[R]) -> np.ndarray:
+def _keep_more_precise(findings: Findings[R], found: Findings[R], route: Route) -> np.ndarray:
     """Take over those of the targets in `found` that are reliable from more draws, and return them."""
     # The choice must not look at the new errors, or it would favour those that are too small by chance.
     larger = found.diagnostics.ess > findings.diagnostics.ess[findings.rows(found.index)]
     taken = found.index[found.reliable & larger]
     findings.take_over(found, taken)
+    if route.final:
+        # Chains that merely fail say nothing against the earlier sample. Mass that they found, it has missed.
+        for target, faults in found.faults.items():
+            findings.remark(
+                Failed(np.array([target]), each, faults[each]) for each in faults.keys() & _MORE_MASS
+            )
     return taken
 
 
@@ -110,6 +119,8 @@ class Ladder(Generic[R]):
             return self._climb_all(known, give_up_early)
         findings = Findings.blank(index, len(self.problem.pooled.runs), self.reader)
         for route in self.routes:
+            if findings.interrupted:
+                break
             pending = self._pending(route, findings)
             if route.costly and known is not None:
                 settled = known.index[known.reliable & (known.diagnostics.route == route.name)]
@@ -176,7 +187,7 @@ class Ladder(Generic[R]):
     def _try(self, route: Route, prospects: Prospects, findings: Findings[R]) -> None:
         """Replace the findings of those targets of `prospects` for which `route` does better.
 
-        An interrupt of slow work, which is the final route or a call for more draws, keeps what is finished.
+        On the way to transport, an interrupt while fresh draws are being made keeps what is finished.
         """
         index = prospects.index
         if not len(index):
@@ -185,11 +196,12 @@ class Ladder(Generic[R]):
         try:
             for found in self._attempts(route, prospects):
                 if prospects.attempt:
-                    taken.append(_keep_more_precise(findings, found))
+                    taken.append(_keep_more_precise(findings, found, route))
                 else:
                     taken.append(_keep_better(findings, found, route))
         except KeyboardInterrupt:
-            if not prospects.attempt and not (route.final and len(taken) > 1):
+            has_finished_some = prospects.attempt > 0 or len(taken) > 1
+            if not (has_finished_some and route.refines and self.routes[-1].final):
                 raise
             findings.interrupted = True
             index = np.concatenate(taken)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,9 +13,6 @@ from bise_ppl._model.settings import show
 from bise_ppl._targets.change import as_dict, is_number
 from bise_ppl._types import Shape
 from bise_ppl.core import estimators
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 # A probe larger than this is a slip of the keyboard: it is over 10,000 times the default.
 MOST_GRADIENTS = 10**9
@@ -83,7 +79,7 @@ class Options:
     mcse: ByName | None = None
     threshold: ByName | None = None
     progress_bar: bool = True
-    client: "Client | None" = None
+    client: object = None
 
     def __post_init__(self) -> None:
         estimators.check_method(self.method)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -99,9 +98,10 @@ class Question:
         """The same question, served by a pool that has gained runs."""
         return replace(self, request=self.request.on(pooled))
 
-    def with_options(self, **changes: Any) -> "Question":
+    def with_options(self, **changes: object) -> "Question":
         """The same question, with some other options."""
-        return replace(self, request=replace(self.request, options=replace(self.request.options, **changes)))
+        options = replace(self.request.options, **changes)  # type: ignore[arg-type]
+        return replace(self, request=replace(self.request, options=options))
 
     def base(self) -> Base | None:
         """The base target, which climbs the ladder by itself."""

@@ -14,9 +14,11 @@ from bise_ppl._faults import Fault, Faults
 from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
 
-# Aim well over the verdict's limit, since κ is only roughly known and the tail must pass too.
+# These are judgements, which trade the number of new runs against the time to place them.
+# A run aims well over the verdict's limit, since κ is only roughly known and the tail must pass too.
 GOAL = 3.0 * thresholds.LEAST_ESS
-MOST_CANDIDATES = 256
+# Placing a run compares every pair of candidates, so they are an even spread and a few urgent targets.
+MOST_CANDIDATES, MOST_URGENT = 256, 32
 
 
 def spread(length: int, most: int) -> np.ndarray:
@@ -69,22 +71,27 @@ def best_target(
     count = len(prospects.index)
     if count == 1:
         return int(prospects.index[0])
-    chosen = np.union1d(spread(count, MOST_CANDIDATES), np.flatnonzero(np.isin(prospects.index, urgent))[:32])
+    urgent_rows = np.flatnonzero(np.isin(prospects.index, urgent))
+    chosen = np.union1d(spread(count, MOST_CANDIDATES), urgent_rows[:MOST_URGENT])
     targets, goal = prospects.index[chosen], np.broadcast_to(goal, count)[chosen]
-    sketches = np.stack([_or_blank(pooled, prospects.sketches[row]) for row in chosen])
+    sketches = prospects.sketches[chosen]
     run_ess = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
+    # The effective draws that a run at each candidate would bring to each of the others.
     gains = np.empty((len(targets), len(targets)))
     for at, sketch in enumerate(sketches):
         run = nearest_run(pooled, sketch)
         with np.errstate(invalid="ignore"):
             gains[at] = run_ess * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, run_ess)
+    # A target that fails despite a large effective size has a heavy tail, so little of that size is counted.
     have = np.minimum(np.nan_to_num(prospects.ess[chosen]), goal / 2)
     # The fourth power keeps a run that half mends many targets from beating one that wholly mends a few.
     mended = np.minimum(gains / np.minimum(goal - have, run_ess), 1.0) ** 4
     # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.
     scores = mended @ (1 / mended.sum(axis=0))
-    if (pressing := np.isin(targets, urgent)).any():
+    pressing = np.isin(targets, urgent)
+    if pressing.any():
         scores *= mended[:, pressing].max(axis=1)
+    # Of candidates that tie, the middle one is the least likely to lie at an edge of the grid.
     tied = np.flatnonzero(scores >= scores.max() * (1 - 1e-9))
     return int(targets[tied[len(tied) // 2]])

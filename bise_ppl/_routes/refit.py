@@ -28,17 +28,20 @@ from bise_ppl._runs.run import Run
 from bise_ppl._targets.block import Invalid
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
+from bise_ppl._types import Arrays
 
-Fit = Callable[[Settings], Any]
+Fit = Callable[[Settings], object]
 # The kernels that move every site, and so take a start for each and store the whole model's energy.
-_WHOLE = (infer.HMC, infer.SA, infer.BarkerMH)
+_MOVE_EVERY_SITE = (infer.HMC, infer.SA, infer.BarkerMH)
+# What some chains give: their draws, their divergences, and the fields of their `LastState`.
+_Chains = tuple[Arrays, jax.Array, tuple[Arrays, jax.Array, Arrays | None]]
 
 
 @dataclass(frozen=True)
 class Sampler:
     """A kernel and the options of its `MCMC`."""
 
-    kernel: Any
+    kernel: infer.mcmc.MCMCKernel
     options: Mapping[str, Any]
 
     @classmethod
@@ -51,7 +54,7 @@ class Sampler:
         names = ("num_warmup", "num_samples", "num_chains", "thinning", "chain_method")
         return cls(copy.deepcopy(mcmc.sampler), {name: getattr(mcmc, name) for name in names})
 
-    def run(self, spec: Spec, key: Any, start: Any, **options: Any) -> Any:
+    def run(self, spec: Spec, key: jax.Array, start: Arrays | None, **options: object) -> infer.MCMC:
         """A finished `MCMC`. The kernel is copied, since running it changes it."""
         mcmc = infer.MCMC(copy.deepcopy(self.kernel), progress_bar=False, **{**self.options, **options})
         if start is not None and mcmc.num_chains == 1:
@@ -68,9 +71,8 @@ def start_from(run: Run, chains: int, seed: int) -> dict[str, np.ndarray]:
     """Some of a run's draws in unconstrained space, one for each chain."""
     rows = np.random.default_rng(seed).choice(run.size, chains)
     points = np.nan_to_num(run.space.unconstrain(take(run.flat, rows), DEFAULT_MEMORY))
-    parts = np.split(
-        points, np.cumsum([np.prod(shape, dtype=int) for shape in run.space.shapes.values()])[:-1], axis=1
-    )
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in run.space.shapes.values()])
+    parts = np.split(points, ends[:-1], axis=1)
     return {
         name: part.reshape(chains, *shape)
         for (name, shape), part in zip(run.space.shapes.items(), parts, strict=True)
@@ -79,38 +81,43 @@ def start_from(run: Run, chains: int, seed: int) -> dict[str, np.ndarray]:
 
 @dataclass
 class Refitter:
-    """Fits a model at new values of the settings `traced`, compiling once if the model allows it."""
+    """Fits a model at new values of the settings `traced`, compiling once if the model allows it.
+
+    NumPyro compiles each fit anew, which for a small model takes a hundred times as long as the sampling.
+    """
 
     sampler: Sampler
     traced: tuple[str, ...]
     x64: bool
     # What a result should say of how the refits were made.
     notes: list[str] = field(default_factory=list, init=False)
-    _compiled: tuple[Settings, Callable[..., Any]] | None = field(default=None, init=False)
+    _compiled: tuple[Settings, Callable[[jax.Array, Arrays, Settings], _Chains]] | None = field(
+        default=None, init=False
+    )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Refitter"], tuple[Sampler, tuple[str, ...], bool]]:
         return Refitter, (self.sampler, self.traced, self.x64)
 
     def fit(self, spec: Spec, start: Mapping[str, np.ndarray], seed: int) -> Run:
         """A run at `spec`, whose chains begin at `start`."""
-        whole = isinstance(self.sampler.kernel, _WHOLE)
+        takes_a_start = isinstance(self.sampler.kernel, _MOVE_EVERY_SITE)
         with enable_x64(self.x64):
-            begin = jax.tree.map(jax.numpy.asarray, dict(start)) if whole else None
-            if whole and self.traced:
+            begin = jax.tree.map(jax.numpy.asarray, dict(start)) if takes_a_start else None
+            if takes_a_start and self.traced:
                 # A model may fail on traced settings in any way, and is then given concrete ones.
                 with suppress(Exception):
-                    run = Run(self._fit_traced(spec, begin, seed))
+                    run = Run(self._fit_traced(spec, start, seed))
                     # The energy check holds the traced model, which was sampled, against the concrete one.
                     if not run.health.mismatched:
                         return run
                 self.traced = ()
                 self.notes.append("each refit was compiled anew, which is slower")
             made = Run.from_mcmc(self.sampler.run(spec, jax.random.key(seed), begin))
-            return Run(
-                replace(made.recording, spec=replace(made.recording.spec, model=spec.model), mcmc=None)
-            )
+            # The kernel's copy holds a copy of the model, and the pool knows its own by identity.
+            own_spec = replace(made.recording.spec, model=spec.model)
+            return Run(replace(made.recording, spec=own_spec, mcmc=None))
 
-    def _fit_traced(self, spec: Spec, start: Any, seed: int) -> Recording:
+    def _fit_traced(self, spec: Spec, start: Mapping[str, np.ndarray], seed: int) -> Recording:
         chains = self.sampler.options["num_chains"]
         together = chains if self.sampler.options["chain_method"] == "vectorized" else 1
         values = {name: settings.look_up(spec.settings, name) for name in self.traced}
@@ -121,7 +128,7 @@ class Refitter:
                 assigned = settings.assign(assigned, name, value)
             return assigned
 
-        def sample(key: Any, start: Any, values: Settings) -> Any:
+        def sample(key: jax.Array, start: Arrays, values: Settings) -> _Chains:
             options = {"num_chains": together, "chain_method": "vectorized" if together > 1 else "sequential"}
             mcmc = self.sampler.run(replace(spec, settings=given(values)), key, start, **options)
             state = mcmc.last_state
@@ -134,6 +141,7 @@ class Refitter:
                 diverging = mcmc.get_extra_fields(True)["diverging"]
             return {name: draws[name] for name in start}, diverging, last
 
+        # The compiled sampler holds all the other settings as constants, so it serves only while they stay.
         fixed = dict(settings.leaves(given(dict.fromkeys(values, 0.0))))
         if self._compiled is None or not settings.same(self._compiled[0], fixed):
             self._compiled = fixed, jax.jit(sample)
@@ -170,7 +178,7 @@ def _fit_density(refitter: Refitter, spec: Spec, start: Run, seed: int) -> Run:
     if space.held or target.resized:
         raise BiseError("NUTS cannot make draws like the runs' at this target")
 
-    def potential(point: Any) -> Any:
+    def potential(point: jax.Array) -> jax.Array:
         forward = space.forward.call({POINT: point}, space.forward.ids)
         draw = {name: forward["value", name] for name in space.free} | {ABSENT: False}
         values = target.graph.call(draw, [term.key for term in terms])

@@ -17,10 +17,11 @@ from bise_ppl._progress import progress
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
-from bise_ppl._studies.focus import Dims, Focus, Names
+from bise_ppl._studies.focus import Focus
 from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
 from bise_ppl._studies.prior_changes import location_sd
 from bise_ppl._targets.change import Change
+from bise_ppl._types import Dims, Names
 from bise_ppl._verdict import rules
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -20,21 +19,20 @@ from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change, as_names
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.naming import by_position
+from bise_ppl._types import Dims, Given, Names
 from bise_ppl._verdict import wording
 from bise_ppl.core import response
-
-Names = str | Sequence[str]
-Dims = Mapping[str, Sequence[str]]
 
 
 def listed(names: Names, option: str) -> list[str]:
     """One name, or several, as a list. There must be some."""
-    if not (given := as_names(names, option)):
+    given = as_names(names, option)
+    if not given:
         raise BiseError(f"{option} must be a name or a list of names, not {settings.show(names)}.")
     return given
 
 
-def labelled(dataset: xr.Dataset, coords: Mapping[str, Any]) -> xr.Dataset:
+def labelled(dataset: xr.Dataset, coords: Given) -> xr.Dataset:
     """`dataset` with more coordinates. One whose name is taken gains a trailing underscore."""
     for name, values in coords.items():
         while name in dataset.variables:
@@ -54,7 +52,7 @@ class Focus:
         options: Options,
         var_names: Names | None,
         dims: Dims | None,
-        coords: Mapping[str, Any] | None,
+        coords: Given | None,
     ) -> "Focus":
         """Take a study's target up the ladder."""
         request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
@@ -68,11 +66,8 @@ class Focus:
         if findings.sample is None:
             raise BiseError(f"The target has no weights. {self.reason}")
         self.sample, self.change = findings.sample, self.request.change
-        self.program, self.weights, self.draws = (
-            self.sample.block.program,
-            self.sample.weights,
-            self.sample.draws,
-        )
+        self.program = self.sample.block.program
+        self.weights, self.draws = self.sample.weights, self.sample.draws
         self.memory, self.count = self.sample.problem.pooled.memory, len(self.sample.rows)
         self._summarizer = Summarizer(self.request.options)
         self.quantities = self.quantities_of(self.sample.block).filled()
@@ -100,11 +95,8 @@ class Focus:
 
     def terms(self, names: Names, option: str) -> list[str]:
         """The sites of some components, each a site, the "prior" or the "likelihood"."""
-        return list(
-            dict.fromkeys(
-                site for name in self.components(names, option) for site in self.program.component(name)
-            )
-        )
+        sites = [site for name in self.components(names, option) for site in self.program.component(name)]
+        return list(dict.fromkeys(sites))
 
     def blank(self, changes: int, what: str) -> dict[str, np.ndarray]:
         """Room for each quantity's response to some changes, `(change, statistic, element)`."""
@@ -113,12 +105,12 @@ class Focus:
         if size > self.memory / 4:
             raise BiseError(
                 f"The result for {changes:,} {what} and {sum(sizes.values()):,} quantities needs "
-                f"{4 * size:.2g} bytes, and the budget is {self.memory:.2g}. Use fewer var_names, or "
-                "raise Pool(runs, memory=)."
+                f"{4 * size / 1e9:.3g} GB, and the budget is {self.memory / 1e9:.3g} GB. "
+                "Use fewer var_names, or raise Pool(runs, memory=)."
             )
         return {name: np.full((changes, len(response.STATISTICS), n), np.nan) for name, n in sizes.items()}
 
-    def dataset(self, arrays: Mapping[str, np.ndarray], leading: Mapping[str, Any]) -> xr.Dataset:
+    def dataset(self, arrays: Mapping[str, np.ndarray], leading: Given) -> xr.Dataset:
         """Arrays `(*leading, element)` by quantity, labelled."""
         shaped = {
             name: array.reshape(1, *array.shape[:-1], *self.quantities.shapes[name])
@@ -130,7 +122,7 @@ class Focus:
         return labelled(dataset, {"probed": self._probed})
 
     def ranked(
-        self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Mapping[str, Any]
+        self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Given
     ) -> xr.Dataset:
         """Responses, with the change that moves any quantity most first. `coords` may be by change."""
         at = response.STATISTICS.index("standardized")
@@ -148,5 +140,6 @@ class Focus:
     def warn(self, *more: str) -> None:
         """Warn once, if the target is unreliable or there is `more` to say."""
         own = [wording.warning(self._faults, self._remedy)] if self._faults else []
-        if messages := [*own, *filter(None, more)]:
+        messages = [*own, *filter(None, more)]
+        if messages:
             warn_unreliable(" ".join(messages))

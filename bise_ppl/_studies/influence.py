@@ -16,9 +16,10 @@ from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._sample import WeightedSample
-from bise_ppl._studies.focus import Dims, Focus, Names, labelled
+from bise_ppl._studies.focus import Focus, labelled
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
+from bise_ppl._types import Dims, Names
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 

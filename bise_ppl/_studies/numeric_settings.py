@@ -12,10 +12,11 @@ from bise_ppl._model import coverage, density, elements, settings, written
 from bise_ppl._model.inline import not_constant
 from bise_ppl._model.program import Program
 from bise_ppl._runs.pooled import SAMPLED, take
-from bise_ppl._studies.focus import Focus, Names, listed
+from bise_ppl._studies.focus import Focus, listed
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.checks import check_unambiguous
 from bise_ppl._targets.naming import dims_of_setting
+from bise_ppl._types import Names
 
 # By default, an array with more elements than this is taken for data. This is a judgement: it holds the prior
 # scales of most regressions, and each element adds a row to the result.

@@ -14,8 +14,9 @@ from bise_ppl._model.parts import Role
 from bise_ppl._model.pointwise import log_densities
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
-from bise_ppl._studies.focus import Dims, Focus, Names, labelled
+from bise_ppl._studies.focus import Focus, labelled
 from bise_ppl._targets.change import Change
+from bise_ppl._types import Dims, Names
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
 

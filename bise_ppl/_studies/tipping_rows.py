@@ -30,12 +30,12 @@ from bise_ppl._progress import progress
 from bise_ppl._result.quantities import Sites, unknown_statistic
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._sample import WeightedSample
-from bise_ppl._studies.focus import Dims, Names
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change, as_python, is_number
 from bise_ppl._targets.folds import Deletions, Folds
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.row_terms import Spans
+from bise_ppl._types import Dims, Names
 from bise_ppl._verdict import rules, wording
 from bise_ppl.core import summaries
 from bise_ppl.core.columns import Columns

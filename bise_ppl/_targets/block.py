@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from bise_ppl._model.density import Density
 from bise_ppl._model.program import Program
@@ -23,7 +23,7 @@ class Block:
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     powers: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    extra_weights: Mapping[str, Any] = field(default_factory=dict)
+    extra_weights: Mapping[str, np.ndarray | sparse.csr_array] = field(default_factory=dict)
     # Where the density is smooth in the traced settings: all the values that the grid gives each, sorted.
     smooth_ranges: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Whether the `inputs` hold data sets.

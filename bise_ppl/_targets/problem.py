@@ -23,12 +23,18 @@ from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
 
 T = TypeVar("T")
 
+# The most targets that are evaluated together. It is a judgement, which trades the overhead of each block
+# against working arrays that outgrow the cache. The memory budget may lower it.
 LARGEST_BLOCK = 128
+# While a block is weighed, each target holds about this many float64 arrays as long as the draws, beside one
+# for each term: its density, ratios and weights, their squares, and transposed copies.
+_WORKING_ARRAYS = 12
+# How many traced programs are remembered. The probe comes back to a few targets, and each program is small.
 _MOST_PROGRAMS = 16
 
 
 class Ray(NamedTuple):
-    """Targets in a row, nearest the runs first, of which a farther one vouches for those before it.
+    """Targets in a row, nearest the runs first, so that a probe of a far one covers those before it.
 
     `steps` `(target, axis)` are their distances from the runs. Targets that are `exchangeable` have no order
     of their own, and the one with the lower effective size counts as the farther. A ray `between_runs` has
@@ -71,7 +77,7 @@ class Targets(ABC):
         return map(problem.one, index.tolist())
 
     def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
-        """Which of `index` can vouch for which in the probe, given the run that each leans on most."""
+        """The targets `index` in rays, given the run that carries most of each one's weight."""
         return (Ray(np.array([target]), np.zeros((1, 1), int)) for target in index)
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
@@ -89,9 +95,9 @@ class Cache:
     traced: dict[Hashable, Program | None] = field(default_factory=dict)
     # The last block's terms that read no traced setting, at every draw. The next block often has them too.
     terms: dict[str, np.ndarray] = field(default_factory=dict)
-    # The last target's density and the runs', without the rows that they share.
-    densities: dict[Hashable, tuple[Density, Density]] = field(default_factory=dict)
+    # Fits to the current program's costly terms, as functions of its traced settings.
     interpolants: dict[str, Interpolant] = field(default_factory=dict)
+    # What `Problem.draws` gives.
     draws: dict[str, np.ndarray] = field(default_factory=dict)
     # The forward runs of the last few programs.
     forward: dict[Graph, Forward] = field(default_factory=dict)
@@ -136,7 +142,7 @@ class Problem:
             self.cache.draws = {**self.pooled.draws, KEY: keys, ABSENT: np.zeros(count, bool)}
         return self.cache.draws
 
-    def trace(self, change: Change, traced: Mapping[str, Any] | None = None) -> Program:
+    def trace(self, change: Change, traced: Mapping[str, object] | None = None) -> Program:
         """A change traced for the pool's draws. What the model raises passes through."""
         return inherit.program_of(self.origin, self.pooled.program, change, traced)
 
@@ -151,7 +157,8 @@ class Problem:
 
     def one(self, target: int) -> Block | Invalid:
         """One target at its own concrete settings."""
-        key, change, index = self.targets.model_key(target), self.targets.change(target), np.array([target])
+        key, change = self.targets.model_key(target), self.targets.change(target)
+        index = np.array([target])
         if key not in self.cache.programs:
             if len(self.cache.programs) > _MOST_PROGRAMS:
                 del self.cache.programs[next(iter(self.cache.programs))]
@@ -173,10 +180,9 @@ class Problem:
             if isinstance(block, Invalid):
                 yield block
                 continue
-            arrays = 12 + len(density.difference(block.density, self.pooled.common))
-            most = int(
-                np.clip(self.pooled.memory / 4 / (8 * arrays * self.pooled.num_draws), 1, LARGEST_BLOCK)
-            )
+            arrays = _WORKING_ARRAYS + len(density.difference(block.density, self.pooled.common))
+            room = self.pooled.memory / 4 / (8 * arrays * self.pooled.num_draws)
+            most = int(np.clip(room, 1, LARGEST_BLOCK))
             yield from (block.take(slice(start, start + most)) for start in range(0, len(block.index), most))
 
     def _interpolated(self, block: Block, terms: Density) -> dict[str, np.ndarray]:
@@ -197,19 +203,21 @@ class Problem:
         return {name: value for name, value in values.items() if value is not None}
 
     def _without_shared_rows(self, block: Block) -> tuple[Density, Density]:
-        """The block's density and the runs' common terms. The probe asks for a target's a second time."""
+        """The block's density and the runs' common terms, less the rows of data that are equal in both."""
         own, common = block.density, self.pooled.common
         if block.inputs or block.powers:
             return own, common
         key = tuple((name, term.power) for name, term in own.items())
-        if key not in self.cache.densities:
-            self.cache.densities = {key: shared_rows.cancel(own, common, self.pooled.memory)}
-        return self.cache.densities[key]
+        return self.cache.latest(
+            "shared rows", key, lambda: shared_rows.cancel(own, common, self.pooled.memory)
+        )
 
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
-        pooled, (own, common) = self.pooled, self._without_shared_rows(block)
+        pooled = self.pooled
+        own, common = self._without_shared_rows(block)
         terms = density.difference(own, common)
+        # Each term comes from the cheapest place: the runs, the last block, an interpolant, or the model.
         values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
         values |= {name: self.cache.terms[name] for name in terms.keys() & self.cache.terms.keys()}
         values |= self._interpolated(

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+# These are judgements. With the most batches an error is itself known to 6%, and each one more costs time for
+# every target. With the fewest it is known to about 20%, which the widening in `_add_lane` allows for.
 MOST_BATCHES = 128
 FEWEST_BATCHES = 12
 
@@ -28,6 +30,27 @@ class Layout(NamedTuple):
     position: np.ndarray | None = None
 
 
+class _Lane(NamedTuple):
+    """The batches that runs of one shape share.
+
+    Attributes
+    ----------
+    span
+        Where they are among all the batches.
+    fraction
+        Each one's part of the draws.
+    follows
+        For each but the first, whether it is correlated with the one before it.
+    factor
+        What turns the sum of squares and products of the batches' sums into the variance of their total.
+    """
+
+    span: slice
+    fraction: np.ndarray
+    follows: np.ndarray
+    factor: float
+
+
 class Batches:
     """The batches of runs whose draws are laid end to end, chain after chain.
 
@@ -37,7 +60,7 @@ class Batches:
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
         of_draw: dict[int, np.ndarray] = {}
-        self._lanes: list[tuple[slice, np.ndarray, np.ndarray, float]] = []
+        self._lanes: list[_Lane] = []
         self.count = 0
         for shape in dict.fromkeys(layout[:2] for layout in layouts):
             members = [run for run, layout in enumerate(layouts) if layout[:2] == shape]
@@ -52,6 +75,8 @@ class Batches:
         )
 
     def _add_lane(self, layout: Layout) -> np.ndarray:
+        """Make the batches for runs of one layout, and return the batch of each of a run's draws."""
+        # Dependent chains share their batches. A batch lasts at least two autocorrelation times.
         rows = 1 if layout.coupled else min(layout.chains, MOST_BATCHES)
         cuts = min(MOST_BATCHES // rows, int(layout.length / (2 * layout.time)))
         cuts = min(max(cuts, -(-FEWEST_BATCHES // rows)), layout.length)
@@ -63,10 +88,11 @@ class Batches:
         linked = size >= FEWEST_BATCHES and cuts > 1 and layout.length / cuts < 10 * layout.time
         follows = (np.arange(1, size) % cuts > 0) & linked
         window = 3 if linked else 1
-        # Centring loses `window` batches, and Student's t widens an interval by about 1.2 / freedom.
+        # Centring the sums costs `window` degrees of freedom. With `size / window` of them, the 97.5% point of
+        # Student's t is about 1 + 1.2 * window / size times the normal's.
         factor = size / (size - window) * (1 + 1.2 * window / size) ** 2
         fraction = np.bincount(batch.ravel()) / batch.size
-        self._lanes.append((slice(self.count, self.count + size), fraction, follows, factor))
+        self._lanes.append(_Lane(slice(self.count, self.count + size), fraction, follows, factor))
         self.count += size
         return batch.ravel() + self.count - size
 
@@ -82,6 +108,7 @@ class Batches:
             centred = sums[lane] - np.multiply.outer(fraction, sums[lane].sum(axis=0))
             own = np.maximum(products(centred, centred), 0)
             if follows.any():
+                # Products of neighbours may be negative by chance, so they take off half at most.
                 own = np.maximum(own + 2 * products(centred[1:][follows], centred[:-1][follows]), own / 2)
             variances.append(factor * own)
         return np.sqrt(sum(variances))
