@@ -28,6 +28,7 @@ from bise_ppl._studies.combine import combine
 from bise_ppl._studies.derivatives import derivatives
 from bise_ppl._studies.empirical_bayes import empirical_bayes
 from bise_ppl._studies.influence import influence
+from bise_ppl._studies.robustness import robustness
 from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.success_rate import success_rate
 from bise_ppl._studies.tipping import tipping_point
@@ -64,6 +65,7 @@ __all__ = [
     "psis",
     "report",
     "reweight",
+    "robustness",
     "save",
     "sensitivity",
     "success_rate",

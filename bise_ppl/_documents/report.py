@@ -5,9 +5,10 @@ import os
 import xarray as xr
 from numpyro.infer import MCMC
 
-from bise_ppl._documents import files, plain, render
+from bise_ppl._documents import appendix, files, plain, render
 from bise_ppl._documents.document import Document
 from bise_ppl._report import kinds
+from bise_ppl._report.appendix.reading import Checks
 from bise_ppl._report.kinds import Result
 from bise_ppl._result.quantities import Names
 from bise_ppl._runs.run import Run
@@ -18,6 +19,8 @@ def _document(result: Result, var_names: Names | None) -> Document:
     kinds.check_names(kind, var_names)
     if isinstance(result, xr.Dataset):
         return plain.of_dataset(kind, result, var_names)
+    if kind is Kind.ROBUSTNESS:
+        return appendix.document(Checks(result, var_names))
     return plain.of_tree(result, var_names)
 
 

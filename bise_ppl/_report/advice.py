@@ -60,16 +60,16 @@ def _by_fault(targets: ResultTree) -> list[list[int]]:
     return list(_holders(codes.split(",")[:1] for codes in targets.texts("faults")).values())
 
 
-def _reasons(targets: ResultTree) -> list[str]:
-    reasons, remedies = targets.texts("reason"), targets.texts("remedy")
+def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
+    """Which targets are unreliable, and why. The commonest fault's remedy may be left for `advice` to give."""
+    sentences, remedies = targets.texts("reason"), targets.texts("remedy")
     kinds = _by_fault(targets)
     lines = []
     for members in kinds[:MOST_KINDS]:
-        reason = reasons[members[0]]
-        if members is kinds[0]:
-            # The advice gives the remedy for the commonest fault.
+        reason = sentences[members[0]]
+        if members is kinds[0] and not with_remedies:
             reason = reason.removesuffix(f" {remedies[members[0]]}.")
-        alike = len({reasons[each] for each in members}) == 1
+        alike = len({sentences[each] for each in members}) == 1
         example = ":" if alike else f". At {targets.name(members[0])}:"
         lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(reason)}")
     rest = sum(map(len, kinds[MOST_KINDS:]))
@@ -78,13 +78,13 @@ def _reasons(targets: ResultTree) -> list[str]:
     return lines
 
 
-def _notes(targets: ResultTree) -> list[str]:
+def notes(targets: ResultTree) -> list[str]:
     """The notes, but for those on heavy tails, which the report marks itself, quantity by quantity."""
     kept = []
     # The results of earlier releases have no codes, so all their notes are printed.
     every_code = targets.texts("note_codes") if "note_codes" in targets.diagnostics else [""] * targets.size
-    for notes, codes in zip(targets.texts("note"), every_code, strict=True):
-        pairs = zip_longest(notes.split("; "), codes.split("; "), fillvalue="")
+    for own, codes in zip(targets.texts("note"), every_code, strict=True):
+        pairs = zip_longest(own.split("; "), codes.split("; "), fillvalue="")
         kept.append([note for note, code in pairs if not code.startswith("heavy_tail")])
     holders = _holders(kept)
     lines = [
@@ -117,17 +117,21 @@ def _base_fails(targets: ResultTree) -> bool:
     return targets.has_base and not targets.base_reliable
 
 
+def heavy_tails(heavy: list[str]) -> list[str]:
+    """The key to the stars on the quantities that have heavy tails, if there are any."""
+    return [f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}."] if heavy else []
+
+
 def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
     """All that a reader must know besides the numbers. `heavy` names the quantities with heavy tails."""
-    lines = _reasons(targets)
+    lines = reasons(targets)
     if _base_fails(targets):
         lines.append("The base target is unreliable, and so is every shift from it.")
-    if heavy:
-        lines.append(f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}.")
+    lines += heavy_tails(heavy)
     unprobed = _unprobed(targets)
     if len(unprobed):
         lines.append(f"Not probed{_at(targets, unprobed)}: {UNPROBED}.")
-    return lines + _routes(targets) + _notes(targets)
+    return lines + _routes(targets) + notes(targets)
 
 
 def advice(targets: ResultTree, heavy: list[str]) -> str:
@@ -142,12 +146,12 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."
     if len(_unprobed(targets)):
         return "The check for missing mass was not made: to make it, set probe= to a number of gradients."
-    notes = _notes(targets)
-    weigh = f"weigh the {'note' if len(notes) == 1 else 'notes'} above"
+    noted = len(notes(targets))
+    weigh = f"weigh the {'note' if noted == 1 else 'notes'} above"
     if heavy:
-        rest = f", and {weigh}" if notes else "; the rest can be used as it stands"
+        rest = f", and {weigh}" if noted else "; the rest can be used as it stands"
         return f"Quote quantiles rather than means for {listed(heavy)}{rest}."
-    if notes:
+    if noted:
         return f"No check failed, but {weigh} before you rely on these numbers."
     which = "All targets" if targets.size > 1 else "The target"
     return f"{which} passed every check, so no refit is needed."

@@ -83,10 +83,21 @@ def for_print(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(cells | {"verdict": _verdicts(rows)})
 
 
+def troubles(result: xr.Dataset) -> list[str]:
+    """Why the first unreliable step is so, and whether any step was not probed."""
+    rows, lines = frame(result), []
+    failed = rows[~rows["reliable"].astype(bool)]
+    if len(failed):
+        lines.append(f"Step {failed['step'].iloc[0]} is unreliable. {failed['reason'].iloc[0]}")
+    if text.NOT_PROBED in _verdicts(rows):
+        lines.append(f"Not probed: {text.UNPROBED}.")
+    return lines
+
+
 def page(result: xr.Dataset) -> Page:
     """The finding, and the steps. Of a long search, the first and the last are shown."""
     rows = frame(result)
-    remarks = [*text.parts(result.attrs), *text.notes(result.attrs)]
+    remarks = [*troubles(result), *text.parts(result.attrs), *text.notes(result.attrs)]
     if rows.empty:
         return Page(finding(result), remarks=remarks)
     few = rows if len(rows) <= MOST_ROWS else pd.concat([rows.head(MOST_ROWS - 3), rows.tail(3)])
@@ -99,9 +110,4 @@ def page(result: xr.Dataset) -> Page:
     footnotes = ["± is the Monte Carlo error"]
     if len(few) < len(rows):
         footnotes.insert(0, f"{len(few)} of {len(rows):,} steps; table() has them all")
-    failed = rows[~rows["reliable"]]
-    if len(failed):
-        remarks.insert(0, f"Step {failed['step'].iloc[0]} is unreliable. {failed['reason'].iloc[0]}")
-    if text.NOT_PROBED in _verdicts(rows):
-        remarks.append(f"Not probed: {text.UNPROBED}.")
     return Page(finding(result), [table], remarks, footnotes=footnotes)

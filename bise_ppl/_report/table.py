@@ -7,7 +7,9 @@ from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
 from bise_ppl._report import formatted as for_print
-from bise_ppl._report import frames, kinds, rates, readings, steps, validation
+from bise_ppl._report import frames, kinds, rates, readings, steps, text, validation
+from bise_ppl._report.appendix.frame import frame as appendix_frame
+from bise_ppl._report.appendix.reading import Checks
 from bise_ppl._report.exports import Frame, TextFrame
 from bise_ppl._report.kinds import Kind, Result
 from bise_ppl._report.study import Study
@@ -74,6 +76,9 @@ def table(
     maker = for_print if formatted else frames
     if isinstance(result, xr.Dataset):
         frame = _of_dataset(kind, result, var_names, formatted)
+    elif kind is Kind.ROBUSTNESS:
+        frame = appendix_frame(Checks(result, var_names), maker.of_targets)
+        frame = frame.fillna(text.MISSING) if formatted else frame
     else:
         frame = maker.of_targets(ResultTree(result), var_names)
     return TextFrame(frame) if formatted else Frame(frame)

@@ -46,6 +46,11 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def capitalized(sentence: str) -> str:
+    """With a capital first letter. Unlike `str.capitalize`, this leaves the others alone."""
+    return sentence[:1].upper() + sentence[1:]
+
+
 def percent(share: float) -> str:
     """Such as "2.9%" or "25%"."""
     return f"{float(f'{100 * share:.2g}'):g}%"

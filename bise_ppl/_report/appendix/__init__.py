@@ -1,0 +1,1 @@
+"""A result of `robustness` in words and tables."""

@@ -1,0 +1,23 @@
+"""The posteriors of an appendix in one table."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from bise_ppl._report.appendix.reading import Checks
+from bise_ppl._report.tree import ResultTree
+from bise_ppl._result.quantities import Names
+
+
+def frame(checks: Checks, of_targets: Callable[[ResultTree, Names], pd.DataFrame]) -> pd.DataFrame:
+    """The tables that `of_targets` makes of the fit and each sweep, under the columns `check` and `change`."""
+    names, parts = [each.name for each in checks.quantities], []
+    for sweep in [checks.own, *checks.sweeps]:
+        targets = sweep.targets
+        part = of_targets(targets, names).iloc[:, len(targets.axes) :]
+        check = "fit" if sweep is checks.own else "folds" if sweep is checks.folds else "priors"
+        changes = [targets.name(target) for target in range(targets.size) for _ in names]
+        parts.append(pd.concat([pd.DataFrame({"check": check, "change": changes}), part], axis=1))
+    # The fit has no shifts, and must not set the order of the columns.
+    order = dict.fromkeys(name for part in parts[::-1] for name in part)
+    return pd.concat(parts, ignore_index=True)[list(order)]

@@ -1,0 +1,76 @@
+"""The closing paragraphs of an appendix: what was done, by what, and whose methods they are."""
+
+from collections import Counter
+
+from bise_ppl._report import text
+from bise_ppl._report.appendix.reading import Checks
+from bise_ppl._studies.conclusion import ERRORS, was_made
+
+# In the order of the list of references, by the words with which the text cites each.
+REFERENCES = {
+    "Broderick et al., 2020": "Broderick, T., Giordano, R. and Meager, R. (2020). An automatic finite-sample "
+    "robustness metric: when can dropping a little data make a big difference? arXiv:2011.14999.",
+    "Huang et al., 2024": "Huang, J. Y., Burt, D. R., Nguyen, T. D., Shen, Y. and Broderick, T. (2024). "
+    "Approximations to worst-case data dropping: unmasking failure modes. arXiv:2408.09008.",
+    "Kallioinen et al., 2024": "Kallioinen, N., Paananen, T., Bürkner, P.-C. and Vehtari, A. (2024). Detecting "
+    "and diagnosing prior and likelihood sensitivity with power-scaling. Statistics and Computing 34, 57.",
+    "Paananen et al., 2021": "Paananen, T., Piironen, J., Bürkner, P.-C. and Vehtari, A. (2021). Implicitly "
+    "adaptive importance sampling. Statistics and Computing 31, 16.",
+    "Vehtari et al., 2024": "Vehtari, A., Simpson, D., Gelman, A., Yao, Y. and Gabry, J. (2024). Pareto smoothed "
+    "importance sampling. Journal of Machine Learning Research 25(72).",
+    "Wawrzyński and Pacut": "Wawrzyński, P. and Pacut, A. Balanced importance sampling estimation.",
+}
+_WEIGHTS = "importance weights on the draws of the fit (Wawrzyński and Pacut)"
+_ROUTES = {
+    "weights": _WEIGHTS,
+    "mixture": _WEIGHTS,
+    "integrate": "weights after integrating out the latent values that lost their data",
+    "moment_match": "weights on draws that were moved to match the new posterior (Paananen et al., 2021)",
+    "transport": "fresh draws by Hamiltonian Monte Carlo, started from those of the fit",
+}
+
+
+def _routes(checks: Checks) -> str:
+    routes = Counter(
+        _ROUTES.get(route, route) for each in checks.sweeps for route in each.targets.texts("route") if route
+    )
+    if not routes:
+        return ""
+    clauses = [f"{number:,} from {words}" for words, number in routes.most_common()]
+    return f"Of the {routes.total():,} changed posteriors, there came {'; '.join(clauses)}."
+
+
+def _method(checks: Checks) -> str:
+    sentences = [
+        _routes(checks),
+        "A posterior counts as reliable if the fit has converged, the weights have a light tail by their Pareto "
+        "k (Vehtari et al., 2024), enough effective draws remain, and a probe finds no mass that the draws missed.",
+        "Monte Carlo errors allow for the weights and for autocorrelation, and numbers are rounded by them.",
+    ]
+    if checks.conclusion is not None:
+        sentences.append(
+            f"A statistic stays on its side of the threshold, or crosses it, only by more than {ERRORS} such errors."
+        )
+    if was_made(checks.tree["powers"]):
+        sentences.append(
+            "Conflict between prior and data was diagnosed by power scaling (Kallioinen et al., 2024)."
+        )
+    if checks.conclusion is not None and was_made(checks.tree["tipping/rows"]):
+        sentences.append(
+            f"The search for a few {checks.unit}s that change the conclusion (Broderick et al., 2020) ranks them "
+            "afresh as they are left out (Huang et al., 2024). It is greedy, so any count is an upper bound."
+        )
+    return " ".join(filter(None, sentences))
+
+
+def closing(checks: Checks) -> dict[str, list[str]]:
+    """The methods, the record of the model, seed and software, and the references that are cited."""
+    attrs, method = checks.attrs, _method(checks)
+    record = [f"The model is {attrs['model']}.", *text.parts(attrs)]
+    if "predict" in attrs:
+        record.append(f"The quantities come from running it forward with {attrs['predict']}.")
+    record.append(f"The seed was {attrs['seed']}, and the software was {attrs['versions']}.")
+    return {
+        "Methods": [method, " ".join(record)],
+        "References": [entry for cited, entry in REFERENCES.items() if cited in method],
+    }

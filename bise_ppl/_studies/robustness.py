@@ -1,0 +1,334 @@
+"""The checks that a referee asks for, made through the public calls on one pool."""
+
+import platform
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from bise_ppl._api.reweight import expect, sweep
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.quantities import Function
+from bise_ppl._errors import BiseError, UnreliableWarning, refuses_loose_settings, warn_unreliable
+from bise_ppl._model.settings import show
+from bise_ppl._progress import progress
+from bise_ppl._result.labels import legal
+from bise_ppl._result.quantities import Names, unknown_statistic
+from bise_ppl._runs.pool import Pool, Runs, as_pool
+from bise_ppl._runs.run import Run
+from bise_ppl._studies import conclusion as conclusions
+from bise_ppl._studies.conclusion import Conclusion, was_made
+from bise_ppl._studies.focus import listed
+from bise_ppl._studies.prior_changes import PriorChange, prior_changes
+from bise_ppl._studies.sensitivity import sensitivity
+from bise_ppl._studies.tipping import tipping_point
+from bise_ppl._studies.tipping_rows import tipping_rows
+from bise_ppl._targets.change import is_number
+from bise_ppl._targets.partition import Partition, Rows
+
+# Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
+# report states. Nine points show a curve's shape, and each far one may cost fresh draws.
+AMOUNTS = {"scale": np.geomspace(0.25, 4, 9), "location": np.linspace(-2, 2, 9)}
+_PACKAGES = ("bise_ppl", "numpyro", "jax", "numpy")
+
+
+@dataclass(frozen=True)
+class _Calls:
+    """The public calls, each on the one `pool`, for the same quantities and with the `shared` options."""
+
+    pool: Pool
+    var_names: list[str] | None
+    fn: Function | None
+    ci_prob: float | None
+    shared: Mapping[str, Any]
+
+    def summaries(self, **targets: Any) -> xr.DataTree:
+        """The quantities' summaries at some targets, which are given as to `sweep`."""
+        options = {"ci_prob": self.ci_prob, **targets, **self.shared}
+        if self.fn is not None:
+            return expect(self.pool, self.fn, **options)
+        return sweep(self.pool, var_names=self.var_names, **options)
+
+    def powers(self) -> xr.DataTree:
+        """Power scaling."""
+        return xr.DataTree(sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **self.shared))
+
+    def prior(self, change: PriorChange) -> xr.DataTree:
+        """A sweep of one prior, along its setting if that is one number, and else along the amount."""
+        amounts = AMOUNTS[change.kind]
+        values = [change.settings(amount) for amount in amounts]
+        if change.setting is not None:
+            return self.summaries(grid={change.setting: [each[change.setting] for each in values]}, base={})
+        result = self.summaries(alternatives=dict(zip(map(str, amounts), values, strict=True)), base={})
+        old = result["diagnostics"]["reliable"].dims[0]
+        new = f"{legal(change.site)}_{'scale_factor' if change.kind == 'scale' else 'shift_in_sds'}"
+        return result.map_over_datasets(
+            lambda group: (
+                group.assign_coords({old: amounts}).rename({old: new}) if old in group.dims else group
+            )
+        )
+
+    def fewest_rows(self, conclusion: Conclusion, folds: ArrayLike | str, max_share: float) -> xr.DataTree:
+        """`tipping_rows` for the quantity that lies nearest the threshold."""
+        options = {"statistic": conclusion.statistic, "fn": self.fn, "folds": folds, "max_share": max_share}
+        name = conclusion.most_fragile().name
+        return xr.DataTree(tipping_rows(self.pool, name, conclusion.threshold, **options, **self.shared))
+
+
+def _without_result(**reason: str) -> xr.DataTree:
+    """A check that was `skipped`, since it does not apply, or that `failed`."""
+    return xr.DataTree(
+        xr.Dataset(attrs={key: f"{why[:1].upper()}{why[1:].rstrip('.')}." for key, why in reason.items()})
+    )
+
+
+def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
+    """A check's result, or why it was refused. That must not stop the other checks."""
+    try:
+        return check()
+    except BiseError as error:
+        return _without_result(failed=str(error))
+
+
+def _priors(calls: _Calls) -> xr.DataTree:
+    """A child for each prior's scale, for its location, and for each prior that has neither."""
+    changes, skipped = prior_changes(calls.pool[0].program)
+    children = {}
+    with progress("priors", len(changes), "prior", calls.shared["progress_bar"]) as bar:
+        for change in changes:
+            child = _attempt(partial(calls.prior, change))
+            child.attrs.update(site=change.site, change=change.kind, prior=change.family)
+            child.attrs.update(zip(("least", "most"), AMOUNTS[change.kind][[0, -1]].tolist(), strict=True))
+            children[f"{legal(change.site)}_{change.kind}"] = child
+            bar.update()
+    for site, reason in skipped.items():
+        child = children[f"{legal(site)}_prior"] = _without_result(skipped=reason)
+        child.attrs["site"] = site
+    return (
+        xr.DataTree(children=children)
+        if children
+        else _without_result(skipped="The model has no top-level prior")
+    )
+
+
+def _why_no_folds(pool: Pool, folds: ArrayLike | str | None, seed: int) -> str:
+    """Why nothing can be left out, or "". The user's own `folds` are refused if they do not fit the rows."""
+    if folds is not None:
+        Partition.of(Rows.of(pool[0].program), folds, seed)
+        return ""
+    try:
+        count = len(Rows.of(pool[0].program))
+    except BiseError as error:
+        return str(error)
+    return "" if count > 1 else "The model has only one row of data"
+
+
+def _tipping(
+    calls: _Calls,
+    checks: Mapping[str, xr.DataTree],
+    conclusion: Conclusion,
+    folds: ArrayLike | str,
+    max_share: float,
+) -> xr.DataTree:
+    """Where each prior's sweep crosses the threshold, and how few rows take the statistic across it."""
+    name, points = conclusion.most_fragile().name, {}
+    for key, result in checks["priors"].children.items():
+        if was_made(result):
+            point = tipping_point(result, name, conclusion.threshold, statistic=conclusion.statistic)
+            points[key] = xr.DataTree(point)
+    if "skipped" in checks["folds"].attrs:
+        rows = checks["folds"].copy()
+    else:
+        rows = _attempt(partial(calls.fewest_rows, conclusion, folds, max_share))
+    children = {"priors": xr.DataTree(children=points), "rows": rows}
+    return xr.DataTree(xr.Dataset(attrs={"var_name": name}), children)
+
+
+def _interval_for(statistic: object, ci_prob: float | None) -> float | None:
+    """The `ci_prob` under which results hold the statistic. `"q2.5"` needs 0.95."""
+    usual = ["mean", "sd", "q5", "q50", "q95"]
+    if isinstance(statistic, str) and statistic in usual:
+        return ci_prob
+    percent = re.fullmatch(r"q(\d\d?(\.\d*[1-9])?)", str(statistic))
+    if percent is None or not float(percent[1]):
+        raise unknown_statistic(str(statistic), [*usual, "q2.5", "q97.5"])
+    needed = round(abs(1 - float(percent[1]) / 50), 10)
+    if ci_prob not in (None, needed):
+        raise BiseError(
+            f"statistic={statistic!r} needs ci_prob={needed:g}, not {ci_prob:g}. Leave ci_prob out."
+        )
+    return needed
+
+
+def _described(run: Run) -> str:
+    """A run's draws and its signs of convergence, as a clause."""
+    chains, length = run.shape
+    clause = f"{chains * length:,} draws ({run.source})"
+    if run.recording.proposal is not None:
+        return clause
+    clause += f" in {chains} chain{'s' * (chains != 1)}, with a largest R-hat of {run.mixing.rhat:.3f}"
+    diverging = run.recording.diverging
+    if diverging is None:
+        return clause
+    return f"{clause} and {diverging.sum() or 'no'} divergent transition{'s' * int(diverging.sum() != 1)}"
+
+
+def _record(pool: Pool) -> dict[str, object]:
+    """What a reader needs to repeat the checks."""
+    versions = [f"{name} {metadata.version(name)}" for name in _PACKAGES]
+    return {
+        "model": show(pool[0].model),
+        "runs": [_described(run) for run in pool],
+        "versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
+        **pool[0].program.parts.attrs(),
+    }
+
+
+def _warn(result: xr.DataTree) -> None:
+    """One warning for all the checks that failed, or that hold anything unreliable."""
+    doubtful = []
+    for name, check in result.children.items():
+        for node in check.subtree:
+            verdicts = [node[key] for key in ("reliable", "reliable_") if key in node.variables]
+            if "failed" in node.attrs or any(each.dtype == bool and not each.all() for each in verdicts):
+                doubtful.append(name)
+                break
+    if doubtful:
+        warn_unreliable(
+            f"Some checks are unreliable or could not be made: {', '.join(doubtful)}. report() says why."
+        )
+
+
+@refuses_loose_settings
+def robustness(
+    runs: Runs,
+    var_names: Names | None = None,
+    *,
+    fn: Function | None = None,
+    threshold: float | None = None,
+    statistic: str = "mean",
+    folds: ArrayLike | str | None = None,
+    predict: Mapping[str, object] | None = None,
+    max_share: float = 0.1,
+    ci_prob: float | None = None,
+    transport: bool | str = True,
+    probe: bool | int = True,
+    seed: int = 0,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, ArrayLike] | None = None,
+    progress_bar: bool = True,
+) -> xr.DataTree:
+    """Whether a result rests on the prior, or on a few rows: the checks that a referee asks for, in one call.
+
+    `report(result, path="appendix.html")` writes them up. The parameters that are not listed here are those
+    of `sweep`.
+
+    Parameters
+    ----------
+    runs
+        The fit to check: an `MCMC`, a `Run`, or several of the same posterior.
+    var_names
+        Sites, or elements such as `"beta[1]"`. The default is all of them.
+    fn
+        In place of `var_names`, a function of one draw, as for `expect`.
+    threshold
+        The level at which the conclusion would change.
+    statistic
+        What is compared with the threshold: `"mean"`, `"sd"`, or a quantile such as `"q50"` or `"q2.5"`.
+    folds
+        A label for each row, to leave out whole groups. The default is each row by itself.
+    max_share
+        The largest share of the rows or groups to leave out in the search for a few that cross the threshold.
+
+    Returns
+    -------
+    xarray.DataTree
+        With these children. One that does not apply has only the attribute `skipped`, and one that was
+        refused only `failed`. Either gives the reason.
+
+        - `fit`: the estimates and their verdict, as from `reweight`.
+        - `powers`: from `sensitivity`.
+        - `priors`: a `sweep` for each top-level prior's scale, from a quarter to four times its own, and for
+          its location, by up to two of its sds. They have names such as `tau_scale` and `mu_location`.
+        - `folds`: a `sweep` that leaves out each row or group.
+        - `tipping`: with a threshold, for the quantity nearest to it, `priors` from `tipping_point` and `rows`
+          from `tipping_rows`.
+
+        With a threshold, the root's `holds` is true if the statistic stayed on its side, by two Monte Carlo
+        errors, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable or
+        was refused.
+
+    Warns
+    -----
+    UnreliableWarning
+        If a check was refused, or any part of one is unreliable.
+
+    Examples
+    --------
+    >>> checks = bise.robustness(mcmc, "mu", threshold=3)
+    >>> bool(checks["holds"]), list(checks["priors"].children)
+    (False, ['mu_scale', 'mu_location', 'tau_scale'])
+    >>> bise.report(checks, path="appendix.html")
+    """
+    options = Options(
+        fn=fn,
+        predict=predict,
+        transport=transport,
+        probe=probe,
+        seed=seed,
+        ci_prob=ci_prob,
+        progress_bar=progress_bar,
+    )
+    if fn is not None and var_names is not None:
+        raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
+    if threshold is not None and not (is_number(np.asarray(threshold).tolist()) and np.isfinite(threshold)):
+        raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
+    if not (is_number(max_share) and 0 < max_share < 1):
+        raise BiseError(f"max_share must lie between 0 and 1, such as 0.1, not {show(max_share)}.")
+    names = None if var_names is None else listed(var_names, "var_names")
+    interval, pool = _interval_for(statistic, options.ci_prob), as_pool(runs)
+    if pool.pooled.differing:
+        raise BiseError(
+            f"The runs differ in {next(iter(pool.pooled.differing))!r}, so it is unclear which posterior to "
+            "check. Give only the runs that were fitted to that one."
+        )
+    no_folds = _why_no_folds(pool, folds, options.seed)
+    left_out = "rows" if folds is None else folds
+    shared = {
+        name: getattr(options, name) for name in ("predict", "transport", "probe", "seed", "progress_bar")
+    }
+    calls = _Calls(pool, names, fn, interval, shared | {"dims": dims, "coords": coords})
+
+    # Each call would warn by itself. Its result holds the same verdict, and `_warn` speaks for them all.
+    with warnings.catch_warnings(action="ignore", category=UnreliableWarning):
+        fit = calls.summaries()
+        quantities = conclusions.quantities_of(fit, names)
+        checks = {"fit": fit, "powers": _attempt(calls.powers), "priors": _attempt(partial(_priors, calls))}
+        if no_folds:
+            checks["folds"] = _without_result(skipped=no_folds)
+        else:
+            checks["folds"] = _attempt(partial(calls.summaries, folds=left_out, base={}))
+        checks["folds"].attrs["unit"] = "row" if isinstance(left_out, str) else "group"
+        checks["tipping"] = _without_result(skipped="No threshold was given")
+        if threshold is not None:
+            conclusion = Conclusion(fit, quantities, statistic, float(threshold))
+            checks["tipping"] = _tipping(calls, checks, conclusion, left_out, max_share)
+
+    attrs = {"kind": "robustness", "statistic": statistic, "seed": options.seed, **_record(pool)}
+    if names is not None:
+        attrs["var_names"] = names
+    if predict is not None:
+        attrs["predict"] = ", ".join(f"{name}={show(value)}" for name, value in predict.items())
+    result = xr.DataTree(xr.Dataset(attrs=attrs), checks)
+    if threshold is not None:
+        result.attrs["threshold"] = float(threshold)
+        result["holds"] = xr.DataArray(conclusions.holds(result, conclusion))
+    _warn(result)
+    return result
