@@ -9,7 +9,7 @@ from bise_ppl._documents import appendix, files, plain, render
 from bise_ppl._documents.document import Document
 from bise_ppl._report import kinds
 from bise_ppl._report.appendix.reading import Checks
-from bise_ppl._report.kinds import Result
+from bise_ppl._report.kinds import Kind, Result
 from bise_ppl._result.quantities import Names
 from bise_ppl._runs.run import Run
 

@@ -61,7 +61,7 @@ def _by_fault(targets: ResultTree) -> list[list[int]]:
 
 
 def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
-    """Which targets are unreliable, and why. The commonest fault's remedy may be left for `advice` to give."""
+    """Which targets are unreliable, and why. The commonest remedy may be left for `advice` to give."""
     sentences, remedies = targets.texts("reason"), targets.texts("remedy")
     kinds = _by_fault(targets)
     lines = []

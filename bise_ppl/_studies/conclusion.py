@@ -31,7 +31,7 @@ class Values:
 
     @classmethod
     def of(cls, result: xr.DataTree, quantities: list[Quantity], statistic: str) -> "Values":
-        """Those in a result of `sweep`. A mean or an sd is not trusted where the quantity has a heavy tail."""
+        """Those in a result of `sweep`. A mean or an sd is not trusted under a heavy tail."""
         summary, reliable = result["summary"].to_dataset(), result["diagnostics"]["reliable"]
         names = summary[summary[quantities[0].site].dims[reliable.ndim]].values.tolist()
         every = stacked(summary, quantities).reshape(reliable.size, len(names), len(quantities))

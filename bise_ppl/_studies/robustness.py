@@ -258,8 +258,8 @@ def robustness(
         - `priors`: a `sweep` for each top-level prior's scale, from a quarter to four times its own, and for
           its location, by up to two of its sds. They have names such as `tau_scale` and `mu_location`.
         - `folds`: a `sweep` that leaves out each row or group.
-        - `tipping`: with a threshold, for the quantity nearest to it, `priors` from `tipping_point` and `rows`
-          from `tipping_rows`.
+        - `tipping`: with a threshold, for the quantity nearest to it, `priors` from `tipping_point` and
+          `rows` from `tipping_rows`.
 
         With a threshold, the root's `holds` is true if the statistic stayed on its side, by two Monte Carlo
         errors, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable or

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 
 import bise_ppl as bise
 from problems import Schools, eight_schools, normal_run
+from problems.pooled_mean import GROUPS, PooledMean
 
 SCHOOLS = ["Choate", "Deerfield", "St. Paul's, NH", "_Exeter", "$5 to $6", "f", "g", "h"]
 # Unsorted. The runs at 0 and 1 reach neither end.
@@ -139,3 +140,23 @@ def scores():
 @once
 def other_scores():
     return _scores(2.0)
+
+
+@once
+def pooled_mean():
+    return PooledMean.sound().run()
+
+
+@once
+def sound():
+    return bise.robustness(pooled_mean(), "effect", threshold=0, max_share=0.2)
+
+
+@once
+def on_the_prior():
+    return bise.robustness(PooledMean.weak().run(), "effect", threshold=0)
+
+
+@once
+def on_a_group():
+    return bise.robustness(PooledMean.lopsided().run(), "effect", threshold=0, folds=GROUPS)

@@ -10,7 +10,7 @@ from bise_ppl._result.quantities import Names
 
 
 def frame(checks: Checks, of_targets: Callable[[ResultTree, Names], pd.DataFrame]) -> pd.DataFrame:
-    """The tables that `of_targets` makes of the fit and each sweep, under the columns `check` and `change`."""
+    """The tables that `of_targets` makes of the fit and each sweep, after a `check` and a `change`."""
     names, parts = [each.name for each in checks.quantities], []
     for sweep in [checks.own, *checks.sweeps]:
         targets = sweep.targets

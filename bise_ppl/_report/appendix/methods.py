@@ -8,16 +8,26 @@ from bise_ppl._studies.conclusion import ERRORS, was_made
 
 # In the order of the list of references, by the words with which the text cites each.
 REFERENCES = {
-    "Broderick et al., 2020": "Broderick, T., Giordano, R. and Meager, R. (2020). An automatic finite-sample "
-    "robustness metric: when can dropping a little data make a big difference? arXiv:2011.14999.",
-    "Huang et al., 2024": "Huang, J. Y., Burt, D. R., Nguyen, T. D., Shen, Y. and Broderick, T. (2024). "
-    "Approximations to worst-case data dropping: unmasking failure modes. arXiv:2408.09008.",
-    "Kallioinen et al., 2024": "Kallioinen, N., Paananen, T., Bürkner, P.-C. and Vehtari, A. (2024). Detecting "
-    "and diagnosing prior and likelihood sensitivity with power-scaling. Statistics and Computing 34, 57.",
-    "Paananen et al., 2021": "Paananen, T., Piironen, J., Bürkner, P.-C. and Vehtari, A. (2021). Implicitly "
-    "adaptive importance sampling. Statistics and Computing 31, 16.",
-    "Vehtari et al., 2024": "Vehtari, A., Simpson, D., Gelman, A., Yao, Y. and Gabry, J. (2024). Pareto smoothed "
-    "importance sampling. Journal of Machine Learning Research 25(72).",
+    "Broderick et al., 2020": (
+        "Broderick, T., Giordano, R. and Meager, R. (2020). An automatic finite-sample robustness metric: "
+        "when can dropping a little data make a big difference? arXiv:2011.14999."
+    ),
+    "Huang et al., 2024": (
+        "Huang, J. Y., Burt, D. R., Nguyen, T. D., Shen, Y. and Broderick, T. (2024). Approximations to "
+        "worst-case data dropping: unmasking failure modes. arXiv:2408.09008."
+    ),
+    "Kallioinen et al., 2024": (
+        "Kallioinen, N., Paananen, T., Bürkner, P.-C. and Vehtari, A. (2024). Detecting and diagnosing prior "
+        "and likelihood sensitivity with power-scaling. Statistics and Computing 34, 57."
+    ),
+    "Paananen et al., 2021": (
+        "Paananen, T., Piironen, J., Bürkner, P.-C. and Vehtari, A. (2021). Implicitly adaptive importance "
+        "sampling. Statistics and Computing 31, 16."
+    ),
+    "Vehtari et al., 2024": (
+        "Vehtari, A., Simpson, D., Gelman, A., Yao, Y. and Gabry, J. (2024). Pareto smoothed importance "
+        "sampling. Journal of Machine Learning Research 25(72)."
+    ),
     "Wawrzyński and Pacut": "Wawrzyński, P. and Pacut, A. Balanced importance sampling estimation.",
 }
 _WEIGHTS = "importance weights on the draws of the fit (Wawrzyński and Pacut)"
@@ -43,13 +53,15 @@ def _routes(checks: Checks) -> str:
 def _method(checks: Checks) -> str:
     sentences = [
         _routes(checks),
-        "A posterior counts as reliable if the fit has converged, the weights have a light tail by their Pareto "
-        "k (Vehtari et al., 2024), enough effective draws remain, and a probe finds no mass that the draws missed.",
+        "A posterior counts as reliable if the fit has converged, the weights have a light tail by their "
+        "Pareto k (Vehtari et al., 2024), enough effective draws remain, and a probe finds no mass that "
+        "the draws missed.",
         "Monte Carlo errors allow for the weights and for autocorrelation, and numbers are rounded by them.",
     ]
     if checks.conclusion is not None:
         sentences.append(
-            f"A statistic stays on its side of the threshold, or crosses it, only by more than {ERRORS} such errors."
+            f"A statistic stays on its side of the threshold, or crosses it, only by more than {ERRORS} "
+            "such errors."
         )
     if was_made(checks.tree["powers"]):
         sentences.append(
@@ -57,8 +69,9 @@ def _method(checks: Checks) -> str:
         )
     if checks.conclusion is not None and was_made(checks.tree["tipping/rows"]):
         sentences.append(
-            f"The search for a few {checks.unit}s that change the conclusion (Broderick et al., 2020) ranks them "
-            "afresh as they are left out (Huang et al., 2024). It is greedy, so any count is an upper bound."
+            f"The search for a few {checks.unit}s that change the conclusion (Broderick et al., 2020) ranks "
+            "them afresh as they are left out (Huang et al., 2024). It is greedy, so any count is an upper "
+            "bound."
         )
     return " ".join(filter(None, sentences))
 

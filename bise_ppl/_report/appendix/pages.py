@@ -90,9 +90,9 @@ def powers(checks: Checks) -> Page:
     few = diagnoses.shown(study, checks.quantities)
     names, *rest = diagnoses.table(study, few)
     heading = (
-        "The prior, and then the likelihood, was raised to powers just under and over 1. The sensitivity is how "
-        "far that moves the posterior. A sensitivity of 0.05 or more to both suggests a conflict between the "
-        "prior and the data, and to the prior alone a weak likelihood."
+        "The prior, and then the likelihood, was raised to powers just under and over 1. The sensitivity "
+        "is how far that moves the posterior. A sensitivity of 0.05 or more to both suggests a conflict "
+        "between the prior and the data, and to the prior alone a weak likelihood."
     )
     caption = f"Sensitivity to a power.{_of_total(len(few), len(checks.quantities), 'quantities')}"
     remarks = [] if study.reliable[0] else [f"These numbers are unreliable. {study.reasons[0]}"]
@@ -120,8 +120,9 @@ def priors(checks: Checks) -> Page:
     written = dict.fromkeys(f"{each.tree.attrs['site']} ~ {each.tree.attrs['prior']}" for each in sweeps)
     heading = (
         "Each top-level prior was changed by itself: its scale from a quarter to four times its own, and any "
-        "location by up to two prior standard deviations either way. All the elements of a site move together. "
-        f"As fitted, {'the priors are' if len(written) > 1 else 'the prior is'} {text.listed(list(written), len(written))}."
+        "location by up to two prior standard deviations either way. All the elements of a site move "
+        f"together. As fitted, {'the priors are' if len(written) > 1 else 'the prior is'} "
+        f"{text.listed(list(written), len(written))}."
     )
     about = [each.telling[1] for each in sweeps]
     lowest, highest = zip(
@@ -140,8 +141,8 @@ def priors(checks: Checks) -> Page:
     ]
     subject = text.statistic(checks.statistic) if checks.several else checks.subject(checks.quantities[0])
     caption = (
-        f"The lowest and the highest {subject} over each range, and its largest move from the fit in posterior "
-        "standard deviations. Unreliable posteriors are left out."
+        f"The lowest and the highest {subject} over each range, and its largest move from the fit in "
+        "posterior standard deviations. Unreliable posteriors are left out."
     )
     known = advice.notes(checks.fit)
     if checks.fit.reliable.all():
@@ -196,8 +197,8 @@ def folds(checks: Checks) -> Page:
         _outcome(checks, [sweep.outcomes[place] for place in places], list(sweep.targets.verdicts[shown])),
     ]
     heading = (
-        f"Each of the {text.count(sweep.targets.size, unit)} was left out in turn. The numbers are those of the "
-        "posterior without it, and not a first-order approximation."
+        f"Each of the {text.count(sweep.targets.size, unit)} was left out in turn. The numbers are those of "
+        "the posterior without it, and not a first-order approximation."
     )
     subject = (
         "The quantity that moves most" if checks.several else f"The {checks.subject(checks.quantities[0])}"
@@ -244,6 +245,6 @@ def tipping(checks: Checks) -> Page:
     if checks.several:
         method += " Of the quantities that were checked, that one lies nearest the threshold."
     heading = " ".join(filter(None, [_tipping_points(checks), method, search.heading]))
-    caption = f"The {steps.subject(found)} once a {unit} and all those above it are left out, ± its Monte Carlo error."
+    caption = f"The {steps.subject(found)} without a {unit} and all those above it, ± its Monte Carlo error."
     caption += _of_total(min(steps.MOST_ROWS, found.sizes["step"]), found.sizes["step"], "steps")
     return Page(heading, search.tables, steps.troubles(found), caption=caption)

@@ -89,8 +89,10 @@ def _stayed(checks: Checks, sweeps: list[Sweep]) -> str:
 def _moved(sweep: Sweep) -> str:
     """Such as "the mean of mu moves from 4.4 to 2.1, or by 0.7 posterior sds"."""
     checks, (target, at) = sweep.checks, sweep.farthest()
-    values = f"from {checks.own.value(0, at)} to {sweep.value(target, at)}"
-    return f"the {checks.subject(checks.quantities[at])} moves {values}, or by {sweep.in_sds(target, at)} posterior sds"
+    return (
+        f"the {checks.subject(checks.quantities[at])} moves from {checks.own.value(0, at)} to "
+        f"{sweep.value(target, at)}, or by {sweep.in_sds(target, at)} posterior sds"
+    )
 
 
 def crossing(sweep: Sweep, quantity: int) -> str:
@@ -116,8 +118,8 @@ def _prior_crossed(sweep: Sweep) -> str:
 def _fold_crossed(sweep: Sweep) -> str:
     checks, (target, at) = sweep.checks, sweep.telling
     sentence = (
-        f"Without {sweep.label(target)}, the {checks.subject(checks.quantities[at])} crosses {checks.threshold}: "
-        f"it goes from {checks.own.value(0, at)} to {sweep.value(target, at)}."
+        f"Without {sweep.label(target)}, the {checks.subject(checks.quantities[at])} crosses "
+        f"{checks.threshold}: it goes from {checks.own.value(0, at)} to {sweep.value(target, at)}."
     )
     crossed = np.flatnonzero((sweep.outcomes == Outcome.CROSSES).any(axis=1))
     others = [sweep.label(each) for each in crossed if each != target]
@@ -264,8 +266,8 @@ def _of_all(checks: Checks) -> Iterator[Finding]:
         hint = "" if checks.statistic.startswith("q") else ' Check the median, with statistic="q50".'
         yield Finding(
             UNKNOWN,
-            f"In some checks the {text.statistic(checks.statistic)} of {names} has no valid error bar, as under a "
-            f"heavy tail.{hint}",
+            f"In some checks the {text.statistic(checks.statistic)} of {names} has no valid error bar, as "
+            f"under a heavy tail.{hint}",
         )
     verdicts = np.concatenate([each.targets.verdicts.ravel() for each in sweeps])
     unprobed = int(np.sum(verdicts == text.NOT_PROBED))

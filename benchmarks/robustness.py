@@ -1,0 +1,96 @@
+"""What `robustness` and its page cost, in fits, on small models.
+
+    python -m benchmarks.robustness [word ...]
+
+Each model gets a fresh process, so both the fit and the checks include their compiling. The fit is NUTS as users
+write it: four chains of 1,000 draws after 1,000 of warm-up. Times are CPU seconds. Words pick some models, and
+then the manual's table is left as it is.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import MCMC, NUTS
+
+import bise_ppl as bise
+from benchmarks.tables import publish
+from problems import SIGMA, Y, bcg, eight_schools
+
+
+def regression(x, y):
+    a = numpyro.sample("a", dist.Normal(0.0, 2.0))
+    b = numpyro.sample("b", dist.Normal(0.0, 1.0).expand([x.shape[1]]))
+    sigma = numpyro.sample("sigma", dist.Exponential(1.0))
+    with numpyro.plate("row", len(y)):
+        numpyro.sample("y", dist.Normal(a + x @ b, sigma), obs=y)
+
+
+def _regression_data():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 3))
+    return {"x": x, "y": 1 + x @ [0.5, -0.3, 0.0] + rng.normal(size=100)}
+
+
+# A model, its data, and the quantity to check against zero.
+CASES = {
+    "BCG meta-analysis, 13 trials": (bcg.model, bcg.data, "effect"),
+    "eight schools": (eight_schools, lambda: {"y": Y, "sigma": SIGMA}, "mu"),
+    "regression, 100 rows": (regression, _regression_data, "b[0]"),
+}
+
+
+def measure(case):
+    model, data, name = CASES[case]
+    clock = [time.process_time()]
+    mcmc = MCMC(
+        NUTS(model, target_accept_prob=0.9),
+        num_warmup=1000,
+        num_samples=1000,
+        num_chains=4,
+        chain_method="sequential",
+    )
+    # The progress bar stays on, as it is by default. Without it NumPyro compiles again for every chain.
+    with contextlib.redirect_stderr(io.StringIO()):
+        mcmc.run(jax.random.key(0), **data())
+    jax.block_until_ready(mcmc.get_samples())
+    clock.append(time.process_time())
+    checks = bise.robustness(mcmc, name, threshold=0, progress_bar=False)
+    clock.append(time.process_time())
+    with tempfile.TemporaryDirectory() as folder:
+        bise.report(checks, path=Path(folder) / "appendix.html")
+    fit, checking, writing = np.diff([*clock, time.process_time()])
+    reliable = bise.table(checks)["reliable"]
+    return {
+        "model": case,
+        "reliable posteriors": f"{reliable.sum()} of {len(reliable)}",
+        "one fit, s": f"{fit:.1f}",
+        "robustness, s": f"{checking:.1f}",
+        "the page, s": f"{writing:.1f}",
+        "both, in fits": f"{(checking + writing) / fit:.1f}",
+    }
+
+
+if __name__ == "__main__":
+    # A spawned process imports its task by name, and the name `__main__` would not find it.
+    from benchmarks.robustness import measure as task
+
+    rows = []
+    for case in CASES:
+        if any(word in case for word in sys.argv[1:] or [""]):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                rows.append(process.submit(task, case).result())
+    if sys.argv[1:]:
+        print(pd.DataFrame(rows).to_string(index=False))
+    else:
+        publish("robustness", pd.DataFrame(rows))
