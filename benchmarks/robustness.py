@@ -2,9 +2,9 @@
 
     python -m benchmarks.robustness [word ...]
 
-Each model gets a fresh process, so both the fit and the checks include their compiling. The fit is NUTS as users
-write it: four chains of 1,000 draws after 1,000 of warm-up. Times are CPU seconds. Words pick some models, and
-then the manual's table is left as it is.
+Each model gets a fresh process, so both the fit and the checks include their compiling. The fit is NUTS as
+users write it: four chains of 1,000 draws after 1,000 of warm-up. Times are CPU seconds. Words pick some
+models, and then the manual's table is left as it is.
 """
 
 import contextlib

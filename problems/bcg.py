@@ -1,6 +1,6 @@
 """Thirteen trials of the BCG vaccine against tuberculosis, and a random-effects model of them.
 
-The counts are from Colditz et al. (1994), JAMA 271, 698-702, as `dat.bcg` of the R package metafor gives them.
+The counts are from Colditz et al. (1994), JAMA 271, 698-702, by way of `dat.bcg` in R's metafor.
 """
 
 import numpy as np
