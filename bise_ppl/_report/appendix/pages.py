@@ -221,7 +221,7 @@ def _tipping_points(checks: Checks) -> str:
             which = f" for {checks.quantities[at].name}" * checks.several
             crossings.append(f"{sweep.targets.axes[0].name} = {place}{which}")
     if crossings:
-        return f"Among the priors tried, {checks.threshold} is crossed at {text.listed(crossings, len(crossings))}."
+        return f"Among the priors, {checks.threshold} is crossed at {text.listed(crossings, len(crossings))}."
     if checks.priors and all(each.outcomes.max() == Outcome.STAYS for each in checks.priors):
         return f"None of the priors tried gives a crossing of {checks.threshold}."
     return "No tipping point could be located among the priors." if checks.priors else ""

@@ -236,7 +236,7 @@ def _of_powers(checks: Checks) -> Iterator[Finding]:
     _, diagnoses = study.sensitivities(checks.quantities)
     names = np.array([each.name for each in checks.quantities])
     sentences = {
-        "prior-data conflict": "Power scaling suggests that the prior and the data pull different ways on {}.",
+        "prior-data conflict": "Power scaling suggests a conflict between the prior and the data for {}.",
         "weak likelihood": "Power scaling suggests that the data say little about {}, beside the prior.",
     }
     flagged = [each for each in sentences if (diagnoses == each).any()]
