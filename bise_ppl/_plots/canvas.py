@@ -25,7 +25,7 @@ ERRORS = 2
 MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
 
 
-def style(name: str) -> Any:
+def style(name: Any) -> Any:
     """A value from the user's style."""
     import matplotlib
 

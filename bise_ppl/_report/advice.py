@@ -11,6 +11,8 @@ from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
+# The codes of notes that a report leaves out: it marks heavy tails itself, and shows no Bayes factor.
+SILENT_NOTES = ("heavy_tail", "not_comparable")
 ROUTES = {
     "weights": "Weights on the runs' draws served",
     "mixture": "The runs' mixture served",
@@ -79,13 +81,11 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
 
 
 def notes(targets: ResultTree) -> list[str]:
-    """The notes, but for those on heavy tails, which the report marks itself, quantity by quantity."""
+    """The notes that bear on what a report shows."""
     kept = []
-    # The results of earlier releases have no codes, so all their notes are printed.
-    every_code = targets.texts("note_codes") if "note_codes" in targets.diagnostics else [""] * targets.size
-    for own, codes in zip(targets.texts("note"), every_code, strict=True):
+    for own, codes in zip(targets.texts("note"), targets.texts("note_codes"), strict=True):
         pairs = zip_longest(own.split("; "), codes.split("; "), fillvalue="")
-        kept.append([note for note, code in pairs if not code.startswith("heavy_tail")])
+        kept.append([note for note, code in pairs if not code.startswith(SILENT_NOTES)])
     holders = _holders(kept)
     lines = [
         f"Note{_at(targets, members) if len(members) < targets.size else ''}: {note}."

@@ -9,6 +9,9 @@ from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names
 
+# Diagnostics that tell a reader nothing.
+FOR_PROGRAMS = ("note_codes", "evidence_key")
+
 
 def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, np.ndarray]) -> pd.DataFrame:
     """One row for each combination of `keys` and quantity. `values` broadcast to `(*keys, quantity)`.
@@ -35,7 +38,7 @@ def of_targets(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
     if targets.has_base:
         values |= targets.statistics(quantities, "shift")
     for name, diagnostic in targets.diagnostics.data_vars.items():
-        if diagnostic.ndim == len(targets.shape):
+        if diagnostic.ndim == len(targets.shape) and name not in FOR_PROGRAMS:
             values[str(name)] = diagnostic.values[..., None]
     return tidy({axis.name: axis.values for axis in targets.axes}, [each.name for each in quantities], values)
 

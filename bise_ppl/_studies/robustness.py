@@ -124,10 +124,10 @@ def _why_no_folds(pool: Pool, folds: ArrayLike | str | None, seed: int) -> str:
         Partition.of(Rows.of(pool[0].program), folds, seed)
         return ""
     try:
-        count = len(Rows.of(pool[0].program))
+        Rows.of(pool[0].program)
     except BiseError as error:
         return str(error)
-    return "" if count > 1 else "The model has only one row of data"
+    return ""
 
 
 def _tipping(
@@ -170,7 +170,7 @@ def _interval_for(statistic: object, ci_prob: float | None) -> float | None:
 def _described(run: Run) -> str:
     """A run's draws and its signs of convergence, as a clause."""
     chains, length = run.shape
-    clause = f"{chains * length:,} draws ({run.source})"
+    clause = f"{chains * length:,} draws (source: {run.source})"
     if run.recording.proposal is not None:
         return clause
     clause += f" in {chains} chain{'s' * (chains != 1)}, with a largest R-hat of {run.mixing.rhat:.3f}"

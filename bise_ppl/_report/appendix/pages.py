@@ -59,7 +59,7 @@ def fit(checks: Checks) -> Page:
     heading = f"The fit has {'; '.join(runs)}." if len(runs) <= 3 else f"The fit pools {len(runs)} runs."
     ess = f"{targets.diagnostic('ess').item():,.0f}"
     heading += {
-        text.RELIABLE: f" It is worth {ess} independent draws, and passed the checks of convergence.",
+        text.RELIABLE: f" It is worth {ess} independent draws, and passed every check of its reliability.",
         text.NOT_PROBED: f" It is worth {ess} independent draws. It was not probed: {text.UNPROBED}.",
         text.UNRELIABLE: " It is unreliable.",
     }[targets.verdicts.item()]
