@@ -25,7 +25,8 @@ from numpyro.infer import MCMC, NUTS
 
 import bise_ppl as bise
 from benchmarks.tables import publish
-from problems import SIGMA, Y, bcg, eight_schools
+from problems import SIGMA, Y, eight_schools
+from problems.deletions import MetaAnalysis, meta_analysis
 
 
 def regression(x, y):
@@ -44,7 +45,7 @@ def _regression_data():
 
 # A model, its data, and the quantity to check against zero.
 CASES = {
-    "BCG meta-analysis, 13 trials": (bcg.model, bcg.data, "effect"),
+    "BCG meta-analysis, 13 trials": (meta_analysis, lambda: MetaAnalysis().settings, "mu"),
     "eight schools": (eight_schools, lambda: {"y": Y, "sigma": SIGMA}, "mu"),
     "regression, 100 rows": (regression, _regression_data, "b[0]"),
 }

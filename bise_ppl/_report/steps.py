@@ -18,49 +18,35 @@ def subject(result: xr.Dataset) -> str:
     return f"{text.statistic(result.attrs['statistic'])} of {result.attrs['var_name']}"
 
 
-def _share(result: xr.Dataset, steps: int) -> str:
-    """Such as "5 of 170 rows (2.9%)"."""
-    units = int(result.attrs["units"])
-    return f"{steps:,} of {text.count(units, result.attrs['unit'])} ({text.percent(steps / units)})"
+def _share(result: xr.Dataset) -> str:
+    """All that the search left out, such as "5 of 170 rows (2.9%)"."""
+    attrs = result.attrs
+    share = text.percent(attrs["share_of_rows"]) + ("" if attrs["unit"] == "row" else " of the rows")
+    return f"{result.sizes['step']:,} of {text.count(int(attrs['units']), attrs['unit'])} ({share})"
 
 
 def _value(result: xr.Dataset, step: int) -> str:
     return text.rounded(result["value"].values[step], result["mcse_value"].values[step])
 
 
-def is_settled(result: xr.Dataset) -> bool:
-    """Whether the search found a crossing, or went as far as it might and found none."""
-    if not math.isnan(result["count"].item()):
-        return True
-    return bool(result.sizes["step"] and result["reliable"].all())
-
-
 def finding(result: xr.Dataset) -> str:
     """What the search found, in a sentence or two."""
-    attrs, count, steps = result.attrs, result["count"].item(), result.sizes["step"]
+    attrs, count = result.attrs, result["count"].item()
     threshold, unit = f"{attrs['threshold']:g}", attrs["unit"]
     start = text.rounded(attrs["start"], attrs["mcse_start"])
-    if not steps:
-        return (
-            f"With all the data, the {subject(result)} is {start}, which is within its Monte Carlo error of "
-            f"{threshold}. So there is no conclusion for the loss of a {unit} to change."
-        )
     if not math.isnan(count):
         count = int(count)
         removed = text.listed(names(result["removed"].values[:count]), 5)
         bound = f" That count is an upper bound: fewer {unit}s may do it too." if count > 1 else ""
         return (
-            f"Leaving out {_share(result, count)} takes the {subject(result)} across {threshold}, from "
+            f"Leaving out {_share(result)} takes the {subject(result)} across {threshold}, from "
             f"{start} to {_value(result, count - 1)}: {removed}.{bound}"
         )
-    if not is_settled(result):
-        return (
-            f"The search for {unit}s whose loss takes the {subject(result)} across {threshold} is "
-            f"unreliable from step {np.argmin(result['reliable'].values) + 1}, and found none before that."
-        )
+    if attrs["stopped"]:
+        return f"It is not known how few {unit}s take the {subject(result)} across {threshold}. {attrs['stopped']}"
     return (
         f"No set of {unit}s whose loss takes the {subject(result)} across {threshold} was found within "
-        f"max_share = {attrs['max_share']:g}. Without the {_share(result, steps)} that the search chose, it "
+        f"max_share = {attrs['max_share']:g}. Without the {_share(result)} that the search chose, it "
         f"goes from {start} to {_value(result, -1)}. The search is greedy, so such a set may still exist."
     )
 
@@ -83,21 +69,15 @@ def for_print(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(cells | {"verdict": _verdicts(rows)})
 
 
-def troubles(result: xr.Dataset) -> list[str]:
-    """Why the first unreliable step is so, and whether any step was not probed."""
-    rows, lines = frame(result), []
-    failed = rows[~rows["reliable"].astype(bool)]
-    if len(failed):
-        lines.append(f"Step {failed['step'].iloc[0]} is unreliable. {failed['reason'].iloc[0]}")
-    if text.NOT_PROBED in _verdicts(rows):
-        lines.append(f"Not probed: {text.UNPROBED}.")
-    return lines
+def unprobed(result: xr.Dataset) -> list[str]:
+    """A remark, if any step was not probed."""
+    return [f"Not probed: {text.UNPROBED}."] if text.NOT_PROBED in _verdicts(frame(result)) else []
 
 
 def page(result: xr.Dataset) -> Page:
     """The finding, and the steps. Of a long search, the first and the last are shown."""
     rows = frame(result)
-    remarks = [*troubles(result), *text.parts(result.attrs), *text.notes(result.attrs)]
+    remarks = [*unprobed(result), *text.parts(result.attrs), *text.notes(result.attrs)]
     if rows.empty:
         return Page(finding(result), remarks=remarks)
     few = rows if len(rows) <= MOST_ROWS else pd.concat([rows.head(MOST_ROWS - 3), rows.tail(3)])

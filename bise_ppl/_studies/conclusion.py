@@ -6,10 +6,8 @@ from enum import IntEnum
 import numpy as np
 import xarray as xr
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._result.quantities import Quantity, Sites, stacked
-
-# A side counts only beyond this many Monte Carlo errors: the usual two, which noise passes one time in forty.
-ERRORS = 2
 
 
 class Outcome(IntEnum):
@@ -64,7 +62,7 @@ class Conclusion:
     def outcomes(self, result: xr.DataTree) -> np.ndarray:
         """The outcome at each target of a result, `(target, quantity)`."""
         found = Values.of(result, self.quantities, self.statistic)
-        clearance, margin = self.side * (found.value - self.threshold), ERRORS * found.error
+        clearance, margin = self.side * (found.value - self.threshold), thresholds.CROSSING * found.error
         cases = [~found.trusted, clearance < -margin, clearance <= margin]
         return np.select(cases, [Outcome.UNRELIABLE, Outcome.CROSSES, Outcome.TOO_CLOSE], Outcome.STAYS)
 

@@ -1,7 +1,6 @@
 """The checks that a referee asks for, made through the public calls on one pool."""
 
 import platform
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,15 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from bise_ppl._api.reweight import expect, sweep
+from bise_ppl._engine.folds import is_by_row
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, UnreliableWarning, refuses_loose_settings, warn_unreliable
+from bise_ppl._model import elements
 from bise_ppl._model.settings import show
 from bise_ppl._progress import progress
 from bise_ppl._result.labels import legal
-from bise_ppl._result.quantities import Names, unknown_statistic
+from bise_ppl._result.quantities import Names
 from bise_ppl._runs.pool import Pool, Runs, as_pool
 from bise_ppl._runs.run import Run
 from bise_ppl._studies import conclusion as conclusions
@@ -29,9 +30,9 @@ from bise_ppl._studies.focus import listed
 from bise_ppl._studies.prior_changes import PriorChange, prior_changes
 from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.tipping import tipping_point
-from bise_ppl._studies.tipping_rows import tipping_rows
+from bise_ppl._studies.tipping_rows import interval_for, tipping_rows
 from bise_ppl._targets.change import is_number
-from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.partition import Rows
 
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
 # report states. Nine points show a curve's shape, and each far one may cost fresh draws.
@@ -47,6 +48,8 @@ class _Calls:
     var_names: list[str] | None
     fn: Function | None
     ci_prob: float | None
+    prior_sites: list[str] | None
+    likelihood_sites: list[str] | None
     shared: Mapping[str, Any]
 
     def summaries(self, **targets: Any) -> xr.DataTree:
@@ -58,7 +61,14 @@ class _Calls:
 
     def powers(self) -> xr.DataTree:
         """Power scaling."""
-        return xr.DataTree(sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **self.shared))
+        sites = {"prior_sites": self.prior_sites, "likelihood_sites": self.likelihood_sites}
+        return xr.DataTree(
+            sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **sites, **self.shared)
+        )
+
+    def folds(self, folds: object) -> xr.DataTree:
+        """The posterior without each row or group."""
+        return self.summaries(folds=folds, likelihood_sites=self.likelihood_sites, base={})
 
     def prior(self, change: PriorChange) -> xr.DataTree:
         """A sweep of one prior, along its setting if that is one number, and else along the amount."""
@@ -75,11 +85,21 @@ class _Calls:
             )
         )
 
-    def fewest_rows(self, conclusion: Conclusion, folds: ArrayLike | str, max_share: float) -> xr.DataTree:
+    def fewest_rows(self, conclusion: Conclusion, folds: object, max_share: float) -> xr.DataTree:
         """`tipping_rows` for the quantity that lies nearest the threshold."""
-        options = {"statistic": conclusion.statistic, "fn": self.fn, "folds": folds, "max_share": max_share}
-        name = conclusion.most_fragile().name
-        return xr.DataTree(tipping_rows(self.pool, name, conclusion.threshold, **options, **self.shared))
+        found = tipping_rows(
+            self.pool,
+            conclusion.most_fragile().name,
+            conclusion.threshold,
+            statistic=conclusion.statistic,
+            fn=self.fn,
+            folds=folds,
+            max_share=max_share,
+            likelihood_sites=self.likelihood_sites,
+            # The search refuses to make fresh draws at every step.
+            **{**self.shared, "transport": bool(self.shared["transport"])},
+        )
+        return xr.DataTree(found)
 
 
 def _without_result(**reason: str) -> xr.DataTree:
@@ -100,6 +120,11 @@ def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
 def _priors(calls: _Calls) -> xr.DataTree:
     """A child for each prior's scale, for its location, and for each prior that has neither."""
     changes, skipped = prior_changes(calls.pool[0].program)
+    if calls.prior_sites is not None and "prior" not in calls.prior_sites:
+        named = [elements.whole(name) for name in calls.prior_sites]
+        changes = [change for change in changes if change.site in named]
+        others = [site for site in named if site not in {change.site for change in changes}]
+        skipped = {site: skipped.get(site, "it is not a top-level prior") for site in others}
     children = {}
     with progress("priors", len(changes), "prior", calls.shared["progress_bar"]) as bar:
         for change in changes:
@@ -118,23 +143,20 @@ def _priors(calls: _Calls) -> xr.DataTree:
     )
 
 
-def _why_no_folds(pool: Pool, folds: ArrayLike | str | None, seed: int) -> str:
-    """Why nothing can be left out, or "". The user's own `folds` are refused if they do not fit the rows."""
-    if folds is not None:
-        Partition.of(Rows.of(pool[0].program), folds, seed)
-        return ""
+def _single_rows(calls: _Calls) -> xr.DataTree:
+    """Each row left out, if the model has rows."""
     try:
-        Rows.of(pool[0].program)
+        Rows.of(calls.pool[0].program, calls.likelihood_sites, option="likelihood_sites")
     except BiseError as error:
-        return str(error)
-    return ""
+        return _without_result(skipped=str(error))
+    return _attempt(partial(calls.folds, "rows"))
 
 
 def _tipping(
     calls: _Calls,
     checks: Mapping[str, xr.DataTree],
     conclusion: Conclusion,
-    folds: ArrayLike | str,
+    folds: object,
     max_share: float,
 ) -> xr.DataTree:
     """Where each prior's sweep crosses the threshold, and how few rows take the statistic across it."""
@@ -151,20 +173,16 @@ def _tipping(
     return xr.DataTree(xr.Dataset(attrs={"var_name": name}), children)
 
 
-def _interval_for(statistic: object, ci_prob: float | None) -> float | None:
+def _interval(statistic: str, ci_prob: float | None) -> float | None:
     """The `ci_prob` under which results hold the statistic. `"q2.5"` needs 0.95."""
-    usual = ["mean", "sd", "q5", "q50", "q95"]
-    if isinstance(statistic, str) and statistic in usual:
-        return ci_prob
-    percent = re.fullmatch(r"q(\d\d?(\.\d*[1-9])?)", str(statistic))
-    if percent is None or not float(percent[1]):
-        raise unknown_statistic(str(statistic), [*usual, "q2.5", "q97.5"])
-    needed = round(abs(1 - float(percent[1]) / 50), 10)
-    if ci_prob not in (None, needed):
-        raise BiseError(
-            f"statistic={statistic!r} needs ci_prob={needed:g}, not {ci_prob:g}. Leave ci_prob out."
-        )
-    return needed
+    needed = interval_for(statistic)
+    if needed is not None and ci_prob not in (None, needed):
+        raise BiseError(f"statistic={statistic!r} needs ci_prob={needed:g}. Leave ci_prob out.")
+    return ci_prob if needed is None else needed
+
+
+def _names(given: Names | None, option: str) -> list[str] | None:
+    return None if given is None else listed(given, option)
 
 
 def _described(run: Run) -> str:
@@ -197,7 +215,11 @@ def _warn(result: xr.DataTree) -> None:
     for name, check in result.children.items():
         for node in check.subtree:
             verdicts = [node[key] for key in ("reliable", "reliable_") if key in node.variables]
-            if "failed" in node.attrs or any(each.dtype == bool and not each.all() for each in verdicts):
+            if (
+                "failed" in node.attrs
+                or node.attrs.get("stopped")
+                or any(each.dtype == bool and not each.all() for each in verdicts)
+            ):
                 doubtful.append(name)
                 break
     if doubtful:
@@ -214,9 +236,11 @@ def robustness(
     fn: Function | None = None,
     threshold: float | None = None,
     statistic: str = "mean",
-    folds: ArrayLike | str | None = None,
+    folds: object = None,
     predict: Mapping[str, object] | None = None,
     max_share: float = 0.1,
+    prior_sites: Names | None = None,
+    likelihood_sites: Names | None = None,
     ci_prob: float | None = None,
     transport: bool | str = True,
     probe: bool | int = True,
@@ -246,6 +270,8 @@ def robustness(
         A label for each row, to leave out whole groups. The default is each row by itself.
     max_share
         The largest share of the rows or groups to leave out in the search for a few that cross the threshold.
+    prior_sites, likelihood_sites
+        As for `sensitivity`. Only the priors of the first are swept, and only the rows of the second left out.
 
     Returns
     -------
@@ -261,8 +287,8 @@ def robustness(
         - `tipping`: with a threshold, for the quantity nearest to it, `priors` from `tipping_point` and
           `rows` from `tipping_rows`.
 
-        With a threshold, the root's `holds` is true if the statistic stayed on its side, by two Monte Carlo
-        errors, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable or
+        With a threshold, the root's `holds` is true if the statistic stayed on its side, beyond its Monte Carlo
+        error, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable or
         was refused.
 
     Warns
@@ -290,38 +316,42 @@ def robustness(
         raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
     if threshold is not None and not (is_number(np.asarray(threshold).tolist()) and np.isfinite(threshold)):
         raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
-    if not (is_number(max_share) and 0 < max_share < 1):
+    if not (is_number(max_share) and 0 < max_share <= 1):
         raise BiseError(f"max_share must lie between 0 and 1, such as 0.1, not {show(max_share)}.")
-    names = None if var_names is None else listed(var_names, "var_names")
-    interval, pool = _interval_for(statistic, options.ci_prob), as_pool(runs)
+    names = _names(var_names, "var_names")
+    sites = _names(prior_sites, "prior_sites"), _names(likelihood_sites, "likelihood_sites")
+    interval, pool = _interval(statistic, options.ci_prob), as_pool(runs)
     if pool.pooled.differing:
         raise BiseError(
             f"The runs differ in {next(iter(pool.pooled.differing))!r}, so it is unclear which posterior to "
             "check. Give only the runs that were fitted to that one."
         )
-    no_folds = _why_no_folds(pool, folds, options.seed)
-    left_out = "rows" if folds is None else folds
+    # A name that does not exist is the user's mistake, and not a check that failed.
+    for name in [*(sites[0] or ()), *(sites[1] or ())]:
+        pool[0].program.component(name)
     shared = {
         name: getattr(options, name) for name in ("predict", "transport", "probe", "seed", "progress_bar")
     }
-    calls = _Calls(pool, names, fn, interval, shared | {"dims": dims, "coords": coords})
+    calls = _Calls(pool, names, fn, interval, *sites, shared | {"dims": dims, "coords": coords})
 
     # Each call would warn by itself. Its result holds the same verdict, and `_warn` speaks for them all.
     with warnings.catch_warnings(action="ignore", category=UnreliableWarning):
+        # The user's own folds come first, so that labels that do not fit are refused before any other work.
+        by_fold = None if folds is None else calls.folds(folds)
         fit = calls.summaries()
         quantities = conclusions.quantities_of(fit, names)
-        checks = {"fit": fit, "powers": _attempt(calls.powers), "priors": _attempt(partial(_priors, calls))}
-        if no_folds:
-            checks["folds"] = _without_result(skipped=no_folds)
-        else:
-            checks["folds"] = _attempt(partial(calls.summaries, folds=left_out, base={}))
-        checks["folds"].attrs["unit"] = "row" if isinstance(left_out, str) else "group"
+        checks = {"fit": fit, "powers": _attempt(calls.powers), "priors": _priors(calls)}
+        checks["folds"] = _single_rows(calls) if by_fold is None else by_fold
+        checks["folds"].attrs["unit"] = "row" if is_by_row(folds) else "group"
         checks["tipping"] = _without_result(skipped="No threshold was given")
         if threshold is not None:
             conclusion = Conclusion(fit, quantities, statistic, float(threshold))
-            checks["tipping"] = _tipping(calls, checks, conclusion, left_out, max_share)
+            checks["tipping"] = _tipping(calls, checks, conclusion, folds, max_share)
 
     attrs = {"kind": "robustness", "statistic": statistic, "seed": options.seed, **_record(pool)}
+    for key, named in zip(("prior_sites", "likelihood_sites"), sites, strict=True):
+        if named is not None:
+            attrs[key] = checks["powers"].attrs.get(key, ", ".join(named))
     if names is not None:
         attrs["var_names"] = names
     if predict is not None:

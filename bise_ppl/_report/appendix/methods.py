@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._report import text
 from bise_ppl._report.appendix.reading import Checks
-from bise_ppl._studies.conclusion import ERRORS, was_made
+from bise_ppl._studies.conclusion import was_made
 
 # In the order of the list of references, by the words with which the text cites each.
 REFERENCES = {
@@ -60,7 +61,7 @@ def _method(checks: Checks) -> str:
     ]
     if checks.conclusion is not None:
         sentences.append(
-            f"A statistic stays on its side of the threshold, or crosses it, only by more than {ERRORS} "
+            f"A statistic stays on its side of the threshold, or crosses it, only by more than {thresholds.CROSSING:.3g} "
             "such errors."
         )
     if was_made(checks.tree["powers"]):

@@ -247,4 +247,4 @@ def tipping(checks: Checks) -> Page:
     heading = " ".join(filter(None, [_tipping_points(checks), method, search.heading]))
     caption = f"The {steps.subject(found)} without a {unit} and all those above it, ± its Monte Carlo error."
     caption += _of_total(min(steps.MOST_ROWS, found.sizes["step"]), found.sizes["step"], "steps")
-    return Page(heading, search.tables, steps.troubles(found), caption=caption)
+    return Page(heading, search.tables, steps.unprobed(found), caption=caption)

@@ -214,7 +214,7 @@ def _of_tipping(checks: Checks) -> Iterator[Finding]:
     found = node.to_dataset()
     count = found["count"].item()
     one_crosses = checks.folds is not None and checks.folds.outcomes.max() == Outcome.CROSSES
-    if not steps.is_settled(found):
+    if found.attrs["stopped"]:
         yield Finding(UNKNOWN, steps.finding(found))
     elif one_crosses and not count > 1:
         return
