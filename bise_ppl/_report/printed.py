@@ -160,5 +160,9 @@ def page(targets: ResultTree, var_names: Names | None) -> Page:
     else:
         numbers = _many_targets(targets, quantities, named=var_names is not None)
     heavy = targets.heavy_tailed(quantities)
-    remarks = [*advice.remarks(targets, heavy), *text.parts(targets.tree.attrs)]
-    return replace(numbers, remarks=remarks, advice=advice.advice(targets, heavy))
+    return replace(
+        numbers,
+        footnotes=[*numbers.footnotes, *text.parts_in_brief(targets.tree.attrs)],
+        remarks=advice.remarks(targets, heavy),
+        advice=advice.advice(targets, heavy),
+    )

@@ -43,7 +43,8 @@ def finding(result: xr.Dataset) -> str:
             f"{start} to {_value(result, count - 1)}: {removed}.{bound}"
         )
     if attrs["stopped"]:
-        return f"It is not known how few {unit}s take the {subject(result)} across {threshold}. {attrs['stopped']}"
+        unknown = f"It is not known how few {unit}s take the {subject(result)} across {threshold}."
+        return f"{unknown} {attrs['stopped']}"
     return (
         f"No set of {unit}s whose loss takes the {subject(result)} across {threshold} was found within "
         f"max_share = {attrs['max_share']:g}. Without the {_share(result)} that the search chose, it "

@@ -18,7 +18,7 @@ UNPROBED = "the probe did not look for mass that no draw reached"
 # Sensitivities have no error of their own. They are read against a threshold of 0.05.
 SENSITIVITY_PRECISION = 0.005
 _STATISTICS = {"q50": "median", "shift": "shift in the mean", "standardized_shift": "shift in posterior sds"}
-_PARTS = {"prior": "the prior", "hierarchy": "the hierarchy", "likelihood": "the rows of data"}
+_PARTS = {"prior": "prior", "hierarchy": "hierarchy", "likelihood": "data"}
 
 
 def with_error(value: float, error: float) -> str:
@@ -80,11 +80,24 @@ def tally(verdicts: np.ndarray) -> str:
     return " and ".join(f"{number:,} {word}" for word, number in counts.items() if number) or "all reliable"
 
 
+def _sites_by_part(attrs: Mapping[Hashable, object]) -> dict[str, list[str]]:
+    sites = {words: str(attrs.get(f"{part}_sites", "")) for part, words in _PARTS.items()}
+    return {words: names.split(", ") for words, names in sites.items() if names}
+
+
 def parts(attrs: Mapping[Hashable, object]) -> list[str]:
     """A sentence on what was taken for the prior and for the rows, if a result's attributes say so."""
-    sites = {words: str(attrs.get(f"{part}_sites", "")) for part, words in _PARTS.items()}
-    clauses = [f"for {words}: {listed(names.split(', '), 8)}" for words, names in sites.items() if names]
+    clauses = [f"for the {words}: {listed(sites, 8)}" for words, sites in _sites_by_part(attrs).items()]
     return [f"Taken {'; '.join(clauses)}."] if clauses else []
+
+
+def parts_in_brief(attrs: Mapping[Hashable, object]) -> list[str]:
+    """The same as a footnote."""
+    clauses = [
+        f"{words}: {', '.join(sites[:4])}{', ...' if len(sites) > 4 else ''}"
+        for words, sites in _sites_by_part(attrs).items()
+    ]
+    return ["; ".join(clauses)] if clauses else []
 
 
 def notes(attrs: Mapping[Hashable, object]) -> list[str]:

@@ -271,7 +271,7 @@ def robustness(
     max_share
         The largest share of the rows or groups to leave out in the search for a few that cross the threshold.
     prior_sites, likelihood_sites
-        As for `sensitivity`. Only the priors of the first are swept, and only the rows of the second left out.
+        As for `sensitivity`. Only those priors are swept, and only those rows are left out.
 
     Returns
     -------
@@ -287,9 +287,9 @@ def robustness(
         - `tipping`: with a threshold, for the quantity nearest to it, `priors` from `tipping_point` and
           `rows` from `tipping_rows`.
 
-        With a threshold, the root's `holds` is true if the statistic stayed on its side, beyond its Monte Carlo
-        error, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable or
-        was refused.
+        With a threshold, the root's `holds` is true if the statistic stayed on its side, beyond its Monte
+        Carlo error, at every target of `fit`, `priors` and `folds`. It is false if any of those is unreliable
+        or was refused.
 
     Warns
     -----

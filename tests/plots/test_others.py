@@ -175,7 +175,9 @@ def test_a_ranking_is_for_the_quantity_named():
     found = results.influence()
     ax = bise.plot_ranking(found, "theta[_Exeter]", top=3)
     value, error = (
-        found["theta"].sel(school="_Exeter", statistic=["standardized", "mcse_standardized"]).values.T
+        found["theta"]
+        .sel(school="_Exeter", statistic=["standardized_shift", "mcse_standardized_shift"])
+        .values.T
     )
     top = np.argsort(-abs(value))[:3]
     assert words(ax.get_yticklabels()) == found["observation"].values[top].tolist()
@@ -186,7 +188,7 @@ def test_a_ranking_is_for_the_quantity_named():
 
 def test_a_ranking_of_many_quantities_names_the_one_moved_most():
     ax = bise.plot_ranking(results.derivatives())
-    assert sorted(words(ax.get_yticklabels())) == ["mu_scale on mu", "tau_scale on tau"]
+    assert sorted(words(ax.get_yticklabels())) == ["mu.loc on mu", "mu_scale on mu", "tau_scale on tau"]
 
 
 def test_a_ranking_owns_up_to_unreliable_rows():

@@ -47,7 +47,7 @@ def test_the_page_stands_alone_and_its_labels_stay_text(tmp_path, capsys):
     words = " ".join(page.texts)
     for fact in (
         "for the prior: effect",
-        "rows of data: y",
+        "for the data: y",
         "effect.scale from 0.25 to 4",
         "seed was 0",
         "numpyro 0.",

@@ -46,6 +46,7 @@ def test_one_target_shows_its_numbers_and_needs_no_refit(printed):
     assert page.startswith(f"Reliable: {float(result['diagnostics']['ess']):,.0f} effective draws")
     assert advice(page) == "The target passed every check, so no refit is needed."
     assert "probe" not in page
+    assert "(prior: mu, tau; hierarchy: z; data: y)" in prose(page)
 
 
 def test_an_unreliable_target_says_why_and_what_to_do(printed):
@@ -276,11 +277,11 @@ def test_derivatives_are_ranked_for_the_quantities_chosen(printed):
 
 def test_leaving_out_a_high_observation_lowers_the_mean(printed):
     page = printed(results.influence(), var_names="theta[Choate]")
-    assert advice(page).startswith("Check y[Choate] first: leaving it out would lower theta[Choate]")
+    assert advice(page).startswith("Check y[Choate] first: leaving it out lowers theta[Choate]")
 
 
 def test_a_missing_derivative_is_not_passed_over(printed):
-    found = results.derivatives().copy(deep=True)
+    found = results.derivatives().isel(setting=[0, 1]).copy(deep=True)
     found["mu"][0] = np.nan
     found = found.assign_coords(reliable=("setting", [False, True]), reason=("setting", ["It jumps.", ""]))
     page = printed(found, var_names="mu")

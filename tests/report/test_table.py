@@ -54,8 +54,10 @@ def test_labels_that_are_numbers_are_never_taken_for_positions():
         lambda group: group.assign_coords(school=np.arange(1, 9)) if "school" in group.dims else group
     )
     first = result["summary"]["theta"].sel(statistic="mean")[0]
-    assert bise.table(result, var_names="theta[1]")["mean"].item() == first
-    with pytest.raises(bise.BiseError, match=r"Unknown quantity 'theta\[0\]'"):
+    (row,) = bise.table(result, var_names="theta[school=1]").itertuples()
+    assert row.mean == first
+    assert bise.table(result, var_names=row.quantity)["mean"].item() == first
+    with pytest.raises(bise.BiseError, match="position or a label"):
         bise.table(result, var_names="theta[0]")
 
 
@@ -120,9 +122,9 @@ def test_refusals_name_the_way_out(call):
     result = results.one()
     for given, var_names, message in [
         (result, "thetta", "Did you mean 'theta'"),
-        (result, "theta[8]", r"Unknown quantity 'theta\[8\]'"),
-        (result, "theta[0, 1]", "Unknown quantity"),
-        (result, "mu[0]", "Unknown quantity"),
+        (result, "theta[8]", r"Unknown element 'theta\[8\]'"),
+        (result, "theta[0, 1]", "Unknown element"),
+        (result, "mu[0]", r"mu\[0\]"),
         (result, [], "No quantity"),
         (result, 3, "named by a string"),
         (result["summary"], None, "whole result"),

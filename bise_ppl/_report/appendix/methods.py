@@ -61,8 +61,8 @@ def _method(checks: Checks) -> str:
     ]
     if checks.conclusion is not None:
         sentences.append(
-            f"A statistic stays on its side of the threshold, or crosses it, only by more than {thresholds.CROSSING:.3g} "
-            "such errors."
+            "A statistic stays on its side of the threshold, or crosses it, only by more than "
+            f"{thresholds.CROSSING:.3g} such errors."
         )
     if was_made(checks.tree["powers"]):
         sentences.append(
