@@ -72,7 +72,12 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
         if members is kinds[0] and not with_remedies:
             reason = reason.removesuffix(f" {remedies[members[0]]}.")
         alike = len({sentences[each] for each in members}) == 1
-        example = ":" if alike else f". At {targets.name(members[0])}:"
+        # Over several dims, the targets are named by their first, whose reason this is.
+        example = (
+            ":"
+            if alike or (len(targets.varied) > 1 and len(members) < targets.size)
+            else f". At {targets.name(members[0])}:"
+        )
         lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(reason)}")
     rest = sum(map(len, kinds[MOST_KINDS:]))
     if rest:

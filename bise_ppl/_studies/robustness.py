@@ -215,11 +215,7 @@ def _warn(result: xr.DataTree) -> None:
     for name, check in result.children.items():
         for node in check.subtree:
             verdicts = [node[key] for key in ("reliable", "reliable_") if key in node.variables]
-            if (
-                "failed" in node.attrs
-                or node.attrs.get("stopped")
-                or any(each.dtype == bool and not each.all() for each in verdicts)
-            ):
+            if "failed" in node.attrs or any(each.dtype == bool and not each.all() for each in verdicts):
                 doubtful.append(name)
                 break
     if doubtful:

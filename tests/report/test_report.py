@@ -298,7 +298,8 @@ def test_a_sensitivity_names_the_conflicts(printed):
     assert advice(printed(found, var_names="z[1]")).startswith("No quantity is sensitive")
     page = printed(found.assign_coords(reliable=False, reason="It broke.", probed=False))
     assert page.startswith("UNRELIABLE")
-    assert "It broke.\nNot probed" in page
+    assert "It broke.\n" in page
+    assert "Not probed" in page
     assert advice(page).startswith("Do not use")
 
 
