@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,17 +56,25 @@ def applied(site: str, fn: dist.Distribution, values: Settings) -> dist.Distribu
     return changed
 
 
+class Seen(NamedTuple):
+    """A `parameter` of the distribution `fn` of a `site`."""
+
+    site: str
+    fn: dist.Distribution
+    parameter: Parameter
+
+
 @dataclass
 class Watcher:
     """Watches one pass of a model, and notes the parameters `wanted`, or all, as the model writes them."""
 
     wanted: Collection[str] | None = None
-    # Every parameter that the pass has met, with its site.
-    seen: dict[str, tuple[str, Parameter]] = field(default_factory=dict)
+    # Every parameter that the pass has met.
+    seen: dict[str, Seen] = field(default_factory=dict)
 
     def __call__(self, site: str, fn: dist.Distribution) -> None:
         for name, parameter in parameters(site, fn).items():
-            self.seen[name] = site, parameter
+            self.seen[name] = Seen(site, fn, parameter)
             if is_traced(parameter.value) and (self.wanted is None or name in self.wanted):
                 # Only a site can carry a value out of `scan`. The halves of an `obs_mask` each need their
                 # own.
@@ -84,7 +93,7 @@ class Watcher:
             if (WRITTEN, name) in graph.ids and not graph.depends_on((WRITTEN, name)).isdisjoint(
                 latent_inputs
             ):
-                raise not_constant(name, self.seen[name][0])
+                raise not_constant(name, self.seen[name].site)
 
 
 def not_constant(name: str, site: str) -> UnknownName:

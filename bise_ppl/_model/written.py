@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
 from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
@@ -22,12 +22,13 @@ from bise_ppl._types import Arrays
 
 @dataclass(frozen=True)
 class InlineSetting:
-    """The `parameter` of a `family` in the distribution of a `site`.
+    """The `parameter` of a `family` in the `distribution` of a `site`, which may be built from several.
 
     Its `value` is None where it has no single one, since it depends on a latent value or on a scan's step.
     """
 
     site: str
+    distribution: str
     family: type
     parameter: str
     value: np.ndarray | None
@@ -40,6 +41,14 @@ class InlineSetting:
 
 
 _by_graph: WeakKeyDictionary[Graph, Mapping[str, InlineSetting]] = WeakKeyDictionary()
+
+
+def _name_of(fn: Distribution) -> str:
+    """What the model calls a distribution. `TruncatedNormal` is a function, which returns a general class."""
+    family = supports.base(fn)
+    if type(family).__name__.endswith("TruncatedDistribution"):
+        return f"Truncated{type(family.base_dist).__name__}"
+    return type(family).__name__
 
 
 def _tidy(value: object, parameter: str) -> np.ndarray:
@@ -72,7 +81,7 @@ def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
 
         found = watcher.outputs(execute.execute(spec, choose, see=watcher))
         in_scan.update(
-            key[1] for key in found if np.ndim(found[key]) > np.ndim(watcher.seen[key[1]][1].value)
+            key[1] for key in found if np.ndim(found[key]) > np.ndim(watcher.seen[key[1]].parameter.value)
         )
         return found
 
@@ -83,11 +92,11 @@ def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
         if len(steps) and (steps == steps[0]).all():
             values[name] = steps[0]
     found = {}
-    for name, (site, parameter) in watcher.seen.items():
+    for name, (site, fn, parameter) in watcher.seen.items():
         own = values.get(name) if (WRITTEN, name) in graph.ids else parameter.value
         value, short_name = settings.inline(spec.settings).get(name, own), str(parameter.path[-1])
         tidy = None if value is None else _tidy(value, short_name)
-        found[name] = InlineSetting(site, type(parameter.holder), short_name, tidy)
+        found[name] = InlineSetting(site, _name_of(fn), type(parameter.holder), short_name, tidy)
     return found
 
 

@@ -160,6 +160,7 @@ def _by_default(focus: Focus, usable: Mapping[str, NumericSetting]) -> list[Nume
         name
         for name in prior_constants(program)
         if name in usable
+        and not program.sites[parameters[name].site].flat
         and usable[name].value.size <= LARGEST
         and parameters[name].parameter not in ("low", "high")
         and not parameters[name].is_joint
@@ -179,7 +180,11 @@ def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
     program = focus.program
     dtype = np.float64 if program.graph.x64 else np.float32
     arguments = dict(settings.leaves(settings.arguments(program.spec.settings)))
-    inline = {name: _as_setting(value) for name, value in written.constants(program).items()}
+    inline = {
+        name: _as_setting(value)
+        for name, value in written.constants(program).items()
+        if settings.is_inline(program.spec.settings, name)
+    }
     given = inline | arguments
     numerics = {name: _numeric_setting(name, value, dtype) for name, value in given.items()}
     usable = {name: numeric for name, numeric in numerics.items() if numeric is not None}

@@ -96,7 +96,7 @@ def _values(own: Mapping[str, InlineSetting]) -> Values:
 def _of_site(site: str, own: Mapping[str, InlineSetting]) -> list[PriorChange]:
     values = _values(own)
     shown = ", ".join(f"{each.parameter}={settings.show(values[name])}" for name, each in own.items())
-    family = f"{next(iter(own.values())).family.__name__}({shown})"
+    family = f"{next(iter(own.values())).distribution}({shown})"
     scaling, sd = _scaling(own, values), _sd(own, values)
     changes = [] if scaling is None else [PriorChange(site, "scale", family, scaling)]
     locations = [name for name, each in own.items() if each.parameter == "loc"]
@@ -126,6 +126,8 @@ def prior_changes(program: Program) -> tuple[list[PriorChange], dict[str, str]]:
         own = {name: each for name, each in written.of(program).items() if each.site == site}
         if any(not settings.is_inline(program.spec.settings, name) for name in own):
             skipped[site] = "an argument of the model has the same name"
+        elif program.sites[site].flat:
+            skipped[site] = "its prior is flat"
         elif not own:
             skipped[site] = "its prior has no parameters"
         elif any(each.value is None for each in own.values()):

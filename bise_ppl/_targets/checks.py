@@ -26,14 +26,16 @@ def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) ->
     Where the ladder may make `fresh_draws`, a target need not fit the runs' own.
     """
     source = problem.origin.program
+    _check_axes_of_data(grid, source)
     # Alternatives are the last axis, so the first few targets hold one of each.
     for target in range(max(len(grid.alternatives), 1)):
         change = grid.change(target)
         for name in change.settings:
             check_unambiguous(source, name)
         effects.check_model(source, change, inherit.spec_of(problem.origin, change))
-        # Tracing refuses the names of sites and of inline settings that do not exist.
-        problem.one(target)
+        if change.priors or change.powers or change.row_weights:
+            # Tracing refuses the names of sites that do not exist. Settings are traced in `effects`.
+            problem.one(target)
     first = _first_that_runs(problem, grid, fresh_draws)
     _check_powers(grid, first)
     if problem.predict:
@@ -53,6 +55,18 @@ def check_unambiguous(source: Program, name: str) -> None:
             f"{written.of(source)[whole].site!r}. Give the argument whole, as {{{holder!r}: ...}}, or give "
             "the site a distribution with priors=."
         )
+
+
+def _check_axes_of_data(grid: Grid, source: Program) -> None:
+    """Refuse single numbers in place of an observed site's data. Powers of the site were likely meant."""
+    for axis in grid.axes:
+        if axis.kind == "setting" and axis.numeric and axis.key in source.named("observed"):
+            shape = getattr(source.spec.settings.get(axis.key), "shape", ())
+            if math.prod(shape) > 1:
+                raise BiseError(
+                    f"The grid gives {axis.key!r} single numbers, but its data have shape {shape}. To "
+                    f"discount those data, use powers={{{axis.key!r}: [...]}}. For other data, use datasets=."
+                )
 
 
 def _first_that_runs(problem: Problem, grid: Grid, fresh_draws: bool) -> Program:

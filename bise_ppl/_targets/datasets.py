@@ -1,8 +1,9 @@
 """Many data sets for one model, as `Predictive` simulates them: settings that vary together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model import settings, written
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Settings
-from bise_ppl._targets.change import as_dict
+from bise_ppl._targets.change import as_dict, as_python
 from bise_ppl._types import Shape
 
 REPLICATE = "replicate"
@@ -22,20 +23,28 @@ REPLICATE = "replicate"
 class Datasets:
     """Some settings' `stacks`, whose leading axes are the dims of `labels`.
 
-    A stack has length 1 along a dim in which it does not vary.
+    A stack has length 1 along a dim in which it does not vary. It holds numbers, or one table in each cell.
+    `examples` are the settings as the model has them.
     """
 
     labels: Mapping[str, np.ndarray] = field(default_factory=dict)
     stacks: Mapping[str, np.ndarray] = field(default_factory=dict)
+    examples: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
     def of(cls, given: object, program: Program, fixed: Mapping[str, object]) -> "Datasets":
         """The user's `datasets`, for the model of `program` with the `fixed` settings of the request."""
         if given is None:
             return cls()
-        named = _by_setting(as_dict(given, "datasets", '{"y": stack}'), program, fixed)
+        named = _by_setting(dict(settings.leaves(as_dict(given, "datasets", '{"y": stack}'))), program, fixed)
         examples = {name: fixed.get(name, written.look_up(program, name)) for name in named}
-        arrays = {name: _labelled(name, stack, examples[name]) for name, stack in named.items()}
+        tables = {
+            name: _tables(name, stack, examples[name]) for name, stack in named.items() if _is_tables(stack)
+        }
+        # To the checks of shapes below, a whole table is one value.
+        examples |= dict.fromkeys(tables, 0)
+        arrays = {name: _labelled(name, named[name], examples[name]) for name in named if name not in tables}
+        arrays |= tables
         leading = {name: _leading_dims(name, array, examples[name]) for name, array in arrays.items()}
         shapes = {name: array.shape[len(leading[name]) :] for name, array in arrays.items()}
         _check_shapes(shapes, examples, fixed)
@@ -44,7 +53,7 @@ class Datasets:
         for name, array in arrays.items():
             whole = array.expand_dims([dim for dim in labels if dim not in leading[name]])
             stacks[name] = whole.transpose(*labels, ...).values
-        return cls(labels, stacks)
+        return cls(labels, stacks, examples)
 
     @property
     def shape(self) -> Shape:
@@ -57,6 +66,12 @@ class Datasets:
         return {
             name: stack[tuple(np.minimum(positions, np.subtract(stack.shape[:rank], 1)).T)]
             for name, stack in self.stacks.items()
+        }
+
+    def one(self, position: np.ndarray) -> Settings:
+        """The settings at one position. Where the model has labelled data, they get the same labels."""
+        return {
+            name: _like(self.examples[name], values[0]) for name, values in self.at(position[None]).items()
         }
 
     def first_equal(self) -> np.ndarray:
@@ -81,6 +96,33 @@ class Datasets:
         return list(dict.fromkeys(tuple(map(int, place)) for place in places))
 
 
+def _like(example: object, value: np.ndarray) -> object:
+    if isinstance(example, pd.Series) and example.shape == value.shape:
+        return pd.Series(value, example.index, name=example.name)
+    if isinstance(example, pd.DataFrame) and example.shape == value.shape:
+        return pd.DataFrame(value, example.index, example.columns)
+    if isinstance(example, xr.DataArray) and example.shape == value.shape:
+        return example.copy(data=value)
+    return as_python(value)
+
+
+def _is_tables(stack: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(stack, list | tuple) and any(
+        isinstance(settings.as_pandas(each), pd.DataFrame) for each in stack[:1]
+    )
+
+
+def _tables(name: str, stack: Sequence[object], example: object) -> xr.DataArray:
+    """A list of tables, such as imputations. They stay tables, since their columns may differ in type."""
+    cells, columns = np.empty(len(stack), object), list(getattr(settings.as_pandas(example), "columns", ()))
+    for position, table in enumerate(stack):
+        missing = [each for each in columns if each not in getattr(settings.as_pandas(table), "columns", ())]
+        if missing:
+            raise BiseError(f"Table {position} of datasets[{name!r}] lacks the column {missing[0]!r}.")
+        cells[position] = table
+    return xr.DataArray(cells, dims=REPLICATE)
+
+
 def _by_setting(given: Settings, program: Program, fixed: Mapping[str, object]) -> Settings:
     """The stacks by setting. `Predictive` names them by site, and returns the latent sites as well."""
     known = {*program.spec.settings, *dict(settings.leaves(program.spec.settings)), *fixed}
@@ -89,16 +131,30 @@ def _by_setting(given: Settings, program: Program, fixed: Mapping[str, object]) 
         kind = program.sites[name].kind if name in program.sites else None
         if name in known or (kind is None and "." in name):
             named[name] = stack
-        elif kind == "observed":
+        elif kind == "observed" and _is_simulated(program, name, stack):
             named.setdefault(_observed_setting(program, name), stack)
         elif kind is None:
             raise unknown_name("setting", name, known)
     if not named:
         raise BiseError(
-            f"datasets holds no setting and no observed site: its keys are {list(given)}. "
+            f"datasets holds no setting and no new data: its keys are {list(given)}. "
             f"The settings are: {', '.join(program.spec.settings) or 'none'}."
         )
     return named
+
+
+def _is_simulated(program: Program, site: str, stack: object) -> bool:
+    """Whether a stack is new data for an observed site. `Predictive` also repeats data that it is given."""
+    key = ("observed", site)
+    if site not in program.parts.likelihood:
+        return False
+    if program.graph.depends_on(key):
+        return True
+    observed, shape = written.computed(program.graph, [key])[site], _shape(stack) or ()
+    is_repeated = shape[1:] == observed.shape and np.allclose(
+        np.asarray(stack), observed, 1e-6, 0, equal_nan=True
+    )
+    return not is_repeated
 
 
 def _observed_setting(program: Program, site: str) -> str:

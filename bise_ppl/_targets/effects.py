@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -35,19 +36,30 @@ class _Trial:
         """The runs' own program."""
         return self.problem.origin.program
 
-    def _computation(self, program: Program) -> list[object]:
-        """A setting may have its effect on the predictions alone."""
-        return [inherit.computation(each) for each in (program, self.problem.forward(program).program)]
+    @cached_property
+    def silenced(self) -> set[str]:
+        """The sites whose densities count for nothing: flat ones, and those with a power of 0."""
+        flat = {name for name, site in self.target.sites.items() if site.flat}
+        return flat | {name for name, power in self.target.site_powers().items() if power == 0}
+
+    def _computation(self, program: Program) -> tuple[object, ...]:
+        """What a setting may affect: the densities that count, and the quantities or predictions."""
+        densities = {
+            (role, site): name
+            for (role, site), name in inherit.computation(program).items()
+            if site not in self.silenced or role in ("value", "lower", "upper")
+        }
+        quantities = self.problem.forward(program).program.graph
+        return densities, {key: quantities.ids[key] for key in quantities.keys("value")}
 
     def is_same_at(self, values: Settings) -> bool:
         """False also where the model fails, since it has then looked at what was changed."""
         spec, own = replace(self.target.spec, settings=values), self.source.spec
-        is_own = spec.model == own.model and not (
-            spec.priors or spec.row_weights or own.priors or own.row_weights
-        )
+        is_plain = not any(each.priors or each.powers or each.row_weights for each in (spec, own))
         try:
-            known = is_own and not spec.powers and not own.powers and settings.same(values, own.settings)
-            other = self.source if known else inherit.trace_like(self.source, spec)
+            # Most often this is the runs' own model, which is traced already.
+            is_own = is_plain and spec.model == own.model and settings.same(values, own.settings)
+            other = self.source if is_own else inherit.trace_like(self.source, spec)
             return self._computation(other) == self._computation(self.target)
         except Exception:
             return False
@@ -82,31 +94,43 @@ def _remote_values(value: object) -> list[object]:
     return [object()]
 
 
+def _overridden(name: str, target: Spec, run: Spec) -> str:
+    """The complaint about a setting that would have an effect with the model's own priors."""
+    culprits = [f"priors[{each!r}]" for each in target.priors] + list(
+        map(repr, settings.inline(target.settings))
+    )
+    cause = f"The setting {name!r} has no effect, since {' or '.join(culprits)} replaces what it sets."
+    undo = [f"priors={{{each!r}: None}}" for each in target.priors if each in run.priors]
+    undo += [f"{{{each!r}: None}}" for each in settings.inline(run.settings)]
+    if not undo:
+        return f"{cause} Give only one."
+    return f"{cause} The run remembers that. To undo it, give {' and '.join(undo)}."
+
+
 def _why_idle(trial: _Trial, name: str, value: object, old: object) -> str | None:
     """Why setting `name` to `value` has no effect on a target, or None if it may have one.
 
     A setting that the model does use is let through even where this value changes nothing, as with a cutoff
     that keeps the same rows.
     """
+    if settings.is_inline(trial.target.spec.settings, name):
+        # A parameter changes its site's density, unless that counts for nothing. A prediction may still use
+        # it.
+        sites = [site for site in trial.silenced if name.startswith(f"{site}.")]
+        is_bound = elements.whole(name).endswith((".low", ".high"))
+        if not sites or is_bound or trial.problem.predict:
+            return None
+        return f"The setting {name!r} has no effect, since {sites[0]!r} is flat or has the power 0."
     others = _remote_values(value) if old is None else [old]
     if not all(trial.is_same_with(name, other) for other in others):
         return None
     bare = trial.as_written()
     if bare is not None and not all(bare.is_same_with(name, other) for other in others):
-        spec = trial.target.spec
-        ways = [f"priors[{each!r}]" for each in spec.priors] + list(map(repr, settings.inline(spec.settings)))
-        undo = [f"priors={{{each!r}: None}}" for each in spec.priors if each in trial.source.spec.priors]
-        undo += [f"{{{each!r}: None}}" for each in settings.inline(trial.source.spec.settings)]
-        advice = (
-            f"The run remembers that. To undo it, give {' and '.join(undo)}." if undo else "Give only one."
-        )
-        return (
-            f"The setting {name!r} has no effect, since {' or '.join(ways)} replaces what it sets. {advice}"
-        )
+        return _overridden(name, trial.target.spec, trial.source.spec)
     if old is not None and not all(trial.is_same_with(name, other) for other in _remote_values(value)):
         return None
     known = dict(settings.leaves(trial.source.spec.settings))
-    if elements.whole(name) not in known and name not in settings.names_of(trial.target.spec.model):
+    if elements.whole(name) not in [*known, *settings.names_of(trial.target.spec.model)]:
         return f"{unknown_name('setting', name, known)} This one changes nothing in the model."
     return (
         f"The setting {name!r} has no effect: no density and no site of the model depends on it. Leave it "
@@ -156,12 +180,10 @@ def _complaint(problem: Problem, name: str, targets: Iterable[int]) -> str | Non
 
 def check_settings(problem: Problem, grid: Grid) -> None:
     """Refuse a setting of the model that has no effect anywhere in the grid."""
-    values = problem.origin.program.spec.settings
     for name, targets in _claims(grid):
-        if not settings.is_inline(values, name):
-            complaint = _complaint(problem, name, targets)
-            if complaint is not None:
-                raise BiseError(complaint)
+        complaint = _complaint(problem, name, targets)
+        if complaint is not None:
+            raise BiseError(complaint)
 
 
 def check_model(source: Program, change: Change, spec: Spec) -> None:

@@ -15,7 +15,7 @@ from bise_ppl._runs.run import Run
 from bise_ppl._targets import rows, tracing
 from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
-from bise_ppl._targets.change import Change, as_dict, as_python
+from bise_ppl._targets.change import Change, as_dict
 from bise_ppl._targets.datasets import REPLICATE, Datasets
 from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.problem import Problem, Ray, Targets
@@ -198,8 +198,8 @@ class Grid(Targets):
         # A power along an axis holds even where an alternative names the same one.
         for axis, position in sorted(self.places(target), key=lambda place: place[0].kind == "power"):
             change = change.then(axis.change(position))
-        data = self.datasets.at(positions_of(self.axes, np.array([target]))[:, self.data_axes])
-        return change.then(Change({name: as_python(values[0]) for name, values in data.items()}))
+        position = positions_of(self.axes, np.array([target]))[0, self.data_axes]
+        return change.then(Change(self.datasets.one(position)))
 
     def where(self, index: np.ndarray) -> str:
         """Where some targets are along each axis."""

@@ -110,6 +110,13 @@ def test_a_run_remembers_an_inline_setting_until_it_is_undone(simple_run, tmp_pa
         )
 
 
+def test_explore_refits_at_an_inline_setting(simple_run):
+    scales, options = [0.2, 0.22], {"moment_match": False, "probe": False}
+    pool, study = bise.explore(simple_run, {"mu.scale": scales}, settings={"mu.loc": -2}, **options)
+    assert pool[-1].settings["mu.scale"] in scales
+    assert_matches(study, "mu", [location(DATA, scale, loc=-2).mean[0] for scale in scales], within=0.01)
+
+
 def test_inline_settings_reach_sites_under_reparam_scope_and_scan():
     def model():
         with (
@@ -155,6 +162,8 @@ def test_bad_inline_settings_are_refused_by_name(run):
         bise.reweight(run, {"tau.scael": 2})
     with pytest.raises(bise.BiseError, match=r"set 'tau\.scale'.*priors=.*powers="):
         bise.sweep(run, {"tau": [1, 2]})
+    with pytest.raises(bise.BiseError, match=r"powers=\{'y'"):
+        bise.sweep(run, {"y": [0, 0.5, 1]})
     with pytest.raises(bise.BiseError, match=r"'tau\.scale' = array\(3,\) does not suit"):
         bise.reweight(run, {"tau.scale": np.ones(3)})
     with pytest.raises(bise.BiseError, match="site 'tau'"):

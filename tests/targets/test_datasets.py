@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray as xr
 from numpyro.infer import Predictive
@@ -55,6 +56,18 @@ def test_settings_vary_together_and_dims_keep_their_names(run):
     np.testing.assert_array_equal(block.inputs[setting_input("y")], y.values.reshape(10, 6))
 
 
+def test_tables_and_series_reach_the_model_as_they_are():
+    def labelled(table, y):
+        numpyro.sample("history", dist.Normal(), obs=np.ones(2))
+        model(table["group"].to_numpy(), y.to_numpy())
+
+    tables = [pd.DataFrame({"group": group, "name": "a"}) for group in (GROUP, np.roll(GROUP, 1))]
+    run = run_of(labelled, {"means": posterior(Y).draws()}, table=tables[0], y=pd.Series(Y))
+    datasets = {"table": tables, "obs": [Y + 0.1, Y], "history": np.ones((2, 2))}
+    truth = [posterior(Y + 0.1).mean, posterior(Y, np.roll(GROUP, 1)).mean]
+    assert_matches(bise.sweep(run, datasets=datasets, probe=False), "means", truth, within=0.02)
+
+
 def test_equal_data_sets_are_one_target(run):
     grid = Grid.of(
         bise.Pool(run).pooled, {"means.scale": [1, 2]}, {"a": {}, "b": {}}, datasets={"y": [Y, -Y, Y]}
@@ -79,7 +92,7 @@ def test_an_index_out_of_range_in_one_data_set_is_not_clamped(run):
         ({"y": [Y, Y[:3]]}, "all of one shape"),
         ({"y": np.zeros((4, 6)), "group": np.zeros((3, 6), int)}, "has 3 along 'replicate'"),
         ({"yy": np.zeros((4, 6))}, "Did you mean 'y'"),
-        ({"means": np.zeros((4, 2))}, "no setting and no observed site"),
+        ({"means": np.zeros((4, 2))}, "no setting and no new data"),
     ],
 )
 def test_wrong_data_are_refused(run, datasets, message):
