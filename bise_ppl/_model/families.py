@@ -34,6 +34,8 @@ _ALTERNATIVES = (
     "covariance_row",
     "covariance_rfft",
 )
+# Optional arguments that say again what another one does.
+_REDUNDANT = ("weighted_correlation", "correlation_matrix")
 _STANDARD = {"loc": 0, "scale": 1}
 
 
@@ -60,6 +62,8 @@ def _arguments(part: Part) -> dict[str, Any]:
         return {"base_dist": part.base_dist, "transforms": part.transforms}
     arguments = {}
     for name in _argument_names(type(part)):
+        if name in _REDUNDANT:
+            continue
         if name == "validate_args":
             # The package checks parameters itself, and does so for traced values too.
             arguments[name] = False
@@ -69,7 +73,7 @@ def _arguments(part: Part) -> dict[str, Any]:
             arguments[name] = vars(part).get(name, vars(getattr(part, "base_dist", part)).get(name))
         elif hasattr(part, name):
             arguments[name] = getattr(part, name)
-        elif name != "weighted_correlation":
+        else:
             return {}
     return arguments
 
