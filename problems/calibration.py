@@ -124,7 +124,8 @@ def _problem(family, path, rng, new_run, size):
 def _one_block(rng, kind):
     """The rows for many data sets from one run, with the default routes."""
     family, shapes = DataSets(), np.resize(DataSets.SHAPES, BLOCK)
-    pool = bise.Pool(make_run(family, 1, kind, rng, family.settings("easy", rng)))
+    own = family.settings("easy", rng) | {"cuts": np.zeros(len(CHANCES))}
+    pool = bise.Pool(bise.Run.from_draws(family.model, family.draws(own, rng, SHAPE, KINDS[kind]), own))
     targets = [family.settings(shape, rng) for shape in shapes]
     datasets = {name: np.array([target[name] for target in targets]) for name in targets[0]}
     datasets["cuts"] = np.array(list(map(family.quantile, targets, _event_levels(BLOCK))))

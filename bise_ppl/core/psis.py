@@ -23,31 +23,28 @@ def tail_length(count: int, r_eff: float) -> int:
     return math.ceil(min(0.2 * count, 3 * math.sqrt(count / r_eff)))
 
 
-def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Shape and scale of each sorted row, by Zhang and Stephens (2009), with a weak prior on the shape."""
-    length = excess.shape[-1]
-    points = 30 + math.isqrt(length)
-    quartile = excess[:, int(length / 4 + 0.5) - 1, None]
+def fit_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Shape and scale of sorted rows, by Zhang and Stephens (2009), with a weak prior on the shape.
+
+    Only the last `counts` values of each row are fitted, and those before them must be 0.
+    """
+    length, points = excess.shape[1], 30 + math.isqrt(excess.shape[1])
+    quartile = excess[np.arange(len(excess)), length - counts + (counts + 2) // 4 - 1, None]
+    counts = counts[:, None].astype(excess.dtype)
+
+    def shape_at(theta: np.ndarray) -> np.ndarray:
+        return np.log1p(-theta[:, None] * excess).sum(axis=1, keepdims=True) / counts
+
     with np.errstate(all="ignore"):
         # Their estimate of θ = -k / σ is its mean over a grid, weighted by the profile likelihood.
         steps = 1 - np.sqrt(points / np.arange(0.5, points, dtype=excess.dtype))
         theta = 1 / excess[:, -1:] + steps / (3 * quartile)
-        shapes = np.stack([np.log1p(-column[:, None] * excess).mean(axis=1) for column in theta.T], axis=1)
-        best = np.sum(theta * softmax(length * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
-        shape = np.log1p(-best[:, None] * excess).mean(axis=1)
+        shapes = np.hstack([shape_at(column) for column in theta.T])
+        best = np.sum(theta * softmax(counts * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
+        shape = shape_at(best)
         # The prior of Vehtari et al. is worth ten draws at k = 0.5.
-        return np.where(np.isnan(shape), np.inf, (length * shape + 5) / (length + 10)), -shape / best
-
-
-def _k_of_tied_tail(values: np.ndarray, tail: np.ndarray, rest: np.ndarray, few_values: bool) -> float:
-    """The shape of a sorted `tail` of `values`, of which only the excesses `rest` stand above its cutoff."""
-    is_flat = few_values or len(rest) < SHORTEST_TAIL or rest[-1] - rest[0] <= TIE * tail[-1]
-    # A largest value that is rare, and has a tenth of the sum of squares, is a tail whatever the others are.
-    is_rare = np.count_nonzero(tail >= (1 - TIE) * tail[-1]) < SHORTEST_TAIL
-    dominates = is_rare and tail[-1] ** 2 > 0.1 * np.square(values).sum()
-    if is_flat and not dominates:
-        return -np.inf
-    return np.inf if len(rest) < SHORTEST_TAIL else float(fit_pareto(rest[None])[0][0])
+        shrunk = np.where(np.isnan(shape), np.inf, (counts * shape + 5) / (counts + 10))
+        return shrunk[:, 0], -shape[:, 0] / best
 
 
 def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
@@ -60,16 +57,25 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     if length < SHORTEST_TAIL:
         return np.full(len(values), np.inf)
     tail = np.sort(np.partition(values, -length - 1, axis=1)[:, -length - 1 :], axis=1)
-    excess = tail[:, 1:] - tail[:, :1]
+    excess, largest = tail[:, 1:] - tail[:, :1], tail[:, -1]
+    above = excess > TIE * tail[:, :1]
+    few_values = np.count_nonzero(np.diff(tail, axis=1) > _SAME * tail[:, 1:], axis=1) < length / 10
+    # The fit places its grid by the tail's first quartile, so it fails where a fifth or more of it is tied.
+    is_tied = few_values | (above.mean(axis=1) < 0.8)
+    counts = np.where(is_tied, above.sum(axis=1), length)
+    excess[is_tied[:, None] & ~above] = 0.0
+
+    least = excess[np.arange(len(excess)), length - np.maximum(counts, 1)]
+    is_flat = is_tied & (few_values | (counts < SHORTEST_TAIL) | (excess[:, -1] - least <= TIE * largest))
+    # A largest value that is rare, and has a tenth of the sum of squares, is a tail whatever the others are.
+    rare = is_flat & (np.count_nonzero(tail >= (1 - TIE) * largest[:, None], axis=1) < SHORTEST_TAIL)
+    is_flat[rare] = largest[rare] ** 2 <= 0.1 * np.einsum("rd,rd->r", values[rare], values[rare])
+
+    shape, fitted = np.where(is_flat, -np.inf, np.inf), ~is_flat & (counts >= SHORTEST_TAIL)
     # The verdict needs two digits of k, and the fit's many logarithms are much faster in float32.
     with np.errstate(all="ignore"):
-        shape = fit_pareto((excess / excess[:, -1:]).astype(np.float32))[0].astype(float)
-    above = excess > TIE * tail[:, :1]
-    # The fit puts its grid by the tail's first quartile, so it fails where a fifth or more of the tail is
-    # tied.
-    few_values = np.count_nonzero(np.diff(tail, axis=1) > _SAME * tail[:, 1:], axis=1) < length / 10
-    for row in np.flatnonzero(few_values | (above.mean(axis=1) < 0.8)):
-        shape[row] = _k_of_tied_tail(values[row], tail[row], excess[row, above[row]], few_values[row])
+        scaled = (excess[fitted] / excess[fitted, -1:]).astype(np.float32)
+    shape[fitted] = fit_pareto(scaled, counts[fitted])[0]
     return shape
 
 
@@ -82,7 +88,7 @@ def _smooth(log_weights: np.ndarray, r_eff: float) -> tuple[np.ndarray, float]:
         shape = -np.inf
     elif length >= SHORTEST_TAIL:
         cutoff = np.exp(smoothed[order[-length - 1]])
-        (shape,), (scale,) = fit_pareto(np.exp(smoothed[None, tail]) - cutoff)
+        (shape,), (scale,) = fit_pareto(np.exp(smoothed[None, tail]) - cutoff, np.array([length]))
         if np.isfinite(shape):
             levels = (np.arange(length) + 0.5) / length
             quantiles = cutoff + scale * np.expm1(-shape * np.log1p(-levels)) / shape
