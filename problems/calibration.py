@@ -21,11 +21,11 @@ PATHS = {
     "transport": 90,
     "explore": 90,
     "large groups": 60,
-    "blocks": 20,
+    "blocks": 10,
 }
 STATISTICS = ("mean", "sd", *LEVELS, *CHANCES, "shift", "evidence")
 KINDS = {"independent": 0.0, "autocorrelated": 0.7, "NUTS": None}
-TARGETS, BLOCK = 8, 48
+TARGETS, BLOCK = 8, 96
 SHAPE = (4, 1000)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
 from bise_ppl._model import density
+from bise_ppl._model.density import Term
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
 from bise_ppl._runs.pooled import take
@@ -57,6 +58,8 @@ class ProbeResult(NamedTuple):
         if self.fault is not None:
             return [Failed(targets, self.fault, "found by the probe" if self.fault is Fault.SUPPORT else "")]
         note = f"not fully probed for mass that the draws missed, since {self.obstacle}"
+        if self == OFF:
+            return [Note(targets, note, "probe_off")]
         return [Note(targets, note)] if self.obstacle else []
 
 
@@ -111,6 +114,14 @@ class Probe:
 
     def look(self, sample: WeightedSample) -> ProbeResult:
         """Probe the sample of one target, which is at its own concrete settings."""
+        # Where the ratio is the same everywhere, no point has a larger one than the draws.
+        if (
+            not self.is_off
+            and sample.mixture is not None
+            and sample.log_source
+            and not _changed_terms(sample)
+        ):
+            return ProbeResult()
         plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
         particles = self._particles(sample, plan.particles, rng)
         if isinstance(particles, str):
@@ -204,6 +215,14 @@ class Probe:
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
 
+def _changed_terms(sample: WeightedSample) -> list[Term]:
+    """The terms of the ratio: those of the target and of the runs, less those that all of them share."""
+    pooled = sample.problem.pooled
+    densities = [*pooled.densities, sample.block.density]
+    differences = (density.difference(each, pooled.common) for each in densities)
+    return list({name: term for terms in differences for name, term in terms.items()}.values())
+
+
 def _by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
     """Which of `count` positions fail. A few are tried, and any between two that agree get their result."""
     picks = np.unique(np.linspace(0, count - 1, _QUANTITY_PICKS).round().astype(int)).tolist()
@@ -244,12 +263,12 @@ def _suspect_lines(
 ) -> tuple[scan.Lines, quadrature.Nodes] | None:
     """Up to `most` lines along which the ratio passes the draws' largest, with their first nodes, if any."""
     sample, space = particles.sample, particles.space
-    changed = density.difference(sample.block.density, sample.problem.pooled.common)
-    names = {name for term in changed.values() for name in term.graph.reads(term.key)}
+    changed = _changed_terms(sample)
+    names = {name for term in changed for name in term.graph.reads(term.key)}
     draws = take(sample.draws, particles.rows)
     peaks = scan.component_means(space, sample.block.program, draws, particles.memory)
     # The ratio is cheap where only a prior changes, and then many more lines are screened than are followed.
-    work = sum(term.graph.slice((term.key,)).work for term in changed.values())
+    work = sum(term.graph.slice((term.key,)).work for term in changed)
     screened = int(np.clip(WORK / (_PER_LINE * max(work, 1)), most, MOST_LINES))
     repeats = 8 if most == MOST_LINES else 4
     lines = scan.lay_lines(

@@ -120,7 +120,9 @@ def test_runs_that_share_no_mass_each_serve_their_own_targets():
     study = bise.sweep(pool, {"loc": [0.5, 49.5]})
     assert_matches(study, "x", [0.5, 49.5], within=0.03)
     np.testing.assert_allclose(diagnostic(study, "share"), np.eye(2))
-    assert np.isnan(diagnostic(study, "log_evidence_ratio")).tolist() == [False, True]
+    error = diagnostic(study, "mcse_log_evidence_ratio")
+    assert_less(np.abs(diagnostic(study, "log_evidence_ratio")), 4 * error)
+    assert_less(error, 0.05)
     assert "unused" in diagnostic(study, "note")[0]
     assert "No overlap" in repr(pool)
 
