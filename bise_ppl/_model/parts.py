@@ -120,6 +120,12 @@ class Parts:
         return {key: ", ".join(names) for key, names in lists.items()}
 
 
+def rows_key(graph: Graph, site: str) -> Key:
+    """The output that holds a site's rows. Where `to_event` makes it one event, those are its elements."""
+    is_one_event = graph.shapes["term", site].size == 1 and ("elements", site) in graph.ids
+    return "elements" if is_one_event else "term", site
+
+
 def _is_same_rows(factor: Site, factor_shape: Shape, host: Site, host_shape: Shape) -> bool:
     """Whether a factor has a term for each row of `host`, or for each value in those rows."""
     if math.prod(factor_shape) < 2 or factor_shape not in (host_shape, host.shape):
@@ -176,9 +182,8 @@ class _Reading:
         return math.prod(self.sites[name].shape)
 
     def _shape(self, name: str) -> Shape:
-        """The shape of a site's rows. A site that `to_event` makes one event has a row for each element."""
-        is_one_event = self.graph.shapes["term", name].size == 1 and ("elements", name) in self.graph.ids
-        return self.graph.shapes["elements" if is_one_event else "term", name].shape
+        """The shape of a site's rows."""
+        return self.graph.shapes[rows_key(self.graph, name)].shape
 
     def _reads(self, name: str) -> frozenset[str]:
         """The latent sites that a site's density reads."""

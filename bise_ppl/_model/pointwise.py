@@ -20,12 +20,6 @@ from bise_ppl._types import Array, Arrays
 _CELLS, _WINDOW = "\0cells", ("window", "")
 
 
-def rows_key(graph: Graph, site: str) -> Key:
-    """The output that holds a site's rows. Where `to_event` makes it one event, those are its elements."""
-    is_one_event = graph.shapes["term", site].size == 1 and ("elements", site) in graph.ids
-    return "elements" if is_one_event else "term", site
-
-
 def _added_up(graph: Graph, inputs: Arrays, keys: Sequence[Key]) -> Array:
     """The sum of some outputs, in the shape of the first. The others may have more elements to a cell."""
     total, *others = graph.call(inputs, keys).values()

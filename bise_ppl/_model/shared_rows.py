@@ -14,7 +14,7 @@ from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._jaxpr.picking import pick
 from bise_ppl._model import density
 from bise_ppl._model.density import Density, Term
-from bise_ppl._model.pointwise import rows_key
+from bise_ppl._model.parts import rows_key
 from bise_ppl._types import Array, Arrays
 
 # A judgement: a term of fewer operations for each draw is evaluated at a run's draws in less time than it

@@ -18,7 +18,7 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.graph import Key
 from bise_ppl._model import alignment, elements, observations, pointwise
 from bise_ppl._model.density import Draws
-from bise_ppl._model.parts import Parts, Role
+from bise_ppl._model.parts import Parts, Role, rows_key
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import Labels
@@ -72,7 +72,7 @@ class SiteRows:
     def of(cls, program: Program, name: str, time: str | int | None, labels: Labels) -> "SiteRows":
         """The rows of the site `name`. If `time` runs along an axis of its events, each element is a row."""
         graph, site = program.graph, program.sites[name]
-        key = pointwise.rows_key(graph, name)
+        key = rows_key(graph, name)
         axis = _time_axis(program, name, graph.shapes[key].shape, time, labels)
         if axis is not None and axis >= graph.shapes[key].ndim:
             key = ("elements", name)
@@ -157,7 +157,7 @@ def _scored_sites(program: Program, site: str | Sequence[str] | None, option: st
     parts, graph = program.parts, program.graph
     known = [name for name in program.named("observed", "factor") if name in parts.roles]
     if site is None:
-        summed = [name for name in known if graph.shapes[pointwise.rows_key(graph, name)].size == 1]
+        summed = [name for name in known if graph.shapes[rows_key(graph, name)].size == 1]
         parts.refuse_ambiguous(f"Name the sites that hold data with {option}=.", settled=summed)
         for factor, other in parts.lookalikes.items():
             raise BiseError(

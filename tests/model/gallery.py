@@ -31,6 +31,8 @@ class Case:
     means: dict
     settings: dict = field(default_factory=dict)
     within: float = 0.03
+    # The precision to ask for, where weights alone do not reach `within`.
+    mcse: float | None = None
 
 
 def case(make):
@@ -436,7 +438,7 @@ def enumerated_hmm_in_scan():
         return norm.logpdf(loc, 1) + special.logsumexp(paths, axis=0)
 
     old, new = (Grid(lambda loc, stay=stay: log_density(loc, stay), (-6, 8)) for stay in (0.5, 0.95))
-    return Case(model, {"loc": old.draws()}, {"stay": 0.95}, {"loc": new.mean}, within=0.04)
+    return Case(model, {"loc": old.draws()}, {"stay": 0.95}, {"loc": new.mean}, within=0.04, mcse=0.04)
 
 
 @case

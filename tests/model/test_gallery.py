@@ -20,7 +20,7 @@ VARIANTS = [
 def test_agrees_with_the_truth(name, probe):
     case = CASES[name]()
     run = bise.Run.from_draws(case.model, case.draws, case.settings)
-    result = bise.reweight(run, case.change, probe=probe)
+    result = bise.reweight(run, case.change, probe=probe, mcse=case.mcse)
     assert diagnostic(result, "reliable")
     assert "not be checked" not in diagnostic(result, "note")
     for site, truth in case.means.items():

@@ -34,10 +34,10 @@ def test_agrees_with_arviz_on_the_same_draws(tau_scale, shape):
     }
     log_likelihood = {"y": stats.norm.logpdf(Y, draws["theta"], SIGMA)}
     tree = az.from_dict({"posterior": draws, "log_prior": log_prior, "log_likelihood": log_likelihood})
-    for sites in (None, ["tau"]):
+    for sites in (None, ["tau", "z"]):
         found = sensitivity(problem.run(0, shape), prior_sites=sites)
         assert list(found.data_vars) == ["mu", "tau", "z", "theta"]
-        for group, names in (("prior", sites), ("likelihood", None)):
+        for group, names in (("prior", sites or ["mu", "tau"]), ("likelihood", None)):
             for name, expected in az.psense(tree, group=group, group_var_names=names).items():
                 np.testing.assert_allclose(found[name].sel(component=group), expected, atol=0.005, rtol=0)
 
