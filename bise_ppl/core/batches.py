@@ -88,7 +88,7 @@ class Batches:
         linked = size >= FEWEST_BATCHES and cuts > 1 and layout.length / cuts < 10 * layout.time
         follows = (np.arange(1, size) % cuts > 0) & linked
         window = 3 if linked else 1
-        # Centring the sums costs `window` degrees of freedom. With `size / window` of them, the 97.5% point of
+        # Centring the sums costs `window` degrees of freedom. With `size / window` left, the 97.5% point of
         # Student's t is about 1 + 1.2 * window / size times the normal's.
         factor = size / (size - window) * (1 + 1.2 * window / size) ** 2
         fraction = np.bincount(batch.ravel()) / batch.size

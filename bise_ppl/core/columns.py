@@ -135,8 +135,7 @@ class OwnColumns(AbstractColumns):
 
     def __init__(self, values: np.ndarray) -> None:
         self.values, self._undefined = _zeroed(np.ascontiguousarray(values))
-        self._order = np.argsort(self.values, axis=2)
-        self._sorted = np.take_along_axis(self.values, self._order, axis=2)
+        self._sorted = np.sort(self.values, axis=2)
         ends = self._sorted[..., [0, values.shape[2] // 2, -1]]
         self.low, self.centre, self.high = np.moveaxis(ends, 2, 0).astype(float)
         few = np.count_nonzero(self._sorted[..., 1:] != self._sorted[..., :-1], axis=2) < FEW_VALUES
@@ -168,7 +167,12 @@ class OwnColumns(AbstractColumns):
     def quantiles(
         self, weights: Weights, levels: tuple[float, ...], stretch: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        in_order = np.stack([own[order] for own, order in zip(weights.values, self._order, strict=True)])
+        if (weights.values == weights.values[:, :1]).all():
+            # Chains give equal weights. Those need no order, which takes far longer to find than the sort.
+            in_order = weights.values[:, None]
+        else:
+            orders = np.argsort(self.values, axis=2)
+            in_order = np.stack([own[order] for own, order in zip(weights.values, orders, strict=True)])
         return quantiles.sorted_quantiles(self._sorted, in_order, levels, stretch)
 
     def undefined_under(self, weights: Weights) -> np.ndarray | None:

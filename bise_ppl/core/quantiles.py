@@ -95,7 +95,10 @@ def quantiles(
 def sorted_quantiles(
     values: np.ndarray, weights: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same where no draws are shared: sorted `values` with their `weights`, `(row, quantity, draw)`."""
+    """The same where no draws are shared: sorted `values` with their `weights`, `(row, quantity, draw)`.
+
+    One order of the weights may serve all the quantities.
+    """
     count, level = values.shape[2], np.reshape(levels, (-1, 1, 1))
     running = np.cumsum(weights, axis=2)
     # Equal weights reach a level exactly, and rounding in the running sum must not decide the side.
@@ -106,6 +109,7 @@ def sorted_quantiles(
 
     def under_each_edge(terms: np.ndarray) -> np.ndarray:
         sums = np.cumsum(np.add.reduceat(terms, starts, axis=2), axis=2)
+        sums = np.broadcast_to(sums, (*values.shape[:2], len(starts)))
         return np.ascontiguousarray(np.pad(sums, [(0, 0), (0, 0), (1, 0)]).T)
 
     mass, squares = under_each_edge(weights), under_each_edge(np.square(weights))
