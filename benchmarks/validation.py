@@ -2,8 +2,10 @@
 
     python -m benchmarks.validation [word ...]
 
-Words pick the studies whose names hold one of them. Each runs in a fresh process, so compiling counts. Times
-are CPU seconds, and a fit is NUTS with 4 vectorised chains of 1,000 draws after 1,000 of warm-up.
+Words pick the studies whose names hold one of them. A table of the manual is written when all of its studies
+have run: "cost" picks those of one, and "coverage" those of the other. Each study runs in a fresh process, so
+compiling counts. Times are CPU seconds, and a fit is NUTS with 4 vectorised chains of 1,000 draws after 1,000
+of warm-up.
 """
 
 import multiprocessing
@@ -20,13 +22,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.infer import NUTS, log_likelihood
 from scipy.special import logsumexp
 
 import bise_ppl as bise
 import problems
+from benchmarks.tables import publish
+from problems import deletions, roaches, sleep
 from problems import exact_scores as exact
-from problems import roaches, sleep
 from problems.exact_scores import Counts, Regression
 
 cross_validate = partial(bise.cross_validate, progress_bar=False)
@@ -45,18 +49,24 @@ def fit(model, settings, target_accept_prob=0.8, **options):
     return mcmc
 
 
-def against(model, settings, truth, **options):
-    mcmc, fit_time = timed(fit, model, settings)
+def routes(result):
+    counts = Counter(np.ravel(result["route"]).tolist())
+    return ", ".join(f"{count} {route}" for route, count in counts.most_common())
+
+
+def against(model, settings, truth, target_accept_prob=0.8, **options):
+    """A row of the table of costs. `truth` holds the exact `elpd_i`, where that is known."""
+    mcmc, fit_time = timed(fit, model, settings, target_accept_prob)
     result, own_time = timed(cross_validate, mcmc, **options)
-    errors = (result["elpd_i"].values - truth) / result["mcse_elpd_i"].values
+    gaps = None if truth is None else np.abs(result["elpd_i"].values - truth) / result["mcse_elpd_i"].values
     return {
-        "fit, s": fit_time,
-        "cost in fits": own_time / fit_time,
-        "routes": dict(Counter(result["route"].values.tolist())),
-        "unreliable folds": int((~result["reliable"]).sum()),
-        "elpd, mcse, exact": np.array([result["elpd"], result["mcse_elpd"], truth.sum()]),
-        "rows within 1.96 errors": np.mean(np.abs(errors) < 1.96),
-        "largest gap, in errors": np.abs(errors).max(),
+        "routes": routes(result),
+        "unreliable": str(int((~result["reliable"]).sum())),
+        "`elpd`": f"{float(result['elpd']):.2f} ± {float(result['mcse_elpd']):.2f}",
+        "exact": "" if gaps is None else f"{truth.sum():.2f}",
+        "worst row, in errors": "" if gaps is None else f"{gaps.max():.1f}",
+        "fit, s": f"{fit_time:.0f}",
+        "cost in fits": f"{own_time / fit_time:.1f}",
     }
 
 
@@ -76,6 +86,10 @@ def autoregression(horizon):
     problem = Regression.autoregression(200, 3)
     truth = exact.by_origins(problem, 20, horizon)[0]
     return against(problem.model, problem.settings, truth, future=20, horizon=horizon)
+
+
+def sparse_logistic():
+    return against(deletions.sparse_logistic, deletions.sparse_logistic_data(), None, 0.95)
 
 
 def horseshoe_model(x, y, keep=True):
@@ -115,7 +129,7 @@ def horseshoe(rows=40, columns=60):
     return {
         "fit, s": fit_time,
         "cost in fits": own_time / fit_time,
-        "routes": dict(Counter(result["route"].values.tolist())),
+        "routes": routes(result),
         "unreliable folds": int((~result["reliable"]).sum()),
         "folds with k over 0.7": int(np.sum(shapes > 0.7)),
         "RMS error: ours, PSIS, ratio": np.array([ours, plain, ours / plain]),
@@ -188,6 +202,17 @@ def elpd_coverage(make, folds=None, repeats=100):
     }
 
 
+def overlap(steps=120, horizon=8, repeats=60):
+    """`se` against the spread of `elpd` over data sets, where the horizons of the origins overlap."""
+    found = []
+    for seed in range(repeats):
+        problem = Regression.random(steps, 1, seed=seed)
+        result = cross_validate(problem.run(), future=steps - 50, horizon=horizon, probe=False)
+        found.append((result["elpd"], result["se"]))
+    scores, errors = np.array(found).T
+    return {"sd of elpd, RMS of se": np.array([scores.std(ddof=1), np.sqrt(np.mean(errors**2))])}
+
+
 CLOSED_FORMS = {
     "1 skewed": partial(Counts, 1, 8),
     "5 normal": partial(Regression.random, 30, 4),
@@ -199,11 +224,14 @@ CLOSED_FORMS = {
 }
 STUDIES = {
     "cost: roaches, Poisson": partial(on_roaches, roaches.poisson),
-    "cost: roaches, row intercepts": partial(on_roaches, roaches.row_intercepts),
-    "cost: multilevel, by group": partial(multilevel, "groups"),
-    "cost: multilevel, 10-fold": partial(multilevel, 10),
-    **{f"cost: autoregression, {ahead} ahead": partial(autoregression, ahead) for ahead in (1, 4)},
-    "horseshoe": horseshoe,
+    "cost: roaches, an intercept for each row": partial(on_roaches, roaches.row_intercepts),
+    "cost: 1,000 rows in 85 groups, by group": partial(multilevel, "groups"),
+    "cost: 1,000 rows in 85 groups, 10-fold": partial(multilevel, 10),
+    "cost: autoregression, 1 step ahead": partial(autoregression, 1),
+    "cost: autoregression, 4 steps ahead": partial(autoregression, 4),
+    "cost: horseshoe logistic, 130 rows by 300 columns": sparse_logistic,
+    "horseshoe against refits": horseshoe,
+    "overlap": overlap,
     **{f"easy: {rows} rows": partial(easy, rows) for rows in (1000, 10_000)},
     "memory: 100,000 rows": many_rows,
     "sleep": bayes_factor,
@@ -214,22 +242,62 @@ STUDIES = {
 }
 
 
-def run(name):
+def quietly(study):
     warnings.simplefilter("ignore")
-    return STUDIES[name]()
+    return study()
+
+
+def run_studies(studies, words):
+    """Print and return the figures of those `studies` whose names hold one of `words`, or of all."""
+    found = {}
+    for name, study in studies.items():
+        if any(word in name for word in words or [""]):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found[name] = process.submit(quietly, study).result()
+            print(name)
+            for key, value in found[name].items():
+                shown = value if isinstance(value, dict | str) else np.round(value, 4).tolist()
+                print(f"  {key:<44}{shown}", flush=True)
+    return found
+
+
+def table(studies, found, prefix, heading, row_of=dict):
+    """A row for each of the studies whose names start with `prefix`, or None unless all of them have run."""
+    names = [name for name in studies if name.startswith(prefix)]
+    if not found.keys() >= set(names):
+        return None
+    return pd.DataFrame(
+        [{heading: name.removeprefix(prefix), **row_of(found[name])} for name in names if found[name]]
+    )
+
+
+def _as_coverage(figures):
+    covering = {key.partition(":")[0]: value for key, value in figures.items()}
+    row = {f"`{name}`": f"{covering[name][0]:.0%}" for name in ("elpd", "elpd_i", "elpd_fold")}
+    return row | {"reliable repeats": f"{covering['elpd'][1]:.0f}"}
+
+
+def _as_evidence_coverage(figures):
+    share, repeats, _ = figures["coverage, reliable repeats, mcse"]
+    return {"`log_evidence`": f"{share:.1%}", "reliable repeats": f"{repeats:.0f}"}
+
+
+def main(words):
+    found = run_studies(STUDIES, words)
+    tables = {
+        "validation_cost": table(STUDIES, found, "cost: ", "job"),
+        "validation_coverage": table(STUDIES, found, "elpd coverage: ", "latent values", _as_coverage),
+        "evidence_coverage": table(
+            STUDIES, found, "evidence coverage: ", "latent values", _as_evidence_coverage
+        ),
+    }
+    for name, frame in tables.items():
+        if frame is not None:
+            publish(name, frame)
 
 
 if __name__ == "__main__":
     # A spawned process imports its task by name, and the name `__main__` would not find it.
-    from benchmarks.validation import run as task
+    from benchmarks import validation
 
-    for name in STUDIES:
-        if any(word in name for word in sys.argv[1:] or [""]):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                figures = process.submit(task, name).result()
-            print(name)
-            for key, value in figures.items():
-                print(
-                    f"  {key:<44}{value if isinstance(value, dict) else np.round(value, 4).tolist()}",
-                    flush=True,
-                )
+    validation.main(sys.argv[1:])

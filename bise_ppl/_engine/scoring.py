@@ -138,13 +138,13 @@ class _AtSample(RowTerms):
 class ScoreReader(Reader[FoldScores]):
     """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`.
 
-    A fold with fewer than `wanted_ess` effective draws asks for fresh ones, even if it passes.
+    If it `wants_ample_draws`, a fold that passes only narrowly asks for fresh ones.
     """
 
     constants: ConstantReader
     predicted: Spans
     by_row: bool
-    wanted_ess: float
+    wants_ample_draws: bool
     most_ess: float = 10 * thresholds.AMPLE_ESS
 
     @cached_property
@@ -163,7 +163,13 @@ class ScoreReader(Reader[FoldScores]):
 
     def read(self, sample: WeightedSample) -> Reading[FoldScores]:
         """The scores of a sample's folds."""
-        return Reading(self._scores(sample), shortfall=self.wanted_ess / np.maximum(sample.weights.ess, 1.0))
+        if not self.wants_ample_draws:
+            return Reading(self._scores(sample))
+        shortfall = thresholds.AMPLE_ESS / np.maximum(sample.weights.ess, 1.0)
+        if is_weighed(sample):
+            # Any shortfall over 1 will do, since fresh draws do not have the weights' tail.
+            shortfall = np.maximum(shortfall, sample.weights.pareto_k / thresholds.FINITE_K)
+        return Reading(self._scores(sample), shortfall=shortfall)
 
     def _scores(self, sample: WeightedSample) -> FoldScores:
         index, scorer = sample.index, self.constants.scorer(sample)

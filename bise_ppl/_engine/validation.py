@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine import evidence
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.folds import FullFit
@@ -102,8 +101,8 @@ class Validation:
         request = full.without(scheme.folds)
         constants = ConstantReader.of(request.problem, full.sample)
         # Weights fade slowly from one origin to the next, so a whole stretch of origins would pass narrowly.
-        wanted_ess = thresholds.AMPLE_ESS if scheme.folds.deletions.are_nested else 0
-        findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row, wanted_ess))
+        wants_ample_draws = scheme.folds.deletions.are_nested
+        findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row, wants_ample_draws))
         joint, reliable = findings.results.joint, findings.reliable
         _mend(full, scheme.folds, joint, np.arange(len(joint)), scheme.predicted, reliable)
         if scheme.by_row:

@@ -38,6 +38,9 @@ def _bias(validation: Validation) -> float:
     One row gains at most the missed mass, and many rows up to 5 times that. The 5 and the third are from the
     closed forms in `benchmarks/validation.py`.
     """
+    # What one origin's constant lacks raises its own score and lowers that of the origin before it.
+    if validation.scheme.folds.deletions.are_nested:
+        return 0.0
     findings, sizes = validation.findings, validation.scheme.predicted.sizes
     gains = findings.results.unseen * np.minimum(np.sqrt(sizes), 5)
     return float(gains[findings.diagnostics.pareto_k > 1 / 4].sum() / 3)

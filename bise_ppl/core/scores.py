@@ -116,8 +116,11 @@ class Scorer:
 
     @cached_property
     def unseen(self) -> np.ndarray:
-        """How far the mass beyond the draws may move each target's log constant."""
-        return self.weights.evidence_terms[-1]
+        """About how much of each target's mass is missing from its constant.
+
+        Under a Pareto tail the draws stand for `1 - k` of the mass beyond them, and the rest is missed.
+        """
+        return self.weights.unseen * np.clip(np.nan_to_num(self.weights.pareto_k), 0.0, 0.7)
 
     def _error_terms(self, weights: np.ndarray) -> np.ndarray:
         """Those of the log of a sum of ratios, `(row, batch)`, from the ratios over that sum."""
@@ -161,7 +164,10 @@ class Scorer:
         """Each target's log constant over that of another target, which has the same draws."""
         ess = np.minimum(self.weights.ess, other_ess)
         error_terms = estimate.error_terms[:-1].T * widening(ess)[:, None]
-        return self._scores(estimate.value, error_terms, ess, estimate.error_terms[-1] ** 2)
+        scores = self._scores(estimate.value, error_terms, ess, estimate.error_terms[-1] ** 2)
+        # One constant's error allows for the worst of a heavy tail. In a sum of many, the typical loss
+        # counts.
+        return replace(scores, variance_in_sum=np.minimum(scores.variance, self.unseen**2))
 
     def _scores(
         self, value: np.ndarray, error_terms: np.ndarray, ess: np.ndarray, variance: np.ndarray
