@@ -47,15 +47,14 @@ def _diagnostics(
 ) -> xr.Dataset:
     numbers, count = findings.diagnostics, len(findings.index)
     evidence = findings.results.evidence
-    bridged = ~np.isnan(evidence.bridged_ratio)
     arrays = verdicts(findings) | {
         "probed": numbers.probed,
         "moment_matched": numbers.route == MomentMatching.name,
         "ess": np.nan_to_num(numbers.ess),
         "pareto_k": numbers.pareto_k,
-        "log_evidence_ratio": np.where(bridged, evidence.bridged_ratio, numbers.log_evidence_ratio),
+        "log_evidence_ratio": np.where(evidence.has_ratio, evidence.log_ratio, numbers.log_evidence_ratio),
         "mcse_log_evidence_ratio": np.where(
-            bridged, evidence.mcse_bridged_ratio, numbers.mcse_log_evidence_ratio
+            evidence.has_ratio, evidence.mcse_log_ratio, numbers.mcse_log_evidence_ratio
         ),
     }
     if grid.axes:

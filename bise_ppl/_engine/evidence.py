@@ -11,8 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bise_ppl._faults import Fault, describe
+from bise_ppl._model import density
+from bise_ppl._model.density import Draws
+from bise_ppl._model.program import KEY
 from bise_ppl._model.space import Space
-from bise_ppl._runs.evidence import Evidence, Posterior, log_evidence, other_labellings
+from bise_ppl._runs import labellings
+from bise_ppl._runs.evidence import Evidence, Labellings, Posterior, log_evidence, other_labellings
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._runs.run import Run
 from bise_ppl._sample import Note, WeightedSample
@@ -36,6 +40,43 @@ def _posterior(sample: WeightedSample) -> Posterior:
     return Posterior(block.program, draws, Layout(1, size, time, False), r_eff, problem.pooled.memory)
 
 
+def _one(sample: WeightedSample, row: int) -> WeightedSample:
+    return sample.take(slice(row, row + 1))
+
+
+def _ignore_labels(sample: WeightedSample, of_run: Labellings) -> np.ndarray:
+    """Which targets have a ratio to their run that no exchange of the run's labels changes."""
+    pooled, block = sample.problem.pooled, sample.block
+    terms = density.difference(block.density, pooled.runs[sample.leading_run].density)
+
+    def log_ratio(draws: Draws) -> np.ndarray:
+        values = density.term_values(terms, draws, pooled.memory, block.inputs)
+        return density.add_up(terms, values, block.density, (len(block.index), len(draws[KEY]))).log_density
+
+    return labellings.are_invariant(log_ratio, of_run.relabellings, sample.draws)
+
+
+def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evidence]:
+    """What unvisited labellings add to each target's log ratio to its run.
+
+    A search takes time. Unless it is to be `thorough`, it is made only where the run has such labellings, or
+    where a mixture's draws are not those of a posterior run.
+    """
+    pooled, count = sample.problem.pooled, len(sample.index)
+    run = pooled.runs[sample.leading_run]
+    of_run = other_labellings(run, pooled.memory)
+    is_weighed = sample.mixture is not None and run.recording.proposal is None
+    is_suspect = not is_weighed and labellings.looks_like_a_mixture(sample.block.program)
+    due = np.full(count, thorough) | (sample.reliable & bool(of_run.relabellings or is_suspect))
+    # Weights that ignore the labels give the ratio over all labellings, whichever of them the draws took.
+    if due.any() and is_weighed and of_run.relabellings and not of_run.add.mcse:
+        due &= ~_ignore_labels(sample, of_run)
+    return [
+        _posterior(_one(sample, row)).other_labellings().add - of_run.add if due[row] else Evidence()
+        for row in range(count)
+    ]
+
+
 class Anchored(NamedTuple):
     """A log evidence as an `offset` from the log constant of a `run`, or from 0 if there is no run."""
 
@@ -43,20 +84,24 @@ class Anchored(NamedTuple):
     offset: Evidence
 
     @classmethod
-    def of(cls, sample: WeightedSample) -> "Anchored":
-        """That of a sample's one target, over the modes that its draws visited."""
+    def of(cls, sample: WeightedSample, unvisited: Evidence) -> "Anchored":
+        """That of a sample's one target, given what labellings add to its ratio to its run."""
         pooled = sample.problem.pooled
+        run = pooled.runs[sample.leading_run]
         ratio = sample.log_evidence - pooled.log_constant(sample.leading_run)
         if np.isnan(ratio.value[0]):
             # The route made draws whose constant it cannot relate to any run's.
             posterior = _posterior(sample)
-            return cls(None, posterior.bridged(Space(posterior.program), sample.problem.seed))
+            visited = posterior.bridged(Space(posterior.program), sample.problem.seed)
+            return cls(None, visited + unvisited + other_labellings(run, pooled.memory).add)
         error = sample.weights.error(ratio.error_terms)
-        return cls(pooled.runs[sample.leading_run], Evidence(float(ratio.value[0]), float(error[0])))
+        return cls(run, Evidence(float(ratio.value[0]), float(error[0])) + unvisited)
 
     def total(self, seed: int, memory: float) -> Evidence:
         """The log evidence itself."""
-        return self.offset if self.run is None else self.offset + log_evidence(self.run, seed, memory)
+        if self.run is None:
+            return self.offset
+        return self.offset + log_evidence(self.run, seed, memory) + other_labellings(self.run, memory).add
 
     def over(self, other: "Anchored", seed: int, memory: float) -> Evidence:
         """The log ratio to another evidence."""
@@ -85,25 +130,9 @@ def of_sample(sample: WeightedSample, seed: int) -> Evidence:
     if behind_walls is None:
         faults = {each.fault: each.detail for each in sample.faults if each.fault is Fault.BEYOND_FLOATS}
         behind_walls = Evidence(0.0, posterior.share_beyond_floats(), faults)
-    visited = Anchored.of(sample).total(seed, posterior.memory)
-    return (
-        Evidence(notes=_notes_on_constant(sample.block))
-        + visited
-        + posterior.other_labellings()
-        + behind_walls
-    )
-
-
-def _leans_on_a_mixture(sample: WeightedSample) -> bool:
-    """Whether a sample's run has labellings that it never took."""
-    pooled = sample.problem.pooled
-    return other_labellings(pooled.runs[sample.leading_run], pooled.memory) != Evidence()
-
-
-def _labellings(sample: WeightedSample) -> Evidence:
-    """What unvisited labellings add for one target of many. To save time, its run is searched first."""
-    has_no_run = np.isnan(sample.log_evidence.value[0])
-    return _posterior(sample).other_labellings() if has_no_run or _leans_on_a_mixture(sample) else Evidence()
+    (unvisited,) = _labellings(sample, thorough=True)
+    total = Anchored.of(sample, unvisited).total(seed, posterior.memory) + behind_walls
+    return Evidence(notes=_notes_on_constant(sample.block)) + total
 
 
 @dataclass(frozen=True)
@@ -114,21 +143,22 @@ class Reference:
     pooled: PooledDraws
     leading_run: int
     log_evidence: Estimate
+    unvisited: Evidence
     anchored: Anchored
-    labellings: Evidence
 
     @classmethod
     def of(cls, sample: WeightedSample) -> "Reference":
         """From the sample of the base."""
         pooled = sample.problem.pooled
         (key,) = comparable.keys_of(sample.block, pooled.memory)
-        anchored, labellings = Anchored.of(sample), _labellings(sample)
-        return cls(key, pooled, sample.leading_run, sample.log_evidence, anchored, labellings)
+        (unvisited,) = _labellings(sample)
+        anchored = Anchored.of(sample, unvisited)
+        return cls(key, pooled, sample.leading_run, sample.log_evidence, unvisited, anchored)
 
     def by_weights(self, sample: WeightedSample) -> tuple[np.ndarray, np.ndarray]:
-        """Log Bayes factors over the visited modes, and their errors, in which shared draws cancel.
+        """A sample's log ratios to the base, and their errors, in which shared draws cancel.
 
-        They are NaN unless overlap links the sample to the base.
+        They are NaN unless overlap links the two.
         """
         pooled = sample.problem.pooled
         if pooled is not self.pooled or not pooled.are_linked(self.leading_run, sample.leading_run):
@@ -136,40 +166,26 @@ class Reference:
         factor = sample.log_evidence - self.log_evidence
         return factor.value, sample.weights.error(factor.error_terms)
 
-    def log_bayes_factor(self, sample: WeightedSample) -> Evidence:
-        """That of a sample's one target, by bridge sampling if need be, and over all labellings."""
-        (value,), (error,) = self.by_weights(sample)
-        visited = Evidence(float(value), float(error))
-        if np.isnan(value):
-            visited = Anchored.of(sample).over(self.anchored, sample.problem.seed, self.pooled.memory)
-        return visited + _labellings(sample) - self.labellings
-
-
-def _bridged_ratio(sample: WeightedSample) -> Evidence:
-    """The log evidence of a sample's one target over the first run's, which no overlap links it to."""
-    problem = sample.problem
-    first, memory = problem.origin.runs[0], problem.pooled.memory
-    visited = Anchored.of(sample).over(Anchored(first, Evidence()), problem.seed, memory)
-    return visited + _labellings(sample) - other_labellings(first, memory)
-
 
 @dataclass(frozen=True)
 class Comparisons:
     """For each target, its `comparable` key, and its log evidence over the base's and the first run's.
 
-    The latter is here only where it took bridge sampling. What is not known is NaN.
+    The latter is here only where it is not the sample's own, since it took a bridge or counts labellings.
+    What is not known is NaN.
     """
 
     key: np.ndarray
     log_bayes_factor: np.ndarray
     mcse_log_bayes_factor: np.ndarray
-    bridged_ratio: np.ndarray
-    mcse_bridged_ratio: np.ndarray
+    log_ratio: np.ndarray
+    mcse_log_ratio: np.ndarray
+    has_ratio: np.ndarray
 
     @classmethod
     def blank(cls, count: int) -> "Comparisons":
         """Those of targets that have no sample."""
-        return cls(np.full(count, "", object), *np.full((4, count), np.nan))
+        return cls(np.full(count, "", object), *np.full((4, count), np.nan), np.zeros(count, bool))
 
     def put(self, rows: np.ndarray, other: "Comparisons", other_rows: np.ndarray) -> None:
         """Replace some rows by those of `other`."""
@@ -195,29 +211,44 @@ def _against_the_base(sample: WeightedSample, base: Reference, found: Comparison
     compares = reasons == ""
     if not compares.any():
         return notes
-    value, error = base.by_weights(sample)
-    found.log_bayes_factor[compares] = value[compares]
-    found.mcse_log_bayes_factor[compares] = error[compares]
-    has_labels = base.labellings != Evidence() or _leans_on_a_mixture(sample)
-    for row in np.flatnonzero(compares & (np.isnan(value) | has_labels)):
-        one = sample.take(slice(row, row + 1))
-        factor = _if_sound(base.log_bayes_factor(one), "Bayes factor", one.index, notes)
-        found.log_bayes_factor[row], found.mcse_log_bayes_factor[row] = factor
+    values, errors = base.by_weights(sample)
+    unvisited = _labellings(sample)
+    for row in np.flatnonzero(compares):
+        factor = Evidence(values[row], errors[row]) + unvisited[row] - base.unvisited
+        if np.isnan(factor.value):
+            own = Anchored.of(_one(sample, row), unvisited[row])
+            factor = own.over(base.anchored, sample.problem.seed, base.pooled.memory)
+        found.log_bayes_factor[row], found.mcse_log_bayes_factor[row] = _if_sound(
+            factor, "Bayes factor", sample.index[[row]], notes
+        )
     return notes
 
 
 def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[Note]:
-    """A bridge takes time, so it is made only for reliable targets that compare with the first run."""
-    problem, notes = sample.problem, list[Note]()
-    unlinked = np.flatnonzero(np.isnan(sample.log_evidence_ratio()[0]) & sample.reliable)
-    if not len(unlinked):
-        return notes
-    (first,) = comparable.keys_of(Block(np.zeros(1, int), problem.origin.program), problem.pooled.memory)
-    for row in unlinked:
-        if not comparable.obstacle([found.key[row], first]):
-            one = sample.take(slice(row, row + 1))
-            ratio = _if_sound(_bridged_ratio(one), "evidence ratio", one.index, notes)
-            found.bridged_ratio[row], found.mcse_bridged_ratio[row] = ratio
+    """Mend the ratios of unlinked targets, and of mixtures.
+
+    That takes time, so it is done only for reliable targets whose evidence compares with the first run's.
+    """
+    problem, memory = sample.problem, sample.problem.pooled.memory
+    first = problem.origin.runs[0]
+    values, errors = sample.log_evidence_ratio()
+    due = (np.isnan(values) | labellings.looks_like_a_mixture(sample.block.program)) & sample.reliable
+    if due.any():
+        (first_key,) = comparable.keys_of(Block(np.zeros(1, int), first.program), memory)
+        due &= [not comparable.obstacle([key, first_key]) for key in found.key]
+    if not due.any():
+        return []
+    notes: list[Note] = []
+    unvisited = _labellings(sample)
+    for row in np.flatnonzero(due):
+        ratio = Evidence(values[row], errors[row]) + unvisited[row]
+        if np.isnan(ratio.value):
+            own = Anchored.of(_one(sample, row), unvisited[row])
+            ratio = own.over(Anchored(first, Evidence()), problem.seed, memory)
+        found.has_ratio[row] = True
+        found.log_ratio[row], found.mcse_log_ratio[row] = _if_sound(
+            ratio, "evidence ratio", sample.index[[row]], notes
+        )
     return notes
 
 

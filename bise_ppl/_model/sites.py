@@ -71,6 +71,8 @@ class Site:
         Whether the density is a constant: `ImproperUniform`, or any under `mask(False)`.
     constrained
         Whether the values have bounds or other constraints.
+    mixture
+        Whether the distribution is one of NumPyro's mixtures.
     scale_family
         Whether a multiple of the values has a distribution of the same family.
     elements
@@ -99,6 +101,7 @@ class Site:
     scaled: bool = False
     flat: bool = False
     constrained: bool = False
+    mixture: bool = False
     scale_family: bool = False
     elements: Shape = ()
     bundled: int = 0
@@ -143,6 +146,7 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         stacked=messages.is_stacked(site),
         masked=_is_masked(site),
         scaled=site["scale"] is not None,
+        mixture=isinstance(base, _MIXTURES),
         elements=terms.element_shape(site),
         bundled=terms.bundled(site),
         joint_axes=supports.by_element(fn).event_dim,

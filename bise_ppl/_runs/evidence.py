@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -42,6 +43,13 @@ class Evidence:
 
     def __sub__(self, other: "Evidence") -> "Evidence":
         return self + Evidence(-other.value, other.mcse, other.faults, other.notes)
+
+
+class Labellings(NamedTuple):
+    """What unvisited labellings `add` to a log evidence, and the `relabellings` that lead to them."""
+
+    add: Evidence = Evidence()
+    relabellings: Sequence[labellings.Relabelling] = ()
 
 
 def _log_mean(factors: np.ndarray, time: float, fault: Faults) -> Evidence:
@@ -110,18 +118,19 @@ class Posterior:
         rounding = abs(found.value) * np.finfo(np.float64 if program.graph.x64 else np.float32).eps / 2
         return Evidence(float(found.value), math.hypot(found.mcse, rounding), faults)
 
-    def other_labellings(self) -> Evidence:
+    def other_labellings(self) -> Labellings:
         """What the labellings that the draws never took add to the log evidence."""
         total, size = Evidence(), len(next(iter(self.draws.values())))
-        for log_factor, sites, faults in labellings.unvisited(self.program, self.draws, self.memory):
-            names, peak = ", ".join(map(repr, sites)), float(log_factor.max())
+        unvisited = list(labellings.unvisited(self.program, self.draws, self.memory))
+        for relabelling, log_factor, faults in unvisited:
+            names, peak = ", ".join(map(repr, relabelling.sites)), float(log_factor.max())
             found = Evidence(peak, 0.0, faults)
             if len(log_factor) > 1:
                 time = max(1.0, self.layout.time * len(log_factor) / size)
                 found += _log_mean(np.exp(log_factor - peak), time, {Fault.UNKNOWN_LABELLINGS: names})
             note = f"the evidence includes the labellings of {names} that the draws never took"
             total += found + Evidence(notes=() if found.faults else (note,))
-        return total
+        return Labellings(total, [each.relabelling for each in unvisited])
 
     def share_beyond_floats(self) -> float:
         """Roughly how much of the mass rounds onto a bound, or overflows."""
@@ -150,7 +159,7 @@ def _unpacked(columns: np.ndarray, shapes: Mapping[str, Sequence[int]]) -> dict[
 
 # Every target that leans on a run needs these, so they are kept for as long as the run lives.
 _constants: WeakKeyDictionary[Run, dict[int, Evidence]] = WeakKeyDictionary()
-_labellings: WeakKeyDictionary[Run, Evidence] = WeakKeyDictionary()
+_labellings: WeakKeyDictionary[Run, Labellings] = WeakKeyDictionary()
 
 
 def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
@@ -164,10 +173,10 @@ def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
     return by_seed[seed]
 
 
-def other_labellings(run: Run, memory: float) -> Evidence:
-    """What the labellings that a run never took add to its log constant."""
-    if run.source == "prior":
-        return Evidence()
+def other_labellings(run: Run, memory: float) -> Labellings:
+    """What the labellings that a run never took add to its log constant. A proposal's is whole already."""
+    if run.recording.proposal is not None:
+        return Labellings()
     if run not in _labellings:
         _labellings[run] = Posterior.of(run, memory).other_labellings()
     return _labellings[run]

@@ -12,7 +12,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -99,8 +99,8 @@ class Unvisited(NamedTuple):
     `log_factor` has one entry if it is known exactly, and else one for each of some evenly spaced draws.
     """
 
+    relabelling: Relabelling
     log_factor: np.ndarray
-    sites: Sequence[str]
     faults: Faults
 
 
@@ -257,14 +257,14 @@ class _Search:
         pairs = list(itertools.combinations(range(count), 2))
         gains = self.gains([(relabelling, pair) for pair in pairs])
         symmetric = ~gains.any(axis=1)
-        unknown = Unvisited(np.zeros(1), sites, {Fault.UNKNOWN_LABELLINGS: ", ".join(map(repr, sites))})
+        unknown = Unvisited(relabelling, np.zeros(1), {Fault.UNKNOWN_LABELLINGS: ", ".join(map(repr, sites))})
 
         inexact = [at for at in range(len(pairs)) if not symmetric[at]]
         if any(self.is_unvisited(relabelling, pairs[at], gains[at]) for at in inexact):
             size = len(self.draws[sites[0]])
             if count > _MOST_SUMMED or any(self.one_sidedness(relabelling, pair, size) < 1 for pair in pairs):
                 return unknown
-            return Unvisited(self._summed(relabelling), sites, {})
+            return Unvisited(relabelling, self._summed(relabelling), {})
 
         exchangeable = list(itertools.compress(pairs, symmetric))
         shares = np.array([self.one_sidedness(relabelling, pair) for pair in exchangeable])
@@ -272,9 +272,8 @@ class _Search:
         if np.any(~mixed & (shares < thresholds.LABELS_APART)):
             return unknown
         visited = list(itertools.compress(exchangeable, mixed))
-        return Unvisited(
-            np.array([_log_orders(count, exchangeable) - _log_orders(count, visited)]), sites, {}
-        )
+        log_factor = _log_orders(count, exchangeable) - _log_orders(count, visited)
+        return Unvisited(relabelling, np.array([log_factor]), {})
 
 
 def _log_orders(count: int, pairs: Sequence[Pair]) -> float:
@@ -284,6 +283,23 @@ def _log_orders(count: int, pairs: Sequence[Pair]) -> float:
         linked[pair] = True
     _, group = csgraph.connected_components(linked, directed=False)
     return math.fsum(gammaln(np.bincount(group) + 1))
+
+
+def looks_like_a_mixture(program: Program) -> bool:
+    """Whether a model has a mixture distribution, a discrete latent site, or a likelihood written by hand."""
+    sites = program.sites.values()
+    return any(site.mixture or site.discrete or site.kind in ("enumerated", "factor") for site in sites)
+
+
+def are_invariant(
+    log_ratio: Callable[[Draws], np.ndarray], relabellings: Sequence[Relabelling], draws: Draws
+) -> np.ndarray:
+    """For each row of `log_ratio(draws)`, whether no exchange of labels changes it."""
+    few = _spread(draws, _TRIAL_DRAWS)
+    variants = [few, *(each.swap(few, (0, label)) for each in relabellings for label in range(1, each.count))]
+    levels = log_ratio({name: np.concatenate([each[name] for each in variants]) for name in few})
+    levels = levels.reshape(len(levels), len(variants), -1)
+    return np.isclose(levels, levels[:, :1], _LAST_PLACES * np.finfo(np.float32).eps, _SLACK).all(axis=(1, 2))
 
 
 def unvisited(program: Program, draws: Draws, memory: float) -> Iterator[Unvisited]:

@@ -152,10 +152,18 @@ def test_every_mode_counts_once(problem):
 def test_labellings_are_those_of_the_target_and_of_the_base():
     run = bise.Run.from_draws(two_means, {"mu": means(np.random.default_rng(0), [0, 0])}, check=False)
     assert_evidence(bise.evidence(run, {"offset": 2.0}, probe=False), of_clusters([-2, 2]) - 6 * np.log(2))
-    result = bise.reweight(run, {"offset": 2.0}, base={}, probe=False)
-    error = diagnostic(result, "log_bayes_factor") - of_clusters([-2, 2]) + of_clusters([0, 0])
-    mcse = diagnostic(result, "mcse_log_bayes_factor")
-    assert_less([abs(error), mcse], [4 * mcse, 0.01])
+    result = bise.sweep(run, {"offset": [0.0, 1.0, 2.0]}, base={"offset": 1.0}, probe=False)
+    truths = np.array([of_clusters([-offset, offset]) for offset in (0, 1, 2)])
+    for name, origin in (("log_evidence_ratio", 0), ("log_bayes_factor", 1)):
+        mcse = diagnostic(result, f"mcse_{name}")
+        assert_less(mcse, 0.01)
+        assert_less(np.abs(diagnostic(result, name) - truths + truths[origin]), 4 * mcse + 1e-6)
+
+
+def test_runs_that_took_different_labellings_count_each_once():
+    mu = [means(np.random.default_rng(seed), [0, 0]) for seed in (0, 1)]
+    runs = [bise.Run.from_draws(two_means, {"mu": each}, check=False) for each in (mu[0], mu[1][..., ::-1])]
+    assert_evidence(bise.evidence(runs, probe=False), of_clusters([0, 0]) - 6 * np.log(2))
 
 
 def test_labels_that_switch_now_and_then_cannot_be_counted():
