@@ -33,6 +33,18 @@ USUAL_DIVERGENCES = 0.01
 # A target leans towards a run's divergences if it raises their weight this many times, and may then give them
 # only this share. Set on centred hierarchies, where it keeps the bias under about two errors.
 LEANING, LEANING_DIVERGENCES = 1.25, 0.003
+# Vehtari et al. (2021) advise an R-hat under this. A higher one that is under the run's limit is only noted.
+MILD_RHAT = 1.01
+# Float32 can round a draw just past a bound. A judgement: if more draws than this are impossible, they are
+# not the model's at all.
+MOST_IMPOSSIBLE = 0.01
+# The nominal rate of false alarms of the test that draws are their model's. Its statistics are skewed, so the
+# real rate is higher, and `benchmarks/mismatch.py` holds that under 1%. An alarm must then be confirmed, at
+# this many standard errors, by a statistic that holds for any density.
+SCORE_FALSE_ALARM, SCORE_CONFIRMED = 1e-5, 3.5
+# In nats. A chain holds warm-up if it starts this far, plus two sds, under the least log density of later
+# draws. The log density of a Cauchy posterior has so long a tail that sound chains fail once in 10,000 runs.
+WARM_UP_MARGIN = 6.0
 
 # Mass that the draws missed
 

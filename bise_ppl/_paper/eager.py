@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._paper.inputs import PyTree, Samples
 from bise_ppl._paper.kernel import Balance, Estimate, evaluate
-from bise_ppl._paper.known_density import Distribution
 from bise_ppl._paper.policy import Policy
 from bise_ppl.core.estimators import Array
 
@@ -31,7 +30,8 @@ def evaluate_in_float64(
 ) -> tuple[Estimate, Array, Array]:
     """`evaluate`, as NumPy arrays."""
     targets, samples = _cast((targets, _merge_sources(samples)), np.float64)
-    theta, state = _row(targets, 0), [] if samples.states is None else [_row(samples.states, (0, 0))]
+    theta = _row(targets, 0)
+    state = [] if samples.states is None else [_row(samples.states, (0, 0))]
     if _traces(family, theta, *state):
         family = _in_safe_precision(family, theta, *state)
     elif state:
@@ -47,7 +47,7 @@ def evaluate_in_float64(
     return jax.tree.map(np.array, results)
 
 
-def _row(tree: PyTree, index: Any) -> PyTree:
+def _row(tree: PyTree, index: int | slice | tuple[int, int] | np.ndarray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -55,7 +55,7 @@ def _rows(tree: PyTree) -> list[PyTree]:
     return [_row(tree, i) for i in range(len(jax.tree.leaves(tree)[0]))]
 
 
-def _cast(tree: PyTree, dtype: Any) -> PyTree:
+def _cast(tree: PyTree, dtype: type[np.floating]) -> PyTree:
     return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
@@ -73,7 +73,7 @@ def _merge_sources(samples: Samples) -> Samples:
     return samples._replace(thetas=_row(samples.thetas, first), source=source)
 
 
-def _traces(function: Callable[..., Any], *arguments: PyTree) -> bool:
+def _traces(function: Callable[..., object], *arguments: PyTree) -> bool:
     try:
         jax.eval_shape(lambda *traced: function(*traced) is None, *arguments)
     except (TypeError, IndexError):  # JAX's tracing errors, and those of code that is handed a tracer.
@@ -98,16 +98,17 @@ def _in_safe_precision(family: Family, *example: PyTree) -> Family:
         return jax.vmap(lambda *arguments: jax.tree.leaves(function(*arguments)))(*batch)
 
     try:
-        theirs = parameters(family)
+        as_given = parameters(family)
     except TypeError:  # Something other than arrays in the distribution: nothing to compare.
         return family
     try:
         with enable_x64(True):
-            ours = parameters(family)
+            in_float64 = parameters(family)
     except TypeError:
         return in_float32
     agree = all(
-        np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in zip(ours, theirs, strict=True)
+        np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
+        for a, b in zip(in_float64, as_given, strict=True)
     )
     return family if agree else in_float32
 
@@ -117,13 +118,10 @@ def _tabulate_family(
 ) -> tuple[Family, Balance | None, PyTree, Samples]:
     """Call a family that JAX cannot trace once for each θ, and attach the parameters to that θ."""
     rows = _rows(targets)
-    leaves, structures = zip(
-        *(jax.tree.flatten(family(x)) for x in rows + _rows(samples.thetas)), strict=True
-    )
-    if (
-        len({(str(structure), *map(np.shape, x)) for structure, x in zip(structures, leaves, strict=True)})
-        > 1
-    ):
+    flattened = [jax.tree.flatten(family(theta)) for theta in rows + _rows(samples.thetas)]
+    leaves, structures = zip(*flattened, strict=True)
+    forms = {(str(structure), *map(np.shape, parameters)) for parameters, structure in flattened}
+    if len(forms) > 1:
         raise BiseError("`family` must return the same kind and shape of distribution for every θ.")
     table = _cast([np.stack(column) for column in zip(*leaves, strict=True)], np.float64)
     return (

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import xarray as xr
+from numpy.typing import ArrayLike
+from numpyro.distributions import Distribution
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._paper.eager import evaluate_in_float64
@@ -22,11 +24,9 @@ from bise_ppl._paper.inputs import (
 )
 from bise_ppl._paper.kappa import NOT_INTEGRABLE
 from bise_ppl._paper.kernel import Balance, Estimate, Status, evaluate
-from bise_ppl._paper.known_density import Distribution
 from bise_ppl._paper.policy import Policy
 from bise_ppl.core.estimators import IGNORES_BALANCE, Array, Method, check_method
 
-MIN_ESS = 100
 NO_SAMPLE = "no sample is left"
 NO_BOUND = "an infinite or overflowing κ leaves the error unbounded"
 TOO_FEW = "too few effective samples"
@@ -36,11 +36,11 @@ def estimate(
     family: Callable[..., Distribution],
     theta: PyTree,
     thetas: PyTree,
-    actions: Any,
-    payments: Any,
+    actions: ArrayLike,
+    payments: ArrayLike,
     *,
     method: Method = "normalized_balanced",
-    baseline: Any = 0,
+    baseline: ArrayLike = 0,
     balance: Balance | None = None,
     payment_bound: float | None = None,
     states: PyTree | None = None,
@@ -126,11 +126,11 @@ def estimate_array(
     family: Callable[..., Distribution],
     theta: PyTree,
     thetas: PyTree,
-    actions: Any,
-    payments: Any,
+    actions: ArrayLike,
+    payments: ArrayLike,
     *,
     method: Method = "normalized_balanced",
-    baseline: Any = 0,
+    baseline: ArrayLike = 0,
     balance: Balance | None = None,
     payment_bound: float | None = None,
     states: PyTree | None = None,
@@ -176,14 +176,14 @@ def estimate_array(
     return result if is_grid else Estimate(*(field[0] for field in result))
 
 
-def _check_functions(family: Any, method: str, balance: Any, states: PyTree | None) -> None:
+def _check_functions(family: object, method: str, balance: object, states: PyTree | None) -> None:
     check_method(method)
     _check_call("family", family, ("theta",) if states is None else ("theta", "state"))
     if balance is not None:
         _check_call("balance", balance, ("theta", "theta_i"))
 
 
-def _check_call(name: str, function: Any, arguments: tuple[str, ...]) -> None:
+def _check_call(name: str, function: object, arguments: tuple[str, ...]) -> None:
     call = f"{name}({', '.join(arguments)})"
     if not callable(function) or isinstance(function, dist.Distribution):
         raise BiseError(f"`{name}` must be a function, `{call}`, not {type(function).__name__}.")
@@ -202,7 +202,9 @@ def _check_values(targets: PyTree, samples: Samples, baseline: Array, payment_bo
     others = named_leaves(theta=targets, thetas=samples.thetas, states=samples.states)
     if any(is_traced(leaf) for _, leaf in finite + others):
         raise BiseError("`estimate` cannot run inside `jit`, `vmap` or `grad`. Use `estimate_array` there.")
-    for name, bad in [(n, ~np.isfinite(x)) for n, x in finite] + [(n, np.isnan(x)) for n, x in others]:
+    unusable = [(name, ~np.isfinite(leaf)) for name, leaf in finite]
+    unusable += [(name, np.isnan(leaf)) for name, leaf in others]
+    for name, bad in unusable:
         if bad.any():
             index = np.argwhere(np.atleast_1d(bad))[0, 0]
             raise BiseError(f"`{name}` is not finite at index {index}. Mend that value, or leave it out.")
@@ -234,7 +236,9 @@ def _raise_on_status(statuses: Array, log_own: Array, targets: PyTree) -> None:
 def _reasons(result: Estimate) -> Array:
     empty = np.isnan(result.estimate).reshape(len(result.ess), -1).any(1)
     return np.select(
-        [empty, result.ess == 0, result.ess.round(6) <= MIN_ESS], [NO_SAMPLE, NO_BOUND, TOO_FEW], ""
+        [empty, result.ess == 0, result.ess.round(6) <= thresholds.LEAST_ESS],
+        [NO_SAMPLE, NO_BOUND, TOO_FEW],
+        "",
     )
 
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl.core.estimators import Array
 
+# Arrays in any nesting of tuples, lists and dicts. No type checker can follow one.
 PyTree = Any
 
 
@@ -25,7 +27,7 @@ class Samples(NamedTuple):
     source: Array | None = None
 
 
-def read_samples(thetas: PyTree, actions: Any, payments: Any, states: PyTree | None) -> Samples:
+def read_samples(thetas: PyTree, actions: ArrayLike, payments: ArrayLike, states: PyTree | None) -> Samples:
     """Check that the arguments describe the same samples."""
     actions, payments = as_array(actions, "actions"), as_array(payments, "payments")
     if actions.ndim == 0 or len(actions) == 0:
@@ -48,7 +50,7 @@ def read_samples(thetas: PyTree, actions: Any, payments: Any, states: PyTree | N
 
 def read_targets(theta: PyTree, thetas: PyTree) -> tuple[PyTree, bool]:
     """The targets with a leading axis, and whether the caller gave that axis."""
-    structure: Any = jax.tree.structure(thetas)
+    structure: PyTree = jax.tree.structure(thetas)
     try:
         theta = structure.unflatten([as_array(leaf, "theta") for leaf in structure.flatten_up_to(theta)])
     except (ValueError, TypeError) as error:
@@ -72,7 +74,9 @@ def read_targets(theta: PyTree, thetas: PyTree) -> tuple[PyTree, bool]:
     return (theta if is_grid else jax.tree.map(lambda leaf: leaf[None], theta)), is_grid
 
 
-def read_constants(baseline: Any, payment_bound: Any, payments: Array) -> tuple[Array, Array | None]:
+def read_constants(
+    baseline: ArrayLike, payment_bound: ArrayLike | None, payments: Array
+) -> tuple[Array, Array | None]:
     """The baseline, which must fit one payment, and the bound, which must be one number."""
     baseline = as_array(baseline, "baseline")
     if baseline.shape not in ((), payments.shape[1:]):
@@ -96,7 +100,7 @@ def named_leaves(**trees: PyTree) -> list[tuple[str, Array]]:
     ]
 
 
-def as_array(value: Any, name: str) -> Array:
+def as_array(value: object, name: str) -> Array:
     """A NumPy array, which keeps float64, unless the value is traced."""
     if np.ma.is_masked(value):
         raise BiseError(f"`{name}` has masked entries. Leave those samples out of every argument.")
@@ -113,17 +117,17 @@ def as_array(value: Any, name: str) -> Array:
 def _as_tree(tree: PyTree, name: str, count: int) -> PyTree:
     """A pytree of arrays. A list with an entry for each sample is stacked, and other lists are branches."""
 
-    def is_history(node: Any) -> bool:
+    def is_history(node: PyTree) -> bool:
         if is_numbers(node) or (type(node) is tuple and is_numbers(list(node))):
             return True
         return isinstance(node, list) and len(node) == count and len(set(map(jax.tree.structure, node))) == 1
 
-    def convert(node: Any) -> PyTree:
+    def convert(node: PyTree) -> PyTree:
         if not is_history(node) or not node:
             return as_array(node, name)
         return jax.tree.map(lambda *column: as_array(column, name), *node, is_leaf=is_numbers)
 
-    def is_numbers(node: Any) -> bool:
+    def is_numbers(node: PyTree) -> bool:
         return isinstance(node, list) and all(isinstance(x, numbers.Number) for x in jax.tree.leaves(node))
 
     tree = jax.tree.map(convert, tree, is_leaf=is_history)

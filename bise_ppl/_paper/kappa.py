@@ -1,12 +1,12 @@
 """Eq. 9 for two NumPyro distributions: take off what they share, then use a formula or integrate."""
 
 import weakref
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import sum_rightmost
@@ -15,10 +15,11 @@ from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import enable_x64, is_traced
 from bise_ppl._model.parameters import are_valid
 from bise_ppl._model.private import mask_of
+from bise_ppl._paper.inputs import PyTree
 from bise_ppl._paper.kappa_closed import closed_form
 from bise_ppl._paper.kappa_quadrature import by_quadrature
 from bise_ppl._paper.kappa_sampling import by_sampling
-from bise_ppl._paper.known_density import Distribution, has_density_of, is_bijected
+from bise_ppl._paper.known_density import has_density_of, is_bijected
 from bise_ppl.core.estimators import Array
 
 NOT_INTEGRABLE = (
@@ -150,7 +151,7 @@ def _numerical(target: Distribution, source: Distribution) -> Array:
     return jax.lax.stop_gradient(by_quadrature(target, source))
 
 
-def _same(ours: Any, theirs: Any) -> bool:
+def _same(ours: PyTree, theirs: PyTree) -> bool:
     """Whether two transforms, or parameters, are known to be equal without running any traced code."""
     if ours is theirs:
         return True

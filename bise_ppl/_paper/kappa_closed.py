@@ -4,15 +4,15 @@ Where κ diverges, the formula is fed harmless values and its result replaced, s
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
 
-from bise_ppl._paper.known_density import Distribution
 from bise_ppl.core.estimators import Array, log_sum
 
 Parameters = tuple[Array, ...]
@@ -103,15 +103,15 @@ def uniform(target: Parameters, source: Parameters) -> Array:
     return jnp.where((low_i <= low) & (high <= high_i), jnp.log((high_i - low_i) / (high - low)), jnp.inf)
 
 
-def _float(value: Any) -> Array:
+def _float(value: ArrayLike) -> Array:
     return jnp.asarray(value, float)
 
 
-def _stack(*columns: Any) -> Array:
+def _stack(*columns: ArrayLike) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*map(_float, columns)), axis=-1)
 
 
-def _log(probs: Any) -> Array:
+def _log(probs: Array) -> Array:
     return jnp.where(probs > 0, jnp.log(jnp.where(probs > 0, _float(probs), 1.0)), -jnp.inf)
 
 
@@ -123,7 +123,9 @@ def _coin_from_logits(coin: Distribution) -> Array:
     return jax.nn.log_sigmoid(_stack(-coin.logits, coin.logits))
 
 
-_FORMS: dict[Any, tuple[Callable[[Parameters, Parameters], Array], Callable[[Distribution], Parameters]]] = {
+_FORMS: dict[
+    type[Distribution], tuple[Callable[[Parameters, Parameters], Array], Callable[[Distribution], Parameters]]
+] = {
     dist.Normal: (normal, lambda d: (d.loc, d.scale)),
     dist.MultivariateNormal: (multivariate_normal, lambda d: (d.loc, d.scale_tril)),
     dist.LowRankMultivariateNormal: (multivariate_normal, lambda d: (d.loc, d.scale_tril)),

@@ -14,19 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, logsumexp, sigmoid, softmax
-from numpyro.distributions import ExpandedDistribution, constraints
+from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
 from bise_ppl._paper.kappa_sampling import draw
-from bise_ppl._paper.known_density import Distribution, is_bijected, log_density
+from bise_ppl._paper.known_density import is_bijected, log_density
 from bise_ppl.core.estimators import Array
 
+# The cells of the grid, the draws that place the first one, the times that it is moved, and the nodes in a
+# cell for a discrete target. They trade time for precision, and the tests hold the result to SciPy's.
 CELLS = 128
 DRAWS = 32
 REFINEMENTS = 2
 INTEGERS_PER_CELL = 16
 # A log integrand that falls more slowly than this in u is flat, up to rounding.
 MIN_DECAY = 1e-3
-# The target must integrate to 1 within this, or the nodes have missed part of it.
+# The target must integrate to 1 within this, or the nodes have missed part of it. A judgement: an error
+# of this size in κ does not change a balance that matters.
 MASS_TOLERANCE = 0.02
 
 

@@ -6,14 +6,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax.nn import logsumexp
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import sum_rightmost
 
 from bise_ppl._errors import BiseError
-from bise_ppl._paper.known_density import Distribution, log_density
+from bise_ppl._paper.known_density import log_density
 from bise_ppl.core.estimators import Array
 
+# Both are judgements that trade time for precision. Each of three proposals gets a third of the draws, and
+# the rays are the directions along which a divergence is looked for.
 DRAWS = 3 * 4096
 RAYS = 256
 

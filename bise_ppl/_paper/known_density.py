@@ -1,16 +1,12 @@
 """Log densities of NumPyro distributions, with the checks that `log_prob` skips under `jit`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from numpyro.distributions import transforms
+from numpyro.distributions import Distribution, transforms
 from numpyro.distributions.util import sum_rightmost
 
 from bise_ppl._model.private import mask_of
 from bise_ppl.core.estimators import Array
-
-Distribution = Any
 
 
 def has_density_of(distribution: Distribution, kind: type[Distribution]) -> bool:
@@ -21,7 +17,7 @@ def has_density_of(distribution: Distribution, kind: type[Distribution]) -> bool
 def is_bijected(distribution: Distribution) -> bool:
     """Whether this is a base distribution seen through one-to-one transforms."""
 
-    def folds(transform: Any) -> bool:
+    def folds(transform: transforms.Transform) -> bool:
         parts = getattr(transform, "parts", ())
         return isinstance(transform, transforms.AbsTransform) or any(map(folds, parts))
 

@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import Distribution
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.equations import largest_array
 from bise_ppl._model.parameters import are_valid
 from bise_ppl._paper.inputs import PyTree, Samples
 from bise_ppl._paper.kappa import log_kappa
-from bise_ppl._paper.known_density import Distribution, log_density
+from bise_ppl._paper.known_density import log_density
 from bise_ppl.core.estimators import Array
 
-# The most numbers that one intermediate array of a block may hold.
+# The most numbers that one intermediate array of a block may hold: 16 MB, which stays near a CPU's cache.
 BLOCK = 2**21
-# How many trajectories of each half of the samples lend their states to the other half.
+# How many trajectories of each half of the samples lend their states to the other half. A judgement: the
+# cost of κ grows in proportion, and its noise only makes the balance less than the best.
 REFERENCES = 32
 
 

@@ -1,7 +1,7 @@
 """The pool that users hold."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias, Union
 
 import numpy as np
 import xarray as xr
@@ -14,8 +14,7 @@ from bise_ppl._runs.adapters.intake import LARGEST_RUN
 from bise_ppl._runs.pooled import PooledDraws, has_model_of, latent_shapes
 from bise_ppl._runs.run import Run
 
-# An MCMC, a Run, a Pool, or a list of them.
-Runs = Any
+Runs: TypeAlias = Union[MCMC, Run, "Pool", Iterable["Runs"]]
 
 
 def _as_runs(runs: Runs) -> list[Run]:

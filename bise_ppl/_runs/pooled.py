@@ -4,10 +4,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError
 from bise_ppl._model import density, program, settings
 from bise_ppl._model.density import Density, Draws
@@ -18,10 +18,13 @@ from bise_ppl.core.columns import Columns
 from bise_ppl.core.mixture import Mixture
 from bise_ppl.core.weights import Estimate
 
-# A few draws of each run stand for it where a rough answer will do.
+# A few draws of each run stand for it where a rough answer will do, as in choosing the nearest run.
+# A judgement that trades memory for that choice alone.
 SAMPLED = 64
-# float32 can round a draw just past a bound. More impossible draws than this are not the model's at all.
-MOST_IMPOSSIBLE = 0.01
+# A run repeats another if over the first share of its draws are among the other's. That shows nothing where
+# over the second share of a run's own first half recurs in its second half. Both are judgements: independent
+# runs share next to no draws, and a copy that was thinned or cut short shares nearly all.
+_REPEATED, _BY_CHANCE = 0.1, 0.01
 
 
 def take(draws: Draws, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -65,16 +68,17 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
     # A copy may have been rounded to float32. But draws also coincide by chance where they are discrete or
     # coarse, as float32 makes them at a large offset. A run's two halves show how often.
     marks = [{dtype: _marks(run, dtype) for dtype in (np.float32, np.float64)} for run in runs]
-    telling: list[dict[Any, np.ndarray]] = [{} for _ in runs]
-    for own, kept in zip(marks, telling, strict=True):
+    # For each run, its sorted marks in the coarsest precision at which its draws seldom coincide.
+    identifying: list[dict[type, np.ndarray]] = [{} for _ in runs]
+    for own, kept in zip(marks, identifying, strict=True):
         for dtype, values in own.items():
             early, late = np.array_split(values, 2)
-            if not kept and _share_found(early, np.sort(late)) < 0.01:
+            if not kept and _share_found(early, np.sort(late)) < _BY_CHANCE:
                 kept[dtype] = np.sort(values)
 
     def repeats(number: int, other: int) -> bool:
-        for dtype, ordered in telling[other].items():
-            if _share_found(marks[number][dtype], ordered) > 0.1 and telling[number]:
+        for dtype, ordered in identifying[other].items():
+            if _share_found(marks[number][dtype], ordered) > _REPEATED and identifying[number]:
                 return True
         return np.array_equal(marks[number][np.float64], marks[other][np.float64])
 
@@ -116,14 +120,14 @@ class PooledDraws:
         self.own_log_density = log_density[self.owner, np.arange(self.num_draws)]
         self.usable = np.isfinite(self.own_log_density)
         impossible = np.bincount(self.owner, ~self.usable) / np.bincount(self.owner)
-        if impossible.max() > MOST_IMPOSSIBLE:
+        if impossible.max() > thresholds.MOST_IMPOSSIBLE:
             raise BiseError(
                 f"{impossible.max():.0%} of the draws of run {impossible.argmax()} are impossible under its "
                 "own model and settings. Check both."
             )
         self.mixtures = self._mix(log_density)
         # Work on the quantities that the last request summarised, by mixture, for the next one to reuse.
-        self.columns: dict[Mixture | None, tuple[Any, list[Columns]]] = {}
+        self.columns: dict[Mixture | None, tuple[object, list[Columns]]] = {}
 
     def rows(self, number: int) -> np.ndarray:
         """Where a run's draws are."""
@@ -145,7 +149,7 @@ class PooledDraws:
         )
 
     @cached_property
-    def differing(self) -> dict[str, list[Any]]:
+    def differing(self) -> dict[str, list[object]]:
         """The settings on which the runs disagree."""
         return settings.differing([run.settings for run in self.runs])
 
@@ -189,13 +193,13 @@ class PooledDraws:
 
     def _mix(self, log_density: np.ndarray) -> list[Mixture]:
         distinct = np.unique(self.twins)
+        # A run whose density is known only at its own draws cannot be mixed with any other.
         apart = [number for number in distinct if self.runs[number].graph is None]
         groups = [(np.array([number]), np.zeros(1)) for number in apart]
-        if len(scored := np.setdiff1d(distinct, apart)):
-            groups += [
-                (scored[members], guess)
-                for members, guess in normalizers.connect(*self._part(log_density, scored)[1:])
-            ]
+        scored = np.setdiff1d(distinct, apart)
+        if len(scored):
+            _, densities, owner = self._part(log_density, scored)
+            groups += [(scored[members], guess) for members, guess in normalizers.connect(densities, owner)]
         return [
             Mixture(runs, *self._part(log_density, runs), self.r_eff[runs], self.batches, guess)
             for runs, guess in sorted(groups, key=lambda group: group[0][0])
@@ -226,5 +230,5 @@ class PooledDraws:
         """Whether overlap links two runs, so that their constants are on one scale."""
         return self.place(one)[0] is self.place(other)[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return PooledDraws, (self.runs, self.memory, self.known)

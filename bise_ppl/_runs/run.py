@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpyro.infer import MCMC, SVI
+from numpyro.infer.svi import SVIRunResult, SVIState
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import evaluate
@@ -22,14 +24,16 @@ from bise_ppl._runs.adapters import draws as draws_adapter
 from bise_ppl._runs.adapters import intake, labelled, prior
 from bise_ppl._runs.adapters import mcmc as mcmc_adapter
 from bise_ppl._runs.adapters import svi as svi_adapter
-from bise_ppl._runs.adapters.recording import MAX_DIVERGENCES, Recording
+from bise_ppl._runs.adapters.recording import Recording
 from bise_ppl._runs.health import snapshot
 from bise_ppl._runs.health.examine import examine
 from bise_ppl._runs.health.symptoms import Health
+from bise_ppl._thresholds import USUAL_DIVERGENCES
 from bise_ppl.core import chains, repeats
 from bise_ppl.core.batches import Layout
 
-# Draws with a longer autocorrelation time than this are still in the order of their chain.
+# Draws with a longer autocorrelation time than this are still in the order of their chain. Shuffled
+# draws have a time of 1, which is estimated to about 0.1.
 _IN_SEQUENCE = 1.5
 _serial_numbers = itertools.count()
 
@@ -77,7 +81,8 @@ class Run:
     @classmethod
     def _imported(cls, recording: Recording, check: bool, max_divergences: float) -> "Run":
         run = cls(intake.with_options(recording, check, max_divergences))
-        if (period := run.mixing.period) > 1:
+        period = run.mixing.period
+        if period > 1:
             raise BiseError(
                 f"The draws seem to interleave {period} chains: each is most like the one {period} rows "
                 f"before it. Give a frame a column chain=np.arange(len(frame)) % {period}, and turn flat "
@@ -86,7 +91,9 @@ class Run:
         return run
 
     @classmethod
-    def from_mcmc(cls, mcmc: Any, *, check: bool = True, max_divergences: float = MAX_DIVERGENCES) -> "Run":
+    def from_mcmc(
+        cls, mcmc: MCMC, *, check: bool = True, max_divergences: float = USUAL_DIVERGENCES
+    ) -> "Run":
         """The last run of a NumPyro `MCMC`, which is left as it is.
 
         Parameters
@@ -109,12 +116,12 @@ class Run:
     def from_draws(
         cls,
         model: Model,
-        draws: Any,
-        settings: Mapping[str, Any] | None = None,
+        draws: object,
+        settings: Mapping[str, object] | None = None,
         *,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         check: bool = True,
-        max_divergences: float = MAX_DIVERGENCES,
+        max_divergences: float = USUAL_DIVERGENCES,
     ) -> "Run":
         """Posterior draws from any sampler.
 
@@ -148,14 +155,14 @@ class Run:
     def from_arviz(
         cls,
         model: Model,
-        data: Any,
-        settings: Mapping[str, Any] | None = None,
+        data: object,
+        settings: Mapping[str, object] | None = None,
         *,
         names: Mapping[str, str] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         check: bool = True,
-        max_divergences: float = MAX_DIVERGENCES,
+        max_divergences: float = USUAL_DIVERGENCES,
     ) -> "Run":
         """Posterior draws that ArviZ holds, from NumPyro, PyMC or Stan, with their labels and divergences.
 
@@ -194,9 +201,9 @@ class Run:
     @classmethod
     def from_svi(
         cls,
-        svi: Any,
-        result: Any,
-        settings: Mapping[str, Any] | None = None,
+        svi: SVI,
+        result: SVIRunResult | SVIState | Mapping[str, object],
+        settings: Mapping[str, object] | None = None,
         *,
         num_draws: int = 4000,
         seed: int = 0,
@@ -233,9 +240,9 @@ class Run:
     def from_prior(
         cls,
         model: Model,
-        settings: Mapping[str, Any] | None = None,
+        settings: Mapping[str, object] | None = None,
         *,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         num_draws: int = 4000,
         seed: int = 0,
     ) -> "Run":
@@ -320,6 +327,7 @@ class Run:
         given = self._mixing_as_given
         if self._repeats is None:
             return replace(given, typical_time=given.typical_time * self.shape[0] / self._distinct_chains)
+        # With the copies put side by side, they show as autocorrelation, which is at least their number.
         together, least = self._mixing_in(self._repeats.order), self._repeats.inflation
         typical, longest = max(together.typical_time, least), max(together.longest_time, least)
         return replace(given, typical_time=typical, longest_time=longest)
@@ -357,7 +365,7 @@ class Run:
             if sites := self._snapshots[0].changed_sites(now, self.flat):
                 raise snapshot.refusal(name, sites)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Traced and compiled code stays in its process. A worker traces again, and reuses the health.
         self._snapshots = self._snapshots or self._take_snapshots()
         kept = ("recording", "health", "mixing", "layout", "_snapshots")

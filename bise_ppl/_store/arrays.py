@@ -1,6 +1,7 @@
 """Arrays of any type as netCDF variables, with a description from which each comes back as it was."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import xarray as xr
@@ -9,6 +10,15 @@ from bise_ppl._jaxpr import fingerprint
 
 # HDF5 is slow with many variables, so arrays of fewer numbers than this go into their description.
 _INLINE_SIZE = 64
+
+
+class Entry(TypedDict):
+    """An array in a file's JSON: its `values` themselves, or the name of the `variable` that holds them."""
+
+    dtype: str
+    shape: list[int]
+    values: NotRequired[list[float]]
+    variable: NotRequired[str]
 
 
 class Unstorable(Exception):
@@ -27,26 +37,26 @@ class Arrays:
     """
 
     def __init__(self, stored: xr.Dataset | None = None) -> None:
-        self.variables: dict[Any, xr.Variable] = {} if stored is None else dict(stored.variables)
+        self.variables: dict[Hashable, xr.Variable] = {} if stored is None else dict(stored.variables)
         self._names: dict[str, str] = {}
         self.version = 2
 
-    def put(self, array: np.ndarray) -> dict[str, Any]:
+    def put(self, array: np.ndarray) -> Entry:
         """Keep an array that holds no objects, and describe it."""
         if array.dtype.names or not array.dtype.itemsize:
             raise Unstorable(f"an array of {array.dtype}")
         # NumPy knows JAX's own types, such as bfloat16, only by name.
         dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
-        entry: dict[str, Any] = {"dtype": dtype, "shape": list(array.shape)}
+        entry: Entry = {"dtype": dtype, "shape": list(array.shape)}
         if not _is_native(array.dtype):
             array = np.frombuffer(array.tobytes(), np.uint8)
         if array.size < _INLINE_SIZE:
-            return entry | {"values": array.ravel().tolist()}
+            return {**entry, "values": array.ravel().tolist()}
         name = self._names.setdefault(fingerprint.of_array(array), f"array_{len(self._names)}")
         self.variables[name] = xr.Variable([f"{name}_dim_{axis}" for axis in range(array.ndim)], array)
-        return entry | {"variable": name}
+        return {**entry, "variable": name}
 
-    def get(self, entry: dict[str, Any]) -> np.ndarray:
+    def get(self, entry: Entry) -> np.ndarray:
         """The array that `put` described."""
         dtype = np.dtype(entry["dtype"])
         values = entry["values"] if "values" in entry else self.variables[entry["variable"]].values

@@ -4,7 +4,7 @@ A constructor's arguments are public, and outlast a release. The attributes that
 """
 
 import inspect
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from bise_ppl._store import private
 from bise_ppl._store.arrays import Unstorable
 
 BASES = (Distribution, Transform, Constraint)
+Constructed: TypeAlias = Distribution | Transform | Constraint
 # A constructor takes one of these, and works out the others from it.
 _ALTERNATIVES = {
     *("covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix", "scale_tril"),
@@ -27,10 +28,10 @@ _ALTERNATIVES = {
 _ROUNDING = 1e-4
 
 
-def _classes() -> dict[str, type]:
+def _classes() -> dict[str, type[Constructed]]:
     """NumPyro's own classes, by their names."""
-    classes: dict[str, type] = {}
-    pending: list[type] = list(BASES)
+    classes: dict[str, type[Constructed]] = {}
+    pending: list[type[Constructed]] = list(BASES)
     while pending:
         kind = pending.pop()
         pending += kind.__subclasses__()
@@ -39,7 +40,7 @@ def _classes() -> dict[str, type]:
     return classes
 
 
-def _constructors() -> dict[str, type]:
+def _constructors() -> dict[str, type[Constructed]]:
     """Those classes by their public names. A constraint's is that of `positive` or `interval`, say."""
     classes = _classes()
     names = {kind: name for name, kind in classes.items()}
@@ -50,7 +51,7 @@ def _constructors() -> dict[str, type]:
     return {name: kind for kind, name in names.items()}
 
 
-def _look_up(name: str, classes: dict[str, type]) -> Any:
+def _look_up(name: str, classes: dict[str, type[Constructed]]) -> Any:
     if name not in classes:
         raise BiseError(
             f"The file holds a {name!r}, which is no distribution, transform or constraint of this release "
@@ -59,17 +60,18 @@ def _look_up(name: str, classes: dict[str, type]) -> Any:
     return classes[name]
 
 
-def _arguments(instance: Any) -> dict[str, Any]:
+def _arguments(instance: Constructed) -> dict[str, object]:
     parameters = inspect.signature(type(instance).__init__).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
     if alternatives := [name for name in names if name in _ALTERNATIVES]:
         # The one that was given is the first to have been set.
         given = next((name for name in vars(instance) if name in alternatives), alternatives[-1])
         names = [name for name in names if name == given or name not in alternatives]
-    return {name: value for name in names if (value := private.argument(instance, name)) is not None}
+    values = {name: private.argument(instance, name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _agree(first: Any, second: Any) -> bool:
+def _agree(first: Constructed, second: Constructed) -> bool:
     """Whether two objects hold the same values, in every attribute that both have."""
     if private.is_inverse(first) and private.is_inverse(second):
         return _agree(first.inv, second.inv)
@@ -83,7 +85,7 @@ def _agree(first: Any, second: Any) -> bool:
     return True
 
 
-def build(name: str, arguments: dict[str, Any], x64: bool) -> Any:
+def build(name: str, arguments: dict[str, object], x64: bool) -> Constructed:
     """The object that `describe` was given."""
     kind = _look_up(name, _constructors())
     try:
@@ -93,7 +95,7 @@ def build(name: str, arguments: dict[str, Any], x64: bool) -> Any:
         raise BiseError(f"This release of NumPyro refuses the file's {name} ({error}).") from error
 
 
-def describe(instance: Any) -> tuple[str, dict[str, Any], bool]:
+def describe(instance: Constructed) -> tuple[str, dict[str, object], bool]:
     """The constructor's name and arguments, and whether it ran in 64 bits.
 
     The call is tried, so that no file holds one which would give something else.
@@ -114,7 +116,7 @@ def describe(instance: Any) -> tuple[str, dict[str, Any], bool]:
     return name, arguments, x64
 
 
-def from_attributes(name: str, attributes: dict[str, Any]) -> Any:
+def from_attributes(name: str, attributes: dict[str, object]) -> Constructed:
     """An object of format 1, which stored the attributes that NumPyro 0.22 gave it."""
     kind = _look_up(name, _classes())
     instance = kind.__new__(kind)

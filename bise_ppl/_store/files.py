@@ -4,35 +4,40 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import xarray as xr
 from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import Model
-from bise_ppl._runs.pool import Pool
+from bise_ppl._runs.pool import Pool, Runs
 from bise_ppl._runs.run import Run
 from bise_ppl._store import container, proposals, results, runs
 from bise_ppl._store.arrays import Arrays, Unstorable
 from bise_ppl._store.upgrade import upgraded
-from bise_ppl._store.values import decode, encode
+from bise_ppl._store.values import Stored, decode, encode
 
 _ARRAYS = "/bise_arrays"
 
+T = TypeVar("T")
+# What no file can hold, for all the runs or for each.
+GivenBack = Mapping[str, object] | Sequence[Mapping[str, object]] | None
+Guides = Model | Sequence[Model | None] | None
 
-def _path(path: Any) -> Path:
+
+def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise BiseError(f"The path must be a string or a Path, not a {type(path).__name__}.")
     return Path(path).expanduser()
 
 
-def _to_groups(obj: Any, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]:
+def _to_groups(obj: object, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]:
     if isinstance(obj, xr.DataTree):
         return "tree", {path: results.to_group(group, arrays) for path, group in obj.copy().to_dict().items()}
     if isinstance(obj, xr.Dataset):
         return "dataset", {"/": results.to_group(obj, arrays)}
-    contents: dict[str, Any]
+    contents: Stored
     if isinstance(obj, Run | MCMC):
         kind, contents = "run", {"runs": [runs.describe(obj if isinstance(obj, Run) else Run.from_mcmc(obj))]}
     elif isinstance(obj, Pool | list | tuple):
@@ -43,7 +48,7 @@ def _to_groups(obj: Any, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]:
     return kind, {"/": xr.Dataset(attrs={"contents": json.dumps(encode(contents, arrays))})}
 
 
-def save(obj: Any, path: str | os.PathLike[str]) -> None:
+def save(obj: Runs | xr.DataTree | xr.Dataset, path: str | os.PathLike[str]) -> None:
     """Write a run, a pool or a result to a netCDF file.
 
     A crash or a full disk leaves any earlier file at `path` whole. The file holds no code, so `load` needs
@@ -74,7 +79,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     container.write(_path(path), kind, groups, arrays.version)
 
 
-def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> Any:
+def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> xr.DataTree | xr.Dataset | Stored:
     arrays = Arrays(groups.pop(_ARRAYS, None))
     if kind == "tree":
         return xr.DataTree.from_dict(
@@ -96,21 +101,23 @@ def read(path: Path) -> tuple[str, Any]:
         raise container.damaged(path, error) from error
 
 
-def _per_run(name: str, given: Any, count: int) -> Sequence[Any]:
+def _per_run(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
     if not isinstance(given, list | tuple):
-        return [given] * count
+        return [cast(T, given)] * count
     if len(given) != count:
         raise BiseError(f"{name} has {len(given)} items, but the file holds {count} runs.")
     return given
 
 
-def _given_back(kind: str, given: Any, absent: set[str], count: int) -> list[Mapping[str, Any]]:
+def _given_back(kind: str, given: GivenBack, absent: set[str], count: int) -> list[Mapping[str, object]]:
     """The `settings` or the `priors` for each run. They may name only what is `absent` from the file."""
-    mappings: list[Any] = [{} if each is None else each for each in _per_run(kind, given, count)]
+    mappings = [{} if each is None else each for each in _per_run(kind, given, count)]
     if not all(isinstance(each, Mapping) for each in mappings):
         raise BiseError(f"{kind} must map names to values, or be a list with such a mapping for each run.")
     names = [name for each in mappings for name in each]
-    if extra := [name for name in names if not any(f"{other}.".startswith(f"{name}.") for other in absent)]:
+    # A name may be that of a setting which holds an absent one, as "options" holds "options.check".
+    extra = [name for name in names if not any(f"{other}.".startswith(f"{name}.") for other in absent)]
+    if extra:
         raise BiseError(
             f"load takes back only the {kind} that the file lacks "
             f"({', '.join(sorted(absent)) or 'none'}), not {extra[0]!r}. Change the {kind} with reweight."
@@ -118,7 +125,13 @@ def _given_back(kind: str, given: Any, absent: set[str], count: int) -> list[Map
     return mappings
 
 
-def _restore(stored: list[dict[str, Any]], model: Any, settings: Any, priors: Any, guide: Any) -> list[Run]:
+def _restore(
+    stored: list[Stored],
+    model: Model | Sequence[Model],
+    settings: GivenBack,
+    priors: GivenBack,
+    guide: Guides,
+) -> list[Run]:
     count = len(stored)
     absent_settings = {name for run in stored for name in run["absent"]}
     absent_priors = {name for run in stored for name, fn in run.get("priors", {}).items() if fn is None}
@@ -140,9 +153,9 @@ def load(
     path: str | os.PathLike[str],
     model: Model | Sequence[Model] | None = None,
     *,
-    settings: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-    priors: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-    guide: Any = None,
+    settings: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
+    priors: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
+    guide: Model | Sequence[Model | None] | None = None,
 ) -> Any:
     """Read what `save` wrote. Nothing in the file is run.
 

@@ -5,21 +5,20 @@ A file holds such a tree's leaves alone. The classes come back from the code tha
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model import execute
 from bise_ppl._model.execute import Spec
-from bise_ppl._store.values import is_storable
+from bise_ppl._store.values import Stored, is_storable
 
 
-def _leaves(tree: Any) -> dict[str, Any]:
+def _leaves(tree: object) -> dict[str, object]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
 
 
-def describe(params: Mapping[str, Any]) -> dict[str, Any]:
+def describe(params: Mapping[str, object]) -> Stored:
     """The params that a file can hold as they are, and the leaves of the others by their paths."""
     plain = {name: value for name, value in params.items() if is_storable(value)}
     return {
@@ -28,7 +27,7 @@ def describe(params: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def restore(stored: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+def restore(stored: Stored, spec: Spec) -> dict[str, object]:
     """The params that `describe` was given, of which the model or the guide in `spec` declares the trees."""
     params = dict(stored["params"])
     if not stored.get("param_leaves"):

@@ -1,19 +1,17 @@
 """This folder's uses of NumPyro's private names: how an object gives back its constructor's arguments."""
 
-from typing import Any
-
 from numpyro.distributions import transforms
 
 # The arguments that are kept under another name than their own, with or without an underscore before it.
 _KEPT_AS = {"base_distribution": "base_dist", "tseq": "transforms", "transform_shape": "shape"}
 
 
-def is_inverse(value: Any) -> bool:
+def is_inverse(value: object) -> bool:
     """Whether `value` is the `.inv` of a transform."""
     return type(value) is transforms._InverseTransform
 
 
-def argument(instance: Any, name: str) -> Any:
+def argument(instance: object, name: str) -> object:
     """What the constructor of a distribution, transform or constraint was given as `name`, or None."""
     if name == "validate_args":
         return vars(instance).get("_validate_args")

@@ -1,7 +1,6 @@
 """The density of a prior or a guide: as distributions where it can be, and otherwise at its own draws."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,18 +9,19 @@ from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import coverage, density
 from bise_ppl._model.execute import Spec
+from bise_ppl._model.settings import Model
 from bise_ppl._runs.adapters import guides, prior, proposals
 from bise_ppl._runs.adapters.proposals import Joint, Proposal
 from bise_ppl._runs.run import Run
 from bise_ppl._store import params
-from bise_ppl._store.values import is_storable
+from bise_ppl._store.values import Stored, is_storable
 
 
 def _log_density(run: Run, graph: Graph) -> np.ndarray:
     return density.log_density(density.of(graph), {}, run.flat, DEFAULT_MEMORY).reshape(run.shape)
 
 
-def _describe_part(part: Spec | Joint, graph: Graph) -> dict[str, Any] | None:
+def _describe_part(part: Spec | Joint, graph: Graph) -> Stored | None:
     if isinstance(part, Joint):
         return vars(part)
     if part.model is proposals.independent:
@@ -30,7 +30,7 @@ def _describe_part(part: Spec | Joint, graph: Graph) -> dict[str, Any] | None:
     return {"distributions": distributions} if distributions else None
 
 
-def describe(run: Run) -> dict[str, Any] | None:
+def describe(run: Run) -> Stored | None:
     """What a file keeps of a run's proposal, if it has one."""
     proposal, graph = run.recording.proposal, run.graph
     if proposal is None:
@@ -51,11 +51,11 @@ def describe(run: Run) -> dict[str, Any] | None:
     }
 
 
-def _attach(run: Run, proposal: Any) -> Run:
+def _attach(run: Run, proposal: Proposal | np.ndarray) -> Run:
     return Run(replace(run.recording, proposal=proposal))
 
 
-def _with_guide(stored: dict[str, Any], run: Run, guide: Any) -> Run:
+def _with_guide(stored: Stored, run: Run, guide: Model) -> Run:
     # A guide may call the model's networks, and an automatic one declares none of its own.
     fitted = {**run.recording.spec.params, **stored["params"]}
     if stored.get("param_leaves", {}).keys() - fitted.keys():
@@ -66,7 +66,7 @@ def _with_guide(stored: dict[str, Any], run: Run, guide: Any) -> Run:
     return run
 
 
-def restore(stored: dict[str, Any], run: Run, guide: Any, pooled: bool) -> Run:
+def restore(stored: Stored, run: Run, guide: Model | None, pooled: bool) -> Run:
     """`run` with the proposal that `describe` saw."""
     if stored["kind"] == "prior":
         return _attach(run, prior.proposal(run.program))

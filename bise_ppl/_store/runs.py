@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.adapters.recording import LastState, Recording
 from bise_ppl._runs.run import Run
 from bise_ppl._store import params, proposals
-from bise_ppl._store.values import is_storable
+from bise_ppl._store.values import Stored, is_storable
 
+# A changed model differs at almost every draw, so a few of them show it.
 _CHECKED_DRAWS = 8
 # Room for another machine's rounding, in nats and as a share of the log density.
 _ATOL, _RTOL = 2e-3, 2e-5
@@ -48,15 +48,17 @@ def storable_settings(run: Run) -> tuple[Settings, list[str]]:
     return kept, absent
 
 
-def absent_priors(run: Run) -> dict[str, Any]:
+def absent_priors(run: Run) -> dict[str, object]:
     """The priors that replace the model's own and that no file can hold, such as functions."""
     return {name: prior for name, prior in run.recording.spec.priors.items() if not is_storable(prior)}
 
 
-def describe(run: Run) -> dict[str, Any]:
+def describe(run: Run) -> Stored:
     """All that a file keeps of a run."""
-    recording, rows = run.recording, np.linspace(0, run.size - 1, _CHECKED_DRAWS).astype(int)
-    (kept, absent), spec, priors = storable_settings(run), recording.spec, absent_priors(run)
+    recording, spec = run.recording, run.recording.spec
+    rows = np.linspace(0, run.size - 1, _CHECKED_DRAWS).astype(int)
+    kept, absent = storable_settings(run)
+    priors = absent_priors(run)
     return {
         **{name: getattr(recording, name) for name in _PLAIN_FIELDS},
         "model": settings.show(run.model),
@@ -75,12 +77,12 @@ def describe(run: Run) -> dict[str, Any]:
     }
 
 
-def _look_up(given: Mapping[str, Any], name: str) -> Any:
+def _look_up(given: Settings, name: str) -> object:
     outer, _, inner = name.partition(".")
     return given[name] if name in given or not inner else _look_up(given[outer], inner)
 
 
-def _settings(stored: dict[str, Any], given: Mapping[str, Any]) -> Settings:
+def _settings(stored: Stored, given: Mapping[str, object]) -> Settings:
     values = stored["settings"]
     for name in stored["absent"]:
         try:
@@ -93,7 +95,7 @@ def _settings(stored: dict[str, Any], given: Mapping[str, Any]) -> Settings:
     return values
 
 
-def _priors(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _priors(stored: Stored, given: Mapping[str, object]) -> dict[str, object]:
     priors = {
         name: given.get(name) if prior is None else prior for name, prior in stored.get("priors", {}).items()
     }
@@ -105,9 +107,11 @@ def _priors(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     return priors
 
 
-def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
+def _changed_sites(run: Run, stored: Stored) -> list[str]:
     saved, now = stored["log_density"], _log_densities(run, stored["rows"])
-    pairs: dict[str, Any] = {repr(site): (saved[site], now[site]) for site in saved if site in now}
+    pairs: dict[str, tuple[np.ndarray | float, np.ndarray | float]] = {
+        repr(site): (saved[site], now[site]) for site in saved if site in now
+    }
     # A term may be renamed or split without a change to the density.
     if others := sorted(saved.keys() ^ now.keys()):
         totals = [sum(side.get(site, 0.0) for site in others) for side in (saved, now)]
@@ -120,7 +124,7 @@ def _changed_sites(run: Run, stored: dict[str, Any]) -> list[str]:
 
 
 def restore(
-    stored: dict[str, Any], model: Model, given_settings: Mapping[str, Any], given_priors: Mapping[str, Any]
+    stored: Stored, model: Model, given_settings: Mapping[str, object], given_priors: Mapping[str, object]
 ) -> Run:
     """The run that `describe` was given, without its proposal, if `model` is still its model."""
     values, priors = _settings(stored, given_settings), _priors(stored, given_priors)

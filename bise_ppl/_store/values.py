@@ -10,7 +10,7 @@ import importlib
 import io
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import narwhals as nw
@@ -25,7 +25,10 @@ from bise_ppl._store.arrays import Arrays, Unstorable
 
 # A value's kind, and then the simpler values from which it is built.
 Parts = tuple[str, *tuple[object, ...]]
-Column = np.ndarray | pd.api.extensions.ExtensionArray
+Column: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
+
+# A description of a run or of its parts, as a file holds it. Its fields differ between releases.
+Stored = dict[str, Any]
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _PARQUET_READERS = {"polars": ("polars", "read_parquet"), "pyarrow": ("pyarrow.parquet", "read_table")}

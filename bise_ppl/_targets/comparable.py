@@ -191,12 +191,6 @@ class _Keys:
             if getattr(value, "ndim", 0) and np.asarray(value).dtype.kind in "fiu":
                 yield np.asarray(value)
 
-    def _extra_weights(self, term: str, row: int) -> np.ndarray | None:
-        if term not in self.block.extra_weights:
-            return None
-        extra = self.block.extra_weights[term][[row]]
-        return 1 + np.ravel(extra.toarray() if sparse.issparse(extra) else extra)
-
     def _cells(self, name: str, row: int, power: float) -> tuple[np.ndarray, np.ndarray]:
         """A site's observed values, and how much each of them counts."""
         program, site = self._program, self._program.sites[name]
@@ -207,8 +201,6 @@ class _Keys:
             counts = counts * weights.of_rows(name, site.elements, site.bundled, program.row_weights[name])
         for element, own_power in elements.of(name, program.spec.powers).items():
             counts[program.position(element)] *= own_power
-        if (extra := self._extra_weights(self._observed[name], row)) is not None:
-            counts = (counts.reshape(len(extra), -1) * extra[:, None]).reshape(counts.shape)
         values = self._outputs["observed", name][row]
         return np.broadcast_arrays(values, counts.reshape(counts.shape + (1,) * site.joint_axes))
 
@@ -223,7 +215,7 @@ class _Keys:
             flat = (term, site.shape, site.support) if site.flat else None
             ids, power = [graph.ids[key] for key in keys], float(powers.get(term, 1.0))
             inputs = [np.asarray(self.block.inputs[name][row], float) for name in traced]
-            digests.append(_digest(flat, ids, power, self._extra_weights(term, row), *inputs))
+            digests.append(_digest(flat, ids, power, *inputs))
         return _digest(sorted(digests))
 
     def _with_ancestors(self, terms: list[str]) -> list[str]:
@@ -236,25 +228,23 @@ class _Keys:
             pending += parents
         return [name for name in self._program.terms if name in found]
 
-    def of(self, row: int) -> str:
-        """One target's key."""
+    def of(self, row: int) -> EvidenceKey:
+        """One target's key, apart from the block's extra weights."""
         program = self._program
         powers = program.site_powers({name: values[row] for name, values in self.block.powers.items()})
         data, counts, in_place, layout = [], [], [], []
         for name, term in self._observed.items():
             values, weight = self._cells(name, row, powers.get(term, 1.0))
             counted = weight != 0
-            own = (
-                _untransformed(values, counted, self._arrays_given(row))
-                if self._has_jacobian
-                else values[counted]
-            )
+            own: np.ndarray | None = values[counted]
+            if self._has_jacobian:
+                own = _untransformed(values, counted, self._arrays_given(row))
             data.append(own)
             counts.append(weight[counted])
             in_place.append(weight.ravel())
             layout.append((name, values.shape, own is None))
         shown = _joined(each for each in data if each is not None)
-        key = EvidenceKey(
+        return EvidenceKey(
             size=str(sum(map(len, counts))),
             data=_ANY if any(each is None for each in data) else _digest(np.sort(shown)),
             weights=_digest(np.sort(_joined(counts))),
@@ -263,13 +253,12 @@ class _Keys:
             priors=self._very_same(self._with_ancestors(unnormalised_priors(program, powers)), row, powers),
             factors=self._very_same(self._opaque, row, powers),
         )
-        return "/".join(key)
 
     @property
     def vary(self) -> bool:
         """Whether the block's targets can have different keys."""
         block, program = self.block, self._program
-        if block.powers or block.extra_weights:
+        if block.powers:
             return True
         priors = self._with_ancestors(unnormalised_priors(program, program.site_powers()))
         keys = [key for key in program.graph.keys("observed", "multiplier") if key[1] in self._observed]
@@ -279,7 +268,19 @@ class _Keys:
         return any(program.graph.reads(key) & block.inputs.keys() for key in keys)
 
 
+def _with_extra_weights(key: EvidenceKey, extra: Mapping[str, sparse.csr_array], row: int) -> EvidenceKey:
+    """A replicate's or a fold's key. Only the rows that it changes are read, since there may be very many."""
+    changes: list[object] = []
+    for site, matrix in extra.items():
+        own = slice(matrix.indptr[row], matrix.indptr[row + 1])
+        if matrix.data[own].any():
+            changes += [site, matrix.indices[own].astype(np.int64).tobytes(), matrix.data[own]]
+    return key._replace(weights=_digest(key.weights, *changes)) if changes else key
+
+
 def keys_of(block: Block, memory: float) -> np.ndarray:
     """The key of each of a block's targets."""
     keys, count = _Keys(block, memory), len(block.index)
-    return np.array([keys.of(row) for row in range(count)] if keys.vary else [keys.of(0)] * count, object)
+    plain = [keys.of(row) for row in range(count)] if keys.vary else [keys.of(0)] * count
+    extra = {site: sparse.csr_array(matrix) for site, matrix in block.extra_weights.items()}
+    return np.array(["/".join(_with_extra_weights(key, extra, row)) for row, key in enumerate(plain)], object)

@@ -154,6 +154,7 @@ def test_other_data_do_not_compare_however_they_are_given(pool):
         {"grid": {"y": {"given": Y, "shuffled": Y[::-1]}}},
         {"grid": {"y": {"given": Y, "more": Y + 0.1}}, "model": box_cox, "settings": {"a": 1.0}},
         {"datasets": {"y": Y + np.linspace(0, 0.1, 10)[:, None]}},
+        {"folds": "rows"},
         {"row_weights": {"y": weights}},
         {"powers": {"y": [0.9, 1.0]}},
         {"powers": {"prior": [0.9, 1.0]}},

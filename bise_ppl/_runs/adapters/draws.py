@@ -1,10 +1,10 @@
 """Draws from any sampler as a recording."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import narwhals.stable.v1 as nw
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -14,11 +14,11 @@ from bise_ppl._runs.adapters import frames, intake, labelled, statistics
 from bise_ppl._runs.adapters.recording import Recording
 
 
-def _has_named_dims(value: Any) -> bool:
+def _has_named_dims(value: object) -> bool:
     return isinstance(value, xr.DataArray) and {"chain", "draw"} <= set(value.dims)
 
 
-def _of_arrays(spec: Spec, draws: Mapping[Any, Any]) -> Recording:
+def _of_arrays(spec: Spec, draws: Mapping[Hashable, np.ndarray]) -> Recording:
     arrays = {str(name): value for name, value in draws.items()}
     traced = intake.trace_sites(spec, arrays)
     sites = frames.gather(traced, arrays) if any(name.endswith("]") for name in arrays) else arrays
@@ -32,7 +32,7 @@ def _of_arrays(spec: Spec, draws: Mapping[Any, Any]) -> Recording:
     return Recording(spec, sites, "draws", diverging=statistics.read(columns, traced))
 
 
-def record(spec: Spec, draws: Any) -> Recording:
+def record(spec: Spec, draws: object) -> Recording:
     """`draws` as arrays by site. Where they have named dims or columns, the names give the order."""
     if isinstance(draws, pd.DataFrame):
         return frames.record(spec, draws)

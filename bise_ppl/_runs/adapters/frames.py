@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v1 as nw
@@ -28,7 +28,7 @@ def as_pandas(table: nw.DataFrame[Any]) -> pd.DataFrame:
     return pd.DataFrame({name: list(each) if each.ndim > 1 else each for name, each in columns.items()})
 
 
-def _label(column: Any) -> str:
+def _label(column: Hashable) -> str:
     """ArviZ names a column with a tuple of its group, its name and its coordinates."""
     if not isinstance(column, tuple):
         return str(column).strip()
@@ -37,35 +37,38 @@ def _label(column: Any) -> str:
     return str(column[0])
 
 
-def _is_pair(label: Any) -> bool:
+def _is_pair(label: Hashable) -> bool:
     """ArviZ may label a row with a plain tuple of its chain and draw."""
     return isinstance(label, tuple) and len(label) == 2
 
 
-def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, Any]) -> np.ndarray | None:
+def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
     """A site's columns as one array. They count from 1, as Stan's do, or from 0, as ArviZ's do."""
     pattern, by_index = re.compile(re.escape(name) + _INDICES), {}
     for label, column in columns.items():
-        if match := pattern.fullmatch(label):
+        match = pattern.fullmatch(label)
+        if match:
             by_index[tuple(map(int, re.findall(r"\d+", match[1] or match[2])))] = column
     if name in columns or not by_index:
         return columns.get(name)
     first = min(1, *(min(index) for index in by_index))
     wanted = list(itertools.product(*(range(first, first + size) for size in shape)))
-    if mismatches := sorted(set(wanted) ^ by_index.keys(), key=lambda index: (not index, index)):
+    mismatches = sorted(set(wanted) ^ by_index.keys(), key=lambda index: (not index, index))
+    if mismatches:
         trouble = "does not belong" if mismatches[0] in by_index else "is missing"
         raise BiseError(
             f"The site {name!r} has shape {shape}, but the column {name}{list(mismatches[0])} {trouble}. "
             "Check the settings."
         )
     parts = [intake.as_array(f"{name}{list(index)}", by_index[index]) for index in wanted]
-    if len(shapes := {part.shape for part in parts}) > 1:
+    shapes = {part.shape for part in parts}
+    if len(shapes) > 1:
         raise BiseError(f"The elements of {name!r} have draws of different shapes: {sorted(shapes)}.")
     stacked = np.stack(parts, axis=-1)
     return stacked.reshape(*stacked.shape[:-1], *shape)
 
 
-def gather(traced: Program, columns: Mapping[str, Any]) -> dict[str, Any]:
+def gather(traced: Program, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """`columns` with those of each latent site joined. A site that has none is reported later."""
     sites = {name: _join_site(name, traced.sites[name].shape, columns) for name in traced.named("latent")}
     return {name: value for name, value in sites.items() if value is not None} or dict(columns)

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Mapping
 from inspect import Parameter
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import proposals
 from bise_ppl._runs.adapters.proposals import Joint, Proposal
 
+Guide: TypeAlias = settings.Model | autoguide.AutoGuide
+
 USE_ANOTHER = "Fit AutoNormal, AutoMultivariateNormal or AutoLaplaceApproximation instead."
 
 
@@ -28,12 +30,12 @@ def _positional(parameters: Mapping[str, Parameter]) -> list[str]:
     return [name for name, each in parameters.items() if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
 
 
-def _call_as_model(guide: Any, model: settings.Model, values: settings.Settings) -> Any:
+def _call_as_model(guide: Guide, model: settings.Model, values: settings.Settings) -> object:
     """Call a guide that hands its arguments on to the model."""
     return settings.call(guide, values, model)
 
 
-def spec_of(guide: Any, model: Spec, params: Mapping[str, Any]) -> Spec:
+def spec_of(guide: Guide, model: Spec, params: Mapping[str, object]) -> Spec:
     """The guide at the model's settings. SVI calls both alike: by name, or else by position."""
     if not callable(guide):
         raise BiseError(f"The guide must be a function or an AutoGuide, not a {type(guide).__name__}.")
@@ -55,7 +57,7 @@ def spec_of(guide: Any, model: Spec, params: Mapping[str, Any]) -> Spec:
     return Spec(guide, settings.bind(guide, (), given), params)
 
 
-def _set_up(guide: Any, model: Spec) -> Any:
+def _set_up(guide: Guide, model: Spec) -> Guide:
     """An automatic guide learns its model's sites when first called. One made anew is called here."""
     if not isinstance(guide, autoguide.AutoGuide) or guide.prototype_trace is not None:
         return guide
@@ -64,7 +66,7 @@ def _set_up(guide: Any, model: Spec) -> Any:
     return guide
 
 
-def _require_param(params: Mapping[str, Any], name: str) -> Any:
+def _require_param(params: Mapping[str, object], name: str) -> object:
     if name not in params:
         raise BiseError(
             f"The guide has the param {name!r}, and the params do not. Give the result of its own fit."
@@ -86,12 +88,12 @@ def trace_of(spec: Spec) -> Trace:
     return trace
 
 
-def fitted_supports(guide: Any) -> dict[str, Any]:
+def fitted_supports(guide: autoguide.AutoGuide) -> dict[str, dist.constraints.Constraint]:
     """The supports that an automatic guide took from its model, once and for all."""
     return {name: site["fn"].support for name, site in proposals.latent(guide.prototype_trace).items()}
 
 
-def _mean_field(guide: Any, params: Mapping[str, Any]) -> Spec:
+def _mean_field(guide: autoguide.AutoNormal, params: Mapping[str, object]) -> Spec:
     """`AutoNormal` rebuilt from its params, which cover all rows even after a fit to subsamples."""
     marginals = {}
     for name, support in fitted_supports(guide).items():
@@ -103,7 +105,7 @@ def _mean_field(guide: Any, params: Mapping[str, Any]) -> Spec:
     return Spec(proposals.independent, {"distributions": marginals})
 
 
-def _can_score(fn: Any) -> bool:
+def _can_score(fn: dist.Distribution) -> bool:
     try:
         jax.eval_shape(lambda key: fn.log_prob(fn.sample(key)), jax.random.key(0))
     except NotImplementedError:
@@ -111,7 +113,7 @@ def _can_score(fn: Any) -> bool:
     return True
 
 
-def _joint(guide: Any, spec: Spec) -> Joint | None:
+def _joint(guide: autoguide.AutoContinuous, spec: Spec) -> Joint | None:
     (_, packed), *unpacked = proposals.latent(trace_of(spec)).items()
     fn, fitted = packed["fn"], fitted_supports(guide)
     if isinstance(guide, autoguide.AutoLaplaceApproximation):
@@ -146,7 +148,7 @@ def _hand_written(spec: Spec, traced: Program) -> Spec | None:
     return spec
 
 
-def _parts(guide: Any, traced: Program, params: Mapping[str, Any]) -> list[Spec | Joint | None]:
+def _parts(guide: Guide, traced: Program, params: Mapping[str, object]) -> list[Spec | Joint | None]:
     if isinstance(guide, autoguide.AutoDelta):
         raise BiseError(f"AutoDelta is a point mass, which no weights can spread. {USE_ANOTHER}")
     if isinstance(guide, autoguide.AutoSemiDAIS):
@@ -165,7 +167,7 @@ def _parts(guide: Any, traced: Program, params: Mapping[str, Any]) -> list[Spec 
     ]
 
 
-def prepare(guide: Any, traced: Program, params: Mapping[str, Any]) -> tuple[Any, Proposal | None]:
+def prepare(guide: Guide, traced: Program, params: Mapping[str, object]) -> tuple[Guide, Proposal | None]:
     """The guide ready for use, and its density, or None if it can score only the draws that it makes."""
     with enable_x64(traced.graph.x64):
         guide = _set_up(guide, traced.spec)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.compiled import evaluate
@@ -17,14 +17,16 @@ from bise_ppl._model.program import ABSENT, Program
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.adapters.recording import Recording
 
+# Split R-hat needs two draws in each half of a chain.
 SHORTEST_CHAIN = 4
 # A run of more bytes than this is refused. A request holds some 25 floats for each draw beside its values.
+# The limit is a judgement: it is a usual workstation's memory.
 LARGEST_RUN, BYTES_BESIDE_A_DRAW = 16e9, 200
 # The relative error of a number in a CmdStan file, which keeps six digits, with room to spare.
 _FILE_ROUNDING = 1e-5
 
 
-def check_mapping(name: str, value: Any) -> None:
+def check_mapping(name: str, value: object) -> None:
     """Refuse an option that is neither a mapping nor None."""
     if not isinstance(value, Mapping | None):
         raise BiseError(f"The {name} must map names to values, not be a {type(value).__name__}.")
@@ -40,11 +42,11 @@ def check_size(count: int, numbers: int) -> None:
         )
 
 
-def with_options(recording: Recording, check: Any, max_divergences: Any) -> Recording:
+def with_options(recording: Recording, check: bool, max_divergences: float) -> Recording:
     """`recording` with the user's options for its verdict."""
     if not isinstance(check, int | np.bool_):
         raise BiseError(f"check must be True or False, not {settings.show(check)}.")
-    share = max_divergences.item() if getattr(max_divergences, "shape", None) == () else max_divergences
+    share = np.asarray(max_divergences).item() if np.ndim(max_divergences) == 0 else max_divergences
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 1:
         raise BiseError(
             f"max_divergences is a share of the draws, from 0 to 1, such as 0.02, not {settings.show(share)}."
@@ -52,14 +54,16 @@ def with_options(recording: Recording, check: Any, max_divergences: Any) -> Reco
     return replace(recording, check=bool(check), max_divergences=float(share))
 
 
-def spec_of(model: Model, given: Any, params: Any = None) -> Spec:
+def spec_of(
+    model: Model, given: Mapping[str, object] | None, params: Mapping[str, object] | None = None
+) -> Spec:
     """A model with a copy of the settings and params that the user states."""
     check_mapping("settings", given)
     check_mapping("params", params)
     return Spec(model, settings.bind(model, (), given or {}), settings.snapshot(dict(params or {})))
 
 
-def _attempts(spec: Spec, draws: Mapping[str, Any]) -> Iterator[tuple[Spec, bool]]:
+def _attempts(spec: Spec, draws: Mapping[str, ArrayLike]) -> Iterator[tuple[Spec, bool]]:
     """Ways to run the model, best first: in the draws' precision, and with data as the user gave them."""
     ambient = bool(jax.config.read("jax_enable_x64"))
     double = any(getattr(value, "dtype", np.float64) == np.float64 for value in draws.values())
@@ -69,7 +73,7 @@ def _attempts(spec: Spec, draws: Mapping[str, Any]) -> Iterator[tuple[Spec, bool
             yield replace(spec, settings=settings.unlabelled(spec.settings, frames=frames)), x64
 
 
-def trace_sites(spec: Spec, draws: Mapping[str, Any]) -> Program:
+def trace_sites(spec: Spec, draws: Mapping[str, ArrayLike]) -> Program:
     """The model traced with no draws, which shows its sites."""
     errors: list[Exception] = []
     for attempt, x64 in _attempts(spec, draws):
@@ -80,7 +84,7 @@ def trace_sites(spec: Spec, draws: Mapping[str, Any]) -> Program:
     raise BiseError(f"The model cannot run at these settings: {program.explain(errors[-1])}.") from errors[-1]
 
 
-def _with_params(traced: Program, sampler_params: Callable[[], Mapping[str, Any]]) -> Spec:
+def _with_params(traced: Program, sampler_params: Callable[[], Mapping[str, object]]) -> Spec:
     spec = traced.spec
     random = program.random_params(spec, traced.graph.x64) if traced.named("param") else []
     held = sampler_params() if random else {}
@@ -99,10 +103,10 @@ def missing_data(traced: Program) -> str:
     return hint if empty else ""
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: ArrayLike) -> np.ndarray:
     """The draws of `name` as an array, in which masked values are NaN."""
     if np.ma.is_masked(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.asarray(value, float).filled(np.nan)
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -111,7 +115,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
         ) from error
 
 
-def latent_draws(traced: Program, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def latent_draws(traced: Program, draws: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """The draws of each latent site, checked for their shape and type but not copied."""
     latent: dict[str, np.ndarray] = {}
     for name in traced.named("latent"):
@@ -158,6 +162,7 @@ def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
                     np.sum(centred[1:] ** 2, axis=(0, 1)) * np.sum(centred[:-1] ** 2, axis=(0, 1))
                 )
                 correlation = np.nan_to_num(np.sum(centred[1:] * centred[:-1], axis=(0, 1)) / sizes).mean()
+            # Between true chains, the correlation is noise of about 1 / √chains.
             if correlation > 5 / np.sqrt(chains):
                 raise BiseError(
                     f"The draws of {name!r} look like {length} chains of {chains}, since each row "
@@ -193,7 +198,7 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
     return np.moveaxis(site.reorder(moved), -1, 0).reshape(values.shape).astype(values.dtype, copy=False)
 
 
-def _copied_draws(traced: Program, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _copied_draws(traced: Program, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """A copy of the latent draws, checked for their values."""
     draws = {
         name: np.array(value, None if value.dtype.kind == "f" or traced.sites[name].discrete else float)

@@ -3,9 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -53,7 +52,7 @@ def _open(path: Path) -> xr.DataTree:
             ) from error
 
 
-def _groups(data: Any) -> Mapping[str, Any]:
+def _groups(data: object) -> Mapping[str, xr.Dataset]:
     """The groups of `data`, with a posterior among them."""
     if isinstance(data, str | os.PathLike):
         data = _open(Path(data).expanduser())
@@ -74,7 +73,9 @@ def _groups(data: Any) -> Mapping[str, Any]:
     return data
 
 
-def _statistics(groups: Mapping[str, Any], posterior: xr.Dataset, sites: set[Any]) -> dict[str, np.ndarray]:
+def _statistics(
+    groups: Mapping[str, xr.Dataset], posterior: xr.Dataset, sites: set[Hashable]
+) -> dict[str, np.ndarray]:
     """What the sampler recorded of each of the posterior's draws, `(chain, draw)`."""
     columns = {}
     for title in groups:
@@ -117,7 +118,8 @@ def _fits_plates(order: Sequence[str], site: Site) -> bool:
 
 def _numbered(order: Sequence[str]) -> dict[int, int]:
     """The number in each made-up name, by its axis."""
-    return {axis: number for axis, dim in enumerate(order) if (number := _axis_number(dim)) is not None}
+    numbers = enumerate(map(_axis_number, order))
+    return {axis: number for axis, number in numbers if number is not None}
 
 
 def _fits_numbers(order: Sequence[str], old_arviz: bool) -> bool:
@@ -125,7 +127,8 @@ def _fits_numbers(order: Sequence[str], old_arviz: bool) -> bool:
 
     ArviZ 0.x numbers them by their axis, with or without the chain and the draw. ArviZ 1.x counts them.
     """
-    numbers = list((numbered := _numbered(order)).values())
+    numbered = _numbered(order)
+    numbers = list(numbered.values())
     if max(numbers, default=0) >= len(order):
         return numbers == sorted(numbers)
     return numbers == list(numbered) or (not old_arviz and numbers == list(range(len(numbers))))
@@ -145,7 +148,9 @@ def _candidates(own: list[str], site: Site, array: xr.DataArray, old_arviz: bool
     return [*(in_place if in_place and array.dims[:2] == _SAMPLE else orders)]
 
 
-def _order(name: str, site: Site, array: xr.DataArray, given: Any, old_arviz: bool) -> list[str]:
+def _order(
+    name: str, site: Site, array: xr.DataArray, given: Sequence[str] | None, old_arviz: bool
+) -> list[str]:
     """The array's own dims in the order of the site's axes."""
     own = [str(dim) for dim in array.dims if dim not in _SAMPLE]
     if array.ndim - len(own) != 2:
@@ -196,7 +201,9 @@ def _variables(traced: Program, posterior: xr.Dataset, names: Mapping[str, str])
     return {site: posterior[variable] for site, variable in chosen.items() if variable in stored}
 
 
-def record(spec: Spec, data: Any, names: Mapping[str, str], dims: Mapping[str, Any]) -> Recording:
+def record(
+    spec: Spec, data: object, names: Mapping[str, str], dims: Mapping[str, Sequence[str]]
+) -> Recording:
     """The posterior in `data`, with its labels and divergences."""
     groups = _groups(data)
     posterior = groups["posterior"]

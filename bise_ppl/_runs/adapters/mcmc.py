@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from bise_ppl._runs.adapters.recording import LastState, Recording
 _WAY_OUT = "write the density as a NumPyro model and pass the draws to Run.from_draws(model, draws, settings)"
 
 
-def _last_state(mcmc: Any) -> LastState | None:
+def _last_state(mcmc: infer.MCMC) -> LastState | None:
     """Only a kernel that moves every site by itself stores the energy of the whole model."""
     state = mcmc.last_state
     # The user's own postprocess_fn may have made draws that have nothing to do with the state.
@@ -27,7 +26,7 @@ def _last_state(mcmc: Any) -> LastState | None:
     return LastState(*jax.tree.map(lambda value: np.expand_dims(np.array(value), chain), parts))
 
 
-def _only_warmed_up(mcmc: Any) -> bool:
+def _only_warmed_up(mcmc: infer.MCMC) -> bool:
     if mcmc.post_warmup_state is not mcmc.last_state:
         return False
     # The two are also the same in a run that is set up to continue. The kernel's step count tells which.
@@ -37,7 +36,7 @@ def _only_warmed_up(mcmc: Any) -> bool:
     return not any(np.any(value) for value in jax.tree.leaves(mcmc.get_samples(group_by_chain=True)))
 
 
-def _diverging(mcmc: Any) -> np.ndarray | None:
+def _diverging(mcmc: infer.MCMC) -> np.ndarray | None:
     """Which draws diverged. None for a kernel that can diverge, and was not asked to record it."""
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "diverging"))
     # SA calls a poor proposal "diverging". It rejects those, so they do no harm.
@@ -49,9 +48,9 @@ def _diverging(mcmc: Any) -> np.ndarray | None:
     return np.any(flags, axis=0) if flags else None
 
 
-def _sampler_params(mcmc: Any) -> dict[str, Any]:
+def _sampler_params(mcmc: infer.MCMC) -> dict[str, object]:
     """The `param` values that one step of the kernel gives the model, where it always gives the same."""
-    seen: dict[str, list[Any]] = {}
+    seen: dict[str, list[object]] = {}
 
     def watch(site: Message) -> None:
         if site["type"] == "param":
@@ -78,7 +77,7 @@ def _sampler_params(mcmc: Any) -> dict[str, Any]:
     }
 
 
-def _check_usable(mcmc: Any) -> None:
+def _check_usable(mcmc: infer.MCMC) -> None:
     if not isinstance(mcmc, infer.MCMC):
         raise BiseError(f"Expected a numpyro.infer.MCMC, not a {type(mcmc).__name__}.")
     if isinstance(mcmc.sampler, infer.HMCECS):
@@ -95,7 +94,7 @@ def _check_usable(mcmc: Any) -> None:
         raise BiseError("This MCMC has only warmed up, so it has not run. Call mcmc.run(...) first.")
 
 
-def record(mcmc: Any) -> Recording:
+def record(mcmc: infer.MCMC) -> Recording:
     """The draws, settings and last state of `mcmc`, copied."""
     _check_usable(mcmc)
     kernel = mcmc.sampler

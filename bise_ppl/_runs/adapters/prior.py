@@ -1,18 +1,16 @@
 """Draws from a model's prior as a recording."""
 
-from typing import Any
-
 import numpy as np
-from numpyro import distributions as dist
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import coverage, execute, supports
+from bise_ppl._model import coverage, execute
 from bise_ppl._model.execute import Message, Spec
 from bise_ppl._model.program import Program
-from bise_ppl._runs.adapters import intake, private, proposals
+from bise_ppl._runs.adapters import intake, proposals
 from bise_ppl._runs.adapters.proposals import Proposal
 from bise_ppl._runs.adapters.recording import Recording
+from bise_ppl._types import Array, Arrays
 
 
 def proposal(traced: Program) -> Proposal:
@@ -21,25 +19,16 @@ def proposal(traced: Program) -> Proposal:
     return Proposal((traced.spec,), coverage.used_values(traced), flipped=flipped)
 
 
-def _is_improper(fn: Any) -> bool:
-    return isinstance(supports.base(fn), dist.ImproperUniform) or private.is_masked_out(fn)
-
-
 def _marked_for_enumeration(traced: Program) -> list[str]:
-    """The sites that NUTS would be told to sum out. Improper priors are refused on the way."""
+    """The sites that NUTS would be told to sum out."""
     marked = []
 
-    def choose(site: Message) -> Any:
-        if _is_improper(site["fn"]):
-            raise BiseError(
-                f"The prior of {site['name']!r} is improper, so it has no draws. "
-                "Give it a proper prior, or use MCMC."
-            )
+    def choose(site: Message) -> Array:
         if site["infer"].get("enumerate") == "parallel":
             marked.append(site["name"])
         return execute.any_value(site)
 
-    def visit(_: dict[str, Any]) -> Outputs:
+    def visit(_: Arrays) -> Outputs:
         execute.execute(traced.spec, choose)
         return {}
 
@@ -50,6 +39,11 @@ def _marked_for_enumeration(traced: Program) -> list[str]:
 def record(spec: Spec, count: int, seed: int) -> Recording:
     """`count` independent draws from the prior."""
     traced = intake.trace_sites(spec, {})
+    for name in traced.named("latent"):
+        if traced.sites[name].flat:
+            raise BiseError(
+                f"The prior of {name!r} is improper, so it has no draws. Give it a proper prior, or use MCMC."
+            )
     marked, prior = set(_marked_for_enumeration(traced)), proposal(traced)
     draws = proposals.draw_many(prior.sample, count, seed, traced.graph.x64)
     if marked:

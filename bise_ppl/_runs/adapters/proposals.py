@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.distributions import biject_to
+from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions.constraints import Constraint
 
 from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.graph import Graph, Outputs
@@ -18,23 +19,26 @@ from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._model import execute, private, sites, supports
 from bise_ppl._model.execute import Message, Spec
 from bise_ppl._runs.adapters import intake
+from bise_ppl._types import Array, Arrays
 
 _ROLES = ("term", "lower", "upper", "possible", "form")
+# Draws are made this many at a time, so that one compiled function serves any number of them.
 _BATCH = 256
 
 
-def independent(distributions: Mapping[str, Any]) -> None:
+def independent(distributions: Mapping[str, Distribution]) -> None:
     """A model of sites that do not depend on each other. Its one setting is data, so a file can hold it."""
     for name, fn in distributions.items():
         numpyro.sample(name, fn)
 
 
-def sampler(key: Any) -> execute.Chooser:
+def sampler(key: jax.Array) -> execute.Chooser:
     """Draws each latent site from its own distribution."""
 
-    def choose(site: Message) -> Any:
+    def choose(site: Message) -> Array:
         site_key = jax.random.fold_in(key, np.uint32(zlib.crc32(site["name"].encode())))
-        if (step := private.scan_step(site)) is not None:
+        step = private.scan_step(site)
+        if step is not None:
             site_key = jax.random.fold_in(site_key, step)
         return site["fn"].sample(site_key, site["kwargs"]["sample_shape"])
 
@@ -50,17 +54,17 @@ def latent(trace: execute.Trace) -> execute.Trace:
 class Joint:
     """One distribution over the unconstrained values, end to end, of sites with these supports and shapes."""
 
-    fn: Any
-    supports: dict[str, Any]
+    fn: Distribution
+    supports: dict[str, Constraint]
     shapes: dict[str, tuple[int, ...]]
 
-    def sample(self, key: Any) -> dict[str, Any]:
+    def sample(self, key: jax.Array) -> dict[str, Array]:
         """One draw of the sites."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
         parts = zip(self.shapes.items(), jnp.split(self.fn.sample(key), ends[:-1]), strict=True)
         return {name: biject_to(self.supports[name])(part.reshape(shape)) for (name, shape), part in parts}
 
-    def outputs(self, draw: Mapping[str, Any]) -> Outputs:
+    def outputs(self, draw: Arrays) -> Outputs:
         """The log density at a draw, and the bounds of each site."""
         outputs: Outputs = {}
         free, jacobian, outside = [], jnp.asarray(0.0), jnp.asarray(False)
@@ -87,15 +91,15 @@ class Proposal:
 
     parts: tuple[Spec | Joint, ...]
     used: Mapping[str, np.ndarray] = field(default_factory=dict)
-    params: Mapping[str, Any] = field(default_factory=dict)
+    params: Mapping[str, object] = field(default_factory=dict)
     flipped: tuple[str, ...] = ()
 
-    def _reordered(self, draw: Mapping[str, Any]) -> dict[str, Any]:
+    def _reordered(self, draw: Arrays) -> dict[str, Array]:
         return {name: value[::-1] if name in self.flipped else value for name, value in draw.items()}
 
-    def sample(self, key: Any) -> dict[str, Any]:
+    def sample(self, key: jax.Array) -> dict[str, Array]:
         """One draw of every site."""
-        draw: dict[str, Any] = {}
+        draw: dict[str, Array] = {}
         for part, own in zip(self.parts, jax.random.split(key, len(self.parts)), strict=True):
             if isinstance(part, Joint):
                 draw |= part.sample(own)
@@ -104,7 +108,7 @@ class Proposal:
                 draw |= {name: site["value"] for name, site in latent(trace).items()}
         return self._reordered(draw)
 
-    def __call__(self, draw: Mapping[str, Any]) -> Outputs:
+    def __call__(self, draw: Arrays) -> Outputs:
         """The log density at a draw, by site, and the supports."""
         outputs: Outputs = {}
         draw = self._reordered(draw)
@@ -116,8 +120,8 @@ class Proposal:
         return outputs
 
 
-def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
-    def choose(site: Message) -> Any:
+def _outputs(spec: Spec, draw: Arrays) -> Outputs:
+    def choose(site: Message) -> Array:
         name = site["name"]
         return execute.this_step(site, draw[name]) if name in draw else execute.any_value(site)
 
@@ -126,7 +130,7 @@ def _outputs(spec: Spec, draw: Mapping[str, Any]) -> Outputs:
     return {(role, name): value for (role, name), value in outputs.items() if role in _ROLES and name in draw}
 
 
-def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
+def distributions(spec: Spec, graph: Graph) -> dict[str, Distribution] | None:
     """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
     with enable_x64(graph.x64):
         drawn = latent(execute.execute(spec, execute.any_value))
@@ -136,7 +140,7 @@ def distributions(spec: Spec, graph: Graph) -> dict[str, Any] | None:
     return {name: site["fn"].expand_by(site["kwargs"]["sample_shape"]) for name, site in drawn.items()}
 
 
-def draw_many(sample: Callable[[Any], Any], count: int, seed: int, x64: bool) -> Any:
+def draw_many(sample: Callable[[jax.Array], object], count: int, seed: int, x64: bool) -> Any:
     """`count` results of `sample(key)`, as one chain `(1, count, ...)`."""
     for name, value, least in (("num_draws", count, 4), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or not least <= value < 2**63:

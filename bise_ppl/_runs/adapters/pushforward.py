@@ -1,7 +1,6 @@
 """Guides that draw auxiliary values and map them to the model's sites. They score only their own draws."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +16,22 @@ from bise_ppl._model import execute, sites, supports
 from bise_ppl._model.execute import Message, Spec, Trace
 from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import guides, proposals
+from bise_ppl._types import Array, Arrays
 
-# To count as onto, the map must move each site _REACH sds when its inputs are spread _STRETCH times as wide.
+# A map covers a site's support if, when its inputs are spread _STRETCH times as wide, some of _TRIALS draws
+# go _REACH sds out on each side. A judgement: a linear map goes about 25 sds, and a bounded one stops short.
 _STRETCH, _REACH, _TRIALS = 10, 6, 256
 _DIRECTLY = "Draw each of the model's sites from a distribution of its own, or use an automatic guide."
 
 
-def _at(spec: Spec, values: Mapping[str, Any], otherwise: execute.Chooser) -> Trace:
-    def choose(site: Message) -> Any:
+def _at(spec: Spec, values: Arrays, otherwise: execute.Chooser) -> Trace:
+    def choose(site: Message) -> Array:
         return execute.this_step(site, values[site["name"]]) if site["name"] in values else otherwise(site)
 
     return execute.execute(spec, choose)
 
 
-def _values(trace: Trace) -> dict[str, Any]:
+def _values(trace: Trace) -> dict[str, Array]:
     return {name: site["value"] for name, site in proposals.latent(trace).items()}
 
 
@@ -47,7 +48,7 @@ class _Map:
             {name: site["value"] for name, site in self.auxiliary.items()}
         )
 
-    def __call__(self, point: Any) -> tuple[Any, Any]:
+    def __call__(self, point: Array) -> tuple[Array, Array]:
         """The values, and the log Jacobian of this map that the `log_density` of each `Delta` implies."""
         trace = _at(self.guide, self.held | self.unravel(point), proposals.sampler(jax.random.key(0)))
         model = _at(self.model.spec, _values(trace), execute.any_value)
@@ -79,7 +80,7 @@ class _Map:
             raise BiseError(f"The guide's map to {names} does not cover the model's support. {_DIRECTLY}")
 
     def _reaches_out(self) -> bool:
-        def draw(key: Any) -> Any:
+        def draw(key: jax.Array) -> Array:
             values = _values(execute.execute(self.guide, proposals.sampler(key)))
             return ravel_pytree({name: values[name] for name in self.auxiliary})[0]
 
@@ -91,7 +92,7 @@ class _Map:
         return bool(np.all((far > _REACH).any(axis=0) & (far < -_REACH).any(axis=0)))
 
 
-def _check_supports(guide: Any, spec: Spec, model: Program) -> None:
+def _check_supports(guide: guides.Guide, spec: Spec, model: Program) -> None:
     trace = _at(model.spec, _values(guides.trace_of(spec)), execute.any_value)
     for name, support in guides.fitted_supports(guide).items():
         if trace[name]["fn"].support != support:
@@ -100,7 +101,7 @@ def _check_supports(guide: Any, spec: Spec, model: Program) -> None:
             )
 
 
-def _log_prob(site: Message, annealed: bool) -> Any:
+def _log_prob(site: Message, annealed: bool) -> Array | float:
     if site["type"] != "sample" or (site["is_observed"] and not annealed):
         return 0.0
     fn = site["fn"] if annealed else supports.base(site["fn"])
@@ -112,8 +113,8 @@ def _log_prob(site: Message, annealed: bool) -> Any:
 
 
 def draw(
-    guide: Any, model: Program, params: Mapping[str, Any], count: int, seed: int
-) -> tuple[Any, np.ndarray]:
+    guide: guides.Guide, model: Program, params: Mapping[str, object], count: int, seed: int
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Draws of a guide, and its log density at each."""
     spec = guides.spec_of(guide, model.spec, params)
     with enable_x64(model.graph.x64):
@@ -124,7 +125,7 @@ def draw(
     # DAIS gives the weight of its annealing path through a mask and a factor.
     annealed = isinstance(guide, autoguide.AutoDAIS)
 
-    def sample(key: Any) -> tuple[dict[str, Any], Any]:
+    def sample(key: jax.Array) -> tuple[dict[str, Array], Array | float]:
         # Seeded, each site keeps the intermediate values of its draw, without which a flow cannot score it.
         seeded = handlers.substitute(handlers.seed(spec.model, key), dict(params))
         trace = execute.run(handlers.trace(seeded).get_trace, spec)

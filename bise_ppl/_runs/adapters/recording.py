@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpyro.infer import MCMC
 
 from bise_ppl._jaxpr.graph import Outputs
 from bise_ppl._model.execute import Spec
-
-MAX_DIVERGENCES = 0.01
+from bise_ppl._thresholds import USUAL_DIVERGENCES
+from bise_ppl._types import Arrays
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Recording:
     """
 
     spec: Spec
-    draws: Mapping[str, Any]
+    draws: Mapping[str, np.ndarray]
     source: str
-    proposal: Callable[[dict[str, Any]], Outputs] | np.ndarray | None = None
+    proposal: Callable[[Arrays], Outputs] | np.ndarray | None = None
     # Which draws diverged, `(chain, draw)`, or None where the source does not say.
     diverging: np.ndarray | None = None
     last_state: LastState | None = None
@@ -42,14 +42,14 @@ class Recording:
     # Whether to test that the draws are the model's.
     check: bool = True
     # Finds the `param` values at which the sampler held the model. It is asked only if some start at random.
-    sampler_params: Callable[[], Mapping[str, Any]] = dict
+    sampler_params: Callable[[], Mapping[str, object]] = dict
     # Default labels for results, as `arviz.from_numpyro` takes them.
     dims: Mapping[str, list[str]] = field(default_factory=dict)
-    coords: Mapping[str, Any] = field(default_factory=dict)
+    coords: Mapping[str, np.ndarray] = field(default_factory=dict)
     # A copy of the `MCMC`, from which `explore` takes the kernel and its options.
-    mcmc: Any = None
+    mcmc: MCMC | None = None
     # The share of divergences that the user accepts, in this run and in draws that are made from it.
-    max_divergences: float = MAX_DIVERGENCES
+    max_divergences: float = USUAL_DIVERGENCES
     # Whether these are many short chains that never mix, which their own sampler has judged already.
     islands: bool = False
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,7 +52,8 @@ def _flags(name: str, values: np.ndarray) -> np.ndarray | None:
     if (cells.isna() | words.isin(["", "na", "nan"])).all():
         return None
     flags = words.map(_FLAGS).fillna(pd.to_numeric(words, errors="coerce"))
-    if len(unclear := cells[~(flags >= 0)]):
+    unclear = cells[~(flags >= 0)]
+    if len(unclear):
         raise BiseError(
             f"{name!r} must be true or false for each draw, but {len(unclear):,} of its values are not, "
             f"such as {unclear.iloc[0]!r}. Fill those in, or drop it."
@@ -89,7 +89,7 @@ def _adapting(step_size: np.ndarray) -> np.ndarray:
     return unsettled & settles & adapts
 
 
-def read(columns: Mapping[str, Any], traced: Program) -> np.ndarray | None:
+def read(columns: Mapping[str, np.ndarray], traced: Program) -> np.ndarray | None:
     """Which draws diverged, or None if `columns`, each `(chain, draw)`, do not say.
 
     Weighted draws and warm-up are refused. A column that is a site of the model is no statistic.
@@ -105,6 +105,7 @@ def read(columns: Mapping[str, Any], traced: Program) -> np.ndarray | None:
             _check_warmed_up(name, _flags(name, values))
         elif _STEP_SIZE.fullmatch(plain):
             _check_warmed_up(name, _adapting(_numbers(values)))
-        elif is_divergence(name) and (flags := _flags(name, values)) is not None:
-            diverging.append(flags)
+        elif is_divergence(name):
+            flags = _flags(name, values)
+            diverging += [] if flags is None else [flags]
     return np.any(diverging, axis=0) if diverging else None

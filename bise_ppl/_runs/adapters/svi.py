@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -15,8 +15,11 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import guides, intake, proposals, pushforward
 from bise_ppl._runs.adapters.recording import Recording
 
+# What `svi.run` returned, or its state, or its params.
+Fit: TypeAlias = SVIRunResult | SVIState | Mapping[str, object]
 
-def _fitted(svi: Any, result: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+
+def _fitted(svi: SVI, result: Fit) -> tuple[dict[str, object], dict[str, object]]:
     """The params and the mutable state, copied."""
     if isinstance(result, SVIRunResult):
         params, mutable = result.params, result.state.mutable_state
@@ -36,7 +39,7 @@ def _fitted(svi: Any, result: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings.snapshot(dict(params)), settings.snapshot(dict(mutable or {}))
 
 
-def _check_complete(traced: Program, draws: Mapping[str, Any]) -> None:
+def _check_complete(traced: Program, draws: Mapping[str, np.ndarray]) -> None:
     for name in traced.named("latent"):
         if name not in draws and not traced.sites[name].enumerable:
             raise BiseError(
@@ -44,7 +47,7 @@ def _check_complete(traced: Program, draws: Mapping[str, Any]) -> None:
             )
 
 
-def record(svi: Any, result: Any, given: Any, count: int, seed: int) -> Recording:
+def record(svi: SVI, result: Fit, given: Mapping[str, object] | None, count: int, seed: int) -> Recording:
     """`count` independent draws from the guide, with the model held at any params that it learned."""
     if not isinstance(svi, SVI):
         raise BiseError(f"Expected a numpyro.infer.SVI, not a {type(svi).__name__}.")

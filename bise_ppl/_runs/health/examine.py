@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY, evaluate
 from bise_ppl._model import coverage, density
 from bise_ppl._model.density import Draws
@@ -16,9 +17,10 @@ from bise_ppl.core.batches import Layout
 from bise_ppl.core.chains import Mixing
 from bise_ppl.core.repeats import Repeats
 
-MILD_RHAT = 1.01
 # About a hundred times the rounding error of a float32 sum that is near one.
 LEAST_ROOM = 1e-5
+# A judgement: so many draws with spoilt coordinates can move the score test's means past its limit.
+MOST_CROWDED = 0.002
 # The score test's budget in operations, about a second's work, and the bounds on the draws that it takes.
 SCORE_WORK, FEWEST_SCORED, MOST_SCORED = 1e9, 200, 8000
 
@@ -68,32 +70,35 @@ def _is_unresolved(space: Space, name: str, draws: Draws) -> bool:
     """Whether many of a site's draws lie so near an upper bound that rounding spoils their coordinates."""
     if space.program.sites[name].support == "simplex":
         # Stick breaking finds the last part by subtracting the others from one.
-        return bool(np.mean(draws[name][..., -1] < LEAST_ROOM) > 0.002)
+        return bool(np.mean(draws[name][..., -1] < LEAST_ROOM) > MOST_CROWDED)
     bounds = evaluate(space.program.graph, [("lower", name), ("upper", name)], draws)
     lower, upper, value = (
         np.moveaxis(each, 0, -1) for each in (bounds["lower", name], bounds["upper", name], draws[name])
     )
-    return bool(np.mean(np.isfinite(lower) & (upper - value < LEAST_ROOM * (upper - lower))) > 0.002)
+    return bool(np.mean(np.isfinite(lower) & (upper - value < LEAST_ROOM * (upper - lower))) > MOST_CROWDED)
 
 
 def _check_score(
     space: Space, draws: Draws, layout: Layout, work: float, log_density: identity.LogDensity
 ) -> Symptoms:
     size = layout.chains * layout.length
-    thin = int(np.clip(size / np.clip(SCORE_WORK / work, FEWEST_SCORED, MOST_SCORED), 1, layout.length // 4))
+    scored = np.clip(SCORE_WORK / work, FEWEST_SCORED, MOST_SCORED)
+    thin = int(np.clip(size / scored, 1, layout.length // 4))
     order = np.arange(size) if layout.position is None else np.argsort(layout.position)
     rows = order.reshape(layout[:2])[:, ::thin].ravel()
     thinned = Layout(layout.chains, len(rows) // layout.chains, max(1.0, layout.time / thin), layout.coupled)
     points = space.unconstrain({name: value[rows] for name, value in draws.items()}, DEFAULT_MEMORY)
-    if (lost := np.isnan(points).any(axis=1)).any():
+    lost = np.isnan(points).any(axis=1)
+    if lost.any():
         # A draw on a bound is possible, but the inverse transform can round it past the bound.
         some = {name: value[rows[lost]] for name, value in draws.items()}
         impossible = density.log_density(space.program.density(), {}, some, DEFAULT_MEMORY) == -np.inf
-        if impossible.any() or lost.mean() > 0.01:
+        if impossible.any() or lost.mean() > thresholds.MOST_IMPOSSIBLE:
             return {Symptom.OUTSIDE_SUPPORT: ""}
         points[lost] = points[~lost][: lost.sum()]
     if not identity.score_differs(points, rows, thinned, log_density):
         return {}
+    # The test is made again on the other sites alone, if rounding spoils the coordinates of some.
     held = [name for name in space.free if _is_unresolved(space, name, draws)]
     free = np.concatenate(
         [np.full(math.prod(shape), name not in held) for name, shape in space.shapes.items()]
@@ -129,7 +134,7 @@ def _check_mixing(mixing: Mixing, repeats: Repeats | None) -> Symptoms:
     found = {}
     if not np.isfinite(mixing.rhat):
         found[Symptom.STUCK_CHAIN] = ""
-    elif mixing.rhat > MILD_RHAT:
+    elif mixing.rhat > thresholds.MILD_RHAT:
         symptom = Symptom.HIGH_RHAT if mixing.rhat >= mixing.rhat_limit else Symptom.MILD_RHAT
         found[symptom] = f"{mixing.rhat:.3f}"
     if mixing.period > 1:

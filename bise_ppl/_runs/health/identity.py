@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import stdtrit
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._runs.adapters.recording import LastState
 from bise_ppl.core import fisher
 from bise_ppl.core.batches import Batches, Layout
@@ -12,8 +13,7 @@ from bise_ppl.core.batches import Batches, Layout
 # Points, and the rows of the run that they stand for, to log densities and gradients.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-# The score test's nominal rate. Its statistics are skewed, so the real rate is higher, and must be under 1%.
-FALSE_ALARM = 1e-5
+# The range of the log density over this many nudged copies of a point shows what rounding can do there.
 _JITTERS = 7
 
 
@@ -70,9 +70,10 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     )
     deviation = np.abs(_deviation(terms, batches))
     worst = int(deviation.argmax())
-    if deviation[worst] < -stdtrit(batches.count / 2, FALSE_ALARM / terms.shape[1]):
+    if deviation[worst] < -stdtrit(batches.count / 2, thresholds.SCORE_FALSE_ALARM / terms.shape[1]):
         return False
 
+    # Shift or stretch the points by 0.3 sds, both ways, along the coordinate whose statistic was the worst.
     scaled, column = divmod(worst, len(free) + 1)
     along = (free if column == len(free) else np.arange(len(free)) == column) * 1.0
     along *= 0.3 / np.linalg.norm(along)
@@ -83,4 +84,6 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
         with np.errstate(invalid="ignore"):
             gain = log_density(moved, rows)[0] - log_p + scaled * step.sum() / 2
         accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))
-    return bool(np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > 3.5)
+    return bool(
+        np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > thresholds.SCORE_CONFIRMED
+    )

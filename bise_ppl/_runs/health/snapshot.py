@@ -15,6 +15,7 @@ from bise_ppl._jaxpr.graph import Graph, Key
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import term_keys
 
+# A change that matters shows at some of so many draws, even if it is confined to 1% of the posterior.
 DRAWS = 256
 # Room for another order of operations: in nats, and in units of the last place of a log density.
 _SLACK, _LAST_PLACES = 1e-4, 32

@@ -2,17 +2,15 @@
 
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.space import Space
 from bise_ppl.core.batches import Layout
 
-# The starts of so many chains are compared with so many later draws.
+# The starts of so many chains are compared with so many later draws, which bounds the cost.
 MOST_STARTS, LATER_DRAWS = 16, 256
-# A start must lie this many nats, plus two sds, under the least log density of those later draws. The log
-# density of a Cauchy posterior has so long a tail that sound chains then fail once in 10,000 runs.
-MARGIN = 6.0
 
 
 def is_left_in(space: Space, draws: Draws, layout: Layout) -> bool:
@@ -32,4 +30,6 @@ def is_left_in(space: Space, draws: Draws, layout: Layout) -> bool:
     log_p = density.log_density(space.program.density(), {}, some, DEFAULT_MEMORY)
     at_start, typical = log_p[: len(starts)], log_p[len(starts) :]
     typical = typical[np.isfinite(typical)]
-    return bool(len(typical) and at_start.min() < typical.min() - MARGIN - 2 * typical.std())
+    return bool(
+        len(typical) and at_start.min() < typical.min() - thresholds.WARM_UP_MARGIN - 2 * typical.std()
+    )
