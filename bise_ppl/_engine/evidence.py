@@ -150,7 +150,7 @@ class Reference:
     def of(cls, sample: WeightedSample) -> "Reference":
         """From the sample of the base."""
         pooled = sample.problem.pooled
-        (key,) = comparable.keys_of(sample.block, pooled.memory)
+        (key,) = comparable.keys_of(sample.block)
         (unvisited,) = _labellings(sample)
         anchored = Anchored.of(sample, unvisited)
         return cls(key, pooled, sample.leading_run, sample.log_evidence, unvisited, anchored)
@@ -234,7 +234,7 @@ def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[N
     values, errors = sample.log_evidence_ratio()
     due = (np.isnan(values) | labellings.looks_like_a_mixture(sample.block.program)) & sample.reliable
     if due.any():
-        (first_key,) = comparable.keys_of(Block(np.zeros(1, int), first.program), memory)
+        (first_key,) = comparable.keys_of(Block(np.zeros(1, int), first.program))
         due &= [not comparable.obstacle([key, first_key]) for key in found.key]
     if not due.any():
         return []
@@ -257,6 +257,6 @@ def compare(sample: WeightedSample, base: Reference | None, found: Comparisons) 
     is_sweep = sample.problem.targets.size > 1
     if base is None and not is_sweep:
         return []
-    found.key[:] = comparable.keys_of(sample.block, sample.problem.pooled.memory)
+    found.key[:] = comparable.keys_of(sample.block)
     notes = [] if base is None else _against_the_base(sample, base, found)
     return notes + (_against_the_first_run(sample, found) if is_sweep else [])

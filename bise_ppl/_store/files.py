@@ -45,6 +45,7 @@ def _to_groups(obj: object, arrays: Arrays) -> tuple[str, dict[str, xr.Dataset]]
         kind, contents = "pool", {"runs": [runs.describe(run) for run in pool], "memory": pool.memory}
     else:
         raise BiseError(f"save takes a run, a pool or a result, then a path. It got a {type(obj).__name__}.")
+    arrays.version = max(run["version"] for run in contents["runs"])
     return kind, {"/": xr.Dataset(attrs={"contents": json.dumps(encode(contents, arrays))})}
 
 

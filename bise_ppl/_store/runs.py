@@ -13,7 +13,7 @@ from bise_ppl._model.execute import Spec
 from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.adapters.recording import LastState, Recording
 from bise_ppl._runs.run import Run
-from bise_ppl._store import params, proposals
+from bise_ppl._store import params, proposals, upgrade
 from bise_ppl._store.values import Stored, is_storable
 
 # A changed model differs at almost every draw, so a few of them show it.
@@ -53,6 +53,12 @@ def absent_priors(run: Run) -> dict[str, object]:
     return {name: prior for name, prior in run.recording.spec.priors.items() if not is_storable(prior)}
 
 
+def _is_changed(spec: Spec) -> bool:
+    """Whether a run has powers or row weights, which format 2 read otherwise, or inline settings."""
+    has_inline = any(settings.is_inline(spec.settings, name) for name in spec.settings)
+    return bool(spec.powers or spec.row_weights or has_inline)
+
+
 def describe(run: Run) -> Stored:
     """All that a file keeps of a run."""
     recording, spec = run.recording, run.recording.spec
@@ -61,6 +67,7 @@ def describe(run: Run) -> Stored:
     priors = absent_priors(run)
     return {
         **{name: getattr(recording, name) for name in _PLAIN_FIELDS},
+        "version": 3 if _is_changed(spec) else 2,
         "model": settings.show(run.model),
         "settings": kept,
         "absent": absent,
@@ -107,8 +114,15 @@ def _priors(stored: Stored, given: Mapping[str, object]) -> dict[str, object]:
     return priors
 
 
+def _agree(old: np.ndarray | float, new: np.ndarray | float) -> bool:
+    return np.allclose(new, old, rtol=_RTOL, atol=_ATOL, equal_nan=True)
+
+
 def _changed_sites(run: Run, stored: Stored) -> list[str]:
     saved, now = stored["log_density"], _log_densities(run, stored["rows"])
+    # Without powers only the sum matters, and releases differ in how they share it among the sites.
+    if not run.program.spec.powers and _agree(sum(saved.values()), sum(now.values())):
+        return []
     pairs: dict[str, tuple[np.ndarray | float, np.ndarray | float]] = {
         repr(site): (saved[site], now[site]) for site in saved if site in now
     }
@@ -116,11 +130,7 @@ def _changed_sites(run: Run, stored: Stored) -> list[str]:
     if others := sorted(saved.keys() ^ now.keys()):
         totals = [sum(side.get(site, 0.0) for site in others) for side in (saved, now)]
         pairs[", ".join(map(repr, others))] = totals[0], totals[1]
-    return [
-        sites
-        for sites, (old, new) in pairs.items()
-        if not np.allclose(new, old, rtol=_RTOL, atol=_ATOL, equal_nan=True)
-    ]
+    return [sites for sites, (old, new) in pairs.items() if not _agree(old, new)]
 
 
 def restore(
@@ -139,6 +149,9 @@ def restore(
         last_state = None if stored["last_state"] is None else LastState(**stored["last_state"])
         same = {name: stored[name] for name in (*_PLAIN_FIELDS, "dims", "coords") if name in stored}
         run = Run(Recording(spec, last_state=last_state, **same))
+        if stored.get("version", 2) < 3 and _is_changed(spec):
+            as_meant = upgrade.spec_as_meant(run.program)
+            run = run if as_meant is run.program.spec else Run(replace(run.recording, spec=as_meant))
     except BiseError as error:
         raise BiseError(f"{mismatch}. {error} {way_out}") from error
     if lost := sorted(stored["draws"].keys() - run.draws.keys()):

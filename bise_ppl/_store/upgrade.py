@@ -1,14 +1,18 @@
-"""Results that earlier releases stored, given the fields that results have had since.
+"""What earlier releases stored, put in today's terms: the fields of results, and the changes of runs.
 
 This is the only code that reads our own sentences. Those of past releases can no longer change.
 """
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 
 from bise_ppl._faults import Fault, to_codes
+from bise_ppl._model.execute import Spec
+from bise_ppl._model.parts import Role
+from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
 
 # The words with which format 1 told each fault in `reason`.
@@ -73,3 +77,42 @@ def upgraded(group: xr.Dataset) -> xr.Dataset:
     if "note_codes" not in group.data_vars:
         group = _with_note_codes(group)
     return group
+
+
+def _sites_as_meant(program: Program, name: str) -> list[str]:
+    """The sites on which a power called `name` fell in format 2, which went by NumPyro's kinds alone."""
+    if name not in ("prior", "likelihood") or name in program.terms:
+        return [name]
+    own = [site for site in program.terms if not program.sites[site].stands_for]
+    latent = [site for site in own if program.sites[site].kind in ("latent", "deterministic")]
+    if name == "likelihood":
+        return [site for site in own if site not in latent]
+
+    def has_parents(site: str) -> bool:
+        key = ("parents", site) if ("parents", site) in program.graph.ids else ("term", site)
+        stand_ins = [other for other, each in program.sites.items() if each.stands_for == site]
+        return bool(program.graph.reads(key) & program.latents.keys() - {site, *stand_ins})
+
+    return [site for site in latent if not has_parents(site)]
+
+
+def spec_as_meant(program: Program) -> Spec:
+    """The spec of a run of format 1 or 2, with powers and weights that still give the density of its draws.
+
+    Since then, "prior" and "likelihood" have followed the model's parts, and a row's factors have taken the
+    power and the weight of its site. It is the program's own spec where that changes nothing.
+    """
+    spec, parts = program.spec, program.parts
+    powers: dict[str, float] = {}
+    for name, power in spec.powers.items():
+        for site in _sites_as_meant(program, name):
+            powers[site] = powers.get(site, 1.0) * power
+    by_site = {site: power for site, power in powers.items() if not program.is_baked(site)}
+    is_clear = not parts.named(Role.AMBIGUOUS)
+    if spec.powers and not (is_clear and by_site == program.site_powers()):
+        spec = replace(spec, powers=dict.fromkeys(parts.hosts, 1.0) | powers)
+    unweighted = program.row_weights.keys() - spec.row_weights.keys()
+    if unweighted:
+        ones = {site: np.ones(program.sites[site].elements) for site in unweighted}
+        spec = replace(spec, row_weights={**spec.row_weights, **ones})
+    return spec

@@ -5,6 +5,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model.settings import show
+from bise_ppl._result.rounding import rounded
 from bise_ppl._studies.evidence_of_sweep import UNRECORDED, check_comparable
 from bise_ppl._studies.grids import Scale, grid_of, is_numeric
 from bise_ppl._verdict.wording import sentence
@@ -133,10 +134,14 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     cautions = [] if is_checked else [f"{sentence(UNRECORDED)} Run the sweep again before you rely on it."]
     if cautions:
         warn_unreliable(cautions[0])
-    where = ", ".join(f"{dim} = {show(value)}" for dim, value in found.items())
     fields: dict[str, object] = {}
+    shown = {dim: show(value) for dim, value in found.items()}
     for axis, dim in varied.items():
-        fields[f"{dim}_lower"], fields[f"{dim}_upper"] = _bounds(scales[axis], close, axis)
+        lower, upper = _bounds(scales[axis], close, axis)
+        fields[f"{dim}_lower"], fields[f"{dim}_upper"] = lower, upper
+        # The bounds lie about two errors to each side.
+        shown[dim] = rounded(scales[axis].value(place[axis]), (upper - lower) / (2 * _ERRORS))
+    where = ", ".join(f"{dim} = {text}" for dim, text in shown.items())
     fields |= {
         field: height,
         f"mcse_{field}": float(errors[best]),

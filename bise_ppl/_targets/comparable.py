@@ -12,20 +12,22 @@ Each target has a key that records these things, so the rule can be applied to a
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
-from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.graph import Key
 from bise_ppl._model import elements, settings, weights
 from bise_ppl._model.parts import Role
 from bise_ppl._model.program import Program
 from bise_ppl._targets.block import Block
+from bise_ppl._types import Array, Arrays
 
 # The name of the keys among a result's diagnostics.
 FIELD = "evidence_key"
@@ -121,7 +123,6 @@ class _Keys:
     """Works out the keys of a block's targets, which share a program."""
 
     block: Block
-    memory: float
 
     @property
     def _program(self) -> Program:
@@ -167,22 +168,33 @@ class _Keys:
     def _has_jacobian(self) -> bool:
         return any(map(self._is_constant, self._program.parts.likelihood))
 
+    def _output(self, key: Key) -> np.ndarray:
+        """An output of the graph, `(target, ...)`."""
+        graph, inputs = self._program.graph, self.block.inputs
+        copied = graph.copied_input(key)
+        if copied in inputs:
+            return inputs[copied]
+        traced = {name: inputs[name] for name in graph.reads(key) & inputs.keys()}
+        # Latent values reach only the cells that they fill, and those have a multiplier of 0.
+        latent = {
+            name: np.zeros(graph.inputs[name].shape, graph.inputs[name].dtype)
+            for name in graph.reads(key) - inputs.keys()
+        }
+
+        def at(settings: Arrays) -> Array:
+            return graph.call({**latent, **settings}, [key])[key]
+
+        if traced:
+            return np.asarray(compiled.call(jax.vmap(at), traced, x64=graph.x64))
+        value = graph.constant(key)
+        value = np.asarray(compiled.call(at, {}, x64=graph.x64)) if value is None else value
+        return np.broadcast_to(value, (len(self.block.index), *value.shape))
+
     @cached_property
     def _outputs(self) -> dict[Key, np.ndarray]:
-        """The observed values and their multipliers, each `(target, ...)`."""
-        graph, inputs = self._program.graph, self.block.inputs
-        keys = [key for key in graph.keys("observed", "multiplier") if key[1] in self._observed]
-        # Latent values reach only the cells that they fill, and those have a multiplier of 0.
-        anywhere = {
-            name: np.zeros((1, *each.shape), each.dtype)
-            for name, each in graph.inputs.items()
-            if name not in inputs
-        }
-        outputs = {}
-        for key, values in evaluate(graph, keys, anywhere, self.memory, inputs).items():
-            values = values[:, 0] if graph.reads(key) & inputs.keys() else values
-            outputs[key] = np.broadcast_to(values, (len(self.block.index), *values.shape[1:]))
-        return outputs
+        """The observed values and their multipliers."""
+        keys = self._program.graph.keys("observed", "multiplier")
+        return {key: self._output(key) for key in keys if key[1] in self._observed}
 
     def _arrays_given(self, row: int) -> Iterator[np.ndarray]:
         """The numeric arrays among one target's settings, the traced ones first."""
@@ -228,10 +240,12 @@ class _Keys:
             pending += parents
         return [name for name in self._program.terms if name in found]
 
-    def of(self, row: int) -> EvidenceKey:
-        """One target's key, apart from the block's extra weights."""
-        program = self._program
-        powers = program.site_powers({name: values[row] for name, values in self.block.powers.items()})
+    def _powers(self, row: int) -> dict[str, float]:
+        return self._program.site_powers({name: values[row] for name, values in self.block.powers.items()})
+
+    def _of_data(self, row: int) -> tuple[str, ...]:
+        """The fields of one target's key that tell of its data."""
+        powers = self._powers(row)
         data, counts, in_place, layout = [], [], [], []
         for name, term in self._observed.items():
             values, weight = self._cells(name, row, powers.get(term, 1.0))
@@ -244,28 +258,35 @@ class _Keys:
             in_place.append(weight.ravel())
             layout.append((name, values.shape, own is None))
         shown = _joined(each for each in data if each is not None)
-        return EvidenceKey(
-            size=str(sum(map(len, counts))),
-            data=_ANY if any(each is None for each in data) else _digest(np.sort(shown)),
-            weights=_digest(np.sort(_joined(counts))),
-            layout=_digest(layout),
-            order=_digest(shown, _joined(in_place)),
-            priors=self._very_same(self._with_ancestors(unnormalised_priors(program, powers)), row, powers),
-            factors=self._very_same(self._opaque, row, powers),
+        return (
+            str(sum(map(len, counts))),
+            _ANY if any(each is None for each in data) else _digest(np.sort(shown)),
+            _digest(np.sort(_joined(counts))),
+            _digest(layout),
+            _digest(shown, _joined(in_place)),
         )
 
-    @property
-    def vary(self) -> bool:
-        """Whether the block's targets can have different keys."""
-        block, program = self.block, self._program
-        if block.powers:
-            return True
-        priors = self._with_ancestors(unnormalised_priors(program, program.site_powers()))
-        keys = [key for key in program.graph.keys("observed", "multiplier") if key[1] in self._observed]
-        keys += [
-            key for key in program.graph.keys("term", "lower", "upper") if key[1] in priors + self._opaque
-        ]
-        return any(program.graph.reads(key) & block.inputs.keys() for key in keys)
+    def _priors(self, row: int) -> list[str]:
+        return self._with_ancestors(unnormalised_priors(self._program, self._powers(row)))
+
+    def _of_terms(self, row: int) -> tuple[str, ...]:
+        """The fields that tell of its unnormalised terms."""
+        powers = self._powers(row)
+        return self._very_same(self._priors(row), row, powers), self._very_same(self._opaque, row, powers)
+
+    def _each(self, fields: Callable[[int], tuple[str, ...]], read: Iterable[Key]) -> list[tuple[str, ...]]:
+        """Some fields for every target. They are worked out once, unless what they `read` varies."""
+        block, graph = self.block, self._program.graph
+        if block.powers or any(graph.reads(key) & block.inputs.keys() for key in read):
+            return list(map(fields, range(len(block.index))))
+        return [fields(0)] * len(block.index)
+
+    def without_extra_weights(self) -> list[EvidenceKey]:
+        """Every target's key."""
+        unnormalised = self._priors(0) + self._opaque
+        terms = [key for key in self._program.graph.keys("term", "lower", "upper") if key[1] in unnormalised]
+        pairs = zip(self._each(self._of_data, self._outputs), self._each(self._of_terms, terms), strict=True)
+        return [EvidenceKey(*of_data, *of_terms) for of_data, of_terms in pairs]
 
 
 def _with_extra_weights(key: EvidenceKey, extra: Mapping[str, sparse.csr_array], row: int) -> EvidenceKey:
@@ -278,9 +299,8 @@ def _with_extra_weights(key: EvidenceKey, extra: Mapping[str, sparse.csr_array],
     return key._replace(weights=_digest(key.weights, *changes)) if changes else key
 
 
-def keys_of(block: Block, memory: float) -> np.ndarray:
+def keys_of(block: Block) -> np.ndarray:
     """The key of each of a block's targets."""
-    keys, count = _Keys(block, memory), len(block.index)
-    plain = [keys.of(row) for row in range(count)] if keys.vary else [keys.of(0)] * count
+    plain = _Keys(block).without_extra_weights()
     extra = {site: sparse.csr_array(matrix) for site, matrix in block.extra_weights.items()}
     return np.array(["/".join(_with_extra_weights(key, extra, row)) for row, key in enumerate(plain)], object)

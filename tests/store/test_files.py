@@ -227,6 +227,15 @@ def test_a_run_keeps_the_change_at_which_it_was_made(path):
             bise.load(path, two_means, priors=given)
 
 
+def test_a_run_keeps_a_setting_that_is_written_inline(path):
+    def model():
+        numpyro.sample("a/x", dist.Normal(0.0, 3.0))
+
+    bise.save(bise.Run(Recording(Spec(model, {"a/x.scale": 1.0}), DRAWS, "transport")), path)
+    assert bise.load(path, model).settings == {"a/x.scale": 1.0}
+    assert xr.load_dataset(path).attrs["format_version"] == 3
+
+
 def test_an_exploration_with_a_function_for_a_prior_resumes(path):
     def far(earlier):
         return dist.Normal(8.0)

@@ -16,8 +16,12 @@ import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from numpyro.infer import MCMC, NUTS
+from scipy import stats
 
 import bise_ppl as bise
+from bise_ppl._model import density
+from bise_ppl._model.execute import Spec
+from bise_ppl._runs.adapters.recording import Recording
 
 FOLDER = Path(__file__).parent / "format_2" / "release"
 Y = np.array([0.3, 1.9, 0.8, 1.4, 1.1, 0.2])
@@ -28,6 +32,29 @@ def model(y, scale=2.0):
     mu = numpyro.sample("mu", dist.Normal(0.0, scale))
     with numpyro.plate("row", len(y)):
         numpyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+def in_parts():
+    """A non-centred effect and a censored row, which the release took for sites like any other."""
+    tau = numpyro.sample("tau", dist.HalfNormal(2.0))
+    z = numpyro.sample("z", dist.Normal().expand([3]))
+    with numpyro.plate("row", 3):
+        numpyro.sample("y", dist.Normal(tau * z), obs=Y[:3])
+        numpyro.factor("censored", np.array([0, 0, 1]) * jax.scipy.stats.norm.logcdf(tau * z))
+
+
+def imputed():
+    mu, missing = numpyro.sample("mu", dist.Normal()), numpyro.sample("missing", dist.Normal().mask(False))
+    numpyro.sample("y", dist.Normal(mu), obs=jax.numpy.asarray(Y).at[0].set(missing))
+
+
+def write_changed(folder):
+    rng = np.random.default_rng(0)
+    draws = {"tau": rng.uniform(0.5, 1, (2, 20)), "z": rng.normal(size=(2, 20, 3))}
+    spec = Spec(in_parts, {}, powers={"prior": 0.5, "y": 0.8}, row_weights={"y": np.array([1.0, 0.0, 2.0])})
+    bise.save(bise.Run(Recording(spec, draws, "transport")), folder / "changed.nc")
+    draws = {name: rng.normal(size=(2, 20)) for name in ("mu", "missing")}
+    bise.save(bise.Run.from_draws(imputed, draws), folder / "imputed.nc")
 
 
 def mean_at(scale):
@@ -64,6 +91,7 @@ def write(folder):
     }
     for name, obj in objects.items():
         bise.save(obj, folder / f"{name}.nc")
+    write_changed(folder)
 
 
 RESULTS = {
@@ -89,6 +117,18 @@ def test_runs_give_their_posteriors(name, scale):
     mean, mcse = result["summary"]["mu"].sel(statistic=["mean", "mcse_mean"]).values
     assert result["diagnostics"]["reliable"]
     assert abs(mean - mean_at(scale)) < 4 * mcse < 0.12
+
+
+def test_a_changed_run_keeps_the_density_of_its_draws(tmp_path):
+    assert bise.load(FOLDER / "imputed.nc", imputed).shape == (2, 20)
+    stored = bise.load(FOLDER / "changed.nc", in_parts)
+    bise.save(stored, tmp_path / "again.nc")
+    tau, z = stored.flat["tau"], stored.flat["z"]
+    prior = stats.halfnorm.logpdf(tau, scale=2) + stats.norm.logpdf(z).sum(axis=1)
+    rows = stats.norm.logpdf(Y[:3], tau[:, None] * z) @ [1, 0, 2]
+    truth = 0.5 * prior + 0.8 * rows + stats.norm.logcdf(tau * z[:, 2])
+    for run in (stored, bise.load(tmp_path / "again.nc", in_parts)):
+        np.testing.assert_allclose(density.log_density(run.density, {}, run.flat, 2e9), truth, 1e-5)
 
 
 @pytest.mark.parametrize("name", RESULTS)
