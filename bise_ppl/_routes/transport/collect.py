@@ -17,6 +17,8 @@ from bise_ppl.core.chains import least_ess
 USUAL_ESS = 1000
 # In transitions of a chain: the first look, the length past which a bare pass will do, and the most in all.
 FIRST, PATIENCE, MOST_TRANSITIONS = 40, 1500, 4000
+# The least effective size is exceeded by this factor, since it is only an estimate.
+MARGIN = 1.1
 # Half of the most that NUTS takes for 4 chains of 2,000 transitions.
 MOST_GRADIENTS = 4e6
 # Steps are halved, at most this often, while more than this share of transitions diverge.
@@ -119,9 +121,9 @@ def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.rand
 
 def _wanted(stretch: Stretch, goal: Goal) -> np.ndarray:
     """The length at which each target's draws should be worth enough."""
-    least = stretch.length * 1.25 * thresholds.LEAST_CHAIN_ESS / stretch.ess
+    least = stretch.length * MARGIN * thresholds.LEAST_CHAIN_ESS / stretch.ess
     aimed = np.minimum(stretch.length * goal.ess / stretch.bulk_ess, PATIENCE * goal.effort)
-    return np.maximum(np.maximum(least, aimed), goal.num_draws)
+    return np.maximum(least, aimed)
 
 
 def _affordable(stretch: Stretch, goal: Goal) -> np.ndarray:
@@ -166,7 +168,8 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
     pending = [_extended(first, FIRST, goal, rng)]
     while pending:
         stretch = pending.pop()
-        length, wanted, hopeless = stretch.length, _wanted(stretch, goal), _is_hopeless(stretch, goal)
+        length, hopeless = stretch.length, _is_hopeless(stretch, goal)
+        wanted = np.maximum(_wanted(stretch, goal), goal.num_draws)
         halve = (stretch.halvings < MOST_HALVINGS) & (stretch.divergences > max(1, STRAY * CHAINS * length))
         too_early = stretch.burnt < thresholds.BURN_IN * CHAINS * length / stretch.ess
         retune = (halve | too_early) & ~hopeless
@@ -177,7 +180,9 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
             pending += _retuned(stretch.take(retune), halve[retune], goal, rng)
         if go_on.any():
             # Finding the effective sizes takes time too, so the next look is where most may be done.
-            until = np.quantile(np.minimum(1.1 * wanted, _affordable(stretch, goal))[go_on], 0.6)
+            # The first look makes chains seem slower than they are, and later ones need some slack.
+            slack = 1.0 if length == FIRST else 1.2
+            until = np.quantile(np.minimum(slack * wanted, _affordable(stretch, goal))[go_on], 0.6)
             pending.append(_extended(stretch.take(go_on), min(until, 4 * length), goal, rng))
 
 

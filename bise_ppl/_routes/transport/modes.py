@@ -6,15 +6,13 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from bise_ppl._model.potential import Potential
-from bise_ppl.core import fisher, hmc
+from bise_ppl.core import ascent, fisher, hmc
 
-# These four are judgements. Modes that they overlook leave the chains unmixed, which the verdict then shows.
+# These three are judgements. Modes that they overlook leave the chains unmixed, which the verdict then shows.
 # Chains are apart if, in some coordinate, their means differ by this many times the sum of their sds.
 APART = 2.0
 # More groups than this are no modes to jump between, but chains that mix slowly or a rugged density.
 MOST_GROUPS = 8
-# In nats: how far the density must dip between two modes.
-VALLEY = 0.5
 # The fewest points to which a mode's normal is fitted anew.
 _FEWEST_POINTS = 32
 
@@ -32,15 +30,7 @@ def are_apart(points: np.ndarray) -> np.ndarray:
     return (low.max(axis=1) > high.min(axis=1)).any(axis=1)
 
 
-def has_valley(potential: Potential, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Whether the density dips on the line between each pair of points `(target, pair, coordinate)`."""
-    lines = np.linspace(first, second, 8, axis=2)
-    heights = hmc.state_at(potential, lines.reshape(len(lines), -1, potential.size)).log_density
-    heights = heights.reshape(lines.shape[:3])
-    return heights[..., 1:-1].min(axis=-1) <= heights[..., [0, -1]].min(axis=-1) - VALLEY
-
-
-def _separate(potential: Potential, points: np.ndarray) -> np.ndarray:
+def _separate(potential: Potential, metric: fisher.Normal, points: np.ndarray) -> np.ndarray:
     """A label for each chain, equal unless a valley lies between them. A chain in a tail is in no valley."""
     low, high = _extents(points)
     overlap = (low[:, None] <= high).all(axis=-1)
@@ -50,7 +40,7 @@ def _separate(potential: Potential, points: np.ndarray) -> np.ndarray:
     means = np.array([points[:, labels == label].mean(axis=(0, 1), dtype=float) for label in range(count)])
     first, second = np.triu_indices(count, 1)
     linked = np.zeros((count, count), bool)
-    linked[first, second] = ~has_valley(potential, means[None, first], means[None, second])[0]
+    linked[first, second] = ~ascent.has_valley(potential, metric, means[None, first], means[None, second])[0]
     return connected_components(linked, directed=False)[1][labels]
 
 
@@ -71,17 +61,17 @@ class Modes:
 
     @classmethod
     def among(
-        cls, potential: Potential, points: np.ndarray, gradients: np.ndarray, scale: np.ndarray
+        cls, potential: Potential, metric: fisher.Normal, points: np.ndarray, gradients: np.ndarray
     ) -> "Modes | None":
         """The modes of `points` `(transition, chain, coordinate)`, or None if there is one, or too many."""
-        labels = _separate(potential, points)
+        labels = _separate(potential, metric, points)
         if not labels.any():
             return None
         groups = [labels == label for label in range(labels.max() + 1)]
         # A chain that was replaced has the history of the one that it was copied from.
         finders = [len(np.unique(points[0, group], axis=0)) for group in groups]
         return cls(
-            [_fit(points[:, group], gradients[:, group], scale) for group in groups], np.array(finders)
+            [_fit(points[:, group], gradients[:, group], metric.scale) for group in groups], np.array(finders)
         )
 
     def label(self, points: np.ndarray) -> np.ndarray:

@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bise_ppl._model.potential import Potential
-from bise_ppl._routes.transport import modes
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._verdict import scan
-from bise_ppl.core import fisher, hmc
+from bise_ppl.core import ascent, fisher
 
-# The climbs of a target in a large block, and of a lone one. With STEPS, these trade the chance of finding a
+# The climbs of a target in a large block, and of a lone one. They trade the chance of finding a
 # small basin for time: in a block, the climbs cost half as much as a proposal's draws.
-FEWEST_CLIMBS, MOST_CLIMBS, STEPS = 32, 256, 10
+FEWEST_CLIMBS, MOST_CLIMBS = 32, 256
 # The lines that the scan lays in each direction for a lone target. One in a large block gets a single line.
 MOST_LINES = 8
 # In nats: a mode that is this much lower than another is left. At equal widths it has 0.005% of the mass.
@@ -66,45 +64,28 @@ def _far_starts(posteriors: Posteriors, points: np.ndarray, rng: np.random.Gener
     return np.where(posteriors.moving & ~posteriors.angles, np.concatenate(starts, axis=1), mean)
 
 
-def _climb(potential: Potential, metric: fisher.Normal, starts: np.ndarray) -> hmc.State:
-    """Gradient ascent from each start, in the metric's units, with the steps of Barzilai and Borwein."""
-
-    def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.einsum("tpd,tpd->tp", first, second)
-
-    state = hmc.state_at(potential, starts)
-    white, force = metric.whiten(starts), metric.force(state.gradients)
-    rate = np.ones(starts.shape[:2])
-    for _ in range(STEPS):
-        # A step goes at most half of the way to the centre, so that it does not pass over a mode.
-        rate = np.fmin(rate, np.sqrt((1 + dot(white, white) / 4) / dot(force, force)))
-        step = np.nan_to_num(rate[..., None] * force)
-        trial = hmc.state_at(potential, metric.colour(white + step))
-        trial_force = metric.force(trial.gradients)
-        higher, bend = trial.log_density > state.log_density, dot(step, force - trial_force)
-        rate = np.fmin(np.where(bend > 0, dot(step, step) / bend, np.inf), np.where(higher, 8.0, 0.25) * rate)
-        white = np.where(higher[..., None], white + step, white)
-        force = np.where(higher[..., None], trial_force, force)
-        state = trial.where(higher, state)
-    return state
-
-
 def _other_modes(
     posteriors: Posteriors,
     metric: fisher.Normal,
     points: np.ndarray,
-    level: np.ndarray,
+    log_density: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The highest summits that are far from `points`, and which of them a valley parts from those."""
-    summits = _climb(posteriors.potential, metric, _far_starts(posteriors, points, rng))
+    summits = ascent.climb(posteriors.potential, metric, _far_starts(posteriors, points, rng))
     mean, sd = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
     is_far = (np.abs(summits.points - mean) > FAR * sd)[..., posteriors.moving].any(axis=-1)
     height = np.where(is_far, summits.log_density, -np.inf)
     best = np.argsort(-height, axis=1)[:, :PLACES]
     places = summits.of_chains(best).points
-    high = np.take_along_axis(height, best, axis=1) > level[:, None] - NEGLIGIBLE
-    return places, high & modes.has_valley(posteriors.potential, places, points[:, -PLACES:])
+    high = np.take_along_axis(height, best, axis=1) > log_density.mean(axis=1, keepdims=True) - NEGLIGIBLE
+    if (rows := np.flatnonzero(high.any(axis=1))).size:
+        # With several modes among the points, their mean may lie in a valley, so the highest stands for them.
+        centre = np.broadcast_to(points[rows, log_density[rows].argmax(axis=1)][:, None], places[rows].shape)
+        high[rows] &= ascent.has_valley(
+            posteriors.potential.take(rows), metric.take(rows), places[rows], centre
+        )
+    return places, high
 
 
 def look(
@@ -129,7 +110,7 @@ def look(
         posteriors.memory,
         repeats=max(1, MOST_LINES // len(points)),
     )
-    places, found = _other_modes(posteriors, metric, points, log_density.mean(axis=1), rng)
+    places, found = _other_modes(posteriors, metric, points, log_density, rng)
     places, found = np.concatenate([scanned.point[:, None], places], axis=1), np.c_[scanned.unseen, found]
     places = np.take_along_axis(places, repeated(found, PLACES)[..., None], axis=1)
     return Found(found.any(axis=1), places, scanned.spike)

@@ -225,7 +225,7 @@ def _by_modes(chains: Chains, history: History) -> Iterator[tuple[Chains, Histor
     plain = np.ones(len(chains.rows), bool)
     for row in np.flatnonzero(modes.are_apart(history.points))[:, None]:
         one, own = chains.take(row), history.take(row)
-        found = Modes.among(one.potential, own.points[0], own.gradients[0], one.metric.scale)
+        found = Modes.among(one.potential, one.metric, own.points[0], own.gradients[0])
         if found is not None:
             plain[row] = False
             yield replace(one, modes=found), own

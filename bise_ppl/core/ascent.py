@@ -1,0 +1,64 @@
+"""Going uphill on a log density: to find its modes, and to tell whether a valley parts two points.
+
+Arrays are `(target, point, coordinate)`, as in `hmc`.
+"""
+
+import numpy as np
+
+from bise_ppl.core import fisher, hmc
+
+# Both are judgements. The steps of a climb, which reach the top of a mode from 150 sds away, and how far the
+# density must dip between two modes, in nats.
+STEPS, VALLEY = 10, 0.5
+
+
+def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.einsum("tpd,tpd->tp", first, second)
+
+
+def climb(
+    target: hmc.Hamiltonian, metric: fisher.Normal, starts: np.ndarray, across: np.ndarray | None = None
+) -> hmc.State:
+    """Gradient ascent from each start, in the metric's units, with the steps of Barzilai and Borwein (1988).
+
+    If whitened unit vectors are given as `across`, each climb stays at right angles to its own.
+    """
+
+    def force_at(state: hmc.State) -> np.ndarray:
+        force = metric.force(state.gradients)
+        return force if across is None else force - _dot(force, across)[..., None] * across
+
+    state = hmc.state_at(target, starts)
+    white, force, rate = metric.whiten(starts), force_at(state), np.ones(starts.shape[:2])
+    for _ in range(STEPS):
+        # A step goes at most half of the way to the centre, so that it does not pass over a mode.
+        rate = np.fmin(rate, np.sqrt((1 + _dot(white, white) / 4) / _dot(force, force)))
+        step = np.nan_to_num(rate[..., None] * force)
+        trial = hmc.state_at(target, metric.colour(white + step))
+        trial_force, higher = force_at(trial), trial.log_density > state.log_density
+        bend = _dot(step, force - trial_force)
+        rate = np.fmin(np.where(bend > 0, _dot(step, step) / bend, np.inf), np.where(higher, 8, 0.25) * rate)
+        white = np.where(higher[..., None], white + step, white)
+        force = np.where(higher[..., None], trial_force, force)
+        state = trial.where(higher, state)
+    return state
+
+
+def has_valley(
+    target: hmc.Hamiltonian, metric: fisher.Normal, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """Whether the density dips between each pair of points, and no ridge nearby leads round the dip."""
+    lines = np.linspace(first, second, 8, axis=2)
+    targets, pairs, _, size = lines.shape
+    heights = hmc.state_at(target, lines.reshape(targets, -1, size)).log_density.reshape(targets, pairs, -1)
+    floor = heights[..., [0, -1]].min(axis=-1) - VALLEY
+    dips = heights[..., 1:-1].min(axis=-1) <= floor
+    if size == 1 or not dips.any():
+        return dips
+    # A straight line leaves a curved ridge, as a hierarchy has. Going uphill across the line finds it again.
+    lowest = np.take_along_axis(lines, 1 + heights[..., 1:-1].argmin(axis=-1)[..., None, None], axis=2)[
+        :, :, 0
+    ]
+    direction = metric.whiten(second) - metric.whiten(first)
+    across = direction / np.sqrt(_dot(direction, direction))[..., None]
+    return dips & (climb(target, metric, lowest, across).log_density <= floor)
