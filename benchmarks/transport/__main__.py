@@ -1,27 +1,27 @@
-"""Ask every question with `reweight(transport=True)`, cold, and hold the answer against NUTS.
+"""Ask every question with `reweight`, cold, and hold the answer against NUTS.
 
     python -m benchmarks.transport [--cache FOLDER] [--peers] [word ...]
 
 Words pick the questions whose names hold one of them. Times are CPU seconds, each after JAX's caches are
 emptied. The fits take about half an hour, so `--cache` keeps them. `--peers` times `peers.py` instead.
+The tables are published only when every question is asked.
 """
 
 import argparse
 import pickle
-import time
 import warnings
 from pathlib import Path
 from unittest import mock
 
-import jax
 import numpy as np
 import pandas as pd
 from numpyro.diagnostics import effective_sample_size
 
 import bise_ppl as bise
+from benchmarks.blocks import cold
+from benchmarks.tables import publish
 from benchmarks.transport import peers, refits
 from benchmarks.transport.questions import studies
-from bise_ppl._jaxpr import compiled
 from bise_ppl._routes.transport import sampler
 
 REFERENCE_CHAINS = 8
@@ -38,13 +38,6 @@ def kept(folder, name, function, *arguments):
     return pickle.loads(path.read_bytes())
 
 
-def cold(function, *arguments, **options):
-    jax.clear_caches()
-    compiled._executables.clear()
-    start = time.process_time()
-    return function(*arguments, **options), time.process_time() - start
-
-
 def ask(mcmc, change, reference):
     """The answer's route, verdict and cost, and its means' distances from the reference in joint errors."""
     made, sample = [], sampler.sample
@@ -54,9 +47,9 @@ def ask(mcmc, change, reference):
         return made[-1]
 
     with mock.patch.object(sampler, "sample", recorded), warnings.catch_warnings(action="ignore"):
-        result, seconds = cold(bise.reweight, mcmc, change, transport=True)
+        result, seconds = cold(bise.reweight, mcmc, change, progress_bar=False)
     verdict = {name: result["diagnostics"][name].item() for name in ("route", "reliable", "faults")}
-    row = verdict | {"seconds": seconds}
+    row = verdict | {"seconds": seconds, "gradients": np.nan, "ess": np.nan}
     if made and made[0].run is not None:
         row |= {"gradients": made[0].gradients, "ess": refits.least_ess(made[0].run.draws)}
     if not verdict["reliable"]:
@@ -87,18 +80,36 @@ def against_peers(study, mcmc, settings, reference):
     return row
 
 
-def summarise(table, scores):
+def summarise(table, scores, is_whole):
     ratios = {
-        "time of a refit over ours": table["refit seconds"] / table["seconds"],
-        "time under jit over ours": table["jit seconds"] / table["seconds"],
-        "gradients": table["jit gradients"] / table["gradients"],
-        "gradients for each effective draw": table.eval("`jit gradients` / `jit ess` / (gradients / ess)"),
-        "time for each effective draw": table.eval("`refit seconds` / `jit ess` / (seconds / ess)"),
+        "time, as users write it": table["refit seconds"] / table["seconds"],
+        "time, wholly under `jax.jit`": table["jit seconds"] / table["seconds"],
+        "gradients, where chains were run": table["jit gradients"] / table["gradients"],
+        "gradients for each effective draw, likewise": table.eval(
+            "`jit gradients` / `jit ess` / (gradients / ess)"
+        ),
+    }
+    costs = pd.DataFrame(ratios).agg(["min", "median", "max"]).T.map("{:.1f}".format)
+    costs = costs.set_axis(["least", "median", "most"], axis=1).rename_axis("a refit's cost over ours")
+    routes = table["route"].value_counts()
+    answers = {
+        "reliable": f"{table['reliable'].sum()} of {len(table)}",
+        "routes": ", ".join(f"{route} {count}" for route, count in routes.items()),
+        "median seconds": f"{table['seconds'].median():.1f}",
+        "means": f"{len(scores):,}",
+        "their distance from the reference, in joint errors: rms, worst": (
+            f"{np.sqrt(np.mean(scores**2)):.2f}, {np.abs(scores).max():.1f}"
+        ),
     }
     print(table.round(1).to_string(), end="\n\n")
-    print(pd.DataFrame(ratios).agg(["min", "median", "max", "count"]).T.round(1), end="\n\n")
-    print(f"{table['reliable'].sum()} of {len(table)} reliable:", table["route"].value_counts().to_dict())
-    print(f"{len(scores)} means: rms z {np.sqrt(np.mean(scores**2)):.2f}, worst {np.abs(scores).max():.1f}")
+    for name, frame in {
+        "transport_answers": pd.DataFrame([answers]),
+        "transport_costs": costs.reset_index(),
+    }.items():
+        if is_whole:
+            publish(name, frame)
+        else:
+            print(frame.to_string(index=False))
 
 
 def main(cache, words, with_peers):
@@ -132,7 +143,7 @@ def main(cache, words, with_peers):
     if with_peers:
         print(table.round(2).to_string(), table.agg(["median", "max"]).round(2).to_string(), sep="\n\n")
     else:
-        summarise(table, np.concatenate(scores))
+        summarise(table, np.concatenate(scores), not words)
 
 
 if __name__ == "__main__":

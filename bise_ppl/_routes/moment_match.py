@@ -15,7 +15,7 @@ from bise_ppl._faults import TOO_FAR, Fault, Faults
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._routes.transport import blocks, search
+from bise_ppl._routes.transport import blocks, funnels, search
 from bise_ppl._routes.transport.blocks import FarBlock
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._sample import Failed, Outcome, WeightedSample, of_own_draws
@@ -133,8 +133,9 @@ class MomentMatching(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Targets whose only fault is that they lie too far from the draws."""
-        return bool(faults) and faults.keys() <= TOO_FAR
+        """Targets that lie too far from the draws. A quantity's heavy tail may be due to that alone."""
+        others = faults.keys() - {Fault.HEAVY_QUANTITY}
+        return bool(others) and others <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
         """All but a crowd of neighbours."""
@@ -214,5 +215,7 @@ class MomentMatching(Route):
             chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)
             level = log_density[rows][chosen]
             found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
-            faults.append(Failed(sample.index[found.unseen | (found.spike >= 0)], Fault.UNSEEN_MASS))
+            # No Student-t reaches into a funnel's neck.
+            missed = found.unseen | (found.spike >= 0) | funnels.are_funnels(far.posteriors, points[chosen])
+            faults.append(Failed(sample.index[missed], Fault.UNSEEN_MASS))
         yield replace(sample.remarked(faults), probed=bool(self.probe.budget))

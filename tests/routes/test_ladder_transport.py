@@ -1,4 +1,4 @@
-"""`transport=True` and `update`: the ladder's last rung, and the runs that it makes."""
+"""Transport on the ladder, `update`, and the runs that they make."""
 
 import numpy as np
 import numpyro
@@ -32,7 +32,7 @@ def level_run(y=Y):
 def test_a_new_site_gets_its_posterior_a_shift_and_a_bayes_factor():
     with pytest.raises(bise.BiseError, match="transport=False"):
         bise.reweight(level_run(), model=line, transport=False)
-    result = bise.reweight(level_run(), model=line, transport=True, base={}, ci_prob=0.95)
+    result = bise.reweight(level_run(), model=line, base={}, ci_prob=0.95)
     precision = X @ X + 0.25
     slope = stats.norm(X @ Y / precision, precision**-0.5)
     assert diagnostic(result, "route") == "transport"
@@ -48,7 +48,7 @@ def test_a_new_site_gets_its_posterior_a_shift_and_a_bayes_factor():
 
 def test_a_transported_run_serves_its_neighbours():
     locs = np.linspace(0, 12, 200)
-    study = bise.sweep(normal_run(), {"loc": locs}, transport=True, groups="weights")
+    study = bise.sweep(normal_run(), {"loc": locs}, groups="weights")
     assert_matches(study, "x", locs, within=0.3)
     assert 2 <= (diagnostic(study, "route") == "transport").sum() <= 8
     assert diagnostic(study, "share").shape == (200, 1)
@@ -82,7 +82,7 @@ def test_an_interrupt_keeps_what_is_finished(monkeypatch):
 def test_transport_does_not_start_from_a_faulty_run():
     run = bise.Run.from_draws(level, level_run().draws, {"y": Y + 1})
     with pytest.warns(bise.UnreliableWarning, match="not their model's"):
-        bise.reweight(run, model=line, transport=True)
+        bise.reweight(run, model=line)
     with pytest.raises(bise.BiseError, match="not their model's"):
         bise.update(run, {"y": Y})
 

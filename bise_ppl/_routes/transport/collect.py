@@ -102,7 +102,7 @@ def _extended(stretch: Stretch, length: float, goal: Goal, rng: np.random.Genera
         parts.append(window.during(slice(-made % thin, None, thin)))
         divergences = divergences + window.diverging.sum(axis=(1, 2))
         made += WINDOW
-        _progress.report(None, f"{made} of {length:.0f} transitions")
+        _progress.report(None, f"{made} of {max(made, length):.0f} transitions")
     history = History.joined(parts)
     bulk_ess, ess = _effective_sizes(chains, history)
     counts = {"length": made, "thin": thin, "divergences": divergences, "bulk_ess": bulk_ess, "ess": ess}

@@ -40,6 +40,14 @@ def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> n
     )
 
 
+def are_funnels(posteriors: Posteriors, points: np.ndarray) -> np.ndarray:
+    """Whether each target has a funnel, given equally weighted `points` `(target, point, coordinate)`."""
+    if not recentred.hierarchical_sites(posteriors.space.program):
+        return np.zeros(len(points), bool)
+    priors = recentred.priors_at(posteriors.space, points, posteriors.memory)
+    return _pseudo_data(points, posteriors.potential.at(points)[1], priors)[..., 0].any(axis=1)
+
+
 def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.ndarray:
     """For each target and each group of coordinates, the coordinate that its prior's scale follows most."""
     centred = points - points.mean(axis=1, keepdims=True)
