@@ -1,4 +1,4 @@
-"""Cross-validation and evidence against exact values: their cost in fits, and the coverage of their errors.
+"""Cross-validation against exact values: their cost in fits, and the coverage of their errors.
 
     python -m benchmarks.validation [word ...]
 
@@ -29,7 +29,7 @@ from scipy.special import logsumexp
 import bise_ppl as bise
 import problems
 from benchmarks.tables import publish
-from problems import deletions, roaches, sleep
+from problems import deletions, roaches
 from problems import exact_scores as exact
 from problems.exact_scores import Counts, Regression
 
@@ -160,26 +160,10 @@ def many_rows():
     }
 
 
-def bayes_factor():
-    one, other = (
-        bise.evidence(fit(model, {"y": sleep.DIFFERENCES})) for model in (sleep.effect, sleep.no_effect)
-    )
-    factor = np.exp(one["log_evidence"] - other["log_evidence"]).item()
-    error = factor * np.hypot(one["mcse_log_evidence"], other["mcse_log_evidence"]).item()
-    return {"Bayes factor, mcse, exact": np.array([factor, error, sleep.BAYES_FACTOR])}
-
-
 def covered(results, name, truth):
     """The share within 1.96 errors of the truth, the number of results, and the typical error."""
     values, errors = (np.array([each[key].values for each in results]) for key in (name, f"mcse_{name}"))
     return np.array([np.mean(np.abs(values - truth) < 1.96 * errors), len(results), np.median(errors)])
-
-
-def evidence_coverage(make, repeats=200):
-    problem = make()
-    results = [bise.evidence(problem.run(seed), seed=seed) for seed in range(repeats)]
-    reliable = [each for each in results if each["reliable"]]
-    return {"coverage, reliable repeats, mcse": covered(reliable, "log_evidence", problem.log_evidence())}
 
 
 def elpd_coverage(make, folds=None, repeats=100):
@@ -234,8 +218,6 @@ STUDIES = {
     "overlap": overlap,
     **{f"easy: {rows} rows": partial(easy, rows) for rows in (1000, 10_000)},
     "memory: 100,000 rows": many_rows,
-    "sleep": bayes_factor,
-    **{f"evidence coverage: {name}": partial(evidence_coverage, make) for name, make in CLOSED_FORMS.items()},
     **{f"elpd coverage: {name}": partial(elpd_coverage, make) for name, make in CLOSED_FORMS.items()},
     "elpd coverage: 33 multilevel, by group": partial(elpd_coverage, CLOSED_FORMS["33 multilevel"], "groups"),
     "elpd coverage: 20 skewed, 10-fold": partial(elpd_coverage, CLOSED_FORMS["20 skewed"], 10),
@@ -277,19 +259,11 @@ def _as_coverage(figures):
     return row | {"reliable repeats": f"{covering['elpd'][1]:.0f}"}
 
 
-def _as_evidence_coverage(figures):
-    share, repeats, _ = figures["coverage, reliable repeats, mcse"]
-    return {"`log_evidence`": f"{share:.1%}", "reliable repeats": f"{repeats:.0f}"}
-
-
 def main(words):
     found = run_studies(STUDIES, words)
     tables = {
         "validation_cost": table(STUDIES, found, "cost: ", "job"),
         "validation_coverage": table(STUDIES, found, "elpd coverage: ", "latent values", _as_coverage),
-        "evidence_coverage": table(
-            STUDIES, found, "evidence coverage: ", "latent values", _as_evidence_coverage
-        ),
     }
     for name, frame in tables.items():
         if frame is not None:

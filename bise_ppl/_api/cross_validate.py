@@ -65,7 +65,7 @@ def cross_validate(
     site
         The observed sites whose rows are left out and scored. The default is all that hold data.
     transport
-        Whether a fold that its weights cannot reach gets moved or fresh draws.
+        Whether a fold that its weights cannot reach gets fresh draws.
     probe
         Whether to look for mass that no draw reached, such as a mode that only one row rules out.
     seed

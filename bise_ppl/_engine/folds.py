@@ -125,7 +125,7 @@ class FullFit(Generic[R]):
     def without(self, folds: Folds) -> Request:
         """The request for some folds of this target, over the pool that served it.
 
-        No fold can be reliable if the target is not, so none then gets moved or fresh draws.
+        No fold can be reliable if the target is not, so none then gets fresh draws.
         """
         request = self.request.at(replace(folds, full_is_judged=True), self.sample.problem)
         climbs = not self.faults

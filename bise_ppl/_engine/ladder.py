@@ -182,7 +182,8 @@ class Ladder(Generic[R]):
         suited = np.full(len(findings.index), route.suits({}))
         failed = findings.rows(np.fromiter(findings.faults, int))
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
-        return route.worth_trying(self.problem, findings.index[suited])
+        # A route may add targets that have passed, but only among those that are climbing.
+        return np.intersect1d(route.worth_trying(self.problem, findings.index[suited]), findings.index)
 
     def _try(self, route: Route, prospects: Prospects, findings: Findings[R]) -> None:
         """Replace the findings of those targets of `prospects` for which `route` does better.

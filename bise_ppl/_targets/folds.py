@@ -121,7 +121,7 @@ class FullData:
 
 @dataclass(frozen=True)
 class _ExtraWeights(Mapping[str, sparse.csr_array]):
-    """`Block.extra_weights` for some folds. Only the routes that move draws ask, so it is made on demand."""
+    """`Block.extra_weights` for some folds. Only the routes that make draws ask, so it is made on demand."""
 
     full: FullData
     deletions: Deletions

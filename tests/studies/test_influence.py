@@ -65,6 +65,16 @@ def test_the_shifts_of_a_meta_analysis_match_quadrature(trials):
         assert_near(found[name], exact, 0.012, "shift")
 
 
+def test_integration_serves_the_folds_that_are_not_mild():
+    problem = MetaAnalysis()
+    problem.se[:4] = 30.0
+    found = bise.influence(problem.run(), var_names="mu").sel(observation=[f"y[{row}]" for row in range(13)])
+    assert set(found["shift_route"].values[:4]) == {"weights"}
+    assert set(found["shift_route"].values[4:]) == {"integrate"}
+    exact = np.array([problem.moments([row])["mu"][0] for row in range(13)]) - problem.moments()["mu"][0]
+    assert_near(found["mu"], exact, 0.015, "shift")
+
+
 def test_a_sweep_without_each_trial_gives_that_trial_the_effect_of_a_new_one(trials):
     problem, run, without = trials
     result = bise.sweep(run, folds="rows", coords={"trial": list(BCG)}, base={})

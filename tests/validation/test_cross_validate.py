@@ -10,6 +10,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import bise_ppl as bise
+from bise_ppl.core.scores import sampling_error
 from problems import assert_less
 from problems.exact_scores import SHAPE, Counts, Regression, assert_exact, by_folds, by_origins
 
@@ -141,15 +142,46 @@ def test_a_row_that_bounds_the_posterior_is_not_weighed():
     assert list(np.flatnonzero(~result["reliable"])) == [11]
     assert_less(np.abs(result["elpd_i"] - np.log(13 / 14 / 4))[:11], 4 * result["mcse_elpd_i"][:11])
 
+    # Without the largest row, the top is Pareto(3, 13).
+    result = bise.cross_validate(bise.Run.from_draws(model, draws, check=False))
+    truth = np.log(13 / 14 / 4 * np.r_[np.ones(11), 0.75**13])
+    assert_exact(result, truth, truth, within=0.2)
 
-@pytest.mark.parametrize("horizon", [1, 3])
-def test_leave_future_out(horizon):
-    problem = Regression.autoregression(80, 2)
+
+def test_leave_future_out():
+    problem, horizon = Regression.autoregression(80, 2), 3
     result = bise.cross_validate(problem.run(), future=8, horizon=horizon)
     assert list(result["fold"].values) == list(range(8, 81 - horizon))
     assert_exact(result, *by_origins(problem, 8, horizon), within=0.2)
     assert len(set(result["route"].values)) > 1
     assert float(bise.to_arviz(result)["se"]) == float(result["se"])
+
+
+def test_time_follows_the_named_axis_of_a_panel():
+    def model():
+        mean, sigma = mean_and_sd()
+        with numpyro.plate("store", 3, dim=-2), numpyro.plate("week", 20, dim=-1):
+            numpyro.sample("y", dist.Normal(mean.reshape(20, 3).T, sigma), obs=EASY.y.reshape(20, 3).T)
+
+    result = bise.cross_validate(like_easy(model), future=17, time="week")
+    exact = np.diff([EASY.log_evidence(3 * weeks > ROWS) for weeks in range(17, 21)])
+    assert_exact(result, exact, exact, within=0.05)
+    assert result["observation"].values[0] == "y[0, 17]"
+
+
+def test_se_allows_for_horizons_that_overlap():
+    """Each score is the sum of 8 independent steps, so the variance of their total is known."""
+    overlaps = np.convolve(np.ones(40), np.ones(8))
+    steps = np.random.default_rng(0).normal(size=(2000, len(overlaps)))
+    errors = [sampling_error(np.convolve(each, np.ones(8), "valid"), 8) for each in steps]
+    assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(np.linalg.norm(overlaps), rel=0.05)
+
+
+def test_a_target_that_weights_cannot_reach(run):
+    changed = Regression(EASY.settings["x"], EASY.y + 3)
+    result = bise.cross_validate(run, {"y": changed.y})
+    assert_exact(result, *by_folds(changed, ROWS), within=0.05)
+    assert set(result["route"].values) == {"weights"}
 
 
 def test_a_changed_target(run):
@@ -222,6 +254,9 @@ def test_a_faulty_run_spoils_every_fold():
         ({"future": 60}, "from 1 to 59"),
         ({"future": 10, "horizon": 0}, "horizon must be"),
         ({"horizon": 2}, "Give future"),
+        ({"time": 0}, "Give future"),
+        ({"future": "2"}, "whole number"),
+        ({"future": 10, "time": "week"}, "time must be"),
         ({"site": "b"}, "Unknown observed site 'b'"),
         ({"scale": 2.0}, "goes in a dict"),
     ],

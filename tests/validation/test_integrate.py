@@ -1,5 +1,6 @@
 """Folds and targets that free latent values, against exact answers."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -66,13 +67,14 @@ def test_correlated_intercepts_and_slopes():
     )
 
     def model():
-        u = numpyro.sample("u", dist.MultivariateNormal(jnp.zeros(2), cov).expand([12]))
+        u = numpyro.sample("u", dist.MultivariateNormal(jnp.zeros((12, 2)), np.tile(cov, (12, 1, 1))))
         numpyro.sample("y", dist.Normal(u[group, 0] + u[group, 1] * time, 0.5), obs=problem.y)
 
     design = (np.eye(12)[group, :, None] * np.c_[np.ones(60), time][:, None]).reshape(60, 24)
     problem = Gaussian(np.kron(np.eye(12), cov), design, 0.5)
     run = bise.Run.from_draws(model, {"u": problem.draws().reshape(*SHAPE, 12, 2)}, check=False)
-    result = bise.cross_validate(run, folds=group, transport=False)
+    with jax.numpy_rank_promotion("raise"):
+        result = bise.cross_validate(run, folds=group, transport=False)
     assert routes(result) == {"integrate"}
     assert_exact(result, *by_folds(problem, group), within=0.05)
 
@@ -99,7 +101,7 @@ def test_reweight_drops_a_group(how):
     kept = group != largest
     rest = {name: problem.settings[name][kept] for name in ("x", "y", "group")}
     change = {"row_weights": {"y": 1.0 * kept}} if how == "weights" else {"settings": rest}
-    result = bise.reweight(problem.run(), transport=True, **change)
+    result = bise.reweight(problem.run(), **change)
     assert diagnostic(result, "route") == "integrate"
 
     truth = Regression(**problem.settings | rest).draws(1, (1, 100_000))
