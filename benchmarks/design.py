@@ -3,8 +3,8 @@
 python -m benchmarks.design
 """
 
+import resource
 import time
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -47,29 +47,27 @@ def close_decisions():
     estimates = np.random.default_rng(0).normal(0.0, 1.0, 10_000) + 1.0
     for threshold in (None, THRESHOLD):
         # This compiles, so that the times below differ by the work alone.
-        bise.expect(run, borrowing.is_positive, datasets={"estimate": estimates[:1000]}, threshold=threshold)
+        bise.expect(run, borrowing.is_positive, datasets={"estimate": estimates[:200]}, threshold=threshold)
         for count in (1000, 10_000):
             datasets, start = {"estimate": estimates[:count]}, time.process_time()
-            tracemalloc.start()
             trials = bise.expect(run, borrowing.is_positive, datasets=datasets, threshold=threshold)
             rate = bise.success_rate(trials, "value", THRESHOLD)
-            seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
+            seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             exact = borrowing.effect_posterior(estimates[:count]).sf(0.0) > THRESHOLD
             rows.append(
                 {
                     "data sets": f"{count:,}",
                     "`threshold=`": "yes" if threshold else "no",
                     "wrong decisions": str(np.sum(exact != (stat(trials, "value") > THRESHOLD))),
-                    "`rate` less exact decisions'": f"{float(rate['rate']) - exact.mean():+.4f}",
+                    "what they add to `rate`": f"{float(rate['rate']) - exact.mean():+.4f}",
                     "`mcse_rate`": f"{float(rate['mcse_rate']):.4f}",
                     "CPU seconds": f"{seconds:.1f}",
-                    "peak of NumPy's memory, MB": f"{peak / 1e6:.0f}",
+                    "the process's peak so far, GB": f"{peak / 1e6:.1f}",
                 }
             )
     publish("close_decisions", pd.DataFrame(rows))
 
 
 if __name__ == "__main__":
-    schmidli()
     close_decisions()
+    schmidli()

@@ -29,7 +29,7 @@ OPTIONS = {"probe": False, "progress_bar": False}
 
 def by_weights(fn, mcse):
     """Each target has a run of its own, half an sd away."""
-    runs = (borrowing.one_estimate_run(ESTIMATE + 0.5, seed) for seed in range(300))
+    runs = (borrowing.one_estimate_run(ESTIMATE + 0.5, seed) for seed in range(250))
     change = {"estimate": ESTIMATE}
     return ESTIMATE, [
         bise.expect(run, fn, change, mcse=mcse, seed=seed, **OPTIONS) for seed, run in enumerate(runs)
