@@ -36,7 +36,7 @@ def position(name: str, array: Array) -> tuple[int, ...]:
     return index
 
 
-def replaced(name: str, array: Any, value: Array | float) -> object:
+def replaced(name: str, array: Any, value: Any) -> object:
     """A copy of `array`, and of its kind, with `value` for the element `name`."""
     index = position(name, array)
     if isinstance(array, list | tuple):

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from bise_ppl._model import supports
 from bise_ppl._types import Array
 
 # A distribution, or a transform inside one.
-Part = dist.Distribution | AffineTransform
+Part: TypeAlias = dist.Distribution | AffineTransform
 # The constructors' arguments, and the positions in lists of them, that lead from a distribution to a value.
 Path = tuple[str | int, ...]
 
@@ -101,7 +101,7 @@ def _is_standard(parameter: Parameter) -> bool:
     standard = _STANDARD.get(str(parameter.path[-1]))
     if standard is None or isinstance(parameter.holder, AffineTransform):
         return False
-    return is_traced(parameter.value) or bool(np.all(np.equal(parameter.value, standard)))
+    return is_traced(parameter.value) or bool(np.all(np.asarray(parameter.value) == standard))
 
 
 def parameters(fn: dist.Distribution) -> dict[str, Parameter]:

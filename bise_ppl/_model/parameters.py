@@ -105,5 +105,5 @@ def check(name: str, fn: Distribution, shape: Shape, *, masked: bool) -> Mask:
             if aligned and elements.broadcasts(breach.shape, shape):
                 invalid = invalid | breach
             elif not padding:
-                invalid = invalid | breach.any()
+                invalid = invalid | jnp.any(breach)
     return invalid

@@ -116,7 +116,7 @@ def snapshot(value: Any) -> Any:
         return value
 
 
-def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, object]) -> Settings:
+def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, Any]) -> Settings:
     """The settings of the call `model(*args, **kwargs)`, copied, with defaults filled in."""
     parameters = _parameters(model)
     if isinstance(kwargs.get("args"), tuple) and "args" not in parameters and not args:
@@ -124,7 +124,7 @@ def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, object]) -> 
         args, kwargs = kwargs["args"], {name: value for name, value in kwargs.items() if name != "args"}
     positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     given = {parameter.name: value for parameter, value in zip(positional, args, strict=False)} | dict(kwargs)
-    settings = {}
+    settings: Settings = {}
     for name, parameter in parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:
             settings[name] = tuple(given.get(name, args[len(positional) :]))

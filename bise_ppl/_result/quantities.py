@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -33,7 +34,7 @@ def unknown_statistic(name: str, known: Iterable[str]) -> BiseError:
 
 def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
     """Some quantities' values, along a last axis. A site's own dims come last in every group."""
-    arrays = {site: group[site].values for site in {each.site for each in quantities}}
+    arrays: dict[str, Any] = {site: group[site].values for site in {each.site for each in quantities}}
     return np.stack([arrays[each.site][(..., *each.index)] for each in quantities], axis=-1)
 
 
@@ -112,4 +113,4 @@ def shortlist(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
     for each in quantities:
         turns.append(seen.setdefault(each.site, 0))
         seen[each.site] += 1
-    return [quantities[at] for at in np.sort(np.argsort(turns, kind="stable")[:most])]
+    return [quantities[at] for at in np.sort(np.argsort(turns, kind="stable")[:most]).tolist()]
