@@ -60,8 +60,9 @@ def _arguments(part: Part) -> dict[str, Any]:
     """Arguments that would make `part` again, or none if it does not keep them all."""
     if type(part) is dist.TransformedDistribution:
         return {"base_dist": part.base_dist, "transforms": part.transforms}
-    arguments = {}
-    for name in _argument_names(type(part)):
+    family: type = type(part)
+    arguments: dict[str, Any] = {}
+    for name in _argument_names(family):
         if name in _REDUNDANT:
             continue
         if name == "validate_args":

@@ -41,7 +41,7 @@ def scale_of_zero() -> AbstractContextManager[None]:
     def init(
         handler: handlers.scale, fn: Callable[..., object] | None = None, scale: Array | float = 1.0
     ) -> None:
-        original(handler, fn, scale if is_traced(scale) else np.where(np.equal(scale, 0), 1.0, scale))
+        original(handler, fn, scale if is_traced(scale) else np.where(np.asarray(scale) == 0, 1.0, scale))
         handler.scale = scale
 
     return _replaced(handlers.scale, "__init__", init)

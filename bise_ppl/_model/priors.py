@@ -113,7 +113,7 @@ def replace_element(site: Message, name: str, prior: dist.Distribution) -> None:
         raise BiseError(
             f"the prior for {name!r} and the rest of {whole!r} must be both discrete or both continuous"
         )
-    chosen = messages.this_step(site, chosen)
-    new = Patched(rest, prior, chosen)
-    site["fn"] = (new if on is True else new.mask(on | chosen)).to_event(old.event_dim)
+    here = messages.this_step(site, chosen)
+    new = Patched(rest, prior, here)
+    site["fn"] = (new if on is True else new.mask(on | here)).to_event(old.event_dim)
     site["kwargs"] = {**site["kwargs"], "sample_shape": ()}

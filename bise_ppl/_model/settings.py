@@ -123,7 +123,8 @@ def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, Any]) -> Set
         # A stored run of a model under a handler may hold its positional arguments under this one name.
         args, kwargs = kwargs["args"], {name: value for name, value in kwargs.items() if name != "args"}
     positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    given = {parameter.name: value for parameter, value in zip(positional, args, strict=False)} | dict(kwargs)
+    given: Settings = {parameter.name: value for parameter, value in zip(positional, args, strict=False)}
+    given |= kwargs
     settings: Settings = {}
     for name, parameter in parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:

@@ -15,7 +15,7 @@ from bise_ppl.core.curves import stretches
 Kind = Literal["setting", "power", "prior", "replicate", "dataset", "alternative", "fold"]
 
 
-def _labels(values: list[Any]) -> list[Any]:
+def _labels(values: list[object]) -> Sequence[object]:
     """Numbers, strings or bools label themselves. Anything else is described, and numbered if need be."""
     if all(map(is_number, values)) or any(all(isinstance(v, kind) for v in values) for kind in (str, bool)):
         return values
@@ -48,7 +48,8 @@ class Axis:
         values = [as_python(value) for value in (given.values() if isinstance(given, Mapping) else given)]
         if kind == "replicate":
             return cls(kind, key, values, np.arange(len(values)))
-        labels = [str(label) for label in given] if isinstance(given, Mapping) else _labels(values)
+        shown = ["as written" if value is None and kind == "prior" else value for value in values]
+        labels = [str(label) for label in given] if isinstance(given, Mapping) else _labels(shown)
         return cls(kind, key, values, np.array(labels))
 
     @property
