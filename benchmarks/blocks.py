@@ -1,15 +1,15 @@
 """Many simulated data sets from one fit, beside NumPyro's NUTS in one compiled loop.
 
-    python -m benchmarks.blocks [--peer-sets N] [--no-scaling] [word ...]
+    python -m benchmarks.blocks [--peer-sets N] [--scaling]
 
 Both sides are cold and run in this process, and times are CPU seconds. The peer runs 4 chains of 500 draws
 after 500 of warm-up for each data set. With `--peer-sets` it fits only so many, and its time for the rest is
-extrapolated. Words pick the jobs whose names hold one. The tables are published only by a whole run.
+extrapolated. `--scaling` times the first job at ten times its size instead.
 """
 
 import argparse
+import resource
 import time
-import tracemalloc
 import warnings
 
 import jax
@@ -99,43 +99,37 @@ def against_the_peer(model, mcmc, stack, names, fitted):
     }
 
 
-def scaling(mcmc, simulate, count):
-    """The seconds and the peak of NumPy's memory for `count` data sets, and for ten times as many."""
-    row = {}
-    for label, size in (("", count), ("ten times as many: ", 10 * count)):
-        stack = simulate(size, np.random.default_rng(2))
-        row[f"{label}seconds"] = f"{cold(sweep, mcmc, stack)[1]:.1f}"
-    # Tracing allocations is slow, so it has a run of its own.
-    tracemalloc.start()
-    sweep(mcmc, stack)
-    row["their peak of arrays, GB"] = f"{tracemalloc.get_traced_memory()[1] / 1e9:.2f}"
-    tracemalloc.stop()
-    return row
+def scaling(model, simulate, count, _):
+    """A table for `count` data sets and ten times as many."""
+    mcmc, rows = fit(model, simulate(1, np.random.default_rng(0))[0]), []
+    for size in (count, 10 * count):
+        result, seconds = cold(sweep, mcmc, simulate(size, np.random.default_rng(2)))
+        rows.append(
+            {
+                "data sets": f"{size:,}",
+                "seconds": f"{seconds:.1f}",
+                "reliable": f"{result['diagnostics']['reliable'].mean().item():.2%}",
+                "peak memory, GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}",
+            }
+        )
+    return pd.DataFrame(rows)
 
 
-def main(words, peer_sets, with_scaling):
+def speeds(peer_sets):
     rows = {}
     for job, (model, simulate, count, names) in JOBS.items():
-        if any(word in job for word in words or [""]):
-            mcmc = fit(model, simulate(1, np.random.default_rng(0))[0])
-            stack = simulate(count, np.random.default_rng(1))
-            rows[job] = against_the_peer(model, mcmc, stack, names, min(peer_sets or count, count))
-            if with_scaling:
-                rows[job] |= {
-                    f"again, {k}" if k == "seconds" else k: v
-                    for k, v in scaling(mcmc, simulate, count).items()
-                }
-    table = pd.DataFrame(rows).rename_axis("").reset_index()
-    if words or not with_scaling:
-        print(table.to_string(index=False))
-    else:
-        publish("blocks", table)
+        mcmc = fit(model, simulate(1, np.random.default_rng(0))[0])
+        stack = simulate(count, np.random.default_rng(1))
+        rows[job] = against_the_peer(model, mcmc, stack, names, min(peer_sets or count, count))
+    return pd.DataFrame(rows).rename_axis("job").reset_index()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
     parser.add_argument("--peer-sets", type=int)
-    parser.add_argument("--no-scaling", action="store_true")
+    parser.add_argument("--scaling", action="store_true")
     given = parser.parse_args()
-    main(given.words, given.peer_sets, not given.no_scaling)
+    if given.scaling:
+        publish("blocks_scaling", scaling(*next(iter(JOBS.values()))))
+    else:
+        publish("blocks", speeds(given.peer_sets))

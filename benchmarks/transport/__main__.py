@@ -1,10 +1,10 @@
 """Ask every question with `reweight`, cold, and hold the answer against NUTS.
 
-    python -m benchmarks.transport [--cache FOLDER] [--peers] [word ...]
+    python -m benchmarks.transport [--cache FOLDER] [--peers] [--publish] [word ...]
 
 Words pick the questions whose names hold one of them. Times are CPU seconds, each after JAX's caches are
 emptied. The fits take about half an hour, so `--cache` keeps them. `--peers` times `peers.py` instead.
-The tables are published only when every question is asked.
+The tables are published when every question is asked, or with `--publish`.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def against_peers(study, mcmc, settings, reference):
     return row
 
 
-def summarise(table, scores, is_whole):
+def summarise(table, scores, published):
     ratios = {
         "time, as users write it": table["refit seconds"] / table["seconds"],
         "time, wholly under `jax.jit`": table["jit seconds"] / table["seconds"],
@@ -106,13 +106,13 @@ def summarise(table, scores, is_whole):
         "transport_answers": pd.DataFrame([answers]),
         "transport_costs": costs.reset_index(),
     }.items():
-        if is_whole:
+        if published:
             publish(name, frame)
         else:
             print(frame.to_string(index=False))
 
 
-def main(cache, words, with_peers):
+def main(cache, words, with_peers, published):
     rows, scores = {}, []
     for name, study in studies().items():
         asked = [each for each in study.questions if any(word in f"{name}: {each}" for word in words or [""])]
@@ -143,7 +143,7 @@ def main(cache, words, with_peers):
     if with_peers:
         print(table.round(2).to_string(), table.agg(["median", "max"]).round(2).to_string(), sep="\n\n")
     else:
-        summarise(table, np.concatenate(scores), not words)
+        summarise(table, np.concatenate(scores), published or not words)
 
 
 if __name__ == "__main__":
@@ -151,5 +151,6 @@ if __name__ == "__main__":
     parser.add_argument("words", nargs="*")
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--publish", action="store_true")
     given = parser.parse_args()
-    main(given.cache, given.words, given.peers)
+    main(given.cache, given.words, given.peers, given.publish)

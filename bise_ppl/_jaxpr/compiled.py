@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
+from numpy.typing import DTypeLike
 
 from bise_ppl._jaxpr import fingerprint, tracing
 from bise_ppl._jaxpr.builds import Builds
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs, Slice
 from bise_ppl._jaxpr.versions import enable_x64
+from bise_ppl._types import Array, Arrays
 
 T = TypeVar("T")
 
@@ -21,8 +23,10 @@ DEFAULT_MEMORY = 2e9
 # Outputs with these roles come back summed over their elements, in float64.
 SUMMED = ("term", "extra")
 
-# The device adds only this many elements, in the model's own precision. NumPy adds the partial sums.
+# The device adds only this many elements, in the model's own precision, which loses about one digit. NumPy
+# adds the partial sums in float64.
 _PARTIAL = 128
+# The rest only size batches and choose builds. They were set by timing `benchmarks`, and change no answer.
 # A CPU is fastest when a batch stays near its cache, however much memory there is.
 _CPU_BATCH_BYTES = 2**27
 _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
@@ -61,7 +65,7 @@ def call(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
         return jax.tree.unflatten(jax.tree.structure(shapes), executable(*jax.tree.leaves(arguments)))
 
 
-def partial_sums(values: Any) -> Any:
+def partial_sums(values: Array) -> jax.Array:
     """A few sums that add up to that of `values`, each short enough to be accurate in float32."""
     flat = jnp.ravel(jnp.asarray(values) * 1.0)
     if len(flat) <= _PARTIAL:
@@ -76,7 +80,7 @@ def batch_size(size: float, memory: float, most: int) -> int:
     return 2 ** int(np.log2(np.clip(room / max(size, 1), 1, most)))
 
 
-def rows(values: np.ndarray, start: int, size: int, dtype: Any) -> np.ndarray:
+def rows(values: np.ndarray, start: int, size: int, dtype: DTypeLike) -> np.ndarray:
     """`size` rows from `start`. A short last batch repeats its last row, so one compiled shape serves all."""
     batch = values[start : start + size]
     if len(batch) < size:
@@ -89,8 +93,8 @@ def _executable(
 ) -> Builds[Callable[..., list[jax.Array]]]:
     function = part.inlined
 
-    def one(constants: list[Any], draw: dict[str, Any], target: dict[str, Any]) -> list[Any]:
-        outputs = zip(function(constants, draw | target), summed, strict=True)
+    def one(constants: list[Array], draw: Arrays, target: Arrays) -> list[jax.Array]:
+        outputs = zip(function(constants, {**draw, **target}), summed, strict=True)
         return [partial_sums(output) if add else jnp.asarray(output) for output, add in outputs]
 
     over_draws = jax.vmap(one, (None, 0, None))
@@ -125,14 +129,14 @@ class Compiled:
             part.size * self._targets, memory, _MOST_DRAWS * (4 if part.size < _TINY else 1)
         )
 
-    def _rows(self, arrays: Mapping[str, Any], names: Iterable[str], start: int, size: int) -> dict[str, Any]:
+    def _rows(self, arrays: Mapping[str, np.ndarray], names: Iterable[str], start: int, size: int) -> Arrays:
         return {name: rows(arrays[name], start, size, self._graph.inputs[name].dtype) for name in names}
 
-    def _batch(self, draws: Mapping[str, Any], start: int) -> dict[str, Any]:
+    def _batch(self, draws: Mapping[str, np.ndarray], start: int) -> Arrays:
         # vmap takes the batch's size from its arguments, and the outputs may read no latent site at all.
         return self._rows(draws, self._latents, start, self._draws) or {"": np.zeros(self._draws, bool)}
 
-    def _added_up(self, outputs: list[Any]) -> list[np.ndarray]:
+    def _added_up(self, outputs: list[jax.Array]) -> list[np.ndarray]:
         arrays = [np.asarray(output) if self._settings else np.asarray(output)[None] for output in outputs]
         pairs = zip(arrays, self._summed, strict=True)
         return [array.sum(axis=-1, dtype=float) if add else array for array, add in pairs]

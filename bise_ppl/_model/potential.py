@@ -114,17 +114,21 @@ class _Programs(NamedTuple):
     """Three programs for one formula, each of which gives more than the last, and takes longer to compile.
 
     Their last output holds the partial sums of the log density. Before it come the gradients, and before
-    those the points and momenta.
+    those the points and momenta. Where JAX has no gradient for the formula, there is only the first.
     """
 
     values: _Program
-    gradients: _Program
-    leapfrog: _Program
+    gradients: _Program | None = None
+    leapfrog: _Program | None = None
 
     @classmethod
-    def of(cls, log_density: _LogDensity, data: _Constants, like: _Slots) -> "_Programs | None":
-        """None if JAX has no gradient for `log_density`."""
+    def of(cls, log_density: _LogDensity, data: _Constants, like: _Slots) -> "_Programs":
+        """The programs for `log_density`, for slots that are each `like` this one."""
         over_points = (0, 0, None, None)
+
+        def values(data: _Constants, slot: _Slots) -> list[Array]:
+            return [jax.vmap(log_density, over_points)(slot.points, slot.others, slot.parameters, data)[1]]
+
         # A `while_loop` has forward derivatives only.
         for differentiate in (jax.grad, jax.jacfwd):
             # The programs use the trace that `eval_shape` makes here.
@@ -135,10 +139,7 @@ class _Programs(NamedTuple):
             except (ValueError, TypeError, NotImplementedError):
                 continue
         else:
-            return None
-
-        def values(data: _Constants, slot: _Slots) -> list[Array]:
-            return [jax.vmap(log_density, over_points)(slot.points, slot.others, slot.parameters, data)[1]]
+            return cls(_over_slots(values, jax.eval_shape(values, data, like)))
 
         def gradients(data: _Constants, slot: _Slots) -> list[Array]:
             return list(gradient(slot.points, slot.others, slot.parameters, data))
@@ -242,7 +243,7 @@ def _parameters(
         )
 
 
-def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: float) -> _Compiled | None:
+def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: float) -> _Compiled:
     """The programs for the sum of `terms`, which other data of the same shapes may have traced already."""
     graph = terms[0].graph
     forward = space.forward.slice((JACOBIAN, *(("value", name) for name in space.free)))
@@ -254,7 +255,7 @@ def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: fl
     slot_bytes = 2 * sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(shapes))
     slots = 2 ** int(np.log2(np.clip(_CALL_BYTES / slot_bytes, 1, _MOST_SLOTS)))
 
-    def build() -> _Programs | None:
+    def build() -> _Programs:
         return _Programs.of(_log_density(space, forward, target, terms), constants, shapes)
 
     formula = forward.structure, target.structure, *space.free, *(term.key for term in terms)
@@ -262,8 +263,6 @@ def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: fl
     with enable_x64(x64):
         constants = jax.device_put((forward.constants, target.constants))
         programs = compiled.cached(("potential", formula, width, jax.tree.structure(shapes)), build)
-        if programs is None:
-            return None
         still = jax.device_put(_blank(shapes, slots)._replace(num_steps=np.ones(slots, np.int32)))
     return _Compiled(programs, constants, still, x64, terms, memory, 3 * (forward.work + target.work))
 
@@ -273,13 +272,15 @@ class Potential:
     """Each target's log density at points `(target, point, coordinate)` of a space, Jacobian included.
 
     `gradients` is about how many the whole job will take, if that is known. `others` holds, for each point,
-    the random keys and the sites that the space does not move.
+    the random keys and the sites that the space does not move. Where JAX has no gradient, `differences` holds
+    each coordinate's step for a central difference.
     """
 
     _compiled: _Compiled
     parameters: Parameters
     gradients: float = 0.0
     others: Draws = field(default_factory=dict)
+    differences: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -291,10 +292,11 @@ class Potential:
         count: int = 1,
         inputs: Mapping[str, np.ndarray] | None = None,
         extra_weights: Mapping[str, np.ndarray | sparse.sparray] | None = None,
+        needs_gradient: bool = True,
     ) -> "Potential | None":
         """The potential of `count` targets, whose `inputs` and `extra_weights` are those of a `Block`.
 
-        It is None where there is no continuous site, or JAX has no gradient for the model.
+        It is None where there is no continuous site, or where it `needs_gradient` and JAX has none.
         """
         if not space.free:
             return None
@@ -305,20 +307,24 @@ class Potential:
         inputs = {name: values for name, values in (inputs or {}).items() if name in read}
         parameters = _parameters(graph, terms, space.point.dtype, count, inputs, extra_weights)
         made = _compile(space, terms, parameters, memory)
-        return None if made is None else cls(made, parameters)
+        return cls(made, parameters) if made.programs.leapfrog or not needs_gradient else None
 
     def over(self, space: Space, inputs: Mapping[str, np.ndarray]) -> "Potential":
         """The same targets on another space, whose map reads each target's row of `inputs`."""
         cast = {name: values.astype(space.point.dtype) for name, values in inputs.items()}
         parameters = self.parameters._replace(inputs={**self.parameters.inputs, **cast})
         made = _compile(space, self._compiled.terms, parameters, self._compiled.memory)
-        assert made is not None
         return replace(self, _compiled=made, parameters=parameters)
 
     @property
     def work(self) -> float:
         """About the number of operations in a gradient."""
         return self._compiled.work
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether JAX can differentiate the model."""
+        return self._compiled.programs.leapfrog is not None
 
     @property
     def count(self) -> int:
@@ -352,6 +358,7 @@ class Potential:
 
     @property
     def _leapfrog(self) -> _Function:
+        assert self._compiled.programs.leapfrog is not None
         return self._compiled.programs.leapfrog.for_work(
             self.work * max(self.gradients, _USUAL_GRADIENTS), in_a_loop=True
         )
@@ -388,13 +395,22 @@ class Potential:
             ends.append(np.einsum("swk->sw", sums, dtype=float))
         return [values.reshape(targets, -1, *values.shape[2:])[:, :count] for values in ends]
 
+    def _by_differences(self, points: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        offsets = np.concatenate([np.diag(steps), -np.diag(steps), np.zeros((1, self.size))])
+        stencils = (points[:, :, None] + offsets).reshape(self.count, -1, self.size)
+        values = self.log_density(stencils).reshape(*points.shape[:2], -1)
+        return values[..., -1], (values[..., : self.size] - values[..., self.size : -1]) / (2 * steps)
+
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density, in float64, and its gradient."""
+        if self.differences is not None:
+            return self._by_differences(points, self.differences)
         *_, gradients, log_density = self._outputs(self._leapfrog, {"points": points}, {})
         return log_density, gradients
 
     def at_few(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `at`, for a caller that takes no leapfrog steps, and so need not wait for those to compile."""
+        assert self._compiled.programs.gradients is not None
         function = self._compiled.programs.gradients.for_work(self.work * points[..., 0].size, in_a_loop=True)
         gradients, log_density = self._outputs(function, {"points": points}, {})
         return log_density, gradients
@@ -402,7 +418,7 @@ class Potential:
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log density alone. Only a long job pays for compiling a program without the gradient."""
         work = self.work * self.gradients
-        if work < _WORTH_A_PROGRAM:
+        if self.has_gradient and work < _WORTH_A_PROGRAM:
             return self.at(points)[0]
         function = self._compiled.programs.values.for_work(work / 3, in_a_loop=True)
         return self._outputs(function, {"points": points}, {})[0]

@@ -47,6 +47,18 @@ _SEARCHED = 256
 _BYTES_PER_VALUE = 96
 
 
+def _with_a_gradient(far: FarBlock) -> FarBlock:
+    """The block, with central differences if JAX has no gradient. They only shape the proposal."""
+    posteriors = far.posteriors
+    if posteriors.potential.has_gradient:
+        return far
+    # At a tenth of an sd, neither the density's curvature nor its rounding spoils a difference.
+    steps = 0.1 * np.where(posteriors.moving, posteriors.old.std(axis=0), 1.0)
+    return replace(
+        far, posteriors=replace(posteriors, potential=replace(posteriors.potential, differences=steps))
+    )
+
+
 def _newton_step(potential: Potential, normal: fisher.Normal, force: np.ndarray) -> np.ndarray:
     """The whitened step to each target's centre, given the mean `force` `(target, 1, coordinate)`.
 
@@ -147,14 +159,25 @@ class MomentMatching(Route):
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """A sample for each group of targets whose proposals could be fitted."""
         for part in self.tasks(problem, prospects.index):
-            for far in blocks.far_blocks(problem, prospects.of(part)):
-                if isinstance(far, FarBlock):
-                    yield from self._after_trials(far, prospects)
+            for far in blocks.far_blocks(problem, prospects.of(part), needs_gradient=False):
+                if isinstance(far, FarBlock) and self._can_fit(far.posteriors):
+                    yield from self._after_trials(_with_a_gradient(far), prospects)
+
+    def _can_fit(self, posteriors: Posteriors) -> bool:
+        # A density that repeats with every turn has no integral for a proposal to match.
+        if posteriors.angles.any():
+            return False
+        is_small = posteriors.potential.size <= MOST_COORDINATES
+        return is_small or (posteriors.potential.has_gradient and not self.a_step)
+
+    def _has_a_next(self, far: FarBlock) -> bool:
+        """Whether transport could take over what is left here."""
+        return self.a_step and far.posteriors.potential.has_gradient
 
     def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         """The samples of a block, unless a few of its targets show that chains will be needed for most."""
         rows = np.arange(len(far.block.index))
-        if self.a_step and len(rows) >= 4 * TRIALS:
+        if self._has_a_next(far) and len(rows) >= 4 * TRIALS:
             trials = placement.spread(len(rows), TRIALS)
             samples = list(self._of_block(far.take(trials), prospects))
             yield from samples
@@ -165,9 +188,6 @@ class MomentMatching(Route):
 
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
-        # A density that repeats with every turn has no integral for a proposal to match.
-        if posteriors.angles.any() or (self.a_step and size > MOST_COORDINATES):
-            return
         usual = LONE_DRAWS if whole.problem.targets.size == 1 else BLOCK_DRAWS
         # The draws are worth over two thirds of their number. Targets go together if they need about as many.
         wanted = np.maximum(1.4 * prospects.of(whole.block.index).goal / usual, 1)
@@ -184,7 +204,7 @@ class MomentMatching(Route):
 
     def _fitted(self, far: FarBlock, count: int, rng: np.random.Generator) -> Iterator[WeightedSample]:
         for rows, normal, variance in _fit(far.posteriors, rng):
-            promising = np.flatnonzero(variance < (MOST_VARIANCE if self.a_step else np.inf))
+            promising = np.flatnonzero(variance < (MOST_VARIANCE if self._has_a_next(far) else np.inf))
             if len(promising):
                 yield from self._weighed(far.take(rows[promising]), normal.take(promising), count, rng)
 
@@ -196,7 +216,7 @@ class MomentMatching(Route):
         log_density = far.posteriors.potential.log_density(points)
         log_ratio = np.where(np.isfinite(log_density), log_density - log_proposal, -np.inf)
         weights, log_total = normalize(log_ratio)
-        least = LEAST_EFFICIENCY * count if self.a_step else 1
+        least = LEAST_EFFICIENCY * count if self._has_a_next(far) else 1
         rows = np.flatnonzero((log_total > -np.inf) & (kish_size(weights) > least))
         if not len(rows):
             return

@@ -10,6 +10,7 @@ from scipy.special import chdtri
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.ranks import normal_scores
 
+# The limit that Stan warns at. The stricter 1.01 of Vehtari et al. (2021) is only a note.
 RHAT_LIMIT = 1.05
 # Ranks and autocorrelations are costly, so they are found for this many columns of a larger model.
 COLUMNS = 64

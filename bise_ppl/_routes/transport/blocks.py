@@ -96,7 +96,9 @@ def _space_of(problem: Problem, block: Block, start: Run) -> Space | None:
     return Space(concrete.program) if isinstance(concrete, Block) else None
 
 
-def _potential_of(problem: Problem, block: Block | Invalid, start: Run) -> tuple[Space, Potential] | None:
+def _potential_of(
+    problem: Problem, block: Block | Invalid, start: Run, needs_gradient: bool
+) -> tuple[Space, Potential] | None:
     if not isinstance(block, Block) or not start.health.sound:
         return None
     # A density merges equal terms, and the rows of two such sites could then not be weighted apart.
@@ -107,12 +109,21 @@ def _potential_of(problem: Problem, block: Block | Invalid, start: Run) -> tuple
     space = _space_of(problem, block, start)
     if space is None:
         return None
-    arguments = {"count": len(block.index), "inputs": block.inputs, "extra_weights": block.extra_weights}
-    potential = Potential.of(space, block.density, problem.pooled.memory, **arguments)
+    potential = Potential.of(
+        space,
+        block.density,
+        problem.pooled.memory,
+        count=len(block.index),
+        inputs=block.inputs,
+        extra_weights=block.extra_weights,
+        needs_gradient=needs_gradient,
+    )
     return None if potential is None else (space, potential)
 
 
-def far_blocks(problem: Problem, prospects: Prospects) -> Iterator[FarBlock | np.ndarray]:
+def far_blocks(
+    problem: Problem, prospects: Prospects, *, needs_gradient: bool
+) -> Iterator[FarBlock | np.ndarray]:
     """The targets in blocks that one compiled program serves. Those that fit in none come as an index."""
     pooled, nearest = problem.pooled, np.zeros(len(prospects.index), int)
     if len(pooled.runs) > 1:
@@ -120,7 +131,7 @@ def far_blocks(problem: Problem, prospects: Prospects) -> Iterator[FarBlock | np
     for run in np.unique(nearest).tolist():
         start, log_weights = pooled.runs[run], np.where(pooled.owner == run, 0.0, -np.inf)
         for block in problem.blocks(prospects.index[nearest == run]):
-            found = _potential_of(problem, block, start)
+            found = _potential_of(problem, block, start, needs_gradient)
             if found is None or isinstance(block, Invalid):
                 yield block.index
                 continue
@@ -135,4 +146,4 @@ def needs_no_weights(problem: Problem, block: Block) -> bool:
     Weights need the likelihood of each data set at every old draw, which costs more than a proposal's draws.
     And their errors would be shared between the data sets, so that no average over those would shrink them.
     """
-    return block.of_data_sets and _potential_of(problem, block, problem.pooled.runs[0]) is not None
+    return block.of_data_sets and _potential_of(problem, block, problem.pooled.runs[0], True) is not None

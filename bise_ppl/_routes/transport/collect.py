@@ -174,7 +174,8 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
         too_early = stretch.burnt < thresholds.BURN_IN * CHAINS * length / stretch.ess
         retune = (halve | too_early) & ~hopeless
         go_on = (length < wanted) & ~retune & ~hopeless
-        if (done := ~retune & ~go_on).any():
+        done = ~retune & ~go_on
+        if done.any():
             yield stretch.take(done)
         if retune.any():
             pending += _retuned(stretch.take(retune), halve[retune], goal, rng)
@@ -189,7 +190,8 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
 def judge(stretch: Stretch, row: int, max_divergences: float) -> dict[Fault, str]:
     """The rules that one target's draws fail."""
     faults, finders, modes = {}, np.zeros(0, int), stretch.chains.modes
-    if (share := stretch.divergent_share[row]) > max_divergences:
+    share = stretch.divergent_share[row]
+    if share > max_divergences:
         faults[Fault.DIVERGENT] = f"{share:.1%}, over max_divergences={max_divergences:g}"
     if modes is not None:
         labels = modes.label(stretch.history.points).ravel()

@@ -168,7 +168,9 @@ class Transport(Route):
         """Fresh draws for each target, in blocks where several share a program."""
         for part in super().tasks(problem, prospects.index):
             for far in (
-                [part] if problem.targets.size == 1 else blocks.far_blocks(problem, prospects.of(part))
+                [part]
+                if problem.targets.size == 1
+                else blocks.far_blocks(problem, prospects.of(part), needs_gradient=True)
             ):
                 if isinstance(far, FarBlock) and not _needs_a_run(far.block):
                     yield from self._of_block(far.expecting(_USUAL_GRADIENTS), prospects)

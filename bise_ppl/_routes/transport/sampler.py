@@ -113,12 +113,13 @@ def _sample_settled(
     """The draws of chains that have settled in `space`. Some first visit the mass that they have missed."""
     found = _look(posteriors, chains, history, goal, rng)
     spiked, groups = found.spike >= 0, []
+    complete, partial = ~spiked & ~found.unseen, ~spiked & found.unseen
     if spiked.any():
         sites = [starting.site_at(space, coordinate) for coordinate in found.spike[spiked]]
         yield _failed(chains.rows[spiked], [{Fault.SPIKE: f"in {site!r}"} for site in sites])
-    if (complete := ~spiked & ~found.unseen).any():
+    if complete.any():
         groups.append((chains.take(complete), history.take(complete)))
-    if (partial := ~spiked & found.unseen).any():
+    if partial.any():
         groups += warmup.explore(chains.take(partial), history.take(partial), found.places[partial], rng)
     for group in groups:
         for tuned in warmup.tune(*group, rng):

@@ -79,7 +79,8 @@ def _other_modes(
     best = np.argsort(-height, axis=1)[:, :PLACES]
     places = summits.of_chains(best).points
     high = np.take_along_axis(height, best, axis=1) > log_density.mean(axis=1, keepdims=True) - NEGLIGIBLE
-    if (rows := np.flatnonzero(high.any(axis=1))).size:
+    rows = np.flatnonzero(high.any(axis=1))
+    if len(rows):
         # With several modes among the points, their mean may lie in a valley, so the highest stands for them.
         centre = np.broadcast_to(points[rows, log_density[rows].argmax(axis=1)][:, None], places[rows].shape)
         high[rows] &= ascent.has_valley(

@@ -1,7 +1,6 @@
 """The target on its own latent sites, and old draws as points of its space."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +24,8 @@ def trace_target(spec: Spec, start: Run) -> Program:
     """`spec` traced for draws of its own. As in NUTS, discrete sites that `start` lacks are summed out."""
     draft = intake.trace_sites(spec, start.draws)
     random = program.random_params(draft.spec, draft.graph.x64) if draft.named("param") else []
-    if unknown := [name for name in random if name not in spec.params]:
+    unknown = [name for name in random if name not in spec.params]
+    if unknown:
         raise BiseError(f"the param site {unknown[0]!r} starts at a random value")
     sites = {name: draft.sites[name] for name in draft.named("latent")}
     latents = {
@@ -43,7 +43,7 @@ def _by_coordinate(events: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(events[(..., *[None] * (len(shape) - events.ndim))], shape)
 
 
-def _coordinates(space: Space, masks: Mapping[str, Any], default: bool) -> np.ndarray:
+def _coordinates(space: Space, masks: Mapping[str, np.ndarray | bool], default: bool) -> np.ndarray:
     """The `masks` of some sites, and `default` for the rest, as one mask of the coordinates."""
     parts = {
         name: _by_coordinate(np.asarray(masks.get(name, default)), shape)[None]
@@ -102,11 +102,12 @@ def _old_values(
 
 def old_points(space: Space, start: Run, draws: Draws, memory: float, rng: np.random.Generator) -> np.ndarray:
     """`draws` of `start` as points of `space`. Values that are new, or outside the support, are made up."""
-    count, size = len(next(iter(draws.values()))), sum(int(np.prod(shape)) for shape in space.shapes.values())
-    made_up = rng.normal(0.0, _NEW_SPREAD, (count, size)) * moving(space)
+    count = len(next(iter(draws.values())))
+    made_up = rng.normal(0.0, _NEW_SPREAD, (count, space.size)) * moving(space)
     values = space.constrain(made_up, {}, memory)[0]
     for name in space.free:
-        if (old := _old_values(name, space.program, start, draws, rng)) is not None:
+        old = _old_values(name, space.program, start, draws, rng)
+        if old is not None:
             values[name] = np.where(np.isnan(old), values[name], old)
     with np.errstate(all="ignore"):
         points = space.unconstrain(values, memory)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -133,3 +134,15 @@ def test_mass_beyond_the_floats_fails_only_its_own_targets():
             bise.Run.from_draws(model, {"rate": draws}, {"shape": 1.0}), datasets={"shape": shapes}
         )
     assert diagnostic(study, "reliable").tolist() == (shapes > 1).tolist()
+
+
+def test_a_proposal_is_fitted_to_a_model_that_jax_cannot_differentiate():
+    def model(y):
+        x = numpyro.sample("x", dist.Normal(0.0, 10.0))
+        twice = jax.pure_callback(np.add, jax.ShapeDtypeStruct((), x.dtype), x, x, vmap_method="expand_dims")
+        numpyro.sample("y", dist.Normal(twice), obs=y)
+
+    draws = np.float32(np.random.default_rng(0).normal(0, 4.01**-0.5, (4, 500)))
+    result = bise.reweight(bise.Run.from_draws(model, {"x": draws}, {"y": 0.0}), {"y": 30.0})
+    assert diagnostic(result, "route") == "moment_match"
+    assert_matches(result, "x", 60 / 4.01, within=0.02)
