@@ -13,7 +13,6 @@ from scipy.special import gammaln
 
 from bise_ppl._faults import TOO_FAR, Fault, Faults
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
-from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport import blocks, funnels, search
 from bise_ppl._routes.transport.blocks import FarBlock
@@ -37,8 +36,6 @@ MOST_VARIANCE, LEAST_EFFICIENCY = 1.5, 0.25
 # There, a target is also left to transport if it has more coordinates than this, as it is then seldom near
 # enough to a normal, or if it has more neighbours, which a few new runs serve sooner.
 MOST_COORDINATES, CROWD = 100, 128
-# A block of several times this many targets is left to transport too, if under a quarter of this many pass.
-TRIALS = 8
 # A draw with a log weight this far under the largest cannot show in any sum.
 _WEIGHTLESS = 60.0
 # The search for unseen mass starts from this many resampled draws.
@@ -176,15 +173,13 @@ class MomentMatching(Route):
 
     def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         """The samples of a block, unless a few of its targets show that chains will be needed for most."""
-        rows = np.arange(len(far.block.index))
-        if self._has_a_next(far) and len(rows) >= 4 * TRIALS:
-            trials = placement.spread(len(rows), TRIALS)
-            samples = list(self._of_block(far.take(trials), prospects))
+        split = far.trials() if self._has_a_next(far) else None
+        if split is not None:
+            samples = list(self._of_block(split[0], prospects))
             yield from samples
-            if sum(sample.reliable.sum() for sample in samples) < TRIALS / 4:
+            if sum(sample.reliable.sum() for sample in samples) < blocks.TRIALS / 4:
                 return
-            rows = np.setdiff1d(rows, trials)
-        yield from self._of_block(far.take(rows), prospects)
+        yield from self._of_block(far if split is None else split[1], prospects)
 
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
@@ -200,7 +195,7 @@ class MomentMatching(Route):
                 # Proposals reach places where a density overflows or is NaN. Such draws get no weight.
                 with np.errstate(all="ignore"):
                     samples = list(self._fitted(far, count, rng))
-                yield from (blocks.judged(sample, self.probe) for sample in samples)
+                yield from map(self.probe.judge_quantity, samples)
 
     def _fitted(self, far: FarBlock, count: int, rng: np.random.Generator) -> Iterator[WeightedSample]:
         for rows, normal, variance in _fit(far.posteriors, rng):
@@ -231,11 +226,12 @@ class MomentMatching(Route):
         )
         sample = of_own_draws(far.problem, far.block, self.name, far.run, draws, weights, log_constants)
         faults = [*rules.judge_tail_and_size(sample.index, sample.weights.pareto_k, sample.weights.ess)]
-        if self.probe.budget:
+        faults += far.failed(far.posteriors.beyond_floats(draws, weights, sample.weights.ess))
+        if not self.probe.is_off:
             chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)
             level = log_density[rows][chosen]
             found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
             # No Student-t reaches into a funnel's neck.
             missed = found.unseen | (found.spike >= 0) | funnels.are_funnels(far.posteriors, points[chosen])
             faults.append(Failed(sample.index[missed], Fault.UNSEEN_MASS))
-        yield replace(sample.remarked(faults), probed=bool(self.probe.budget))
+        yield replace(sample.remarked(faults), probed=not self.probe.is_off)

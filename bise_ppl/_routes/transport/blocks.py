@@ -1,11 +1,11 @@
 """Blocks of far targets that one compiled program serves, and the weighted sample of their fresh draws."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bise_ppl._model import floats
+from bise_ppl._faults import Faults
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY, Program
 from bise_ppl._model.space import Space
@@ -14,12 +14,12 @@ from bise_ppl._routes.route import Prospects
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._runs.evidence import log_evidence
 from bise_ppl._runs.run import Run
-from bise_ppl._sample import WeightedSample
+from bise_ppl._sample import Failed
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.problem import Problem
-from bise_ppl._verdict import rules
-from bise_ppl._verdict.probe import Probe
 
+# A route tries this many targets of a large block first. Where half could pass, all fail once in 256 blocks.
+TRIALS = 8
 # The outputs of a program that shape its space, or the search in it.
 _OF_THE_SPACE = ("lower", "upper", "form", "used", "peaks")
 
@@ -43,6 +43,14 @@ class FarBlock:
         most = int(np.clip(self.posteriors.memory / 2 / bytes_each, 1, most))
         return map(self.take, np.array_split(np.arange(count), -(-count // most)))
 
+    def trials(self) -> "tuple[FarBlock, FarBlock] | None":
+        """A few targets that show how the rest will fare, and the rest. None for a small block."""
+        rows = np.arange(len(self.block.index))
+        if len(rows) < 4 * TRIALS:
+            return None
+        first = placement.spread(len(rows), TRIALS)
+        return self.take(first), self.take(np.setdiff1d(rows, first))
+
     def expecting(self, gradients: float) -> "FarBlock":
         """The block of a job in which each of the problem's targets may take so many `gradients`."""
         potential = self.posteriors.potential.expecting(gradients * self.problem.targets.size)
@@ -51,6 +59,11 @@ class FarBlock:
     def generator(self, attempt: int) -> np.random.Generator:
         """Random numbers that depend on the targets alone, and not on the worker that has them."""
         return np.random.default_rng([self.problem.seed, int(self.block.index[0]), attempt])
+
+    def failed(self, faults: Sequence[Faults]) -> tuple[Failed, ...]:
+        """Each target's `faults`, as a sample holds them."""
+        pairs = zip(self.block.index[:, None], faults, strict=True)
+        return tuple(Failed(index, fault, detail) for index, own in pairs for fault, detail in own.items())
 
     def log_constants(self, absolute: np.ndarray) -> np.ndarray:
         """The targets' log constants over the run's, and the error of the run's. NaN if that is unknown.
@@ -62,17 +75,6 @@ class FarBlock:
             return unknown
         own = log_evidence(pooled.runs[self.run], seed=self.problem.seed, memory=pooled.memory)
         return unknown if own.faults else np.array([absolute - own.value, np.full(len(absolute), own.mcse)])
-
-
-def judged(sample: WeightedSample, probe: Probe) -> WeightedSample:
-    """A sample of fresh draws, with the faults that their values show."""
-    pooled, count = sample.problem.pooled, len(sample.index)
-    # Few blocks come near an end of the floats, so all the draws are first looked at together.
-    together = np.full((1, sample.weights.values.size), 1 / sample.weights.values.size)
-    if floats.mass_beyond(pooled.runs[sample.leading_run].program, sample.draws, together, pooled.memory):
-        each = (sample.take(slice(row, row + 1)) for row in range(count))
-        sample = sample.remarked(failed for one in each for failed in rules.judge_floats(one))
-    return probe.judge_quantity(sample)
 
 
 def _form(program: Program) -> object:

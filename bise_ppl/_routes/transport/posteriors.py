@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._faults import Fault
+from bise_ppl._model import floats
 from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._model.space import Space
@@ -79,3 +82,19 @@ class Posteriors:
         return {
             name: draws[name].reshape(*points.shape[:-1], *draws[name].shape[1:]) for name in self.space.free
         }
+
+    def beyond_floats(self, draws: Draws, weights: np.ndarray, ess: np.ndarray) -> list[dict[Fault, str]]:
+        """A fault for each target whose `draws` `(target, draw, ...)` miss mass past an end of the floats."""
+
+        def shares(rows: slice) -> dict[str, np.ndarray]:
+            own = weights[rows].reshape(1, -1)
+            flat = {name: value[rows].reshape(own.size, *value.shape[2:]) for name, value in draws.items()}
+            return floats.mass_beyond(self.space.program, flat, own, self.memory)
+
+        faults: list[dict[Fault, str]] = [{} for _ in weights]
+        # Few blocks come near an end of the floats, so all the draws are first looked at together.
+        for row in range(len(weights)) if shares(slice(None)) else ():
+            for name, share in shares(slice(row, row + 1)).items():
+                if share[0] * np.sqrt(ess[row]) > thresholds.MOST_MISSED_MASS:
+                    faults[row][Fault.BEYOND_FLOATS] = f"at {name!r}"
+        return faults

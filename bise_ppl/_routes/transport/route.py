@@ -124,16 +124,14 @@ def _needs_a_run(block: Block) -> bool:
 
 def _outcome(far: FarBlock, made: Sampled) -> Outcome:
     """What the sampler made for all the targets of `far`."""
-    index = far.block.index
-    faults = [Failed(index[[row]], *each) for row, own in enumerate(made.faults) for each in own.items()]
-    if made.draws is None or made.history is None:
-        return NoSample(index, tuple(faults))
-    count = CHAINS * made.history.length
-    draws = {name: value.reshape(len(index), count, *value.shape[3:]) for name, value in made.draws.items()}
+    index, faults = far.block.index, far.failed(made.faults)
+    if made.draws is None or made.diverging is None:
+        return NoSample(index, faults)
+    count = made.diverging[0].size
     weights = np.full((len(index), count), 1 / count)
     unknown = np.full((2, len(index)), np.nan)
     sample = of_own_draws(
-        far.problem, far.block, Transport.name, far.run, draws, weights, unknown, CHAINS, made.ess
+        far.problem, far.block, Transport.name, far.run, made.draws, weights, unknown, CHAINS, made.ess
     )
     return replace(sample.remarked(faults), probed=True)
 
@@ -161,22 +159,35 @@ class Transport(Route):
         return () if self.always else (self.weighing,)
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
-        """Each of a few targets is traced by itself anyway, so each is a task."""
-        return list(index[:, None]) if len(index) <= FEW else super().tasks(problem, index)
+        """A few targets are each traced by themselves, so each is a task."""
+        return list(index[:, None]) if problem.targets.size <= FEW else super().tasks(problem, index)
 
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
         """Fresh draws for each target, in blocks where several share a program."""
-        for part in super().tasks(problem, prospects.index):
-            for far in (
-                [part]
-                if problem.targets.size == 1
-                else blocks.far_blocks(problem, prospects.of(part), needs_gradient=True)
-            ):
+        if problem.targets.size == 1:
+            yield self._alone(problem, prospects)
+            return
+        for part in self.tasks(problem, prospects.index):
+            for far in blocks.far_blocks(problem, prospects.of(part), needs_gradient=True):
                 if isinstance(far, FarBlock) and not _needs_a_run(far.block):
-                    yield from self._of_block(far.expecting(_USUAL_GRADIENTS), prospects)
+                    yield from self._after_trials(far.expecting(_USUAL_GRADIENTS), prospects)
                     continue
                 for target in far.block.index if isinstance(far, FarBlock) else far:
                     yield self._alone(problem, prospects.of(np.array([target])))
+
+    def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
+        """The outcomes of a block. If a few of its targets all fail to mix, the rest are not tried."""
+        split = far.trials()
+        if split is not None:
+            (trials, far), unmixed = split, set()
+            for outcome in self._of_block(trials, prospects):
+                yield outcome
+                unmixed.update(*(each.targets for each in outcome.faults if each.fault is Fault.NOT_MIXED))
+            if len(unmixed) == len(trials.block.index):
+                detail = f"at {len(unmixed)} targets like this one, so it was not tried"
+                yield NoSample(far.block.index, (Failed(far.block.index, Fault.NOT_MIXED, detail),))
+                return
+        yield from self._of_block(far, prospects)
 
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
@@ -190,7 +201,7 @@ class Transport(Route):
             for far in whole.take(rows).parts(bytes_each, self.task_size):
                 for made in sampler.sample_block(far.posteriors, goal, far.generator(prospects.attempt)):
                     outcome = _outcome(far.take(made.rows), made)
-                    yield outcome if isinstance(outcome, NoSample) else blocks.judged(outcome, self.probe)
+                    yield outcome if isinstance(outcome, NoSample) else self.probe.judge_quantity(outcome)
 
     def _alone(self, problem: Problem, prospects: Prospects) -> Outcome:
         index, target = prospects.index, int(prospects.index[0])
@@ -200,4 +211,4 @@ class Transport(Route):
         if made.run is None:
             return NoSample(index, faults)
         sample = _own_sample(_with_run(problem, target, made.run), target).remarked(faults)
-        return blocks.judged(sample, self.probe)
+        return self.probe.judge_quantity(sample)

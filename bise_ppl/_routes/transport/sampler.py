@@ -31,8 +31,8 @@ _SEARCHED = 256
 class Sampled(NamedTuple):
     """Targets that finished together, by their `rows` in the block, each with the rules that it fails.
 
-    `draws` is `(target, chain, draw, ...)` by site, and `history` holds them as points. Both are None if
-    there are no draws. `ess` is the least effective size of a coordinate.
+    `draws` is `(target, draw, ...)` by site, chain after chain, and `diverging` is `(target, chain, draw)`.
+    Both are None if there are no draws. `ess` is the least effective size of a coordinate.
     """
 
     rows: np.ndarray
@@ -40,7 +40,7 @@ class Sampled(NamedTuple):
     gradients: np.ndarray
     ess: np.ndarray
     draws: Draws | None = None
-    history: History | None = None
+    diverging: np.ndarray | None = None
 
 
 class Transported(NamedTuple):
@@ -75,22 +75,20 @@ def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> I
     chains, history = stretch.chains, stretch.history
     if 0 < goal.num_draws < history.length:
         history = history.during(np.linspace(0, history.length - 1, goal.num_draws).round().astype(int))
-    draws = posteriors.constrain(history.points.swapaxes(1, 2))
-    finite = np.all(
-        [np.isfinite(value).reshape(len(value), -1).all(axis=1) for value in draws.values()], axis=0
-    )
+    targets, count = len(chains.rows), CHAINS * history.length
+    draws = posteriors.constrain(history.points.swapaxes(1, 2).reshape(targets, count, -1))
+    finite = np.all([np.isfinite(value).reshape(targets, -1).all(axis=1) for value in draws.values()], axis=0)
     if not finite.all():
         yield _failed(chains.rows[~finite], [{Fault.NOT_MIXED: "they ran off to infinity"}] * np.sum(~finite))
-    if finite.any():
-        rows = np.flatnonzero(finite)
-        yield Sampled(
-            chains.rows[rows],
-            [collect.judge(stretch, row, goal.max_divergences) for row in rows],
-            chains.gradients[rows],
-            stretch.bulk_ess[rows],
-            {name: value[rows] for name, value in draws.items()},
-            history.take(rows),
-        )
+    if not finite.any():
+        return
+    rows = np.flatnonzero(finite)
+    draws, ess = {name: value[rows] for name, value in draws.items()}, stretch.bulk_ess[rows]
+    beyond = posteriors.beyond_floats(draws, np.full((len(rows), count), 1 / count), ess)
+    faults = [
+        collect.judge(stretch, row, goal.max_divergences) | own for row, own in zip(rows, beyond, strict=True)
+    ]
+    yield Sampled(chains.rows[rows], faults, chains.gradients[rows], ess, draws, history.diverging[rows].mT)
 
 
 def _look(
@@ -185,13 +183,16 @@ def sample(
     goal = goal_of(space.size, memory, max_divergences, ess or collect.USUAL_ESS, num_draws)
     rng = np.random.default_rng([seed, 3])
     (made,) = sample_block(Posteriors.of(space, potential, start, draws, log_weights, memory, rng), goal, rng)
-    if made.draws is None or made.history is None:
+    if made.draws is None or made.diverging is None:
         return Transported(None, made.faults[0])
     recording = Recording(
         space.program.spec,
-        {name: value[0] for name, value in made.draws.items()},
+        {
+            name: value.reshape(*made.diverging.shape[1:], *value.shape[2:])
+            for name, value in made.draws.items()
+        },
         "transport",
-        diverging=made.history.diverging[0].T,
+        diverging=made.diverging[0],
         max_divergences=max_divergences,
         islands=True,
     )

@@ -129,10 +129,11 @@ def test_mass_beyond_the_floats_fails_only_its_own_targets():
 
     draws = np.float32(np.random.default_rng(0).gamma(1, 0.1, (4, 500)))
     shapes = np.r_[0.002, 0.01, np.linspace(20, 40, 8)]
+    start = bise.Run.from_draws(model, {"rate": draws}, {"shape": 1.0})
+    with pytest.raises(bise.BiseError, match="at 'rate'"):
+        bise.update(start, {"shape": 0.01})
     with pytest.warns(bise.UnreliableWarning, match="2 of 10"):
-        study = bise.sweep(
-            bise.Run.from_draws(model, {"rate": draws}, {"shape": 1.0}), datasets={"shape": shapes}
-        )
+        study = bise.sweep(start, datasets={"shape": shapes})
     assert diagnostic(study, "reliable").tolist() == (shapes > 1).tolist()
 
 
@@ -146,3 +147,15 @@ def test_a_proposal_is_fitted_to_a_model_that_jax_cannot_differentiate():
     result = bise.reweight(bise.Run.from_draws(model, {"x": draws}, {"y": 0.0}), {"y": 30.0})
     assert diagnostic(result, "route") == "moment_match"
     assert_matches(result, "x", 60 / 4.01, within=0.02)
+
+
+def test_a_block_that_cannot_be_mixed_is_given_up_after_a_few_targets():
+    def improper(y):
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.factor("tail", -y * jnp.log1p(x**2))
+
+    draws = np.float32(np.random.default_rng(0).standard_t(9, (4, 500)) / 3)
+    start = bise.Run.from_draws(improper, {"x": draws}, {"y": 5.0})
+    with pytest.warns(bise.UnreliableWarning, match="40 of 40"):
+        study = bise.sweep(start, datasets={"y": np.linspace(0.1, 0.2, 40)})
+    assert sum("not tried" in reason for reason in diagnostic(study, "reason")) == 32
