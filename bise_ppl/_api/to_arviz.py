@@ -11,8 +11,8 @@ from bise_ppl._errors import BiseError
 from bise_ppl._result.elpd import elpd_data
 from bise_ppl._runs.run import Run
 
-# The most repeats, as a share of the draws, that still pass for those of a sampler that stayed where it was.
-# NUTS stays for up to a fifth of its transitions in one dimension.
+# The most repeats, as a share of a chain, that pass for those of a sampler which stayed where it was. It is
+# a judgement: NUTS stays for far fewer of its transitions, and cutting off part of a support repeats more.
 _MOST_REPEATS = 0.25
 
 
@@ -26,13 +26,13 @@ def _has_resampled_repeats(result: xr.DataTree) -> bool:
     for values in result["log_likelihood"].data_vars.values():
         own_dims = values.dims[values.dims.index("draw") + 1 :]
         is_repeat = is_repeat & (values.diff("draw") == 0).all(own_dims)
-    share = is_repeat.mean(["chain", "draw"])
+    share = is_repeat.mean("draw")
     has_equal_weights = "diagnostics" in result and result["diagnostics"].get("pareto_k") == -np.inf
     return bool((share > xr.where(has_equal_weights, _MOST_REPEATS, 0.0)).any())
 
 
 def _for_arviz(result: xr.DataTree) -> xr.DataTree:
-    if "log_likelihood" not in result.children or not result["log_likelihood"].data_vars:
+    if "log_likelihood" not in result.children or "draw" not in result["log_likelihood"].dims:
         return result
     if not _has_resampled_repeats(result):
         return result

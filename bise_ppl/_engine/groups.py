@@ -12,7 +12,7 @@ from bise_ppl._engine.quantities import Quantities
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import execute, supports, terms
+from bise_ppl._model import execute, pointwise, supports, terms
 from bise_ppl._model.density import Draws
 from bise_ppl._model.messages import Message
 from bise_ppl._model.program import Program
@@ -55,6 +55,15 @@ def _replica(site: Message, noise: Array) -> Array:
         ) from error
 
 
+def _data(site: Message, is_datum: Array | None) -> Array:
+    """An observed site's values, with NaN where they are missing."""
+    value = jnp.asarray(site["value"])
+    if is_datum is None:
+        return value
+    joint_axes = range(-supports.by_element(site["fn"]).event_dim, 0)
+    return jnp.where(jnp.expand_dims(is_datum, tuple(joint_axes)), value, jnp.nan)
+
+
 def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     """From a draw to the variables of `groups`, with each group as a role."""
     summed_out = program.named("enumerated")
@@ -66,7 +75,7 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     added_priors = [name for name in program.named("observed", "factor") if name not in parts.likelihood]
     names = {
         "posterior_predictive": observed,
-        "log_likelihood": observed or parts.likelihood,
+        "log_likelihood": observed or [name for name in parts.likelihood if name not in parts.hosts],
         "log_prior": [*latent, *added_priors],
         "observed_data": observed,
     }
@@ -76,12 +85,23 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
         values = {name: program.sites[name].reorder(latents["value", name]) for name in latent}
         trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
 
-        def variable(group: str, site: Message) -> Array:
-            if group == "posterior_predictive":
-                return _replica(site, inputs[_NOISE])
-            return jnp.asarray(site["value"]) if group == "observed_data" else terms.log_prob(site)
+        def is_datum(name: str) -> Array | None:
+            """Which elements of a site are data, if latent values fill some of them."""
+            key = ("multiplier", name)
+            has_imputed = name in parts.fillers and key in program.graph.ids
+            return program.graph.call(inputs, [key])[key] > 0 if has_imputed else None
 
-        return {(group, name): variable(group, trace[name]) for group in groups for name in names[group]}
+        def variable(group: str, name: str) -> Array:
+            if group == "posterior_predictive":
+                return _replica(trace[name], inputs[_NOISE])
+            if group == "observed_data":
+                return _data(trace[name], is_datum(name))
+            rows = terms.elements_and_rows(trace[name], is_datum(name))[1]
+            return pointwise.add_to_rows(
+                rows, [terms.log_prob(trace[each]) for each in parts.row_terms(name)]
+            )
+
+        return {(group, name): variable(group, name) for group in groups for name in names[group]}
 
     return Graph(outputs, {**program.graph.inputs, _NOISE: KEY_TYPE}, program.graph.x64)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -55,7 +55,7 @@ def dtype_of(variable: Atom) -> np.dtype:
     return getattr(variable.aval, "dtype", jax.dtypes.float0)
 
 
-def is_body(value: object) -> bool:
+def is_body(value: object) -> TypeGuard[Body]:
     """Whether an equation's parameter is a traced function."""
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
@@ -106,7 +106,7 @@ def _effects_left(
 ) -> set[object]:
     """The effects that `whole` still has once its parts `old` are `new`."""
     had, has = ({effect for part in parts for effect in part.effects} for parts in (old, new))
-    return set(whole.effects) - (had - has)
+    return {effect for effect in whole.effects if effect in has or effect not in had}
 
 
 def apply(equation: JaxprEqn, values: Sequence[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from numpy.typing import ArrayLike
 
-from bise_ppl._jaxpr.equations import Atom, Body
+from bise_ppl._jaxpr.equations import Atom, Body, dtype_of, shape_of
 from bise_ppl._jaxpr.versions import plain_parameter
 
 # Parameters that change no value: rules for derivatives, the placing of arrays on devices, and what another
@@ -48,8 +48,8 @@ def of_type(variable: Atom) -> str:
 
 def of_literal(literal: Literal) -> str:
     """A name for a constant that is written into an equation."""
-    if literal.aval.shape == ():
-        return f"{literal.aval.dtype}:{np.asarray(literal.val, literal.aval.dtype).item()!r}"
+    if shape_of(literal) == ():
+        return f"{dtype_of(literal)}:{np.asarray(literal.val, dtype_of(literal)).item()!r}"
     return of_array(literal.val)
 
 

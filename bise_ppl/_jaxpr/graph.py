@@ -261,8 +261,10 @@ class Graph:
                 structure.append(fingerprint.of_literal(var))
                 return var
             if isinstance(var, Literal) or var not in numbers:
-                kept = self._constants.get(id(var))
-                constants.append(np.asarray(var.val, dtype_of(var)) if kept is None else kept)
+                if isinstance(var, Literal) and id(var) not in self._constants:
+                    constants.append(np.asarray(var.val, dtype_of(var)))
+                else:
+                    constants.append(self._constants[id(var)])
                 var = Var(var.aval) if isinstance(var, Literal) else var
                 arguments.append(var)
                 numbers[var] = f"constant {len(numbers)}:{fingerprint.of_type(var)}"

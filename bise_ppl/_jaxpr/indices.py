@@ -59,7 +59,7 @@ def _in_scan(equation: JaxprEqn, values: Sequence[Array | None]) -> list[Check]:
         return [past for _, past in checks]
 
     by_step = jax.vmap(step, axis_size=equation.params["length"])(list(values[first + count :]))
-    return [(shape, past.any()) for shape, past in zip(shapes, by_step, strict=True)]
+    return [(shape, jnp.any(past)) for shape, past in zip(shapes, by_step, strict=True)]
 
 
 def _inside(equation: JaxprEqn, arguments: Sequence[Array | None]) -> list[Check]:
@@ -69,7 +69,8 @@ def _inside(equation: JaxprEqn, arguments: Sequence[Array | None]) -> list[Check
 
 def overruns(body: Body, constants: Sequence[Array], arguments: Sequence[Array | None]) -> list[Check]:
     """For each known index, its array's shape and whether it passes the end. Unknown `arguments` are None."""
-    known, checks = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True)), []
+    known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
+    checks: list[Check] = []
     for equation in (equation for equation in body.eqns if not is_trusted(equation, False)):
         values = [var.val if isinstance(var, Literal) else known.get(var) for var in equation.invars]
         if _is_unchecked(equation):
@@ -81,6 +82,7 @@ def overruns(body: Body, constants: Sequence[Array], arguments: Sequence[Array |
             checks += (
                 _in_scan(equation, values) if equation.primitive.name == "scan" else _inside(equation, values)
             )
-        if all(value is not None for value in values) and not equation.effects:
-            known.update(zip(equation.outvars, apply(equation, values), strict=True))
+        given = [value for value in values if value is not None]
+        if len(given) == len(values) and not equation.effects:
+            known.update(zip(equation.outvars, apply(equation, given), strict=True))
     return checks

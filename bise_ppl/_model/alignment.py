@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import leaves
@@ -77,7 +78,7 @@ def _first(index: pd.Index) -> str:
 
 
 def aligned(
-    given: object, settings: Mapping[str, object], what: str, coords: Mapping[str, object] | None = None
+    given: object, settings: Mapping[str, object], what: str, coords: Mapping[str, ArrayLike] | None = None
 ) -> np.ndarray:
     """`given` as an array, with each labelled axis in the order of the data's labels.
 

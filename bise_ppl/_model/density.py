@@ -28,7 +28,7 @@ class Term:
     @property
     def is_off(self) -> np.ndarray:
         """Whether a power of 0 removes the term, bounds and all. A latent site keeps its support."""
-        return np.equal(self.power, 0) & (("lower", self.key[1]) not in self.graph.ids)
+        return np.asarray(np.equal(self.power, 0)) & (("lower", self.key[1]) not in self.graph.ids)
 
 
 # Terms by their ids.

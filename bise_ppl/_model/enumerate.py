@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -95,10 +96,11 @@ class Joint:
 
     def _whole_row_weights(self, spec: Spec) -> np.ndarray | None:
         """The rows' weights, if all members have the same one for each row."""
-        given = [spec.row_weights.get(name) for name in self.members]
-        if not self.shape or any(each is None or not np.array_equal(each, given[0]) for each in given):
+        if not self.shape or any(name not in spec.row_weights for name in self.members):
             return None
-        return np.asarray(given[0], float) if elements.broadcasts(np.shape(given[0]), self.shape) else None
+        first, *others = (np.asarray(spec.row_weights[name], float) for name in self.members)
+        are_equal = all(np.array_equal(first, other) for other in others)
+        return first if are_equal and elements.broadcasts(first.shape, self.shape) else None
 
     def put_in(self, outputs: Outputs, spec: Spec, trace: Trace, choose: Chooser) -> Outputs:
         """`outputs` with this term in the place of those that it stands for."""
@@ -120,7 +122,7 @@ class Joint:
         # The terms stay under another role, to show what the model does with its settings and indices.
         kept |= {("joined", name): outputs["term", name] for name in masks if ("term", name) in outputs}
         term = self._log_density(spec, choose, apart, masks, nesting)
-        return kept | {("term", self.name): term if row_weights is None else _times(row_weights, term)}
+        return kept | {("term", self.name): term if row_weights is None else row_weights * term}
 
     def _log_density(
         self,
@@ -167,13 +169,9 @@ class Joint:
         for name in (*self.hidden, *self.members):
             site = trace[name]
             density = site["fn"].log_prob(site["value"])
-            density = density if site["scale"] is None else _times(site["scale"], density)
+            density = density if site["scale"] is None else site["scale"] * density
             density = jax.lax.broadcast_to_rank(density, max(density.ndim, nesting))
             by_site.append(density.sum(axis=within_rows, keepdims=True))
-        joint = sum(jnp.broadcast_arrays(*by_site))
+        joint = reduce(jnp.add, by_site)
         rows = jax.nn.logsumexp(joint, axis=tuple(range(joint.ndim - nesting)))
         return jnp.broadcast_to(rows, shape).reshape(self.shape)
-
-
-def _times(factor: Array, density: Array) -> Array:
-    return jnp.multiply(*jnp.broadcast_arrays(factor, density))

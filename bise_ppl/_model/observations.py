@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.graph import Graph, Key
@@ -17,7 +18,7 @@ _SOME_SIZE, _OTHER_SIZE = 0.3, 0.6
 _EXTREME_SIZES = (1e-3, 1e3, -1e3)
 
 
-def _at(graph: Graph, key: Key, given: Mapping[str, object], size: float = _SOME_SIZE) -> np.ndarray:
+def _at(graph: Graph, key: Key, given: Mapping[str, ArrayLike], size: float = _SOME_SIZE) -> np.ndarray:
     """An output at the inputs `given`. Other continuous inputs get unequal values of about `size`."""
     constant = graph.constant(key)
     if constant is not None:
@@ -30,7 +31,7 @@ def _at(graph: Graph, key: Key, given: Mapping[str, object], size: float = _SOME
     return np.asarray(compiled.call(lambda inputs: graph.call(inputs, [key])[key], inputs, x64=graph.x64))
 
 
-def imputed_elements(program: "Program", settings: Mapping[str, object]) -> dict[str, np.ndarray]:
+def imputed_elements(program: "Program", settings: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """The elements of observed sites that latent values fill. `settings` are the graph's traced inputs."""
     graph, found = program.graph, {}
     for name, fillers in program.parts.fillers.items():

@@ -88,9 +88,8 @@ class Patched(dist.Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         pairs = zip((self.patch, self.rest), jax.random.split(key), strict=True)
-        return jnp.where(
-            self.chosen, *(fn.expand(self.batch_shape).sample(k, sample_shape) for fn, k in pairs)
-        )
+        patched, rest = (fn.expand(self.batch_shape).sample(own_key, sample_shape) for fn, own_key in pairs)
+        return jnp.where(self.chosen, patched, rest)
 
     def log_prob(self, value: Array) -> Array:
         if self.chosen.ndim > len(self.batch_shape):  # `scan` has stacked the steps.

@@ -1,6 +1,6 @@
 """The log likelihood of each row at many draws, a window of rows at a time."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from weakref import WeakKeyDictionary
@@ -20,12 +20,16 @@ from bise_ppl._types import Array, Arrays
 _CELLS, _WINDOW = "\0cells", ("window", "")
 
 
+def add_to_rows(rows: Array, factors: Iterable[Array]) -> Array:
+    """`rows` plus some `factors`, which may have several elements in each row."""
+    for factor in factors:
+        rows = rows + jnp.sum(factor, axis=tuple(range(jnp.ndim(rows), jnp.ndim(factor))))
+    return rows
+
+
 def _added_up(graph: Graph, inputs: Arrays, keys: Sequence[Key]) -> Array:
-    """The sum of some outputs, in the shape of the first. The others may have more elements to a cell."""
-    total, *others = graph.call(inputs, keys).values()
-    for other in others:
-        total = total + jnp.sum(other, axis=tuple(range(jnp.ndim(total), jnp.ndim(other))))
-    return total
+    rows, *factors = graph.call(inputs, keys).values()
+    return add_to_rows(rows, factors)
 
 
 def _window(graph: Graph, sums: Sequence[Sequence[Key]], width: int) -> Graph:

@@ -125,11 +125,11 @@ class Program:
         if not by_site or not self.named("factor"):
             return by_site
         for name, host in self.parts.hosts.items():
-            given = [self.spec.row_weights.get(member) for member in self.sites[host].members or (host,)]
-            if name in by_site or any(each is None for each in given):
+            members = self.sites[host].members or (host,)
+            if name in by_site or any(member not in by_site for member in members):
                 continue
             site, shape = self.sites[host], self.sites[name].elements
-            own = weights.of_rows(host, site.elements, site.bundled, given[0])
+            own = weights.of_rows(host, site.elements, site.bundled, by_site[members[0]])
             # The factor has a term for each row of its site, or for each value in those rows.
             own = np.broadcast_to(own, site.elements)
             own = own.reshape(own.shape + (1,) * (len(shape) - own.ndim))
@@ -186,7 +186,7 @@ def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
     """The program with imputed values set apart from the data, and each row's weight on its factors too."""
     graph = program.graph
     if any(not graph.reads(key).isdisjoint(program.latents) for key in graph.keys("observed")):
-        examples = {setting_input(name): value for name, value in tracer.traced.items()}
+        examples = {setting_input(name): np.asarray(value) for name, value in tracer.traced.items()}
         tracer.imputed = observations.imputed_elements(program, examples)
     if not tracer.imputed and program.row_weights.keys() == program.spec.row_weights.keys():
         return program
@@ -300,7 +300,7 @@ def random_params(spec: Spec, x64: bool) -> list[str]:
     """The `param` sites whose initial values are random."""
 
     def outputs(inputs: Arrays) -> Outputs:
-        key = jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
+        key = jax.random.wrap_key_data(jnp.asarray(inputs[KEY]), impl="threefry2x32")
         ran = execute.execute(spec, execute.any_value, lambda _: key).values()
         leaves = {site["name"]: jax.tree.leaves(site["value"]) for site in ran if site["type"] == "param"}
         return {("param", name): sum(map(jnp.sum, values), 0.0) for name, values in leaves.items()}

@@ -242,7 +242,7 @@ def _room(name: str, site: Message, weights: Array | None) -> Outputs:
     value, arrays = site["value"], {}
     _, lower, upper = supports.support_of(site["fn"], value, messages.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
-        if is_traced(bound):
+        if bound is not None and is_traced(bound):
             room = jnp.where(
                 terms.in_force(site, weights), sign * (jnp.asarray(value, float) - bound), jnp.inf
             )

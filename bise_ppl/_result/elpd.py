@@ -26,7 +26,7 @@ class _Scores(xr.DataArray):
 
     __slots__ = ()
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> xr.DataArray:
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Any:
         compared = _being_compared()
         if compared is None:
             return super().__deepcopy__(memo)
@@ -125,10 +125,10 @@ def _of_its_kind(entries: dict[str, Any], result: xr.Dataset) -> Any:
     if not hasattr(utils, "ELPDDataLOO"):
         # Before arviz-stats 1.3, one class served every kind.
         kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
-        return utils.ELPDData(**entries, kind=kind, n_folds=folds)
+        return utils.ELPDData(**entries | {"kind": kind, "n_folds": folds})
     if attrs["kind"] == "loo":
         return utils.ELPDDataLOO(**entries)
     if attrs["kind"] == "folds":
         return utils.ELPDDataLOOKFold(**entries, n_folds=folds)
     series = {"forecast_horizon": int(attrs["horizon"]), "min_observations": int(attrs["future"])}
-    return utils.ELPDDataLFO(**entries, **series, refits=result["fold"].values[:0], n_refits=0)
+    return utils.ELPDDataLFO(**entries | series, refits=result["fold"].values[:0], n_refits=0)

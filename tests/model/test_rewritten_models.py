@@ -225,6 +225,17 @@ def test_another_form_gets_the_same_answers(model):
     assert_near(evidence, Exact().log_evidence, 0.05)
 
 
+@pytest.mark.parametrize("model", [imputed, with_a_jacobian])
+def test_the_groups_for_arviz_hold_whole_rows_and_no_imputed_values(model):
+    run = bise.Run.from_draws(model, draws_for(model))
+    result = bise.reweight(run, groups=["log_likelihood", "observed_data"], probe=False)
+    truth = stats.norm.logpdf(LOG_Y, result["posterior"]["theta"].values[..., None]) - LOG_Y
+    found = result["log_likelihood"]["y"].values
+    np.testing.assert_allclose(found[..., :EACH], truth, rtol=1e-6, atol=1e-6)
+    assert not found[..., EACH:].any()
+    assert np.isnan(result["observed_data"]["y"].values).sum() == found[0, 0, :, EACH:].size
+
+
 # A mixture of two known components, in which each of 10 people answers twice.
 ANSWERS = np.random.default_rng(4).normal(np.arange(10)[:, None] % 2 * 2.0, 1, (10, 2))
 SHARES = np.linspace(0, 1, 4001)[1:-1]
