@@ -170,8 +170,10 @@ class Ladder(Generic[R]):
             prospects = findings.prospects(index, with_goals=True)
             goal = np.minimum(prospects.goal, self.reader.most_ess)
             prospects = replace(prospects, goal=goal, attempt=attempt)
+            before = findings.diagnostics.ess[findings.rows(index)]
             self._try(route, prospects, findings)
-            index = index[findings.diagnostics.ess[findings.rows(index)] >= DELIVERED * goal]
+            after = findings.diagnostics.ess[findings.rows(index)]
+            index = index[(after > before) & (after >= DELIVERED * goal)]
 
     def _is_read_last(self, outcome: Outcome) -> bool:
         """Whether a lone target's sample has failed, and so is read only if the final route leaves it."""
