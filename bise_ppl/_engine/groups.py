@@ -27,7 +27,7 @@ from bise_ppl.core import summaries
 AT_EACH_DRAW = ("posterior_predictive", "log_likelihood", "log_prior")
 OF_THE_MODEL = (*AT_EACH_DRAW, "observed_data")
 GROUPS = ("posterior", "predictions", "weights", *OF_THE_MODEL)
-MOVED_WEIGHTS = "the weights are for the moved draws, and do not apply to the runs' own"
+FRESH_DRAWS = "the target has draws of its own, so none of the runs' draws has any weight"
 _NOISE = "\0noise"
 
 
@@ -147,8 +147,8 @@ def _log_weights(sample: WeightedSample) -> np.ndarray:
     """The log weights `(1, draw)` of the pool's draws."""
     problem = sample.problem
     log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
-    # Where the pool is of other latent sites than the user's, none of their draws has any weight.
-    if problem.holds_origin:
+    # The user's draws have no weight in a pool of other latent sites, or where the target has its own.
+    if problem.holds_origin and not sample.own_draws:
         with np.errstate(divide="ignore"):
             log_weight[0, sample.rows] = np.log(sample.weights.values[0])
     return log_weight

@@ -17,7 +17,6 @@ from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
-from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._targets.block import Block
@@ -110,8 +109,8 @@ class Summarizer(Reader[Summaries]):
                 results.plates[name] = site.plates
         kept = None if self.base is None else self.base.kept
         remarks += compare(sample, None if kept is None else kept.evidence, results.evidence)
-        if "weights" in options.groups and sample.route == MomentMatching.name:
-            remarks.append(Note(index, groups.MOVED_WEIGHTS))
+        if "weights" in options.groups and sample.own_draws:
+            remarks.append(Note(index, groups.FRESH_DRAWS))
 
         tails = self._fill(sample, program, wanted, results)
         shortfall = None

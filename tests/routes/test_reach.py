@@ -34,7 +34,8 @@ def test_moment_matching_drops_an_outlier():
         bise.reweight(run, {"y": OUTLIER[:-1]}, transport=False)
     result = bise.reweight(run, {"y": OUTLIER[:-1]}, moment_match=True, transport=False)
     assert diagnostic(result, "moment_matched")
-    assert "moved draws" in diagnostic(result, "note")
+    assert "draws of its own" in diagnostic(result, "note")
+    assert np.isneginf(result["weights"]["log_weight"]).all()
     assert_matches(result, "mu", 1.892355, within=0.02)
     assert_matches(result, "log_sigma", -0.150564, within=0.02)
 
