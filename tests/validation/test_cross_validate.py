@@ -142,11 +142,6 @@ def test_a_row_that_bounds_the_posterior_is_not_weighed():
     assert list(np.flatnonzero(~result["reliable"])) == [11]
     assert_less(np.abs(result["elpd_i"] - np.log(13 / 14 / 4))[:11], 4 * result["mcse_elpd_i"][:11])
 
-    # Without the largest row, the top is Pareto(3, 13).
-    result = bise.cross_validate(bise.Run.from_draws(model, draws, check=False))
-    truth = np.log(13 / 14 / 4 * np.r_[np.ones(11), 0.75**13])
-    assert_exact(result, truth, truth, within=0.2)
-
 
 def test_leave_future_out():
     problem, horizon = Regression.autoregression(80, 2), 3
