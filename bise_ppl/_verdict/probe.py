@@ -4,25 +4,21 @@ A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`)
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
-from bise_ppl._model import density
-from bise_ppl._model.density import Term
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY
-from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
-from bise_ppl._verdict import scan, together, walk
+from bise_ppl._verdict import alone, scan, together, walk
 from bise_ppl._verdict.particles import Particles
-from bise_ppl._verdict.tails import Quantity, Tails
-from bise_ppl.core import lines as quadrature
+from bise_ppl._verdict.tails import Quantity, Tails, by_bisection
 from bise_ppl.core.hmc import LEAPFROG_STEPS
 
 # One target's budget, in the operations that `Slice.work` counts. It is a few tenths of a second. The walk
@@ -35,11 +31,11 @@ FEWEST_PARTICLES, MOST_PARTICLES = 32, 256
 FEWEST_LINES, MOST_LINES = 16, 256
 # The evaluations that a line takes, and that a gradient is worth.
 _PER_LINE, _PER_GRADIENT = 32, 3
+# With its copies, each value of a node takes this many bytes, and the nodes get a quarter of the memory
+# budget.
+_BYTES = 4 * 32
 # A model is cheap if a gradient is under this work, and costly if it is over that one: about 100,000 rows.
 _CHEAP, _COSTLY = 2e4, 1e7
-# A quantity's tail is first looked at under this many of a sweep's targets. It trades time for a narrow
-# stretch.
-_QUANTITY_PICKS = 5
 
 
 class ProbeResult(NamedTuple):
@@ -64,14 +60,25 @@ class ProbeResult(NamedTuple):
 
 
 OFF = ProbeResult(obstacle="the probe was off")
+_DISCRETE = ProbeResult(obstacle="it cannot move a discrete site that is sampled")
+_RAISED = ProbeResult(obstacle="the model's call back into Python failed far from the draws")
+
+
+@contextmanager
+def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
+    """There, numbers overflow, and a model's Python callback may refuse its input. Neither is an error."""
+    expected = [jax.errors.JaxRuntimeError] if sample.block.program.graph.calls_python else []
+    with np.errstate(all="ignore"), suppress(*expected):
+        yield
 
 
 class _Plan(NamedTuple):
-    """What one target's budget pays for."""
+    """What one target's budget pays for. The ratio alone is evaluated on the `screened` lines."""
 
     particles: int
     steps: int
     lines: int
+    screened: int
     is_costly: bool
 
 
@@ -100,8 +107,20 @@ class Probe:
         if is_costly or (self.budget is not True and gradients < particles * LEAPFROG_STEPS * FEWEST_STEPS):
             particles = FEWEST_PARTICLES
         steps = max(int(gradients / (particles * LEAPFROG_STEPS)), FEWEST_STEPS)
-        lines = int(np.clip(gradients * _PER_GRADIENT / _PER_LINE, FEWEST_LINES, MOST_LINES))
-        return _Plan(particles, min(steps, MOST_STEPS) if self.budget is True else steps, lines, is_costly)
+        if self.budget is True:
+            steps = min(steps, MOST_STEPS)
+
+        size = sum(value[0].size for value in sample.draws.values())
+        most = int(
+            np.clip(sample.problem.pooled.memory / (_BYTES * _PER_LINE * size), FEWEST_LINES, MOST_LINES)
+        )
+        # What a call back into Python costs is unknown, so it is taken to be much.
+        if sample.block.program.graph.calls_python:
+            most = FEWEST_LINES
+        lines = int(np.clip(gradients * _PER_GRADIENT / _PER_LINE, FEWEST_LINES, most))
+        ratio_work = sum(term.graph.slice((term.key,)).work for term in alone.changed_terms(sample))
+        screened = int(np.clip(WORK / (_PER_LINE * max(ratio_work, 1)), lines, most))
+        return _Plan(particles, steps, lines, screened, is_costly)
 
     def _particles(self, sample: WeightedSample, count: int, rng: np.random.Generator) -> Particles | str:
         """A resample of the draws, or why the probe cannot have one."""
@@ -115,12 +134,8 @@ class Probe:
     def look(self, sample: WeightedSample) -> ProbeResult:
         """Probe the sample of one target, which is at its own concrete settings."""
         # Where the ratio is the same everywhere, no point has a larger one than the draws.
-        if (
-            not self.is_off
-            and sample.mixture is not None
-            and sample.log_source
-            and not _changed_terms(sample)
-        ):
+        has_runs_draws = sample.mixture is not None and sample.log_source is not None
+        if has_runs_draws and not self.is_off and not alone.changed_terms(sample):
             return ProbeResult()
         plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
         particles = self._particles(sample, plan.particles, rng)
@@ -128,12 +143,13 @@ class Probe:
             return ProbeResult(obstacle=particles)
         if sample.log_source is None:
             return ProbeResult(obstacle="the run's density is known only at its draws")
-        with np.errstate(all="ignore"):
+        result = _RAISED
+        with _far_from_the_draws(sample):
             result = _search(particles, plan, self.quantity, rng)
         if not result.complete or result.fault:
             return result
         if particles.space.held:
-            return ProbeResult(obstacle="it cannot move a discrete site that is sampled")
+            return _DISCRETE
         if any(KEY in term.graph.reads(term.key) for term in sample.block.density.values()):
             return ProbeResult(obstacle="it cannot move the target's new latent values")
         return result
@@ -143,9 +159,8 @@ class Probe:
         if sample.faults:
             return sample
         result = self.look(sample)
-        return self.judge_quantity(
-            replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
-        )
+        sample = replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
+        return self.judge_quantity(sample)
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
         """A sample, with a fault for the targets under which the quantity has no variance."""
@@ -171,16 +186,17 @@ class Probe:
 
         def fails(position: int) -> bool:
             tails = tails_at(position)
-            return tails is not None and tails.has_infinite_variance(
-                self._plan(tails.particles.sample).lines, rng
-            )
+            if tails is not None:
+                sample = tails.particles.sample
+                with _far_from_the_draws(sample):
+                    return tails.has_infinite_variance(self._plan(sample).lines, rng)
+            return False
 
-        with np.errstate(all="ignore"):
-            first = tails_at(0)
-            # An event is bounded under every target.
-            if first is not None and first.is_event:
-                return np.zeros(count, bool)
-            return _by_bisection(count, functools.cache(fails))
+        # An event is bounded under every target.
+        first = tails_at(0)
+        if first is not None and first.is_event:
+            return np.zeros(count, bool)
+        return by_bisection(count, functools.cache(fails))
 
     def look_together(
         self,
@@ -206,42 +222,21 @@ class Probe:
         lines = scan.lay_lines(
             particles.space, particles.points[None], most, rng, fixed=fixed, most_repeats=4
         )
-        unseen = np.zeros(len(ess), bool)
-        if lines is not None:
-            with np.errstate(all="ignore"):
+        unseen, result = np.zeros(len(ess), bool), _RAISED
+        with _far_from_the_draws(reference):
+            if lines is not None:
                 unseen = together.have_unseen_mass(particles, lines, log_ratios, ess, rng)
-        obstacle = "it cannot move a discrete site that is sampled" if particles.space.held else ""
-        yield every[~unseen], ProbeResult(obstacle=obstacle)
+            result = _DISCRETE if particles.space.held else ProbeResult()
+        yield every[~unseen], result
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
-
-
-def _changed_terms(sample: WeightedSample) -> list[Term]:
-    """The terms of the ratio: those of the target and of the runs, less those that all of them share."""
-    pooled = sample.problem.pooled
-    densities = [*pooled.densities, sample.block.density]
-    differences = (density.difference(each, pooled.common) for each in densities)
-    return list({name: term for terms in differences for name, term in terms.items()}.values())
-
-
-def _by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
-    """Which of `count` positions fail. A few are tried, and any between two that agree get their result."""
-    picks = np.unique(np.linspace(0, count - 1, _QUANTITY_PICKS).round().astype(int)).tolist()
-    failed, gaps = np.full(count, fails(0)), list(itertools.pairwise(picks))
-    while gaps:
-        low, high = gaps.pop()
-        if fails(low) == fails(high) or high == low + 1:
-            failed[low + 1 : high + 1] = fails(high)
-        else:
-            gaps += [(low, (low + high) // 2), ((low + high) // 2, high)]
-    return failed
 
 
 def _search(
     particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
     """The scan, and then the walk."""
-    suspects = _suspect_lines(particles, plan.lines, rng.spawn(1)[0])
-    fault = None if suspects is None else _scan(particles, *suspects)
+    suspects = alone.suspect_lines(particles, plan.lines, plan.screened, rng.spawn(1)[0])
+    fault = None if suspects is None else alone.judge(particles, *suspects)
     # Where the ratio is nowhere large, the target has no more mass beyond the draws than the runs have. A
     # costly model is then spared the walk, so that a mild change of prior never reads its data.
     if fault is not None or (suspects is None and plan.is_costly):
@@ -256,46 +251,3 @@ def _search(
     if fault is None and quantity is not None and walked.beyond.sum() > 1:
         fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
     return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")
-
-
-def _suspect_lines(
-    particles: Particles, most: int, rng: np.random.Generator
-) -> tuple[scan.Lines, quadrature.Nodes] | None:
-    """Up to `most` lines along which the ratio passes the draws' largest, with their first nodes, if any."""
-    sample, space = particles.sample, particles.space
-    changed = _changed_terms(sample)
-    names = {name for term in changed for name in term.graph.reads(term.key)}
-    draws = take(sample.draws, particles.rows)
-    peaks = scan.component_means(space, sample.block.program, draws, particles.memory)
-    # The ratio is cheap where only a prior changes, and then many more lines are screened than are followed.
-    work = sum(term.graph.slice((term.key,)).work for term in changed)
-    screened = int(np.clip(WORK / (_PER_LINE * max(work, 1)), most, MOST_LINES))
-    repeats = 8 if most == MOST_LINES else 4
-    lines = scan.lay_lines(
-        space, particles.points[None], screened, rng, most_repeats=repeats, names=names, peaks=peaks
-    )
-    if lines is None:
-        return None
-    nodes = lines.first_nodes(rng)
-    excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
-    # Directions are ranked by the mass that a normal source would put where the ratio is large.
-    direction, promise = nodes.line // lines.shape[2], np.full(lines.shape[1], -np.inf)
-    large = excess > thresholds.SCAN_MARGIN
-    np.maximum.at(promise, direction[large], (excess - np.square(nodes.position) / 2)[large])
-    followed = np.argsort(-promise)[: min(most // lines.shape[2], np.count_nonzero(promise > -np.inf))]
-    return (lines, nodes.take(np.isin(direction, followed))) if len(followed) else None
-
-
-def _scan(particles: Particles, lines: scan.Lines, nodes: quadrature.Nodes) -> Fault | None:
-    """The fault, if too much mass along some lines lies where the ratio passes the draws' largest."""
-
-    def log_density(line: np.ndarray, position: np.ndarray) -> np.ndarray:
-        return particles.log_density(lines.points(line, position), lines.start[line])
-
-    nodes, values = quadrature.refine(nodes, log_density)
-    excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
-    unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (excess > thresholds.SCAN_MARGIN)
-    if lines.severity(nodes, unseen).max() * np.sqrt(particles.sample.weights.ess[0]) <= 1:
-        return None
-    # The ratio is infinite where the runs have no density.
-    return Fault.SUPPORT if unseen[excess == np.inf].sum() > unseen.sum() / 2 else Fault.UNSEEN_MASS

@@ -1,11 +1,13 @@
 """What the function that `expect` is given does where no draw lies."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
+from bise_ppl._errors import BiseError
 from bise_ppl._model.density import Draws
 from bise_ppl._sample import WeightedSample
 from bise_ppl._verdict import scan
@@ -15,6 +17,9 @@ from bise_ppl.core import lines as quadrature
 
 # The user's function, under the target of a sample, at some draws: `(draw, element)`.
 Quantity = Callable[[WeightedSample, Draws], np.ndarray]
+# A quantity's tail is first looked at under this many of a sweep's targets. It trades time for a narrow
+# stretch.
+_PICKS = 5
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,19 @@ class Tails:
         # that.
         is_event = ((values == 0) | (values == 1)).all(axis=0)
         low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
-        sd = np.sqrt(weights @ np.square(values - weights @ values))
+        with np.errstate(over="ignore", invalid="ignore"):
+            sd = np.sqrt(weights @ np.square(values - weights @ values))
         return cls(particles, quantity, low, high, sd, bool(is_event.all()))
 
     def _overshoot(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """How far the quantity lies outside its range at `points`. A NaN counts as inside."""
-        values = self.quantity(self.particles.sample, self.particles.draws_at(points, which)).astype(float)
+        try:
+            values = self.quantity(self.particles.sample, self.particles.draws_at(points, which)).astype(
+                float
+            )
+        except BiseError:
+            # A function in plain Python, such as `math.log`, may refuse values that no draw has.
+            return np.zeros((len(points), len(self.low)))
         return np.nan_to_num(values - np.clip(values, self.low, self.high), posinf=1e100, neginf=-1e100)
 
     def leaves_its_range(self, walked: Walk) -> bool:
@@ -84,3 +96,16 @@ class Tails:
         nodes, values = quadrature.refine(nodes, log_tilted)
         unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (squares(*nodes) > 1)
         return bool(lines.typical(nodes, unseen).max() > thresholds.MOST_UNSEEN_VARIANCE)
+
+
+def by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
+    """Which of `count` positions fail. A few are tried, and any between two that agree get their result."""
+    picks = np.unique(np.linspace(0, count - 1, _PICKS).round().astype(int)).tolist()
+    failed, gaps = np.full(count, fails(0)), list(itertools.pairwise(picks))
+    while gaps:
+        low, high = gaps.pop()
+        if fails(low) == fails(high) or high == low + 1:
+            failed[low + 1 : high + 1] = fails(high)
+        else:
+            gaps += [(low, (low + high) // 2), ((low + high) // 2, high)]
+    return failed

@@ -1,5 +1,8 @@
 """Mass that draws cannot show: beyond the floats, in a mode that a change opens, or in a quantity's tail."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -147,3 +150,22 @@ def test_a_ratio_fails_only_where_its_denominator_can_be_zero_whatever_the_route
             normal_run(4.9), lambda draw: 1 / draw["x"], grid={"loc": [-4.9, 4.8, 5.0, 8.0, 30.0]}
         )
     assert diagnostic(study, "reliable").tolist() == [False, False, False, True, True]
+
+
+def test_python_that_refuses_far_values_does_not_stop_the_call():
+    result = bise.expect(normal_run(20.0, shape=(2, 250)), lambda draw: math.log(draw["x"]), {"loc": 20.3})
+    assert_matches(result, "value", np.log(20.3) - 0.5 / 20.3**2, within=0.005)
+
+    def checked(x):
+        if abs(x) > 50:
+            raise ValueError("out of range")
+        return x
+
+    def model(scale=1.0):
+        x = numpyro.sample("x", dist.Normal(0.0, scale))
+        numpyro.sample("y", dist.Normal(jax.pure_callback(checked, x, x), 1e3), obs=0.0)
+
+    result = bise.reweight(bise.Run.from_draws(model, normal_run(shape=(2, 250)).draws), {"scale": 1.1})
+    assert diagnostic(result, "reliable")
+    assert not diagnostic(result, "probed")
+    assert "failed far from the draws" in diagnostic(result, "note")
