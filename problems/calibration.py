@@ -210,7 +210,7 @@ def strata(rows):
     return {
         "all": rows,
         **{name: part for by in ("path", "family", "kind", "method") for name, part in rows.groupby(by)},
-        "moved draws": rows[rows["route"] == "moment_match"],
+        "a fitted Student-t": rows[rows["route"] == "moment_match"],
         "k from 0.35 to 0.5": weighed[k.between(0.35, 0.5)],
         "k from 0.5 to 0.7": weighed[k.between(0.5, 0.7)],
         "ess from 100 to 200": weighed[ess.between(100, 200)],

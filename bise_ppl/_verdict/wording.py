@@ -31,7 +31,7 @@ def remedy(faults: Faults, tried: Collection[str]) -> str:
         return "Refit there"
     if "refit" in tried:
         return "Allow more runs, with max_runs="
-    # Moving the draws keeps their shape, so it seldom finds mass that only the probe saw.
+    # A fitted Student-t has one mode, so it seldom covers mass that only the probe saw.
     if "moment_match" in tried or first is Fault.UNSEEN_MASS:
         return first.remedy
     return f"{first.remedy}, or try moment_match=True"
@@ -66,6 +66,7 @@ def tally(faults: Mapping[int, Faults]) -> Faults:
 def warning_for_many(targets: Targets, faults: Mapping[int, Faults], advice: str) -> str:
     """One message for all the unreliable targets."""
     place = targets.where(np.array(sorted(faults)))
-    where, verb = f" ({place})" if place else "", "is" if len(faults) == 1 else "are"
+    where = f" ({place})" if place else ""
+    verb = "is" if len(faults) == 1 else "are"
     what = describe(tally(faults))
     return f"{len(faults)} of {targets.size} targets {verb} unreliable{where}: {what}. {advice}."
