@@ -62,7 +62,10 @@ class Quantities:
         """Quantities `(draw, ...)` under one target, whose traced settings are `inputs`."""
         arrays = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
         if self.errors:
-            raise _refusal(self.errors[0]) from self.errors[0]
+            # The probe tries the function far from the draws, and goes on after a refusal there.
+            error = self.errors[0]
+            self.errors.clear()
+            raise _refusal(error) from error
         values = {}
         for name in names:
             value = arrays["value", name]

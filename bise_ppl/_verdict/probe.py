@@ -67,7 +67,8 @@ _RAISED = ProbeResult(obstacle="the model's call back into Python failed far fro
 @contextmanager
 def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
     """There, numbers overflow, and a model's Python callback may refuse its input. Neither is an error."""
-    expected = [jax.errors.JaxRuntimeError] if sample.block.program.graph.calls_python else []
+    # JAX wraps a callback's exception in one of these two, whatever it was.
+    expected = [jax.errors.JaxRuntimeError, ValueError] if sample.block.program.graph.calls_python else []
     with np.errstate(all="ignore"), suppress(*expected):
         yield
 
