@@ -210,7 +210,7 @@ def _slot_shapes(
     )
 
 
-def _by_row(term: Term, extra_weights: Mapping[str, np.ndarray | sparse.sparray]) -> Term:
+def by_row(term: Term, extra_weights: Mapping[str, np.ndarray | sparse.sparray]) -> Term:
     """The term as its elements, if the weights are for those. `to_event` makes such a site one row."""
     role, site = term.key
     if (
@@ -301,7 +301,7 @@ class Potential:
         if not space.free:
             return None
         extra_weights = dict(extra_weights or {})
-        terms = [_by_row(term, extra_weights) for term in sorted(density.values(), key=lambda term: term.key)]
+        terms = [by_row(term, extra_weights) for term in sorted(density.values(), key=lambda term: term.key)]
         graph = terms[0].graph
         read = graph.slice(tuple(term.key for term in terms)).inputs
         inputs = {name: values for name, values in (inputs or {}).items() if name in read}

@@ -29,13 +29,15 @@ MOST_HALVINGS, STRAY = 2, 0.001
 class Goal:
     """What is wanted of each target: an effective size, and at least `num_draws` in each chain.
 
-    A chain keeps at most `most_kept` draws. `max_divergences` is the share that the user accepts.
+    A chain keeps at most `most_kept` draws. `max_divergences` is the share that the user accepts. If the
+    target is a mixture of several `parts`, the search for unseen mass is that many times finer.
     """
 
     ess: float
     num_draws: int
     most_kept: int
     max_divergences: float
+    parts: int = 1
 
     @property
     def effort(self) -> float:

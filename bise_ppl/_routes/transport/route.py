@@ -13,7 +13,7 @@ from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault, Faults, describe
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._routes.transport import blocks, sampler
+from bise_ppl._routes.transport import blocks, sampler, together
 from bise_ppl._routes.transport.blocks import FarBlock
 from bise_ppl._routes.transport.chains import CHAINS
 from bise_ppl._routes.transport.sampler import Sampled, Transported
@@ -170,10 +170,19 @@ class Transport(Route):
         for part in self.tasks(problem, prospects.index):
             for far in blocks.far_blocks(problem, prospects.of(part), needs_gradient=True):
                 if isinstance(far, FarBlock) and not _needs_a_run(far.block):
-                    yield from self._after_trials(far.expecting(_USUAL_GRADIENTS), prospects)
+                    yield from self._together(far.expecting(_USUAL_GRADIENTS), prospects)
                     continue
                 for target in far.block.index if isinstance(far, FarBlock) else far:
                     yield self._alone(problem, prospects.of(np.array([target])))
+
+    def _together(self, far: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
+        """The outcomes of a block, whose costly folds first try to share one set of chains."""
+        rows, left = together.near_folds(far, prospects), far.block.index
+        for sample in together.samples(far.take(rows), self.name, prospects.attempt) if len(rows) else ():
+            left = np.setdiff1d(left, sample.index)
+            yield self.probe.judge_quantity(sample)
+        if len(left):
+            yield from self._after_trials(far.take(np.flatnonzero(np.isin(far.block.index, left))), prospects)
 
     def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
         """The outcomes of a block. If a few of its targets all fail to mix, the rest are not tried."""

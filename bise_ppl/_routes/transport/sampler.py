@@ -95,7 +95,10 @@ def _look(
     posteriors: Posteriors, chains: Chains, history: History, goal: Goal, rng: np.random.Generator
 ) -> search.Found:
     last = history.during(slice(-_SEARCHED // CHAINS, None))
-    log_density, ess = last.log_density.reshape(len(chains.rows), -1), np.full(len(chains.rows), goal.ess)
+    log_density, ess = (
+        last.log_density.reshape(len(chains.rows), -1),
+        np.full(len(chains.rows), goal.ess * goal.parts**2),
+    )
     own = replace(posteriors, potential=chains.potential)
     return search.look(own, chains.metric, last.cloud()[0], log_density, ess, rng)
 

@@ -11,6 +11,7 @@ import pytest
 from scipy import special, stats
 
 import bise_ppl as bise
+from bise_ppl._routes.transport import sampler
 from problems import assert_less, assert_matches, diagnostic, stat
 
 ROWS = 6
@@ -159,3 +160,31 @@ def test_a_block_that_cannot_be_mixed_is_given_up_after_a_few_targets():
     with pytest.warns(bise.UnreliableWarning, match="40 of 40"):
         study = bise.sweep(start, datasets={"y": np.linspace(0.1, 0.2, 40)})
     assert sum("not tried" in reason for reason in diagnostic(study, "reason")) == 32
+
+
+def test_hard_folds_of_a_wide_regression_share_one_set_of_chains(monkeypatch):
+    def wide(y):
+        b = numpyro.sample("b", dist.Normal(0.0, 0.2).expand([120]))
+        numpyro.sample("y", dist.Normal(jnp.matmul(x, b)), obs=y)
+
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(24, 120))
+    marginal = 0.04 * x @ x.T + np.eye(24)
+    y, covariance = rng.multivariate_normal(np.zeros(24), marginal), np.linalg.inv(x.T @ x + 25 * np.eye(120))
+    draws = np.float32(rng.multivariate_normal(covariance @ x.T @ y, covariance, (4, 500)))
+    precision = np.linalg.inv(marginal)
+    truth = stats.norm.logpdf(precision @ y / np.diag(precision), 0, np.diag(precision) ** -0.5)
+
+    sizes, sample_block = [], sampler.sample_block
+    monkeypatch.setattr(
+        sampler,
+        "sample_block",
+        lambda own, *rest: sizes.append(own.potential.count) or sample_block(own, *rest),
+    )
+    found = bise.cross_validate(bise.Run.from_draws(wide, {"b": draws}, {"y": y}))
+    fresh = (found["route"] == "transport").values
+    assert found["reliable"].all()
+    assert fresh.sum() >= 12
+    assert sum(sizes) <= fresh.sum() / 3
+    assert_less(found["mcse_elpd_i"][fresh], 0.15)
+    assert_less(np.abs(found["elpd_i"] - truth)[fresh], 4 * found["mcse_elpd_i"][fresh])
