@@ -231,13 +231,18 @@ class _Search:
         return not gains.any() or self.one_sidedness(relabelling, pair, size) == 1
 
     def find(self, names: Sequence[str]) -> Relabelling | None:
-        """The relabelling of some of `names` that changes the density least, of those left unvisited."""
+        """The relabelling of some of `names` that best fits the density, of those left unvisited."""
         trials = list(_trials(self.program, self.draws, names))
         if not trials:
             return None
         gains = self.gains(trials)
-        # Two mixtures in one model are counted one after the other, so the fewest sites come first.
-        ranked = np.lexsort([[len(each.sites) for each, _ in trials], np.abs(gains).mean(axis=1)])
+        # An exchange that maps one mode neatly onto another changes the density alike at every draw.
+        heavy = np.flatnonzero(gains.max(axis=1) >= -_NEGLIGIBLE_DROP)
+        unevenness = np.ptp(gains[heavy], axis=1)
+        # Two mixtures in one model are counted in turn, so among equals the fewest sites go first.
+        ranked = heavy[
+            np.lexsort([[len(trials[at][0].sites) for at in heavy], gains[heavy].any(axis=1), unevenness])
+        ]
         for at in ranked[:_MOST_PURSUED]:
             if self.is_unvisited(*trials[at], gains[at]):
                 return trials[at][0]

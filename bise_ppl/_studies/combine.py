@@ -73,9 +73,9 @@ class _Mixture:
             counted[self._failed] = not self._ignores_failures
             return Shares.equal(counted)
         possible = parts["faults"] != Fault.IMPOSSIBLE.code
-        # Bayes factors count the labellings of a mixture, and reach parts that no overlap links.
-        has_factors = "log_bayes_factor" in parts and not np.isnan(parts["log_bayes_factor"][possible]).any()
-        name = "log_bayes_factor" if has_factors else "log_evidence_ratio"
+        # A part that has no ratio to the first run may still have one to the base.
+        is_unlinked = np.isnan(parts["log_evidence_ratio"][possible]).any()
+        name = "log_bayes_factor" if is_unlinked and "log_bayes_factor" in parts else "log_evidence_ratio"
         error_terms = self.groups[shared_draws.GROUP]["log_evidence_error"]
         with np.errstate(invalid="ignore"):
             log_evidence = np.where(possible, parts[name], -np.inf)

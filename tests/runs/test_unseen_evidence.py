@@ -1,23 +1,12 @@
 """Evidence that the draws do not show: other labellings, whole turns, and mass that rounds onto a bound."""
 
-import itertools
-
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
-from jax.scipy.special import logsumexp
-from numpyro.infer.reparam import CircularReparam
-from scipy import special, stats
 
 import bise_ppl as bise
 from problems import assert_less, diagnostic
-
-SHAPE = (4, 1000)
-# So far apart that no row could belong to another cluster, and each labelling's evidence has a closed form.
-CLUSTERS = [np.array([-12.4, -11.1, -12.9, -11.8]), np.array([11.6, 12.7]), np.array([0.4, -0.7, 0.1])]
-SCALE = 10.0
+from problems import unseen_evidence as unseen
+from problems.unseen_evidence import SHAPE, means, of_clusters, two_means
 
 
 def assert_evidence(result, truth, within=0.03):
@@ -30,118 +19,17 @@ def evidence(model, draws, change=None):
     return bise.evidence(bise.Run.from_draws(model, draws, check=False), change, probe=False)
 
 
-def of_cluster(y, loc=0.0, scale=SCALE):
-    return stats.multivariate_normal(np.full(len(y), loc), np.eye(len(y)) + scale**2).logpdf(y)
-
-
-def of_clusters(locs):
-    """The log evidence of the first clusters, summed over their labellings, apart from the weights' part."""
-    orders = itertools.permutations(locs)
-    return special.logsumexp([sum(map(of_cluster, CLUSTERS, order)) for order in orders])
-
-
-def means(rng, locs):
-    precisions = [len(y) + SCALE**-2 for y in CLUSTERS]
-    parts = zip(CLUSTERS, locs, precisions, strict=False)
-    return np.stack([rng.normal((y.sum() + loc / SCALE**2) / p, p**-0.5, SHAPE) for y, loc, p in parts], -1)
-
-
-def observe(weights, mu):
-    y = np.concatenate(CLUSTERS[: len(mu)])
-    numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(mu, 1.0)), obs=y)
-
-
-def three_with_weights(rng):
-    def model():
-        # A site of the same length that has nothing to do with the components.
-        numpyro.sample("other", dist.Normal(jnp.arange(3.0), 0.1))
-        weights = numpyro.sample("weights", dist.Dirichlet(jnp.ones(3)))
-        observe(weights, numpyro.sample("mu", dist.Normal(0.0, SCALE).expand([3])))
-
-    counts = np.array([4, 2, 3])
-    draws = {"other": rng.normal(np.arange(3), 0.1, (*SHAPE, 3)), "weights": rng.dirichlet(1 + counts, SHAPE)}
-    of_weights = special.gammaln(1 + counts).sum() - special.gammaln(12) + special.gammaln(3)
-    return model, draws | {"mu": means(rng, [0, 0, 0])}, of_clusters([0, 0, 0]) + of_weights
-
-
-def a_site_for_each_and_one_weight(rng):
-    def model():
-        p = numpyro.sample("p", dist.Beta(1.0, 1.0))
-        mu = [numpyro.sample(name, dist.Normal(0.0, SCALE)) for name in ("mu1", "mu2")]
-        observe(jnp.stack([p, 1 - p]), jnp.stack(mu))
-
-    mu = means(rng, [0, 0])
-    draws = {"p": rng.beta(5, 3, SHAPE), "mu1": mu[..., 0], "mu2": mu[..., 1]}
-    return model, draws, of_clusters([0, 0]) + special.betaln(5, 3)
-
-
-def sampled_labels(rng):
-    def model():
-        mu = numpyro.sample("mu", dist.Normal(0.0, SCALE).expand([2]))
-        label = numpyro.sample("label", dist.Bernoulli(0.5).expand([6]))
-        numpyro.sample("y", dist.Normal(mu[label], 1.0), obs=np.concatenate(CLUSTERS[:2]))
-
-    labels = np.broadcast_to([0, 0, 0, 0, 1, 1], (*SHAPE, 6))
-    return model, {"mu": means(rng, [0, 0]), "label": labels}, of_clusters([0, 0]) - 6 * np.log(2)
-
-
-def two_means(offset=0.0, ordered=False):
-    mu = numpyro.sample("mu", dist.Normal(offset * jnp.array([-1.0, 1.0]), SCALE))
-    if ordered:
-        numpyro.factor("order", jnp.where(mu[0] < mu[1], 0.0, -jnp.inf))
-    observe(jnp.ones(2) / 2, mu)
-
-
-def priors_that_differ(rng):
-    return lambda: two_means(2.0), {"mu": means(rng, [-2, 2])}, of_clusters([-2, 2]) - 6 * np.log(2)
-
-
-def ordered(rng):
-    return lambda: two_means(ordered=True), {"mu": means(rng, [0, 0])}, of_clusters([0, 0]) - 7 * np.log(2)
-
-
-def two_empty_components_that_do_switch(rng):
-    y = np.full(3, 9.0)
-
-    def model():
-        mu = numpyro.sample("mu", dist.Normal().expand([3]))
-        numpyro.factor("y", logsumexp(dist.Normal(mu[:, None]).log_prob(y).sum(axis=1)) - np.log(3))
-
-    return model, {"mu": rng.normal([6.75, 0, 0], [0.5, 1, 1], (*SHAPE, 3))}, of_cluster(y, scale=1.0)
-
-
-def sign_of_a_loading(rng):
-    def model():
-        loading = numpyro.sample("loading", dist.Normal(0.0, SCALE))
-        numpyro.sample("y", dist.Normal(-jnp.abs(loading), 1.0), obs=CLUSTERS[0])
-
-    return model, {"loading": means(rng, [0])[..., 0]}, of_cluster(CLUSTERS[0]) + np.log(2)
-
-
-def angles(rng):
-    y = np.array([3.0, -0.5])
-
-    def model():
-        numpyro.sample("y", dist.VonMises(numpyro.sample("x", dist.VonMises(y, 1.0)), 2.0), obs=y)
-
-    # Chains start on different turns, and one moves on to the next.
-    turns = np.arange(4)[:, None, None] + (np.arange(1000) > 600)[:, None]
-    draws = {"x_unwrapped": rng.vonmises(y, 3.0, (*SHAPE, 2)) + 2 * np.pi * turns}
-    truth = 2 * np.log(special.i0(3) / (2 * np.pi * special.i0(1) * special.i0(2)))
-    return numpyro.handlers.reparam(model, {"x": CircularReparam()}), draws, truth
-
-
 @pytest.mark.parametrize(
     "problem",
     [
-        three_with_weights,
-        a_site_for_each_and_one_weight,
-        sampled_labels,
-        priors_that_differ,
-        ordered,
-        two_empty_components_that_do_switch,
-        sign_of_a_loading,
-        angles,
+        unseen.three_with_weights,
+        unseen.a_site_for_each_and_one_weight,
+        unseen.sampled_labels,
+        unseen.priors_that_differ,
+        unseen.ordered,
+        unseen.two_empty_components_that_do_switch,
+        unseen.sign_of_a_loading,
+        unseen.angles,
     ],
 )
 def test_every_mode_counts_once(problem):
@@ -174,27 +62,7 @@ def test_labels_that_switch_now_and_then_cannot_be_counted():
         assert "unknown_labellings" in evidence(two_means, {"mu": mu})["faults"].item()
 
 
-def no_events(rng):
-    def model():
-        numpyro.sample("k", dist.Poisson(10 * numpyro.sample("rate", dist.Gamma(0.01, 0.01))), obs=0)
-
-    log_rate = np.log(rng.gamma(1.01, 1 / 10.01, SHAPE)) + np.log(rng.random(SHAPE)) / 0.01
-    rate = np.maximum(np.exp(log_rate), np.finfo(np.float32).tiny).astype(np.float32)
-    return model, {"rate": rate}, 0.01 * np.log(0.01 / 10.01)
-
-
-def only_successes(rng):
-    def model():
-        numpyro.sample("k", dist.Binomial(30, numpyro.sample("p", dist.Beta(0.1, 0.1))), obs=30)
-
-    # As in a float32 sampler, whose logit goes on with the density that it had at the last float under 1.
-    last = float(np.finfo(np.float32).eps)
-    gap = rng.beta(0.1, 30.1, 40_000)
-    gap = gap[(gap > last) | (rng.random(40_000) < 0.1)][:4000].reshape(SHAPE)
-    return model, {"p": np.float32(1 - np.maximum(gap, last))}, stats.betabinom(30, 0.1, 0.1).logpmf(30)
-
-
-@pytest.mark.parametrize("problem", [no_events, only_successes])
+@pytest.mark.parametrize("problem", [unseen.no_events, unseen.only_successes])
 def test_mass_that_rounds_onto_a_bound_counts(problem):
     model, draws, truth = problem(np.random.default_rng(0))
     assert_evidence(evidence(model, draws), truth, within=0.04)
