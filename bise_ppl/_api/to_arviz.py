@@ -54,7 +54,9 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
     result
         A result of `reweight`, `sweep` or `expect`, or a run, which stands for its own posterior. Or a result
         of `cross_validate`, which becomes an `ELPDData` that `arviz.compare` takes beside ArviZ's own. There,
-        an unreliable fold has a Pareto k of infinity, and the comparison warns of it.
+        an unreliable fold has a Pareto k of infinity, and the comparison warns of it. With a `horizon` over
+        1, a comparison of our results alone widens their differences until `dse` allows for the overlap of
+        the origins. That also draws the stacking weights towards equal ones.
     joint
         For a cross-validation: whether the observations are the folds, each scored by the joint density of
         its rows. That asks how well a whole new group is predicted.
