@@ -13,7 +13,8 @@ from bise_ppl._report import printed, text
 from bise_ppl._report.appendix import methods, pages, summary
 from bise_ppl._report.appendix.reading import Checks, Sweep
 from bise_ppl._report.study import Study
-from bise_ppl._result.quantities import shortlist
+from bise_ppl._report.tree import ResultTree
+from bise_ppl._result.quantities import Quantity, shortlist
 from bise_ppl._studies.conclusion import was_made
 
 if TYPE_CHECKING:
@@ -23,10 +24,16 @@ if TYPE_CHECKING:
 MOST_PANELS, MOST_FOLDS = 6, 25
 
 
+def _forest(checks: Checks, targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> partial:
+    """How to draw some rows. Where the end of an interval is checked, the whole interval is drawn."""
+    statistic = "q50" if checks.statistic in targets.interval.ends else checks.statistic
+    options = {"statistic": statistic, "threshold": checks.attrs.get("threshold")}
+    return partial(forest.draw, targets=targets, quantities=quantities, shown=shown, **options)
+
+
 def _of_fit(checks: Checks) -> Figure:
     few = shortlist(checks.quantities, printed.MOST_QUANTITIES)
-    options = {"statistic": checks.statistic, "threshold": checks.attrs.get("threshold")}
-    draw = partial(forest.draw, targets=checks.fit, quantities=few, shown=checks.fit.order, **options)
+    draw = _forest(checks, checks.fit, few, checks.fit.order)
     return plain.figure("The estimates of the fit.", draw, len(few))
 
 
@@ -72,16 +79,11 @@ def _of_folds(checks: Checks) -> list[Figure]:
         return []
     at, shown = sweep.telling[1], pages.telling_folds(sweep, MOST_FOLDS)
     shown = shown[np.argsort(sweep.values.value[shown, at], kind="stable")]
-    options = {"statistic": checks.statistic, "threshold": checks.attrs.get("threshold")}
-    draw = partial(
-        forest.draw, targets=sweep.targets, quantities=[checks.quantities[at]], shown=shown, **options
-    )
+    draw = _forest(checks, sweep.targets, [checks.quantities[at]], shown)
     which = f"each {checks.unit}"
     if len(shown) < sweep.targets.size:
         which = f"each of the {len(shown)} {checks.unit}s that matter most"
-    caption = (
-        f"The posterior {checks.subject(checks.quantities[at])} without {which}. The base has all the data."
-    )
+    caption = f"The posterior of {checks.quantities[at].name} without {which}. The base has all the data."
     return [plain.figure(caption, draw, len(shown))]
 
 

@@ -28,11 +28,11 @@ def _draw(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
     return legend
 
 
-def _in_rows(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
-    """The legend in as few rows as fit the width of the axes."""
+def _in_rows(ax: "Axes", entries: Entries, width: float, **options: Any) -> "Legend":
+    """The legend in as few rows as fit a width in pixels."""
     for rows in range(1, len(entries) + 1):
         legend = _draw(ax, entries, ncols=math.ceil(len(entries) / rows), **options)
-        if legend.get_window_extent().width <= ax.bbox.width:
+        if legend.get_window_extent().width <= width:
             break
     return legend
 
@@ -79,7 +79,7 @@ def _inside(ax: "Axes", entries: Entries, title: str) -> None:
     bottom, top = ax.get_ylim()
     if not _hides_data(ax, _draw(ax, entries, loc="best", **options)):
         return
-    legend = _in_rows(ax, entries, loc="upper center", **options)
+    legend = _in_rows(ax, entries, ax.bbox.width, loc="upper center", **options)
     share = min((ax.bbox.y1 - legend.get_window_extent().y0 + 4) / ax.bbox.height, 0.7)
     scale = ax.yaxis.get_transform()
     low, high = scale.transform([bottom, top])

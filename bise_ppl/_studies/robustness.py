@@ -25,7 +25,7 @@ from bise_ppl._result.quantities import Names
 from bise_ppl._runs.pool import Pool, Runs, as_pool
 from bise_ppl._runs.run import Run
 from bise_ppl._studies import conclusion as conclusions
-from bise_ppl._studies.conclusion import Conclusion, was_made
+from bise_ppl._studies.conclusion import Conclusion, Outcome, Values, was_made
 from bise_ppl._studies.focus import listed
 from bise_ppl._studies.prior_changes import PriorChange, prior_changes
 from bise_ppl._studies.sensitivity import sensitivity
@@ -37,6 +37,10 @@ from bise_ppl._targets.partition import Rows
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
 # report states. Nine points show a curve's shape, and each far one may cost fresh draws.
 AMOUNTS = {"scale": np.geomspace(0.25, 4, 9), "location": np.linspace(-2, 2, 9)}
+# A sweep that is too close to call is made once more, with errors this many times smaller, if it has at most
+# this many targets. Both are judgements, which trade time against the calls that stay open.
+_SHARPER, _MOST_REPEATED = 3, 50
+Errors = Mapping[str, float] | None
 _PACKAGES = ("bise_ppl", "numpyro", "jax", "numpy")
 
 
@@ -66,17 +70,19 @@ class _Calls:
             sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **sites, **self.shared)
         )
 
-    def folds(self, folds: object) -> xr.DataTree:
+    def folds(self, folds: object, mcse: Errors = None) -> xr.DataTree:
         """The posterior without each row or group."""
-        return self.summaries(folds=folds, likelihood_sites=self.likelihood_sites, base={})
+        return self.summaries(folds=folds, likelihood_sites=self.likelihood_sites, base={}, mcse=mcse)
 
-    def prior(self, change: PriorChange) -> xr.DataTree:
+    def prior(self, change: PriorChange, mcse: Errors = None) -> xr.DataTree:
         """A sweep of one prior, along its setting if that is one number, and else along the amount."""
         amounts = AMOUNTS[change.kind]
         values = [change.settings(amount) for amount in amounts]
         if change.setting is not None:
-            return self.summaries(grid={change.setting: [each[change.setting] for each in values]}, base={})
-        result = self.summaries(alternatives=dict(zip(map(str, amounts), values, strict=True)), base={})
+            grid = {change.setting: [each[change.setting] for each in values]}
+            return self.summaries(grid=grid, base={}, mcse=mcse)
+        alternatives = dict(zip(map(str, amounts), values, strict=True))
+        result = self.summaries(alternatives=alternatives, base={}, mcse=mcse)
         old = result["diagnostics"]["reliable"].dims[0]
         new = f"{legal(change.site)}_{'scale_factor' if change.kind == 'scale' else 'shift_in_sds'}"
         return result.map_over_datasets(
@@ -117,7 +123,27 @@ def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
         return _without_result(failed=str(error))
 
 
-def _priors(calls: _Calls) -> xr.DataTree:
+def _settled(
+    result: xr.DataTree, repeat: Callable[[Errors], xr.DataTree], conclusion: Conclusion | None
+) -> xr.DataTree:
+    """A sweep's `result`, or a more precise `repeat` of it where only its noise leaves the conclusion open."""
+    if conclusion is None or not was_made(result) or not conclusion.survives(conclusion.fit):
+        return result
+    outcomes = conclusion.outcomes(result)
+    if outcomes.max() != Outcome.TOO_CLOSE or len(outcomes) > _MOST_REPEATED:
+        return result
+    mcse = {}
+    for target, at in np.argwhere(outcomes == Outcome.TOO_CLOSE):
+        # A request for precision covers a whole site, so it is set by the site's least precise element.
+        site = conclusion.quantities[at].site
+        errors = Values.of(result, conclusions.quantities_of(conclusion.fit, [site]), "mean").error[target]
+        mcse[site] = min(mcse.get(site, np.inf), float(np.fmax.reduce(errors)) / _SHARPER)
+    again = _attempt(partial(repeat, mcse))
+    is_sound = was_made(again) and not (conclusion.outcomes(again) == Outcome.UNRELIABLE).any()
+    return again if is_sound else result
+
+
+def _priors(calls: _Calls, conclusion: Conclusion | None) -> xr.DataTree:
     """A child for each prior's scale, for its location, and for each prior that has neither."""
     changes, skipped = prior_changes(calls.pool[0].program)
     if calls.prior_sites is not None and "prior" not in calls.prior_sites:
@@ -128,7 +154,8 @@ def _priors(calls: _Calls) -> xr.DataTree:
     children = {}
     with progress("priors", len(changes), "prior", calls.shared["progress_bar"]) as bar:
         for change in changes:
-            child = _attempt(partial(calls.prior, change))
+            check = partial(calls.prior, change)
+            child = _settled(_attempt(check), check, conclusion)
             child.attrs.update(site=change.site, change=change.kind, prior=change.family)
             child.attrs.update(zip(("least", "most"), AMOUNTS[change.kind][[0, -1]].tolist(), strict=True))
             children[f"{legal(change.site)}_{change.kind}"] = child
@@ -336,12 +363,15 @@ def robustness(
         by_fold = None if folds is None else calls.folds(folds)
         fit = calls.summaries()
         quantities = conclusions.quantities_of(fit, names)
-        checks = {"fit": fit, "powers": _attempt(calls.powers), "priors": _priors(calls)}
-        checks["folds"] = _single_rows(calls) if by_fold is None else by_fold
+        conclusion = None if threshold is None else Conclusion(fit, quantities, statistic, float(threshold))
+        checks = {"fit": fit, "powers": _attempt(calls.powers), "priors": _priors(calls, conclusion)}
+        by_fold = _single_rows(calls) if by_fold is None else by_fold
+        checks["folds"] = _settled(
+            by_fold, partial(calls.folds, "rows" if folds is None else folds), conclusion
+        )
         checks["folds"].attrs["unit"] = "row" if is_by_row(folds) else "group"
         checks["tipping"] = _without_result(skipped="No threshold was given")
-        if threshold is not None:
-            conclusion = Conclusion(fit, quantities, statistic, float(threshold))
+        if conclusion is not None:
             checks["tipping"] = _tipping(calls, checks, conclusion, folds, max_share)
 
     attrs = {"kind": "robustness", "statistic": statistic, "seed": options.seed, **_record(pool)}
@@ -353,8 +383,8 @@ def robustness(
     if predict is not None:
         attrs["predict"] = ", ".join(f"{name}={show(value)}" for name, value in predict.items())
     result = xr.DataTree(xr.Dataset(attrs=attrs), checks)
-    if threshold is not None:
-        result.attrs["threshold"] = float(threshold)
+    if conclusion is not None:
+        result.attrs["threshold"] = conclusion.threshold
         result["holds"] = xr.DataArray(conclusions.holds(result, conclusion))
     _warn(result)
     return result

@@ -47,8 +47,11 @@ def _routes(checks: Checks) -> str:
     )
     if not routes:
         return ""
-    clauses = [f"{number:,} from {words}" for words, number in routes.most_common()]
-    return f"Of the {routes.total():,} changed posteriors, there came {'; '.join(clauses)}."
+    (commonest, most), *others = routes.most_common()
+    if not others:
+        return f"All {most:,} changed posteriors came from {commonest}."
+    rest = "".join(f"; {number:,} from {words}" for words, number in others)
+    return f"Of the {routes.total():,} changed posteriors, {most:,} came from {commonest}{rest}."
 
 
 def _method(checks: Checks) -> str:

@@ -48,11 +48,13 @@ def _all(checks: Checks) -> str:
 
 def _estimate(checks: Checks, at: int) -> str:
     quantity = checks.quantities[at]
+    statistics, (level, ends) = checks.fit.statistics([quantity]), checks.fit.interval
     sentence = f"The posterior {checks.subject(quantity)} is {checks.own.value(0, at)}"
-    statistics = checks.fit.statistics([quantity])
-    if checks.statistic not in ("mean", "q50") or is_event(statistics).all():
+    if checks.statistic == "sd" or is_event(statistics).all():
         return f"{sentence}."
-    level, ends = checks.fit.interval
+    if checks.statistic in ends:
+        median = text.rounded(statistics["q50"].item(), statistics["mcse_q50"].item())
+        sentence = f"The posterior median of {quantity.name} is {median}"
     return f"{sentence}, with a {level} credible interval of {text.intervals(statistics, ends)[0]}."
 
 
@@ -68,7 +70,8 @@ def opening(checks: Checks) -> str:
         )
     if checks.conclusion is None:
         return " ".join(sentences)
-    subject, side = _all(checks) if checks.several else "it", _side(checks)
+    is_named = not checks.several and checks.statistic not in checks.fit.interval.ends
+    subject, side = "it" if is_named else _all(checks), _side(checks)
     if holds(checks.tree, checks.conclusion):
         tried = ["under every prior that was tried"] * bool(checks.priors)
         tried += [f"without any one {checks.unit}"] * bool(checks.folds)
@@ -219,7 +222,8 @@ def _of_tipping(checks: Checks) -> Iterator[Finding]:
     elif one_crosses and not count > 1:
         return
     elif not math.isnan(count):
-        yield Finding(FAILED, steps.finding(found))
+        # The conclusion is held against the loss of one row. The loss of several is for the reader to weigh.
+        yield Finding(FOUND if count > 1 else FAILED, steps.finding(found))
     elif found.sizes["step"] > 1:
         yield Finding(HELD, steps.finding(found))
 
