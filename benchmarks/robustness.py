@@ -2,9 +2,10 @@
 
     python -m benchmarks.robustness [word ...]
 
-Each model gets a fresh process, so both the fit and the checks include their compiling. The fit is NUTS as
-users write it: four chains of 1,000 draws after 1,000 of warm-up. Times are CPU seconds. Words pick some
-models, and then the manual's table is left as it is.
+Each model gets a fresh process, so the fits and the checks include their compiling. A fit is four chains of
+1,000 draws after 1,000 of warm-up: one after another with a progress bar, as NumPyro runs them by default, or
+vectorised with no bar, which is quicker. Times are CPU seconds. Words pick some models, and then the manual's
+table is left as it is.
 """
 
 import contextlib
@@ -51,34 +52,36 @@ CASES = {
 }
 
 
+def _fit(model, data, **options):
+    kernel = NUTS(model, target_accept_prob=0.9)
+    mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4, **options)
+    with contextlib.redirect_stderr(io.StringIO()):
+        mcmc.run(jax.random.key(0), **data)
+    jax.block_until_ready(mcmc.get_samples())
+    return mcmc
+
+
 def measure(case):
     model, data, name = CASES[case]
     clock = [time.process_time()]
-    mcmc = MCMC(
-        NUTS(model, target_accept_prob=0.9),
-        num_warmup=1000,
-        num_samples=1000,
-        num_chains=4,
-        chain_method="sequential",
-    )
-    # The progress bar stays on, as it is by default. Without it NumPyro compiles again for every chain.
-    with contextlib.redirect_stderr(io.StringIO()):
-        mcmc.run(jax.random.key(0), **data())
-    jax.block_until_ready(mcmc.get_samples())
+    mcmc = _fit(model, data(), chain_method="sequential")
     clock.append(time.process_time())
     checks = bise.robustness(mcmc, name, threshold=0, progress_bar=False)
     clock.append(time.process_time())
     with tempfile.TemporaryDirectory() as folder:
         bise.report(checks, path=Path(folder) / "appendix.html")
-    fit, checking, writing = np.diff([*clock, time.process_time()])
+    clock.append(time.process_time())
+    jax.clear_caches()
+    _fit(model, data(), chain_method="vectorized", progress_bar=False)
+    fit, checking, writing, quick_fit = np.diff([*clock, time.process_time()])
     reliable = bise.table(checks)["reliable"]
     return {
         "model": case,
         "reliable posteriors": f"{reliable.sum()} of {len(reliable)}",
-        "one fit, s": f"{fit:.1f}",
         "robustness, s": f"{checking:.1f}",
         "the page, s": f"{writing:.1f}",
-        "both, in fits": f"{(checking + writing) / fit:.1f}",
+        "both, in default fits": f"{(checking + writing) / fit:.1f}",
+        "in vectorised fits": f"{(checking + writing) / quick_fit:.1f}",
     }
 
 

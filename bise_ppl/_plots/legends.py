@@ -44,15 +44,11 @@ def _outside(ax: "Axes", entries: Entries, title: str) -> None:
     ticks, label = (canvas.points(canvas.style(name)) for name in ("xtick.labelsize", "axes.labelsize"))
     # In the legend's own font size, the room that the ticks' labels and the axis's label take.
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
-    _in_rows(
-        ax,
-        entries,
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        borderaxespad=gap,
-        frameon=False,
-        title=title,
-    )
+    # The layout has not run yet. It will take the room for long labels of rows out of the axes' width.
+    labels = max((label.get_window_extent().width for label in ax.get_yticklabels()), default=0.0)
+    width = min(ax.bbox.width, 1.2 * ax.bbox.width - labels)
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": gap}
+    _in_rows(ax, entries, width, frameon=False, title=title, **place)
 
 
 def _hides_data(ax: "Axes", legend: "Legend") -> bool:

@@ -11,8 +11,9 @@ from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
-# The codes of notes that a report leaves out: it marks heavy tails itself, and shows no Bayes factor.
-SILENT_NOTES = ("heavy_tail", "not_comparable")
+# The codes of notes that a report leaves out: it marks heavy tails and unprobed targets itself, and shows
+# no Bayes factor.
+SILENT_NOTES = ("heavy_tail", "probe_off", "not_comparable", "no_evidence")
 ROUTES = {
     "weights": "Weights on the runs' draws served",
     "mixture": "The runs' mixture served",

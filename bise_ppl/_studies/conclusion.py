@@ -78,8 +78,13 @@ class Conclusion:
 
 
 def quantities_of(fit: xr.DataTree, var_names: list[str] | None) -> list[Quantity]:
-    """The quantities that `var_names` names in a result of one target."""
-    return Sites(fit["summary"].to_dataset(), 1).pick(var_names)
+    """The quantities that `var_names` names in a result of one target, or else all that have a posterior."""
+    named = Sites(fit["summary"].to_dataset(), 1).pick(var_names)
+    if var_names is not None:
+        return named
+    # The elements of an imputed site that stand in for observed values are NaN.
+    medians = Values.of(fit, named, "q50").value[0]
+    return [each for each, median in zip(named, medians, strict=True) if not np.isnan(median)] or named
 
 
 def was_made(check: xr.DataTree) -> bool:

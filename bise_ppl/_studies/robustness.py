@@ -126,7 +126,7 @@ def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
 def _settled(
     result: xr.DataTree, repeat: Callable[[Errors], xr.DataTree], conclusion: Conclusion | None
 ) -> xr.DataTree:
-    """A sweep's `result`, or a more precise `repeat` of it where only its noise leaves the conclusion open."""
+    """A sweep's `result`, or a more precise `repeat` of it where only noise leaves the conclusion open."""
     if conclusion is None or not was_made(result) or not conclusion.survives(conclusion.fit):
         return result
     outcomes = conclusion.outcomes(result)

@@ -79,6 +79,14 @@ def test_it_follows_the_end_of_an_interval_and_a_probability():
     assert checks["holds"]
 
 
+def test_a_call_that_noise_leaves_open_is_settled_with_more_draws():
+    truth = PooledMean.weak()
+    # The narrowest prior brings the mean down to 0.022, which the fit's own draws give to about 0.004.
+    checks = bise.robustness(truth.run(), threshold=0.007)
+    narrowest = checks["priors/effect_scale"].isel({"effect.scale": 0})
+    assert_matches(narrowest, "effect", truth.mean(scale=0.25), within=0.003)
+
+
 def test_an_unreliable_check_that_could_have_crossed_does_not_hold(printed):
     with pytest.warns(bise.UnreliableWarning, match="could not be made: folds") as caught:
         checks = bise.robustness(
