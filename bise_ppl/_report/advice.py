@@ -18,7 +18,7 @@ ROUTES = {
     "weights": "Weights on the runs' draws served",
     "mixture": "The runs' mixture served",
     "integrate": "Integrating out the values that lost their data served",
-    "moment_match": "Moment matching moved the draws",
+    "moment_match": "Importance sampling from a fitted Student-t served",
     "transport": "Transport made fresh draws",
 }
 

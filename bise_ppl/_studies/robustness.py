@@ -18,6 +18,7 @@ from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, UnreliableWarning, refuses_loose_settings, warn_unreliable
 from bise_ppl._model import elements
+from bise_ppl._model.parts import Role
 from bise_ppl._model.settings import show
 from bise_ppl._progress import progress
 from bise_ppl._result.labels import legal
@@ -172,10 +173,13 @@ def _priors(calls: _Calls, conclusion: Conclusion | None) -> xr.DataTree:
 
 def _single_rows(calls: _Calls) -> xr.DataTree:
     """Each row left out, if the model has rows."""
+    program = calls.pool[0].program
     try:
-        Rows.of(calls.pool[0].program, calls.likelihood_sites, option="likelihood_sites")
+        Rows.of(program, calls.likelihood_sites, option="likelihood_sites")
     except BiseError as error:
-        return _without_result(skipped=str(error))
+        # Beside an ambiguous factor there may be rows, whose loss could overturn the conclusion.
+        is_unclear = program.parts.named(Role.AMBIGUOUS) and program.parts.named(Role.ROWS)
+        return _without_result(**{"failed" if is_unclear else "skipped": str(error)})
     return _attempt(partial(calls.folds, "rows"))
 
 

@@ -170,7 +170,7 @@ def test_a_heavy_tail_is_marked_and_changes_the_advice(printed):
     ("name", "value", "remark"),
     [
         ("note", "run 0 has 3 divergent transitions", "Note: run 0 has 3 divergent transitions."),
-        ("route", "moment_match", "Moment matching moved the draws."),
+        ("route", "moment_match", "Importance sampling from a fitted Student-t served."),
         ("base_reliable", False, "Do not use the shifts"),
     ],
 )

@@ -156,6 +156,8 @@ def test_bad_input_is_refused(options, message):
 def test_it_runs_on_every_model_of_the_gallery(name, tmp_path):
     case = CASES[name]()
     checks = bise.robustness(bise.Run.from_draws(case.model, case.draws, case.settings), threshold=0)
-    assert [node.attrs["failed"] for node in checks.subtree if "failed" in node.attrs] == []
+    refused = [node.name for node in checks.subtree if "failed" in node.attrs]
+    # Nothing tells whether that model's factor is a prior or a likelihood.
+    assert refused == (["powers"] if name == "ordered_cutpoints" else [])
     assert checks["fit/diagnostics/reliable"]
     bise.report(checks, path=tmp_path / "appendix.html")

@@ -21,10 +21,6 @@ REFERENCES = {
         "Kallioinen, N., Paananen, T., Bürkner, P.-C. and Vehtari, A. (2024). Detecting and diagnosing prior "
         "and likelihood sensitivity with power-scaling. Statistics and Computing 34, 57."
     ),
-    "Paananen et al., 2021": (
-        "Paananen, T., Piironen, J., Bürkner, P.-C. and Vehtari, A. (2021). Implicitly adaptive importance "
-        "sampling. Statistics and Computing 31, 16."
-    ),
     "Vehtari et al., 2024": (
         "Vehtari, A., Simpson, D., Gelman, A., Yao, Y. and Gabry, J. (2024). Pareto smoothed importance "
         "sampling. Journal of Machine Learning Research 25(72)."
@@ -36,7 +32,7 @@ _ROUTES = {
     "weights": _WEIGHTS,
     "mixture": _WEIGHTS,
     "integrate": "weights after integrating out the latent values that lost their data",
-    "moment_match": "weights on draws that were moved to match the new posterior (Paananen et al., 2021)",
+    "moment_match": "importance sampling from a Student-t distribution that was fitted to each",
     "transport": "fresh draws by Hamiltonian Monte Carlo, started from those of the fit",
 }
 
