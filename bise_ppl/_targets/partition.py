@@ -78,7 +78,8 @@ class SiteRows:
             key = ("elements", name)
         shape, factors = graph.shapes[key].shape, program.parts.row_terms(name)
         terms = {key: shape} | {("term", other): graph.shapes["term", other].shape for other in factors}
-        if short := [other for _, other in terms if len(terms.get(("term", other), shape)) < len(shape)]:
+        short = [other for other in factors if len(terms["term", other]) < len(shape)]
+        if short:
             raise BiseError(f"The factor {short[0]!r} has no term for each step of {name!r}. Give it one.")
 
         # A censored row is masked in its site, and has its likelihood in a factor.
@@ -170,7 +171,8 @@ def _scored_sites(program: Program, site: str | Sequence[str] | None, option: st
     names = list(dict.fromkeys(joints.get(name, name) for name in as_names(site, option)))
     if not names:
         raise BiseError(f"{option} must be a name or a list of names, not {show(site)}.")
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         raise unknown_name("observed site", unknown[0], known)
     return [name for name in names if parts.hosts.get(name) not in names]
 
