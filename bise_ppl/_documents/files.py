@@ -26,7 +26,7 @@ _STYLE = {
     "pdf.fonttype": 42,
 }
 # Sizes in inches. Two small panels fill the width of a page.
-_WIDE, _SMALL, _ROW, _AROUND_ROWS = (6.0, 3.2), (3.1, 2.3), 0.21, 1.3
+_WIDE, _SMALL, _ROW, _AROUND_ROWS = (5.8, 2.9), (3.1, 2.3), 0.21, 1.3
 
 
 def checked(path: object) -> Path:

@@ -38,10 +38,10 @@ from bise_ppl._targets.partition import Rows
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
 # report states. Nine points show a curve's shape, and each far one may cost fresh draws.
 AMOUNTS = {"scale": np.geomspace(0.25, 4, 9), "location": np.linspace(-2, 2, 9)}
-# A sweep that is too close to call is made once more, with errors this many times smaller, if it has at most
-# this many targets. Both are judgements, which trade time against the calls that stay open.
-_SHARPER, _MOST_REPEATED = 3, 50
-Errors = Mapping[str, float] | None
+# A sweep that is too close to call is made once more with more draws, if it has at most `_MOST_REPEATED`
+# targets. For a quantile or an sd, its largest error is then `_SHARPER` times smaller. Both are judgements,
+# which trade time against the calls that stay open.
+_MOST_REPEATED, _SHARPER = 50, 4
 _PACKAGES = ("bise_ppl", "numpyro", "jax", "numpy")
 
 
@@ -71,19 +71,19 @@ class _Calls:
             sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **sites, **self.shared)
         )
 
-    def folds(self, folds: object, mcse: Errors = None) -> xr.DataTree:
+    def folds(self, folds: object, **precision: object) -> xr.DataTree:
         """The posterior without each row or group."""
-        return self.summaries(folds=folds, likelihood_sites=self.likelihood_sites, base={}, mcse=mcse)
+        return self.summaries(folds=folds, likelihood_sites=self.likelihood_sites, base={}, **precision)
 
-    def prior(self, change: PriorChange, mcse: Errors = None) -> xr.DataTree:
+    def prior(self, change: PriorChange, **precision: object) -> xr.DataTree:
         """A sweep of one prior, along its setting if that is one number, and else along the amount."""
         amounts = AMOUNTS[change.kind]
         values = [change.settings(amount) for amount in amounts]
         if change.setting is not None:
             grid = {change.setting: [each[change.setting] for each in values]}
-            return self.summaries(grid=grid, base={}, mcse=mcse)
+            return self.summaries(grid=grid, base={}, **precision)
         alternatives = dict(zip(map(str, amounts), values, strict=True))
-        result = self.summaries(alternatives=alternatives, base={}, mcse=mcse)
+        result = self.summaries(alternatives=alternatives, base={}, **precision)
         old = result["diagnostics"]["reliable"].dims[0]
         new = f"{legal(change.site)}_{'scale_factor' if change.kind == 'scale' else 'shift_in_sds'}"
         return result.map_over_datasets(
@@ -124,8 +124,22 @@ def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
         return _without_result(failed=str(error))
 
 
+def _precision(result: xr.DataTree, conclusion: Conclusion) -> dict[str, object]:
+    """The option that asks for more draws where a sweep is too close to call. It covers whole sites."""
+    is_close = (conclusion.outcomes(result) == Outcome.TOO_CLOSE).any(axis=0)
+    sites = {each.site for each, close in zip(conclusion.quantities, is_close, strict=True) if close}
+    if conclusion.statistic == "mean":
+        return {"threshold": dict.fromkeys(sites, conclusion.threshold)}
+    # Only a mean's error can be asked for, but the others fall with it.
+    mcse = {}
+    for site in sites:
+        errors = Values.of(result, conclusions.quantities_of(conclusion.fit, [site]), "mean").error
+        mcse[site] = float(np.nanmax(errors)) / _SHARPER
+    return {"mcse": mcse}
+
+
 def _settled(
-    result: xr.DataTree, repeat: Callable[[Errors], xr.DataTree], conclusion: Conclusion | None
+    result: xr.DataTree, repeat: Callable[..., xr.DataTree], conclusion: Conclusion | None
 ) -> xr.DataTree:
     """A sweep's `result`, or a more precise `repeat` of it where only noise leaves the conclusion open."""
     if conclusion is None or not was_made(result) or not conclusion.survives(conclusion.fit):
@@ -133,13 +147,7 @@ def _settled(
     outcomes = conclusion.outcomes(result)
     if outcomes.max() != Outcome.TOO_CLOSE or len(outcomes) > _MOST_REPEATED:
         return result
-    mcse = {}
-    for target, at in np.argwhere(outcomes == Outcome.TOO_CLOSE):
-        # A request for precision covers a whole site, so it is set by the site's least precise element.
-        site = conclusion.quantities[at].site
-        errors = Values.of(result, conclusions.quantities_of(conclusion.fit, [site]), "mean").error[target]
-        mcse[site] = min(mcse.get(site, np.inf), float(np.fmax.reduce(errors)) / _SHARPER)
-    again = _attempt(partial(repeat, mcse))
+    again = _attempt(partial(repeat, **_precision(result, conclusion)))
     is_sound = was_made(again) and not (conclusion.outcomes(again) == Outcome.UNRELIABLE).any()
     return again if is_sound else result
 

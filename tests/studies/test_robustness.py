@@ -84,7 +84,8 @@ def test_a_call_that_noise_leaves_open_is_settled_with_more_draws():
     # The narrowest prior brings the mean down to 0.022, which the fit's own draws give to about 0.004.
     checks = bise.robustness(truth.run(), threshold=0.007)
     narrowest = checks["priors/effect_scale"].isel({"effect.scale": 0})
-    assert_matches(narrowest, "effect", truth.mean(scale=0.25), within=0.003)
+    assert_matches(narrowest, "effect", truth.mean(scale=0.25), within=0.0035)
+    assert stat(narrowest, "effect") - 2 * stat(narrowest, "effect", "mcse_mean") > 0.007
 
 
 def test_an_unreliable_check_that_could_have_crossed_does_not_hold(printed):

@@ -79,7 +79,7 @@ def _method(checks: Checks) -> str:
 def closing(checks: Checks) -> dict[str, list[str]]:
     """The methods, the record of the model, seed and software, and the references that are cited."""
     attrs, method = checks.attrs, _method(checks)
-    record = [f"The model is {attrs['model']}.", *text.parts(attrs)]
+    record = [f"The NumPyro model is the function named {attrs['model']}.", *text.parts(attrs)]
     if "predict" in attrs:
         record.append(f"The quantities come from running it forward with {attrs['predict']}.")
     record.append(f"The seed was {attrs['seed']}, and the software was {attrs['versions']}.")
