@@ -3,7 +3,8 @@
     python -m benchmarks.validation [word ...]
 
 Words pick the studies whose names hold one of them. A table of the manual is written when all of its studies
-have run: "cost" picks those of one, and "coverage" those of the other. Each study runs in a fresh process, so
+have run: "cost" picks those of one, and "coverage" those of the other. "long" picks more studies of
+coverage. Each study runs in a fresh process, so
 compiling counts. Times are CPU seconds, and a fit is NUTS with 4 vectorised chains of 1,000 draws after 1,000
 of warm-up.
 """
@@ -197,15 +198,7 @@ def overlap(steps=120, horizon=8, repeats=60):
     return {"sd of elpd, RMS of se": np.array([scores.std(ddof=1), np.sqrt(np.mean(errors**2))])}
 
 
-CLOSED_FORMS = {
-    "1 skewed": partial(Counts, 1, 8),
-    "5 normal": partial(Regression.random, 30, 4),
-    "20 skewed": partial(Counts, 20, 15),
-    "50 normal": partial(Regression.random, 500, 49),
-    "200 normal": partial(Regression.random, 4000, 199),
-    "200 skewed": partial(Counts, 200, 30),
-    "33 multilevel": partial(Regression.random, 200, 1, groups=30),
-}
+MULTILEVEL, SKEWED = partial(Regression.random, 200, 1, groups=30), partial(Counts, 20, 15)
 STUDIES = {
     "cost: roaches, Poisson": partial(on_roaches, roaches.poisson),
     "cost: roaches, an intercept for each row": partial(on_roaches, roaches.row_intercepts),
@@ -218,9 +211,15 @@ STUDIES = {
     "overlap": overlap,
     **{f"easy: {rows} rows": partial(easy, rows) for rows in (1000, 10_000)},
     "memory: 100,000 rows": many_rows,
-    **{f"elpd coverage: {name}": partial(elpd_coverage, make) for name, make in CLOSED_FORMS.items()},
-    "elpd coverage: 33 multilevel, by group": partial(elpd_coverage, CLOSED_FORMS["33 multilevel"], "groups"),
-    "elpd coverage: 20 skewed, 10-fold": partial(elpd_coverage, CLOSED_FORMS["20 skewed"], 10),
+    "elpd coverage: 1, skewed": partial(elpd_coverage, partial(Counts, 1, 8)),
+    "elpd coverage: 5, normal": partial(elpd_coverage, partial(Regression.random, 30, 4)),
+    "elpd coverage: 33, multilevel, by group": partial(elpd_coverage, MULTILEVEL, "groups"),
+    "long: 20 skewed": partial(elpd_coverage, SKEWED),
+    "long: 20 skewed, 10-fold": partial(elpd_coverage, SKEWED, 10),
+    "long: 33 multilevel": partial(elpd_coverage, MULTILEVEL),
+    "long: 50 normal": partial(elpd_coverage, partial(Regression.random, 500, 49)),
+    "long: 200 normal": partial(elpd_coverage, partial(Regression.random, 4000, 199)),
+    "long: 200 skewed": partial(elpd_coverage, partial(Counts, 200, 30)),
 }
 
 
