@@ -340,3 +340,41 @@ def test_readings_are_reported_and_tabled(schools, printed):
         assert bise.table(reading)["message"].tolist() == [reading["message"].item()]
     assert f"At school = B: {whole['message'].values[1]}" in prose(printed(whole))
     assert bise.table(whole).set_index("school").loc["B", "value"] == one["value"]
+
+
+def test_tipping_rows_gives_the_share_and_calls_the_count_an_upper_bound(printed):
+    found = results.sound()["tipping/rows"].to_dataset()
+    page = prose(printed(found))
+    assert "was found within max_share = 0.2. Without the 2 of 12 rows (17%) that the search chose" in page
+    crossed = found.assign(count=2.0)
+    page = prose(printed(crossed))
+    assert page.startswith("Leaving out 2 of 12 rows (17%) takes the mean of effect across 0")
+    assert "upper bound" in page
+    assert "was found within" not in printed(found.assign_attrs(stopped="It broke."))
+    assert bise.table(found, formatted=True)["removed"].tolist() == found["removed"].values.tolist()
+    (line, *_) = bise.plot_sweep(found).lines
+    assert line.get_ydata().tolist() == [found.attrs["start"], *found["value"].values]
+
+
+def test_success_rates_are_reported_tabled_and_drawn(printed):
+    result = results.plane().isel(loc=slice(12, 28), scale=slice(6, 12))
+    found = bise.success_rate(result, "x", 0.0, dim="loc")
+    found = found.assign(reliable=("scale", np.arange(6) > 0), reason=("scale", ["It broke.", *[""] * 5]))
+    page = printed(found)
+    assert page.startswith("The share of targets in which the mean of x is over 0:")
+    assert "It broke." in page
+    assert advice(page) == "Do not use the 1 unreliable rate."
+    np.testing.assert_array_equal(bise.table(found)["rate"], found["rate"])
+    assert bise.table(found, formatted=True)["verdict"][0] == "unreliable"
+    ax = bise.plot_sweep(found, threshold=0.8)
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), found["rate"].where(found["reliable"]))
+    assert ax.get_xlabel() == "scale"
+    assert "rate ± mcse" in printed(found.isel(scale=1))
+
+
+@pytest.mark.parametrize("folder", ["format_1", "format_2/lowest", "format_2/newest"])
+def test_a_stored_result_of_any_format_is_written_with_its_figures(folder, tmp_path):
+    bise.report(
+        bise.load(Path(__file__).parents[1] / "store" / folder / "result.nc"), path=tmp_path / "old.md"
+    )
+    assert (tmp_path / "old_files" / "figure-1.png").exists()
