@@ -1,10 +1,12 @@
 """Whether stopping on an estimated error spoils its coverage.
 
-    python -m benchmarks.precision
+    python -m benchmarks.precision [times as many targets]
 
 The worst case is an `mcse` near the error of the first sample. Then chance decides which targets stop there,
 and those whose errors are too small by chance stop more often.
 """
+
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,12 +26,13 @@ QUANTITIES = {
 }
 # At this estimate, the posterior probability of a positive effect is 0.975.
 ESTIMATE = 2.066
+SCALE = int(sys.argv[1]) if __name__ == "__main__" and sys.argv[1:] else 1
 OPTIONS = {"probe": False, "progress_bar": False}
 
 
 def by_weights(fn, mcse):
     """Each target has a run of its own, half an sd away."""
-    runs = (borrowing.one_estimate_run(ESTIMATE + 0.5, seed) for seed in range(250))
+    runs = (borrowing.one_estimate_run(ESTIMATE + 0.5, seed) for seed in range(60 * SCALE))
     change = {"estimate": ESTIMATE}
     return ESTIMATE, [
         bise.expect(run, fn, change, mcse=mcse, seed=seed, **OPTIONS) for seed, run in enumerate(runs)
@@ -46,9 +49,9 @@ def in_blocks(count, transport):
 
 
 FIRST_SAMPLES = {
+    "moment matching": in_blocks(1000 * SCALE, True),
+    "transport": in_blocks(200 * SCALE, "always"),
     "weights": by_weights,
-    "moment matching": in_blocks(1000, True),
-    "transport": in_blocks(500, "always"),
 }
 
 
@@ -71,4 +74,5 @@ if __name__ == "__main__":
             for name, factor in {"the median error": 1.0, "half of that": 0.5}.items():
                 row[name] = measure(answer, fn, truth, factor * usual)[1]
             rows.append(row)
-    publish("precision", pd.DataFrame(rows))
+            # Each row is written as it comes, since the last ones take long.
+            publish("precision", pd.DataFrame(rows))

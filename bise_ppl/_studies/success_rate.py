@@ -27,6 +27,7 @@ class _Cell(NamedTuple):
     count: int
     reliable: bool
     reason: str
+    probed: bool
 
 
 def _estimates(
@@ -56,7 +57,9 @@ def _estimates(
     return values, errors, values.copy(data=usable)
 
 
-def _cell(margins: np.ndarray, errors: np.ndarray, usable: np.ndarray, share_draws: np.ndarray) -> _Cell:
+def _cell(
+    margins: np.ndarray, errors: np.ndarray, usable: np.ndarray, share_draws: np.ndarray, probed: np.ndarray
+) -> _Cell:
     count, unusable = len(margins), np.count_nonzero(~usable)
     found = rates.rate(margins, np.where(usable, errors, 0.0), share_draws)
     lower = np.count_nonzero(usable & (margins > 0)) / count
@@ -70,7 +73,8 @@ def _cell(margins: np.ndarray, errors: np.ndarray, usable: np.ndarray, share_dra
             f"{lower:.3g} to {upper:.3g}. The sweep's diagnostics say why."
         )
     doubt = max(found.value - lower, upper - found.value)
-    return _Cell(found.value, float(np.hypot(error, doubt)), lower, upper, count, not reason, reason)
+    mcse = float(np.hypot(error, doubt))
+    return _Cell(found.value, mcse, lower, upper, count, not reason, reason, bool(probed[usable].all()))
 
 
 @refuses_loose_settings
@@ -106,7 +110,7 @@ def success_rate(
         Over the other dims: `rate`, and `mcse_rate`, which counts the simulation and each decision's Monte
         Carlo noise. `lower` and `upper` are the rates if every unreliable target failed, or succeeded, and
         `count` is the number of targets. `reliable` is false, with a `reason`, where those bounds are farther
-        apart than the error.
+        apart than the error. `probed` says whether all the reliable targets were probed.
 
     Warns
     -----
@@ -131,11 +135,13 @@ def success_rate(
     has_own_draws = np.isin(result["diagnostics"]["route"].values, [MomentMatching.name, Transport.name])
     # The noise of a prediction is the same for all targets, wherever their draws came from.
     has_own_draws &= "predict" not in result.attrs
-    share_draws = ~has_own_draws.reshape(*grid.shape, *(1,) * (values.ndim - grid.ndim))
+    by_target = (*grid.shape, *(1,) * (values.ndim - grid.ndim))
+    share_draws = ~has_own_draws.reshape(by_target)
+    probed = result["diagnostics"]["probed"].values.reshape(by_target)
 
     axes = [grid.dims.index(name) for name in dims]
     rest = values.isel({values.dims[axis]: 0 for axis in axes}, drop=True)
-    arrays = [values.values - float(threshold), errors.values, usable.values, share_draws]
+    arrays = [values.values - float(threshold), errors.values, usable.values, share_draws, probed]
     by_cell = [
         np.moveaxis(array, axes, range(-len(axes), 0)).reshape(rest.size, -1)
         for array in np.broadcast_arrays(*arrays)

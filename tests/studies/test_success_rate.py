@@ -50,10 +50,12 @@ def test_unreliable_targets_bound_the_rate_or_spoil_it(trials):
     result = trials[1].copy(deep=True)
     sound = bise.success_rate(result, "positive", 0.975)
     diagnostic(result, "reliable")[0, :4] = False
+    diagnostic(result, "probed")[0, 9] = False
     diagnostic(result, "reliable")[1, :400] = False
     with pytest.warns(bise.UnreliableWarning, match="1 of 2 rates are unreliable: 400 of 4,000 targets"):
         found = bise.success_rate(result, "positive", 0.975)
     assert found["reliable"].values.tolist() == [True, False]
+    assert found["probed"].values.tolist() == [False, True]
     np.testing.assert_allclose(found["upper"] - found["lower"], [0.001, 0.1])
     assert ((found["lower"] <= sound["rate"]) & (sound["rate"] <= found["upper"])).all()
     assert_less(sound["mcse_rate"], found["mcse_rate"])
