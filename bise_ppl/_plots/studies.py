@@ -29,9 +29,9 @@ def of_rates(result: xr.Dataset) -> curves.Figure:
     every = Estimates.bare(rate.values, result["mcse_rate"].values, result["reliable"].values.astype(bool))
     every = replace(every, band=np.clip(every.band, 0, 1))
     lines = [every.take(members) for members in layout.members]
-    return curves.Figure(
-        layout.scale, lines, layout.names, f"share in which\n{rates.success(result)}", "rate"
-    )
+    title = f"share in which\n{rates.success(result)}"
+    note = canvas.unprobed(text.verdicts(result["reliable"], result.get("probed", True)))
+    return curves.Figure(layout.scale, lines, layout.names, title, "rate", note=note)
 
 
 def of_steps(result: xr.Dataset) -> curves.Figure:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -31,11 +30,11 @@ class Frame(pd.DataFrame):
     def _chosen(self, columns: Sequence[str] | None) -> "Frame":
         return self if columns is None else self[list(columns)]
 
-    def to_csv(self, *args: Any, columns: Sequence[str] | None = None, **options: Any) -> str | None:
+    def to_csv(self, *args: object, columns: Sequence[str] | None = None, **options: object) -> str | None:
         """As `pandas.DataFrame.to_csv`. A label such as `=1+1` gains an apostrophe."""
         return self._chosen(columns)._escaped(escaping.spreadsheet).to_csv(*args, **options)
 
-    def to_excel(self, *args: Any, columns: Sequence[str] | None = None, **options: Any) -> None:
+    def to_excel(self, *args: object, columns: Sequence[str] | None = None, **options: object) -> None:
         """As `pandas.DataFrame.to_excel`. A label such as `=1+1` gains an apostrophe."""
         self._chosen(columns)._escaped(escaping.spreadsheet).to_excel(*args, **options)
 
@@ -55,11 +54,11 @@ class TextFrame(Frame):
 
     def to_latex(
         self,
-        buf: Any = None,
+        buf: object = None,
         *,
         columns: Sequence[str] | None = None,
         escape: bool | None = None,
-        **options: Any,
+        **options: object,
     ) -> str | None:
         """As `pandas.DataFrame.to_latex`, with every cell and heading escaped."""
         frame = TextFrame(self._chosen(columns))
@@ -69,14 +68,14 @@ class TextFrame(Frame):
         escaped = frame._escaped(str if escape is False else escaping.latex_cell)
         return escaped.to_latex(buf, escape=False, **options)
 
-    def to_markdown(self, buf: Any = None, **options: Any) -> str | None:
+    def to_markdown(self, buf: object = None, **options: object) -> str | None:
         """As `pandas.DataFrame.to_markdown`, with every cell escaped and its trailing zeros kept."""
         index = options.setdefault("index", self._has_named_index())
         if not index and len(self):
             options.setdefault("colalign", self._alignment())
         return self._escaped(escaping.markdown).to_markdown(buf, **{"disable_numparse": True, **options})
 
-    def to_html(self, buf: Any = None, **options: Any) -> str | None:
+    def to_html(self, buf: object = None, **options: object) -> str | None:
         """As `pandas.DataFrame.to_html`, with dollar signs kept from a notebook's typesetting."""
         defaults = {"index": self._has_named_index(), "classes": escaping.NO_MATHS}
         return pd.DataFrame(self).to_html(buf, **(defaults | options))

@@ -34,6 +34,7 @@ from bise_ppl._studies.tipping import tipping_point
 from bise_ppl._studies.tipping_rows import interval_for, tipping_rows
 from bise_ppl._targets.change import is_number
 from bise_ppl._targets.partition import Rows
+from bise_ppl._verdict import wording
 
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
 # report states. Nine points show a curve's shape, and each far one may cost fresh draws.
@@ -111,9 +112,8 @@ class _Calls:
 
 def _without_result(**reason: str) -> xr.DataTree:
     """A check that was `skipped`, since it does not apply, or that `failed`."""
-    return xr.DataTree(
-        xr.Dataset(attrs={key: f"{why[:1].upper()}{why[1:].rstrip('.')}." for key, why in reason.items()})
-    )
+    attrs = {key: wording.sentence(why.rstrip(".")) for key, why in reason.items()}
+    return xr.DataTree(xr.Dataset(attrs=attrs))
 
 
 def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
@@ -166,17 +166,14 @@ def _priors(calls: _Calls, conclusion: Conclusion | None) -> xr.DataTree:
             check = partial(calls.prior, change)
             child = _settled(_attempt(check), check, conclusion)
             child.attrs.update(site=change.site, change=change.kind, prior=change.family)
-            child.attrs.update(zip(("least", "most"), AMOUNTS[change.kind][[0, -1]].tolist(), strict=True))
             children[f"{legal(change.site)}_{change.kind}"] = child
             bar.update()
     for site, reason in skipped.items():
         child = children[f"{legal(site)}_prior"] = _without_result(skipped=reason)
         child.attrs["site"] = site
-    return (
-        xr.DataTree(children=children)
-        if children
-        else _without_result(skipped="The model has no top-level prior")
-    )
+    if not children:
+        return _without_result(skipped="The model has no top-level prior")
+    return xr.DataTree(children=children)
 
 
 def _single_rows(calls: _Calls) -> xr.DataTree:
@@ -237,9 +234,16 @@ def _described(run: Run) -> str:
     return f"{clause} and {diverging.sum() or 'no'} divergent transition{'s' * int(diverging.sum() != 1)}"
 
 
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "from a source folder"
+
+
 def _record(pool: Pool) -> dict[str, object]:
     """What a reader needs to repeat the checks."""
-    versions = [f"{name} {metadata.version(name)}" for name in _PACKAGES]
+    versions = [f"{name} {_version(name)}" for name in _PACKAGES]
     return {
         "model": show(pool[0].model),
         "runs": [_described(run) for run in pool],
