@@ -362,7 +362,8 @@ class Run:
             raise snapshot.refusal(name, []) from error
         if snapshot.ids(now) != snapshot.ids(then.graph):
             self._snapshots = self._snapshots or self._take_snapshots()
-            if sites := self._snapshots[0].changed_sites(now, self.flat):
+            sites = self._snapshots[0].changed_sites(now, self.flat)
+            if sites:
                 raise snapshot.refusal(name, sites)
 
     def __getstate__(self) -> dict[str, object]:
@@ -374,7 +375,8 @@ class Run:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Run.__init__(self, state.pop("recording"))
         for before, graph in zip(state["_snapshots"], self._graphs, strict=True):
-            if sites := before.changed_sites(graph, self.flat):
+            sites = before.changed_sites(graph, self.flat)
+            if sites:
                 raise snapshot.refusal(model_settings.show(self.model), sites)
         vars(self).update(state)
 

@@ -63,7 +63,8 @@ def _look_up(name: str, classes: dict[str, type[Constructed]]) -> Any:
 def _arguments(instance: Constructed) -> dict[str, object]:
     parameters = inspect.signature(type(instance).__init__).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
-    if alternatives := [name for name in names if name in _ALTERNATIVES]:
+    alternatives = [name for name in names if name in _ALTERNATIVES]
+    if alternatives:
         # The one that was given is the first to have been set.
         given = next((name for name in vars(instance) if name in alternatives), alternatives[-1])
         names = [name for name in names if name == given or name not in alternatives]

@@ -106,7 +106,8 @@ def _priors(stored: Stored, given: Mapping[str, object]) -> dict[str, object]:
     priors = {
         name: given.get(name) if prior is None else prior for name, prior in stored.get("priors", {}).items()
     }
-    if missing := [name for name, prior in priors.items() if prior is None]:
+    missing = [name for name, prior in priors.items() if prior is None]
+    if missing:
         raise BiseError(
             f"No file can hold the run's prior for {missing[0]!r}. "
             f"Give it back with load(path, model, priors={{{missing[0]!r}: ...}})."
@@ -127,7 +128,8 @@ def _changed_sites(run: Run, stored: Stored) -> list[str]:
         repr(site): (saved[site], now[site]) for site in saved if site in now
     }
     # A term may be renamed or split without a change to the density.
-    if others := sorted(saved.keys() ^ now.keys()):
+    others = sorted(saved.keys() ^ now.keys())
+    if others:
         totals = [sum(side.get(site, 0.0) for site in others) for side in (saved, now)]
         pairs[", ".join(map(repr, others))] = totals[0], totals[1]
     return [sites for sites, (old, new) in pairs.items() if not _agree(old, new)]
@@ -154,8 +156,10 @@ def restore(
             run = run if as_meant is run.program.spec else Run(replace(run.recording, spec=as_meant))
     except BiseError as error:
         raise BiseError(f"{mismatch}. {error} {way_out}") from error
-    if lost := sorted(stored["draws"].keys() - run.draws.keys()):
+    lost = sorted(stored["draws"].keys() - run.draws.keys())
+    if lost:
         raise BiseError(f"{mismatch}: it has no latent site {lost[0]!r}. {way_out}")
-    if changed := _changed_sites(run, stored):
+    changed = _changed_sites(run, stored)
+    if changed:
         raise BiseError(f"{mismatch}: its log density differs at {', '.join(changed)}. {way_out}")
     return run

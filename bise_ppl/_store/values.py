@@ -120,7 +120,8 @@ def _table_parts(value: Any) -> Parts | None:
     frame = table.to_frame() if isinstance(table, nw.Series) else table
     if nw.Object in frame.schema.dtypes():
         return None
-    frame.write_parquet(stream := io.BytesIO())
+    stream = io.BytesIO()
+    frame.write_parquet(stream)
     library, parquet = table.implementation.value, np.frombuffer(stream.getvalue(), np.uint8)
     if nw.from_native(_table(library, parquet, False)).schema != frame.schema:
         return None

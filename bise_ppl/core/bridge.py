@@ -78,6 +78,10 @@ def log_constant(
     The bridge may be confined to a region. Draws outside it are not `usable`, and `log_density` is `-inf`
     there. The constant is still that of the whole density, since those draws count in the denominator.
     """
+    if layout.position is not None:
+        # Copies that resampling scattered are put side by side, so that none lands in both halves.
+        order, layout = np.argsort(layout.position), layout._replace(position=None)
+        continuous, discrete, usable = continuous[order], discrete[order], usable[order]
     early, scored = _halves(layout)
     fitted, late = early & usable, ~early
     if fitted.sum() < _FEWEST_FITTED:

@@ -127,6 +127,18 @@ def test_eight_schools(shape):
     assert_less(abs(found.value - schools.log_evidence), 4 * found.mcse)
 
 
+def test_resampled_draws_give_a_wider_error():
+    rng = np.random.default_rng(0)
+    model, draws, truth = simplex(rng)
+    copies = rng.choice(draws["p"][0], SHAPE)
+    plain, resampled = (
+        log_evidence(bise.Run.from_draws(model, {"p": p}, check=False), seed=0, memory=2e9)
+        for p in (draws["p"], copies)
+    )
+    assert_less([plain.mcse, resampled.mcse], [resampled.mcse, 0.03])
+    assert_less(abs(resampled.value - truth), 4 * resampled.mcse)
+
+
 def test_a_prior_has_the_constant_one():
     prior = bise.Run.from_prior(eight_schools, {"y": Y, "sigma": SIGMA}, num_draws=100)
     assert log_evidence(prior, seed=0, memory=2e9) == Evidence(0.0, 0.0)

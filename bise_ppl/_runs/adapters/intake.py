@@ -88,7 +88,8 @@ def _with_params(traced: Program, sampler_params: Callable[[], Mapping[str, obje
     spec = traced.spec
     random = program.random_params(spec, traced.graph.x64) if traced.named("param") else []
     held = sampler_params() if random else {}
-    if unknown := [name for name in random if name not in held]:
+    unknown = [name for name in random if name not in held]
+    if unknown:
         raise BiseError(
             f"The param site {unknown[0]!r} starts at a random value, and the draws were not all made at one "
             "that is known. Give it with params=, or fix it with numpyro.handlers.substitute and refit."
@@ -211,7 +212,8 @@ def _copied_draws(traced: Program, given: Mapping[str, ArrayLike]) -> dict[str, 
             fixed = evaluate(bare.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
             draws[name] = np.where(used, draws[name], fixed).astype(draws[name].dtype)
     for name, value in draws.items():
-        if count := np.sum(~np.isfinite(value)):
+        count = np.sum(~np.isfinite(value))
+        if count:
             raise BiseError(
                 f"The draws of {name!r} hold {count} NaN or infinite values. Drop those draws, or refit."
             )

@@ -212,7 +212,8 @@ def record(
         posterior = posterior.sortby("draw")
     traced = intake.trace_sites(spec, {str(name): array for name, array in posterior.data_vars.items()})
     variables, draws, labels = _variables(traced, posterior, names), {}, {}
-    if unknown := dims.keys() - variables.keys():
+    unknown = dims.keys() - variables.keys()
+    if unknown:
         raise unknown_name("site", unknown.pop(), variables)
     for name, array in variables.items():
         site = traced.sites[name]

@@ -31,7 +31,8 @@ def _only_warmed_up(mcmc: infer.MCMC) -> bool:
         return False
     # The two are also the same in a run that is set up to continue. The kernel's step count tells which.
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "i"))
-    if steps := [np.max(state.i) for state in states if hasattr(state, "i")]:
+    steps = [np.max(state.i) for state in states if hasattr(state, "i")]
+    if steps:
         return bool(max(steps) <= mcmc.num_warmup)
     return not any(np.any(value) for value in jax.tree.leaves(mcmc.get_samples(group_by_chain=True)))
 

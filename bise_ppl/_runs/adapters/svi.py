@@ -59,7 +59,8 @@ def record(svi: SVI, result: Fit, given: Mapping[str, object] | None, count: int
         spec, {str(at): np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(params))}
     )
     learned = {name: params[name] for name in traced.named("param") if name in params}
-    if missing := [name for name in traced.named("param") if name not in params]:
+    missing = [name for name in traced.named("param") if name not in params]
+    if missing:
         raise BiseError(
             f"The model has the param {missing[0]!r}, and the params do not. Give the result of its own fit."
         )
