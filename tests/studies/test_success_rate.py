@@ -17,6 +17,7 @@ CRITICAL = stats.norm.ppf(0.975) * np.sqrt(1 + borrowing.PRIOR_SD**2) / borrowin
 def trials():
     """Estimates are rounded, so many of them are equal. Those from 2.1 up succeed."""
     estimates = np.round(EFFECTS[:, None] + np.random.default_rng(0).normal(size=(2, 4000)), 1)
+    estimates += 0.0  # Rounding leaves some of them at -0.0.
     stack = xr.DataArray(estimates, {"true_effect": EFFECTS}, ("true_effect", "replicate"))
 
     def fn(draw):

@@ -33,6 +33,7 @@ from bise_ppl._verdict.probe import Probe
 BLOCK_ESS = 500
 # What an easy target takes, in `benchmarks.transport`.
 _USUAL_GRADIENTS = 15_000
+_OF_DIVERGENCES = {Symptom.MANY_DIVERGENCES, Symptom.HIGH_RHAT, Symptom.STUCK_CHAIN}
 
 
 def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_draws: int = 0) -> Transported:
@@ -53,8 +54,10 @@ def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_dr
         number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
     start = pooled.runs[number]
     # Chains that start from a faulty run would inherit any mode that it missed. Divergences are another
-    # matter: the new chains count their own, and the change may be the very cure.
-    if any(each.fault and each is not Symptom.MANY_DIVERGENCES for each in start.health.symptoms):
+    # matter: the new chains count their own, and the change may be the very cure. Chains that diverge also
+    # stick where they do, and so disagree. The new chains start from all of them, and must then agree.
+    excused = _OF_DIVERGENCES if Symptom.MANY_DIVERGENCES in start.health.symptoms else set()
+    if any(each.fault and each not in excused for each in start.health.symptoms):
         return Transported(None, start.health.faults(f"run {number}"))
     if isinstance(block, Block):
         spec = block.program.spec
