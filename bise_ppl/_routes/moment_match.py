@@ -164,6 +164,9 @@ class MomentMatching(Route):
         # A density that repeats with every turn has no integral for a proposal to match.
         if posteriors.angles.any():
             return False
+        # The fit could never widen a coordinate in which the run's draws do not vary.
+        if (np.ptp(posteriors.old[posteriors.weights > 0], axis=0) == 0)[posteriors.moving].any():
+            return False
         is_small = posteriors.potential.size <= MOST_COORDINATES
         return is_small or (posteriors.potential.has_gradient and not self.a_step)
 
@@ -220,10 +223,8 @@ class MomentMatching(Route):
         weightless = weights < np.exp(-_WEIGHTLESS) * weights.max(axis=1, keepdims=True)
         points = np.where(weightless[..., None], normal.mean[:, None], points)
         weights[weightless] = 0.0
-        draws, log_constants = (
-            far.posteriors.constrain(points),
-            far.log_constants(log_total[rows] - np.log(count)),
-        )
+        draws = far.posteriors.constrain(points)
+        log_constants = far.log_constants(log_total[rows] - np.log(count))
         sample = of_own_draws(far.problem, far.block, self.name, far.run, draws, weights, log_constants)
         faults = [*rules.judge_tail_and_size(sample.index, sample.weights.pareto_k, sample.weights.ess)]
         faults += far.failed(far.posteriors.beyond_floats(draws, weights, sample.weights.ess))

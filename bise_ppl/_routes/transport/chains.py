@@ -7,6 +7,7 @@ import numpy as np
 
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.transport.modes import Modes
+from bise_ppl._routes.transport.posteriors import MOST_LOG_STEP
 from bise_ppl.core import fisher, hmc
 
 # The spread of 32 chains' means gives an error to 13%, with no model of their autocorrelation.
@@ -117,7 +118,8 @@ def _scale_jump(chains: Chains, state: hmc.State, rng: np.random.Generator) -> h
     points[targets, chain, along] = centre + width * there
     proposal = hmc.state_at(chains.potential, points)
     log_ratio = proposal.log_density - state.log_density + np.log1p(there**2) - np.log1p(here**2)
-    return proposal.where(log_ratio > -rng.exponential(size=chain.shape), state)
+    in_reach = np.maximum(np.abs(here), np.abs(there)) < np.maximum(MOST_LOG_STEP / width, 5)
+    return proposal.where(in_reach & (log_ratio > -rng.exponential(size=chain.shape)), state)
 
 
 def advance(

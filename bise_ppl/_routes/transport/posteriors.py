@@ -16,6 +16,21 @@ from bise_ppl._runs.run import Run
 
 # The old draws that are looked at. A mode with 0.2% of them is then sure to show.
 MOST_OLD_DRAWS = 4096
+# This many of them stand for all their modes, be they rare. A judgement: each takes one of 32 chains.
+OUTLYING = 6
+# No far start or jump changes a logarithm by more than this, a factor of 22,000. Much farther out, float32
+# turns many densities into noise. The chains themselves may go anywhere.
+MOST_LOG_STEP = 10.0
+
+
+def _outlying(points: np.ndarray, count: int) -> np.ndarray:
+    """Rows that are each, in some coordinate, as far as can be from the centre and from those before."""
+    standard = ((points - points.mean(axis=0)) / (points.std(axis=0) + 1e-30)).astype(np.float32)
+    distance, rows = np.abs(standard).max(axis=1), []
+    for _ in range(count):
+        rows.append(distance.argmax())
+        distance = np.minimum(distance, np.abs(standard - standard[rows[-1]]).max(axis=1))
+    return np.array(rows)
 
 
 @dataclass(frozen=True)
@@ -26,18 +41,24 @@ class Posteriors:
     ----------
     weights
         How well each old draw suits the targets.
+    outlying
+        The rows of a few old draws that lie far apart.
     moving
         The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`.
     angles
         The coordinates in which a whole turn changes nothing.
+    logarithms
+        The coordinates of bounded sites.
     """
 
     space: Space
     potential: Potential
     old: np.ndarray
     weights: np.ndarray
+    outlying: np.ndarray
     moving: np.ndarray
     angles: np.ndarray
+    logarithms: np.ndarray
     memory: float
 
     @classmethod
@@ -62,13 +83,20 @@ class Posteriors:
         old = starting.old_points(
             space, start, {name: value[rows] for name, value in draws.items()}, memory, rng
         )
+        moving, angles = starting.moving(space), starting.angles(space)
+        outlying = _outlying(old * ~angles, OUTLYING)
         return cls(
-            space, potential, old, weights[rows], starting.moving(space), starting.angles(space), memory
+            space, potential, old, weights[rows], outlying, moving, angles, starting.logarithms(space), memory
         )
 
     def take(self, rows: np.ndarray) -> "Posteriors":
         """Those of some of the targets."""
         return replace(self, potential=self.potential.take(rows))
+
+    def within_reach(self, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """Far starts, drawn in where they would change a bounded value by more than a vast factor."""
+        reach = np.where(self.logarithms, MOST_LOG_STEP, np.inf)
+        return np.clip(points, centre - reach, centre + reach)
 
     def constrain(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """Points `(target, ..., coordinate)` as values of the sites, with the same leading axes."""

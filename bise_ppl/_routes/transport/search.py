@@ -43,7 +43,7 @@ def repeated(chosen: np.ndarray, count: int) -> np.ndarray:
 
 
 def _far_starts(posteriors: Posteriors, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Starts of five kinds: far in all coordinates or in one, with signs flipped, near 0, and old draws."""
+    """Starts far out in all coordinates or in one, with signs flipped, near 0, and at old draws."""
     targets, size = len(points), points.shape[-1]
     shape = targets, max(FEWEST_CLIMBS, MOST_CLIMBS // targets) // 8
     mean, sd = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
@@ -59,9 +59,10 @@ def _far_starts(posteriors: Posteriors, points: np.ndarray, rng: np.random.Gener
         mean + offsets(2) * one_axis,
         mean * rng.choice([-1, 1], (*shape, size)),
         rng.uniform(-2, 2, (*shape, size)),
-        rng.choice(posteriors.old, shape),
+        np.broadcast_to(posteriors.old[np.resize(posteriors.outlying, shape[1])], (*shape, size)),
     ]
-    return np.where(posteriors.moving & ~posteriors.angles, np.concatenate(starts, axis=1), mean)
+    near = posteriors.within_reach(np.concatenate(starts, axis=1), mean)
+    return np.where(posteriors.moving & ~posteriors.angles, near, mean)
 
 
 def _other_modes(
@@ -83,9 +84,8 @@ def _other_modes(
     if len(rows):
         # With several modes among the points, their mean may lie in a valley, so the highest stands for them.
         centre = np.broadcast_to(points[rows, log_density[rows].argmax(axis=1)][:, None], places[rows].shape)
-        high[rows] &= ascent.has_valley(
-            posteriors.potential.take(rows), metric.take(rows), places[rows], centre
-        )
+        potential = posteriors.potential.take(rows)
+        high[rows] &= ascent.has_valley(potential, metric.take(rows), places[rows], centre)
     return places, high
 
 
@@ -113,5 +113,8 @@ def look(
     )
     places, found = _other_modes(posteriors, metric, points, log_density, rng)
     places, found = np.concatenate([scanned.point[:, None], places], axis=1), np.c_[scanned.unseen, found]
+    rows = np.flatnonzero(found.any(axis=1))
+    if len(rows):
+        found[rows] &= ascent.is_smooth(potential.take(rows), places[rows], metric.scale[rows])
     places = np.take_along_axis(places, repeated(found, PLACES)[..., None], axis=1)
     return Found(found.any(axis=1), places, scanned.spike)

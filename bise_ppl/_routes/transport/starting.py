@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model import coverage, program
+from bise_ppl._model import coverage, floats, program
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
@@ -60,6 +60,11 @@ def moving(space: Space) -> np.ndarray:
 def angles(space: Space) -> np.ndarray:
     """The coordinates in which a whole turn changes nothing."""
     return _coordinates(space, dict.fromkeys(space.program.angles, True), False)
+
+
+def logarithms(space: Space) -> np.ndarray:
+    """The coordinates of bounded sites, which are logarithms or logits."""
+    return _coordinates(space, {name: floats.is_bounded(space.program, name) for name in space.free}, False)
 
 
 def site_at(space: Space, coordinate: int) -> str:

@@ -15,27 +15,15 @@ from bise_ppl._routes.transport.chains import CHAINS, Chains, History, advance, 
 from bise_ppl._routes.transport.modes import Modes
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._routes.transport.search import repeated
-from bise_ppl.core import fisher, hmc
+from bise_ppl.core import ascent, fisher, hmc
 from bise_ppl.core.summaries import resample
 
 # The last chains start far from the old draws, to find modes that those never held.
 EXPLORERS = 8
-# This many others start at the most outlying old draws, so that a rare mode of theirs gets a chain.
-OUTLYING = 6
 # The most windows of transitions in which to reach the target, and the most leapfrog steps of a trajectory.
 MOST_WINDOWS, MOST_STEPS = 30, 256
 # The most points to which a metric is fitted.
 MOST_FITTED = 2048
-
-
-def _outlying(points: np.ndarray, count: int) -> np.ndarray:
-    """Rows that are each, in some coordinate, as far as can be from the centre and from those before."""
-    standard = ((points - points.mean(axis=0)) / (points.std(axis=0) + 1e-30)).astype(np.float32)
-    distance, rows = np.abs(standard).max(axis=1), []
-    for _ in range(count):
-        rows.append(distance.argmax())
-        distance = np.minimum(distance, np.abs(standard - standard[rows[-1]]).max(axis=1))
-    return np.array(rows)
 
 
 def _explorers(points: np.ndarray, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
@@ -81,11 +69,15 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
     rows[:, :CHAINS:2] = rng.permutation(resample(posteriors.weights, targets * CHAINS // 2, rng)).reshape(
         targets, -1
     )
-    rows[:, :OUTLYING] = _outlying(old, OUTLYING)
-    far = _explorers(old, (targets, 4 * EXPLORERS), rng) * moving
+    # Some start at the most outlying old draws, so that a rare mode of theirs gets a chain.
+    rows[:, : len(posteriors.outlying)] = posteriors.outlying
+    far = posteriors.within_reach(_explorers(old, (targets, 4 * EXPLORERS), rng), old.mean(axis=0)) * moving
     tried = hmc.state_at(potential, np.concatenate([old[rows], far], axis=1))
 
     usable, is_far = tried.log_density > -np.inf, np.arange(tried.points.shape[1]) >= rows.shape[1]
+    smooth = ascent.is_smooth(potential, far, np.tile(old.std(axis=0), (targets, 1)))
+    # Where nothing else is possible, as when the target is very far away, any start is better than none.
+    usable[:, is_far] &= smooth | ~usable[:, ~is_far].any(axis=1, keepdims=True)
     possible = np.flatnonzero(usable.any(axis=1))
     if not len(possible):
         return None

@@ -106,3 +106,21 @@ def test_runs_that_each_hold_one_mode_give_both_their_shares():
     result = bise.reweight(runs, {"share": 0.25}, transport=True)
     assert problems.diagnostic(result, "route") == "transport"
     problems.assert_matches(result, "x", 600, within=10)
+
+
+def test_a_beta_hierarchy_is_not_drawn_to_the_noise_at_a_huge_concentration():
+    counts = np.array([3.0, 5, 2, 6, 4, 3])
+
+    def model():
+        kappa = numpyro.sample("kappa", dist.LogNormal(2.0, 1.5))
+        rates = numpyro.sample("rates", dist.Beta(0.2 * kappa, 0.8 * kappa).expand([6]))
+        numpyro.sample("counts", dist.Binomial(20, rates), obs=counts)
+
+    grid = np.linspace(-5, 10, 1501)
+    likelihood = stats.betabinom.pmf(counts[:, None], 20, 0.2 * np.exp(grid), 0.8 * np.exp(grid)).prod(axis=0)
+    mass, rng = stats.norm.pdf(grid, 2, 1.5) * likelihood, np.random.default_rng(0)
+    kappa = np.exp(rng.choice(grid, (4, 200, 1), p=mass / mass.sum()))
+    draws = {"kappa": kappa[..., 0], "rates": rng.beta(0.2 * kappa + counts, 0.8 * kappa + 20 - counts)}
+    run = bise.Run.from_draws(model, {name: np.float32(value) for name, value in draws.items()}, check=False)
+    for seed in range(3):
+        assert_mean(np.log(passed(transport(run, seed=seed))["kappa"]), mass @ grid / mass.sum(), within=0.05)
