@@ -48,11 +48,11 @@ def is_smooth(target: hmc.Hamiltonian, points: np.ndarray, sd: np.ndarray) -> np
     """Whether the log density at each point is more than rounding noise, given each coordinate's `sd`.
 
     Far out, a density may be a difference of huge numbers, as a beta's is at a huge concentration. Its noise
-    can then be far higher than any true mode. A true density hardly bends within a hundredth of an sd.
+    can then be far higher than any true mode. A true log density is a parabola within 2% of an sd.
     """
     stencils = points[:, :, None] + np.array([-0.02, -0.01, 0.0, 0.01, 0.02])[:, None] * sd[:, None, None]
     heights = hmc.state_at(target, stencils.reshape(len(points), -1, points.shape[-1])).log_density
-    return (np.abs(np.diff(heights.reshape(stencils.shape[:3]), 2)) < 1).all(axis=-1)
+    return (np.abs(np.diff(heights.reshape(stencils.shape[:3]), 3)) < 1).all(axis=-1)
 
 
 def has_valley(

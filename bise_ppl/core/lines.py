@@ -22,6 +22,8 @@ SPACING, NODES_PER_SIDE = 0.5, 13
 RESOLVED = 2.0
 # Each round cuts the cells beside a peak into four, so these rounds resolve a spike of 1e-10 sds.
 MOST_ROUNDS = 17
+# The most peaks that one round refines on a line. It bounds the time, and lower peaks wait for a later round.
+MOST_PEAKS = 8
 # Mass this many nats under the density at a line's draw cannot show in any estimate: it is 1e-11 of the rest.
 NEGLIGIBLE = 25.0
 
@@ -106,6 +108,11 @@ def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
         peaks = unresolved_peaks(nodes, np.atleast_2d(values))[1]
         if not len(peaks):
             break
+        # Rounding noise has a peak at every other node, so only each line's highest peaks are refined.
+        peaks = peaks[np.lexsort((-np.atleast_2d(values)[:, peaks].max(axis=0), nodes.line[peaks]))]
+        peaks = peaks[
+            np.arange(len(peaks)) - np.searchsorted(nodes.line[peaks], nodes.line[peaks]) < MOST_PEAKS
+        ]
         # A cell is known by the node at its upper end. Each of those beside a peak gets three new nodes.
         cells = np.repeat(np.union1d(peaks, peaks + 1), 3)
         low, high = nodes.position[cells - 1], nodes.position[cells]

@@ -100,7 +100,7 @@ def _look(
         np.full(len(chains.rows), goal.ess * goal.parts**2),
     )
     own = replace(posteriors, potential=chains.potential)
-    return search.look(own, chains.metric, last.cloud()[0], log_density, ess, rng)
+    return search.look(own, chains.metric, last.cloud()[0], log_density, ess, rng, chains.scales)
 
 
 def _sample_settled(

@@ -96,15 +96,25 @@ def look(
     log_density: np.ndarray,
     ess: np.ndarray,
     rng: np.random.Generator,
+    scales: np.ndarray | None = None,
 ) -> Found:
     """Search beyond each target's equally weighted `points` `(target, point, coordinate)`.
 
     `log_density` is that at the points. What counts as too much mass depends on `ess`, the effective size.
+    The scan stays near the points in the coordinates `scales` `(target, scale)`, along which the chains jump.
     """
     potential = posteriors.potential
+    mean, reach = points.mean(axis=1, keepdims=True), np.full((len(points), 1, potential.size), np.inf)
+    if scales is not None:
+        limits = FAR * np.take_along_axis(points.std(axis=1), scales, axis=1)
+        np.put_along_axis(reach[:, 0], scales, limits, axis=1)
+
+    def at_nodes(nodes: np.ndarray) -> np.ndarray:
+        return np.where((np.abs(nodes - mean) > reach).any(axis=-1), -np.inf, potential.log_density(nodes))
+
     scanned = scan.of_fresh_draws(
         posteriors.space,
-        potential.log_density,
+        at_nodes,
         points,
         ess,
         rng,

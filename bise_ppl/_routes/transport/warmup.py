@@ -147,6 +147,9 @@ def _without_laggards(
     chains: Chains, history: History, lag: np.ndarray, rng: np.random.Generator
 ) -> tuple[Chains, History]:
     """The chains and their history, with each chain that lags replaced by a copy of one that does not."""
+    # A chain that a long step has thrown into rounding noise may seem to be far ahead.
+    smooth = ascent.is_smooth(chains.potential, chains.state.points, chains.metric.scale)
+    lag = np.where(smooth | ~smooth.any(axis=1, keepdims=True), lag, np.inf)
     ahead = lag <= np.maximum(lag.min(axis=1, keepdims=True), 0)
     copies = rng.permuted(repeated(ahead, CHAINS), axis=1)
     source = np.where(ahead, np.arange(CHAINS), copies)
