@@ -70,7 +70,9 @@ def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generat
     # The outermost landmarks get a neighbour on their far side, so that they can be local maxima.
     ends = np.c_[landmarks.min(axis=1) - 1, landmarks.max(axis=1) + 1]
     positions = np.sort(np.c_[np.zeros(len(reach)), regular, landmarks, ends], axis=1)
-    distinct = np.diff(positions, axis=1, prepend=-np.inf) > 0
+    # Of two nodes on one spike, only one would count as its peak, and the other's wide cell would stay whole.
+    gaps = np.diff(positions, axis=1, append=np.inf)
+    distinct = gaps > np.where(positions == 0, 0.0, 1e-9)
     return Nodes(np.nonzero(distinct)[0], positions[distinct])
 
 

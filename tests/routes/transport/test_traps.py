@@ -23,8 +23,9 @@ def test_separate_modes_get_their_new_shares(old, new, width):
     assert_mean(made["x"] > 10, new, within=0.02)
 
 
-def test_a_spike_is_flagged():
-    assert transport(two_modes_run(1e-9, 1.0, 1e-4), {"share": 0.3}).faults == {Fault.SPIKE: "in 'x'"}
+@pytest.mark.parametrize("place", [0.0, 1.0])
+def test_a_spike_is_flagged(place):
+    assert transport(two_modes_run(1e-9, place, 1e-4), {"share": 0.3}).faults == {Fault.SPIKE: "in 'x'"}
 
 
 @pytest.mark.parametrize(("powers", "truth"), [({"prior": 1.25}, 8.921), ({"likelihood": 0.8}, 8.179)])
