@@ -1,7 +1,6 @@
 """Eight schools under a new prior, by reweighting and by a refit. Run it with `python -m bise_ppl.demo`."""
 
 import time
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ _Y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 _SIGMA = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
 
-def _eight_schools(y: Any, sigma: Any, tau_scale: float) -> None:
+def _eight_schools(y: np.ndarray, sigma: np.ndarray, tau_scale: float) -> None:
     mu = numpyro.sample("mu", dist.Normal(0.0, 5.0))
     tau = numpyro.sample("tau", dist.HalfCauchy(tau_scale))
     with numpyro.plate("school", len(y)):
@@ -25,7 +24,7 @@ def _eight_schools(y: Any, sigma: Any, tau_scale: float) -> None:
         numpyro.sample("y", dist.Normal(mu + tau * z, sigma), obs=y)
 
 
-def _fit(tau_scale: float, seed: int) -> Any:
+def _fit(tau_scale: float, seed: int) -> MCMC:
     kernel = NUTS(_eight_schools, target_accept_prob=0.9)
     options = {"num_chains": 4, "chain_method": "vectorized", "progress_bar": False}
     mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, **options)
