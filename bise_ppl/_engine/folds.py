@@ -15,6 +15,7 @@ from bise_ppl._errors import BiseError
 from bise_ppl._faults import TOO_FAR, Faults, describe, to_codes
 from bise_ppl._result.labels import Labels
 from bise_ppl._routes.weights import Weighing
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.folds import Folds
 from bise_ppl._targets.grid import Grid
@@ -98,12 +99,13 @@ class FullFit(Generic[R]):
             raise BiseError(
                 f"The target has no draws. {wording.reason(findings.faults[0], findings.remedy(0))}"
             )
-        is_new_run = sample.problem.pooled is not request.problem.pooled
+        problem = sample.problem
+        if problem.pooled is not request.problem.pooled:
+            # The runs that could not serve the target would add little to its folds, and much to their cost.
+            problem = replace(problem, pooled=PooledDraws(problem.pooled.runs[-1:], problem.pooled.memory))
         has_other_weights = sample.mixture is not None and sample.weights.values is not sample.weights.ratios
-        if is_new_run or has_other_weights:
-            weighed = next(
-                Weighing(Probe(False, options.seed), "mixture").weigh(sample.problem, sample.block)
-            )
+        if problem is not sample.problem or has_other_weights:
+            weighed = next(Weighing(Probe(False, options.seed), "mixture").weigh(problem, problem.one(0)))
             sample = weighed if isinstance(weighed, WeightedSample) else sample
         return cls(request, findings, sample)
 

@@ -109,11 +109,10 @@ def influence(
     )
     target = Grid(Change.of(settings, priors, model, powers, row_weights))
     request = Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords)
-    question, rows = (
-        Question.of(request, var_names),
-        rows_of(request, likelihood_sites, option="likelihood_sites"),
-    )
-    targets, dim = folds_of(request, rows, folds), "observation" if is_by_row(folds) else "fold"
+    question = Question.of(request, var_names)
+    rows = rows_of(request, likelihood_sites, option="likelihood_sites")
+    targets = folds_of(request, rows, folds)
+    dim = "observation" if is_by_row(folds) else "fold"
     _check_size(question, targets.size, f"{dim}s")
 
     fit = FullFit.of(question.request, question.summarizer())

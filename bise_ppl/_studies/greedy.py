@@ -1,0 +1,258 @@
+"""Greedy deletion: the search behind `tipping_rows`.
+
+One first-order ranking is not enough, since dropping a row changes what the others do, and outliers mask each
+other. So the search drops the strongest, moves to that posterior, and ranks again (Huang et al., 2024).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._engine import limits
+from bise_ppl._engine.findings import Findings
+from bise_ppl._engine.folds import FullFit
+from bise_ppl._engine.ladder import routes_for
+from bise_ppl._engine.options import Options
+from bise_ppl._engine.reader import PerTarget, Reader, Reading
+from bise_ppl._engine.request import Request
+from bise_ppl._engine.shifts import ShiftReader, find_shifts
+from bise_ppl._engine.summarizer import Summarizer
+from bise_ppl._sample import WeightedSample
+from bise_ppl._targets.folds import Deletions, Folds
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.row_terms import Spans
+from bise_ppl._verdict import rules, wording
+from bise_ppl.core import summaries
+from bise_ppl.core.columns import Columns
+
+# The constants below trade time against the number of rows found, and are judgements that
+# `benchmarks/deletion.py` holds against exact greedy deletion. None can make a crossing count that should
+# not. With fewer effective draws than this, shifts are too noisy to rank, and the posterior gets fresh draws.
+_RANKING_ESS = 800
+# One ranking drops at most this share of the rows, and moves the statistic by at most about one sd.
+_BATCH_SHARE = 0.01
+# Such a batch ends where the statistic strays from the first-order prediction by more than this part of it.
+_STRAY = 0.25
+# Each ranking takes this many rows that weights cannot reach up the ladder again, beside any new ones.
+_RECHECKED = 4
+# Near the threshold the error is brought under this part of one row's effect, so that the doubt about a
+# crossing costs at most one more row.
+_RESOLUTION = 0.25
+# That takes at most this many effective draws, and fewer where the draws times the rows would pass the
+# second.
+_MOST_ESS, _MOST_TERMS = 50_000, 1e8
+# New draws replace the old, so they are not made for an error within this factor of the one wanted.
+_SLACK = 1.5
+
+
+class Estimated(NamedTuple):
+    """A statistic under one posterior, with its error, and the quantity's mean and sd."""
+
+    value: float
+    mcse: float
+    mean: float
+    sd: float
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """The statistic `name` of the element `position` of the quantity `site`, and its `threshold`."""
+
+    summarizer: Summarizer
+    site: str
+    position: int
+    name: str
+    ci_prob: float | None
+    threshold: float
+
+    def values(self, sample: WeightedSample) -> np.ndarray:
+        """The quantity at a sample's draws, `(draw, 1)`."""
+        wanted = self.summarizer.quantities(sample.problem, sample.block)
+        values = wanted.at([self.site], sample.draws, sample.problem.pooled.memory, {})[self.site]
+        return values.reshape(len(values), -1)[:, [self.position]].astype(float)
+
+    def gains(self, shifts: np.ndarray, now: Estimated) -> np.ndarray:
+        """How far the statistic moves, given the `shifts` of the quantity and of its squared deviation.
+
+        A quantile is taken to keep its distance from the mean in sds. That is far less noisy than its own
+        estimate would be, and it serves only to rank.
+        """
+        mean, squares = shifts.T
+        sd = np.sqrt(np.maximum(now.sd**2 + squares - mean**2, 0.0)) - now.sd
+        if self.name == "sd":
+            return sd
+        return mean if self.name == "mean" else mean + (now.value - now.mean) / now.sd * sd
+
+
+@dataclass(frozen=True)
+class _StatisticReader(Reader[PerTarget[Estimated]]):
+    """Reads the statistic. It asks for draws to rank by, and for an error of `resolution` if in doubt."""
+
+    statistic: Statistic
+    resolution: float = np.inf
+    most_ess: float = 0.0
+
+    def blank(self, count: int) -> PerTarget[Estimated]:
+        return PerTarget([None] * count)
+
+    def read(self, sample: WeightedSample) -> Reading[PerTarget[Estimated]]:
+        statistic, ess = self.statistic, sample.weights.ess
+        columns = Columns(statistic.values(sample))
+        summary = summaries.summarize(
+            sample.weights, columns, np.zeros(1), np.ones(1, bool), asked=True, ci_prob=statistic.ci_prob
+        )
+        by_name = dict(
+            zip(summaries.statistic_names(statistic.ci_prob), summary.statistics[..., 0].T, strict=True)
+        )
+        value, mcse = by_name[statistic.name], by_name[f"mcse_{statistic.name}"]
+        rows = np.c_[value, mcse, by_name["mean"], by_name["sd"]].tolist()
+        # A heavy tail spoils the error of a mean or an sd, and not that of a quantile.
+        tail = np.zeros(len(ess)) if statistic.name.startswith("q") else summary.pareto_k[:, 0]
+        faults = list(rules.judge_expectation(sample.index, statistic.site, tail, value))
+        wanted = np.maximum(self.resolution, np.abs(value - statistic.threshold) / (thresholds.CROSSING + 1))
+        excess = np.nan_to_num(mcse / wanted)
+        needed = np.maximum(np.where(excess > _SLACK, ess * excess**2, 0.0), _RANKING_ESS)
+        shortfall = np.minimum(needed, self.most_ess / 2) / np.maximum(ess, 1.0)
+        return Reading(PerTarget([Estimated(*row) for row in rows]), faults, shortfall=shortfall)
+
+
+class Step(NamedTuple):
+    """The statistic once `unit` and all before it are gone. The `reason` is empty if that is reliable."""
+
+    unit: int
+    value: float
+    mcse: float
+    reason: str
+    probed: bool
+
+
+class Position(NamedTuple):
+    """The posterior without some units, and the statistic there."""
+
+    fit: FullFit
+    folds: Folds
+    now: Estimated
+
+    def step(self, unit: int) -> Step:
+        """The step that has led here, by dropping `unit`."""
+        reason = wording.reason(self.fit.faults, self.fit.remedy)
+        probed = bool(self.fit.findings.diagnostics.probed[0])
+        return Step(unit, self.now.value, self.now.mcse, reason, probed)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The search among the `units`, which are the folds of the request's one target."""
+
+    request: Request
+    units: Folds
+    statistic: Statistic
+
+    def move(self, gone: list[int], last: Position | None, resolution: float) -> Position:
+        """The posterior without the units `gone`, from the runs that served the `last` one."""
+        rows, deletions = self.units.rows, self.units.deletions
+        change, weights = self.request.change, rows.weights.copy()
+        if gone:
+            weights[deletions[np.array(gone)].rows_out()] = 0.0
+            change = rows.weighted(change, weights)
+        request = self.request.at(Grid(change), None if last is None else last.fit.sample.problem)
+        affordable = limits.most_ess(request.problem.pooled, request.first, 1)
+        most_ess = min(affordable, np.clip(_MOST_TERMS / len(rows), 2 * _RANKING_ESS, _MOST_ESS))
+        fit = FullFit.of(request, _StatisticReader(self.statistic, resolution, most_ess))
+        folds = replace(self.units, full=Grid(change), rows=replace(rows, weights=weights))
+        return Position(fit, folds, fit.findings.results.values[0])
+
+    def gains(
+        self, position: Position, left: np.ndarray, by_ladder: dict[int, float], side: float
+    ) -> np.ndarray:
+        """How far dropping each of the units `left` takes the statistic towards the threshold.
+
+        Weights understate the shifts that they cannot reach, so those units climb the ladder. `by_ladder`
+        keeps what that has found, and only the most promising of those climb again.
+        """
+        now, request = position.now, position.fit.without(position.folds)
+        request = replace(request, options=replace(request.options, probe=False))
+
+        def moments(sample: WeightedSample) -> np.ndarray:
+            deviations = self.statistic.values(sample) - now.mean
+            return np.c_[deviations, deviations**2]
+
+        def climb(options: Options, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            findings = find_shifts(replace(request, options=options), reader, index)
+            gains = -side * self.statistic.gains(findings.results.statistics[:, 0], now)
+            return np.nan_to_num(gains, nan=-np.inf), findings.reliable
+
+        reader = ShiftReader(position.fit.sample, moments)
+        gains, reliable = climb(replace(request.options, transport=False, moment_match=False), left)
+        hard = np.flatnonzero(~reliable)
+        if not len(hard) or not (request.options.transport or request.options.moment_match):
+            return gains
+        earlier = np.array([by_ladder.get(unit, np.inf) for unit in left[hard].tolist()])
+        gains[hard] = np.maximum(gains[hard], earlier)
+        again = np.sort(hard[np.argsort(-gains[hard])][: np.count_nonzero(earlier == np.inf) + _RECHECKED])
+        gains[again] = climb(request.options, left[again])[0]
+        by_ladder.update(zip(left[again].tolist(), gains[again].tolist(), strict=True))
+        return gains
+
+    def on_the_way(
+        self, position: Position, batch: np.ndarray, gains: np.ndarray, side: float
+    ) -> Iterator[Step]:
+        """The steps of a batch of units before its last, for as long as weights and the ranking hold."""
+        if len(batch) < 2:
+            return
+        deletions = self.units.deletions[batch[:-1]]
+        ends = np.cumsum(deletions.out.sizes)
+        nested = Deletions(deletions.rows_out(), Spans(np.zeros_like(ends), ends))
+        request = position.fit.without(Folds.deleting(position.folds.full, position.folds.rows, nested))
+        routes = routes_for(replace(request.options, transport=False, moment_match=False))
+        findings: Findings[PerTarget[Estimated]] = request.climb(_StatisticReader(self.statistic), routes)
+        reliable, probed = findings.reliable, findings.diagnostics.probed
+        for row, found in enumerate(findings.results.values):
+            if found is None or not reliable[row]:
+                return
+            predicted = gains[: row + 1].sum()
+            moved = side * (position.now.value - found.value)
+            strays = abs(moved - predicted) > _STRAY * predicted + 2 * found.mcse
+            # A step that may have crossed is the batch's last, so that it gets the draws to decide that.
+            if strays or side * (found.value - self.statistic.threshold) < 0:
+                return
+            yield Step(int(batch[row]), found.value, found.mcse, "", bool(probed[row]))
+
+    def steps(self, start: Position, most: int) -> Iterator[Step]:
+        """Drop units until the statistic has crossed, or `most` are gone, or a posterior is unreliable."""
+        side, position = side_of(start.now, self.statistic), start
+        gone: list[int] = []
+        by_ladder: dict[int, float] = {}
+        candidates = np.flatnonzero(has_weight(self.units))
+        while len(gone) < most and not position.fit.faults and position.now.sd > 0:
+            left = np.setdiff1d(candidates, gone)
+            gains = self.gains(position, left, by_ladder, side)
+            order = np.argsort(-gains, kind="stable")
+            within_an_sd = np.count_nonzero(np.cumsum(np.abs(gains[order])) < position.now.sd)
+            order = order[: max(1, min(within_an_sd, int(_BATCH_SHARE * len(left)), most - len(gone)))]
+            passed = list(self.on_the_way(position, left[order], gains[order], side))
+            yield from passed
+            gone += left[order[: len(passed) + 1]].tolist()
+            position = self.move(gone, position, _RESOLUTION * abs(gains[order[len(passed)]]))
+            step = position.step(gone[-1])
+            yield step
+            if has_crossed(step, side, self.statistic):
+                return
+
+
+def side_of(start: Estimated, statistic: Statistic) -> float:
+    """1 if the statistic starts above its threshold, and else -1."""
+    return 1.0 if start.value > statistic.threshold else -1.0
+
+
+def has_weight(units: Folds) -> np.ndarray:
+    """Which units have any row that counts."""
+    return units.deletions.out.count(units.rows.counts[units.deletions.order] > 0) > 0
+
+
+def has_crossed(step: Step, side: float, statistic: Statistic) -> bool:
+    """Whether a step is reliably on the other side of the threshold, by more than its error."""
+    return not step.reason and side * (statistic.threshold - step.value) > thresholds.CROSSING * step.mcse
