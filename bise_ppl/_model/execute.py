@@ -94,9 +94,9 @@ class _Context(Messenger):
 
     def mask_forecast(self, site: Message) -> None:
         """Past the end of its data, `scan` draws an observed site. Those steps are no part of the density."""
-        data = self.short_data.get(site["name"], 0)
-        if jnp.ndim(data) > len(messages.shape_of(site)):
-            site["fn"] = site["fn"].mask(private.scan_step(site) < len(data))
+        data, step = self.short_data.get(site["name"]), private.scan_step(site)
+        if data is not None and step is not None and jnp.ndim(data) > len(messages.shape_of(site)):
+            site["fn"] = site["fn"].mask(step < len(data))
             site[messages.FORECAST] = True
 
     def postprocess_message(self, msg: Message) -> None:
@@ -107,10 +107,10 @@ class _Context(Messenger):
             msg["value"] = messages.shown_value(msg)
 
 
-class _Earlier(dict[str, Array]):
+class _Earlier(dict[str, Array | None]):
     """The values on which the prior of `site` may depend."""
 
-    def __init__(self, site: str, values: Mapping[str, Array]) -> None:
+    def __init__(self, site: str, values: Mapping[str, Array | None]) -> None:
         self.site = site
         super().__init__({name: value for name, value in values.items() if MARK not in name})
 
@@ -125,7 +125,7 @@ class _Editor:
         self.priors, self.inline, self.see = spec.priors, settings.inline(spec.settings), see
         # What a prior may depend on. The trace has no site from inside a `scan` until that has ended.
         self.earlier = handlers.trace()
-        self.chosen: dict[str, Array] = {}
+        self.chosen: dict[str, Array | None] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -62,7 +62,7 @@ class _Slots(NamedTuple):
 
 _Constants = tuple[list[Array], list[Array]]
 _Shape = jax.ShapeDtypeStruct
-_Function = Callable[[_Constants, Array, _Slots], list[Array]]
+_Function = Callable[[_Constants, Array | np.int32, _Slots], list[Array]]
 _Program = Builds[_Function]
 _LogDensity = Callable[[Array, Arrays, Parameters, _Constants], tuple[Array, Array]]
 
@@ -81,13 +81,13 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
         outputs = evaluate(data[1], {name: jnp.asarray(draw[name], dtype) for name, dtype in types.items()})
         parts = [jacobian]
         for at, output in enumerate(outputs):
-            weight = own.powers[at]
-            if sites[at] in own.weights:
-                weight = weight * own.weights[sites[at]].reshape(jnp.shape(output))
+            weight, site = own.powers[at], sites[at]
+            if site is not None and site in own.weights:
+                weight = weight * own.weights[site].reshape(jnp.shape(output))
             # A weight of 0 removes a row even where it is impossible.
             parts.append(weight * (jnp.where(weight == 0, 0, output) if removable[at] else output))
         sums = [compiled.partial_sums(part) for part in jax.lax.stop_gradient(parts)]
-        return sum(map(jnp.sum, parts)), jnp.concatenate(sums, dtype=point.dtype)
+        return jnp.asarray(sum(map(jnp.sum, parts))), jnp.concatenate(sums, dtype=point.dtype)
 
     return log_density
 
@@ -95,7 +95,7 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
 def _over_slots(one_slot: Callable[[_Constants, _Slots], list[Array]], shapes: list[_Shape]) -> _Program:
     """A program that applies `one_slot`, whose outputs have `shapes`, to the first `count` of some slots."""
 
-    def program(data: _Constants, count: Array, slots: _Slots) -> list[Array]:
+    def program(data: _Constants, count: Array | np.int32, slots: _Slots) -> list[Array]:
         if jax.default_backend() != "cpu":
             return jax.vmap(one_slot, (None, 0))(data, slots)
 
@@ -198,16 +198,17 @@ def _slot_shapes(
         return _Shape(values.shape[1:], point.dtype if values.dtype.kind == "f" else np.int32)
 
     root = hmc.root_of(fisher.of_points(np.zeros((1, 1, *point.shape))))
-    return _Slots(
-        parameters=jax.tree.map(lambda each: _Shape(each.shape[1:], each.dtype), parameters),
-        others=jax.tree.map(by_point, dict(others)),
-        points=by_point(point),
-        root=jax.tree.map(by_target, root),
-        num_steps=_Shape((), np.int32),
-        step_sizes=_Shape((width,), point.dtype),
-        momentum=by_point(point),
-        gradients=by_point(point),
-    )
+    shapes = {
+        "parameters": jax.tree.map(lambda each: _Shape(each.shape[1:], each.dtype), parameters),
+        "others": jax.tree.map(by_point, dict(others)),
+        "points": by_point(point),
+        "root": jax.tree.map(by_target, root),
+        "num_steps": _Shape((), np.int32),
+        "step_sizes": _Shape((width,), point.dtype),
+        "momentum": by_point(point),
+        "gradients": by_point(point),
+    }
+    return _Slots(**shapes)
 
 
 def by_row(term: Term, extra_weights: Mapping[str, np.ndarray | sparse.sparray]) -> Term:
@@ -231,7 +232,8 @@ def _parameters(
     extra_weights: Mapping[str, np.ndarray | sparse.sparray],
 ) -> Parameters:
     weights = {
-        site: extra.toarray() if sparse.issparse(extra) else extra for site, extra in extra_weights.items()
+        site: extra if isinstance(extra, np.ndarray) else extra.toarray()
+        for site, extra in extra_weights.items()
     }
     with np.errstate(over="ignore"):
         return Parameters(
@@ -364,7 +366,7 @@ class Potential:
         )
 
     def _outputs(
-        self, function: _Function, by_point: Arrays, by_target: Mapping[str, hmc.Root]
+        self, function: _Function, by_point: Arrays, by_target: Mapping[str, hmc.Root | Parameters]
     ) -> list[np.ndarray]:
         """What a program gives, with the sums added up. The arguments are some fields of `_Slots`."""
         still, (targets, count) = self._compiled.still, by_point["points"].shape[:2]

@@ -117,7 +117,8 @@ class Recentred(Space):
         """From a point and the pseudo-data to the sites' values and the log Jacobian."""
 
         def step(site: Message, packed: Array) -> tuple[Array, Array]:
-            free, log_jacobian = packed[..., 0], 0.0
+            free = packed[..., 0]
+            log_jacobian: Array | float = 0.0
             prior = _normal_like(site, free.shape) if site["name"] in self._sites else None
             if prior is not None:
                 mean, precision = _conditional(*prior, packed[..., 1:])

@@ -44,7 +44,8 @@ class Originals:
 
     def outputs(self, trace: Trace, spec: Spec) -> Outputs:
         """Each replaced site's prior as a `term`. It is marked `counted`, since other terms hold it."""
-        priors, outputs = messages.marked(trace, "prior"), {}
+        priors = messages.marked(trace, "prior")
+        outputs: Outputs = {}
         # A reparameteriser may add several sites. The last one carries any `scale` on the original's density.
         for name, added in {name: added for added, name in self.stand_ins(trace).items()}.items():
             fn, value = priors[added]["value"], trace[name]["value"]

@@ -43,7 +43,7 @@ def spec_at(spec: Spec, inputs: Inputs) -> Spec:
 
 def site_key(data: Array, name: str) -> jax.Array:
     """A random key of a site's own, from the raw key of a draw."""
-    key = jax.random.wrap_key_data(data, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
     return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
 
 

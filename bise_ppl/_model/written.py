@@ -117,6 +117,6 @@ def look_up(program: Program, name: str) -> object:
     value = settings.look_up(program.spec.settings, name)
     if value is None and settings.is_inline(program.spec.settings, name):
         known = constants(program)
-        if name in known or np.ndim(known.get(elements.whole(name))):
+        if name in known or np.ndim(known.get(elements.whole(name), 0)):
             return settings.look_up(known, name)
     return value

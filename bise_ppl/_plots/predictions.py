@@ -23,7 +23,7 @@ MOST_FANS, FEW_FANS = 5, 3
 def _along(targets: ResultTree, quantities: list[Quantity], x: ArrayLike | None) -> GridDim:
     """The horizontal axis: `x`, or else the labels of the site's one long dim."""
     name = quantities[0].site
-    site = targets.tree["summary"][name]
+    site = targets.tree["summary"].dataset[name]
     dims = [str(dim) for dim in site.dims[len(targets.shape) + 1 :] if site.sizes[dim] > 1]
     if len(quantities) < 2:
         raise BiseError(
@@ -69,8 +69,11 @@ def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.nda
     (line,) = ax.plot(x, centre, label=canvas.legend_label(label), gid="estimate")
     for name, (low, high) in bands.items():
         # The edge shows where a band ends, even under those of other targets.
-        look = {"facecolor": (line.get_color(), 0.14), "edgecolor": (line.get_color(), 0.7), "linewidth": 0.6}
-        ax.fill_between(x, low, high, label=canvas.escaped(name), gid="posterior", **look)
+        face, edge = (line.get_color(), 0.14), (line.get_color(), 0.7)
+        text = canvas.escaped(name)
+        ax.fill_between(
+            x, low, high, label=text, gid="posterior", facecolor=face, edgecolor=edge, linewidth=0.6
+        )
 
 
 def _draw_apart(
@@ -79,8 +82,8 @@ def _draw_apart(
     """Points with bars, for elements that have names and no order."""
     (line,) = ax.plot(x, centre, "o", markersize=4, label=canvas.legend_label(label), gid="estimate")
     for name, (low, high) in bands.items():
-        look = {"color": line.get_color(), "alpha": 0.35, "linewidth": 3}
-        ax.vlines(x, low, high, label=canvas.escaped(name), gid="posterior", **look)
+        text = canvas.escaped(name)
+        ax.vlines(x, low, high, label=text, gid="posterior", color=line.get_color(), alpha=0.35, linewidth=3)
 
 
 def plot_predictions(

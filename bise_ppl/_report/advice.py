@@ -25,7 +25,7 @@ ROUTES = {
 
 def where(targets: ResultTree, chosen: np.ndarray) -> str:
     """Which targets are `chosen`, in a few words."""
-    numbers = np.flatnonzero(chosen)
+    numbers = np.flatnonzero(chosen).tolist()
     if len(numbers) == 1:
         return targets.name(numbers[0])
     if len(numbers) == chosen.size:

@@ -125,10 +125,16 @@ def _of_its_kind(entries: dict[str, Any], result: xr.Dataset) -> Any:
     if not hasattr(utils, "ELPDDataLOO"):
         # Before arviz-stats 1.3, one class served every kind.
         kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
-        return utils.ELPDData(**entries | {"kind": kind, "n_folds": folds})
+        entries = entries | {"kind": kind, "n_folds": folds}
+        return utils.ELPDData(**entries)
     if attrs["kind"] == "loo":
         return utils.ELPDDataLOO(**entries)
     if attrs["kind"] == "folds":
         return utils.ELPDDataLOOKFold(**entries, n_folds=folds)
-    series = {"forecast_horizon": int(attrs["horizon"]), "min_observations": int(attrs["future"])}
-    return utils.ELPDDataLFO(**entries | series, refits=result["fold"].values[:0], n_refits=0)
+    return utils.ELPDDataLFO(
+        **entries,
+        forecast_horizon=int(attrs["horizon"]),
+        min_observations=int(attrs["future"]),
+        refits=result["fold"].values[:0],
+        n_refits=0,
+    )

@@ -103,7 +103,7 @@ def _xarray_parts(value: object) -> Parts | None:
     return None
 
 
-def _table(library: str, parquet: np.ndarray, is_column: bool) -> object:
+def _table(library: str, parquet: np.ndarray, is_column: bool) -> Any:
     module, reader = _PARQUET_READERS[library]
     try:
         frame = nw.from_native(getattr(importlib.import_module(module), reader)(io.BytesIO(parquet.data)))

@@ -172,7 +172,7 @@ class _Keys:
         """An output of the graph, `(target, ...)`."""
         graph, inputs = self._program.graph, self.block.inputs
         copied = graph.copied_input(key)
-        if copied in inputs:
+        if copied is not None and copied in inputs:
             return inputs[copied]
         traced = {name: inputs[name] for name in graph.reads(key) & inputs.keys()}
         # Latent values reach only the cells that they fill, and those have a multiplier of 0.
@@ -241,7 +241,8 @@ class _Keys:
         return [name for name in self._program.terms if name in found]
 
     def _powers(self, row: int) -> dict[str, float]:
-        return self._program.site_powers({name: values[row] for name, values in self.block.powers.items()})
+        given = {name: values[row] for name, values in self.block.powers.items()}
+        return {site: float(power) for site, power in self._program.site_powers(given).items()}
 
     def _of_data(self, row: int) -> tuple[str, ...]:
         """The fields of one target's key that tell of its data."""

@@ -226,7 +226,7 @@ def _check_shapes(shapes: Mapping[str, Shape], examples: Settings, fixed: Mappin
     old = {name: _shape(example) or shapes[name] for name, example in examples.items()}
     resized = {name: set(zip(old[name], shape, strict=True)) for name, shape in shapes.items()}
     lengths = {length for value in fixed.values() for length in _shape(value) or ()}
-    lengths |= {value for value in fixed.values() if isinstance(value, int | np.integer)}
+    lengths |= {int(value) for value in fixed.values() if isinstance(value, int | np.integer)}
     for name, pairs in resized.items():
         others = {pair for other, each in resized.items() if other != name for pair in each}
         for had, has in pairs:

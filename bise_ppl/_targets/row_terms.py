@@ -114,7 +114,8 @@ class Tiles:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The positions from `start` to before `stop` as `(row, draw)`. One that has no column is 0."""
-        (draws, width), (first, last) = self._shape, np.searchsorted(self._positions, [start, stop])
+        draws, width = self._shape
+        first, last = map(int, np.searchsorted(self._positions, [start, stop]))
         rows = np.zeros((stop - start, draws))
         for edge in range(first - first % width, last, width):
             low, high = max(first, edge), min(last, edge + width)

@@ -111,7 +111,7 @@ class Batches:
                 # Products of neighbours may be negative by chance, so they take off half at most.
                 own = np.maximum(own + 2 * products(centred[1:][follows], centred[:-1][follows]), own / 2)
             variances.append(factor * own)
-        return np.sqrt(sum(variances))
+        return np.sqrt(np.sum(variances, axis=0))
 
     def error_of_combinations(self, sums: np.ndarray, mixing: np.ndarray) -> np.ndarray:
         """The `error` of each mix of `sums` `(batch, set, part)`, by `mixing` `(set, part, mix)`."""

@@ -86,7 +86,7 @@ def _own_k(
         rows = np.flatnonzero(wanted[:, column])
         # A self-normalised estimate also divides by the sum of the weights, so their own tail matters even
         # where the quantity is at its centre. The hypotenuse keeps the size from vanishing there.
-        distance = columns.column(column, rows) - centre[rows, column, None]
+        distance = columns.column(int(column), rows) - centre[rows, column, None]
         size = np.hypot(scale[rows, column, None], distance)
         shapes[rows, column] = pareto_k(weights.ratios[rows] * size, weights.error_model.r_eff)
     return shapes

@@ -108,10 +108,11 @@ class Coordinates:
 
     def split(self, values: Values) -> dict[str, Values]:
         """The inverse of `join`, for any leading axes."""
-        return {
-            name: values[..., span.start : span.stop].reshape((*values.shape[:-1], *self.shapes[name]))
-            for name, span in self.spans.items()
-        }
+        by_site = {}
+        for name, span in self.spans.items():
+            shape: Shape = values.shape[:-1] + self.shapes[name]
+            by_site[name] = values[..., span.start : span.stop].reshape(shape)
+        return by_site
 
     def elements(self, draw: Arrays) -> list[jax.Array]:
         """Each term's elements at one draw, in a way that JAX can trace."""

@@ -182,7 +182,7 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
         return values
     flat = {other: each.reshape(math.prod(each.shape[:2]), *each.shape[2:]) for other, each in draws.items()}
     # With the draws on the last axis, a bound broadcasts against its site and `reorder` applies.
-    moved = site.reorder(np.moveaxis(flat[name], 0, -1))
+    moved = np.asarray(site.reorder(np.moveaxis(flat[name], 0, -1)))
     bounds = {
         side: np.moveaxis(each, 0, -1) for (side, _), each in evaluate(traced.graph, keys, flat).items()
     }
@@ -196,7 +196,8 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
                 in_a_file = np.minimum(_FILE_ROUNDING * size, 0.01 * moved.std(axis=-1, keepdims=True))
                 rounded = (excess > 0) & (excess <= np.maximum(in_float32, in_a_file))
                 moved = np.where(rounded, 2 * bound - moved, moved)
-    return np.moveaxis(site.reorder(moved), -1, 0).reshape(values.shape).astype(values.dtype, copy=False)
+    restored: np.ndarray = np.moveaxis(np.asarray(site.reorder(moved)), -1, 0)
+    return restored.reshape(values.shape).astype(values.dtype, copy=False)
 
 
 def _copied_draws(traced: Program, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:

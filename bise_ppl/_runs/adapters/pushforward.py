@@ -25,7 +25,7 @@ _DIRECTLY = "Draw each of the model's sites from a distribution of its own, or u
 
 
 def _at(spec: Spec, values: Arrays, otherwise: execute.Chooser) -> Trace:
-    def choose(site: Message) -> Array:
+    def choose(site: Message) -> Array | None:
         return execute.this_step(site, values[site["name"]]) if site["name"] in values else otherwise(site)
 
     return execute.execute(spec, choose)
@@ -48,7 +48,7 @@ class _Map:
             {name: site["value"] for name, site in self.auxiliary.items()}
         )
 
-    def __call__(self, point: Array) -> tuple[Array, Array]:
+    def __call__(self, point: jax.Array) -> tuple[Array, Array]:
         """The values, and the log Jacobian of this map that the `log_density` of each `Delta` implies."""
         trace = _at(self.guide, self.held | self.unravel(point), proposals.sampler(jax.random.key(0)))
         model = _at(self.model.spec, _values(trace), execute.any_value)

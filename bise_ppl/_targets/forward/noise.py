@@ -39,7 +39,7 @@ def fitted_calls(fitted: Program) -> set[int]:
     def outputs(inputs: Arrays) -> Outputs:
         calls = itertools.count()
 
-        def keys(message: Message) -> Array:
+        def keys(message: Message) -> jax.Array:
             if not _is_outside_scan(message):
                 return execute.sampler_key(message)
             return site_key(inputs[str(min(next(calls), _MOST_CALLS))], "")
@@ -56,7 +56,7 @@ def for_model(draw_key: Array, kept: Collection[int]) -> execute.Keys:
     """Fresh keys for one run of a model, except at the calls of `prng_key()` that are `kept`."""
     requests, calls = itertools.count(), itertools.count()
 
-    def keys(message: Message) -> Array:
+    def keys(message: Message) -> jax.Array:
         key = site_key(draw_key, f"request {next(requests)}")
         if _is_outside_scan(message):
             return execute.sampler_key(message) if min(next(calls), _MOST_CALLS) in kept else key
