@@ -17,6 +17,10 @@ from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
 from bise_ppl.core.scores import Scorer, Scores, bridged
 from bise_ppl.core.weights import Estimate, Weights
 
+# With so few folds, each carries a large part of the sum's error. One that needs fresh draws then gets as
+# many effective ones as a usual fit has. These trade time for precision, and are judgements.
+_FEW_FOLDS, _LARGE_FOLD_ESS = 20, 1200
+
 
 def is_reached(scores: Scores) -> np.ndarray:
     """Which scores rest on enough effective draws."""
@@ -138,13 +142,12 @@ class _AtSample(RowTerms):
 class ScoreReader(Reader[FoldScores]):
     """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`.
 
-    If it `wants_ample_draws`, a fold that passes only narrowly asks for fresh ones.
+    Some folds that pass ask for more draws, so that the sum of the scores is precise.
     """
 
     constants: ConstantReader
     predicted: Spans
     by_row: bool
-    wants_ample_draws: bool
     most_ess: float = 10 * thresholds.AMPLE_ESS
 
     @cached_property
@@ -163,13 +166,18 @@ class ScoreReader(Reader[FoldScores]):
 
     def read(self, sample: WeightedSample) -> Reading[FoldScores]:
         """The scores of a sample's folds."""
-        if not self.wants_ample_draws:
-            return Reading(self._scores(sample))
-        shortfall = thresholds.AMPLE_ESS / np.maximum(sample.weights.ess, 1.0)
-        if is_weighed(sample):
-            # Any shortfall over 1 will do, since fresh draws do not have the weights' tail.
-            shortfall = np.maximum(shortfall, sample.weights.pareto_k / thresholds.FINITE_K)
-        return Reading(self._scores(sample), shortfall=shortfall)
+        return Reading(self._scores(sample), shortfall=self._shortfall(sample))
+
+    def _shortfall(self, sample: WeightedSample) -> np.ndarray | None:
+        """How many times its effective size each fold should have."""
+        folds, ess = self.constants.folds, np.maximum(sample.weights.ess, 1.0)
+        if folds.deletions.are_nested:
+            # Weights fade slowly from one origin to the next, so a whole stretch of origins would pass
+            # narrowly. For their tail any shortfall over 1 will do, since fresh draws do not have it.
+            tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
+            return np.maximum(thresholds.AMPLE_ESS / ess, tail)
+        is_large = self.by_row and folds.size <= _FEW_FOLDS
+        return _LARGE_FOLD_ESS / ess if is_large and not is_weighed(sample) else None
 
     def _scores(self, sample: WeightedSample) -> FoldScores:
         index, scorer = sample.index, self.constants.scorer(sample)

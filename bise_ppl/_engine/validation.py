@@ -100,9 +100,7 @@ class Validation:
         """Score every fold by the cheapest route that passes."""
         request = full.without(scheme.folds)
         constants = ConstantReader.of(request.problem, full.sample)
-        # Weights fade slowly from one origin to the next, so a whole stretch of origins would pass narrowly.
-        wants_ample_draws = scheme.folds.deletions.are_nested
-        findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row, wants_ample_draws))
+        findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row))
         joint, reliable = findings.results.joint, findings.reliable
         _mend(full, scheme.folds, joint, np.arange(len(joint)), scheme.predicted, reliable)
         if scheme.by_row:
