@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
 
-.PHONY: demo test lint docs notebooks package benchmarks calibration
+.PHONY: demo test studies lint docs notebooks package benchmarks calibration
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
@@ -15,10 +15,15 @@ demo: $(VENV)/.base
 
 # Half of the tests' time is compiling. So XLA optimises less, and the workers share JAX's compilation cache,
 # which also serves the next run. The notebooks and the demo run at the defaults.
+PYTEST = OPENBLAS_NUM_THREADS=1 XLA_FLAGS="--xla_backend_optimization_level=1 $$XLA_FLAGS" \
+	JAX_COMPILATION_CACHE_DIR="$(abspath $(VENV))/jax-cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 XLA_FLAGS="--xla_backend_optimization_level=1 $$XLA_FLAGS" \
-		JAX_COMPILATION_CACHE_DIR="$(abspath $(VENV))/jax-cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
-		$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
+	$(PYTEST) -m "not study" $(TESTS)
+
+studies: $(VENV)/.test
+	$(PYTEST) -m study $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,7 +34,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
 
-# The last notebook is the longest, so it starts first.
+# The last notebooks are the longest, so they start first.
 notebooks: $(VENV)/.dev
 	ls -r notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter-execute --timeout=600
 
