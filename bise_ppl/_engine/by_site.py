@@ -24,8 +24,8 @@ class BySite:
             if self.count == 1:
                 self.arrays[name] = np.array(values)
             else:
-                corner = tuple(slice(length) for length in values.shape[1:])
-                self._with_room(name, values)[rows, *corner] = values
+                index: list[np.ndarray | slice] = [rows, *(slice(length) for length in values.shape[1:])]
+                self._with_room(name, values)[tuple(index)] = values
 
     def _with_room(self, name: str, values: np.ndarray) -> np.ndarray:
         """A site's array, made or enlarged so that rows like those of `values` fit."""

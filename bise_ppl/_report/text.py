@@ -30,7 +30,9 @@ def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> li
     """Such as "[0.15, 7.1]", between the quantiles `ends`, for each entry of `statistics` in C order."""
     values, errors = (np.stack([statistics[kind + end].ravel() for end in ends]) for kind in ("", "mcse_"))
     # Both ends get the coarser one's decimals, as long as that leaves each about two digits.
-    errors = np.fmax(errors, np.minimum(errors[::-1], np.abs(values) / 5))
+    other_end, coarsest = errors[::-1], np.abs(values) / 5
+    borrowed = np.minimum(other_end, coarsest)
+    errors = np.fmax(errors, borrowed)
     low, high = (map(rounded, *each) for each in zip(values, errors, strict=True))
     return [MISSING if MISSING in pair else f"[{', '.join(pair)}]" for pair in zip(low, high, strict=True)]
 

@@ -133,4 +133,5 @@ class Batches:
         """Put the batch sums `(batch, row, column)` of `weights @ values` in `out`."""
         edges = np.searchsorted(batch, np.arange(self.count + 1))
         for sums, start, stop in zip(out, edges[:-1], edges[1:], strict=True):
-            np.matmul(weights[:, start:stop], values[start:stop], out=sums)
+            own_weights, own_values = weights[:, start:stop], values[start:stop]
+            np.matmul(own_weights, own_values, out=sums)

@@ -87,7 +87,9 @@ def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing
     with np.errstate(all="ignore"):
         draws = draws[..., moving]
         draws = draws[..., _chosen_columns(draws)].astype(float)
-        scores = normal_scores(np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], -1))
+        centred = draws - np.median(draws, axis=(0, 1))
+        folded = np.abs(centred)
+        scores = normal_scores(np.concatenate([draws, folded], -1))
         rhat = np.nan_to_num(split_gelman_rubin(scores), nan=1.0, posinf=np.inf)
         times = np.clip(np.nan_to_num(autocorrelation_time(scores), nan=1.0), 0, None)
         period = _period(scores) if find_period else 1
@@ -110,7 +112,8 @@ def least_ess(draws: np.ndarray) -> np.ndarray:
     halves = draws[:, length % 2 :].reshape(targets, 2, half, chains, size)
     with np.errstate(all="ignore"):
         # With many chains, the spread of their means already picks out the few columns that are slowest.
-        offsets = np.subtract(halves, halves[:, :1, :1, :1], dtype=np.float32)
+        origin = halves[:, :1, :1, :1]
+        offsets = np.subtract(halves, origin, dtype=np.float32)
         means = offsets.mean(axis=2).reshape(targets, -1, size)
         total = np.einsum("thdck,thdck->tk", offsets, offsets) / (2 * half * chains) - means.mean(axis=1) ** 2
         count = int(np.clip(size // 6, FEWEST_RANKED, MOST_RANKED))

@@ -54,7 +54,8 @@ class Shares:
         weights = softmax(log_evidence)
         mcse, error_terms = np.where(weights > 0, mcse, 0.0), np.nan_to_num(error_terms)
         own = error_of(error_terms)
-        scale = np.minimum(np.divide(mcse, own, out=np.ones_like(own), where=own > 0), _MOST_SCALING)
+        ratio = np.divide(mcse, own, out=np.ones_like(own), where=own > 0)
+        scale = np.minimum(ratio, _MOST_SCALING)
         unshared = np.sqrt(np.maximum(mcse**2 - (scale * own) ** 2, 0))
         return cls(weights, scale[:, None] * error_terms, unshared)
 
@@ -122,7 +123,8 @@ class Combination:
         step = max(1, _CHUNK_DRAWS // draws.shape[1])
         for start in range(0, len(self.rows), step):
             some = slice(start, start + step)
-            yield some, draws[self.rows[some]].astype(float), self.batch[self.rows[some]].astype(int)
+            rows = self.rows[some]
+            yield some, draws[rows].astype(float), self.batch[rows].astype(int)
 
     def _means_of(self, draws: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> _Means:
         chunks = [_means(function(values), batch) for _, values, batch in self._chunks(draws)]

@@ -46,7 +46,9 @@ class Nodes(NamedTuple):
     def draws(self) -> np.ndarray:
         """For each node, the index of the node at 0 on its line."""
         at_zero = np.flatnonzero(self.position == 0)
-        return at_zero[np.searchsorted(self.line[at_zero], self.line)]
+        their_lines = self.line[at_zero]
+        own = np.searchsorted(their_lines, self.line)
+        return at_zero[own]
 
     @property
     def starts(self) -> np.ndarray:
@@ -83,10 +85,10 @@ def unresolved_peaks(
 
     Those that cannot hold any mass are left out.
     """
-    middle = values[:, 1:-1]
-    rows, peaks = np.nonzero(
-        (middle > values[:, :-2]) & (middle >= values[:, 2:]) & (nodes.line[:-2] == nodes.line[2:])
-    )
+    before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    on_one_line = nodes.line[:-2] == nodes.line[2:]
+    is_peak = (middle > before) & (middle >= after) & on_one_line
+    rows, peaks = np.nonzero(is_peak)
     peaks += 1
     sides, heights = np.stack([peaks - 1, peaks + 1]), values[rows, peaks]
     falls, cells = heights - values[rows, sides], np.abs(nodes.position[sides] - nodes.position[peaks])
@@ -126,7 +128,8 @@ def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
 
 def has_mass(nodes: Nodes, log_density: np.ndarray) -> np.ndarray:
     """Which nodes hold more than `NEGLIGIBLE` mass in some row of `log_density`, or are a line's draw."""
-    highest = np.fmax.reduce(log_density - log_density[:, nodes.draws], axis=0)
+    relative = log_density - log_density[:, nodes.draws]
+    highest = np.fmax.reduce(relative, axis=0)
     return (highest + np.log(nodes.widths) > -NEGLIGIBLE) | (nodes.position == 0)
 
 

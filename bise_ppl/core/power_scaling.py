@@ -23,7 +23,8 @@ def _tail_efficiency(values: np.ndarray) -> float:
 
 def scaled_weights(weights: np.ndarray, log_component: np.ndarray) -> np.ndarray:
     """Positive `weights` with one component of the density raised to each of `POWERS`, `(power, draw)`."""
-    log_ratios = np.multiply.outer(np.subtract(POWERS, 1), log_component)
+    changes = np.subtract(POWERS, 1)
+    log_ratios = np.multiply.outer(changes, log_component)
     # Smoothing treats the draws alike. Among unequal weights it would fit a tail to draws that do not count.
     if np.allclose(weights, weights[0], rtol=1e-6, atol=0):
         return np.exp(psis(log_ratios, _tail_efficiency(log_component))[0])
@@ -48,7 +49,9 @@ def sensitivities(weights: np.ndarray, scaled: np.ndarray, values: np.ndarray, s
     gaps = np.diff(np.take_along_axis(values, order, axis=0).astype(float), axis=0)
 
     def tails(of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.cumsum(of[order], axis=0)[:-1], np.cumsum(of[order[::-1]], axis=0)[-2::-1]
+        rising = of[order]
+        falling = rising[::-1]
+        return np.cumsum(rising, axis=0)[:-1], np.cumsum(falling, axis=0)[-2::-1]
 
     own = tails(weights)
     gaps = np.where(np.minimum(*own) > 0.5 / size, gaps, 0)

@@ -92,7 +92,9 @@ def _smooth(log_weights: np.ndarray, r_eff: float) -> tuple[np.ndarray, float]:
         if np.isfinite(shape):
             levels = (np.arange(length) + 0.5) / length
             quantiles = cutoff + scale * np.expm1(-shape * np.log1p(-levels)) / shape
-            smoothed[tail] = np.where(smoothed[tail] == -np.inf, -np.inf, np.minimum(np.log(quantiles), 0))
+            log_quantiles = np.log(quantiles)
+            capped, impossible = np.minimum(log_quantiles, 0), smoothed[tail] == -np.inf
+            smoothed[tail] = np.where(impossible, -np.inf, capped)
     return smoothed - logsumexp(smoothed), shape
 
 

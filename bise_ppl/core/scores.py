@@ -155,7 +155,8 @@ class Scorer:
         """
         tilted, value = self._tilted(log_values, targets)
         tilted_ess = np.where(value > -np.inf, self.weights.error_model.r_eff * kish_size(tilted), 0.0)
-        ess = np.minimum(tilted_ess, self.weights.ess[targets])
+        own_ess = self.weights.ess[targets]
+        ess = np.minimum(tilted_ess, own_ess)
         error_terms = (self._error_terms(tilted) - self._own_terms[targets]) * widening(ess)[:, None]
         variance = np.broadcast_to(self.unseen[targets] ** 2 / sharing, value.shape)
         return self._scores(value, error_terms, ess, variance)

@@ -98,7 +98,8 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
     Quantiles borrow the larger factor, as batch sums of their own would cost more than all the rest.
     """
     ratio = np.nan_to_num(found.errors / found.independent, nan=1.0, posinf=1.0).max(axis=0)
-    return np.maximum(ratio, weights.widening[:, None])
+    least = weights.widening[:, None]
+    return np.maximum(ratio, least)
 
 
 def _event_error(weights: Weights, columns: AbstractColumns, may_vary: np.ndarray) -> np.ndarray:
@@ -165,14 +166,16 @@ def summarize(
 
         sd = np.sqrt(found.variance)
         # Squares are more skewed than values, so their error is widened once more.
-        variance_error = np.hypot(found.errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1])
+        widened, unseen = found.errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1]
+        variance_error = np.hypot(widened, unseen)
         sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)
         shapes = _own_k(weights, columns, points, sd, asked)
 
     mean = means.value + columns.centre
     usual, extra = slice(len(LEVELS)), slice(len(LEVELS), None)
     rows = [mean, sd, *points[usual], mean_error, sd_error, *point_errors[usual], shapes > HEAVY_K]
-    statistics = np.stack([*rows, *points[extra], *point_errors[extra]], axis=1)
+    rows += [*points[extra], *point_errors[extra]]
+    statistics = np.stack(rows, axis=1)
     undefined = columns.undefined_under(weights)
     if undefined is not None:
         statistics[np.broadcast_to(undefined[:, None], statistics.shape)] = np.nan
