@@ -231,7 +231,8 @@ def of_own_draws(
 
     own, error_terms = pooled.log_constant(run), weights.evidence_terms
     error_terms -= error_model.sum(np.full((1, count), 1 / count))
-    error_terms[-1] = np.hypot(error_terms[-1], log_constant[1])
+    unseen, of_constant = error_terms[-1], log_constant[1]
+    error_terms[-1] = np.hypot(unseen, of_constant)
     keys = np.random.default_rng(problem.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
     flat = {name: value.reshape(targets * count, *value.shape[2:]) for name, value in draws.items()}
     return WeightedSample(

@@ -27,8 +27,15 @@ MOST_PANELS, MOST_FOLDS = 6, 25
 def _forest(checks: Checks, targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> partial:
     """How to draw some rows. Where the end of an interval is checked, the whole interval is drawn."""
     statistic = "q50" if checks.statistic in targets.interval.ends else checks.statistic
-    options = {"statistic": statistic, "threshold": checks.attrs.get("threshold")}
-    return partial(forest.draw, targets=targets, quantities=quantities, shown=shown, **options)
+    threshold = checks.attrs.get("threshold")
+    return partial(
+        forest.draw,
+        targets=targets,
+        quantities=quantities,
+        shown=shown,
+        statistic=statistic,
+        threshold=threshold,
+    )
 
 
 def _of_fit(checks: Checks) -> Figure:
@@ -78,7 +85,9 @@ def _of_folds(checks: Checks) -> list[Figure]:
     if sweep is None:
         return []
     at, shown = sweep.telling[1], pages.telling_folds(sweep, MOST_FOLDS)
-    shown = shown[np.argsort(sweep.values.value[shown, at], kind="stable")]
+    values = sweep.values.value[shown, at]
+    order = np.argsort(values, kind="stable")
+    shown = shown[order]
     draw = _forest(checks, sweep.targets, [checks.quantities[at]], shown)
     which = f"each {checks.unit}"
     if len(shown) < sweep.targets.size:
@@ -89,12 +98,12 @@ def _of_folds(checks: Checks) -> list[Figure]:
 
 def document(checks: Checks) -> Document:
     """The whole appendix."""
-    powers, tipping = checks.tree["powers"], checks.tree["tipping"]
+    powers, tipping = checks.nodes["powers"], checks.nodes["tipping"]
     of_powers, of_steps = [], []
     if was_made(powers):
         of_powers = [plain.of_sensitivities(Study(powers.to_dataset()), checks.quantities)]
-    if was_made(tipping) and was_made(tipping["rows"]):
-        of_steps = plain.of_steps(tipping["rows"].to_dataset())
+    if was_made(tipping) and was_made(checks.tipping_rows):
+        of_steps = plain.of_steps(checks.tipping_rows.to_dataset())
     sections = [
         Section("The fit", pages.fit(checks), [_of_fit(checks)]),
         Section("Prior and data", pages.powers(checks), of_powers),

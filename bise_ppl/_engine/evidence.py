@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bise_ppl._faults import Fault, describe
+from bise_ppl._faults import Fault, Faults, describe
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY
@@ -128,7 +128,9 @@ def of_sample(sample: WeightedSample, seed: int) -> Evidence:
     posterior = _posterior(sample)
     behind_walls = posterior.behind_walls()
     if behind_walls is None:
-        faults = {each.fault: each.detail for each in sample.faults if each.fault is Fault.BEYOND_FLOATS}
+        faults: Faults = {
+            each.fault: each.detail for each in sample.faults if each.fault is Fault.BEYOND_FLOATS
+        }
         behind_walls = Evidence(0.0, posterior.share_beyond_floats(), faults)
     (unvisited,) = _labellings(sample, thorough=True)
     total = Anchored.of(sample, unvisited).total(seed, posterior.memory) + behind_walls
@@ -185,7 +187,8 @@ class Comparisons:
     @classmethod
     def blank(cls, count: int) -> "Comparisons":
         """Those of targets that have no sample."""
-        return cls(np.full(count, "", object), *np.full((4, count), np.nan), np.zeros(count, bool))
+        factor, mcse_factor, ratio, mcse_ratio = np.full((4, count), np.nan)
+        return cls(np.full(count, "", object), factor, mcse_factor, ratio, mcse_ratio, np.zeros(count, bool))
 
     def put(self, rows: np.ndarray, other: "Comparisons", other_rows: np.ndarray) -> None:
         """Replace some rows by those of `other`."""
@@ -216,7 +219,7 @@ def _against_the_base(sample: WeightedSample, base: Reference, found: Comparison
     for row in np.flatnonzero(compares):
         factor = Evidence(values[row], errors[row]) + unvisited[row] - base.unvisited
         if np.isnan(factor.value):
-            own = Anchored.of(_one(sample, row), unvisited[row])
+            own = Anchored.of(_one(sample, int(row)), unvisited[row])
             factor = own.over(base.anchored, sample.problem.seed, base.pooled.memory)
         found.log_bayes_factor[row], found.mcse_log_bayes_factor[row] = _if_sound(
             factor, "Bayes factor", sample.index[[row]], notes
@@ -243,7 +246,7 @@ def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[N
     for row in np.flatnonzero(due):
         ratio = Evidence(values[row], errors[row]) + unvisited[row]
         if np.isnan(ratio.value):
-            own = Anchored.of(_one(sample, row), unvisited[row])
+            own = Anchored.of(_one(sample, int(row)), unvisited[row])
             ratio = own.over(Anchored(first, Evidence()), problem.seed, memory)
         found.has_ratio[row] = True
         found.log_ratio[row], found.mcse_log_ratio[row] = _if_sound(

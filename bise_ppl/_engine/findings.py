@@ -202,7 +202,9 @@ class Findings(Generic[R]):
         self.results.put(rows, reading.results, np.arange(len(rows)))
         self.remark(reading.remarks)
         if reading.pareto_k is not None:
-            diagnostics.pareto_k[rows] = np.fmax(diagnostics.pareto_k[rows], reading.pareto_k)
+            of_weights = diagnostics.pareto_k[rows]
+            heavier = np.fmax(of_weights, reading.pareto_k)
+            diagnostics.pareto_k[rows] = heavier
         if reading.shortfall is not None:
             diagnostics.shortfall[rows] = reading.shortfall
 

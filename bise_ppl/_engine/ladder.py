@@ -256,7 +256,7 @@ class Ladder(Generic[R]):
     def _read(self, outcome: Outcome) -> Findings[R]:
         if isinstance(outcome, NoSample):
             return Findings.of(outcome, self.reader)
-        is_wanted = self.reads_failures or outcome.reliable.any()
+        is_wanted = self.reads_failures or bool(outcome.reliable.any())
         found = Findings.of(outcome, self.reader, read=is_wanted and not self._is_read_last(outcome))
         if self.problem.targets.size == 1:
             found.sample = outcome

@@ -109,7 +109,8 @@ class ShiftReader(Reader[Shifts]):
             added = 1 - full.values[0, weights.heaviest].sum(axis=1) / own
             difference[-1] = terms[-1] * np.clip(added, 0, 1)[:, None]
         else:
-            difference[-1] = np.hypot(terms[-1], full_terms[-1])
+            unseen, full_unseen = terms[-1], full_terms[-1]
+            difference[-1] = np.hypot(unseen, full_unseen)
         return weights.error(difference)
 
 

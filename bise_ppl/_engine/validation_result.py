@@ -19,7 +19,7 @@ def _unreached(validation: Validation) -> dict[int, Faults]:
     scheme, reliable = validation.scheme, validation.findings.reliable
     faults: dict[int, Faults] = {}
 
-    def fail(fold: int, ess: float, rows: str) -> None:
+    def fail(fold: int | np.integer, ess: float, rows: str) -> None:
         detail = f"{ess:.0f} predict {rows}, and over {thresholds.LEAST_ESS} are needed"
         faults[int(fold)] = {Fault.FEW_DRAWS: detail}
 

@@ -84,7 +84,8 @@ def rows(values: np.ndarray, start: int, size: int, dtype: DTypeLike) -> np.ndar
     """`size` rows from `start`. A short last batch repeats its last row, so one compiled shape serves all."""
     batch = values[start : start + size]
     if len(batch) < size:
-        batch = np.concatenate([batch, np.repeat(batch[-1:], size - len(batch), axis=0)])
+        padding = np.repeat(batch[-1:], size - len(batch), axis=0)
+        batch = np.concatenate([batch, padding])
     return np.asarray(batch, dtype)
 
 

@@ -47,7 +47,8 @@ def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.
     # Most rows are where they were, and that is seen without sorting.
     moved = np.flatnonzero(ours[:both] != theirs[:both])
     own, other = (np.r_[moved, np.arange(both, len(side))] for side in (ours, theirs))
-    _, first, kind = np.unique(np.concatenate([ours[own], theirs[other]]), True, True)
+    unmatched: np.ndarray = np.concatenate([ours[own], theirs[other]])
+    _, first, kind = np.unique(unmatched, return_index=True, return_inverse=True)
     net = np.bincount(kind, np.repeat([1, -1], [len(own), len(other)]), len(first))
     places = np.empty(len(first), int)
     places[kind[len(own) :]] = other

@@ -219,7 +219,7 @@ def _raise_on_status(statuses: Array, log_own: Array, targets: PyTree) -> None:
     if not statuses.any():
         return
     first, sample = np.flatnonzero(statuses)[0], np.argmin(np.isfinite(log_own))
-    where = _name(targets, first)
+    where = _name(targets, int(first))
     if np.isnan(log_own[sample]):
         raise BiseError(f"`thetas` gives `family` an invalid parameter at sample {sample}. Check its range.")
     messages = {
@@ -246,7 +246,7 @@ def _warn(reasons: Array, method: str, targets: PyTree) -> None:
     failed = np.flatnonzero(reasons != "")
     if not len(failed):
         return
-    where = _name(targets, failed[0])
+    where = _name(targets, int(failed[0]))
     if len(reasons) == 1:
         subject = f"The estimate at {where} is unreliable"
     else:

@@ -165,7 +165,9 @@ class MomentMatching(Route):
         if posteriors.angles.any():
             return False
         # The fit could never widen a coordinate in which the run's draws do not vary.
-        if (np.ptp(posteriors.old[posteriors.weights > 0], axis=0) == 0)[posteriors.moving].any():
+        weighted = posteriors.old[posteriors.weights > 0]
+        is_constant = np.ptp(weighted, axis=0) == 0
+        if is_constant[posteriors.moving].any():
             return False
         is_small = posteriors.potential.size <= MOST_COORDINATES
         return is_small or (posteriors.potential.has_gradient and not self.a_step)

@@ -84,7 +84,9 @@ def best_target(
             gains[at] = run_ess * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, run_ess)
     # A target that fails despite a large effective size has a heavy tail, so little of that size is counted.
-    have = np.minimum(np.nan_to_num(prospects.ess[chosen]), goal / 2)
+    ess = prospects.ess[chosen]
+    known: np.ndarray = np.nan_to_num(ess)
+    have = np.minimum(known, goal / 2)
     # The fourth power keeps a run that half mends many targets from beating one that wholly mends a few.
     mended = np.minimum(gains / np.minimum(goal - have, run_ess), 1.0) ** 4
     # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.

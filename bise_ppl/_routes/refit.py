@@ -180,7 +180,7 @@ def _fit_density(refitter: Refitter, spec: Spec, start: Run, seed: int) -> Run:
 
     def potential(point: jax.Array) -> jax.Array:
         forward = space.forward.call({POINT: point}, space.forward.ids)
-        draw = {name: forward["value", name] for name in space.free} | {ABSENT: False}
+        draw = {name: forward["value", name] for name in space.free} | {ABSENT: np.array(False)}
         values = target.graph.call(draw, [term.key for term in terms])
         return -forward["extra", "(Jacobian)"] - sum(term.power * values[term.key].sum() for term in terms)
 

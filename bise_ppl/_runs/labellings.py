@@ -68,7 +68,8 @@ class Move(NamedTuple):
         return {name: values}
 
 
-class Relabelling(NamedTuple):
+@dataclass(frozen=True)
+class Relabelling:
     """The `moves` that together relabel `count` components."""
 
     count: int
@@ -109,7 +110,7 @@ def _centre(program: Program, name: str) -> float | None:
     span = program.sites[name].span
     if span is None or span.kind != "interval" or (span.lower is None) != (span.upper is None):
         return None
-    return 0.0 if span.lower is None else (span.lower + span.upper) / 2
+    return 0.0 if span.lower is None or span.upper is None else float(span.lower + span.upper) / 2
 
 
 def _moves_of_site(program: Program, draws: Draws, name: str, count: int) -> list[Move]:
@@ -144,7 +145,8 @@ def _relabellings(count: int, choices: Sequence[Sequence[Move]]) -> Iterator[Rel
     """Each site has some `choices`. Start by moving all sites or none, and then vary up to two of them."""
     usual = [None if moves[0].kind == "reflect" else moves[0] for moves in choices]
     seen: set[tuple[Move, ...]] = {()}
-    for departures, start in itertools.product(range(3), [usual, [None] * len(choices)]):
+    starts: list[list[Move | None]] = [usual, [None] * len(choices)]
+    for departures, start in itertools.product(range(3), starts):
         for places in itertools.combinations(range(len(choices)), departures):
             for picks in itertools.product(*([None, *choices[place]] for place in places)):
                 chosen = dict(enumerate(start)) | dict(zip(places, picks, strict=True))
@@ -218,7 +220,9 @@ class _Search:
         some = _spread({name: self.draws[name] for name in relabelling.sites}, count)
         before = self._columns(some, relabelling.sites)
         after = self._columns(relabelling.swap(some, pair), relabelling.sites)
-        steps = (before - after) / np.maximum(np.hypot(before.std(axis=0), after.std(axis=0)), 1e-300)
+        sd_before, sd_after = before.std(axis=0), after.std(axis=0)
+        spread = np.hypot(sd_before, sd_after)
+        steps = (before - after) / np.maximum(spread, 1e-300)
         halves = [(steps[::2], steps[1::2]), (steps[1::2], steps[::2])]
         return float(np.mean(np.concatenate([own @ other.mean(axis=0) > 0 for own, other in halves])))
 
@@ -244,8 +248,9 @@ class _Search:
             np.lexsort([[len(trials[at][0].sites) for at in heavy], gains[heavy].any(axis=1), unevenness])
         ]
         for at in ranked[:_MOST_PURSUED]:
-            if self.is_unvisited(*trials[at], gains[at]):
-                return trials[at][0]
+            relabelling, pair = trials[int(at)]
+            if self.is_unvisited(relabelling, pair, gains[at]):
+                return relabelling
         return None
 
     def _summed(self, relabelling: Relabelling) -> np.ndarray:

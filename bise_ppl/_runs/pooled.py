@@ -67,7 +67,8 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
     twins = np.arange(len(runs))
     # A copy may have been rounded to float32. But draws also coincide by chance where they are discrete or
     # coarse, as float32 makes them at a large offset. A run's two halves show how often.
-    marks = [{dtype: _marks(run, dtype) for dtype in (np.float32, np.float64)} for run in runs]
+    precisions: list[type] = [np.float32, np.float64]
+    marks = [{dtype: _marks(run, dtype) for dtype in precisions} for run in runs]
     # For each run, its sorted marks in the coarsest precision at which its draws seldom coincide.
     identifying: list[dict[type, np.ndarray]] = [{} for _ in runs]
     for own, kept in zip(marks, identifying, strict=True):

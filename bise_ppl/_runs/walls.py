@@ -34,14 +34,18 @@ class Wall(NamedTuple):
     inward: int
     gap: float
 
+    @property
+    def _index(self) -> tuple[slice | int, ...]:
+        return slice(None), *self.element
+
     def distance(self, draws: Draws) -> np.ndarray:
         """How far each draw is from the bound."""
-        return self.inward * (draws[self.site][:, *self.element].astype(float) - self.bound)
+        return self.inward * (draws[self.site][self._index].astype(float) - self.bound)
 
     def placed(self, draws: Draws, distance: float) -> dict[str, np.ndarray]:
         """`draws` with this element at a `distance` from its bound."""
         values = draws[self.site].astype(float)
-        values[:, *self.element] = self.bound + self.inward * distance
+        values[self._index] = self.bound + self.inward * distance
         return {**draws, self.site: values}
 
 
@@ -56,7 +60,7 @@ def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
         if span is None or span.kind != "interval" or np.abs(draws[name]).max() > 1 / _LEAST_GAP:
             return []
         possible = [
-            Wall(name, element, bound, inward, max(_RELATIVE_GAP * abs(bound), _LEAST_GAP))
+            Wall(name, element, float(bound), inward, max(_RELATIVE_GAP * abs(float(bound)), _LEAST_GAP))
             for bound, inward in ((span.lower, 1), (span.upper, -1))
             if bound is not None
             for element in np.ndindex(draws[name].shape[1:])

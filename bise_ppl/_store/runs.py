@@ -93,7 +93,7 @@ def _settings(stored: Stored, given: Mapping[str, object]) -> Settings:
     values = stored["settings"]
     for name in stored["absent"]:
         try:
-            values = settings.assign(values, name, _look_up(given, name))
+            values = settings.assign(values, name, _look_up(dict(given), name))
         except (KeyError, TypeError):
             raise BiseError(
                 f"No file can hold the run's setting {name!r}. "

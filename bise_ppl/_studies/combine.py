@@ -90,7 +90,7 @@ class _Mixture:
     def verdict(self, more_notes: Sequence[str]) -> Group:
         """The mixture has the faults of its parts, and their notes."""
         parts, failed = self._parts, self._failed
-        notes = {}
+        notes: dict[str, str] = {}
         for texts, codes in zip(parts["note"][self._matter], parts["note_codes"][self._matter], strict=True):
             notes |= {
                 text: code for text, code in zip(texts.split("; "), codes.split("; "), strict=False) if text
@@ -101,7 +101,7 @@ class _Mixture:
         if len(failed) and self._ignores_failures:
             notes[f"the few unreliable parts ({named}) are left out"] = "other"
         elif len(failed):
-            by_part = {at: dict.fromkeys(from_codes(parts["faults"][at]), "") for at in failed}
+            by_part = {at: dict.fromkeys(from_codes(str(parts["faults"][at])), "") for at in failed}
             faults = {fault: "" for each in by_part.values() for fault in each}
             verb = "is" if len(failed) == 1 else "are"
             cause = (

@@ -30,7 +30,7 @@ class Values:
     @classmethod
     def of(cls, result: xr.DataTree, quantities: list[Quantity], statistic: str) -> "Values":
         """Those in a result of `sweep`. A mean or an sd is not trusted under a heavy tail."""
-        summary, reliable = result["summary"].to_dataset(), result["diagnostics"]["reliable"]
+        summary, reliable = result["summary"].to_dataset(), result["diagnostics"].dataset["reliable"]
         names = summary[summary[quantities[0].site].dims[reliable.ndim]].values.tolist()
         every = stacked(summary, quantities).reshape(reliable.size, len(names), len(quantities))
         value, error, heavy = (
@@ -94,8 +94,8 @@ def was_made(check: xr.DataTree) -> bool:
 
 def changes_in(checks: xr.DataTree) -> list[xr.DataTree]:
     """The nodes of `robustness` that change the prior or the data, whether or not they could be made."""
-    priors = checks["priors"]
-    return [*(priors.children.values() if was_made(priors) else [priors]), checks["folds"]]
+    priors, folds = checks.children["priors"], checks.children["folds"]
+    return [*(priors.children.values() if was_made(priors) else [priors]), folds]
 
 
 def holds(checks: xr.DataTree, conclusion: Conclusion) -> bool:

@@ -126,16 +126,19 @@ class Focus:
     ) -> xr.Dataset:
         """Responses, with the change that moves any quantity most first. `coords` may be by change."""
         at = response.STATISTICS.index("standardized")
-        largest = np.fmax.reduce([np.fmax.reduce(np.abs(array[:, at]), axis=1) for array in arrays.values()])
+        sizes = [np.abs(array[:, at]) for array in arrays.values()]
+        by_site = [np.fmax.reduce(size, axis=1) for size in sizes]
+        largest = np.fmax.reduce(by_site)
         order = np.argsort(-largest, kind="stable")
         for name in arrays:
             arrays[name] = arrays[name][order]
         dataset = self.dataset(arrays, {dim: np.array(names)[order], "statistic": response.STATISTICS})
         dim = str(next(iter(dataset.values())).dims[0])
-        return labelled(
-            dataset,
-            {name: (dim, np.array(each)[order]) if np.ndim(each) else each for name, each in coords.items()},
-        )
+        ordered = {}
+        for name, each in coords.items():
+            labels = np.asarray(each)
+            ordered[name] = (dim, labels[order]) if labels.ndim else each
+        return labelled(dataset, ordered)
 
     def warn(self, *more: str) -> None:
         """Warn once, if the target is unreliable or there is `more` to say."""

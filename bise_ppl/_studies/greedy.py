@@ -191,7 +191,9 @@ class Search:
         if not len(hard) or not (request.options.transport or request.options.moment_match):
             return gains
         earlier = np.array([by_ladder.get(unit, np.inf) for unit in left[hard].tolist()])
-        gains[hard] = np.maximum(gains[hard], earlier)
+        estimated = gains[hard]
+        larger = np.maximum(estimated, earlier)
+        gains[hard] = larger
         again = np.sort(hard[np.argsort(-gains[hard])][: np.count_nonzero(earlier == np.inf) + _RECHECKED])
         gains[again] = climb(request.options, left[again])[0]
         by_ladder.update(zip(left[again].tolist(), gains[again].tolist(), strict=True))
@@ -231,7 +233,9 @@ class Search:
             left = np.setdiff1d(candidates, gone)
             gains = self.gains(position, left, by_ladder, side)
             order = np.argsort(-gains, kind="stable")
-            within_an_sd = np.count_nonzero(np.cumsum(np.abs(gains[order])) < position.now.sd)
+            sizes: np.ndarray = np.abs(gains)[order]
+            moved = np.cumsum(sizes)
+            within_an_sd = np.count_nonzero(moved < position.now.sd)
             order = order[: max(1, min(within_an_sd, int(_BATCH_SHARE * len(left)), most - len(gone)))]
             passed = list(self.on_the_way(position, left[order], gains[order], side))
             yield from passed

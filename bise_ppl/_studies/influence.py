@@ -136,7 +136,9 @@ def influence(
     verdicts = Verdicts.of(fit, findings)
     focus.warn(verdicts.warning("shifts") if verdicts.faults and not fit.faults else "")
 
-    largest = np.fmax.reduce(np.abs(shifts[:, SHIFTS.index("standardized_shift")]), axis=1)
+    standardized = shifts[:, SHIFTS.index("standardized_shift")]
+    sizes = np.abs(standardized)
+    largest = np.fmax.reduce(sizes, axis=1)
     order = np.argsort(-largest, kind="stable")
     ends = np.cumsum([each.shape[1] for each in focus.values.values()])
     by_quantity = np.split(np.concatenate([derivatives, shifts], axis=1)[order], ends[:-1], axis=2)

@@ -67,10 +67,15 @@ class _Calls:
 
     def powers(self) -> xr.DataTree:
         """Power scaling."""
-        sites = {"prior_sites": self.prior_sites, "likelihood_sites": self.likelihood_sites}
-        return xr.DataTree(
-            sensitivity(self.pool, var_names=self.var_names, fn=self.fn, **sites, **self.shared)
+        study = sensitivity(
+            self.pool,
+            var_names=self.var_names,
+            fn=self.fn,
+            prior_sites=self.prior_sites,
+            likelihood_sites=self.likelihood_sites,
+            **self.shared,
         )
+        return xr.DataTree(study)
 
     def folds(self, folds: object, **precision: object) -> xr.DataTree:
         """The posterior without each row or group."""

@@ -1,7 +1,7 @@
 """A design's power or type I error: the share of simulated data sets in which it succeeds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import astuple, dataclass, fields
 
 import numpy as np
 import xarray as xr
@@ -17,7 +17,8 @@ from bise_ppl._targets.change import as_names
 from bise_ppl.core import rates
 
 
-class _Cell(NamedTuple):
+@dataclass(frozen=True)
+class _Cell:
     """The result's variables, at one point of its dims."""
 
     rate: float
@@ -132,12 +133,13 @@ def success_rate(
         if name not in grid.dims:
             raise unknown_name("dim", name, map(str, grid.dims))
     values, errors, usable = _estimates(result, var_name, statistic, grid)
-    has_own_draws = np.isin(result["diagnostics"]["route"].values, [MomentMatching.name, Transport.name])
+    diagnostics = result["diagnostics"].dataset
+    has_own_draws = np.isin(diagnostics["route"].values, [MomentMatching.name, Transport.name])
     # The noise of a prediction is the same for all targets, wherever their draws came from.
     has_own_draws &= "predict" not in result.attrs
     by_target = (*grid.shape, *(1,) * (values.ndim - grid.ndim))
     share_draws = ~has_own_draws.reshape(by_target)
-    probed = result["diagnostics"]["probed"].values.reshape(by_target)
+    probed = diagnostics["probed"].values.reshape(by_target)
 
     axes = [grid.dims.index(name) for name in dims]
     rest = values.isel({values.dims[axis]: 0 for axis in axes}, drop=True)
@@ -152,10 +154,11 @@ def success_rate(
     if reasons:
         which = "The rate is" if len(cells) == 1 else f"{len(reasons)} of {len(cells)} rates are"
         warn_unreliable(f"{which} unreliable: {reasons[0]}")
-    rest = rest.rename({name: f"{name}_" for name in _Cell._fields if name in rest.coords})
+    names = [each.name for each in fields(_Cell)]
+    rest = rest.rename({name: f"{name}_" for name in names if name in rest.coords})
     variables = {
         name: (rest.dims, np.reshape(column, rest.shape))
-        for name, column in zip(_Cell._fields, zip(*cells, strict=True), strict=True)
+        for name, column in zip(names, zip(*map(astuple, cells), strict=True), strict=True)
     }
     attrs = {
         "var_name": var_name,

@@ -161,7 +161,7 @@ def tipping_rows(
         for step in search.steps(start, most):
             steps.append(step)
             bar.update()
-    attrs = {
+    attrs: dict[str, object] = {
         "var_name": var_name,
         "max_share": float(max_share),
         "units": count,

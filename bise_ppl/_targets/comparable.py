@@ -91,7 +91,7 @@ def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.float32), *arrays], dtype=np.float32)
 
 
-def unnormalised_priors(program: Program, powers: Mapping[str, float]) -> list[str]:
+def unnormalised_priors(program: Program, powers: Mapping[str, float | np.ndarray]) -> list[str]:
     """The sites whose priors need not integrate to one: the improper ones, and those under a power."""
     raised = {name for name, power in powers.items() if power != 1}
     raised |= {

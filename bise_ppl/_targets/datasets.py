@@ -63,10 +63,12 @@ class Datasets:
     def at(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         """Each setting's values `(target, ...)` at some `positions`, which are `(target, dim)`."""
         rank = len(self.labels)
-        return {
-            name: stack[tuple(np.minimum(positions, np.subtract(stack.shape[:rank], 1)).T)]
-            for name, stack in self.stacks.items()
-        }
+        values = {}
+        for name, stack in self.stacks.items():
+            last = np.subtract(stack.shape[:rank], 1)
+            own = np.minimum(positions, last)
+            values[name] = stack[tuple(own.T)]
+        return values
 
     def one(self, position: np.ndarray) -> Settings:
         """The settings at one position. Where the model has labelled data, they get the same labels."""

@@ -5,7 +5,7 @@ likelihoods serves all the folds, and no fold is traced by itself unless its row
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from bise_ppl._targets.axis import Axis
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.partition import Partition, Rows
 from bise_ppl._targets.problem import Problem
 from bise_ppl._targets.row_terms import PlainTerms, RowTerms, Spans, Tiles
@@ -214,9 +215,9 @@ class Folds(Grid):
         """Those of the full-data grid."""
         return self.full.alternatives
 
-    def base(self, base: object, own_names: Sequence[str]) -> Grid:
+    def base(self, base: object, naming: Naming) -> Grid:
         """The base has all the rows, and shares what is fixed with the folds."""
-        return replace(self.full, axes=self.full.axes or self.axes).base(base, own_names)
+        return replace(self.full, axes=self.full.axes or self.axes).base(base, naming)
 
     def fold_of(self, index: np.ndarray) -> np.ndarray:
         """Which of the deletions each of some targets makes."""

@@ -198,8 +198,8 @@ class Grid(Targets):
         # A power along an axis holds even where an alternative names the same one.
         for axis, position in sorted(self.places(target), key=lambda place: place[0].kind == "power"):
             change = change.then(axis.change(position))
-        position = positions_of(self.axes, np.array([target]))[0, self.data_axes]
-        return change.then(Change(self.datasets.one(position)))
+        data_set = positions_of(self.axes, np.array([target]))[0, self.data_axes]
+        return change.then(Change(self.datasets.one(data_set)))
 
     def where(self, index: np.ndarray) -> str:
         """Where some targets are along each axis."""
@@ -228,7 +228,9 @@ class Grid(Targets):
                 # A target's distance from its run is counted in steps of the grid. The half keeps it off
                 # zero.
                 values = np.sort(axis.labels)
-                rank = np.searchsorted(values, axis.labels[positions[:, at]])
+                along = positions[:, at]
+                labels = axis.labels[along]
+                rank = np.searchsorted(values, labels)
                 offset = rank - np.searchsorted(values, origins)[served_by] + 0.5
                 sides[:, at], steps[:, at] = offset > 0, np.abs(offset) + 0.5
                 own = axis.labels[positions[:, at]]

@@ -82,11 +82,11 @@ def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Setti
         parameters = written.of_spec(spec, source.graph.x64)
         if whole not in parameters:
             raise unknown_setting(source, name, values)
-        if parameters[whole].value is None:
-            raise inline.not_constant(whole, parameters[whole].site)
         constant, site = parameters[whole].value, source.sites.get(parameters[whole].site)
+        if constant is None:
+            raise inline.not_constant(whole, parameters[whole].site)
         # One number that is written for a whole plate serves each of its elements.
-        shape = np.shape(constant) or (() if site is None else site.shape)
+        shape: tuple[int, ...] = np.shape(constant) or (() if site is None else site.shape)
         values = values | {whole: np.broadcast_to(constant, shape)}
     return settings.assign(values, name, value)
 

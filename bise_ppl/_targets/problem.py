@@ -207,7 +207,7 @@ class Problem:
         own, common = block.density, self.pooled.common
         if block.inputs or block.powers:
             return own, common
-        key = tuple((name, term.power) for name, term in own.items())
+        key = tuple((name, float(term.power)) for name, term in own.items())
         return self.cache.latest(
             "shared rows", key, lambda: shared_rows.cancel(own, common, self.pooled.memory)
         )

@@ -143,7 +143,8 @@ class _Layout:
         """Targets like `member` at which to check a traced program: the extreme data sets, and others."""
         sizes = [len(axis.values) for axis in self.axes]
         position = positions_of(self.axes, np.array([member]))[0]
-        spread, extreme = [], []
+        spread: list[int] = []
+        extreme = []
         for fraction in (0.75, 0.25, 0.5, 1, 0):
             for at in traced:
                 order = np.argsort(self.axes[at].labels) if self.axes[at].numeric else np.arange(sizes[at])

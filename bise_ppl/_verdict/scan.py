@@ -136,7 +136,9 @@ def component_means(space: Space, target: Program, draws: Draws, memory: float) 
     for at in range(min(max(value.shape[-1] for value in means.values()), MOST_COMPONENTS)):
         moved = {name: value[..., at % value.shape[-1]] for name, value in means.items()}
         points = space.unconstrain({**draws, **moved}, memory)
-        places.append(np.where(np.isin(np.arange(points.shape[1]), mixed) & np.isfinite(points), points, 0.0))
+        every = np.arange(points.shape[1])
+        is_mean = np.isin(every, mixed) & np.isfinite(points)
+        places.append(np.where(is_mean, points, 0.0))
     return np.stack(places, axis=-1)
 
 
@@ -147,7 +149,8 @@ def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.nda
     """
     direction = np.zeros((len(sd), len(axes), sd.shape[1]))
     direction[:, np.arange(len(axes)), axes] = sd[:, axes]
-    own, unit = own[..., None], np.maximum(sd[:, axes, None, None], _TINY)
+    own, own_sd = own[..., None], sd[:, axes, None, None]
+    unit = np.maximum(own_sd, _TINY)
     # The node for 0 lies just beside it, since a density may be infinite there.
     places = np.concatenate([np.broadcast_to(1e-10 * unit, own.shape), -own, peaks], axis=-1)
     return direction, (places - own) / unit
@@ -155,8 +158,10 @@ def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.nda
 
 def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[int, ...]) -> _Course:
     """Lines from the mean towards its `images` `(target, image, coordinate)`, with `shape` landmarks each."""
-    step = np.where(sd[:, None] > 0, images - mean[:, None], 0.0)
-    length = np.linalg.norm(step / np.maximum(sd[:, None], _TINY), axis=-1, keepdims=True)
+    mean, sd = mean[:, None], sd[:, None]
+    step = np.where(sd > 0, images - mean, 0.0)
+    in_sds = step / np.maximum(sd, _TINY)
+    length = np.linalg.norm(in_sds, axis=-1, keepdims=True)
     return step / np.maximum(length, _TINY), np.broadcast_to(length[..., None], (*length.shape[:2], *shape))
 
 
@@ -187,8 +192,11 @@ def lay_lines(
     (targets, draws, size), coordinates = points.shape, _coordinates(space)
     mean, sd = points.mean(axis=1), points.std(axis=1)
     movable = (np.ptp(points, axis=1) > 0).any(axis=0)
-    for name, marked in {**(fixed or {}), **dict.fromkeys(space.program.angles, True)}.items():
-        movable[coordinates[name][np.broadcast_to(marked, coordinates[name].shape)]] = False
+    angles = dict.fromkeys(space.program.angles, np.array(True))
+    for name, marked in {**(fixed or {}), **angles}.items():
+        site = coordinates[name]
+        is_marked = np.broadcast_to(marked, site.shape)
+        movable[site[is_marked]] = False
     count = min(most, MOST_DIRECTIONS)
     whole_sites = [site for site in coordinates.values() if site.size and movable[site].all()]
     images = np.reshape(
@@ -210,12 +218,14 @@ def lay_lines(
     direction, landmarks = (np.concatenate(pair, axis=1) for pair in zip(straight, slanted, strict=True))
 
     # A point's position along a line is its projection onto it, with every coordinate in sds.
-    dual = direction / np.square(np.maximum(sd[:, None], _TINY))
+    unit = np.maximum(sd, _TINY)[:, None]
+    dual = direction / np.square(unit)
     projected, own = dual @ points.swapaxes(1, 2), np.einsum("tdc,tdrc->tdr", dual, origin)
     span = np.stack([projected.min(axis=-1), projected.max(axis=-1)])[..., None] - own
     direction = np.broadcast_to(direction[:, :, None], origin.shape)
     by_line = start, origin, direction, _reach(space, direction), landmarks
-    return Lines(shape, *(each.reshape(-1, *each.shape[3:]) for each in by_line), span.reshape(2, -1))
+    start, origin, direction, reach, landmarks = (each.reshape(-1, *each.shape[3:]) for each in by_line)
+    return Lines(shape, start, origin, direction, reach, landmarks, span.reshape(2, -1))
 
 
 class BlockDensity(Protocol):

@@ -37,7 +37,9 @@ def climb(
         trial = hmc.state_at(target, metric.colour(white + step))
         trial_force, higher = force_at(trial), trial.log_density > state.log_density
         bend = _dot(step, force - trial_force)
-        rate = np.fmin(np.where(bend > 0, _dot(step, step) / bend, np.inf), np.where(higher, 8, 0.25) * rate)
+        by_curvature = np.where(bend > 0, _dot(step, step) / bend, np.inf)
+        most = np.where(higher, 8, 0.25) * rate
+        rate = np.fmin(by_curvature, most)
         white = np.where(higher[..., None], white + step, white)
         force = np.where(higher[..., None], trial_force, force)
         state = trial.where(higher, state)

@@ -63,11 +63,11 @@ def _method(checks: Checks) -> str:
             "A statistic stays on its side of the threshold, or crosses it, only by more than "
             f"{thresholds.CROSSING:.3g} such errors."
         )
-    if was_made(checks.tree["powers"]):
+    if was_made(checks.nodes["powers"]):
         sentences.append(
             "Conflict between prior and data was diagnosed by power scaling (Kallioinen et al., 2024)."
         )
-    if checks.conclusion is not None and was_made(checks.tree["tipping/rows"]):
+    if checks.conclusion is not None and was_made(checks.tipping_rows):
         sentences.append(
             f"The search for a few {checks.unit}s that change the conclusion (Broderick et al., 2020) ranks "
             "them afresh as they are left out (Huang et al., 2024). It is greedy, so any count is an upper "

@@ -24,7 +24,7 @@ _OUTCOMES = {
 
 
 def _not_made(check_name: str, checks: Checks) -> Page:
-    return Page(f"This check was not made. {why_not(checks.tree[check_name])}")
+    return Page(f"This check was not made. {why_not(checks.nodes[check_name])}")
 
 
 def _of_total(shown: int, total: int, noun: str) -> str:
@@ -84,9 +84,9 @@ def fit(checks: Checks) -> Page:
 
 def powers(checks: Checks) -> Page:
     """Power scaling."""
-    if not was_made(checks.tree["powers"]):
+    if not was_made(checks.nodes["powers"]):
         return _not_made("powers", checks)
-    study = Study(checks.tree["powers"].to_dataset())
+    study = Study(checks.nodes["powers"].to_dataset())
     few = diagnoses.shown(study, checks.quantities)
     names, *rest = diagnoses.table(study, few)
     heading = (
@@ -111,7 +111,7 @@ def _worst_verdict(sweep: Sweep) -> str:
 
 def priors(checks: Checks) -> Page:
     """A row for each sweep of a prior, with the range that was tried and the range of the statistic."""
-    node, sweeps = checks.tree["priors"], checks.priors
+    node, sweeps = checks.nodes["priors"], checks.priors
     if not was_made(node):
         return _not_made("priors", checks)
     remarks = [summary.not_varied(child) for child in node.children.values() if not was_made(child)]
@@ -231,7 +231,7 @@ def tipping(checks: Checks) -> Page:
     """Which settings, and how few rows, cross the threshold."""
     if checks.conclusion is None:
         return _not_made("tipping", checks)
-    node, unit = checks.tree["tipping/rows"], checks.unit
+    node, unit = checks.tipping_rows, checks.unit
     if not was_made(node):
         return Page(
             f"{_tipping_points(checks)} There was no search among the {unit}s. {why_not(node)}".strip()

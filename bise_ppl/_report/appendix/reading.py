@@ -26,20 +26,24 @@ class Checks:
     def __init__(self, result: xr.DataTree, var_names: Names | None) -> None:
         if not set(CHECKS) <= result.children.keys():
             raise BiseError("Expected a whole result of robustness(), with all its checks.")
-        self.tree, self.attrs = result, result.attrs
-        self.fit, self.statistic = ResultTree(result["fit"]), str(result.attrs["statistic"])
+        self.tree, self.nodes, self.attrs = result, result.children, result.attrs
+        fit, priors, folds = self.nodes["fit"], self.nodes["priors"], self.nodes["folds"]
+        self.fit, self.statistic = ResultTree(fit), str(result.attrs["statistic"])
         checked = result.attrs.get("var_names")
-        self.quantities = quantities_of(result["fit"], checked)
+        self.quantities = quantities_of(fit, checked)
         if var_names is not None:
             self.quantities = self.fit.sites.pick(var_names)
         self.conclusion: Conclusion | None = None
         if "threshold" in result.attrs:
-            self.conclusion = Conclusion(
-                result["fit"], self.quantities, self.statistic, result.attrs["threshold"]
-            )
-        self.own = Sweep(self, result["fit"])
-        self.priors = [Sweep(self, each) for each in result["priors"].children.values() if was_made(each)]
-        self.folds = Sweep(self, result["folds"]) if was_made(result["folds"]) else None
+            self.conclusion = Conclusion(fit, self.quantities, self.statistic, result.attrs["threshold"])
+        self.own = Sweep(self, fit)
+        self.priors = [Sweep(self, each) for each in priors.children.values() if was_made(each)]
+        self.folds = Sweep(self, folds) if was_made(folds) else None
+
+    @property
+    def tipping_rows(self) -> xr.DataTree:
+        """The search for a few rows that cross the threshold. Only a result with a `conclusion` has it."""
+        return self.nodes["tipping"].children["rows"]
 
     @property
     def unit(self) -> str:
@@ -126,7 +130,8 @@ class Sweep:
         if checks.statistic == "mean":
             error = self.targets.shifts([checks.quantities[quantity]])["mcse_shift"].flat[target]
         else:
-            error = np.hypot(self.values.error[target, quantity], checks.own.values.error[0, quantity])
+            own, of_fit = self.values.error[target, quantity], checks.own.values.error[0, quantity]
+            error = np.hypot(own, of_fit)
         # Nobody reads a shift to more than a hundredth of an sd.
         return text.rounded(self.distance[target, quantity], max(error / sd if sd > 0 else 0.0, 0.02))
 

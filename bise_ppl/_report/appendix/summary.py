@@ -125,7 +125,7 @@ def _fold_crossed(sweep: Sweep) -> str:
         f"{checks.threshold}: it goes from {checks.own.value(0, at)} to {sweep.value(target, at)}."
     )
     crossed = np.flatnonzero((sweep.outcomes == Outcome.CROSSES).any(axis=1))
-    others = [sweep.label(each) for each in crossed if each != target]
+    others = [sweep.label(int(each)) for each in crossed if each != target]
     return (
         f"{sentence} There is a crossing without each of these too: {text.listed(others)}."
         if others
@@ -164,7 +164,7 @@ def not_varied(prior: xr.DataTree) -> str:
 
 
 def _of_priors(checks: Checks) -> Iterator[Finding]:
-    node = checks.tree["priors"]
+    node = checks.nodes["priors"]
     if not was_made(node):
         yield Finding(UNKNOWN, f"No prior was varied. {why_not(node)}")
     sound = [each for each in checks.priors if each.outcomes.max() == Outcome.STAYS]
@@ -192,7 +192,7 @@ def _of_priors(checks: Checks) -> Iterator[Finding]:
 def _of_folds(checks: Checks) -> Iterator[Finding]:
     sweep, unit = checks.folds, checks.unit
     if sweep is None:
-        yield Finding(UNKNOWN, f"No {unit} was left out. {why_not(checks.tree['folds'])}")
+        yield Finding(UNKNOWN, f"No {unit} was left out. {why_not(checks.nodes['folds'])}")
         return
     units = text.count(sweep.targets.size, unit)
     if checks.conclusion is None and sweep.values.trusted.any():
@@ -209,7 +209,7 @@ def _of_tipping(checks: Checks) -> Iterator[Finding]:
     if checks.conclusion is None:
         yield Finding(UNKNOWN, "No threshold was given, so no tipping point was sought.")
         return
-    node = checks.tree["tipping/rows"]
+    node = checks.tipping_rows
     if "failed" in node.attrs:
         yield Finding(UNKNOWN, f"There was no search for a few {checks.unit}s that cross. {why_not(node)}")
     if not was_made(node):
@@ -229,7 +229,7 @@ def _of_tipping(checks: Checks) -> Iterator[Finding]:
 
 
 def _of_powers(checks: Checks) -> Iterator[Finding]:
-    node = checks.tree["powers"]
+    node = checks.nodes["powers"]
     if not was_made(node):
         yield Finding(UNKNOWN, f"There was no power scaling. {why_not(node)}")
         return

@@ -23,8 +23,9 @@ Values = TypeVar("Values", np.ndarray, jax.Array)
 def to_line(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """Values between bounds, which may be infinite, as points on the whole line."""
     tiny = np.finfo(np.float32).tiny
-    above = np.where(lower > -np.inf, np.log(np.maximum(values - lower, tiny)), 0.0)
-    below = np.where(upper < np.inf, np.log(np.maximum(upper - values, tiny)), 0.0)
+    to_lower, to_upper = np.maximum(values - lower, tiny), np.maximum(upper - values, tiny)
+    above = np.where(lower > -np.inf, np.log(to_lower), 0.0)
+    below = np.where(upper < np.inf, np.log(to_upper), 0.0)
     return np.where((lower > -np.inf) | (upper < np.inf), above - below, values)
 
 

@@ -157,11 +157,13 @@ class _Turn:
         at = np.flatnonzero(self.effect_at[start:stop] >= 0)
         effect = self.effect_at[start + at]
         is_first, has_others = (flags[start + at] for flags in self._places)
-        terms.fitted[at] = np.where(is_first[:, None], self.fitted[effect], 0.0)
-        terms.joint[at] = np.where(is_first[:, None], self.joint[effect], 0.0)
-        terms.alone[at] = self.joint[effect]
+        counts, fitted, joint = is_first[:, None], self.fitted[effect], self.joint[effect]
+        terms.fitted[at] = np.where(counts, fitted, 0.0)
+        terms.joint[at] = np.where(counts, joint, 0.0)
+        terms.alone[at] = joint
         if has_others.any():
-            terms.alone[at[has_others]] = self.alone.read(start, stop)[at[has_others]]
+            shared = at[has_others]
+            terms.alone[shared] = self.alone.read(start, stop)[shared]
 
 
 class IntegratedTerms(RowTerms):

@@ -20,6 +20,7 @@ from bise_ppl._runs.pooled import take
 from bise_ppl._sample import WeightedSample, of_one_run
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
+from bise_ppl._types import Arrays
 
 _REST = ("extra", "")
 
@@ -37,7 +38,7 @@ def may_drop_rows(run: Program, target: Program) -> bool:
         site = target.sites.get(name)
         if site is None or site.masked or site.kind != "observed" or name in target.spec.row_weights:
             return True
-        return powers.get(name) == 0 or math.prod(site.shape) < math.prod(run.sites[name].shape)
+        return bool(powers.get(name) == 0) or math.prod(site.shape) < math.prod(run.sites[name].shape)
 
     return any(map(may_drop, run.parts.likelihood))
 
@@ -77,7 +78,10 @@ class _Marginal:
             return None
         freed, owner = turns[0], np.repeat(np.arange(len(terms)), coordinates.sizes)
         moved = np.unique(owner[freed.of_element >= 0])
-        integrated, own = np.isin(owner, moved), Coordinates(run, [coordinates.terms[at] for at in moved])
+        integrated, own = (
+            np.isin(owner, moved),
+            Coordinates(run, [coordinates.terms[at] for at in moved.tolist()]),
+        )
         quadrature = Quadrature(own, replace(freed, of_element=freed.of_element[integrated]), draws, memory)
         return cls(coordinates, freed, quadrature, integrated, run_powers, target_powers, seed, memory)
 
@@ -85,7 +89,7 @@ class _Marginal:
     def _rest_graph(self) -> Graph:
         return self.coordinates.graph(self._rest, {})
 
-    def _rest(self, draw: Draws) -> Outputs:
+    def _rest(self, draw: Arrays) -> Outputs:
         powers = np.where(self.freed.of_element < 0, self.target_powers - self.run_powers, 0.0)
         return {_REST: jnp.where(powers != 0, powers * jnp.concatenate(self.coordinates.elements(draw)), 0.0)}
 

@@ -131,7 +131,9 @@ def advance(
     """
     potential, state, step_sizes = chains.potential, chains.state, chains.step_sizes
     typical = np.minimum(chains.duration / (_MEAN_JITTER * np.median(step_sizes, axis=1)), most_steps)
-    num_steps = np.maximum(np.rint(_LENGTHS[:, None] * typical), 1).astype(int)
+    lengths = _LENGTHS[:, None] * typical
+    rounded = np.rint(lengths)
+    num_steps = np.maximum(rounded, 1).astype(int)
     root, transitions = hmc.root_of(chains.metric), []
     for steps in num_steps:
         jitter = np.cbrt(rng.uniform(size=step_sizes.shape))

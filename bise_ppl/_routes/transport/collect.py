@@ -107,8 +107,16 @@ def _extended(stretch: Stretch, length: float, goal: Goal, rng: np.random.Genera
         _progress.report(None, f"{made} of {max(made, length):.0f} transitions")
     history = History.joined(parts)
     bulk_ess, ess = _effective_sizes(chains, history)
-    counts = {"length": made, "thin": thin, "divergences": divergences, "bulk_ess": bulk_ess, "ess": ess}
-    return replace(stretch, chains=chains, history=history, **counts)
+    return replace(
+        stretch,
+        chains=chains,
+        history=history,
+        length=made,
+        thin=thin,
+        divergences=divergences,
+        bulk_ess=bulk_ess,
+        ess=ess,
+    )
 
 
 def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.random.Generator) -> Stretch:

@@ -67,7 +67,7 @@ def straightened(posteriors: Posteriors, chains: Chains, history: History) -> tu
     changed = np.flatnonzero(pseudo_data[..., 0].any(axis=0))
     if not len(changed):
         return None
-    sites = np.array([starting.site_at(space, coordinate) for coordinate in changed])
+    sites = np.array([starting.site_at(space, int(coordinate)) for coordinate in changed])
     new_space = Recentred(space, sites.tolist())
     potential = chains.potential.over(new_space, {PSEUDO_DATA: pseudo_data})
     state = hmc.state_at(potential, recentred.recentre(points, priors, pseudo_data[:, None]))

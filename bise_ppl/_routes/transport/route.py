@@ -58,7 +58,7 @@ def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_dr
     # stick where they do, and so disagree. The new chains start from all of them, and must then agree.
     excused = _OF_DIVERGENCES if Symptom.MANY_DIVERGENCES in start.health.symptoms else set()
     if any(each.fault and each not in excused for each in start.health.symptoms):
-        return Transported(None, start.health.faults(f"run {number}"))
+        return Transported(None, dict(start.health.faults(f"run {number}")))
     if isinstance(block, Block):
         spec = block.program.spec
     else:
@@ -191,7 +191,8 @@ class Transport(Route):
         """The outcomes of a block. If a few of its targets all fail to mix, the rest are not tried."""
         split = far.trials()
         if split is not None:
-            (trials, far), unmixed = split, set()
+            trials, far = split
+            unmixed: set[int] = set()
             for outcome in self._of_block(trials, prospects):
                 yield outcome
                 unmixed.update(*(each.targets for each in outcome.faults if each.fault is Fault.NOT_MIXED))

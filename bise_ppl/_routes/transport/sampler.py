@@ -86,7 +86,8 @@ def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> I
     draws, ess = {name: value[rows] for name, value in draws.items()}, stretch.bulk_ess[rows]
     beyond = posteriors.beyond_floats(draws, np.full((len(rows), count), 1 / count), ess)
     faults = [
-        collect.judge(stretch, row, goal.max_divergences) | own for row, own in zip(rows, beyond, strict=True)
+        collect.judge(stretch, int(row), goal.max_divergences) | own
+        for row, own in zip(rows, beyond, strict=True)
     ]
     yield Sampled(chains.rows[rows], faults, chains.gradients[rows], ess, draws, history.diverging[rows].mT)
 

@@ -53,7 +53,7 @@ def _graph(block: Block, log_constants: np.ndarray) -> Graph:
         for term in block.density.values()
         if term.key[0] == "term" and term.key[1] in extra
     ]
-    matrices = {term.key: term.power * extra[term.key[1]].toarray() for term in rows}
+    matrices = {term.key: term.power * sparse.csr_array(extra[term.key[1]]).toarray() for term in rows}
 
     def outputs(inputs: Arrays) -> Outputs:
         values = graph.call(inputs, {*keys, *matrices})

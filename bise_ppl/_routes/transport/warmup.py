@@ -105,7 +105,8 @@ def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.n
     A chain is behind another only if it is so in both density and mass, since a wide mode has a low density.
     """
     density, mass = history.log_density.mean(axis=1), _log_mass(history, metric)
-    ahead = np.minimum(density[:, None] - density[..., None], mass[:, None] - mass[..., None])
+    in_density, in_mass = density[:, None] - density[..., None], mass[:, None] - mass[..., None]
+    ahead = np.minimum(in_density, in_mass)
     # The volume around a chain that hardly moves is overrated, so no chain counts as behind such a one.
     lively = (np.diff(history.log_density, axis=1) != 0).mean(axis=1) > 0.3
     by_chance = 3 * np.sqrt(history.points.shape[-1])
@@ -129,10 +130,13 @@ def _duration(chains: Chains, history: History) -> np.ndarray:
     widest = fisher.spread_of(white[:, ~half] @ fisher.leading_directions(white[:, half], 1))[:, 0]
     # The outliers of a heavy tail count in part, since short trajectories take long to come back from there.
     tame, wild = fisher.spread_of(white), fisher.spread_of(raw - raw.mean(axis=1, keepdims=True))
-    widths = np.minimum(np.sqrt(tame * wild), 8 * tame)
+    between = np.sqrt(tame * wild)
+    widths: np.ndarray = np.minimum(between, 8 * tame)
     # The largest of many widths is too large by about this factor, by chance alone.
     chance = 1 + np.sqrt(2 * np.log(2 * size) / count)
-    return np.pi / 2 * np.maximum(np.maximum(widest, widths.max(axis=1) / chance), 1.0)
+    along_an_axis: np.ndarray = widths.max(axis=1) / chance
+    width: np.ndarray = np.maximum(widest, along_an_axis)
+    return np.pi / 2 * np.maximum(width, 1.0)
 
 
 def _learn(chains: Chains, history: History) -> Chains:
@@ -193,7 +197,9 @@ def settle(
             windows = [window.take(~settled) for window in windows]
         # Explorers would blur the metric, and so would chains that are far behind, if enough are not.
         lag = np.where(explorers, np.inf, lag)
-        teachers = lag <= np.maximum(np.sort(lag, axis=1)[:, CHAINS // 3 - 1, None], 0)
+        ordered: np.ndarray = np.sort(lag, axis=1)
+        third = ordered[:, CHAINS // 3 - 1, None]
+        teachers = lag <= np.maximum(third, 0)
         chains = _learn(chains, recent.of_chains(repeated(teachers, teachers.sum(axis=1).max())))
 
 

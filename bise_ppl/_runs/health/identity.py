@@ -83,7 +83,9 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
         moved = points + metric.step(shift[None])[0]
         with np.errstate(invalid="ignore"):
             gain = log_density(moved, rows)[0] - log_p + scaled * step.sum() / 2
-        accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))
+        log_chance = np.minimum(gain, 0)
+        chance = np.exp(log_chance)
+        accepted.append(np.nan_to_num(chance))
     return bool(
         np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > thresholds.SCORE_CONFIRMED
     )
