@@ -89,7 +89,9 @@ class ShiftReader(Reader[Shifts]):
                     weights.means(values[:, columns]),
                     self._full_means.error_terms[..., columns],
                 )
-                shift[:, columns] = means.value - self._full_means.value[:, columns]
+                with_all_rows = self._full_means.value[:, columns]
+                difference = means.value - with_all_rows
+                shift[:, columns] = difference
                 error[:, columns] = self._error(weights, means.error_terms, full_terms, same_draws)
             # The sd is an estimate too, which shows in a large shift.
             standardized_error = np.hypot(error, shift * relative_error) / sd

@@ -53,7 +53,8 @@ class Scheme:
         steps = Partition.in_time(rows, future, horizon)
         origins = np.arange(future, len(steps) - horizon + 1)
         # An origin whose next steps are all masked has nothing to predict.
-        origins = origins[steps.edges[origins + horizon] > steps.edges[origins]]
+        has_rows = steps.edges[origins + horizon] > steps.edges[origins]
+        origins = origins[has_rows]
         start = steps.edges[origins]
         deletions = Deletions(steps.order, Spans(start, np.full_like(start, len(rows))))
         folds = Folds.deleting(Grid(request.change), rows, deletions, origins)

@@ -107,7 +107,9 @@ class _Comparison:
         )
         plan = self.target.resized.get(name)
         for axis, source in enumerate(() if plan is None else plan.sources, 2):
-            had = had if had.shape[axis] == 1 else had.take(source[source >= 0], axis)
+            old: np.ndarray = source[source >= 0]
+            if had.shape[axis] != 1:
+                had = had.take(old, axis)
             has = has if has.shape[axis] == 1 else has.compress(source >= 0, axis)
         return had, has
 

@@ -107,7 +107,9 @@ class Resize:
     def lost(self) -> np.ndarray:
         """Which old values have no place in the new shape."""
         kept = np.zeros(self.old_shape, bool)
-        kept[np.ix_(*(source[source >= 0] for source in self.sources))] = True
+        by_axis: list[np.ndarray] = [source[source >= 0] for source in self.sources]
+        places = np.ix_(*by_axis)
+        kept[places] = True
         return ~kept
 
 

@@ -163,7 +163,9 @@ class Search:
         most_ess = min(affordable, np.clip(_MOST_TERMS / len(rows), 2 * _RANKING_ESS, _MOST_ESS))
         fit = FullFit.of(request, _StatisticReader(self.statistic, resolution, most_ess))
         folds = replace(self.units, full=Grid(change), rows=replace(rows, weights=weights))
-        return Position(fit, folds, fit.findings.results.values[0])
+        now = fit.findings.results.values[0]
+        assert now is not None, "a fit has a sample, which is always read"
+        return Position(fit, folds, now)
 
     def gains(
         self, position: Position, left: np.ndarray, by_ladder: dict[int, float], side: float

@@ -226,7 +226,8 @@ class _Keys:
             site = self._program.sites[term]
             flat = (term, site.shape, site.support) if site.flat else None
             ids, power = [graph.ids[key] for key in keys], float(powers.get(term, 1.0))
-            inputs = [np.asarray(self.block.inputs[name][row], float) for name in traced]
+            own = [self.block.inputs[name][row] for name in traced]
+            inputs = [np.asarray(values, float) for values in own]
             digests.append(_digest(flat, ids, power, *inputs))
         return _digest(sorted(digests))
 

@@ -81,7 +81,8 @@ def have_unseen_mass(
         severity[start : start + len(excess)] = scan.severity(nodes, log_density, excess)
         # The limit is doubled, so that a peak which the reference barely resolves is not every target's own.
         rows, peaks = quadrature.unresolved_peaks(nodes, log_density, 2 * quadrature.RESOLVED)
-        has_own_peak[start + rows[outside[peaks]]] = True
+        peaked = rows[outside[peaks]]
+        has_own_peak[start + peaked] = True
         start += len(excess)
     suspects = np.flatnonzero(has_own_peak)
     for start in range(0, len(suspects), _GROUP):

@@ -120,7 +120,9 @@ def _extended(stretch: Stretch, length: float, goal: Goal, rng: np.random.Genera
 
 
 def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.random.Generator) -> Stretch:
-    chains = replace(chains, step_sizes=chains.step_sizes / 2.0 ** halvings[:, None])
+    divisors: np.ndarray = 2.0**halvings
+    step_sizes = chains.step_sizes / divisors[:, None]
+    chains = replace(chains, step_sizes=step_sizes)
     if chains.modes is not None:
         # The modes' shares are still those of the start, so the first jumps are warm-up too.
         chains, _ = advance(chains, warmup.MOST_STEPS, rng)
