@@ -1,5 +1,7 @@
 """What tests and docstring examples share: fits, given names, and the closing of figures."""
 
+import inspect
+import re
 import time
 
 import matplotlib.pyplot as plt
@@ -7,6 +9,17 @@ import numpy as np
 import pytest
 
 plt.switch_backend("Agg")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests and examples that use ArviZ or pandas, which CI runs on one more set of versions."""
+    for item in items:
+        source = (
+            item.dtest.docstring if isinstance(item, pytest.DoctestItem) else inspect.getsource(item.function)
+        )
+        if re.search(r"\b(az|pd)\.|arviz|bise\.table", source):
+            item.add_marker("arviz_or_pandas")
 
 
 @pytest.fixture(scope="session")
