@@ -72,7 +72,7 @@ class Workers:
                     ) from None
 
     def _send(self, value: object) -> tuple[str, list[str]]:
-        """Put an object on every worker, once. Returns its token, and the tokens that it needs to be loaded.
+        """Put an object on the cluster, once. Returns its token, and the tokens that it needs to be loaded.
 
         The runs inside it are sent by themselves, so that objects which share a run share one copy of it.
         """
@@ -92,7 +92,8 @@ class Workers:
             stream = io.BytesIO()
             Pickler(stream).dump(value)
             self._wait_for_a_worker()
-            self._pickles[token] = self.client.scatter(stream.getvalue(), broadcast=True, hash=False)
+            # The others fetch it when they need it. A broadcast can wait for ever on a worker that has died.
+            self._pickles[token] = self.client.scatter(stream.getvalue(), hash=False)
             self._sent[id(value)] = value, token, needs
         return self._sent[id(value)][1:]
 

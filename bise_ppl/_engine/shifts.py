@@ -61,14 +61,14 @@ class ShiftReader(Reader[Shifts]):
 
     @cached_property
     def _full_sds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The full-data sds, which are NaN for a constant, and their relative errors."""
+        """The full-data sds, which are NaN for a constant, and the error terms of their logs."""
         weights = self.full.weights
         with np.errstate(all="ignore"):
             # Subtracting one draw's value first leaves a constant at exactly zero.
             values = self.full_values - self.full_values[weights.values.argmax()]
             variance = weights.means(np.square(values - weights.values @ values))
             sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
-            return sd, weights.error(variance.error_terms) / (2 * variance.value)
+            return sd, variance.error_terms / (2 * variance.value)
 
     def blank(self, count: int) -> Shifts:
         """The table for `count` folds that have no sample."""
@@ -80,8 +80,8 @@ class ShiftReader(Reader[Shifts]):
         same_draws = sample.mixture is not None and sample.mixture is self.full.mixture
         has_all = same_draws and self.full.weights.values.all()
         values = self.full_values if has_all else _weighted(self.values_at(sample), weights)
-        shift, error = np.empty((2, len(sample.index), values.shape[1]))
-        sd, relative_error = self._full_sds
+        shift, error, standardized_error = np.empty((3, len(sample.index), values.shape[1]))
+        sd, log_sd_terms = self._full_sds
         with np.errstate(invalid="ignore"):
             for start in range(0, values.shape[1], _MOST_COLUMNS):
                 columns = slice(start, start + _MOST_COLUMNS)
@@ -93,9 +93,12 @@ class ShiftReader(Reader[Shifts]):
                 difference = means.value - with_all_rows
                 shift[:, columns] = difference
                 error[:, columns] = self._error(weights, means.error_terms, full_terms, same_draws)
-            # The sd is an estimate too, which shows in a large shift.
-            standardized_error = np.hypot(error, shift * relative_error) / sd
-        return Reading(Shifts(np.stack([shift, error, shift / sd, standardized_error], axis=1)))
+                # The sd is an estimate from the full-data draws too, so its error joins theirs.
+                full_terms = full_terms + difference * log_sd_terms[..., columns]
+                standardized_error[:, columns] = self._error(
+                    weights, means.error_terms, full_terms, same_draws
+                )
+        return Reading(Shifts(np.stack([shift, error, shift / sd, standardized_error / sd], axis=1)))
 
     def _error(
         self, weights: Weights, terms: np.ndarray, full_terms: np.ndarray, same_draws: bool

@@ -70,7 +70,7 @@ def plot_ranking(
     --------
     >>> ax = bise.plot_ranking(bise.derivatives(mcmc, var_names="mu"))
     >>> [text.get_text() for text in ax.get_yticklabels()]
-    ['mu_scale', 'tau_scale']
+    ['mu_scale', 'mu.loc', 'tau_scale']
     """
     study = Study(as_result(result))
     if study.kind == "component":

@@ -163,7 +163,9 @@ def test_rows(y):
 @pytest.mark.parametrize("rows", [[*range(9)], [0, 1, 2, 4, 5, 6, 7], [0, 8, *range(1, 8)]], ids=str)
 def test_schools_that_come_and_go(rows):
     y, sigma = np.r_[EFFECTS, 20.0][rows], np.r_[SIGMA, 9.0][rows]
-    result, truth = reweight(schools(), {"y": y, "sigma": sigma}), Schools(y=y, sigma=sigma)
+    # Leaving a school out gives heavy weights, so the evidence needs many draws for a small error.
+    run = Schools().run(shape=(4, 20_000))
+    result, truth = reweight(run, {"y": y, "sigma": sigma}), Schools(y=y, sigma=sigma)
     assert_matches(result, "theta", truth.mean["theta"], within=0.25)
     error = diagnostic(result, "mcse_log_evidence_ratio")
     expected = truth.log_evidence - Schools().log_evidence

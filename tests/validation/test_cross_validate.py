@@ -210,9 +210,11 @@ def test_several_sites_with_a_mask_a_scan_and_a_factor():
         numpyro.factor("constant", 1.0)
 
     run, truth = like_easy(model), by_folds(EASY, ROWS)[0]
-    result = bise.cross_validate(run)
-    assert_exact(result, truth, truth, within=0.03)
-    assert "'constant' is one number" in result["note"].item()
+    with pytest.raises(bise.BiseError, match="'constant' is a constant that belongs to no row"):
+        bise.cross_validate(run)
+    assert_exact(
+        bise.cross_validate(run, site=["masked", "terms", "scanned", "plain"]), truth, truth, within=0.03
+    )
     assert_exact(bise.cross_validate(run, site="scanned"), truth[20:40], truth[20:40], within=0.03)
 
     # One label serves the same row of each site.

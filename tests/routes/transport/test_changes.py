@@ -71,7 +71,7 @@ def test_sites_come_go_grow_and_are_fixed():
     draws = jax.tree.map(np.float32, draws)
     run = bise.Run.from_draws(before, draws, {"y": y, "seen": np.array([False, True, True])})
     model = handlers.reparam(handlers.condition(kitchen_sink, {"fixed": 2.0}), {"angle": CircularReparam()})
-    made = passed(transport(run, {"y": y, "seen": np.array([True, True, False])}, model=model))
+    made = passed(transport(run, {"y": y, "seen": np.array([True, True, False])}, ess=2000, model=model))
     assert set(made) == {"x", "shares", "y_unobserved", "flat", "far", "angle_unwrapped"}
     assert_mean(made["x"], -1, within=0.05)
     assert_mean(made["shares"], [0.1, 0.2, 0.3, 0.4], within=0.01)
