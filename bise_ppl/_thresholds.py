@@ -15,9 +15,9 @@ USABLE_K = 0.7
 LEAST_ESS = 100
 # From this effective size on, k may be up to USABLE_K. The study's stratum "k from 0.5 to 0.7" checks that.
 AMPLE_ESS = 400
-# Two groups of runs that share no mass each reach this effective size only if the target has a part in each.
-# A judgement: a group that misses the target has a size near 1, and one that covers a part has over
-# LEAST_ESS.
+# If two groups of runs do not overlap, and each gives a target more than this effective size, the target has
+# mass in both regions. The value is a judgement: a group that misses the target gives a size near 1, and one
+# that covers part of it gives more than LEAST_ESS.
 RIVAL_ESS = 30
 # In nats. Rounding of this size in a log density changes each weight by a tenth, which starts to show beside
 # the Monte Carlo error of a few thousand draws. A judgement.
@@ -123,8 +123,9 @@ FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
 
 # A statistic has crossed a threshold when it is this many errors past it: the usual 95% interval excludes it.
 CROSSING = 1.96
-# A fold whose density is at most this many times the full-data one, at every draw, has the full-data verdict.
-# Its weights have the same tail, and it cannot lean towards divergences by more than `LEANING`.
+# A fold takes the full-data verdict if its posterior density is at most this many times the full-data one at
+# every draw. Its weights then have no heavier a tail than the full-data weights, and it cannot raise the
+# weight of divergent draws by more than the factor `LEANING`.
 MILD_RATIO = 1.25
 
 

@@ -11,8 +11,9 @@ from bise_ppl._errors import BiseError
 from bise_ppl._result.elpd import elpd_data
 from bise_ppl._runs.run import Run
 
-# The most repeats, as a share of a chain, that pass for those of a sampler which stayed where it was. It is
-# a judgement: NUTS stays for far fewer of its transitions, and cutting off part of a support repeats more.
+# Where the weights are equal, up to this share of draws may repeat the draw before them. Such repeats are put
+# down to rejected MCMC proposals, and not to resampling. The value is a judgement: NUTS repeats far fewer of
+# its draws, and resampling for a target that cuts off part of the support repeats more.
 _MOST_REPEATS = 0.25
 
 

@@ -25,8 +25,9 @@ from bise_ppl._sample import Failed, NoSample, Outcome
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
 
-# These are judgements, which trade time alone. None can make a wrong answer pass.
-# Where a refit could follow, a costly route is tried on this many targets first.
+# The constants below are judgements that affect only the running time. None can make a wrong answer pass.
+
+# Where a refit could follow, a costly route is first tried on only this many targets.
 TRIALS = 4
 # After this many new runs in a row that serve no neighbour, the rest get fresh draws together, in blocks.
 MOST_IDLE_RUNS = 3
@@ -69,12 +70,15 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
 
 def _keep_more_precise(findings: Findings[R], found: Findings[R], route: Route) -> np.ndarray:
     """Take over those of the targets in `found` that are reliable from more draws, and return them."""
-    # The choice must not look at the new errors, or it would favour those that are too small by chance.
+    # Choose by effective size, and not by the new standard errors. Choosing by those would favour samples
+    # whose errors are underestimated by chance.
     larger = found.diagnostics.ess > findings.diagnostics.ess[findings.rows(found.index)]
     taken = found.index[found.reliable & larger]
     findings.take_over(found, taken)
     if route.final:
-        # Chains that merely fail say nothing against the earlier sample. Mass that they found, it has missed.
+        # If the new chains failed, for instance by not converging, the earlier sample is still trusted. But
+        # if they found signs of more posterior mass, the earlier sample has missed it too, and gets that
+        # fault.
         for target, faults in found.faults.items():
             findings.remark(
                 Failed(np.array([target]), each, faults[each]) for each in faults.keys() & _MORE_MASS

@@ -190,7 +190,9 @@ class ScoreReader(Reader[FoldScores]):
             between = slice(first, last + 1)
             constants = self.constants.read(sample if restores.all() else sample.take(between)).results
             found.joint.put(restores, -constants, restores[between])
-        # At the runs' own draws, the mean likelihood and the ratio of constants are the same number.
+        # A joint score has two estimates: the weighted mean of the left-out rows' likelihood, and the
+        # full-data normalising constant over the fold's. When both use the same runs' draws they are equal,
+        # so the mean need not be computed.
         has_both = restores.all() and self.constants.is_linked(sample)
         if has_both and not self.by_row:
             return found

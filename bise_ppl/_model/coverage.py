@@ -23,8 +23,8 @@ _LEAST_CHANCE = 1e-6
 _TOUCHING = 0.5
 # Two bounds that differ by this share of their size are the same bound, once in float32 and once in float64.
 _ROUNDING = 1e-6
-# At a large offset, such as a date, that rounding can be all of the support. So it is forgiven only up to
-# this many sds of the draws, which hold about as small a share of the mass.
+# If the bounds are large and close together, as dates can be, that tolerance could span the whole support. So
+# it is capped at this many sds of the draws, a strip that holds a similarly small share of the mass.
 _NEGLIGIBLE = 1e-3
 
 

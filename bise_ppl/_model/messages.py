@@ -47,7 +47,8 @@ def any_value(site: Message) -> Array:
     """A value in the site's support, for when only shapes matter."""
     support, shape = site["fn"].support, shape_of(site)
     dtype = int if support.is_discrete else float
-    # The value takes after the bounds, which are often written as integers.
+    # `feasible_like` can return the dtype of the support's bounds. Those are often written as integers, even
+    # for a continuous site, so the result is cast.
     return jnp.asarray(support.feasible_like(jnp.zeros(shape, dtype)), dtype)
 
 

@@ -54,7 +54,8 @@ def multipliers(program: "Program", site: str) -> np.ndarray:
     found = np.broadcast_to(_at(graph, key, {}) if is_known else 1.0, shape)
     key = ("log factor", site)
     if key in graph.ids and found.size > 1 and graph.depends_on(key):
-        # A factor may be masked by hand. A real row's term can round to 0, but not at every extreme.
+        # A user may mask rows of a factor by setting their terms to 0. An unmasked row's term can also round
+        # to 0, so a row counts as masked only if it stays 0 at very small and very large latent values.
         is_zero = _at(graph, key, {}) == 0
         for size in _EXTREME_SIZES if is_zero.any() else ():
             is_zero &= ~(np.abs(_at(graph, key, {}, size)) > 0)

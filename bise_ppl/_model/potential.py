@@ -26,16 +26,18 @@ from bise_ppl._model.space import JACOBIAN, POINT, Space
 from bise_ppl._types import Array, Arrays
 from bise_ppl.core import fisher, hmc
 
-# The program works through *slots*, each of which holds this many points of one target. That is transport's
-# number of chains. On a CPU, wider slots make a gradient no cheaper.
+# The compiled program takes its points in groups, called *slots*. A slot holds this many points of one
+# target, which is the number of chains that transport runs. On a CPU, larger slots do not lower the cost of
+# each gradient.
 SLOT_WIDTH = 32
-# A call costs about 0.1 ms, however few of its slots are in use. It gets as many slots as take about that
-# long to copy.
+# A call of the program costs about 0.1 ms, however few of its slots are in use. So a call has room for as
+# many slots as can be copied in about that time, up to `_MOST_SLOTS`.
 _CALL_BYTES, _MOST_SLOTS = 2**19, 64
-# About how many gradients one probe takes. XLA's build is chosen for at least this many, so that
-# all the small jobs on one model share a build.
+# One probe takes about this many gradients. We choose how XLA compiles the program as if every job took at
+# least this many, so that all the small jobs on one model share one compilation.
 _USUAL_GRADIENTS = 1e5
-# About the work that takes twice as long as compiling a small program.
+# A job with this much work runs for about twice as long as a small program takes to compile. Only such a job
+# gets a separate program for the log density without its gradient.
 _WORTH_A_PROGRAM = 4e9
 
 

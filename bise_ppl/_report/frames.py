@@ -9,7 +9,7 @@ from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names
 
-# Diagnostics that tell a reader nothing.
+# These diagnostics are codes meant for programs, so the table of results leaves them out.
 FOR_PROGRAMS = ("note_codes", "evidence_key")
 
 

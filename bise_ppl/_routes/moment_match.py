@@ -49,7 +49,8 @@ def _with_a_gradient(far: FarBlock) -> FarBlock:
     posteriors = far.posteriors
     if posteriors.potential.has_gradient:
         return far
-    # At a tenth of an sd, neither the density's curvature nor its rounding spoils a difference.
+    # The differences use steps of a tenth of a posterior sd. Much longer steps would be biased by the log
+    # density's curvature, and much shorter ones would be swamped by its rounding error.
     steps = 0.1 * np.where(posteriors.moving, posteriors.old.std(axis=0), 1.0)
     return replace(
         far, posteriors=replace(posteriors, potential=replace(posteriors.potential, differences=steps))

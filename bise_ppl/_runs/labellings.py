@@ -35,7 +35,8 @@ _TRIAL_DRAWS, _SIDE_DRAWS = 4, 512
 _NEGLIGIBLE_DROP = 8.0
 # Labellings of unequal mass are summed one by one: for up to 5! of them, at this many points in all.
 _MOST_SUMMED, _SUMMED_POINTS = 5, 32768
-# Room for another order of operations: in nats, and in units of the last place of a log density.
+# Relabelling changes the order of floating-point operations. So two log densities count as equal if they
+# differ by at most `_SLACK` nats plus `_LAST_PLACES` times their own rounding error.
 _SLACK, _LAST_PLACES = 1e-3, 32
 
 Pair = tuple[int, int]
@@ -230,7 +231,8 @@ class _Search:
         """Whether an exchange leads to a mode that has mass, and too few of the draws."""
         if gains.max() < -_NEGLIGIBLE_DROP or self.one_sidedness(relabelling, pair) < thresholds.LABELS_MIXED:
             return False
-        # Without a symmetry, one-sided draws are the rule. They miss mass only if none of them ever crosses.
+        # If the exchange changes the density, the labellings have unequal mass, and even chains that mix well
+        # keep mostly to one of them. The other then counts as unvisited only if no draw at all lies in it.
         size = len(self.draws[relabelling.sites[0]])
         return not gains.any() or self.one_sidedness(relabelling, pair, size) == 1
 

@@ -65,7 +65,8 @@ def _arguments(instance: Constructed) -> dict[str, object]:
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
     alternatives = [name for name in names if name in _ALTERNATIVES]
     if alternatives:
-        # The one that was given is the first to have been set.
+        # A constructor stores the matrix that it was given before any that it derives from that. So the first
+        # of these among the instance's attributes is the one that the user passed.
         given = next((name for name in vars(instance) if name in alternatives), alternatives[-1])
         names = [name for name in names if name == given or name not in alternatives]
     values = {name: private.argument(instance, name) for name in names}

@@ -101,7 +101,7 @@ class _Reader:
 def _axis(grid: xr.DataArray, dim: str | None) -> int:
     numeric = [str(name) for name in grid.dims if is_numeric(grid[name])]
     if dim is not None:
-        # A dim whose name was taken by a variable has gained an underscore.
+        # If a variable has the same name as a dim, the result adds an underscore to the dim. So try both.
         for name in (legal(str(dim)), f"{legal(str(dim))}_"):
             if name in numeric:
                 return grid.dims.index(name)

@@ -148,7 +148,8 @@ def _claims(grid: Grid) -> Iterator[tuple[str, list[int]]]:
     """Each setting that the user gave, with some of the targets in at least one of which it must matter."""
     everywhere = [*dict(settings.leaves(grid.fixed.settings)), *grid.datasets.stacks]
     everywhere += [axis.key for axis in grid.axes if axis.kind == "setting"]
-    # Alternatives are the last axis, so they take turns.
+    # Alternatives are the grid's last axis, so target `i * turns + j` is alternative `j` at point `i` of the
+    # other axes.
     turns = max(len(grid.alternatives), 1)
     rounds = np.array(_spread(np.arange(grid.size // turns))) * turns
     for name in everywhere:

@@ -133,7 +133,8 @@ def _time_axis(
         long = [axis for axis, size in enumerate(rows) if size > 1]
         if site.stacked or not long:
             return 0 if rows else None
-        # An event that is longer than the rows may well be the series, with a row for each unit.
+        # Guess only if the rows have one long axis, and no axis within a row is longer. Otherwise each row
+        # may be one unit's whole time series, and time would run within the rows.
         return long[0] if len(long) == 1 and rows[long[0]] == max(shape) else None
     dims = labels.site_dims(name, len(shape))
     if isinstance(time, str) and time in site.plates[: len(shape)]:

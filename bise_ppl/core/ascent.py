@@ -7,8 +7,8 @@ import numpy as np
 
 from bise_ppl.core import fisher, hmc
 
-# Both are judgements. The steps of a climb, which reach the top of a mode from 150 sds away, and how far the
-# density must dip between two modes, in nats.
+# Both are judgements. A climb takes `STEPS` steps, enough to reach a mode from 150 sds away. Two points lie
+# in separate modes if the log density between them falls `VALLEY` nats below the lower of the two.
 STEPS, VALLEY = 10, 0.5
 
 

@@ -10,11 +10,11 @@ from bise_ppl._errors import BiseError
 
 # As in the R package loo, a shorter tail is not fitted.
 SHORTEST_TAIL = 5
-# Weights within this part of each other may differ by rounding alone, and say nothing about a tail. It is the
-# rounding of a float32 log density of about 10,000.
+# Weights whose relative difference is under this count as tied, and say nothing about the tail. Rounding
+# alone can cause such a difference, if the log density is about 10,000 and is computed in float32.
 TIE = 1e-3
-# Weights within this part of each other are one value that was computed twice in float32, whose rounding is
-# 1e-7.
+# Weights whose relative difference is under this count as one value that was computed twice. Each float32
+# operation has a relative error of about 1e-7.
 _SAME = 1e-5
 
 
@@ -67,7 +67,8 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
 
     least = excess[np.arange(len(excess)), length - np.maximum(counts, 1)]
     is_flat = is_tied & (few_values | (counts < SHORTEST_TAIL) | (excess[:, -1] - least <= TIE * largest))
-    # A largest value that is rare, and has a tenth of the sum of squares, is a tail whatever the others are.
+    # A tail does not count as flat, however tied the rest of it is, if only a few draws reach the largest
+    # value and that value's square is over a tenth of the sum of squares.
     rare = is_flat & (np.count_nonzero(tail >= (1 - TIE) * largest[:, None], axis=1) < SHORTEST_TAIL)
     is_flat[rare] = largest[rare] ** 2 <= 0.1 * np.einsum("rd,rd->r", values[rare], values[rare])
 

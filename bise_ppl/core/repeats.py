@@ -12,9 +12,11 @@ from scipy.stats import iqr
 # These four are judgements. They trade missing a slight resampling against taking rounded draws for copies.
 # Copies that raise a variance by less than this factor are ignored: error bars are no more exact than that.
 LEAST_INFLATION = 1.05
-# Fewer returns to an earlier draw than this may be rounding, in a run too short to show its grid.
+# Fewer repeats of earlier draws than this are ignored. Rounding may have caused them, in a run that is too
+# short for us to see that its values are rounded.
 FEWEST_RETURNS = 20
-# Equal draws must be this many times as common as rounding would make them in independent columns.
+# Equal draws count as copies only if they are this many times as common as rounding alone would make them,
+# were the columns independent.
 OVER_CHANCE = 10
 # Draws that agree in this many columns are taken to be copies.
 COLUMNS = 16
@@ -36,7 +38,7 @@ def _equal_by_rounding(column: np.ndarray) -> float:
     """The chance that two different draws are equal in this column. It is 0 unless they lie on a grid."""
     values, counts = np.unique(column, return_counts=True)
     gaps = np.diff(values)
-    # Among continuous values, one gap in 200 is within 1% of the next.
+    # Rounded values are evenly spaced. Without rounding, only about one gap in 200 is within 1% of the next.
     even = np.isclose(gaps[1:], gaps[:-1], rtol=0.01, atol=0)
     on_grid = even.sum() > min(len(even) / 2, 3 + 0.03 * len(even))
     return float(np.sum((counts / len(column)) ** 2)) if on_grid else 0.0

@@ -137,7 +137,7 @@ class Scorer:
             log_products = log_values + log_ratios
         undefined = ~(log_products.max(axis=1) < np.inf)
         if undefined.any():
-            # A draw without weight may hold anything.
+            # A draw of weight 0 may have a value that is NaN or infinite. It must add nothing to the sum.
             log_products = np.where(log_ratios == -np.inf, -np.inf, log_products)
             undefined = ~(log_products.max(axis=1) < np.inf)
             log_products[undefined] = -np.inf

@@ -90,7 +90,8 @@ class Quadrature:
         self._own = self._on_line(draws)
         self._start, self._spread = self._own.mean(axis=0), np.maximum(self._own.std(axis=0), 1e-12)
         self._members = _elements_of_rows(row_of)
-        # The means of this many rows, in float64, take an eighth of the budget.
+        # One call finds the means of at most `_width` rows. Each takes 8 bytes for every draw, and together
+        # they may use an eighth of the memory budget.
         self._width = int(np.clip(memory / 64 / len(self._own), 1, len(self._members)))
         dtype = np.float64 if coordinates.program.graph.x64 else np.float32
         inputs = {

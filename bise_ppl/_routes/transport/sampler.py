@@ -24,7 +24,8 @@ from bise_ppl._runs.run import Run
 # Unless more are asked for, a chain keeps between these many draws, as memory allows. With its gradient and
 # the copies that are made of it, each coordinate of a draw takes this many bytes.
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
-# The search for unseen mass starts from this many of the chains' last points, which show a range of 3 sds.
+# The search for unseen mass starts from this many of the chains' last points. So many points reach about 3
+# sds from the mean.
 _SEARCHED = 256
 
 
