@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from bise_ppl._jaxpr import callbacks, fingerprint, indices, tracing
 from bise_ppl._jaxpr.continuity import Continuity, Mark
-from bise_ppl._jaxpr.equations import Atom, Function, apply_inlined, cost, dtype_of, shape_of
+from bise_ppl._jaxpr.equations import Atom, Function, apply_inlined, bodies, cost, dtype_of, shape_of
 from bise_ppl._jaxpr.flow import Analysis, Dependence, Fact
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._types import Array, Arrays
@@ -151,6 +151,17 @@ class Graph:
     def calls_python(self) -> bool:
         """Whether the function has a `pure_callback`."""
         return any(map(callbacks.calls_python, self._body.eqns))
+
+    @property
+    def cholesky_factors(self) -> dict[str, int]:
+        """The size of each Cholesky factor that the function computes, by an id for that computation."""
+
+        def sizes(equation: JaxprEqn) -> list[int]:
+            if equation.primitive.name == "cholesky":
+                return [shape_of(equation.outvars[0])[-1]]
+            return [size for body in bodies(equation) for step in body.eqns for size in sizes(step)]
+
+        return {self._ids[step.outvars[0]]: size for step in self._body.eqns for size in sizes(step)}
 
     def _marks(self, names: Collection[str]) -> Mark:
         def start(name: str) -> Mark:

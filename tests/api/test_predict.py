@@ -160,6 +160,21 @@ def test_new_values_of_a_joint_prior_follow_the_old(joint):
     assert_matches(result, "path", np.sqrt([2 / 3, 2 / 3, 1e-4, 1, 2]), statistic="sd", within=0.03)
 
 
+def test_a_gaussian_process_needs_its_old_inputs_first():
+    """Brownian motion, with no data. Its variance at a time is that time."""
+
+    def model(t):
+        z = numpyro.sample("z", dist.Normal().expand([len(t)]))
+        numpyro.deterministic("f", jnp.linalg.cholesky(jnp.minimum(t[:, None], t[None, :])) @ z)
+
+    run = normal_draws(model, {"t": np.array([1.0, 2.0, 3.0])}, z=(3,))
+    for t in ([1.5, 2.5], [1.5, 2.5, 3.5], [3.0, 4.0, 1.0, 2.0]):
+        with pytest.raises(bise.BiseError, match="Give all the old rows, followed by the new"):
+            bise.reweight(run, predict={"t": np.array(t)})
+    t = np.array([1.0, 2.0, 3.0, 1.5])
+    assert_matches(bise.reweight(run, predict={"t": t}), "f", np.sqrt(t), statistic="sd", within=0.03)
+
+
 def test_noise_of_the_model_is_fresh_unless_the_density_depends_on_it():
     def model():
         feature = jax.random.normal(numpyro.prng_key())

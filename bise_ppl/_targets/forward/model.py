@@ -137,6 +137,7 @@ class _Tracer:
             for name in traced.quantities
             if graph.ids["value", name] != fitted.graph.ids.get(("value", name))
         ]
+        self._check_gaussian_process(graph, spec.settings)
         notes = [*self._check_indices(graph), *self._notes(spec.settings)]
         return Forward(traced, tuple(predicted), tuple(notes))
 
@@ -226,6 +227,34 @@ class _Tracer:
                 if messages.is_stacked(trace[name]):
                     raise BiseError(f"the change runs {name!r} on past the data. Ask for that with predict=")
 
+    def _check_gaussian_process(self, graph: Graph, new_settings: Settings) -> None:
+        """Refuse other inputs for values that a covariance ties together, unless they follow the old inputs.
+
+        The draws of such values belong to the old inputs. A Cholesky factor keeps that meaning only if the
+        new rows are appended, since its leading block then stays the same.
+        """
+        old_factors = self.fitted.graph.cholesky_factors
+        sizes = {size for name, size in graph.cholesky_factors.items() if name not in old_factors}
+        for name in [*sorted(self.kept), *self.resized]:
+            shape = self.sites[name].shape
+            if not shape or shape[-1] not in sizes or self._changed_rows({shape[-1]}, new_settings) is None:
+                continue
+            plan = self.resized.get(name)
+            if plan is None or not old_values.is_extended(plan):
+                raise BiseError(
+                    f"a covariance ties the values of {name!r} together, and their draws belong to the old "
+                    "inputs. Give all the old rows, followed by the new"
+                )
+
+    def _changed_rows(self, sizes: Collection[int], new_settings: Settings) -> str | None:
+        """A setting that `predict` has changed, and whose length is one of `sizes`."""
+        old = dict(settings.leaves(self.fitted.spec.settings))
+        for name, value in settings.leaves(new_settings):
+            shape = getattr(value, "shape", ())
+            if shape and shape[0] in sizes and not settings.same(value, old.get(name)):
+                return name
+        return None
+
     def _check_indices(self, graph: Graph) -> list[str]:
         """Refuse an index past the end of its array. A forecast may read past its data, and gets a note."""
         shapes = program.overrun_shapes(graph, self.fitted.graph)
@@ -242,15 +271,13 @@ class _Tracer:
             f"{name!r} is predicted with {np.sum(~plan.fresh)} old and {plan.fresh.sum()} new values"
             for name, plan in self.resized.items()
         ]
-        old, new = (dict(settings.leaves(each)) for each in (self.fitted.spec.settings, new_settings))
-        for name, site in self.sites.items():
+        for name in sorted(self.kept):
+            site = self.sites[name]
             sizes = {size for size, plate in zip(site.shape, site.plates, strict=False) if plate}
-            for setting, value in new.items() if name in self.kept else ():
-                is_by_row = not sizes.isdisjoint(getattr(value, "shape", ())[:1])
-                if is_by_row and not settings.same(value, old.get(setting)):
-                    notes.append(
-                        f"{name!r} keeps its draws, as {setting!r} is taken to describe the old rows. "
-                        f"For new rows, add {name!r}: None to predict"
-                    )
-                    break
+            setting = self._changed_rows(sizes, new_settings)
+            if setting is not None:
+                notes.append(
+                    f"{name!r} keeps its draws, as {setting!r} is taken to describe the old rows. "
+                    f"For new rows, add {name!r}: None to predict"
+                )
         return notes

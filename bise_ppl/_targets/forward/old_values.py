@@ -84,6 +84,12 @@ def _by_data(name: str, old: Sequence[Hashable], new: Sequence[Hashable], had: i
     )
 
 
+def is_extended(plan: Resize) -> bool:
+    """Whether a site's last axis holds all of its old values, in order, before any new ones."""
+    count = plan.old_shape[-1]
+    return np.array_equal(plan.sources[-1][:count], np.arange(count))
+
+
 def draw(site: Message, key: Array) -> Array:
     """Values of a site from its distribution, given the sites before it."""
     fn, name = site["fn"], site["name"]
@@ -107,7 +113,7 @@ def complete(site: Message, plan: Resize, old: Array, fresh: Array) -> Array:
     count, size = plan.old_shape[-1], len(plan.sources[-1])
     if not isinstance(fn, dist.GaussianRandomWalk | dist.MultivariateNormal):
         raise BiseError(f"{joint}. Only a GaussianRandomWalk or a MultivariateNormal can gain values")
-    if size < count or not np.array_equal(plan.sources[-1], _by_position(count, size)):
+    if not is_extended(plan):
         raise BiseError(f"{joint}. Give all the old rows, followed by the new")
     # Matheron's rule: add to the joint draw the regression of its new values on the gap in its old ones.
     gap = jnp.where(is_new, 0.0, old - fresh)[..., :count]
