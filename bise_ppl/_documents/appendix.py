@@ -20,7 +20,7 @@ from bise_ppl._studies.conclusion import was_made
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Each figure must fit a page.
+# These limits keep each figure within one page.
 MOST_PANELS, MOST_FOLDS = 6, 25
 
 

@@ -13,7 +13,8 @@ from bise_ppl._documents import render
 from bise_ppl._documents.document import Document, Panel
 from bise_ppl._errors import BiseError
 
-# The format of the figures in each kind of file, and what to leave out of them so that they never vary.
+# `_IMAGES` is the format of the figures in each kind of file. `_METADATA` removes their dates, so that the
+# same report always gives the same bytes.
 _IMAGES = {".html": "svg", ".md": "png", ".tex": "pdf"}
 _METADATA = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
 # A report has its own look, since the user's style may be dark, or need a TeX installation.
@@ -25,7 +26,8 @@ _STYLE = {
     "svg.hashsalt": "bise_ppl",
     "pdf.fonttype": 42,
 }
-# Sizes in inches. Two small panels fill the width of a page.
+# These sizes are in inches: a wide panel, a small panel, the height of a named row, and the margin around the
+# rows. Two small panels fill the width of a page.
 _WIDE, _SMALL, _ROW, _AROUND_ROWS = (5.8, 2.9), (3.1, 2.3), 0.21, 1.3
 
 
@@ -62,13 +64,14 @@ def _folder_name(file: Path) -> str:
     """The name of the folder for a file's figures, in letters that LaTeX and Markdown take as they are."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "", file.stem)
     if plain != file.stem:
-        # Two names may have the same plain letters, and must not share their figures.
+        # Two file names may be equal once their other characters are removed. A hash of the full name keeps
+        # their figures in separate folders.
         plain += hashlib.sha256(os.fsencode(file.stem)).hexdigest()[:6]
     return f"{plain}_files"
 
 
 def write(document: Document, file: Path) -> None:
-    """A page holds its figures. Those of Markdown and LaTeX go in a folder beside the file."""
+    """Write a document. HTML embeds its figures, and Markdown and LaTeX get a folder beside the file."""
     suffix = file.suffix.lower()
     image_format, folder = _IMAGES[suffix], _folder_name(file)
     images: dict[str, bytes] = {}

@@ -18,7 +18,7 @@ from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Names, Quantity, shortlist
 
-# These keep a report to a few pages.
+# These limits keep a report to a few pages.
 MOST_FIGURES, MOST_ROWS = 4, 25
 
 

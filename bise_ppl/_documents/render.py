@@ -21,7 +21,7 @@ _GREEK_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 
 
 def _latex(words: str) -> str:
-    """Escaped, with a true minus before a negative number."""
+    """Escape text for LaTeX, and put a true minus sign before each negative number."""
     return re.sub(r"(?<![^\s\[(])-(?=\d)", "$-$", escaping.latex_cell(words))
 
 
@@ -71,7 +71,8 @@ def _environment(suffix: str) -> jinja2.Environment:
     environment.finalize = lambda value: value if isinstance(value, Markup) else escape(str(value))
     if suffix == ".md":
         return environment
-    # Jinja's usual braces and percent signs are LaTeX's too.
+    # LaTeX also uses braces and percent signs, so its template needs other delimiters than Jinja's usual
+    # ones.
     return environment.overlay(
         block_start_string="<%",
         block_end_string="%>",
@@ -106,7 +107,8 @@ def as_text(document: Document) -> str:
 
 def show(document: Document) -> None:
     """Print a document, or display it as HTML where printing would go to a notebook's cell."""
-    # Asking the stream, and not IPython, keeps the text for a notebook that redirects its output.
+    # The test looks at the output stream, and not at IPython, so that a notebook which redirects its output
+    # still gets plain text.
     if not type(sys.stdout).__module__.startswith("ipykernel"):
         print(as_text(document))
         return

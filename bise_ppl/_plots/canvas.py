@@ -45,7 +45,8 @@ def size_for(rows: Sequence[str]) -> tuple[float, float]:
     if not rows:
         return width, height
     line, tick = points("medium") / 72, points(style("ytick.labelsize")) / 72
-    # A letter is about 0.6 of its height wide. The axes take 36 lines across, and their labels 9 down.
+    # A letter's width is about 0.6 of its height. The axes get a width of 36 line heights, and the labels
+    # around them get a height of 9 lines.
     return max(width, 0.6 * tick * max(map(len, rows)) + 36 * line), 1.9 * tick * len(rows) + 9 * line
 
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 # Matplotlib's default cycle has this many colours.
 MOST_CURVES = 10
-# On a grid this coarse, the line between two targets is a guess, so the targets are marked.
+# On a grid with at most this many targets, the line between two targets is a guess, so each target gets a
+# marker.
 FEW_TARGETS = 12
 
 
@@ -84,7 +85,7 @@ def _band(ax: "Axes", x: np.ndarray, ends: np.ndarray, alone: np.ndarray, **opti
 def _draw_unreliable(ax: "Axes", scale: Scale, curve: Estimates, color: "ColorType") -> None:
     from matplotlib.lines import Line2D
 
-    # The dots reach back to the last reliable target.
+    # The dotted line includes the neighbouring reliable targets, so that it joins the solid curve.
     near = np.convolve(~curve.trusted, np.ones(3))[1:-1] > 0 if scale.continuous else ~curve.trusted
     marked = ~curve.trusted if len(near) <= FEW_TARGETS or not scale.continuous else np.zeros(len(near), bool)
     line = Line2D(scale.places, np.where(near, curve.value, np.nan), color=color, alpha=0.8)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.typing import ColorType
 
-# The grid of a density estimate, and the most values of a discrete quantity that are drawn one by one.
+# A density is estimated on a grid of `BINS` bins. A discrete quantity with at most `MOST_VALUES` values is
+# drawn as a probability for each value.
 BINS, MOST_VALUES = 1024, 50
 
 
@@ -87,11 +88,13 @@ def _density(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     draws = sample.draws
     low, first, third, high = np.quantile(draws, [0.02, 0.25, 0.75, 0.98])
     span = (high - low) or np.ptp(draws)
-    # A heavy tail would leave the bulk a few bins.
+    # The range is cut short, since a heavy tail would otherwise squeeze the bulk of the draws into a few
+    # bins.
     ends = max(draws.min(), low - span / 2), min(draws.max(), high + span / 2)
     counts, edges = np.histogram(draws, BINS, ends)
     step = edges[1] - edges[0]
-    # Silverman's rule. A resample repeats its draws, so it counts for their effective number.
+    # The bandwidth follows Silverman's rule. It uses the effective sample size, since a resample repeats
+    # draws.
     width = (
         0.9 * min(draws.std(), (third - first) / 1.34 or np.inf) * np.clip(sample.ess, 1, len(draws)) ** -0.2
     )
@@ -122,7 +125,7 @@ def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None, color: "ColorTy
     if not len(sample.draws):
         return 0.0
     if values is None and not np.ptp(sample.draws):
-        # A point mass has no density. It is a line as tall as the axes.
+        # A point mass has no density, so it is drawn as a vertical line as tall as the axes.
         line.set(xdata=sample.draws[[0, 0]], ydata=[0, 1], transform=ax.get_xaxis_transform())
         ax.update_datalim([[sample.draws[0], 0]])
         return 0.0
@@ -179,7 +182,8 @@ def plot_densities(
         ax.plot([], [], ":", color=canvas.GREY, label=canvas.UNRELIABLE)
     ax.autoscale_view()
     peak = max(height if sample.reliable else 0 for height, sample in zip(heights, samples, strict=True))
-    # A few repeated draws make a spike, which must not flatten the reliable curves.
+    # An unreliable target may repeat a few draws, which makes a spike. The axis is capped so that the spike
+    # does not flatten the reliable curves.
     ax.set_ylim(0, max(earlier, min(1.05 * max(heights), 1.5 * peak or np.inf)) or None)
     if values is not None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))

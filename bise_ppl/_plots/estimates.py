@@ -42,7 +42,7 @@ class Estimates:
 
     @classmethod
     def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
-        """Several, end to end."""
+        """Several sets of estimates, joined end to end."""
         arrays = zip(*(part._arrays for part in parts), strict=True)
         value, trusted, band, interval = map(np.concatenate, arrays)
         return cls(value, trusted, band, interval, max(part.level for part in parts))
@@ -52,7 +52,7 @@ class Estimates:
         return [self.value, self.trusted, self.band, self.interval]
 
     def take(self, targets: np.ndarray) -> "Estimates":
-        """Those of some targets."""
+        """The estimates of some targets."""
         value, trusted, band, interval = (each[targets] for each in self._arrays)
         return Estimates(value, trusted, band, interval, self.level)
 
@@ -82,7 +82,8 @@ def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool =
     estimates = Estimates.bare(statistics[statistic], statistics[f"mcse_{statistic}"], trusted)
     ends = np.stack([statistics[name].ravel() for name in targets.interval.ends], axis=-1)
     event = is_event(statistics).all()
-    # A probability is the mean of an event, or of any quantity that stays within 0 and 1.
+    # The mean of an event, or of any quantity that stays between 0 and 1, is treated as a probability. Its
+    # error band is clipped to that range.
     shown = np.c_[estimates.value, ends][estimates.trusted]
     within = not ((shown < 0) | (shown > 1)).any()
     if within and (statistic == "mean" or (event and group == "summary")):
@@ -93,7 +94,10 @@ def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool =
 
 
 def of_base(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool) -> Estimates:
-    """The same of the base alone. Its shift is zero, and what an old result does not tell is NaN."""
+    """What `of` gives, for the base alone.
+
+    The base's shift is zero, and a statistic that an older result did not store is NaN.
+    """
     base, trusted = targets.base([quantity]), np.array([targets.base_reliable])
     if statistic not in base:
         return Estimates.bare(np.zeros(1), 0.0, trusted)

@@ -14,7 +14,8 @@ from bise_ppl._studies.evidence_of_sweep import check_comparable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# For a result that was stored before results recorded where their evidence compares.
+# This note marks a result from an earlier release, which did not record whether its targets' evidence can be
+# compared.
 _UNCHECKED = "not checked to be comparable"
 
 
@@ -48,7 +49,8 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     if not check_comparable(targets.diagnostics, dims, "plot_evidence"):
         notes.append(_UNCHECKED)
     name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
-    # The targets may compare with each other and not with the base.
+    # The targets' evidence may be comparable with each other's but not with the base's. The Bayes factors are
+    # then all NaN, and the ratio to the first run is drawn instead.
     uses_base = targets.has_base and not np.isnan(targets.diagnostic("log_bayes_factor")).all()
     if uses_base:
         name, title, against = "log_bayes_factor", "log Bayes factor", "against the base"

@@ -23,7 +23,7 @@ def _draw(ax: "Axes", entries: Entries, **options: Any) -> "Legend":
         list(entries.values()), list(entries), fontsize="small", title_fontsize="small", **options
     )
     for text in legend.get_texts():
-        # This undoes `canvas.legend_label`.
+        # This removes the space that `canvas.legend_label` puts before a leading underscore.
         text.set_text(re.sub("^ _", "_", text.get_text()))
     return legend
 
@@ -42,7 +42,8 @@ def _outside(ax: "Axes", entries: Entries, title: str) -> None:
         _draw(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title=title)
         return
     ticks, label = (canvas.points(canvas.style(name)) for name in ("xtick.labelsize", "axes.labelsize"))
-    # In the legend's own font size, the room that the ticks' labels and the axis's label take.
+    # The gap under the axes leaves room for the tick labels and the axis label. Matplotlib takes it in units
+    # of the legend's font size.
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
     # The layout has not run yet. It will take the room for long labels of rows out of the axes' width.
     labels = max((label.get_window_extent().width for label in ax.get_yticklabels()), default=0.0)
@@ -70,7 +71,7 @@ def _inside(ax: "Axes", entries: Entries, title: str) -> None:
     """The legend in a clear corner, or else in a strip that is added at the top."""
     from matplotlib.transforms import Bbox, TransformedBbox
 
-    # Words cannot be read on hatching, whatever the style says of frames.
+    # A legend's text cannot be read on hatching, so it then gets a frame, whatever the user's style says.
     options = {"title": title} | ({"frameon": True} if canvas.UNRELIABLE in entries else {})
     bottom, top = ax.get_ylim()
     if not _hides_data(ax, _draw(ax, entries, loc="best", **options)):
@@ -80,7 +81,8 @@ def _inside(ax: "Axes", entries: Entries, title: str) -> None:
     scale = ax.yaxis.get_transform()
     low, high = scale.transform([bottom, top])
     ax.set_ylim(bottom, scale.inverted().transform([low + (high - low) / (1 - share)])[0], auto=None)
-    # Wild unreliable values left the axes at the old top, and must not come back under the legend.
+    # Extreme unreliable values were cut off at the old top of the axes. They stay clipped there, so that they
+    # do not reappear under the legend.
     for line in ax.lines:
         if line.get_gid() == "unreliable":
             line.set_clip_box(TransformedBbox(Bbox([[0, bottom], [1, top]]), ax.get_yaxis_transform()))

@@ -32,7 +32,7 @@ def _mark_runs(ax: "Axes", x: Scale, y: Scale, targets: ResultTree) -> None:
     across, up = targets.runs_along(x.axis), targets.runs_along(y.axis)
     inside = x.holds(across) & y.holds(up)
     if inside.any():
-        # Black on white shows on any colour map.
+        # A white marker with a black edge shows on any colour map.
         (marks,) = ax.plot(across[inside], up[inside], "^", clip_on=False, zorder=5, label="runs", gid="runs")
         marks.set(color="white", markeredgecolor="black", markeredgewidth=1, markersize=8)
 

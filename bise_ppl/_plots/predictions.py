@@ -16,7 +16,7 @@ from bise_ppl._result.quantities import Quantity
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# More bands than this hide each other. Of a longer sweep, those of `FEW_FANS` targets are drawn.
+# More than `MOST_FANS` bands would hide each other, so of a longer sweep only `FEW_FANS` targets are drawn.
 MOST_FANS, FEW_FANS = 5, 3
 
 
@@ -47,7 +47,11 @@ def _along(targets: ResultTree, quantities: list[Quantity], x: ArrayLike | None)
 
 
 def _chosen(targets: ResultTree, quantities: list[Quantity]) -> np.ndarray:
-    """All of a few targets. Of many: the ends and the middle of a line, or else those that move most."""
+    """The targets to draw, which are all of them if they are few.
+
+    Of many along one ordered dim, these are the two ends and the base or the middle. Otherwise they are the
+    targets that move most.
+    """
     if targets.size <= MOST_FANS:
         return targets.order
     if len(targets.varied) == 1 and targets.axes[targets.varied[0]].ordered:
@@ -68,7 +72,7 @@ def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.nda
     """A line within its bands."""
     (line,) = ax.plot(x, centre, label=canvas.legend_label(label), gid="estimate")
     for name, (low, high) in bands.items():
-        # The edge shows where a band ends, even under those of other targets.
+        # Each band has an edge line, which shows where it ends even under the bands of other targets.
         face, edge = (line.get_color(), 0.14), (line.get_color(), 0.7)
         text = canvas.escaped(name)
         ax.fill_between(
@@ -136,7 +140,7 @@ def plot_predictions(
         statistics = {name: values[target, order] for name, values in every.items()}
         centre = statistics["mean" if event else "q50"]
         label = targets.name(target) or ("probability" if event else "median")
-        # Bars at one name stand side by side.
+        # On an axis of names, each target is shifted a little, so that the targets' bars stand side by side.
         at = places if joined else places + 0.12 * (number - (len(chosen) - 1) / 2)
         if not targets.reliable.flat[target]:
             label = canvas.legend_label(f"{label} ({canvas.UNRELIABLE})")

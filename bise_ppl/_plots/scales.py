@@ -29,7 +29,7 @@ class Scale:
 
     @cached_property
     def continuous(self) -> bool:
-        """Whether there is anything between two values."""
+        """Whether the axis is a continuous scale, so that points between two values have a meaning."""
         return self.axis.numeric and bool(np.isfinite(self.axis.values).all())
 
     @cached_property

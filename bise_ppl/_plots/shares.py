@@ -45,7 +45,8 @@ def plot_shares(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     for run, share in enumerate(np.moveaxis(targets.diagnostic("share"), -1, 0)):
         shares.append(Estimates.bare(share, np.nan, targets.reliable).take(layout.members[0]))
         name = f"run {run}, at {places[run]:.3g}" if np.isfinite(places[run]) else f"run {run}"
-        # Past that many, colours repeat, and only the triangles tell the runs apart.
+        # With more than `MOST_CURVES` runs the colours repeat, so the runs are left out of the legend and
+        # only the triangles tell them apart.
         color = curves.draw(ax, scale, shares[-1], name if len(places) <= curves.MOST_CURVES else "")
         curves.mark_runs(ax, places[[run]][scale.holds(places[[run]])], color=color)
     ax.set_ylim(0, 1.03)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 def _of_targets(
     targets: ResultTree, var_name: str | None, statistic: str, interval: bool, named: bool
 ) -> curves.Figure:
-    """A line for each quantity at each value of the other dims. `named` ones get the user's label."""
+    """A line for each quantity at each value of the other dims.
+
+    `named` says whether the user gave a label, which then replaces the statistic's name in the legend.
+    """
     layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
     layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
     lone = len(quantities) * len(layout.members) == 1
@@ -102,7 +105,8 @@ def plot_sweep(
     for line, name in zip(figure.lines, figure.names, strict=True):
         name = ", ".join(filter(None, [label, name])) or figure.statistic
         drawn = curves.draw(ax, figure.scale, line, name, color)
-        # Rows are left out whole, so nothing lies between two steps.
+        # `tipping_rows` leaves out whole rows, so it makes no sense to interpolate a crossing between two
+        # steps.
         if threshold is not None and kind is not Kind.STEPS:
             crossed += curves.mark_crossings(ax, figure.scale, line, float(threshold), drawn)
     if threshold is not None:

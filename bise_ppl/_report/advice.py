@@ -11,8 +11,8 @@ from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
 MOST_KINDS = 3
-# The codes of notes that a report leaves out: it marks heavy tails and unprobed targets itself, and shows
-# no Bayes factor.
+# The codes of the notes that a report leaves out. The report has its own marks for heavy tails and unprobed
+# targets, and it shows no Bayes factor for the other two notes to qualify.
 SILENT_NOTES = ("heavy_tail", "probe_off", "not_comparable", "no_evidence")
 ROUTES = {
     "weights": "Weights on the runs' draws served",
@@ -73,7 +73,8 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
         if members is kinds[0] and not with_remedies:
             reason = reason.removesuffix(f" {remedies[members[0]]}.")
         alike = len({sentences[each] for each in members}) == 1
-        # Over several dims, the targets are named by their first, whose reason this is.
+        # In a grid of several dims, `_at` already names the first of these targets, and the reason shown is
+        # that target's. So the target need not be named again.
         example = (
             ":"
             if alike or (len(targets.varied) > 1 and len(members) < targets.size)
@@ -103,7 +104,7 @@ def notes(targets: ResultTree) -> list[str]:
 
 
 def _routes(targets: ResultTree) -> list[str]:
-    """Which targets came by which route, unless plain weights served them all."""
+    """Sentences on which route served which targets, unless plain weights served them all."""
     # A combined target has the routes of all its parts.
     holders = _holders(routes.split(",") for routes in targets.texts("route"))
     if holders.keys() <= {"weights"}:

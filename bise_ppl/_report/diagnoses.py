@@ -9,7 +9,7 @@ from bise_ppl._report.study import Study
 from bise_ppl._result.quantities import Names, Quantity, shortlist
 
 MOST_QUANTITIES = 20
-# For each diagnosis that calls for action, the gravest first: the advice.
+# The advice for each diagnosis that calls for action, with the most serious diagnosis first.
 ADVICE = {
     "prior-data conflict": "Prior and data both pull on {}: sweep the prior to see what changes.",
     "weak likelihood": "The data say little about {}: justify the prior, or report a sweep of it.",

@@ -29,23 +29,29 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?( ± \S+)?|-")
 
 
 def latex(words: str) -> str:
-    """For LaTeX."""
+    """Escape text for LaTeX."""
     words = re.sub(r"[\\~^<>|`$_%&#{}]", lambda at: _LATEX_COMMANDS.get(at[0], "\\" + at[0]), one_line(words))
     # Two hyphens, commas or apostrophes in a row would be joined into a dash or a quotation mark.
     return re.sub(r"([-,'])(?=\1)", r"\1{}", words)
 
 
 def latex_cell(words: str) -> str:
-    """For a cell of a LaTeX table. After a row ends, a bracket or a star would be read as its option."""
+    """Escape text for a cell of a LaTeX table.
+
+    A leading bracket or star is guarded, since LaTeX would read it as an option of the previous row's end.
+    """
     return ("{}" if words.lstrip().startswith(("[", "*")) else "") + latex(words)
 
 
 def markdown(words: str) -> str:
-    """For Markdown."""
+    """Escape text for Markdown."""
     return _MARKDOWN.sub(r"\\\g<0>", one_line(words))
 
 
 def spreadsheet(cell: str) -> str:
-    """For a spreadsheet. What it would run as a formula gains an apostrophe, which marks a cell as text."""
+    """Escape text for a spreadsheet.
+
+    A cell that would run as a formula gains a leading apostrophe, which marks it as text.
+    """
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

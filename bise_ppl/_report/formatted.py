@@ -76,7 +76,8 @@ def _rounded_reading(frame: pd.DataFrame) -> pd.DataFrame:
         elif error in frame:
             columns[name] = _rounded(values, frame[error].to_numpy())
         elif lower in frame and upper in frame:
-            # A bound lies about two errors from its estimate, and the other one may be infinite.
+            # A bound lies about two standard errors from its estimate. The nearer bound is used, since the
+            # other may be infinite.
             estimate = frame[stem or "value"]
             reach = np.fmin(estimate - frame[lower], frame[upper] - estimate)
             columns[name] = _rounded(values, reach.to_numpy() / 2)

@@ -31,7 +31,7 @@ def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, 
 
 
 def of_targets(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
-    """The statistics, the shifts if any, and every diagnostic that a target has one of."""
+    """The statistics, any shifts, and every diagnostic that has a single value for each target."""
     quantities = targets.sites.pick(var_names)
     values = targets.statistics(quantities)
     values["heavy_tailed"] = values["heavy_tailed"] == 1

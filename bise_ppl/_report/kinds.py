@@ -27,7 +27,7 @@ class Kind(Enum):
 
 
 def as_result(given: Result | Run | MCMC) -> Result:
-    """A run stands for its own posterior, and a node with no children for the Dataset that it holds."""
+    """The result to report. A run is summarised by `reweight`, and a leaf node gives its Dataset."""
     if isinstance(given, Run | MCMC):
         return reweight(given)
     if isinstance(given, xr.DataTree) and given.is_leaf:
@@ -36,12 +36,16 @@ def as_result(given: Result | Run | MCMC) -> Result:
 
 
 def _holds_text(result: xr.Dataset, name: str) -> bool:
-    """A site may have the same name as one of our fields, but it holds numbers."""
+    """Whether `result` has a text field `name`. A site of the same name would hold numbers."""
     return name in result.data_vars and result[name].dtype.kind in "OU"
 
 
 def kind_of(result: Result) -> Kind:
-    """What is not recognised is left to the readers of targets and studies, which say what they expected."""
+    """The kind of a result.
+
+    Anything unrecognised counts as targets or as a study, whose readers then raise an error that says what
+    they expected.
+    """
     if not isinstance(result, xr.Dataset):
         is_checks = isinstance(result, xr.DataTree) and result.attrs.get("kind") == "robustness"
         return Kind.ROBUSTNESS if is_checks else Kind.TARGETS

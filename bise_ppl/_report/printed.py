@@ -11,13 +11,14 @@ from bise_ppl._report.page import Page
 from bise_ppl._report.tree import ResultTree, Statistics, is_event
 from bise_ppl._result.quantities import Names, Quantity, shortlist
 
-# These keep a report within one screen. Of a sweep that has more than `MOST_TARGETS`, a few are shown.
+# These limits keep a report within one screen. If a sweep has more than `MOST_TARGETS` targets, about
+# `FEW_TARGETS` of them are shown.
 MOST_QUANTITIES, MOST_SIDE_BY_SIDE = 20, 6
 MOST_TARGETS, FEW_TARGETS = 12, 9
 
 
 def _k_text(pareto_k: float) -> str:
-    """Any k under zero says the same thing: the weights are bounded."""
+    """A Pareto k as text. Any negative k is shown as "< 0", since it means that weights are bounded."""
     if np.isnan(pareto_k):
         return text.MISSING
     return "< 0" if pareto_k < 0 else f"{pareto_k:.2f}"
@@ -28,7 +29,7 @@ def _starred(quantity: Quantity, heavy_tailed: np.ndarray) -> str:
 
 
 def _rounded(heading: str, statistics: Statistics, name: str) -> Column:
-    """One statistic, rounded by its error. An error is rounded by itself."""
+    """A column of one statistic, rounded by its error. An error is rounded by its own size."""
     return columns.rounded(heading, statistics[name], statistics[f"mcse_{name.removeprefix('mcse_')}"])
 
 
@@ -67,7 +68,10 @@ def _under(first: str, column: Column) -> Column:
 
 
 def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> Table:
-    """The columns for a grid: a row for each target that is `shown`, under one for a base off the grid."""
+    """The columns for a grid, with a row for each target that is `shown`.
+
+    A base that is not on the grid gets a row of its own at the top.
+    """
     table: list[Column] = []
     for axis, places in zip(targets.axes, np.unravel_index(shown, targets.shape), strict=True):
         column = columns.numbers if axis.numeric else columns.words
@@ -114,7 +118,10 @@ def _one_target(targets: ResultTree, quantities: list[Quantity]) -> Page:
 
 
 def _widest(targets: ResultTree, choices: Iterable[list[Quantity]], shown: np.ndarray) -> tuple[Table, int]:
-    """The table of the first choice that fits the page, or else of the last, and its number of quantities."""
+    """The table for the first of the `choices` of quantities that fits the page, and their number.
+
+    If none fits, the last choice is used.
+    """
     for chosen in choices:
         table = _by_target(targets, chosen, shown)
         if max(map(len, columns.lines(table))) <= text.WIDTH:
@@ -142,7 +149,8 @@ def _many_targets(targets: ResultTree, quantities: list[Quantity], named: bool) 
     most = min(len(quantities), MOST_SIDE_BY_SIDE)
     rows = MOST_TARGETS if targets.size <= MOST_TARGETS else FEW_TARGETS
     shown = selection.that_matter(targets, shortlist(quantities, most), rows)
-    # A few quantities that were asked for are all shown. Otherwise one table is enough.
+    # If the user named only a few quantities, all are shown, in several tables if need be. Otherwise the
+    # report shows as many as fit in one table.
     if named and most == len(quantities):
         tables = _tables(targets, quantities, shown)
     else:

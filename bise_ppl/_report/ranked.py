@@ -37,7 +37,8 @@ def _advice(study: Study, ranking: Ranking) -> str:
         size = text.rounded(abs(effect), error)
         verb = "raises" if effect > 0 else "lowers"
         return f"Check {name} first: leaving it out {verb} {quantity} by {size} posterior sds."
-    # A derivative predicts a whole step only roughly, so it gets one or two digits.
+    # A derivative predicts the effect of a whole step only roughly, so that effect is shown to one or two
+    # digits.
     size = f"{quantity} by about {text.rounded(abs(effect), max(error, abs(effect) / 5))} posterior sds"
     if study.kind == "setting":
         return f"Sweep {name} first: one step up would {'raise' if effect > 0 else 'lower'} {size}."

@@ -32,7 +32,10 @@ def _ends(targets: ResultTree) -> list[int]:
 
 
 def _unreliable(targets: ResultTree) -> list[int]:
-    """One target for each fault, then those next to a reliable one, then the other unreliable ones."""
+    """The unreliable targets, in the order in which they deserve to be shown.
+
+    First comes one target for each fault, then the targets next to a reliable target, and then the rest.
+    """
     order = targets.order
     failed = ~targets.reliable.ravel()[order]
     faults = np.array([codes.split(",")[0] for codes in targets.texts("faults")])[order]
@@ -43,7 +46,7 @@ def _unreliable(targets: ResultTree) -> list[int]:
 
 
 def _spread(distance: np.ndarray, chosen: list[int], usable: np.ndarray, most: int) -> list[int]:
-    """`chosen`, and then again and again the usable target whose values are least like any of theirs."""
+    """Extend `chosen` up to `most`, each time adding the usable target least like those chosen."""
     chosen, gap = list(chosen), np.where(usable, np.inf, -1.0)
     for target in chosen:
         gap = np.minimum(gap, np.abs(distance - distance[target]).max(axis=1))
@@ -63,8 +66,9 @@ def that_matter(targets: ResultTree, quantities: list[Quantity], most: int) -> n
     ends, unreliable = _ends(targets)[: 2 * most // 3], _unreliable(targets)
     chosen = [*ends, *targets.at_base(quantities)[:1].tolist(), *largest[:1], *unreliable[: most // 3]]
     if ends and largest:
-        # Along a curve, the next largest shifts are the neighbours of the largest, and would add nothing.
-        # So the other rows are the curve's peak and trough, and then values that lie far from those shown.
+        # Along a curve, the next largest shifts are the neighbours of the largest, and would add nothing. So
+        # the remaining rows are the curve's peak and trough, and then the targets that differ most from those
+        # already chosen.
         leading = np.where(reliable, distance[:, np.abs(distance).max(axis=0).argmax()], np.nan)
         chosen += [int(np.nanargmax(leading)), int(np.nanargmin(leading))]
         chosen = _spread(distance, list(dict.fromkeys(chosen)), reliable, most)

@@ -11,7 +11,7 @@ from bise_ppl._report import text
 from bise_ppl._report.tree import Statistics, names
 from bise_ppl._result.quantities import Quantity, Sites, stacked
 
-# For each kind of row, how many dims come before a site's own.
+# For each kind of study, the number of dims that come before a site's own dims.
 _LEADING = {"component": 1, "setting": 2, "observation": 2, "fold": 2}
 
 

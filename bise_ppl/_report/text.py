@@ -15,21 +15,22 @@ WIDTH = 100
 RELIABLE, UNRELIABLE, NOT_PROBED = "reliable", "unreliable", "not probed"
 MEND_FIRST = "Do not use these numbers: mend the fault above first."
 UNPROBED = "the probe did not look for mass that no draw reached"
-# Sensitivities have no error of their own. They are read against a threshold of 0.05.
+# Sensitivities have no Monte Carlo error to round by. They are rounded to this precision instead, which is
+# enough to compare them with the threshold of 0.05.
 SENSITIVITY_PRECISION = 0.005
 _STATISTICS = {"q50": "median", "shift": "shift in the mean", "standardized_shift": "shift in posterior sds"}
 _PARTS = {"prior": "prior", "hierarchy": "hierarchy", "likelihood": "data"}
 
 
 def with_error(value: float, error: float) -> str:
-    """Such as "4.51 ± 0.06"."""
+    """A value with its error, such as "4.51 ± 0.06"."""
     return f"{rounded(value, error)} ± {rounded(error, error)}" if math.isfinite(value) else MISSING
 
 
 def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> list[str]:
     """Such as "[0.15, 7.1]", between the quantiles `ends`, for each entry of `statistics` in C order."""
     values, errors = (np.stack([statistics[kind + end].ravel() for end in ends]) for kind in ("", "mcse_"))
-    # Both ends get the coarser one's decimals, as long as that leaves each about two digits.
+    # Both ends are rounded by the larger of their two errors, as long as each keeps about two digits.
     other_end, coarsest = errors[::-1], np.abs(values) / 5
     borrowed = np.minimum(other_end, coarsest)
     errors = np.fmax(errors, borrowed)
@@ -38,12 +39,12 @@ def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> li
 
 
 def count(number: int, noun: str) -> str:
-    """Such as "1 target" or "1,000 targets"."""
+    """A number with its noun, such as "1 target" or "1,000 targets"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    """Such as "a, b, c and 4 more"."""
+    """Names as a phrase, cut short if there are many, such as "a, b, c and 4 more"."""
     names = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most + 1 else names
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
@@ -54,7 +55,7 @@ def capitalized(sentence: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Such as "2.9%" or "25%"."""
+    """A share as a percentage with two digits, such as "2.9%" or "25%"."""
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
@@ -94,7 +95,7 @@ def parts(attrs: Mapping[Hashable, object]) -> list[str]:
 
 
 def parts_in_brief(attrs: Mapping[Hashable, object]) -> list[str]:
-    """The same as a footnote."""
+    """What `parts` says, shortened for a footnote."""
     clauses = [
         f"{words}: {', '.join(sites[:4])}{', ...' if len(sites) > 4 else ''}"
         for words, sites in _sites_by_part(attrs).items()

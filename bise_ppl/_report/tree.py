@@ -16,7 +16,8 @@ from bise_ppl.core.summaries import STATISTICS, interval_names
 
 # Arrays by the name of a statistic.
 Statistics: TypeAlias = dict[str, np.ndarray]
-# The labels along these dims are names, even where they are numbers, so the dims have no ends.
+# The labels along these dims are names, even where they are numbers, so the first and last labels are not the
+# ends of a range.
 UNORDERED_DIMS = ("fold", "replicate")
 
 

@@ -16,7 +16,10 @@ _OF_FOLD = ("reliable", "route", "pareto_k", "ess", "reason", "probed")
 
 
 def fold_places(result: xr.Dataset) -> np.ndarray:
-    """The position of each observation's fold. Selecting by label would take boolean labels for a mask."""
+    """The position of each observation's fold.
+
+    Positions are used because selection by label would mistake boolean labels for a mask.
+    """
     return pd.Index(result["fold"].values, dtype=object).get_indexer(
         pd.Index(result["fold_of"].values, dtype=object)
     )
@@ -38,7 +41,7 @@ def verdicts(rows: pd.DataFrame | xr.Dataset) -> np.ndarray:
 
 
 def for_print(result: xr.Dataset) -> pd.DataFrame:
-    """That frame as text, rounded by its errors."""
+    """The table that `frame` gives, as text, with each number rounded by its error."""
     rows = frame(result)
     name = "elpd_i" if "elpd_i" in rows else "log_evidence"
     errors = rows[f"mcse_{name}"]
@@ -49,7 +52,7 @@ def for_print(result: xr.Dataset) -> pd.DataFrame:
 
 
 def heading(result: xr.Dataset) -> str:
-    """What was left out."""
+    """A heading that says how the cross-validation left out the rows."""
     folds, rows = result.sizes["fold"], text.count(result.sizes["observation"], "row")
     if result.attrs["kind"] == "future":
         ahead = text.count(result.attrs["horizon"], "step")
@@ -119,7 +122,7 @@ def page(result: xr.Dataset) -> Page:
     if "elpd_i" not in result:
         return _evidence(result)
     elpd, se, mcse, p = (result[name].item() for name in ("elpd", "se", "mcse_elpd", "p"))
-    # The se and p are rough by nature, so they get about two digits and one decimal.
+    # The se and p are themselves rough estimates, so se is shown to about two digits and p to one decimal.
     score = f"elpd {text.with_error(elpd, mcse)}, se {text.rounded(se, se / 10)}"
     score += f", p {text.rounded(p, max(mcse, 0.2))}"
     footnote = "± is the Monte Carlo error; se is the sampling error; p is the effective number of parameters"

@@ -53,7 +53,7 @@ class Labellings(NamedTuple):
 
 
 def _log_mean(factors: np.ndarray, time: float, fault: Faults) -> Evidence:
-    """The log of the mean of a chain of `factors`. It has the `fault` if a few of them make that mean."""
+    """The log of the mean of a chain of `factors`, with `fault` if a few factors dominate that mean."""
     batches = Batches([Layout(1, len(factors), time, False)])
     shares = factors / factors.sum()
     error = batches.error(np.bincount(batches.of_draw, shares))
@@ -73,7 +73,7 @@ class Posterior:
 
     @classmethod
     def of(cls, run: Run, memory: float) -> "Posterior":
-        """A run's own."""
+        """The posterior that a run's own draws represent."""
         return cls(run.program, run.flat, run.layout, 1 / run.mixing.typical_time, memory)
 
     def _within_one_turn(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -103,7 +103,8 @@ class Posterior:
             with np.errstate(invalid="ignore"):
                 level = density.log_density(program.density(), {}, at, memory) + log_jacobian
             counted = np.isfinite(level) & walls.outside(barriers, at)
-            # An angle's density repeats for ever, and its integral is over one turn.
+            # An angle's density is periodic, so only the turn around its circular mean counts in the
+            # integral.
             for name, centre in centres.items():
                 counted &= (np.abs(at[name] - centre) <= np.pi).reshape(len(points), -1).all(axis=1)
             return np.where(counted, level, -np.inf)
@@ -114,7 +115,8 @@ class Posterior:
         if not found.overlap >= thresholds.LEAST_BRIDGE_OVERLAP:
             needed = thresholds.LEAST_BRIDGE_OVERLAP
             faults[Fault.POOR_BRIDGE] = f"{found.overlap:.0f} effective draws, and {needed} are needed"
-        # A constant such as log 2π rounds the same way in every row, so that error grows with the sum.
+        # A constant such as log 2π has the same rounding error in every row of the data. These errors do not
+        # cancel, so their total grows in proportion to the log evidence.
         rounding = abs(found.value) * np.finfo(np.float64 if program.graph.x64 else np.float32).eps / 2
         return Evidence(float(found.value), math.hypot(found.mcse, rounding), faults)
 
@@ -139,7 +141,7 @@ class Posterior:
         return math.fsum(share[0] for share in shares.values())
 
     def behind_walls(self) -> Evidence | None:
-        """What the mass that rounds onto a bound adds to the log evidence, or None if no wall tells."""
+        """What the mass that rounds onto a bound adds to the log evidence, or None if that is unknown."""
         barriers = walls.find(self.program, self.draws, self.memory)
         if not barriers:
             return None
@@ -157,13 +159,17 @@ def _unpacked(columns: np.ndarray, shapes: Mapping[str, Sequence[int]]) -> dict[
     return {name: part.reshape(len(part), *shape) for (name, shape), part in parts}
 
 
-# Every target that leans on a run needs these, so they are kept for as long as the run lives.
+# Every target that is reweighted from a run needs that run's constant and labellings, so both are cached for
+# as long as the run exists.
 _constants: WeakKeyDictionary[Run, dict[int, Evidence]] = WeakKeyDictionary()
 _labellings: WeakKeyDictionary[Run, Labellings] = WeakKeyDictionary()
 
 
 def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
-    """The log constant of `run.density` over the modes that the run visited. A prior's or a guide's is 0."""
+    """The log normalising constant of `run.density`, over the modes that the run visited.
+
+    It is 0 for a prior or a guide, whose density is normalised already.
+    """
     if run.recording.proposal is not None:
         return Evidence()
     by_seed = _constants.setdefault(run, {})
@@ -174,7 +180,10 @@ def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
 
 
 def other_labellings(run: Run, memory: float) -> Labellings:
-    """What the labellings that a run never took add to its log constant. A proposal's is whole already."""
+    """What the labellings that a run never visited add to its log normalising constant.
+
+    They add nothing for a prior or a guide, whose constant already covers every labelling.
+    """
     if run.recording.proposal is not None:
         return Labellings()
     if run not in _labellings:

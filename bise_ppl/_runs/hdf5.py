@@ -3,7 +3,8 @@
 from typing import BinaryIO, NamedTuple
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# By the superblock's version: where the "file consistency flags" and the "end of file address" start.
+# For each version of the superblock, these are the byte offsets of its "file consistency flags" and its "end
+# of file address".
 _OFFSETS = {0: (20, 40), 1: (20, 44)}
 _LATER_OFFSETS = (11, 28)
 # The flags that HDF5 sets while a file is open for writing, alone or beside readers.
@@ -13,7 +14,7 @@ HELD_OPEN = "is open for writing in another program, or was when that program st
 
 
 class Header(NamedTuple):
-    """The `size` that a file gives itself, and the place of the byte that shows a writer, if it does."""
+    """The file `size` that the header states, and the offset of the open-for-writing flag if it is set."""
 
     size: int
     writer_flag: int | None

@@ -26,14 +26,18 @@ from bise_ppl._model import coverage, density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 
-# These bound the cost of the search, and trade it against the rarer ways to write a mixture. For each number
-# of components, the density is evaluated at no more points than one round of bridge sampling takes.
+# These limits bound the cost of the search, at the price of missing some rarer ways to write a mixture. For
+# each number of components, the density is evaluated at no more points than one round of bridge sampling
+# takes.
 _MOST_COMPONENTS, _MOST_TRIAL_POINTS, _MOST_PURSUED = 64, 2048, 64
-# The draws at which a relabelling is tried, and those that tell whether the chains have made it.
+# A relabelling is tried at `_TRIAL_DRAWS` draws. `_SIDE_DRAWS` draws are used to tell whether the chains have
+# already switched those labels.
 _TRIAL_DRAWS, _SIDE_DRAWS = 4, 512
-# A mode this many nats under the visited one holds 0.03% of the evidence, a tenth of its least usual error.
+# A mode whose log density is this many nats below the visited mode's is ignored. It holds 0.03% of the
+# evidence, which is a tenth of the smallest error that an estimate of the evidence usually has.
 _NEGLIGIBLE_DROP = 8.0
-# Labellings of unequal mass are summed one by one: for up to 5! of them, at this many points in all.
+# Labellings of unequal mass must be summed one by one. That is done for up to `_MOST_SUMMED` components (5!
+# labellings), with the density evaluated at no more than `_SUMMED_POINTS` points in all.
 _MOST_SUMMED, _SUMMED_POINTS = 5, 32768
 # Relabelling changes the order of floating-point operations. So two log densities count as equal if they
 # differ by at most `_SLACK` nats plus `_LAST_PLACES` times their own rounding error.
@@ -143,7 +147,10 @@ def _families(program: Program, names: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def _relabellings(count: int, choices: Sequence[Sequence[Move]]) -> Iterator[Relabelling]:
-    """Each site has some `choices`. Start by moving all sites or none, and then vary up to two of them."""
+    """Candidate relabellings, from each site's `choices` of moves.
+
+    The candidates start from moving all the sites or none, and then change the move of up to two sites.
+    """
     usual = [None if moves[0].kind == "reflect" else moves[0] for moves in choices]
     seen: set[tuple[Move, ...]] = {()}
     starts: list[list[Move | None]] = [usual, [None] * len(choices)]
@@ -164,7 +171,8 @@ def _trials(program: Program, draws: Draws, names: Sequence[str]) -> Iterator[tu
     for count in sorted(size for size in sizes if 2 <= size <= _MOST_COMPONENTS):
         choices = [[Move("sites", family)] for family in families if len(family) == count]
         choices += filter(None, (_moves_of_site(program, draws, name, count) for name in names))
-        # If any two components stay apart, then the first stays apart from one of them.
+        # Not every pair needs a trial: if the chains never exchange some two components, then there is also a
+        # component that they never exchange with the first.
         pairs = [(0, other) for other in range(1, count)] + ([(1, 2)] if count > 2 else [])
         trials = ((each, pair) for each in _relabellings(count, choices) for pair in pairs)
         yield from itertools.islice(trials, _MOST_TRIAL_POINTS // _TRIAL_DRAWS)
@@ -179,7 +187,7 @@ def _spread(draws: Draws, count: int) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class _Search:
-    """The questions that are put to one posterior, of which `draws` are equally weighted draws."""
+    """The search for unvisited labellings in one posterior, from its equally weighted `draws`."""
 
     program: Program
     draws: Draws
@@ -228,11 +236,12 @@ class _Search:
         return float(np.mean(np.concatenate([own @ other.mean(axis=0) > 0 for own, other in halves])))
 
     def is_unvisited(self, relabelling: Relabelling, pair: Pair, gains: np.ndarray) -> bool:
-        """Whether an exchange leads to a mode that has mass, and too few of the draws."""
+        """Whether an exchange of labels leads to a mode that has real mass but too few of the draws."""
         if gains.max() < -_NEGLIGIBLE_DROP or self.one_sidedness(relabelling, pair) < thresholds.LABELS_MIXED:
             return False
-        # If the exchange changes the density, the labellings have unequal mass, and even chains that mix well
-        # keep mostly to one of them. The other then counts as unvisited only if no draw at all lies in it.
+        # If the exchange changes the density, the two labellings have unequal mass, and even chains that mix
+        # well keep mostly to the heavier. The exchanged labelling then counts as unvisited only if no draw at
+        # all lies in it.
         size = len(self.draws[relabelling.sites[0]])
         return not gains.any() or self.one_sidedness(relabelling, pair, size) == 1
 
@@ -242,10 +251,12 @@ class _Search:
         if not trials:
             return None
         gains = self.gains(trials)
-        # An exchange that maps one mode neatly onto another changes the density alike at every draw.
+        # An exchange that maps one mode exactly onto another changes the log density by the same amount at
+        # every draw. So the exchanges whose change varies least are tried first.
         heavy = np.flatnonzero(gains.max(axis=1) >= -_NEGLIGIBLE_DROP)
         unevenness = np.ptp(gains[heavy], axis=1)
-        # Two mixtures in one model are counted in turn, so among equals the fewest sites go first.
+        # Ties go to the relabelling with the fewest sites, so that two mixtures in one model are found and
+        # counted separately.
         ranked = heavy[
             np.lexsort([[len(trials[at][0].sites) for at in heavy], gains[heavy].any(axis=1), unevenness])
         ]
@@ -256,7 +267,7 @@ class _Search:
         return None
 
     def _summed(self, relabelling: Relabelling) -> np.ndarray:
-        """The log of the density summed over all orders of the labels, less its log at the draws' own."""
+        """At some draws, the log of the density summed over all labellings, minus the draw's log density."""
         orders = list(itertools.permutations(range(relabelling.count)))
         size = min(_SUMMED_POINTS // len(orders), len(self.draws[relabelling.sites[0]]))
         some = _spread(self.draws, size)

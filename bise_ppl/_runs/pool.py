@@ -1,4 +1,4 @@
-"""The pool that users hold."""
+"""The public class `Pool`, and the checks that runs can be pooled."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, Union
@@ -152,7 +152,7 @@ class Pool:
 
 
 def pool_of(pooled: PooledDraws) -> Pool:
-    """Draws that are pooled already, as users hold them."""
+    """Wrap draws that are already pooled in a public `Pool`."""
     pool = object.__new__(Pool)
     pool.pooled = pooled
     return pool
@@ -161,9 +161,11 @@ def pool_of(pooled: PooledDraws) -> Pool:
 def as_pool(runs: Runs) -> Pool:
     """`runs` as a pool for one request. It is refused if its model has changed since the runs were made."""
     pool = runs if isinstance(runs, Pool) else Pool(runs)
-    # An MCMC has been traced just now, and its health compares the model with what was sampled.
+    # A bare MCMC needs no check here. Its model was traced just now, and the run's health check compares that
+    # model with what was sampled.
     if not isinstance(runs, MCMC):
-        # Targets use the first run's model. What changed after any of its runs changed after the oldest.
+        # Targets use the first run's model. Only the oldest run of that model is checked, since a change that
+        # came after any of its runs also came after the oldest.
         same_model = [run for run in pool if run.model == pool[0].model]
         min(same_model, key=lambda run: run.serial_number).check_unchanged()
     return pool

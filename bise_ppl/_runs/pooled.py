@@ -18,12 +18,13 @@ from bise_ppl.core.columns import Columns
 from bise_ppl.core.mixture import Mixture
 from bise_ppl.core.weights import Estimate
 
-# A few draws of each run stand for it where a rough answer will do, as in choosing the nearest run.
-# A judgement that trades memory for that choice alone.
+# This many draws represent each run where a rough answer will do, as in choosing the nearest run. The number
+# is a judgement, which trades memory against the accuracy of that choice and nothing else.
 SAMPLED = 64
-# A run repeats another if over the first share of its draws are among the other's. That shows nothing where
-# over the second share of a run's own first half recurs in its second half. Both are judgements: independent
-# runs share next to no draws, and a copy that was thinned or cut short shares nearly all.
+# A run counts as a copy of another if more than the share `_REPEATED` of its draws occur in the other. The
+# test is not used where draws often coincide by chance, that is, where more than `_BY_CHANCE` of a run's
+# first half recurs in its second half. Both shares are judgements: independent runs have next to no draws in
+# common, and a copy that was thinned or cut short has nearly all.
 _REPEATED, _BY_CHANCE = 0.1, 0.01
 
 
@@ -34,7 +35,7 @@ def take(draws: Draws, rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def latent_shapes(run: Run) -> dict[str, tuple[int, ...]]:
-    """Runs can be pooled only if these are equal."""
+    """The shape of each latent site. Runs can be pooled only if these shapes are equal."""
     return {name: value.shape[2:] for name, value in run.draws.items()}
 
 
@@ -51,7 +52,7 @@ def has_model_of(run: Run, first: Run) -> bool:
 
 
 def _marks(run: Run, dtype: type) -> np.ndarray:
-    """A number for each draw, the same for draws that are equal in the precision `dtype`."""
+    """A hash of each draw, which is equal for draws that are equal in the precision `dtype`."""
     values = [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)]
     bits = np.concatenate(values, axis=1, dtype=dtype).view(np.uint32)
     return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
@@ -65,11 +66,13 @@ def _share_found(marks: np.ndarray, among_sorted: np.ndarray) -> float:
 def _twins(runs: Sequence[Run]) -> np.ndarray:
     """For each run, the longest one whose draws it repeats, or itself. A repeat must not count twice."""
     twins = np.arange(len(runs))
-    # A copy may have been rounded to float32. But draws also coincide by chance where they are discrete or
-    # coarse, as float32 makes them at a large offset. A run's two halves show how often.
+    # Draws are also compared in float32, since a copy may have been rounded to it. But draws coincide by
+    # chance where they are discrete, or where float32 rounds them coarsely at a large offset. Comparing a
+    # run's two halves shows how often that happens.
     precisions: list[type] = [np.float32, np.float64]
     marks = [{dtype: _marks(run, dtype) for dtype in precisions} for run in runs]
-    # For each run, its sorted marks in the coarsest precision at which its draws seldom coincide.
+    # For each run, this holds the sorted hashes of its draws, in the coarsest precision at which its draws
+    # seldom coincide.
     identifying: list[dict[type, np.ndarray]] = [{} for _ in runs]
     for own, kept in zip(marks, identifying, strict=True):
         for dtype, values in own.items():
@@ -127,11 +130,12 @@ class PooledDraws:
                 "own model and settings. Check both."
             )
         self.mixtures = self._mix(log_density)
-        # Work on the quantities that the last request summarised, by mixture, for the next one to reuse.
+        # For each mixture, this caches the work on the quantities that the last request summarised, so that
+        # the next request can reuse it.
         self.columns: dict[Mixture | None, tuple[object, list[Columns]]] = {}
 
     def rows(self, number: int) -> np.ndarray:
-        """Where a run's draws are."""
+        """The rows of the pooled draws that belong to run `number`."""
         return np.flatnonzero(self.owner == number)
 
     def rows_by_batch(self, number: int) -> np.ndarray:
@@ -162,11 +166,11 @@ class PooledDraws:
 
     @cached_property
     def of_one_model(self) -> bool:
-        """False only where a run was made at a target with another model."""
+        """Whether all the runs have one model. It is False only if a run was made at another model."""
         return all(has_model_of(run, self.runs[0]) for run in self.runs)
 
     def with_runs(self, runs: Sequence[Run]) -> "PooledDraws":
-        """These draws and more. The old runs are not evaluated on each other again."""
+        """A new pool with `runs` added. The old runs are not evaluated at each other's draws again."""
         return PooledDraws([*self.runs, *runs], self.memory, self.known)
 
     def term_values(self, terms: Density) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ def _has_gradient(space: Space) -> bool:
     try:
         return Potential.of(space, space.program.density(), DEFAULT_MEMORY) is not None
     except AssertionError:
-        # That is how JAX reports a `custom_vjp` whose result has another precision.
+        # JAX raises an AssertionError for a `custom_vjp` whose result has the wrong precision.
         return False
 
 
@@ -30,7 +30,7 @@ def _fits_float32(draws: np.ndarray) -> bool:
 
 
 def with_gradient(space: Space, draws: Draws) -> Space:
-    """`space`, or the same in float32 if the model has a gradient only there and the draws lose nothing."""
+    """`space`, or its float32 version if only that has a gradient and the draws fit in float32."""
     double = space.program
     if not double.graph.x64 or jax.config.read("jax_enable_x64") or not space.free or _has_gradient(space):
         return space

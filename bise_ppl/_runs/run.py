@@ -32,8 +32,8 @@ from bise_ppl._thresholds import USUAL_DIVERGENCES
 from bise_ppl.core import chains, repeats
 from bise_ppl.core.batches import Layout
 
-# Draws with a longer autocorrelation time than this are still in the order of their chain. Shuffled
-# draws have a time of 1, which is estimated to about 0.1.
+# Draws whose autocorrelation time is above this are taken to be still in the order of their chain. Shuffled
+# draws have a time of 1, and its estimate has an error of about 0.1.
 _IN_SEQUENCE = 1.5
 _serial_numbers = itertools.count()
 
@@ -75,7 +75,8 @@ class Run:
         self.graph: Graph | None = self.program.graph if recording.proposal is None else None
         if callable(recording.proposal):
             self.graph = Graph(recording.proposal, self.program.graph.inputs, self.program.graph.x64)
-        # A callback is called afresh at each evaluation, so what it gives now must be kept now.
+        # A callback in the model is called afresh at each evaluation, and may later return other values. So
+        # the density of such a model is recorded now, for later comparison.
         self._snapshots = self._take_snapshots() if any(graph.opaque for graph in self._graphs) else None
 
     @classmethod
@@ -278,7 +279,10 @@ class Run:
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
-        """An element that a prior fixes has its value here, and a stand-in in `flat`."""
+        """The latent draws by site, `(chain, draw, ...)`.
+
+        An element that its prior fixes has the fixed value here, whereas `flat` holds a placeholder for it.
+        """
         draws = dict(self.recording.draws)
         keys = [("value", name) for name in draws if self.program.sites[name].fixed]
         for (_, name), values in evaluate(self.program.graph, keys, self.flat).items():
@@ -297,7 +301,7 @@ class Run:
         draws = {
             name: value[order].reshape(*self.shape, *value.shape[1:]) for name, value in self.flat.items()
         }
-        # An angle drifts by whole turns, so its sine and cosine are judged in its place.
+        # An angle drifts by whole turns, so the mixing of its sine and cosine is measured instead.
         angles = {name: np.sin(draws[name][..., None] + [0, np.pi / 2]) for name in self.program.angles}
         return chains.mixing((draws | angles).values(), find_period=find_period)
 
@@ -307,13 +311,16 @@ class Run:
 
     @cached_property
     def _distinct_chains(self) -> int:
-        """Chains that were given one seed are copies of each other, and count once."""
+        """The number of distinct chains. Chains with the same seed are copies, and count once."""
         by_chain = zip(*self.recording.draws.values(), strict=True)
         return len({b"".join(site.tobytes() for site in chain) for chain in by_chain})
 
     @cached_property
     def _repeats(self) -> repeats.Repeats | None:
-        """The copies that resampling has scattered. Discrete sites repeat by nature, and show nothing."""
+        """The repeated draws that resampling has scattered through the run, if there are any.
+
+        Discrete sites are ignored, since their values repeat even without resampling.
+        """
         if not self.recording.imported or not self.space.free or self._distinct_chains < self.shape[0]:
             return None
         columns = np.concatenate([self.flat[name].reshape(self.size, -1) for name in self.space.free], axis=1)
@@ -327,14 +334,15 @@ class Run:
         given = self._mixing_as_given
         if self._repeats is None:
             return replace(given, typical_time=given.typical_time * self.shape[0] / self._distinct_chains)
-        # With the copies put side by side, they show as autocorrelation, which is at least their number.
+        # Once the copies of each draw are put side by side, they show as autocorrelation. The autocorrelation
+        # time is taken to be at least the inflation that the number of copies implies.
         together, least = self._mixing_in(self._repeats.order), self._repeats.inflation
         typical, longest = max(together.typical_time, least), max(together.longest_time, least)
         return replace(given, typical_time=typical, longest_time=longest)
 
     @cached_property
     def layout(self) -> Layout:
-        """How the draws depend on each other. An island counts as one batch."""
+        """How the draws depend on each other. Each short chain of `Recording.islands` is one batch."""
         coupled = self.recording.coupled or self._distinct_chains < self.shape[0]
         time = self.shape[1] if self.recording.islands else self.mixing.longest_time
         position = None if self._repeats is None else np.argsort(self._repeats.order)
@@ -347,7 +355,7 @@ class Run:
 
     @property
     def _graphs(self) -> list[Graph]:
-        """The model's graph, then the proposal's if it has one."""
+        """The model's graph, and then the proposal's graph if the run has a proposal."""
         return [graph for graph in dict.fromkeys([self.program.graph, self.graph]) if graph is not None]
 
     def _take_snapshots(self) -> list[snapshot.Snapshot]:
@@ -367,7 +375,8 @@ class Run:
                 raise snapshot.refusal(name, sites)
 
     def __getstate__(self) -> dict[str, object]:
-        # Traced and compiled code stays in its process. A worker traces again, and reuses the health.
+        # Traced and compiled code cannot be sent to another process. A worker traces the model again, but
+        # reuses the results of the health checks.
         self._snapshots = self._snapshots or self._take_snapshots()
         kept = ("recording", "health", "mixing", "layout", "_snapshots")
         return {name: getattr(self, name) for name in kept}

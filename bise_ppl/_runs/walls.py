@@ -17,11 +17,14 @@ from bise_ppl._model import program as programs
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 
-# A wall stands 512 float32 roundings from its bound, or for a bound of 0, well above the least float32.
+# A wall stands 512 float32 rounding steps from its bound. For a bound of 0 that would be no gap at all, so
+# the gap is at least `_LEAST_GAP`, which is well above the smallest float32.
 _RELATIVE_GAP, _LEAST_GAP = 2.0**-14, 1e-25
-# The density is read at these fractions of the wall's gap, which float64 still resolves.
+# The density is evaluated at these fractions of the gap between the bound and the wall. Float64 can still
+# tell such points from the bound.
 _DEPTHS = (1e-3, 1e-5, 1e-7)
-# Less mass than this behind a bound is under a tenth of the least usual error of an evidence.
+# No wall is built if less than this share of the mass rounds onto a bound. It is under a tenth of the
+# smallest error that an estimate of the evidence usually has.
 _NEGLIGIBLE = 3e-4
 
 
@@ -50,7 +53,10 @@ class Wall(NamedTuple):
 
 
 def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
-    """The walls that equally weighted `draws` need, or none if walls cannot hold all that they lost."""
+    """The walls that equally weighted `draws` need.
+
+    There are none if some of the mass that is lost to rounding cannot be put behind a wall.
+    """
     size = len(next(iter(draws.values())))
     walls = []
     for name, share in floats.mass_beyond(program, draws, np.full((1, size), 1 / size), memory).items():
@@ -126,7 +132,7 @@ def factors(walls: Sequence[Wall], program: Program, draws: Draws, memory: float
     try:
         precise = _in_float64(program)
     except Exception:
-        # The user's model may run only in float32.
+        # The user's model may run only in float32, and the mass behind the walls then cannot be computed.
         return None
     total, some = clear.astype(float), {name: values[clear] for name, values in draws.items()}
     for wall in walls:

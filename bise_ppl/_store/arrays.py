@@ -8,7 +8,8 @@ import xarray as xr
 
 from bise_ppl._jaxpr import fingerprint
 
-# HDF5 is slow with many variables, so arrays of fewer numbers than this go into their description.
+# HDF5 is slow with many variables, so an array with fewer elements than this is written into its JSON entry
+# instead.
 _INLINE_SIZE = 64
 
 

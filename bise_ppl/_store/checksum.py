@@ -37,7 +37,8 @@ def verify(file: BinaryIO) -> bool:
     for start in range(0, header.size, _CHUNK):
         chunk = bytearray(file.read(min(_CHUNK, header.size - start)))
         if start == 0 and header.writer_flag is not None:
-            # A program that opens the file for writing sets this flag, even if it then changes nothing.
+            # A program that opens the file for writing sets this flag, even if it then changes nothing. So
+            # the flag is cleared before the bytes are hashed.
             chunk[header.writer_flag] = 0
         digest.update(chunk)
     if file.read() != _MARKER + digest.digest():

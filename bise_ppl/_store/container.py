@@ -42,9 +42,11 @@ def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset], version: int)
         raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
     tree = xr.DataTree.from_dict(dict(groups))
     tree.attrs |= {"library": _LIBRARY, "format_version": version, "kind": kind}
-    # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
+    # HDF5 does not recover from a failed write. So it writes to a buffer in memory, where a full disk cannot
+    # interrupt it.
     contents = io.BytesIO()
-    # While a Dask client is open, xarray would ask its cluster to lock the file by name, and memory has none.
+    # While a Dask client is open, xarray would ask the cluster to lock the file by name, and a buffer in
+    # memory has no name. So Dask's local scheduler is used for the write.
     dask = sys.modules.get("dask")
     with nullcontext() if dask is None else dask.config.set(scheduler=dask.get):
         tree.to_netcdf(contents, engine="h5netcdf")
@@ -69,7 +71,7 @@ def read(path: Path) -> tuple[str, dict[str, xr.Dataset]]:
                 attrs = tree.load().attrs
                 groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
         except PermissionError:
-            # That is how Windows refuses to read bytes that another program has locked.
+            # Windows raises this error for bytes that another program has locked, so it is no sign of damage.
             raise
         except (OSError, ValueError, KeyError, RuntimeError) as error:
             if hdf5.is_held_open(file):

@@ -19,12 +19,13 @@ from bise_ppl._store.arrays import Unstorable
 
 BASES = (Distribution, Transform, Constraint)
 Constructed: TypeAlias = Distribution | Transform | Constraint
-# A constructor takes one of these, and works out the others from it.
+# These arguments are alternative ways to give a matrix. A constructor takes one and derives the others.
 _ALTERNATIVES = {
     *("covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix", "scale_tril"),
     *("correlation_matrix", "correlation_cholesky", "covariance_row", "covariance_rfft"),
 }
-# An argument that is worked out again, as the mean of a `BetaProportion` is, comes back with rounding.
+# The relative tolerance for comparing an object with its rebuilt copy. An argument that must be recomputed,
+# such as the mean of a `BetaProportion`, comes back with rounding error.
 _ROUNDING = 1e-4
 
 
@@ -41,7 +42,7 @@ def _classes() -> dict[str, type[Constructed]]:
 
 
 def _constructors() -> dict[str, type[Constructed]]:
-    """Those classes by their public names. A constraint's is that of `positive` or `interval`, say."""
+    """NumPyro's classes by their public names, such as `positive` or `interval` for a constraint."""
     classes = _classes()
     names = {kind: name for name, kind in classes.items()}
     for name, value in vars(constraints).items():
@@ -65,8 +66,8 @@ def _arguments(instance: Constructed) -> dict[str, object]:
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
     alternatives = [name for name in names if name in _ALTERNATIVES]
     if alternatives:
-        # A constructor stores the matrix that it was given before any that it derives from that. So the first
-        # of these among the instance's attributes is the one that the user passed.
+        # A constructor stores the matrix that it was given before any matrix that it derives. So the first of
+        # the alternatives among the instance's attributes is the matrix that the user passed.
         given = next((name for name in vars(instance) if name in alternatives), alternatives[-1])
         names = [name for name in names if name == given or name not in alternatives]
     values = {name: private.argument(instance, name) for name in names}
@@ -88,7 +89,7 @@ def _agree(first: Constructed, second: Constructed) -> bool:
 
 
 def build(name: str, arguments: dict[str, object], x64: bool) -> Constructed:
-    """The object that `describe` was given."""
+    """Rebuild an object from the constructor's name and arguments that `describe` returned."""
     kind = _look_up(name, _constructors())
     try:
         with enable_x64(x64):

@@ -21,7 +21,8 @@ from bise_ppl._store.values import Stored, decode, encode
 _ARRAYS = "/bise_arrays"
 
 T = TypeVar("T")
-# What no file can hold, for all the runs or for each.
+# The settings or priors that a file cannot hold, which the user passes to `load` again: one mapping for all
+# the runs, or a mapping for each run.
 GivenBack = Mapping[str, object] | Sequence[Mapping[str, object]] | None
 Guides = Model | Sequence[Model | None] | None
 
@@ -92,7 +93,7 @@ def _from_groups(kind: str, groups: dict[str, xr.Dataset]) -> xr.DataTree | xr.D
 
 
 def read(path: Path) -> tuple[str, Any]:
-    """The kind of object in a file, and a result as it was or the descriptions of runs."""
+    """The kind of object in a file, and its contents: a result, or the descriptions of some runs."""
     kind, groups = container.read(path)
     try:
         return kind, _from_groups(kind, groups)
@@ -116,7 +117,7 @@ def _given_back(kind: str, given: GivenBack, absent: set[str], count: int) -> li
     if not all(isinstance(each, Mapping) for each in mappings):
         raise BiseError(f"{kind} must map names to values, or be a list with such a mapping for each run.")
     names = [name for each in mappings for name in each]
-    # A name may be that of a setting which holds an absent one, as "options" holds "options.check".
+    # The user may also name a setting that contains an absent setting, as "options" contains "options.check".
     extra = [name for name in names if not any(f"{other}.".startswith(f"{name}.") for other in absent)]
     if extra:
         raise BiseError(

@@ -28,7 +28,7 @@ def describe(params: Mapping[str, object]) -> Stored:
 
 
 def restore(stored: Stored, spec: Spec) -> dict[str, object]:
-    """The params that `describe` was given, of which the model or the guide in `spec` declares the trees."""
+    """Rebuild the params that `describe` stored, in the tree structures that `spec` declares."""
     params = dict(stored["params"])
     if not stored.get("param_leaves"):
         return params

@@ -2,7 +2,8 @@
 
 from numpyro.distributions import transforms
 
-# The arguments that are kept under another name than their own, with or without an underscore before it.
+# NumPyro usually keeps an argument under its own name, with or without a leading underscore. These arguments
+# are kept under a different name.
 _KEPT_AS = {"base_distribution": "base_dist", "tseq": "transforms", "transform_shape": "shape"}
 
 

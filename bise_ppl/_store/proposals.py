@@ -56,7 +56,8 @@ def _attach(run: Run, proposal: Proposal | np.ndarray) -> Run:
 
 
 def _with_guide(stored: Stored, run: Run, guide: Model) -> Run:
-    # A guide may call the model's networks, and an automatic one declares none of its own.
+    # The model's params are included because a guide may call the model's neural networks, and an automatic
+    # guide declares no networks of its own.
     fitted = {**run.recording.spec.params, **stored["params"]}
     if stored.get("param_leaves", {}).keys() - fitted.keys():
         fitted |= params.restore(stored, guides.spec_of(guide, run.program.spec, {}))
@@ -67,7 +68,7 @@ def _with_guide(stored: Stored, run: Run, guide: Model) -> Run:
 
 
 def restore(stored: Stored, run: Run, guide: Model | None, pooled: bool) -> Run:
-    """`run` with the proposal that `describe` saw."""
+    """`run` with the proposal that `describe` stored."""
     if stored["kind"] == "prior":
         return _attach(run, prior.proposal(run.program))
     if stored["kind"] == "parts":

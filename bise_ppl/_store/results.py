@@ -34,7 +34,8 @@ def _plain_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
     """A variable in a type that netCDF has. Other values show as text, and are kept exactly beside it."""
     extra: dict[str, object] = {}
     if variable.ndim == 1 and not isinstance(variable.dtype, np.dtype):
-        # One of pandas' own types, such as periods, categories or times in a zone.
+        # The variable has one of pandas' own types, such as periods, categories or times in a zone, which
+        # netCDF lacks.
         index = pd.Index(variable.to_index_variable().to_index(), name=None)
         values, extra = np.array([str(label) for label in index], str), {"values": index}
     elif variable.dtype.kind in "OU" and all(isinstance(item, str) for item in variable.values.flat):
@@ -57,7 +58,8 @@ def _exact_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
 def to_group(dataset: xr.Dataset, arrays: Arrays) -> xr.Dataset:
     """One group of a result, as netCDF can hold it."""
     variables = {_escaped(name): _plain_variable(each.variable, arrays) for name, each in dataset.items()}
-    # netCDF lists the coordinates that are not dims in one string, with spaces between them.
+    # netCDF lists the coordinates that are not dims in one string, separated by spaces. So whitespace in
+    # their names must be escaped.
     coords = {
         _escaped(name, "" if name in dataset.dims else whitespace): _plain_variable(each.variable, arrays)
         for name, each in dataset.coords.items()

@@ -16,11 +16,12 @@ from bise_ppl._runs.run import Run
 from bise_ppl._store import params, proposals, upgrade
 from bise_ppl._store.values import Stored, is_storable
 
-# A changed model differs at almost every draw, so a few of them show it.
+# A changed model has a different log density at almost every draw, so this many draws are enough to detect
+# the change.
 _CHECKED_DRAWS = 8
-# Room for another machine's rounding, in nats and as a share of the log density.
+# The tolerances for another machine's rounding of a log density: `_ATOL` in nats, and `_RTOL` relative.
 _ATOL, _RTOL = 2e-3, 2e-5
-# The fields of a recording that a file holds as they are. One that an older file lacks takes its default.
+# The fields of a recording that a file holds unchanged. A field that an older file lacks takes its default.
 _PLAIN_FIELDS = [
     field.name
     for field in fields(Recording)
@@ -54,7 +55,7 @@ def absent_priors(run: Run) -> dict[str, object]:
 
 
 def _is_changed(spec: Spec) -> bool:
-    """Whether a run has powers or row weights, which format 2 read otherwise, or inline settings."""
+    """Whether a run has inline settings, or powers or row weights, whose meaning differed in format 2."""
     has_inline = any(settings.is_inline(spec.settings, name) for name in spec.settings)
     return bool(spec.powers or spec.row_weights or has_inline)
 
@@ -121,13 +122,15 @@ def _agree(old: np.ndarray | float, new: np.ndarray | float) -> bool:
 
 def _changed_sites(run: Run, stored: Stored) -> list[str]:
     saved, now = stored["log_density"], _log_densities(run, stored["rows"])
-    # Without powers only the sum matters, and releases differ in how they share it among the sites.
+    # Unless the run raises some sites to powers, only the total log density matters. Totals are compared
+    # first because releases differ in how they divide the total among the sites.
     if not run.program.spec.powers and _agree(sum(saved.values()), sum(now.values())):
         return []
     pairs: dict[str, tuple[np.ndarray | float, np.ndarray | float]] = {
         repr(site): (saved[site], now[site]) for site in saved if site in now
     }
-    # A term may be renamed or split without a change to the density.
+    # A term may be renamed or split without a change to the density, so the terms that only one side has are
+    # compared by their sum.
     others = sorted(saved.keys() ^ now.keys())
     if others:
         totals = [sum(side.get(site, 0.0) for site in others) for side in (saved, now)]

@@ -15,7 +15,7 @@ from bise_ppl._model.parts import Role
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
 
-# The words with which format 1 told each fault in `reason`.
+# The words that format 1 wrote in `reason` for each fault.
 _FORMAT_1_FAULTS = {
     "the target is invalid": Fault.INVALID,
     "the target's support is wider than the runs'": Fault.SUPPORT,
@@ -38,7 +38,7 @@ def _codes(reason: str) -> str:
 
 
 def _remedy(reason: str) -> str:
-    """The last sentence, if there are several."""
+    """The remedy in a format 1 `reason`, which is its last sentence if it has several."""
     trouble, _, remedy = reason.removesuffix(".").rpartition(". ")
     return remedy if trouble else ""
 
@@ -69,7 +69,8 @@ def _with_note_codes(diagnostics: xr.Dataset) -> xr.Dataset:
 
 def upgraded(group: xr.Dataset) -> xr.Dataset:
     """One group of a stored tree, with today's fields. It loses none of its own."""
-    # An old result may have been opened and saved again, so its fields tell its age and the file does not.
+    # The fields, and not the file's format version, show what needs upgrading, since an old result may have
+    # been opened and saved again by a later release.
     if not {"reason", "note", "moment_matched"} <= group.data_vars.keys():
         return group
     if "faults" not in group.data_vars:

@@ -80,7 +80,7 @@ def _label_parts(value: object) -> Parts | None:
         return "period", value.ordinal, value.freqstr
     if isinstance(value, pd.Interval):
         return "interval", value.left, value.right, value.closed
-    # A datetime is also a date, so it is asked for first.
+    # A datetime is also an instance of date, so datetime is tested first.
     for kind, name in ((datetime.datetime, "datetime"), (datetime.date, "date"), (datetime.time, "clock")):
         if isinstance(value, kind):
             return name, value.isoformat()
@@ -205,7 +205,7 @@ def encode(value: Any, arrays: Arrays) -> object:
 
 
 def decode(encoded: Any, arrays: Arrays) -> Any:
-    """The value that `encode` gave `encoded` for."""
+    """Rebuild the value that `encode` turned into `encoded`."""
     if not isinstance(encoded, dict):
         return encoded
     ((kind, contents),) = encoded.items()

@@ -20,7 +20,10 @@ from bise_ppl.core.summaries import resample
 
 
 class Traced:
-    """A target with the settings `numerics` as inputs. Making one raises whatever the model or JAX does."""
+    """A target traced with the settings `numerics` as inputs, so that JAX can differentiate by them.
+
+    The constructor passes on any error that the model or JAX raises.
+    """
 
     def __init__(self, focus: Focus, numerics: Sequence[NumericSetting]) -> None:
         self.focus = focus
@@ -86,7 +89,10 @@ class Traced:
         )
 
     def slopes(self, numeric: NumericSetting) -> Slopes:
-        """`(draw, element of the setting, element)`, for the log density and each quantity that reads it."""
+        """The slopes in one setting of the log density, and of each quantity that depends on the setting.
+
+        Each array is `(draw, element of the setting, element of the output)`.
+        """
         name = setting_input(numeric.name)
         direct = {key[1]: value for key, value in self._at_draws(self._jacobians[name]).items()}
         return {DENSITY: self._scores["score", name][..., None], **direct}
@@ -97,7 +103,10 @@ class Traced:
         return self._gradient_of([key for key in terms if key[1] in self.program.latents])
 
     def widths(self, numeric: NumericSetting) -> np.ndarray:
-        """For each element that locates a prior, that prior's width by its curvature, else NaN."""
+        """For each element that is a prior's location, the width that the prior's curvature implies.
+
+        The other elements are NaN.
+        """
         name, graph = setting_input(numeric.name), self._prior_gradient
         widths = np.full(numeric.value.size, np.nan)
         if name not in graph.reads(("score", name)):
@@ -119,8 +128,9 @@ class Traced:
                 step = abs(value) / 2 or 0.01 / max(1.0, np.abs(middle).mean())
                 curvatures = np.r_[middle - score(element, step), score(element, -step) - middle] / step
                 typical = np.median(curvatures)
-                # The mean of a normal is the only parameter whose curvature is the same at every draw and
-                # every value. A setting at 0 has no size of its own, so it takes any curvature as a width.
+                # Only the mean of a normal gives a log density with the same curvature at every draw and
+                # every value, so a constant curvature marks a location. A setting at 0 has no magnitude to
+                # set its step, so for it any positive curvature is turned into a width.
                 if typical > 0 and (value == 0 or np.allclose(curvatures, typical, rtol=0.02, atol=0)):
                     widths[element] = typical**-0.5
         return widths

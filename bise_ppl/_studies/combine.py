@@ -20,10 +20,11 @@ from bise_ppl._targets import comparable
 from bise_ppl._verdict import wording
 from bise_ppl.core.combination import Combination, Shares, interleave
 
-# A part with less weight than this changes no digit, and is not read.
+# A part whose weight is below this changes no digit of the result, so its draws are not read.
 _NO_WEIGHT = 1e-12
 _NEEDED = ("summary", "diagnostics", "posterior", shared_draws.GROUP)
-# The groups of resampled draws. A quantity of the summary is in the first that has its name.
+# These groups hold resampled draws. A summarised quantity's draws come from the first group that has its
+# name.
 _RESAMPLES = ("predictions", "posterior", "posterior_predictive")
 
 # One group's arrays by name.
@@ -44,7 +45,7 @@ def _verdict(faults: Faults, cause: str, remedy: str, notes: Mapping[str, str]) 
 
 @dataclass(frozen=True)
 class _Mixture:
-    """One mixture. `groups` hold its parts' arrays, each `(part, ...)`, and `labels` name the parts."""
+    """One mixture of targets. `groups` hold its parts' arrays, `(part, ...)`, and `labels` name them."""
 
     groups: Mapping[str, Group]
     labels: Sequence[str]
@@ -61,7 +62,10 @@ class _Mixture:
 
     @property
     def _ignores_failures(self) -> bool:
-        """Whether the unreliable parts are too few to matter. By evidence, any may be the best."""
+        """Whether the unreliable parts are few enough to leave out.
+
+        They never are when parts are weighted by evidence, since any of them might have the highest evidence.
+        """
         return not self.by_evidence and len(self._failed) / len(self.labels) < thresholds.NEGLIGIBLE_PARTS
 
     @cached_property
@@ -73,7 +77,8 @@ class _Mixture:
             counted[self._failed] = not self._ignores_failures
             return Shares.equal(counted)
         possible = parts["faults"] != Fault.IMPOSSIBLE.code
-        # A part that has no ratio to the first run may still have one to the base.
+        # A part may have no evidence ratio to the first run, because no overlap links them, and still have a
+        # Bayes factor against the base. The Bayes factors then give the weights.
         is_unlinked = np.isnan(parts["log_evidence_ratio"][possible]).any()
         name = "log_bayes_factor" if is_unlinked and "log_bayes_factor" in parts else "log_evidence_ratio"
         error_terms = self.groups[shared_draws.GROUP]["log_evidence_error"]
@@ -83,7 +88,7 @@ class _Mixture:
 
     @cached_property
     def _matter(self) -> np.ndarray:
-        """Which parts count. All the others together are negligible."""
+        """Which parts have enough weight to matter. The other parts together are negligible."""
         weights = self.shares.weights
         return np.isnan(weights) | (weights >= thresholds.NEGLIGIBLE_PARTS / len(weights))
 
@@ -117,7 +122,10 @@ class _Mixture:
         return _verdict({}, "", "", notes)
 
     def diagnostics(self) -> Group:
-        """The mixture's numbers. Its `ess` and distances are the worst that the parts' own allow."""
+        """The mixture's numeric diagnostics.
+
+        Its `ess` and distances are the worst values that are consistent with those of its parts.
+        """
         parts, weights, matter = self._parts, self.shares.weights, self._matter
         with np.errstate(all="ignore"):
             log_ratios = np.where(weights == 0, -np.inf, parts["log_evidence_ratio"])
@@ -141,7 +149,7 @@ class _Mixture:
 
     @cached_property
     def _combination(self) -> Combination | None:
-        """None if a part that has weight has no draws."""
+        """The combination of the parts that have weight, or None if any of those has no draws."""
         rows = np.flatnonzero(self.shares.weights > _NO_WEIGHT)
         batch = self.groups[shared_draws.GROUP]["batch"].reshape(len(self.labels), -1)
         if not len(rows) or not np.all(batch[rows, 0] >= 0):
@@ -149,7 +157,10 @@ class _Mixture:
         return Combination(self.shares.take(rows), rows, batch)
 
     def summary(self, site: str) -> np.ndarray:
-        """A site's `(statistic, ...)`. An element is NaN if some part lacks it, or has no finite value."""
+        """A site's summary, `(statistic, ...)`.
+
+        An element is NaN if some part lacks it, or has no finite value of it.
+        """
         by_part, combination = self.groups["summary"][site], self._combination
         summary = np.full(by_part.shape[1:], np.nan)
         if not summary.size or combination is None:
@@ -171,7 +182,10 @@ class _Mixture:
         return bool(np.any(np.isnan(summary[mean]) & has_mean.any(axis=0)))
 
     def resample(self, group: str) -> Group:
-        """Draws `(chain, draw, ...)`. Each is a part's own at that place, so chains keep their order."""
+        """The mixture's draws, `(chain, draw, ...)`.
+
+        Each is taken from the same chain and position in one of the parts, so the chains keep their order.
+        """
         weights, arrays = self.shares.weights, self.groups[group]
         if np.isnan(weights).any():
             return {name: np.full(draws.shape[1:], np.nan) for name, draws in arrays.items()}
@@ -236,7 +250,10 @@ def _check_groups(result: xr.DataTree, grid: xr.DataArray) -> None:
 
 
 def _groups_of(mixtures: Sequence[_Mixture], dim: str) -> list[dict[str, Group]]:
-    """Each mixture's own groups. A site that some parts lack is left out, so that none is reliable at NaN."""
+    """The result's groups for each mixture.
+
+    A site that some parts lack is left out, so that no mixture is called reliable while its value is NaN.
+    """
     sites = list(mixtures[0].groups["summary"])
     summaries = [{site: mixture.summary(site) for site in sites} for mixture in mixtures]
     undefined = _undefined_sites(mixtures, summaries)

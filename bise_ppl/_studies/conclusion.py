@@ -29,7 +29,7 @@ class Values:
 
     @classmethod
     def of(cls, result: xr.DataTree, quantities: list[Quantity], statistic: str) -> "Values":
-        """Those in a result of `sweep`. A mean or an sd is not trusted under a heavy tail."""
+        """Read the values from a result of `sweep`. A mean or sd is not trusted under a heavy tail."""
         summary, reliable = result["summary"].to_dataset(), result["diagnostics"].dataset["reliable"]
         names = summary[summary[quantities[0].site].dims[reliable.ndim]].values.tolist()
         every = stacked(summary, quantities).reshape(reliable.size, len(names), len(quantities))
@@ -82,7 +82,7 @@ def quantities_of(fit: xr.DataTree, var_names: list[str] | None) -> list[Quantit
     named = Sites(fit["summary"].to_dataset(), 1).pick(var_names)
     if var_names is not None:
         return named
-    # The elements of an imputed site that stand in for observed values are NaN.
+    # The elements of an imputed site that stand in for observed values are NaN, so they are left out.
     medians = Values.of(fit, named, "q50").value[0]
     return [each for each, median in zip(named, medians, strict=True) if not np.isnan(median)] or named
 
@@ -99,7 +99,10 @@ def changes_in(checks: xr.DataTree) -> list[xr.DataTree]:
 
 
 def holds(checks: xr.DataTree, conclusion: Conclusion) -> bool:
-    """Whether a conclusion survived every change. One that failed might have overturned it."""
+    """Whether a conclusion survived every change.
+
+    It does not hold if a check failed with an error, since that check might have overturned it.
+    """
     made = [check for check in changes_in(checks) if was_made(check)]
     if not made or any("failed" in check.attrs for check in changes_in(checks)):
         return False

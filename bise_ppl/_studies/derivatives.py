@@ -56,7 +56,8 @@ def _prior_sds(focus: Focus, numeric: NumericSetting) -> np.ndarray | None:
     sd = location_sd(focus.program, numeric.name) if is_inline(values, numeric.name) else None
     if sd is None:
         return None
-    # One location may serve several scales. The narrowest then sets the size of a natural change.
+    # One location may be shared by priors with several scales. The smallest sd then sets the size of a
+    # natural change in the location.
     fits = elements.broadcasts(np.shape(sd), numeric.shape)
     return np.broadcast_to(sd if fits else np.min(sd), numeric.shape).ravel()
 
@@ -72,7 +73,11 @@ def _check_room(focus: Focus, name: str, slopes: int) -> None:
 
 
 def _attempts(focus: Focus, numeric: NumericSetting, together: Traced | None) -> Iterator[_Attempt]:
-    """Autodiff with the other settings traced too, then without them, then finite differences."""
+    """The ways to get a setting's slopes, in the order in which they are tried.
+
+    First comes autodiff with the other settings traced too, then autodiff with this setting alone, and then
+    finite differences.
+    """
     steps = _own_size(numeric)
     for alone in (False, True):
         traced = Traced.of(focus, [numeric]) if alone else together
@@ -90,7 +95,8 @@ def _attempts(focus: Focus, numeric: NumericSetting, together: Traced | None) ->
 
 def _best_attempt(focus: Focus, numeric: NumericSetting, together: Traced | None) -> _Attempt:
     best = None
-    # The check moves all elements at once, by uneven amounts, so that the errors of two cannot cancel.
+    # The check moves all of the setting's elements at once. It moves them by unequal amounts, so that errors
+    # in the slopes of two elements cannot cancel.
     parts = np.r_[1.0, np.random.default_rng(0).uniform(0.5, 1, numeric.value.size - 1)]
     for attempt in _attempts(focus, numeric, together):
         attempt.refuted = secants.Line(focus, numeric, attempt.steps * parts).refuted(attempt.slopes)
@@ -100,7 +106,8 @@ def _best_attempt(focus: Focus, numeric: NumericSetting, together: Traced | None
     if best is None:
         raise NoDerivative("JAX cannot differentiate it, and it has too many elements for finite differences")
     if best.failures == np.inf:
-        # A whole number that JAX cannot trace either is a size or a switch.
+        # If JAX cannot trace a whole-number setting, and finite differences fail for it too, the setting is
+        # taken to be a size or a switch.
         kind = NotContinuous if numeric.whole and best.how != "autodiff" else NoDerivative
         raise kind("the log density is not smooth in it")
     if best.refuted:
@@ -117,7 +124,8 @@ def _is_heavy(focus: Focus, scores: np.ndarray) -> bool:
     scores -= scores @ weights.values.T
     spread = np.abs(scores) @ weights.values.T
     sizes = (weights.ratios * np.hypot(spread, scores))[spread[:, 0] > 0]
-    # A Pareto fit is misled by a slope that takes few values, so it is made only where one draw dominates.
+    # A Pareto fit is misled by a slope that takes few distinct values. So the tail is fitted only where a
+    # single draw dominates the sum of squares.
     lone = np.square(sizes).max(axis=1) > thresholds.DOMINANT_SLOPE_SHARE * np.square(sizes).sum(axis=1)
     shapes = pareto_k(sizes[lone], weights.error_model.r_eff)
     return bool(rules.fails_tail(shapes, weights.ess).any())
@@ -136,7 +144,8 @@ def _differentiate(
     focus: Focus, chosen: list[NumericSetting], named: bool, shown: bool
 ) -> Iterator[tuple[NumericSetting, _Attempt]]:
     """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
-    # Whole numbers are the likeliest to be shapes, so they are the first to be given up.
+    # All the settings are first traced together. If that fails, the whole numbers are left out of the joint
+    # trace, since they are the likeliest to be array shapes.
     shared, together = chosen, Traced.of(focus, chosen)
     if together is None:
         shared = [numeric for numeric in chosen if not numeric.whole]

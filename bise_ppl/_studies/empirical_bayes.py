@@ -36,7 +36,10 @@ def _window(usable: np.ndarray, best: Place, numeric: list[int]) -> tuple[slice,
 
 
 def _edges(usable: np.ndarray, axis: int) -> dict[str, np.ndarray]:
-    """The usable targets beyond which nothing is known along an axis, by what stops it."""
+    """Masks of the usable targets that border the grid's end or an unusable target along `axis`.
+
+    Each key is the part of a message that says which of the two it is.
+    """
     rows = np.moveaxis(usable, axis, 0)
     ends, brinks = np.zeros_like(rows), np.zeros_like(rows)
     ends[[0, -1]] = True
@@ -128,7 +131,8 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
         for axis, dim in enumerate(dims)
     }
     varied = {axis: dims[axis] for axis, scale in scales.items() if len(scale.values) > 1}
-    # Shared draws make the error of a difference smaller than this, so it errs on the wide side.
+    # The two errors are combined as if independent. The targets share draws, which makes the true error of a
+    # difference smaller, so this errs towards counting a target as close.
     close = usable & (values >= values[best] - _ERRORS * np.hypot(errors, errors[best]))
     doubts = _doubts(values, usable, close, best, varied)
     cautions = [] if is_checked else [f"{sentence(UNRECORDED)} Run the sweep again before you rely on it."]
@@ -139,7 +143,7 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     for axis, dim in varied.items():
         lower, upper = _bounds(scales[axis], close, axis)
         fields[f"{dim}_lower"], fields[f"{dim}_upper"] = lower, upper
-        # The bounds lie about two errors to each side.
+        # The bounds lie about two standard errors to each side, which gives an error to round by.
         shown[dim] = rounded(scales[axis].value(place[axis]), (upper - lower) / (2 * _ERRORS))
     where = ", ".join(f"{dim} = {text}" for dim, text in shown.items())
     fields |= {

@@ -13,13 +13,20 @@ UNRECORDED = (
 
 
 def _is_reweighted(diagnostics: xr.Dataset, dim: str) -> bool:
-    """Whether a dim holds row weights or powers. A setting's name may end in "_power", but runs lie at 1."""
+    """Whether a dim varies row weights or powers.
+
+    An ordinary setting's name may also end in "_power", so a dim counts as a power only if a run lies at 1 on
+    it.
+    """
     is_power = dim.endswith("_power") and np.any(diagnostics.get(f"run_{dim}", np.nan) == 1)
     return dim == "replicate" or bool(is_power)
 
 
 def check_comparable(diagnostics: xr.Dataset, dims: list[str], caller: str) -> bool:
-    """Refuse a sweep whose evidence does not compare along `dims`. Returns whether the result could tell."""
+    """Refuse a sweep whose targets' evidence cannot be compared along `dims`.
+
+    Returns whether the result recorded what this check needs, which older results did not.
+    """
     is_recorded = comparable.FIELD in diagnostics.data_vars
     if is_recorded:
         keys = diagnostics[comparable.FIELD].transpose(..., *dims).values

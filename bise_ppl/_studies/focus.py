@@ -54,7 +54,7 @@ class Focus:
         dims: Dims | None,
         coords: Given | None,
     ) -> "Focus":
-        """Take a study's target up the ladder."""
+        """Weigh and judge a study's one target, by the same routes that `reweight` tries."""
         request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
         question = Question.of(request, var_names)
         return cls(question, question.findings())
@@ -80,7 +80,7 @@ class Focus:
         self._probed = bool(findings.diagnostics.probed[0])
 
     def quantities_of(self, block: Block) -> Quantities:
-        """The study's quantities in another form of the target."""
+        """The study's quantities for `block`, which is the target traced with other inputs or settings."""
         return self._summarizer.quantities(self.sample.problem, block)
 
     def power_of(self, site: str) -> float:
@@ -124,7 +124,10 @@ class Focus:
     def ranked(
         self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Given
     ) -> xr.Dataset:
-        """Responses, with the change that moves any quantity most first. `coords` may be by change."""
+        """The responses as a Dataset, with the change that moves any quantity most first.
+
+        Each of `coords` is one value, or has a value for each change.
+        """
         at = response.STATISTICS.index("standardized")
         sizes = [np.abs(array[:, at]) for array in arrays.values()]
         by_site = [np.fmax.reduce(size, axis=1) for size in sizes]

@@ -28,23 +28,28 @@ from bise_ppl._verdict import rules, wording
 from bise_ppl.core import summaries
 from bise_ppl.core.columns import Columns
 
-# The constants below trade time against the number of rows found, and are judgements that
-# `benchmarks/deletion.py` holds against exact greedy deletion. None can make a crossing count that should
-# not. With fewer effective draws than this, shifts are too noisy to rank, and the posterior gets fresh draws.
+# The constants below trade time against the number of rows that the search needs. They are judgements, which
+# `benchmarks/deletion.py` compares with exact greedy deletion. None of them can cause a false crossing. With
+# fewer effective draws than `_RANKING_ESS`, the shifts are too noisy to rank, so the posterior gets fresh
+# draws.
 _RANKING_ESS = 800
-# One ranking drops at most this share of the rows, and moves the statistic by at most about one sd.
+# The rows are dropped in batches, one for each ranking. A batch holds at most this share of the rows, and
+# moves the statistic by at most about one sd.
 _BATCH_SHARE = 0.01
-# Such a batch ends where the statistic strays from the first-order prediction by more than this part of it.
+# A batch ends early where the statistic's move differs from its first-order prediction by more than this
+# share of the prediction.
 _STRAY = 0.25
-# Each ranking takes this many rows that weights cannot reach up the ladder again, beside any new ones.
+# Rows whose deletion weights cannot handle need a costlier route. At each ranking, this many of them are
+# computed again, in addition to any that are new.
 _RECHECKED = 4
-# Near the threshold the error is brought under this part of one row's effect, so that the doubt about a
-# crossing costs at most one more row.
+# Near the threshold, the Monte Carlo error is brought under this share of one row's effect, so that doubt
+# about a crossing costs at most one more row.
 _RESOLUTION = 0.25
-# That takes at most this many effective draws, and fewer where the draws times the rows would pass the
-# second.
+# To reach that error, the search uses at most `_MOST_ESS` effective draws, and fewer where the number of
+# draws times the number of rows would exceed `_MOST_TERMS`.
 _MOST_ESS, _MOST_TERMS = 50_000, 1e8
-# New draws replace the old, so they are not made for an error within this factor of the one wanted.
+# New draws replace the old draws and do not add to them. So they are made only if the error is more than this
+# many times the error that is wanted.
 _SLACK = 1.5
 
 
@@ -89,7 +94,10 @@ class Statistic:
 
 @dataclass(frozen=True)
 class _StatisticReader(Reader[PerTarget[Estimated]]):
-    """Reads the statistic. It asks for draws to rank by, and for an error of `resolution` if in doubt."""
+    """Reads the statistic from a sample, and asks for more draws where they are needed.
+
+    It asks for enough to rank the rows, and for an error as small as `resolution` near the threshold.
+    """
 
     statistic: Statistic
     resolution: float = np.inf
@@ -109,7 +117,7 @@ class _StatisticReader(Reader[PerTarget[Estimated]]):
         )
         value, mcse = by_name[statistic.name], by_name[f"mcse_{statistic.name}"]
         rows = np.c_[value, mcse, by_name["mean"], by_name["sd"]].tolist()
-        # A heavy tail spoils the error of a mean or an sd, and not that of a quantile.
+        # A heavy tail invalidates the error of a mean or an sd, but not the error of a quantile.
         tail = np.zeros(len(ess)) if statistic.name.startswith("q") else summary.pareto_k[:, 0]
         faults = list(rules.judge_expectation(sample.index, statistic.site, tail, value))
         wanted = np.maximum(self.resolution, np.abs(value - statistic.threshold) / (thresholds.CROSSING + 1))
@@ -204,7 +212,11 @@ class Search:
     def on_the_way(
         self, position: Position, batch: np.ndarray, gains: np.ndarray, side: float
     ) -> Iterator[Step]:
-        """The steps of a batch of units before its last, for as long as weights and the ranking hold."""
+        """The steps of a batch, all but the last.
+
+        They stop early where the weights become unreliable, the statistic strays from its prediction, or it
+        may have crossed the threshold.
+        """
         if len(batch) < 2:
             return
         deletions = self.units.deletions[batch[:-1]]
@@ -220,7 +232,8 @@ class Search:
             predicted = gains[: row + 1].sum()
             moved = side * (position.now.value - found.value)
             strays = abs(moved - predicted) > _STRAY * predicted + 2 * found.mcse
-            # A step that may have crossed is the batch's last, so that it gets the draws to decide that.
+            # A step that may have crossed the threshold ends the batch, because the last step of a batch gets
+            # enough draws to decide whether it did.
             if strays or side * (found.value - self.statistic.threshold) < 0:
                 return
             yield Step(int(batch[row]), found.value, found.mcse, "", bool(probed[row]))

@@ -125,7 +125,8 @@ def influence(
 
     reader = ShiftReader(fit.sample, values_at)
     derivatives = reader.blank(targets.size).statistics
-    # The user's method gives the derivatives. Shifts need the mixture's weights, as their folds have.
+    # The derivatives use the weights of the user's `method`. The shifts need the mixture's weights, because
+    # those are the weights that the folds use.
     weights = focus.weights if focus.sample.mixture is fit.sample.mixture else fit.sample.weights
 
     def differentiate(some: np.ndarray, log_ratios: np.ndarray) -> None:

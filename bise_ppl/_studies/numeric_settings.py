@@ -21,7 +21,7 @@ from bise_ppl._types import Names
 # By default, an array with more elements than this is taken for data. This is a judgement: it holds the prior
 # scales of most regressions, and each element adds a row to the result.
 LARGEST = 64
-# Among slopes by quantity, the key for those of the log density.
+# In a dict of slopes by quantity, this is the key for the slopes of the log density.
 DENSITY = "\0density"
 Slopes = dict[str, np.ndarray]
 
@@ -116,7 +116,8 @@ def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
         return True
     program, graph = focus.program, focus.program.graph
     likelihood = [("term", site) for site in program.parts.likelihood]
-    # Where discrete sites are summed out the likelihood is one number, and only the sites show its rows.
+    # Where discrete sites are summed out, the likelihood is a single number. So the sites' own shapes are
+    # also read, to find the number of rows.
     shapes = [graph.shapes[key].shape for key in likelihood]
     shapes += [program.sites[site].shape for site in program.named("observed", "factor", "enumerated")]
     keys = [key for key in graph.keys("observed") if graph.shapes[key].shape == numeric.shape]
@@ -148,14 +149,19 @@ def _set_by(focus: Focus, argument: NumericSetting) -> set[str]:
 
 
 def _by_default(focus: Focus, usable: Mapping[str, NumericSetting]) -> list[NumericSetting]:
-    """The arguments that are not data, and the constants in the top-level priors that none of those sets."""
+    """The settings that are differentiated by default.
+
+    These are the model's arguments that are not data, and the constants in the top-level priors that do not
+    come from any of those arguments.
+    """
     program, parameters = focus.program, written.of(focus.program)
     arguments = [
         numeric
         for name, numeric in usable.items()
         if not settings.is_inline(program.spec.settings, name) and not _is_data(focus, numeric)
     ]
-    # A bound has no derivative of this kind, and no element of a simplex or a matrix can change by itself.
+    # Bounds are left out because the covariance formula for a derivative does not hold for them. Simplexes
+    # and matrices are left out because none of their elements can change by itself.
     constants = [
         name
         for name in prior_constants(program)
@@ -176,7 +182,10 @@ def _as_setting(constant: np.ndarray) -> float | np.ndarray:
 
 
 def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
-    """The numeric settings that `wrt` names, in a dict or at a site of that name too, or else the default."""
+    """The numeric settings that `wrt` names, or the default settings if it is None.
+
+    The name of a dict or of a site selects all the settings inside it.
+    """
     program = focus.program
     dtype = np.float64 if program.graph.x64 else np.float32
     arguments = dict(settings.leaves(settings.arguments(program.spec.settings)))

@@ -14,9 +14,11 @@ from bise_ppl._model.written import InlineSetting
 
 Values = dict[str, np.ndarray]
 
-# The power of a factor on a prior's spread by which each parameter is multiplied. Other parameters stay.
+# To widen a prior by some factor, each of these parameters is multiplied by that factor raised to the power
+# given here. Other parameters do not change.
 _SPREAD = {"scale": 1, "scale_tril": 1, "covariance_matrix": 2, "precision_matrix": -2, "rate": -1}
-# The variance of these is about inversely proportional to their concentration, which leaves the mean alone.
+# The variance of these families is about inversely proportional to their concentration. So they are widened
+# by scaling the concentration, which leaves the mean alone.
 _CONCENTRATED = (dist.Beta, dist.Dirichlet, dist.LKJ, dist.LKJCholesky, dist.VonMises)
 # A family's sd at a scale of 1. A family without an entry, or without an sd, is given 1.
 _SD = {dist.Laplace: math.sqrt(2), dist.Logistic: math.pi / math.sqrt(3), dist.Gumbel: math.pi / math.sqrt(6)}
@@ -49,7 +51,7 @@ class PriorChange:
 
 
 def _single(value: np.ndarray) -> np.ndarray:
-    """One number for an array that repeats it, as `jnp.ones(n)` does."""
+    """The single number that a vector repeats, as `jnp.ones(n)` does, or else `value` unchanged."""
     return value.flat[0] if value.ndim == 1 and len(np.unique(value)) == 1 else value
 
 
@@ -70,7 +72,8 @@ def _scaling(own: Mapping[str, InlineSetting], values: Values) -> Callable[[floa
         powers = {name: _SPREAD[each.parameter] for name, each in own.items() if each.parameter in _SPREAD}
         # NumPyro calls the scale of an inverse gamma its rate.
         powers = dict.fromkeys(powers, 1) if family is dist.InverseGamma else powers
-        # A multivariate normal keeps its Cholesky factor beside the matrix that it was given.
+        # A multivariate normal keeps its Cholesky factor beside the matrix that it was given. Only the factor
+        # is scaled, since both describe the same spread.
         powers = {names["scale_tril"]: 1} if "scale_tril" in names else powers
     if not powers:
         return None
@@ -78,7 +81,10 @@ def _scaling(own: Mapping[str, InlineSetting], values: Values) -> Callable[[floa
 
 
 def _sd(own: Mapping[str, InlineSetting], values: Values) -> np.ndarray | None:
-    """The sd of a prior that has a location, before any truncation or transform. Its scale may stand in."""
+    """The sd of a prior that has a location, before any truncation or transform.
+
+    Where the family has no known sd, its scale is used instead.
+    """
     by_parameter = {each.parameter: values[name] for name, each in own.items()}
     df = by_parameter.get("df", np.array(np.inf))
     heavy = np.where(df > 2, (1 - 2 / np.where(df > 2, df, np.inf)) ** -0.5, 1.0)

@@ -39,9 +39,10 @@ from bise_ppl._verdict import wording
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the
 # report states. Nine points show a curve's shape, and each far one may cost fresh draws.
 AMOUNTS = {"scale": np.geomspace(0.25, 4, 9), "location": np.linspace(-2, 2, 9)}
-# A sweep that is too close to call is made once more with more draws, if it has at most `_MOST_REPEATED`
-# targets. For a quantile or an sd, its largest error is then `_SHARPER` times smaller. Both are judgements,
-# which trade time against the calls that stay open.
+# A sweep is too close to call if its statistic lies within Monte Carlo error of the threshold. If it has at
+# most `_MOST_REPEATED` targets, it is then run once more with more draws. For a quantile or an sd, the repeat
+# asks for a largest error that is `_SHARPER` times smaller. Both numbers are judgements, which trade time
+# against the number of checks that stay undecided.
 _MOST_REPEATED, _SHARPER = 50, 4
 _PACKAGES = ("bise_ppl", "numpyro", "jax", "numpy")
 
@@ -109,7 +110,8 @@ class _Calls:
             folds=folds,
             max_share=max_share,
             likelihood_sites=self.likelihood_sites,
-            # The search refuses to make fresh draws at every step.
+            # `tipping_rows` refuses transport="always", which would refit at every step, so it gets True
+            # instead.
             **{**self.shared, "transport": bool(self.shared["transport"])},
         )
         return xr.DataTree(found)
@@ -130,12 +132,15 @@ def _attempt(check: Callable[[], xr.DataTree]) -> xr.DataTree:
 
 
 def _precision(result: xr.DataTree, conclusion: Conclusion) -> dict[str, object]:
-    """The option that asks for more draws where a sweep is too close to call. It covers whole sites."""
+    """The option that asks for more draws where a sweep is too close to the threshold to call.
+
+    The option applies to whole sites, and not to single elements.
+    """
     is_close = (conclusion.outcomes(result) == Outcome.TOO_CLOSE).any(axis=0)
     sites = {each.site for each, close in zip(conclusion.quantities, is_close, strict=True) if close}
     if conclusion.statistic == "mean":
         return {"threshold": dict.fromkeys(sites, conclusion.threshold)}
-    # Only a mean's error can be asked for, but the others fall with it.
+    # `mcse=` controls only the error of a mean, but the errors of quantiles and sds shrink along with it.
     mcse = {}
     for site in sites:
         errors = Values.of(result, conclusions.quantities_of(conclusion.fit, [site]), "mean").error
@@ -187,7 +192,8 @@ def _single_rows(calls: _Calls) -> xr.DataTree:
     try:
         Rows.of(program, calls.likelihood_sites, option="likelihood_sites")
     except BiseError as error:
-        # Beside an ambiguous factor there may be rows, whose loss could overturn the conclusion.
+        # If a factor's role is ambiguous, the model may still have rows whose loss could overturn the
+        # conclusion. The check then counts as failed, and not as skipped.
         is_unclear = program.parts.named(Role.AMBIGUOUS) and program.parts.named(Role.ROWS)
         return _without_result(**{"failed" if is_unclear else "skipped": str(error)})
     return _attempt(partial(calls.folds, "rows"))
@@ -370,7 +376,7 @@ def robustness(
             f"The runs differ in {next(iter(pool.pooled.differing))!r}, so it is unclear which posterior to "
             "check. Give only the runs that were fitted to that one."
         )
-    # A name that does not exist is the user's mistake, and not a check that failed.
+    # An unknown site name is the user's mistake, so it raises here and is not reported as a failed check.
     for name in [*(sites[0] or ()), *(sites[1] or ())]:
         pool[0].program.component(name)
     shared = {
@@ -378,7 +384,8 @@ def robustness(
     }
     calls = _Calls(pool, names, fn, interval, *sites, shared | {"dims": dims, "coords": coords})
 
-    # Each call would warn by itself. Its result holds the same verdict, and `_warn` speaks for them all.
+    # The calls' own warnings are silenced. Their results hold the same verdicts, and `_warn` gives one
+    # warning for all of them.
     with warnings.catch_warnings(action="ignore", category=UnreliableWarning):
         # The user's own folds come first, so that labels that do not fit are refused before any other work.
         by_fold = None if folds is None else calls.folds(folds)

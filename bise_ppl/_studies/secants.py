@@ -13,19 +13,22 @@ from bise_ppl._studies import numeric_settings
 from bise_ppl._studies.focus import Focus
 from bise_ppl._studies.numeric_settings import DENSITY, NotContinuous, NumericSetting, Slopes
 
-# The first step changes the setting by at most this part of its natural change, and the log density and
-# the quantities by about as many nats and sds. This is a judgement: about one draw in a hundred then crosses
-# a jump in the bulk of the posterior, while the error from curvature, near its square, is under the
-# tolerance.
+# The first finite-difference step changes the setting by at most this share of its natural change. It changes
+# the log density by about this many nats, and the quantities by about this many sds. The value is a
+# judgement: about one draw in a hundred then crosses any jump in the bulk of the posterior, while the error
+# from curvature, which is about `REACH` squared, stays under the tolerance.
 REACH = 0.03
-# A kink or a sharp bend spoils only a long step, so these fractions of it are tried in turn. The last is
-# about as short as float32 allows.
+# A kink or a sharp bend spoils only a long step, so these fractions of the first step are tried in turn. The
+# last is about as short as float32 allows.
 SHORTER = (1, 1 / 5, 1 / 25, 1 / 125)
 
 
 @dataclass
 class Line:
-    """A setting moved along `direction`, which has a natural change in some of its elements."""
+    """A line through a setting's value, along which slopes are compared with finite differences.
+
+    `direction` holds a natural change for each element that moves, and zero for the others.
+    """
 
     focus: Focus
     numeric: NumericSetting
@@ -33,7 +36,8 @@ class Line:
 
     def __post_init__(self) -> None:
         weights = self.focus.weights.values[0]
-        # Only draws with some weight are compared. At the others, even a short step may change a great deal.
+        # Only draws with appreciable weight are compared. At the other draws, even a short step may change
+        # the outputs a great deal.
         self._rows = np.flatnonzero(weights > 1e-3 / len(weights))
         self._weights = weights[self._rows] / weights[self._rows].sum()
 
@@ -49,7 +53,7 @@ class Line:
         return {name: np.einsum("deq,e->dq", each, offset) for name, each in slopes.items()}
 
     def reach(self, changes: Slopes) -> float:
-        """How far to step, given the changes for a whole `direction`."""
+        """The share of `direction` to step by, given the predicted `changes` for the whole of it."""
         rates = [0.0]
         for name in changes:
             rate = self._weights @ np.abs(self._kept(name, changes))
@@ -57,13 +61,15 @@ class Line:
                 values = self._kept(name, self.focus.values)
                 rate = rate / (self._weights @ np.abs(values - self._weights @ values))
             rates += rate[np.isfinite(rate)].tolist()
-        # Where nothing seems to move, only a long step can show a jump.
+        # If the slopes predict no change at all, the step is long, since only a long step can then reveal a
+        # jump.
         return REACH / max(1.0, *rates) if any(rates) else 0.5
 
     def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
         """The offset that `step` rounds to, and the change for it on each side where the model runs."""
         value, sides = self.numeric.value, []
-        # An offset that can be added to the magnitude without rounding can also be taken from it.
+        # The offset is rounded so that adding it to the setting's magnitude is exact. Subtracting it is then
+        # exact too, so the steps to both sides are equally long.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
         for sign in (1, -1) if offset.any() else ():
             found = numeric_settings.difference(self.focus, self.numeric, value + sign * offset)
@@ -92,11 +98,13 @@ class Line:
                 steepest = np.abs(predicted[name][self._rows]).max(axis=0)
             jumps[name] = ~(central.max(axis=0) <= 2 * steepest + 30 * rounding)
             differs[name] = ~(self._weights @ central <= thresholds.SLOPE_TOLERANCE * size + rounding)
-            # A corner at the setting's own value cancels too, so each side must also be roughly right.
+            # A kink exactly at the setting's value also cancels in the central difference. So each one-sided
+            # difference must be roughly right as well.
             differs[name] |= ~((self._weights @ np.abs(errors)).max(axis=0) <= size / 4 + 4 * rounding)
             if name != DENSITY:
                 values = self._kept(name, self.focus.values)
-                # A count or an indicator can only jump, even if no draw lies near enough to show it.
+                # A quantity that takes only whole values, such as a count or an indicator, can change only by
+                # jumps. It is marked as jumping even if no draw lies near enough to a jump to show it.
                 jumps[name] |= (values == np.round(values)).all(axis=0) & (size == 0)
                 defined = np.isfinite(values).all(axis=0)
                 jumps[name], differs[name] = jumps[name] & defined, differs[name] & defined

@@ -27,7 +27,10 @@ _CHUNK_BYTES, _BYTES_FOR_A_VALUE = 2**26, 100
 def _components(
     focus: Focus, prior_sites: Names | None, likelihood_sites: Names | None
 ) -> dict[str, list[str]]:
-    """The sites of each component. A site that is named for either leaves the other's default."""
+    """The sites of the prior and of the likelihood.
+
+    A site that the user names for one of the two is removed from the default sites of the other.
+    """
     parts, named = focus.program.parts, {}
     for component, names in {"prior": prior_sites, "likelihood": likelihood_sites}.items():
         if names is not None:
@@ -44,7 +47,7 @@ def _components(
         sites = named.get(component)
         if sites is None:
             sites = [site for site in default if site not in taken and parts.hosts.get(site) not in taken]
-        # A row's Jacobian or censoring term goes where its site goes.
+        # A row's Jacobian or censoring term belongs to the same component as the row's site.
         row_terms = [factor for site in sites for factor in parts.row_terms(site) if factor not in taken]
         components[component] = list(dict.fromkeys([*sites, *row_terms]))
     return components

@@ -36,7 +36,8 @@ def _estimates(
 ) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
     """A statistic at every target, its error, and whether both can be trusted."""
     diagnostics = result["diagnostics"].to_dataset()
-    # A target that only misses the precision asked for still has an honest error, which the rate counts.
+    # A target whose only fault is to miss the requested precision still has a valid standard error. It is
+    # trusted, since the error of the rate includes that error.
     trusted = grid | (diagnostics["faults"] == Fault.IMPRECISE.code)
     known: dict[str, xr.DataArray] = {}
     for group in ("summary", "shift"):
@@ -49,7 +50,8 @@ def _estimates(
         raise unknown_statistic(statistic, choices)
     if statistic.endswith("shift"):
         trusted = trusted & diagnostics["base_reliable"]
-    # The groups may spell a dim differently, each to keep clear of its own variables' names.
+    # The arrays are combined by position, because a group renames a dim that clashes with one of its
+    # variables, and so the groups may name a dim differently.
     values, errors = known[statistic], known[f"mcse_{statistic}"]
     own_axes = (1,) * (values.ndim - grid.ndim)
     usable = trusted.values.reshape(*grid.shape, *own_axes) & np.isfinite(values.values + errors.values)
@@ -67,7 +69,8 @@ def _cell(
     upper = lower + unusable / count
     error = float(np.hypot(found.sampling, found.noise))
     reason = ""
-    # Targets with no sound answer may fall either way. They are let pass while that is within the error.
+    # A target with no reliable estimate could be a success or a failure. The rate still counts as reliable if
+    # the share of such targets is no larger than the rate's standard error.
     if upper - lower > error:
         reason = (
             f"{unusable:,} of {count:,} targets have no reliable estimate, so the rate may lie anywhere from "
@@ -135,7 +138,8 @@ def success_rate(
     values, errors, usable = _estimates(result, var_name, statistic, grid)
     diagnostics = result["diagnostics"].dataset
     has_own_draws = np.isin(diagnostics["route"].values, [MomentMatching.name, Transport.name])
-    # The noise of a prediction is the same for all targets, wherever their draws came from.
+    # Predictions use the same simulation noise at all targets, so their errors are treated as shared even
+    # where a target has its own draws.
     has_own_draws &= "predict" not in result.attrs
     by_target = (*grid.shape, *(1,) * (values.ndim - grid.ndim))
     share_draws = ~has_own_draws.reshape(by_target)

@@ -22,7 +22,7 @@ _VERBS = {1: "rises above", -1: "falls below", 0: "touches"}
 
 @dataclass(frozen=True)
 class _Reader:
-    """Reads curves along one dim. `home` is where on it the first run lies, or NaN."""
+    """Finds threshold crossings along one dim. `home` is the first run's value on that dim, or NaN."""
 
     dim: str
     scale: Scale
@@ -127,7 +127,7 @@ def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> 
         site.sel({site.dims[rank]: name}, drop=True) for name in (statistic, f"mcse_{statistic}")
     )
     is_heavy = summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0
-    # A heavy tail spoils a moment, and leaves a quantile alone.
+    # A heavy tail invalidates the error of a mean or an sd, but not the error of a quantile.
     return [values, errors, is_heavy & (not statistic.startswith("q"))]
 
 

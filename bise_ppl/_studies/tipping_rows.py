@@ -149,7 +149,8 @@ def tipping_rows(
     wanted = Statistic(
         question.summarizer(), *_element(question, var_name), statistic, ci_prob, float(threshold)
     )
-    # The search has one bar of its own. The probe need not look at the tails of all that `fn` returns.
+    # The search shows one progress bar of its own, so the inner bars are off. `fn` is removed because the
+    # probe need not check the tails of everything that it returns.
     quiet = replace(question.request, options=replace(question.request.options, progress_bar=False, fn=None))
     search = Search(quiet, units, wanted)
 

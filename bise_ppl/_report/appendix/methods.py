@@ -7,7 +7,7 @@ from bise_ppl._report import text
 from bise_ppl._report.appendix.reading import Checks
 from bise_ppl._studies.conclusion import was_made
 
-# In the order of the list of references, by the words with which the text cites each.
+# Each key is the citation as the text writes it. The entries are in the order of the list of references.
 REFERENCES = {
     "Broderick et al., 2020": (
         "Broderick, T., Giordano, R. and Meager, R. (2020). An automatic finite-sample robustness metric: "

@@ -40,7 +40,7 @@ def _troubles(targets: ResultTree, known: list[str]) -> list[str]:
 
 
 def _outcome(checks: Checks, outcomes: list[int], verdicts: list[str]) -> Column:
-    """The last column of a table. What was not probed does not read as if it had passed."""
+    """The outcome column of a table. A target that was not probed is marked as such."""
     cells = []
     for outcome, verdict in zip(outcomes, verdicts, strict=True):
         word = _OUTCOMES[Outcome(outcome)]
@@ -100,7 +100,7 @@ def powers(checks: Checks) -> Page:
 
 
 def _tried(sweep: Sweep) -> str:
-    """Such as "tau.scale from 1.25 to 20"."""
+    """The range of a sweep in words, such as "tau.scale from 1.25 to 20"."""
     axis = sweep.targets.axes[0]
     return f"{axis.name} from {axis.labels[axis.order[0]]} to {axis.labels[axis.order[-1]]}"
 

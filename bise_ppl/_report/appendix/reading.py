@@ -52,7 +52,7 @@ class Checks:
 
     @property
     def sweeps(self) -> list["Sweep"]:
-        """The changes that were made, of the priors and of the data."""
+        """The sweeps of the priors, and then the sweep that leaves out data."""
         return [*self.priors, *filter(None, [self.folds])]
 
     @property
@@ -79,7 +79,7 @@ class Sweep:
 
     @cached_property
     def targets(self) -> ResultTree:
-        """The same as any other sweep."""
+        """The check's result, read like that of any other sweep."""
         return ResultTree(self.tree)
 
     @cached_property
@@ -110,7 +110,11 @@ class Sweep:
 
     @cached_property
     def telling(self) -> tuple[int, int]:
-        """The place to tell of: the largest move among crossings, or else near misses, or else all."""
+        """The `(target, quantity)` that the report describes.
+
+        It has the largest move among the crossings, or if there are none among the near misses, or else
+        overall.
+        """
         for outcome in (Outcome.CROSSES, Outcome.TOO_CLOSE):
             if (self.outcomes == outcome).any():
                 return self.farthest(self.outcomes == outcome)
@@ -126,13 +130,14 @@ class Sweep:
             return text.MISSING
         checks = self.checks
         sd = Values.of(checks.fit.tree, [checks.quantities[quantity]], "sd").value.item()
-        # Only a mean's shift comes with an error in which the draws that it shares with the fit cancel.
+        # Only the shift of a mean has a stored error that allows for the draws shared with the fit. For other
+        # statistics, the two errors are combined as if they were independent.
         if checks.statistic == "mean":
             error = self.targets.shifts([checks.quantities[quantity]])["mcse_shift"].flat[target]
         else:
             own, of_fit = self.values.error[target, quantity], checks.own.values.error[0, quantity]
             error = np.hypot(own, of_fit)
-        # Nobody reads a shift to more than a hundredth of an sd.
+        # The error is at least 0.02 here, so that no shift is printed to finer than a hundredth of an sd.
         return text.rounded(self.distance[target, quantity], max(error / sd if sd > 0 else 0.0, 0.02))
 
     def label(self, target: int) -> str:

@@ -20,7 +20,7 @@ CAVEAT = (
     "These findings cover only the changes that are listed below, made one at a time. They say nothing about "
     "other priors, another likelihood, or how well the model fits the data."
 )
-# The opening stays short. The sections below it hold the rest.
+# These limits keep the opening of the appendix short. Its later sections give the rest.
 MOST_ESTIMATES, MOST_SENTENCES = 3, 5
 
 
@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 
 
 def _side(checks: Checks) -> str:
-    """Such as "below 0"."""
+    """The conclusion's side of the threshold in words, such as "below 0"."""
     sides = set() if checks.conclusion is None else set(checks.conclusion.side.tolist())
     return (
         f"{'on its side of' if len(sides) > 1 else 'above' if sides == {1} else 'below'} {checks.threshold}"
@@ -104,7 +104,8 @@ def crossing(sweep: Sweep, quantity: int) -> str:
     name, threshold = checks.quantities[quantity].name, checks.attrs["threshold"]
     point = tipping_point(sweep.tree, name, threshold, statistic=checks.statistic)
     value, lower, upper = (point[field].item() for field in ("value", "lower", "upper"))
-    # A bound lies about two errors from the crossing.
+    # Each end of the interval lies about two standard errors from the crossing, which gives an error to round
+    # by.
     return "" if math.isnan(value) else text.rounded(value, min(value - lower, upper - value) / 2)
 
 
@@ -222,7 +223,8 @@ def _of_tipping(checks: Checks) -> Iterator[Finding]:
     elif one_crosses and not count > 1:
         return
     elif not math.isnan(count):
-        # The conclusion is held against the loss of one row. The loss of several is for the reader to weigh.
+        # The conclusion fails only if the loss of a single row overturns it. A crossing that needs several
+        # rows is reported as a finding, for the reader to weigh.
         yield Finding(FOUND if count > 1 else FAILED, steps.finding(found))
     elif found.sizes["step"] > 1:
         yield Finding(HELD, steps.finding(found))

@@ -15,7 +15,7 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import intake, labelled, statistics
 from bise_ppl._runs.adapters.recording import Recording
 
-# As CmdStanPy, R's posterior, ArviZ and others name them.
+# The names that CmdStanPy, R's posterior package, ArviZ and others give to the chain and draw columns.
 _CHAIN = ("chain__", ".chain", "chain", "Chain", "chain_id", "walker")
 _DRAW = ("iter__", ".iteration", "draw__", ".draw", "draw", "iteration", "Iteration")
 _SEPARATORS = (";", "\t", ",", "|", " ")
@@ -29,7 +29,7 @@ def as_pandas(table: nw.DataFrame[Any]) -> pd.DataFrame:
 
 
 def _label(column: Hashable) -> str:
-    """ArviZ names a column with a tuple of its group, its name and its coordinates."""
+    """A column's name as text. ArviZ may name a column by a tuple of group, name and coordinates."""
     if not isinstance(column, tuple):
         return str(column).strip()
     if column[0] in ("posterior", "sample_stats") and len(column) > 1:
@@ -38,7 +38,7 @@ def _label(column: Hashable) -> str:
 
 
 def _is_pair(label: Hashable) -> bool:
-    """ArviZ may label a row with a plain tuple of its chain and draw."""
+    """Whether a row's label is a plain `(chain, draw)` tuple, as ArviZ may write it."""
     return isinstance(label, tuple) and len(label) == 2
 
 
@@ -86,7 +86,7 @@ def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None
         numbered = frame.index.is_unique and pd.api.types.is_integer_dtype(frame.index)
         draw = frame.index.to_numpy() if numbered else np.arange(len(frame))
     elif draw.dtype == object:
-        # As text, draw 10 would come before draw 2.
+        # Draw numbers that were read as text are converted, since as text draw 10 would sort before draw 2.
         numbers = pd.to_numeric(draw, errors="coerce")
         draw = draw if np.isnan(numbers).any() else numbers
     places = pd.DataFrame({"chain": 0 if chain is None else chain, "draw": draw})
@@ -153,7 +153,10 @@ def _check_decimal_mark(name: str, values: np.ndarray) -> None:
 
 
 def _check_split_decimals(frame: pd.DataFrame, values: Sequence[np.ndarray]) -> None:
-    """Refuse continuous `values` that were split at decimal commas. pandas makes the surplus an index."""
+    """Refuse continuous `values` that were split at decimal commas.
+
+    Such a file has more fields than names, and pandas turns the extra fields into an index.
+    """
     surplus = not any(frame.index.names) and (frame.index.nlevels > 1 or not frame.index.is_unique)
     if surplus and values and all(each.dtype.kind == "i" for each in values):
         raise BiseError(
@@ -176,7 +179,8 @@ def record(spec: Spec, frame: pd.DataFrame) -> Recording:
         _check_separator(frame, traced)
     for name in (name for name in latent if name in sites and sites[name].dtype == object):
         _check_decimal_mark(name, sites[name])
-        # Cells may hold arrays, or numbers as Python objects.
+        # A column of objects may hold arrays, or numbers as Python objects, so it is converted through a
+        # list.
         sites[name] = intake.as_array(name, sites[name].tolist())
     _check_split_decimals(
         frame, [sites[name] for name in latent if name in sites and not traced.sites[name].discrete]

@@ -58,7 +58,11 @@ def spec_of(guide: Guide, model: Spec, params: Mapping[str, object]) -> Spec:
 
 
 def _set_up(guide: Guide, model: Spec) -> Guide:
-    """An automatic guide learns its model's sites when first called. One made anew is called here."""
+    """The guide, ready to use.
+
+    An automatic guide learns its model's sites when it is first called. So if it has never been called, a
+    copy of it is called here.
+    """
     if not isinstance(guide, autoguide.AutoGuide) or guide.prototype_trace is not None:
         return guide
     guide = copy.deepcopy(guide)
@@ -117,7 +121,8 @@ def _joint(guide: autoguide.AutoContinuous, spec: Spec) -> Joint | None:
     (_, packed), *unpacked = proposals.latent(trace_of(spec)).items()
     fn, fitted = packed["fn"], fitted_supports(guide)
     if isinstance(guide, autoguide.AutoLaplaceApproximation):
-        # Called as a guide, it is a point mass at the mode.
+        # When it is called as a guide, the Laplace approximation is a point mass at the mode. So its normal
+        # distribution is built here from its transform.
         transform = jax.jit(guide.get_transform)(dict(spec.params))
         if not np.all(np.diagonal(transform.scale_tril) > 0):
             raise BiseError(
@@ -131,7 +136,7 @@ def _joint(guide: autoguide.AutoContinuous, spec: Spec) -> Joint | None:
 
 
 def is_point(site: execute.Message) -> bool:
-    """Whether a guide's site is set, not drawn."""
+    """Whether a guide's site is a point mass (a `Delta`)."""
     return isinstance(supports.base(site["fn"]), dist.Delta)
 
 

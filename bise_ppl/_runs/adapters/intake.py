@@ -19,8 +19,9 @@ from bise_ppl._runs.adapters.recording import Recording
 
 # Split R-hat needs two draws in each half of a chain.
 SHORTEST_CHAIN = 4
-# A run of more bytes than this is refused. A request holds some 25 floats for each draw beside its values.
-# The limit is a judgement: it is a usual workstation's memory.
+# A run that needs more than `LARGEST_RUN` bytes is refused. The limit is a judgement: it is a usual
+# workstation's memory. The size includes some 25 floats that a request holds for each draw, on top of the
+# draw's own values.
 LARGEST_RUN, BYTES_BESIDE_A_DRAW = 16e9, 200
 # The relative error of a number in a CmdStan file, which keeps six digits, with room to spare.
 _FILE_ROUNDING = 1e-5
@@ -43,7 +44,7 @@ def check_size(count: int, numbers: int) -> None:
 
 
 def with_options(recording: Recording, check: bool, max_divergences: float) -> Recording:
-    """`recording` with the user's options for its verdict."""
+    """`recording` with the user's `check` and `max_divergences`, once both are validated."""
     if not isinstance(check, int | np.bool_):
         raise BiseError(f"check must be True or False, not {settings.show(check)}.")
     share = np.asarray(max_divergences).item() if np.ndim(max_divergences) == 0 else max_divergences
@@ -64,7 +65,10 @@ def spec_of(
 
 
 def _attempts(spec: Spec, draws: Mapping[str, ArrayLike]) -> Iterator[tuple[Spec, bool]]:
-    """Ways to run the model, best first: in the draws' precision, and with data as the user gave them."""
+    """The `(spec, x64)` pairs with which to try running the model.
+
+    The first choice is the draws' own precision, and the data as the user gave them.
+    """
     ambient = bool(jax.config.read("jax_enable_x64"))
     double = any(getattr(value, "dtype", np.float64) == np.float64 for value in draws.values())
     for x64 in dict.fromkeys([ambient or double, ambient, False]):
@@ -153,7 +157,10 @@ def latent_draws(traced: Program, draws: Mapping[str, ArrayLike]) -> dict[str, n
 
 
 def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
-    """Refuse `(draw, chain)`. Its autocorrelation would go unseen, and every error bar would be too small."""
+    """Refuse draws whose axes are `(draw, chain)` in place of `(chain, draw)`.
+
+    Their autocorrelation would go unseen, and every error bar would be too small.
+    """
     for name, value in draws.items():
         chains, length = value.shape[:2]
         if chains > length and value.size:
@@ -163,7 +170,8 @@ def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
                     np.sum(centred[1:] ** 2, axis=(0, 1)) * np.sum(centred[:-1] ** 2, axis=(0, 1))
                 )
                 correlation = np.nan_to_num(np.sum(centred[1:] * centred[:-1], axis=(0, 1)) / sizes).mean()
-            # Between true chains, the correlation is noise of about 1 / √chains.
+            # If the first axis really indexes chains, neighbouring rows are independent, and their
+            # correlation is only noise of about 1 / √chains.
             if correlation > 5 / np.sqrt(chains):
                 raise BiseError(
                     f"The draws of {name!r} look like {length} chains of {chains}, since each row "
@@ -181,7 +189,8 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
     if not all(traced.graph.reads(key) <= draws.keys() for key in keys):
         return values
     flat = {other: each.reshape(math.prod(each.shape[:2]), *each.shape[2:]) for other, each in draws.items()}
-    # With the draws on the last axis, a bound broadcasts against its site and `reorder` applies.
+    # The draws go on the last axis, so that a bound broadcasts against the site's shape and `site.reorder`
+    # acts on the site's own first axis.
     moved = np.asarray(site.reorder(np.moveaxis(flat[name], 0, -1)))
     bounds = {
         side: np.moveaxis(each, 0, -1) for (side, _), each in evaluate(traced.graph, keys, flat).items()
@@ -192,7 +201,8 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
             if (excess > 0).any():
                 size = sum(np.nan_to_num(np.abs(each), posinf=0) for each in bounds.values())
                 in_float32 = np.where(moved == moved.astype(np.float32), np.finfo(np.float32).eps * size, 0)
-                # At a large offset, such as a date, a small relative error is a large one.
+                # A file's rounding error is relative, so for values with a large offset, such as dates, it
+                # could excuse a large gap. The allowance is therefore capped at 1% of the draws' sd.
                 in_a_file = np.minimum(_FILE_ROUNDING * size, 0.01 * moved.std(axis=-1, keepdims=True))
                 rounded = (excess > 0) & (excess <= np.maximum(in_float32, in_a_file))
                 moved = np.where(rounded, 2 * bound - moved, moved)
@@ -207,7 +217,8 @@ def _copied_draws(traced: Program, given: Mapping[str, ArrayLike]) -> dict[str, 
         for name, value in latent_draws(traced, given).items()
     }
     for name, used in coverage.used_values(traced).items():
-        # The values that obs_mask adds for observed rows drift without bound. Fixed, they cannot spoil R-hat.
+        # `obs_mask` adds placeholder values for the observed rows, and these drift without bound. They are
+        # set to a constant so that they cannot spoil R-hat.
         if name in draws:
             bare = program.trace(traced.spec, {}, traced.graph.x64) if traced.latents else traced
             fixed = evaluate(bare.graph, [("value", name)], {ABSENT: np.zeros(1, bool)})["value", name]
@@ -235,7 +246,10 @@ def _trace_for(traced: Program, recording: Recording, names: Iterable[str]) -> P
 
 
 def admit(recording: Recording, ready: Program | None) -> tuple[Program, dict[str, np.ndarray]]:
-    """The recording's model traced for its draws, unless that is `ready`, and a copy of the latent draws."""
+    """The model traced for the recording's draws, and a copy of the latent draws.
+
+    If a traced model is given as `ready`, it is used as it is.
+    """
     traced = ready or trace_sites(recording.spec, recording.draws)
     draws = _copied_draws(traced, recording.draws)
     if not recording.coupled and not recording.islands:

@@ -86,12 +86,14 @@ def _statistics(
             label = title if statistics.is_weight(title) else str(name)
             column = group[name]
             if statistics.is_divergence(label) and column.ndim > 2:
-                # PyMC has a further dim where several of its steps can diverge.
+                # PyMC adds a dim where several of its step methods can diverge. A draw counts as divergent if
+                # any of them diverged.
                 column = column.any([dim for dim in column.dims if dim not in _SAMPLE])
             if not statistics.is_statistic(label) or set(column.dims) != set(_SAMPLE):
                 continue
             try:
-                # The posterior alone may have been thinned or sorted.
+                # Draws are matched by label, since the posterior may have been thinned or sorted while this
+                # group was not.
                 shared = [dim for dim in _SAMPLE if dim in posterior.indexes and dim in group.indexes]
                 moved = [dim for dim in shared if not group.indexes[dim].equals(posterior.indexes[dim])]
                 column = column.sel({dim: posterior[dim] for dim in moved}).transpose(*_SAMPLE)
@@ -117,7 +119,7 @@ def _fits_plates(order: Sequence[str], site: Site) -> bool:
 
 
 def _numbered(order: Sequence[str]) -> dict[int, int]:
-    """The number in each made-up name, by its axis."""
+    """For each axis with a made-up name such as `theta_dim_0`, the number in that name."""
     numbers = enumerate(map(_axis_number, order))
     return {axis: number for axis, number in numbers if number is not None}
 
@@ -143,7 +145,9 @@ def _candidates(own: list[str], site: Site, array: xr.DataArray, old_arviz: bool
         and _fits_plates(order, site)
         and _fits_numbers(order, old_arviz)
     ]
-    # A count does not give an axis. In an array that was not transposed, made-up names are where they belong.
+    # A made-up name such as `theta_dim_0` may count the unnamed dims, so its number need not be its axis. If
+    # the array still starts with (chain, draw), it is taken not to have been transposed, and the orders that
+    # leave those names in place are preferred.
     in_place = [order for order in orders if _numbered(order) == _numbered(own)]
     return [*(in_place if in_place and array.dims[:2] == _SAMPLE else orders)]
 

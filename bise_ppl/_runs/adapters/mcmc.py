@@ -16,9 +16,13 @@ _WAY_OUT = "write the density as a NumPyro model and pass the draws to Run.from_
 
 
 def _last_state(mcmc: infer.MCMC) -> LastState | None:
-    """Only a kernel that moves every site by itself stores the energy of the whole model."""
+    """The sampler's last state, or None where it cannot be used to check the model.
+
+    Only a kernel that moves every site by itself stores the energy of the whole model.
+    """
     state = mcmc.last_state
-    # The user's own postprocess_fn may have made draws that have nothing to do with the state.
+    # A user's own `postprocess_fn` may have made draws that have nothing to do with the sampler's state, so
+    # that state cannot be used to check them.
     if not isinstance(mcmc.sampler, infer.HMC | infer.SA | infer.BarkerMH) or mcmc.postprocess_fn is not None:
         return None
     parts = (state.z, state.potential_energy, getattr(state, "z_grad", None))
@@ -29,7 +33,8 @@ def _last_state(mcmc: infer.MCMC) -> LastState | None:
 def _only_warmed_up(mcmc: infer.MCMC) -> bool:
     if mcmc.post_warmup_state is not mcmc.last_state:
         return False
-    # The two are also the same in a run that is set up to continue. The kernel's step count tells which.
+    # The last state is also the post-warm-up state in a finished run that is set up to continue. The kernel's
+    # step count tells that case from a run that has only warmed up.
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "i"))
     steps = [np.max(state.i) for state in states if hasattr(state, "i")]
     if steps:
@@ -40,7 +45,8 @@ def _only_warmed_up(mcmc: infer.MCMC) -> bool:
 def _diverging(mcmc: infer.MCMC) -> np.ndarray | None:
     """Which draws diverged. None for a kernel that can diverge, and was not asked to record it."""
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "diverging"))
-    # SA calls a poor proposal "diverging". It rejects those, so they do no harm.
+    # The SA kernel calls a poor proposal "diverging". It rejects such proposals, so they do no harm and are
+    # not counted.
     if isinstance(mcmc.sampler, infer.SA) or not any(hasattr(state, "diverging") for state in states):
         samples = jax.tree.leaves(mcmc.get_samples(group_by_chain=True))
         return np.zeros(samples[0].shape[:2], bool) if samples else None
@@ -50,7 +56,7 @@ def _diverging(mcmc: infer.MCMC) -> np.ndarray | None:
 
 
 def _sampler_params(mcmc: infer.MCMC) -> dict[str, object]:
-    """The `param` values that one step of the kernel gives the model, where it always gives the same."""
+    """The `param` values that a step of the kernel passes to the model, less any that vary."""
     seen: dict[str, list[object]] = {}
 
     def watch(site: Message) -> None:
@@ -59,7 +65,8 @@ def _sampler_params(mcmc: infer.MCMC) -> dict[str, object]:
 
     state = mcmc.last_state
     if mcmc.num_chains > 1 and mcmc.chain_method != "vectorized":
-        # Parallel chains each draw their own values, and so do those of BarkerMH.
+        # Parallel chains each draw their own initial `param` values, and so do the chains of BarkerMH. No
+        # single value then holds for the whole run.
         if mcmc.chain_method != "sequential" or isinstance(mcmc.sampler, infer.BarkerMH):
             return {}
         state = jax.tree.map(lambda value: value[0], state)
@@ -69,7 +76,7 @@ def _sampler_params(mcmc: infer.MCMC) -> dict[str, object]:
             jax.eval_shape(lambda state: mcmc.sampler.sample(state, args, kwargs), state)
         copies = {name: jax.tree.map(np.array, values) for name, values in seen.items()}
     except (TypeError, AssertionError, jax.errors.UnexpectedTracerError):
-        # An unpickled kernel cannot take a step.
+        # A kernel that was unpickled cannot take a step, so its `param` values stay unknown.
         return {}
     return {
         name: first

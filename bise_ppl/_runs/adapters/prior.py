@@ -47,7 +47,8 @@ def record(spec: Spec, count: int, seed: int) -> Recording:
     marked, prior = set(_marked_for_enumeration(traced)), proposal(traced)
     draws = proposals.draw_many(prior.sample, count, seed, traced.graph.x64)
     if marked:
-        # They are summed out, as in the MCMC runs of the same pool, unless other sites depend on them.
+        # Sites that are marked for enumeration are dropped from the draws, so that they are summed out as in
+        # the MCMC runs of the same pool. They stay if another latent site depends on them.
         graph = Graph(
             prior, {name: np.asarray(value[0, 0]) for name, value in draws.items()}, traced.graph.x64
         )

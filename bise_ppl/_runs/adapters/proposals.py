@@ -52,7 +52,7 @@ def latent(trace: execute.Trace) -> execute.Trace:
 
 @dataclass(frozen=True)
 class Joint:
-    """One distribution over the unconstrained values, end to end, of sites with these supports and shapes."""
+    """A joint distribution of several sites, over their unconstrained values joined in one vector."""
 
     fn: Distribution
     supports: dict[str, Constraint]
@@ -131,7 +131,10 @@ def _outputs(spec: Spec, draw: Arrays) -> Outputs:
 
 
 def distributions(spec: Spec, graph: Graph) -> dict[str, Distribution] | None:
-    """The setting at which `independent` is `spec`, or None if its `graph` ties its sites together."""
+    """The distributions that make `independent` equal to the model in `spec`.
+
+    It is None if `graph` shows that the model's sites depend on each other.
+    """
     with enable_x64(graph.x64):
         drawn = latent(execute.execute(spec, execute.any_value))
     for name, site in drawn.items():
@@ -150,7 +153,9 @@ def draw_many(sample: Callable[[jax.Array], object], count: int, seed: int, x64:
         key = jax.random.key(seed)
         numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.eval_shape(key))) // _BATCH
         intake.check_size(int(count), numbers)
-        # A pool takes its runs to be independent, so two proposals must not share one seed's random numbers.
+        # A pool assumes that its runs are independent, so two proposals with the same seed must not share
+        # random numbers. A hash of a pilot batch, which differs between proposals, is therefore mixed into
+        # the key.
         pilot = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(batch(key)))
         key = jax.random.fold_in(key, np.uint32(zlib.crc32(pilot)))
         batches = [batch(jax.random.fold_in(key, start)) for start in range(0, count, _BATCH)]

@@ -18,8 +18,9 @@ from bise_ppl._model.program import Program
 from bise_ppl._runs.adapters import guides, proposals
 from bise_ppl._types import Array, Arrays
 
-# A map covers a site's support if, when its inputs are spread _STRETCH times as wide, some of _TRIALS draws
-# go _REACH sds out on each side. A judgement: a linear map goes about 25 sds, and a bounded one stops short.
+# To test that a guide's map covers a site's support, `_TRIALS` draws of its inputs are spread `_STRETCH`
+# times as wide. Some outputs must then lie over `_REACH` sds from the mean on each side. These numbers are a
+# judgement: a linear map reaches about 25 sds, and a bounded map stops short.
 _STRETCH, _REACH, _TRIALS = 10, 6, 256
 _DIRECTLY = "Draw each of the model's sites from a distribution of its own, or use an automatic guide."
 
@@ -122,11 +123,13 @@ def draw(
             _check_supports(guide, spec, model)
         else:
             _Map(spec, model).check()
-    # DAIS gives the weight of its annealing path through a mask and a factor.
+    # DAIS gives the weight of its annealing path through a mask and a factor, so for that guide both must
+    # count in the log density.
     annealed = isinstance(guide, autoguide.AutoDAIS)
 
     def sample(key: jax.Array) -> tuple[dict[str, Array], Array | float]:
-        # Seeded, each site keeps the intermediate values of its draw, without which a flow cannot score it.
+        # The guide runs under `seed` so that each site keeps the intermediate values of its draw. A
+        # normalising flow needs those values to compute the draw's log density.
         seeded = handlers.substitute(handlers.seed(spec.model, key), dict(params))
         trace = execute.run(handlers.trace(seeded).get_trace, spec)
         return _values(trace), sum(jnp.sum(_log_prob(site, annealed)) for site in trace.values())

@@ -37,11 +37,12 @@ class Recording:
     # Which draws diverged, `(chain, draw)`, or None where the source does not say.
     diverging: np.ndarray | None = None
     last_state: LastState | None = None
-    # Whether the chains move in the light of each other, as an ensemble's walkers do.
+    # Whether each chain's moves depend on the other chains, as those of an ensemble's walkers do.
     coupled: bool = False
-    # Whether to test that the draws are the model's.
+    # Whether to test that the draws follow the model's posterior.
     check: bool = True
-    # Finds the `param` values at which the sampler held the model. It is asked only if some start at random.
+    # A function that finds the `param` values that the sampler used. It is called only if some `param` site
+    # starts at a random value.
     sampler_params: Callable[[], Mapping[str, object]] = dict
     # Default labels for results, as `arviz.from_numpyro` takes them.
     dims: Mapping[str, list[str]] = field(default_factory=dict)
@@ -50,7 +51,8 @@ class Recording:
     mcmc: MCMC | None = None
     # The share of divergences that the user accepts, in this run and in draws that are made from it.
     max_divergences: float = USUAL_DIVERGENCES
-    # Whether these are many short chains that never mix, which their own sampler has judged already.
+    # Whether the draws are many short chains that never mix with each other. The sampler that made them has
+    # judged them already, so the usual health checks are skipped.
     islands: bool = False
 
     @property

@@ -9,8 +9,8 @@ import pandas as pd
 from bise_ppl._errors import BiseError
 from bise_ppl._model.program import Program
 
-# These match a name in lower case, without its dots, spaces and underscores.
-# PyMC's "divergences" is left out, since it is a running count.
+# These patterns match a column's name once it is in lower case and has lost its dots, spaces and underscores.
+# PyMC's "divergences" is left out, since it is a running count and not a flag.
 _DIVERGING = re.compile("(is|has)?diverg(ing|ent|ence|ed)|numericalerror")
 _WEIGHT = re.compile(
     "(log|ln|l|importance|imp|is|psis|sample|posterior|post|particle|raw|norm|(un)?normali[sz]ed)*"
@@ -62,7 +62,8 @@ def _flags(name: str, values: np.ndarray) -> np.ndarray | None:
 
 
 def _check_unweighted(name: str, values: np.ndarray) -> None:
-    # Equal weights do no harm. R's posterior package writes ".log_weight" only for weighted draws.
+    # Equal weights do no harm, so they are accepted. A ".log_weight" column is always refused, since R's
+    # posterior package writes it only for weighted draws.
     if name == ".log_weight" or len(np.unique(_numbers(values))) > 1:
         raise BiseError(
             f"These draws are weighted ({name!r}), so they are not a posterior's. Resample them with "
@@ -72,7 +73,8 @@ def _check_unweighted(name: str, values: np.ndarray) -> None:
 
 
 def _check_warmed_up(name: str, warming: np.ndarray | None) -> None:
-    # A column that is true throughout marks no part, and may hold the length of a warm-up that was dropped.
+    # A column that is true at every draw does not single out any draws as warm-up. It may hold the length of
+    # a warm-up that was dropped, so it is accepted.
     if warming is not None and warming.any() and not warming.all():
         count = np.flatnonzero(warming.any(axis=0))[-1] + 1
         raise BiseError(
@@ -81,10 +83,14 @@ def _check_warmed_up(name: str, warming: np.ndarray | None) -> None:
 
 
 def _adapting(step_size: np.ndarray) -> np.ndarray:
-    """Where a chain's step size has yet to settle. One that is jittered never does, and shows nothing."""
+    """Which draws were made before their chain's step size had settled.
+
+    A jittered step size never settles, so it is not taken as a sign of warm-up.
+    """
     unsettled = (step_size != step_size[:, -1:]) & np.isfinite(step_size)
     settles = ~unsettled[:, -4:].any(axis=1, keepdims=True)
-    # Adaptation changes it at every step. Chains laid end to end change it once each.
+    # Adaptation changes the step size at every draw, whereas chains that were laid end to end change it only
+    # once each. So more than one change in the first four draws is taken for adaptation.
     adapts = (np.diff(step_size[:, :4]) != 0).sum(axis=1, keepdims=True) > 1
     return unsettled & settles & adapts
 

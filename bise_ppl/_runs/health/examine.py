@@ -17,11 +17,14 @@ from bise_ppl.core.batches import Layout
 from bise_ppl.core.chains import Mixing
 from bise_ppl.core.repeats import Repeats
 
-# About a hundred times the rounding error of a float32 sum that is near one.
+# Rounding spoils a draw's unconstrained coordinate if the draw is nearer its upper bound than this share of
+# the support's width. It is about a hundred times the rounding error of a float32 sum near 1.
 LEAST_ROOM = 1e-5
-# A judgement: so many draws with spoilt coordinates can move the score test's means past its limit.
+# If more than this share of a site's draws lie that near the bound, their spoilt coordinates can move the
+# score test's means past its limit. The share is a judgement.
 MOST_CROWDED = 0.002
-# The score test's budget in operations, about a second's work, and the bounds on the draws that it takes.
+# The score test may use `SCORE_WORK` operations, which is about a second's work. The number of draws that
+# this pays for is kept between `FEWEST_SCORED` and `MOST_SCORED`.
 SCORE_WORK, FEWEST_SCORED, MOST_SCORED = 1e9, 200, 8000
 
 
@@ -39,7 +42,7 @@ def _ends_elsewhere(points: np.ndarray, space: Space, draws: Draws, length: int)
     A gap counts against the spread of the draws, since their size may be an offset such as a date.
     """
     last = {name: value[length - 1 :: length] for name, value in draws.items()}
-    # What rounding can do is measured, by moving each point a few units in its last place.
+    # The effect of rounding is measured by moving each point a few units in its last floating-point place.
     step = 4 * max(np.finfo(last[name].dtype).eps for name in space.free) * np.maximum(np.abs(points), 1)
     ends, nudged = (space.constrain(each, last, DEFAULT_MEMORY)[0] for each in (points, points + step))
     used = coverage.used_values(space.program)
@@ -69,7 +72,8 @@ def _check_last_state(
 def _is_unresolved(space: Space, name: str, draws: Draws) -> bool:
     """Whether many of a site's draws lie so near an upper bound that rounding spoils their coordinates."""
     if space.program.sites[name].support == "simplex":
-        # Stick breaking finds the last part by subtracting the others from one.
+        # Stick breaking finds a simplex's last element by subtracting the others from 1, so a very small last
+        # element is lost to rounding.
         return bool(np.mean(draws[name][..., -1] < LEAST_ROOM) > MOST_CROWDED)
     bounds = evaluate(space.program.graph, [("lower", name), ("upper", name)], draws)
     lower, upper, value = (
@@ -90,7 +94,8 @@ def _check_score(
     points = space.unconstrain({name: value[rows] for name, value in draws.items()}, DEFAULT_MEMORY)
     lost = np.isnan(points).any(axis=1)
     if lost.any():
-        # A draw on a bound is possible, but the inverse transform can round it past the bound.
+        # A draw that lies on a bound is valid, but the inverse transform can round it past the bound and give
+        # NaN. So the model's own density decides whether such draws are outside the support.
         some = {name: value[rows[lost]] for name, value in draws.items()}
         impossible = density.log_density(space.program.density(), {}, some, DEFAULT_MEMORY) == -np.inf
         if impossible.any() or lost.mean() > thresholds.MOST_IMPOSSIBLE:
@@ -98,7 +103,8 @@ def _check_score(
         points[lost] = points[~lost][: lost.sum()]
     if not identity.score_differs(points, rows, thinned, log_density):
         return {}
-    # The test is made again on the other sites alone, if rounding spoils the coordinates of some.
+    # The score test may have failed only because rounding spoils the coordinates of some sites. So it is
+    # repeated on the other sites, with the spoilt sites held fixed.
     held = [name for name in space.free if _is_unresolved(space, name, draws)]
     free = np.concatenate(
         [np.full(math.prod(shape), name not in held) for name, shape in space.shapes.items()]
@@ -147,7 +153,7 @@ def _check_mixing(mixing: Mixing, repeats: Repeats | None) -> Symptoms:
 def _check_divergences(recording: Recording, space: Space) -> Symptoms:
     diverging, most = recording.diverging, recording.max_divergences
     if diverging is None:
-        # Only a sampler that follows gradients can diverge.
+        # Only a sampler that follows gradients can diverge, so a model with no continuous site needs no note.
         return {Symptom.DIVERGENCES_UNRECORDED: ""} if space.free else {}
     if not diverging.any():
         return {}
@@ -169,7 +175,8 @@ def examine(
     angles = space.program.angles
     if angles:
         found[Symptom.DRIFTING_ANGLE] = ", ".join(map(repr, angles))
-    # The score test holds for a density that falls off, and an angle's does not.
+    # The score test assumes a density that falls to zero in its tails. An angle's density is periodic, so a
+    # model with angles can be checked only against the sampler's last state.
     if not recording.check or (angles and recording.last_state is None):
         found[Symptom.UNCHECKED] = ""
     elif recording.last_state is not None or not Health(found).unconverged:

@@ -10,10 +10,12 @@ from bise_ppl._runs.adapters.recording import LastState
 from bise_ppl.core import fisher
 from bise_ppl.core.batches import Batches, Layout
 
-# Points, and the rows of the run that they stand for, to log densities and gradients.
+# A function that takes unconstrained points and the rows of the run that they stand for, and returns the log
+# densities and their gradients.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-# The range of the log density over this many nudged copies of a point shows what rounding can do there.
+# The log density is evaluated at this many slightly moved copies of a point. Its range over them measures the
+# rounding error at that point.
 _JITTERS = 7
 
 
@@ -73,7 +75,8 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     if deviation[worst] < -stdtrit(batches.count / 2, thresholds.SCORE_FALSE_ALARM / terms.shape[1]):
         return False
 
-    # Shift or stretch the points by 0.3 sds, both ways, along the coordinate whose statistic was the worst.
+    # To confirm the failure, the points are shifted or stretched by 0.3 sds in both directions, along the
+    # coordinate whose statistic was the worst.
     scaled, column = divmod(worst, len(free) + 1)
     along = (free if column == len(free) else np.arange(len(free)) == column) * 1.0
     along *= 0.3 / np.linalg.norm(along)

@@ -15,9 +15,11 @@ from bise_ppl._jaxpr.graph import Graph, Key
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import term_keys
 
-# A change that matters shows at some of so many draws, even if it is confined to 1% of the posterior.
+# A snapshot uses this many draws, so that a change to the model shows at some of them even if it is confined
+# to 1% of the posterior.
 DRAWS = 256
-# Room for another order of operations: in nats, and in units of the last place of a log density.
+# The same density may round differently when its operations are reordered. So values may differ by `_SLACK`
+# nats, plus `_LAST_PLACES` units in the last floating-point place of the log density.
 _SLACK, _LAST_PLACES = 1e-4, 32
 
 
@@ -49,7 +51,8 @@ class Snapshot:
         epsilon = np.finfo(np.float64 if graph.x64 and self.x64 else np.float32).eps
         differing = now.keys() ^ self.values.keys()
         for key in now.keys() & self.values.keys():
-            # In one precision, the rounding errors of a term's elements are independent.
+            # If both graphs have the same precision, the rounding errors of a term's elements are
+            # independent. The relative tolerance then shrinks with the square root of their number.
             independent = graph.shapes[key].size if graph.x64 == self.x64 else 1
             relative = _LAST_PLACES * epsilon / np.sqrt(independent or 1)
             if not np.allclose(now[key], self.values[key], relative, _SLACK, equal_nan=True):

@@ -43,7 +43,7 @@ class Symptom(Enum):
         self.fault, self.words = fault, words
 
 
-# Symptoms, each with its particulars, such as "1.071", or with "".
+# Each symptom maps to the detail that fills the braces in its words, such as "1.071", or to "".
 Symptoms = Mapping[Symptom, str]
 
 _PLURAL_VERBS = {"has": "have", "does": "do", "holds": "hold", "was": "were"}

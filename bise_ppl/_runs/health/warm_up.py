@@ -9,12 +9,16 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.space import Space
 from bise_ppl.core.batches import Layout
 
-# The starts of so many chains are compared with so many later draws, which bounds the cost.
+# The first draws of at most `MOST_STARTS` chains are compared with `LATER_DRAWS` later draws, which bounds
+# the cost of the check.
 MOST_STARTS, LATER_DRAWS = 16, 256
 
 
 def is_left_in(space: Space, draws: Draws, layout: Layout) -> bool:
-    """Whether a chain starts outside the range of the chains' second halves, and at a far lower density."""
+    """Whether warm-up draws seem to have been left in.
+
+    The sign is a chain that starts outside the range of the chains' second halves, at a far lower density.
+    """
     rows, half = np.arange(layout.chains * layout.length).reshape(layout[:2]), layout.length // 2
     outside = np.zeros(layout.chains, bool)
     for name in space.free:
