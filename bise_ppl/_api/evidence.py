@@ -73,7 +73,9 @@ def evidence(
     own = Evidence(np.nan, np.nan)
     if findings.sample is not None:
         own = target_evidence.of_sample(findings.sample, seed)
-        # Draws cannot hold mass that rounds onto a bound, but the evidence may have been found all the same.
+        # Draws cannot represent mass that rounds onto a bound, but the evidence may have counted that mass
+        # anyway. So this fault is dropped here, and `own.faults` brings it back if the mass could not be
+        # found.
         faults.pop(Fault.BEYOND_FLOATS, None)
     faults = {**own.faults, **faults}
     tried = [route for route, targets in findings.tried.items() if 0 in targets]

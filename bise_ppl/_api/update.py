@@ -58,7 +58,7 @@ def update(
     options = Options(transport="always", seed=seed, progress_bar=progress_bar)
     grid = Grid(Change.of(settings, priors, model, powers, row_weights))
     kept = 0 if num_draws is None else whole_number(num_draws, "num_draws", 1)
-    # The sampler thins by halves, so it may hold twice the draws that it keeps.
+    # The sampler thins by dropping every second draw, so it needs room for twice the draws that it keeps.
     request = Request.of(as_pool(runs).pooled, grid, options, fresh_draws=2 * kept)
     with progress("Updating", 1, "run", options.progress_bar):
         made = draw_at(request.problem, 0, options.seed, num_draws=kept)

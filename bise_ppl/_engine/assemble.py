@@ -65,7 +65,7 @@ def _diagnostics(
         arrays["base_reliable"] = np.full(count, not base.faults)
     arrays |= {"log_kappa": numbers.log_kappa, "share": numbers.share}
     dataset = Labels(labels.grid, {"log_kappa": ("run",), "share": ("run",)}).dataset(arrays)
-    # Where the runs lie on each numeric axis, for figures.
+    # Record where each run lies on each numeric axis of the grid, so that figures can mark the runs.
     places = {
         f"run_{legal(axis.dim)}": (
             dataset["share"].dims[-1],

@@ -33,7 +33,8 @@ def _posterior(sample: WeightedSample) -> Posterior:
     block = problem.one(int(sample.index[0]))
     assert isinstance(block, Block)
     chosen = resample(sample.weights.values[0], size, np.random.default_rng([problem.seed, 4]))
-    # A resample keeps the draws in order, so it is one chain whose repeats show as autocorrelation.
+    # The resample keeps the draws in order, so it can be treated as one chain in which repeated draws show up
+    # as autocorrelation.
     r_eff = float(np.clip(sample.weights.ess[0] / size, 1 / size, 1))
     time = max(1 / r_eff, problem.pooled.runs[sample.leading_run].mixing.longest_time)
     draws = take(sample.draws, chosen)
@@ -45,7 +46,7 @@ def _one(sample: WeightedSample, row: int) -> WeightedSample:
 
 
 def _ignore_labels(sample: WeightedSample, of_run: Labellings) -> np.ndarray:
-    """Which targets have a ratio to their run that no exchange of the run's labels changes."""
+    """Which targets have a density ratio to their run that is unchanged by swapping mixture labels."""
     pooled, block = sample.problem.pooled, sample.block
     terms = density.difference(block.density, pooled.runs[sample.leading_run].density)
 
@@ -68,7 +69,8 @@ def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evide
     is_weighed = sample.mixture is not None and run.recording.proposal is None
     is_suspect = not is_weighed and labellings.looks_like_a_mixture(sample.block.program)
     due = np.full(count, thorough) | (sample.reliable & bool(of_run.relabellings or is_suspect))
-    # Weights that ignore the labels give the ratio over all labellings, whichever of them the draws took.
+    # If swapping a mixture's labels leaves the weights unchanged, the weights already give the evidence ratio
+    # over all labellings, whichever labelling the draws visited. Such targets need no search.
     if due.any() and is_weighed and of_run.relabellings and not of_run.add.mcse:
         due &= ~_ignore_labels(sample, of_run)
     return [
@@ -85,12 +87,13 @@ class Anchored(NamedTuple):
 
     @classmethod
     def of(cls, sample: WeightedSample, unvisited: Evidence) -> "Anchored":
-        """That of a sample's one target, given what labellings add to its ratio to its run."""
+        """The evidence of a sample's one target. `unvisited` corrects it for labellings that no draw took."""
         pooled = sample.problem.pooled
         run = pooled.runs[sample.leading_run]
         ratio = sample.log_evidence - pooled.log_constant(sample.leading_run)
         if np.isnan(ratio.value[0]):
-            # The route made draws whose constant it cannot relate to any run's.
+            # The route made fresh draws, and could not relate their normalising constant to any run's. So the
+            # constant is estimated directly, by bridge sampling.
             posterior = _posterior(sample)
             visited = posterior.bridged(Space(posterior.program), sample.problem.seed)
             return cls(None, visited + unvisited + other_labellings(run, pooled.memory).add)
@@ -186,7 +189,7 @@ class Comparisons:
 
     @classmethod
     def blank(cls, count: int) -> "Comparisons":
-        """Those of targets that have no sample."""
+        """Empty comparisons for `count` targets that have no sample."""
         factor, mcse_factor, ratio, mcse_ratio = np.full((4, count), np.nan)
         return cls(np.full(count, "", object), factor, mcse_factor, ratio, mcse_ratio, np.zeros(count, bool))
 
@@ -228,7 +231,7 @@ def _against_the_base(sample: WeightedSample, base: Reference, found: Comparison
 
 
 def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[Note]:
-    """Mend the ratios of unlinked targets, and of mixtures.
+    """Fill in the evidence ratios that weights alone cannot give: for unlinked targets and mixtures.
 
     That takes time, so it is done only for reliable targets whose evidence compares with the first run's.
     """

@@ -50,14 +50,14 @@ class Explorer:
     def _reuse(
         self, problem: Problem, index: np.ndarray | None, known: Findings[Summaries] | None = None
     ) -> Findings[Summaries]:
-        """What a pool can do with no new run. Here only runs add precision, so no draws are asked for."""
+        """The findings from a pool with no new run. No more draws are asked for: only runs add precision."""
         question = self.question.with_options(transport=False)
         reader = replace(question.summarizer(self.base), most_ess=0.0)
         ladder = replace(question.request, problem=problem).ladder(reader)
         return ladder.climb(index, known, give_up_early=self._can_refit)
 
     def assess(self, known: Findings[Summaries] | None = None) -> Findings[Summaries]:
-        """Every target's findings for the pool as it stands. Draws moved for `known` are not moved again."""
+        """Every target's findings for the current pool. What costly routes settled in `known` is reused."""
         self.base = self.question.base()
         findings = refuse_if_all_invalid(self._reuse(self.question.request.problem, None, known))
         findings.tried["refit"].update(findings.faults)

@@ -14,8 +14,9 @@ from bise_ppl._runs.pooled import SAMPLED
 from bise_ppl._sample import Failed, Note, Outcome, WeightedSample
 from bise_ppl._verdict import wording
 
-# More draws aim this far over the effective size that seems to be needed. A squared error from 128 batches is
-# itself off by about 13%, and both the old and the new one are such estimates.
+# When more draws are needed, we aim this factor above the effective size that seems necessary. A squared
+# error that is estimated from 128 batches is itself off by about 13%, and both the old and the new squared
+# errors are such estimates.
 _MARGIN = 1.4
 
 
@@ -39,7 +40,7 @@ class Diagnostics:
 
     @classmethod
     def blank(cls, count: int, runs: int) -> "Diagnostics":
-        """Those of targets that no route has served."""
+        """The diagnostics of `count` targets that no route has served."""
         return cls(
             route=np.full(count, "", object),
             probed=np.zeros(count, bool),
@@ -55,7 +56,7 @@ class Diagnostics:
 
     @classmethod
     def of(cls, sample: WeightedSample) -> "Diagnostics":
-        """Those of a sample's targets. Shares are given only in a pool that holds the user's runs."""
+        """The diagnostics of a sample's targets. Shares are given only if its pool has the user's runs."""
         count = len(sample.index)
         ratio, ratio_error = sample.log_evidence_ratio()
         runs = slice(None if sample.problem.holds_origin else 0)
@@ -115,7 +116,7 @@ class Findings(Generic[R]):
 
     @classmethod
     def blank(cls, index: np.ndarray, runs: int, reader: Reader[R]) -> "Findings[R]":
-        """Those of targets that no route has been tried on, in a pool of so many `runs`."""
+        """Empty findings for targets that no route has tried, in a pool of so many `runs`."""
         return cls(index, Diagnostics.blank(len(index), runs), reader.blank(len(index)))
 
     @classmethod
@@ -225,7 +226,8 @@ class Findings(Generic[R]):
                 self.faults[target] = dict(other.faults[source])
             if source in other.notes:
                 self.notes[target] = list(other.notes[source])
-        # A sketch against another pool's runs says nothing of ours.
+        # A sketch holds log ratios to each run of one pool, so sketches from a pool with a different number
+        # of runs cannot be used here.
         runs = self.diagnostics.share.shape[1]
         if other.sketches is not None and other.sketches.shape[1] == runs:
             if self.sketches is None:

@@ -35,7 +35,8 @@ def rows_of(
     program, given = request.first, request.labels
     plates = {name: each.plates for name, each in program.sites.items()}
     shapes = {name: each.shape for name, each in program.sites.items()}
-    # Labels may also be for what `fn` or `predict` gives, and a question checks those.
+    # With `fn` or `predict`, the labels may also describe their outputs, which are not known here. `Question`
+    # checks the labels in that case.
     if request.options.fn is None and request.options.predict is None:
         replace(given, plates=plates).check(shapes)
     recording = request.problem.origin.runs[0].recording
@@ -67,7 +68,8 @@ def with_folds(request: Request, folds: object, likelihood_sites: str | Sequence
         return request
     targets = folds_of(request, rows_of(request, likelihood_sites, option="likelihood_sites"), folds)
     limits.check_result(request.problem.pooled, targets.size, request.options)
-    # The last target of the grid is the likeliest to have other rows than the first, which is refused.
+    # Folds need the same rows at every target of the grid. The last target is the likeliest to differ from
+    # the first, so we trace it now, to raise that error early.
     targets.full_data(request.problem, targets.size - 1)
     return request.at(targets)
 
@@ -101,7 +103,8 @@ class FullFit(Generic[R]):
             )
         problem = sample.problem
         if problem.pooled is not request.problem.pooled:
-            # The runs that could not serve the target would add little to its folds, and much to their cost.
+            # Only the new run is kept for the folds. The earlier runs could not serve the full-data target,
+            # so they would add little to its folds and much to their cost.
             problem = replace(problem, pooled=PooledDraws(problem.pooled.runs[-1:], problem.pooled.memory))
         has_other_weights = sample.mixture is not None and sample.weights.values is not sample.weights.ratios
         if problem is not sample.problem or has_other_weights:
@@ -116,7 +119,7 @@ class FullFit(Generic[R]):
 
     @property
     def remedy(self) -> str:
-        """What to do about those."""
+        """What to do about the target's faults."""
         return self.findings.remedy(0)
 
     @property

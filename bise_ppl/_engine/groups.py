@@ -32,7 +32,7 @@ _NOISE = "\0noise"
 
 
 def check(groups: str | Sequence[str]) -> tuple[str, ...]:
-    """The groups asked for. Those that go with a resample bring it along."""
+    """The groups asked for, with "posterior" added if any of them needs the resample."""
     names = as_names(groups, "groups")
     for name in names:
         if name not in GROUPS:
@@ -70,7 +70,8 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
     if summed_out:
         raise BiseError(f"{groups[0]} needs a value for every site, and {summed_out[0]!r} is summed out.")
     latent, parts = program.named("latent"), program.parts
-    # An observed site that is a prior holds no data.
+    # An observed site that serves as a prior holds no data, so it belongs in `log_prior` and not in the
+    # groups for data.
     observed = [name for name in program.named("observed") if name in parts.likelihood]
     added_priors = [name for name in program.named("observed", "factor") if name not in parts.likelihood]
     names = {
@@ -147,7 +148,8 @@ def _log_weights(sample: WeightedSample) -> np.ndarray:
     """The log weights `(1, draw)` of the pool's draws."""
     problem = sample.problem
     log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
-    # The user's draws have no weight in a pool of other latent sites, or where the target has its own.
+    # All the user's draws keep a weight of 0 if the target was served by a pool with other latent sites, or
+    # by fresh draws of its own.
     if problem.holds_origin and not sample.own_draws:
         with np.errstate(divide="ignore"):
             log_weight[0, sample.rows] = np.log(sample.weights.values[0])

@@ -29,9 +29,11 @@ from bise_ppl._verdict.probe import Probe
 
 # Where a refit could follow, a costly route is first tried on only this many targets.
 TRIALS = 4
-# After this many new runs in a row that serve no neighbour, the rest get fresh draws together, in blocks.
+# After this many new runs in a row have served no neighbouring target, the remaining targets get fresh draws
+# together, in blocks.
 MOST_IDLE_RUNS = 3
-# How often one route is asked for more draws, and the part of them that it must deliver to be asked again.
+# A route is asked for more draws at most `MOST_ROUNDS` times. It is asked again only if it reached at least
+# the share `DELIVERED` of the effective size that it was asked for.
 MOST_ROUNDS, DELIVERED = 4, 0.5
 _MORE_MASS = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE}
 
@@ -62,7 +64,8 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
     taken = found.index[better | is_first]
     findings.take_over(found, taken)
     if route.final:
-        # The earlier numbers stay, with the reason why the last route could not mend them.
+        # Where the last route made no sample, the target keeps its earlier estimates. Its faults are replaced
+        # by the last route's, which say why it could not be mended.
         for target in found.faults.keys() & found.index[~found.served].tolist():
             findings.faults[target] = found.faults[target]
     return taken
@@ -145,7 +148,7 @@ class Ladder(Generic[R]):
         return findings
 
     def _climb_all(self, known: Findings[R] | None, give_up_early: bool) -> Findings[R]:
-        """The same for every target. Those that are equal climb once, and share what is found."""
+        """`climb` for all the targets. Identical targets climb once, and share the findings."""
         first_equal = self.problem.targets.first_equal
         found = self.climb(np.unique(first_equal), known, give_up_early=give_up_early)
         if len(found.index) == len(first_equal):
@@ -180,7 +183,7 @@ class Ladder(Generic[R]):
             index = index[(after > before) & (after >= DELIVERED * goal)]
 
     def _is_read_last(self, outcome: Outcome) -> bool:
-        """Whether a lone target's sample has failed, and so is read only if the final route leaves it."""
+        """Whether to put off reading a lone target's failed sample, since the final route may replace it."""
         is_local_and_lone = self.problem.targets.size == 1 and self.workers is None
         return is_local_and_lone and bool(outcome.faults) and self.routes[-1].final
 
@@ -188,7 +191,8 @@ class Ladder(Generic[R]):
         suited = np.full(len(findings.index), route.suits({}))
         failed = findings.rows(np.fromiter(findings.faults, int))
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
-        # A route may add targets that have passed, but only among those that are climbing.
+        # `worth_trying` may add targets that have already passed. The intersection keeps it from adding any
+        # target that is not part of this climb.
         return np.intersect1d(route.worth_trying(self.problem, findings.index[suited]), findings.index)
 
     def _try(self, route: Route, prospects: Prospects, findings: Findings[R]) -> None:
@@ -288,7 +292,7 @@ class Ladder(Generic[R]):
                     yield self._read(NoSample(rest, faults))
                     return
             elif outcome.problem.pooled is waiting.problem.pooled:
-                # The route makes no runs for targets of this kind.
+                # The pool has not grown, so the route makes no reusable runs for targets of this kind.
                 break
             elif len(waiting):
                 found, settled = waiting.serve(outcome.problem)
@@ -296,7 +300,8 @@ class Ladder(Generic[R]):
                 served.take_over(found, settled)
                 yield served
                 idle_runs = 0 if len(settled) else idle_runs + 1
-                # The long runs that precision needs would soon fill the memory, so the pool stops growing.
+                # Meeting a precision takes long runs, which would soon fill the memory. So we stop adding
+                # runs once the pool holds more draws than `most_ess`.
                 if prospects.attempt and outcome.problem.pooled.num_draws > self.reader.most_ess:
                     break
         if len(waiting):

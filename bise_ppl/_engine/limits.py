@@ -21,11 +21,11 @@ from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl.core import summaries
 
-# A target's scalar diagnostics and its words, in bytes.
+# The bytes to allow for one target's scalar diagnostics and messages.
 _VERDICT_BYTES = 400
 RAISE_IT = "raise Pool(runs, memory=)"
-# No target gets more effective draws than this, whatever the memory. It is a judgement: it puts a mean within
-# a thousandth of its sd, and takes 500 times the work of the usual sample.
+# No target gets a larger effective size than this, however much memory there is. The limit is a judgement: it
+# gives a mean an error of a thousandth of the sd, and takes 500 times the work of the usual sample.
 MOST_ESS = 1e6
 # A value of a fresh draw takes about this many bytes, with its gradient, its sorted order and working copies.
 _BYTES_PER_VALUE = 64
@@ -39,7 +39,7 @@ def _against(size: float, pooled: PooledDraws) -> str:
 def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> dict[str, str]:
     """Those of the sites `names` that do not fit beside the smaller ones, and why. The draws fit already."""
     sizes = {
-        # Its values, their sorted order, a resample, and room to work.
+        # The factor of 4 allows for the site's values, their sorted order, a resample, and working space.
         name: 4 * pooled.num_draws * math.prod(site.shape) * max(np.dtype(site.dtype).itemsize, 4)
         for name, site in program.sites.items()
         if name in names
@@ -65,7 +65,8 @@ def check_result(
     numbers += elements * len(SHIFTS) if shifts else 0
     numbers += pooled.num_draws if "weights" in options.groups else 0
     target_bytes = _VERDICT_BYTES + 8 * numbers
-    # One resample is the size of a run, which the user holds already.
+    # A lone target's resample is not counted, because it is only the size of a run, which the user already
+    # holds in memory.
     if "posterior" in options.groups and targets > 1:
         value_bytes = 8 if pooled.program.graph.x64 else 4
         # Each resampled draw also has a byte that names its batch.

@@ -14,10 +14,11 @@ from bise_ppl._targets.change import as_dict, is_number
 from bise_ppl._types import Shape
 from bise_ppl.core import estimators
 
-# A probe larger than this is a slip of the keyboard: it is over 10,000 times the default.
+# A `probe=` budget over this many gradients is refused as a likely typing error, since it is over 10,000
+# times the default.
 MOST_GRADIENTS = 10**9
 
-# One number for all the quantities, or one for each of some, by name.
+# Either one number for all the quantities, or a dict of numbers by the name of the quantity.
 ByName = float | Mapping[str, float]
 Baseline = ArrayLike | Mapping[str, ArrayLike]
 
@@ -102,7 +103,8 @@ class Options:
         if "predictions" in self.groups and not self.predict:
             raise BiseError('The group "predictions" needs predict=, such as {"x": new_x, "y": None}.')
         if self.predict and "posterior" in self.groups:
-            # The two groups hold the quantities between them, at the same draws.
+            # With `predict=`, the resampled quantities are split between the groups "posterior" and
+            # "predictions", at the same draws. So asking for the first brings the second too.
             plain["groups"] = tuple(dict.fromkeys([*self.groups, "predictions"]))
         if self.mcse is not None:
             plain["mcse"] = _by_name(self.mcse, "mcse", "positive", 0.0)

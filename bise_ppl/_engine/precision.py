@@ -11,10 +11,12 @@ from bise_ppl._faults import Fault
 from bise_ppl._sample import Failed
 from bise_ppl.core.summaries import STATISTICS
 
-# A mean this many errors from its threshold is on the wrong side of it about once in 700 times.
+# A mean counts as clear of its threshold at this many standard errors. It is then on the wrong side of the
+# threshold about once in 700 times.
 CLEAR = 3.0
-# Where no `mcse` is given, a mean that is too close to call stops at this effective size. That puts an error
-# of under 0.001 on a probability of 0.975. `benchmarks.design` counts the wrong decisions that are left.
+# If no `mcse` is given, a mean that is too close to its threshold to call gets more draws only up to this
+# effective size. A probability of 0.975 then has an error under 0.001. `benchmarks.design` counts the wrong
+# decisions that remain.
 DECISION_ESS = 40_000
 
 

@@ -53,7 +53,7 @@ class Quantities:
         return {name: self.graph.shapes["value", name].shape for name in self.names}
 
     def filled(self) -> "Quantities":
-        """Those that have any elements."""
+        """The quantities that have at least one element."""
         return replace(self, names=[name for name, shape in self.shapes.items() if math.prod(shape)])
 
     def at(
@@ -62,7 +62,8 @@ class Quantities:
         """Quantities `(draw, ...)` under one target, whose traced settings are `inputs`."""
         arrays = evaluate(self.graph, [("value", name) for name in names], draws, memory, inputs)
         if self.errors:
-            # The probe tries the function far from the draws, and goes on after a refusal there.
+            # The stored errors are cleared, because the probe calls the function far from the draws and
+            # carries on if it raises there. A later call must not see that old error.
             error = self.errors[0]
             self.errors.clear()
             raise _refusal(error) from error
@@ -114,7 +115,7 @@ def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _traced(program: Program, fn: Function) -> Quantities | None:
-    """`fn` as a graph, or None if JAX cannot trace it or it is not the same function twice."""
+    """`fn` as a graph, or None if JAX cannot trace it or two traces of it differ."""
     graph = program.graph
     names: list[str] = []
 
@@ -130,7 +131,8 @@ def _traced(program: Program, fn: Function) -> Quantities | None:
         first, second = trace(), trace()
     except Exception:
         return None
-    # Tracing would freeze what `fn` takes from NumPy's generators.
+    # If the two traces differ, `fn` may be drawing from NumPy's random generators. Tracing would freeze those
+    # numbers as constants, so the graph is not used.
     return Quantities(first, names, {}) if first.ids == second.ids else None
 
 

@@ -66,7 +66,8 @@ class Question:
         program = summarizer.program(problem, first)
         notes: list[str] = []
         if options.fn is None:
-            # Another target of the grid may have sites that the first lacks and the runs have.
+            # The runs' sites are valid names too, because a later target of the grid may have a site that the
+            # first target lacks.
             others = pooled.program.quantities if options.predict is None else []
             if var_names is not None:
                 labels = request.naming.labels
@@ -121,7 +122,7 @@ class Question:
         return Base(faults, reason, kept, statistics=findings.results.statistics.arrays)
 
     def findings(self, base: Base | None = None) -> Findings[Summaries]:
-        """Everything about every target."""
+        """The verdicts and summaries of all the targets."""
         return self.request.climb(self.summarizer(base))
 
     def answer(self) -> xr.DataTree:
@@ -188,7 +189,8 @@ def _labels(
 ) -> Labels:
     """The dims and coords that the user has `given`, over those that came with the first run."""
     sites = {name: site for name, site in program.sites.items() if site.kind not in ("param", "factor")}
-    # Along any other axis the sites may change size, and labels then apply where they fit.
+    # The labels are checked against the sites' shapes only if every axis of the grid is numeric. Along other
+    # axes a site may change size, and labels are then applied wherever they fit.
     if all(axis.numeric for axis in grid.axes):
         plates = {name: site.plates for name, site in sites.items()}
         site_shapes = {name: site.shape for name, site in sites.items()}

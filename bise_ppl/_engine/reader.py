@@ -44,9 +44,10 @@ class Reading(Generic[R]):
 class Reader(ABC, Generic[R]):
     """Turns samples into results. It may be sent to a worker, so it returns all that it finds."""
 
-    # Whether it reads a whole block whose targets have their own draws. If not, it gets them one by one.
+    # Whether the reader can take a whole block of targets that each have their own draws. If not, it is given
+    # those targets one by one.
     reads_own_draws: ClassVar[bool] = False
-    # The largest effective size that it may ask for, to meet a precision.
+    # The largest effective size that the reader may ask for in order to meet a precision.
     most_ess: float = 0.0
 
     @abstractmethod
@@ -80,5 +81,5 @@ class VerdictOnly(Reader[PerTarget[None]]):
         return PerTarget([None] * count)
 
     def read(self, sample: WeightedSample) -> Reading[PerTarget[None]]:
-        """Nothing."""
+        """An empty reading, since only the verdict is wanted."""
         return Reading(self.blank(len(sample.index)))

@@ -70,7 +70,8 @@ class Request:
         problem = Problem(pooled, pooled, grid, options.seed, options.predict)
         first = checks.first_program(problem, grid, fresh_draws=bool(options.transport))
         workers = None if options.client is None else Workers(options.client)
-        # Readers hold the options, and are sent to the workers. A client cannot go with them.
+        # The options are sent to the workers inside the readers. A Dask client cannot be sent, so it is
+        # removed from the options.
         return cls(problem, replace(options, client=None), first, labels, workers)
 
     @property

@@ -17,8 +17,9 @@ from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
 from bise_ppl.core.scores import Scorer, Scores, bridged
 from bise_ppl.core.weights import Estimate, Weights
 
-# With so few folds, each carries a large part of the sum's error. One that needs fresh draws then gets as
-# many effective ones as a usual fit has. These trade time for precision, and are judgements.
+# With at most `_FEW_FOLDS` folds, each fold contributes a large part of the error of the total score. A fold
+# that needs fresh draws then gets an effective size of `_LARGE_FOLD_ESS`, as a usual fit has. Both numbers
+# are judgements that trade time for precision.
 _FEW_FOLDS, _LARGE_FOLD_ESS = 20, 1200
 
 
@@ -58,7 +59,7 @@ class ConstantReader(Reader[Scores]):
 
     @property
     def full(self) -> FullData:
-        """Their full-data target."""
+        """The folds' full-data target."""
         full = self.folds.full_data(self.problem, 0)
         assert isinstance(full, FullData), "it has a sample"
         return full
@@ -74,7 +75,7 @@ class ConstantReader(Reader[Scores]):
         return Scorer(sample.weights, batches, shares=sample.weights.error_model.batches is batches)
 
     def blank(self, count: int) -> Scores:
-        """Constants that no draws have reached."""
+        """A table for `count` constants that have not been estimated yet."""
         return Scores.blank(count, self.problem.pooled.batches)
 
     def is_linked(self, sample: WeightedSample) -> bool:
@@ -101,7 +102,8 @@ class ConstantReader(Reader[Scores]):
         constant = bridged(self.full_scorer, at_full, self.scorer(sample), at_fold)
         if is_reached(constant)[0] or not sample.reliable[0]:
             return constant
-        # The fold shares no mass with the full-data posterior, so each needs its own evidence.
+        # The fold's posterior overlaps too little with the full-data posterior for a bridge between them, so
+        # the evidence of each has to be estimated separately.
         own = evidence.of_sample(sample, self.problem.seed)
         if own.faults:
             return constant
@@ -111,7 +113,7 @@ class ConstantReader(Reader[Scores]):
 
 @dataclass(frozen=True)
 class FoldScores:
-    """Each fold's `joint` score, and its rows' `pointwise` ones where those are others.
+    """Each fold's `joint` score, and its rows' `pointwise` scores if it holds several observations.
 
     `unseen` is about how much of a fold's posterior lies beyond draws that were only weighed.
     """
@@ -161,7 +163,7 @@ class ScoreReader(Reader[FoldScores]):
         return are_plain & (self.predicted.sizes == deletions.out.sizes)
 
     def blank(self, count: int) -> FoldScores:
-        """Scores that no draws have reached."""
+        """A table for `count` folds that have not been scored yet."""
         return FoldScores(self.constants.blank(count), PerTarget([None] * count), np.zeros(count))
 
     def read(self, sample: WeightedSample) -> Reading[FoldScores]:
@@ -169,11 +171,13 @@ class ScoreReader(Reader[FoldScores]):
         return Reading(self._scores(sample), shortfall=self._shortfall(sample))
 
     def _shortfall(self, sample: WeightedSample) -> np.ndarray | None:
-        """How many times its effective size each fold should have."""
+        """The factor by which each fold's effective size should grow."""
         folds, ess = self.constants.folds, np.maximum(sample.weights.ess, 1.0)
         if folds.deletions.are_nested:
-            # Weights fade slowly from one origin to the next, so a whole stretch of origins would pass
-            # narrowly. For their tail any shortfall over 1 will do, since fresh draws do not have it.
+            # The weights get worse only slowly from one origin to the next, so a long stretch of origins
+            # would pass narrowly. We therefore ask for an ample effective size and a light tail. For a heavy
+            # tail, any shortfall over 1 is enough, because it leads to fresh draws, which do not have that
+            # tail.
             tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
             return np.maximum(thresholds.AMPLE_ESS / ess, tail)
         is_large = self.by_row and folds.size <= _FEW_FOLDS
@@ -207,7 +211,7 @@ class ScoreReader(Reader[FoldScores]):
         return found
 
     def _is_better(self, one: Scores, other: Scores) -> np.ndarray:
-        """Where `one` alone is reached, or else has the smaller error."""
+        """Where `one` is better: only it has enough effective draws, or else it has the smaller error."""
         batches = self.constants.problem.pooled.batches
         smaller = one.error(batches) < np.nan_to_num(other.error(batches), nan=np.inf)
         return np.where(is_reached(one) == is_reached(other), smaller, is_reached(one))
@@ -219,8 +223,8 @@ class ScoreReader(Reader[FoldScores]):
             is_all = np.array_equal(sample.rows, np.arange(block.terms.count))
             return block.terms if is_all else _AtSample(block.terms, sample.rows, problem.pooled.memory)
         predicted = Deletions(folds.deletions.order, self.predicted[sample.index])
-        # A sharp likelihood is seldom hit by one draw of its effect from the prior, so that is integrated
-        # out.
+        # A single draw of a group's effect from its prior seldom lands where a sharp likelihood is high, so
+        # the effect is integrated out.
         freed = freed_effects(problem, folds, 0)
         if freed is not None and predicted.out.count(freed.has_effect[predicted.order]).any():
             return freed.terms(predicted, sample.draws, problem.seed, "prior")

@@ -14,10 +14,11 @@ from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.route import Prospects
 from bise_ppl._targets.problem import Problem
 
-# After this many runs have failed, no more are made: they would likely fail alike. It is a judgement, which
-# trades time against targets that are left unreliable.
+# After this many new runs have failed, no more are made, since they would probably fail in the same way. The
+# number is a judgement, which trades time against targets that are left unreliable.
 MOST_FAILURES = 3
-# Once the weights have passed, a quantity's heavy tail is the target's own, and no run would mend it.
+# These faults concern the user's quantity. Once the weights have passed, such a heavy tail is a property of
+# the target itself, so no new run would mend it.
 _OF_THE_QUANTITY = {Fault.HEAVY_QUANTITY, Fault.INFINITE_VARIANCE}
 
 
@@ -71,5 +72,5 @@ class Waiting(Generic[R]):
 
 
 def unmoved(findings: Findings[R]) -> np.ndarray:
-    """The targets for which moving the draws was tried, and failed."""
+    """The targets for which moment matching was tried and failed."""
     return np.array(sorted(findings.tried[MomentMatching.name] & findings.faults.keys()), int)

@@ -39,5 +39,5 @@ def of_sample(sample: WeightedSample, resampled: np.ndarray, shape: tuple[int, i
 
 
 def dataset(arrays: Mapping[str, np.ndarray], grid: Mapping[str, np.ndarray]) -> xr.Dataset:
-    """Those arrays for all the targets, with labels."""
+    """The arrays from `of_sample` for all the targets, as a labelled dataset."""
     return Labels(grid, {"batch": ("chain", "draw"), "log_evidence_error": ("batch_number",)}).dataset(arrays)

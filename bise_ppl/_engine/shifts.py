@@ -22,7 +22,7 @@ from bise_ppl.core import response
 from bise_ppl.core.weights import Estimate, Weights
 
 SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
-# The error terms of so many quantities, for a block of folds, take under 20 MB.
+# Quantities are handled this many at a time, so that their error terms for a block of folds take under 20 MB.
 _MOST_COLUMNS = 256
 
 
@@ -93,7 +93,8 @@ class ShiftReader(Reader[Shifts]):
                 difference = means.value - with_all_rows
                 shift[:, columns] = difference
                 error[:, columns] = self._error(weights, means.error_terms, full_terms, same_draws)
-                # The sd is an estimate from the full-data draws too, so its error joins theirs.
+                # The standardized shift divides by an sd that is also estimated from the full-data draws, so
+                # the sd's error is added to the full-data error terms.
                 full_terms = full_terms + difference * log_sd_terms[..., columns]
                 standardized_error[:, columns] = self._error(
                     weights, means.error_terms, full_terms, same_draws
@@ -108,8 +109,9 @@ class ShiftReader(Reader[Shifts]):
             return np.hypot(weights.error(terms), full.error(full_terms))
         difference = terms - full_terms
         if same_draws:
-            # The mass beyond the draws moves both means alike, but for the part by which the fold's tail is
-            # the heavier.
+            # The last error term is for the mass beyond the draws. That mass moves the fold's mean and the
+            # full-data mean alike, so it cancels in the shift, except to the extent that the fold's weights
+            # have the heavier tail.
             own = np.take_along_axis(weights.values, weights.heaviest, axis=1).sum(axis=1)
             added = 1 - full.values[0, weights.heaviest].sum(axis=1) / own
             difference[-1] = terms[-1] * np.clip(added, 0, 1)[:, None]
@@ -119,7 +121,8 @@ class ShiftReader(Reader[Shifts]):
         return weights.error(difference)
 
 
-# It is given some folds, and their log densities less the full-data one at the full-data draws.
+# A callback that receives some folds, and the log ratio of each fold's density to the full-data density at
+# the full-data draws.
 Observer = Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -151,7 +154,7 @@ def find_shifts(
 def _log_ratios(
     request: Request, sample: WeightedSample, index: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Chunks of folds, their log ratios at the full-data draws, and which change nothing else."""
+    """Chunks of folds, their log ratios at the full-data draws, and which folds need no new trace."""
     folds = request.problem.targets
     assert isinstance(folds, Folds)
     full = folds.full_data(request.problem, 0)

@@ -15,9 +15,11 @@ from bise_ppl._targets.problem import LARGEST_BLOCK
 from bise_ppl.core import summaries
 from bise_ppl.core.columns import AbstractColumns, Columns, OwnColumns
 
-# The working arrays of a chunk stay near the cache.
+# Quantities are summarised in chunks of at most this many bytes, so that the working arrays stay close to the
+# size of the processor's cache.
 _CHUNK_BYTES = 2**26
-# About what those arrays take for each value of a quantity: its powers, its sorted order and their products.
+# The working arrays take about this many bytes for each value of a quantity. They hold its powers, its sorted
+# order and their products.
 _BYTES_PER_VALUE = 64
 ArraysBySite = dict[str, np.ndarray]
 
@@ -50,7 +52,7 @@ def _own_columns(sample: WeightedSample, wanted: Quantities) -> Iterator[OwnColu
 
 
 def _shared_columns(sample: WeightedSample, wanted: Quantities) -> Iterable[Columns]:
-    """`wanted` at the sample's draws, in chunks. The pool keeps the last for its own draws, if they fit."""
+    """`wanted` at the sample's draws, in chunks. The pool caches the latest chunks if they fit."""
     problem, pooled, count = sample.problem, sample.problem.pooled, len(sample.rows)
     # A column also takes, for each target, a few sums by batch of draws and by block of sorted values.
     target_bytes = 48 * pooled.batches.count + 64 * math.isqrt(count)
@@ -59,7 +61,8 @@ def _shared_columns(sample: WeightedSample, wanted: Quantities) -> Iterable[Colu
 
     keys = [("value", name) for name in wanted.names]
     reads = set().union(*map(wanted.graph.reads, keys))
-    # The seed fixes the draws' random keys. Values that read traced settings serve only one target.
+    # The seed is part of the cache's key if the quantities read the draws' random keys, which the seed fixes.
+    # Quantities that read traced settings are not cached, because their values hold for only one target.
     seed = None if reads <= pooled.draws.keys() else problem.seed
     identity = seed, [wanted.graph.ids[key] for key in keys]
     owner = sample.mixture if reads <= problem.draws.keys() else None

@@ -1,4 +1,4 @@
-"""What `reweight` and its kin read from each weighted sample: summaries, shifts, and groups of draws."""
+"""What `reweight`, `sweep` and `expect` read from each sample: summaries, shifts and groups of draws."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -60,7 +60,8 @@ class Summarizer(Reader[Summaries]):
     base: Base | None = None
     precision: Precision | None = None
     most_ess: float = 0.0
-    # Blocks come program by program, so the last program's quantities are the only ones worth keeping.
+    # Blocks that share a program arrive one after another, so only the latest program's quantities are
+    # cached.
     _last: tuple[Graph, Quantities] | None = field(default=None, init=False)
 
     reads_own_draws = True
@@ -104,7 +105,7 @@ class Summarizer(Reader[Summaries]):
         remarks: list[Failed | Note] = [Note(index, text) for text in wanted.notes]
         remarks += [Note(index, text) for text in sample.problem.forward(sample.block.program).notes]
         for name, site in program.sites.items():
-            # What `fn` returns has no plates, even under the name of a site.
+            # A value that `fn` returns has no plates, even if it has the same name as a site.
             if options.fn is None or name not in wanted.names:
                 results.plates[name] = site.plates
         kept = None if self.base is None else self.base.kept
@@ -143,7 +144,8 @@ class Summarizer(Reader[Summaries]):
             for name, shapes in summary.pareto_k.items():
                 tails[name][rows] = shapes.reshape(len(rows), -1).max(axis=1)
 
-        # A quantity that reads a traced setting has other values under each target.
+        # A quantity that depends on a traced setting has different values under each target, so it is
+        # summarised one target at a time. The other quantities are summarised for all the targets at once.
         traced = sample.block.inputs.keys()
         varying = [name for name in names if wanted.graph.reads(("value", name)) & traced]
         add(sample, np.arange(count), [name for name in names if name not in varying])

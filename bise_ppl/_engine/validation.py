@@ -128,7 +128,7 @@ def _mend(
     """
     missed = np.flatnonzero(reliable[fold_of] & ~is_reached(scores))
     options = full.without(folds).options
-    # Under a power of 0, no weight can put a row back.
+    # If the likelihood of some rows has a power of 0, no row weight can put those rows back into a fold.
     if not len(missed) or not (options.transport or options.moment_match) or not folds.rows.powers.all():
         return
     needed, place = np.unique(fold_of[missed], return_inverse=True)

@@ -38,7 +38,8 @@ def _bias(validation: Validation) -> float:
     One row gains at most the missed mass, and many rows up to 5 times that. The 5 and the third are from the
     closed forms in `benchmarks/validation.py`.
     """
-    # What one origin's constant lacks raises its own score and lowers that of the origin before it.
+    # In leave-future-out, mass that is missing from one origin's normalising constant raises that origin's
+    # score and lowers the score of the origin before it. So the biases cancel in the sum.
     if validation.scheme.folds.deletions.are_nested:
         return 0.0
     findings, sizes = validation.findings, validation.scheme.predicted.sizes

@@ -24,19 +24,23 @@ from bise_ppl.core import fisher, hmc
 from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.weights import normalize
 
-# These trade time for reach, and are judgements. None can make a wrong answer pass.
-# The draws of a lone target, and of each in a block. They are worth about as much as a usual fit of NUTS.
+# The constants below are judgements that trade time against how many targets this route can serve. None can
+# make a wrong answer pass.
+# These are the numbers of draws for a lone target, and for each target in a block. Their effective size is
+# about that of a usual fit of NUTS.
 LONE_DRAWS, BLOCK_DRAWS = 4096, 1536
-# The most rounds of fitting. A fit is final once its mean has moved by less than this many sds, in root mean
-# square over the coordinates.
+# Fitting takes at most `MOST_ROUNDS` rounds. A fit is final once its mean moves by less than `SMALL_STEP` sds
+# in a round, in root mean square over the coordinates.
 MOST_ROUNDS, SMALL_STEP = 20, 0.3
-# On the way to transport, draws are made only where the log ratios at the fit's points have under this
-# variance. They are kept only if they are worth this share of their number, since chains would do better.
+# When transport can follow, draws are made only if the log ratios at the fit's points have a variance under
+# `MOST_VARIANCE`. The draws are kept only if their effective size is over `LEAST_EFFICIENCY` times their
+# number, because otherwise transport's chains would do better.
 MOST_VARIANCE, LEAST_EFFICIENCY = 1.5, 0.25
-# There, a target is also left to transport if it has more coordinates than this, as it is then seldom near
-# enough to a normal, or if it has more neighbours, which a few new runs serve sooner.
+# When transport can follow, it also takes any target with more than `MOST_COORDINATES` coordinates, since
+# such a target is seldom close enough to a normal. It takes groups of more than `CROWD` neighbouring targets
+# too, since a few new runs serve them sooner.
 MOST_COORDINATES, CROWD = 100, 128
-# A draw with a log weight this far under the largest cannot show in any sum.
+# A draw whose log weight is this far below the largest log weight is too light to affect any sum.
 _WEIGHTLESS = 60.0
 # The search for unseen mass starts from this many resampled draws.
 _SEARCHED = 256
@@ -83,7 +87,7 @@ def _fit(
     normal = start.take(np.zeros_like(rows))
     pairs = SLOT_WIDTH * int(np.clip(potential.size // 16 + 1, 1, 16))
     for number in range(1, MOST_ROUNDS + 1):
-        # Opposite points cancel each other's noise in the mean gradient.
+        # The points come in antithetic pairs, whose noise cancels in the mean gradient.
         white = rng.standard_normal((len(rows), pairs, potential.size)) * start.moving
         white = np.concatenate([white, -white], axis=1)
         state = hmc.state_at(potential, normal.colour(white))
@@ -99,7 +103,8 @@ def _fit(
         normal = fisher.fit(points, gradients, normal.scale[possible])
         force = normal.force(gradients.mean(axis=1, keepdims=True, dtype=float))
         normal = replace(normal, mean=normal.colour(_newton_step(potential, normal, force))[:, 0])
-        # The first points follow the run and not the target, so they cannot confirm a fit.
+        # In the first two rounds the points still reflect the run and not the target, so a small step there
+        # does not show that the fit has converged.
         settled = (np.sqrt(np.mean(force[:, 0] ** 2, axis=-1)) < SMALL_STEP) & (number > 2)
         if settled.mean() >= 0.95 or number == MOST_ROUNDS:
             done = settled | (number == MOST_ROUNDS)
@@ -112,7 +117,8 @@ def _fit(
 def _student_t(normal: fisher.Normal, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """`count` points from a Student-t with the shape of each target's normal, and their log density."""
     targets, size = len(normal.mean), int(normal.moving.sum())
-    # With these degrees of freedom, the draws of a normal target are worth 70% or more in any dimension.
+    # With these degrees of freedom, the effective size for a normal target is at least 70% of the number of
+    # draws, in any dimension.
     freedom = 5 + size / 2
     white = rng.standard_normal((targets, count, len(normal.moving)), np.float32) * normal.moving
     white *= np.sqrt(freedom / 2 / rng.standard_gamma(freedom / 2, (targets, count, 1), np.float32))
@@ -148,7 +154,7 @@ class MomentMatching(Route):
         return bool(others) and others <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
-        """All but a crowd of neighbours."""
+        """The targets in `index`, less any large group of neighbours if transport can follow."""
         if not self.a_step:
             return index
         few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
@@ -162,7 +168,8 @@ class MomentMatching(Route):
                     yield from self._after_trials(_with_a_gradient(far), prospects)
 
     def _can_fit(self, posteriors: Posteriors) -> bool:
-        # A density that repeats with every turn has no integral for a proposal to match.
+        # The density of an angle repeats with every turn, so it has no finite integral over the line, and no
+        # proposal can match it.
         if posteriors.angles.any():
             return False
         # The fit could never widen a coordinate in which the run's draws do not vary.
@@ -190,7 +197,8 @@ class MomentMatching(Route):
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
         usual = LONE_DRAWS if whole.problem.targets.size == 1 else BLOCK_DRAWS
-        # The draws are worth over two thirds of their number. Targets go together if they need about as many.
+        # The effective size is over two thirds of the number of draws, so 1.4 times the goal is enough draws.
+        # Counts are rounded up in steps of a factor of 1.5, so that targets with similar needs go together.
         wanted = np.maximum(1.4 * prospects.of(whole.block.index).goal / usual, 1)
         most = max(posteriors.memory / (_BYTES_PER_VALUE * (size + 1)), BLOCK_DRAWS)
         counts = np.minimum(usual * 1.5 ** np.ceil(np.log(wanted) / np.log(1.5)), most).astype(int)
@@ -222,7 +230,8 @@ class MomentMatching(Route):
         if not len(rows):
             return
         far, normal, points, weights = far.take(rows), normal.take(rows), points[rows], weights[rows]
-        # The farthest draws may overflow, so those that have no weight are moved to the centre.
+        # The farthest draws may overflow when they are constrained. So draws with negligible weight are moved
+        # to the proposal's centre, and get a weight of exactly 0.
         weightless = weights < np.exp(-_WEIGHTLESS) * weights.max(axis=1, keepdims=True)
         points = np.where(weightless[..., None], normal.mean[:, None], points)
         weights[weightless] = 0.0
@@ -235,7 +244,8 @@ class MomentMatching(Route):
             chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)
             level = log_density[rows][chosen]
             found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
-            # No Student-t reaches into a funnel's neck.
+            # A Student-t proposal does not reach into the neck of a funnel, so a target with a funnel is also
+            # taken to have unseen mass.
             missed = found.unseen | (found.spike >= 0) | funnels.are_funnels(far.posteriors, points[chosen])
             faults.append(Failed(sample.index[missed], Fault.UNSEEN_MASS))
         yield replace(sample.remarked(faults), probed=not self.probe.is_off)

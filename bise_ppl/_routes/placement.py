@@ -14,10 +14,12 @@ from bise_ppl._faults import Fault, Faults
 from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import SAMPLED, PooledDraws
 
-# These are judgements, which trade the number of new runs against the time to place them.
-# A run aims well over the verdict's limit, since κ is only roughly known and the tail must pass too.
+# The constants below are judgements, which trade the number of new runs against the time to place them.
+# A new run aims at an effective size well over the verdict's limit, because κ is only roughly known and the
+# weights must also pass the check on their tail.
 GOAL = 3.0 * thresholds.LEAST_ESS
-# Placing a run compares every pair of candidates, so they are an even spread and a few urgent targets.
+# Placing a run compares every pair of candidate targets. To bound that cost, the candidates are limited to an
+# evenly spaced subset and a few urgent targets.
 MOST_CANDIDATES, MOST_URGENT = 256, 32
 
 
@@ -38,7 +40,7 @@ def _log_kappa(log_ratio: np.ndarray) -> np.ndarray:
 
 
 def _or_blank(pooled: PooledDraws, sketch: np.ndarray | None) -> np.ndarray:
-    """A target that no run could be weighed for is infinitely far from all of them."""
+    """The sketch, or NaN for a target that has none, which puts it infinitely far from every run."""
     return np.full((len(pooled.runs), SAMPLED), np.nan) if sketch is None else sketch
 
 
@@ -76,20 +78,23 @@ def best_target(
     targets, goal = prospects.index[chosen], np.broadcast_to(goal, count)[chosen]
     sketches = prospects.sketches[chosen]
     run_ess = float(np.median([run.size for run in pooled.runs] * pooled.r_eff))
-    # The effective draws that a run at each candidate would bring to each of the others.
+    # `gains[i, j]` is the effective size that a run at candidate `i` would add for candidate `j`.
     gains = np.empty((len(targets), len(targets)))
     for at, sketch in enumerate(sketches):
         run = nearest_run(pooled, sketch)
         with np.errstate(invalid="ignore"):
             gains[at] = run_ess * np.exp(-_log_kappa(sketches[:, run] - sketch[run]))
     np.fill_diagonal(gains, run_ess)
-    # A target that fails despite a large effective size has a heavy tail, so little of that size is counted.
+    # A target that fails despite a large effective size has heavy-tailed weights, so its present effective
+    # size counts for at most half of its goal.
     ess = prospects.ess[chosen]
     known: np.ndarray = np.nan_to_num(ess)
     have = np.minimum(known, goal / 2)
-    # The fourth power keeps a run that half mends many targets from beating one that wholly mends a few.
+    # `mended` is the share of each target's shortfall that a run would make up. It is raised to the fourth
+    # power so that a run that half mends many targets does not beat a run that wholly mends a few.
     mended = np.minimum(gains / np.minimum(goal - have, run_ess), 1.0) ** 4
-    # A target that few candidates could mend counts for more. Left behind, it would need a run of its own.
+    # A target that few candidates could mend counts for more, because it would need a run of its own if it
+    # were left behind.
     scores = mended @ (1 / mended.sum(axis=0))
     pressing = np.isin(targets, urgent)
     if pressing.any():

@@ -31,9 +31,10 @@ from bise_ppl._targets.problem import Problem
 from bise_ppl._types import Arrays
 
 Fit = Callable[[Settings], object]
-# The kernels that move every site, and so take a start for each and store the whole model's energy.
+# These kernels update every latent site. So they accept a starting value for each site, and the potential
+# energy that they store is that of the whole model.
 _MOVE_EVERY_SITE = (infer.HMC, infer.SA, infer.BarkerMH)
-# What some chains give: their draws, their divergences, and the fields of their `LastState`.
+# The output of sampling some chains: their draws, their divergences, and the fields of their `LastState`.
 _Chains = tuple[Arrays, jax.Array, tuple[Arrays, jax.Array, Arrays | None]]
 
 
@@ -46,7 +47,7 @@ class Sampler:
 
     @classmethod
     def like(cls, runs: tuple[Run, ...]) -> "Sampler":
-        """That of the first run that came from an `MCMC`, or else NUTS."""
+        """The sampler of the first run that came from an `MCMC`, or else NUTS."""
         mcmc = next((run.recording.mcmc for run in runs if run.recording.mcmc is not None), None)
         if mcmc is None:
             options = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4, "chain_method": "sequential"}
@@ -89,7 +90,7 @@ class Refitter:
     sampler: Sampler
     traced: tuple[str, ...]
     x64: bool
-    # What a result should say of how the refits were made.
+    # Notes on how the refits were made, which are shown in the result.
     notes: list[str] = field(default_factory=list, init=False)
     _compiled: tuple[Settings, Callable[[jax.Array, Arrays, Settings], _Chains]] | None = field(
         default=None, init=False
@@ -104,16 +105,19 @@ class Refitter:
         with enable_x64(self.x64):
             begin = jax.tree.map(jax.numpy.asarray, dict(start)) if takes_a_start else None
             if takes_a_start and self.traced:
-                # A model may fail on traced settings in any way, and is then given concrete ones.
+                # A model may raise any exception when its settings are JAX tracers. If it does, we fall back
+                # to fitting it with concrete settings.
                 with suppress(Exception):
                     run = Run(self._fit_traced(spec, start, seed))
-                    # The energy check holds the traced model, which was sampled, against the concrete one.
+                    # The run's energy check compares the traced model, which was sampled, with the model at
+                    # concrete settings. The run is kept only if the two agree.
                     if not run.health.mismatched:
                         return run
                 self.traced = ()
                 self.notes.append("each refit was compiled anew, which is slower")
             made = Run.from_mcmc(self.sampler.run(spec, jax.random.key(seed), begin))
-            # The kernel's copy holds a copy of the model, and the pool knows its own by identity.
+            # The copied kernel holds a copy of the model. The pool recognises its model by object identity,
+            # so the original is put back.
             own_spec = replace(made.recording.spec, model=spec.model)
             return Run(replace(made.recording, spec=own_spec, mcmc=None))
 
@@ -135,13 +139,15 @@ class Refitter:
             last = state.z, state.potential_energy, getattr(state, "z_grad", None)
             last = last if together > 1 else jax.tree.map(lambda value: value[None], last)
             draws = mcmc.get_samples(group_by_chain=True)
-            # Only Hamiltonian kernels diverge. SA gives that name to a rejection.
+            # Only Hamiltonian kernels have divergences. The SA kernel also has a field "diverging", but uses
+            # it for rejected proposals.
             diverging = jnp.zeros((together, mcmc.num_samples // mcmc.thinning), bool)
             if isinstance(self.sampler.kernel, infer.HMC):
                 diverging = mcmc.get_extra_fields(True)["diverging"]
             return {name: draws[name] for name in start}, diverging, last
 
-        # The compiled sampler holds all the other settings as constants, so it serves only while they stay.
+        # The settings that are not traced are constants in the compiled sampler, so it must be compiled again
+        # when any of them changes.
         fixed = dict(settings.leaves(given(dict.fromkeys(values, 0.0))))
         if self._compiled is None or not settings.same(self._compiled[0], fixed):
             self._compiled = fixed, jax.jit(sample)
@@ -172,7 +178,7 @@ def _fit_with(fit: Fit, spec: Spec) -> Run:
 
 
 def _fit_density(refitter: Refitter, spec: Spec, start: Run, seed: int) -> Run:
-    """NUTS on a target's own log density, for one that the user's kernel cannot be told about."""
+    """NUTS on a target's own log density, for a change that cannot be passed to the user's kernel."""
     target = program.trace(spec, start.program.latents, refitter.x64, source=start.program)
     space, terms = Space(target), list(target.density().values())
     if space.held or target.resized:
@@ -240,7 +246,8 @@ class Refits:
             run = _refit(self.refitter, *task)
         else:
             (made,) = self.workers.map(_refit, self.refitter, [task])
-            # The model came back as a copy, and the pool knows its own by identity.
+            # The run from the worker holds a copy of the model. The pool recognises its model by object
+            # identity, so the original is put back.
             run = Run(replace(made.recording, spec=replace(spec, params=made.recording.spec.params)))
         if not other_model or latent_shapes(run) != latent_shapes(pooled.runs[0]):
             check_same_model([pooled.runs[0], run])

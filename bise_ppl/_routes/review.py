@@ -16,7 +16,8 @@ from bise_ppl._verdict.particles import log_densities
 from bise_ppl._verdict.probe import OFF, Probe, ProbeResult
 from bise_ppl._verdict.rays import Stretches, probe_rays
 
-# For a target, the elements of latent sites that its folds integrate out.
+# A callable that takes a target, and returns masks of the latent values that its folds integrate out. The
+# scan keeps those values fixed.
 Fixed = Callable[[int], Mapping[str, np.ndarray]]
 
 
@@ -60,7 +61,7 @@ class Review:
         return self.probe.look(sample)
 
     def _of_rays(self) -> Stretches:
-        """A few targets of each ray are probed. Those that have no order are all scanned first."""
+        """Probe a few targets of each ray. Where a ray's targets have no order, scan them all first."""
         problem, rays = self.problem, []
         for ray in problem.targets.rays(self.passed.index, self.passed.served_by, problem.pooled.runs):
             failed = self._fail_the_scan(np.sort(ray.targets)) if ray.exchangeable else ray.targets[:0]
@@ -72,7 +73,7 @@ class Review:
         yield from probe_rays(rays, self._ess, self._look)
 
     def _fail_the_scan(self, targets: np.ndarray) -> np.ndarray:
-        """Those of some sorted targets in which one scan, through their run's draws, finds unseen mass."""
+        """The sorted `targets` in which one shared scan through their run's draws finds unseen mass."""
         problem, pooled, ess = self.problem, self.problem.pooled, self._ess(targets)
         program = pooled.runs[self.passed.of(targets[:1]).served_by[0]].program
         run = self._sample(Block(targets[:1], program)) if len(targets) > 1 else None
@@ -94,7 +95,7 @@ class Review:
         return np.concatenate([targets[:0], *(targets[places] for places, result in scanned if result.fault)])
 
     def _of_folds(self, folds: Folds, fixed: Fixed) -> Stretches:
-        """The full-data targets are probed as a grid's are, and then all the folds of each in one scan."""
+        """Probe the full-data targets as for a grid, and then scan all the folds of each together."""
         cells, count = folds.cells(self.passed.index), len(folds.deletions)
         of_full: dict[int, ProbeResult] = {}
         if not folds.full_is_judged:

@@ -38,7 +38,7 @@ class Prospects:
     attempt: int = 0
 
     def of(self, targets: np.ndarray) -> "Prospects":
-        """That of some of the targets."""
+        """The prospects of some of the targets."""
         rows = np.searchsorted(self.index, targets)
         return Prospects(
             self.index[rows],
@@ -57,16 +57,17 @@ class Route(ABC):
 
     probe: Probe
 
-    # Its name in `diagnostics["route"]`, and its label on a progress bar.
+    # The route's name in `diagnostics["route"]`, and its label on a progress bar.
     name: ClassVar[str]
     label: ClassVar[str]
     # How many targets make a task worth sending to a worker.
     task_size: ClassVar[int] = 1
-    # Whether its verdict replaces that of the routes before it, even where it is no better.
+    # Whether this route's verdict replaces the verdict of earlier routes, even where it is no better.
     final: ClassVar[bool] = False
-    # Whether a target costs so much that a few are tried before the rest, where a refit could follow.
+    # Whether each target is so costly that, when a refit is an option, a few targets are tried before the
+    # rest.
     costly: ClassVar[bool] = False
-    # Whether it makes fresh draws, as many as `Prospects.goal` asks for.
+    # Whether the route makes fresh draws, and so can make as many as `Prospects.goal` asks for.
     refines: ClassVar[bool] = False
 
     @abstractmethod
@@ -78,7 +79,7 @@ class Route(ABC):
         """Judged samples for the targets of `prospects`. One that it cannot serve may be passed over."""
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
-        """Those of the targets that it suits which are not better left to a later route."""
+        """The targets in `index` that this route should try, and not leave to a later route."""
         return index
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:

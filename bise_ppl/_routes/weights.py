@@ -24,8 +24,9 @@ from bise_ppl._verdict import rules
 from bise_ppl._verdict.rays import Stretches
 from bise_ppl.core.mixture import Mixture, Reach
 
-# Where transport follows, weights are asked to fit data with at most this many new values drawn from their
-# prior. A judgement, which trades time alone: each such value divides the effective size several times over.
+# When transport is allowed, weights are tried only if the data bear on at most this many new latent values,
+# which have to be drawn from their prior. Each such value divides the effective size several times over. The
+# limit is a judgement, and affects only the running time.
 MOST_NEW_VALUES = 4
 
 
@@ -97,7 +98,9 @@ class Weighing(Route):
         ess = np.stack([_best_ess(*pair) for pair in zip(pooled.mixtures, reaches, strict=True)])
         possible = ess.max(axis=0) >= 0
         faults += rules.judge_possible(index, values, possible)
-        # A guide that scores only its own draws is linked to no run, whatever mass they share.
+        # A guide whose density is known only at its own draws cannot be linked to any run, even if they
+        # overlap. So such a guide is not counted when we check whether unlinked groups of runs compete for a
+        # target.
         linkable = [pooled.runs[mixture.runs[0]].graph is not None for mixture in pooled.mixtures]
         faults.append(Failed(index[(ess[linkable] > thresholds.RIVAL_ESS).sum(axis=0) > 1], Fault.SPLIT))
         notes = [Note(index, text) for text in block.notes]
@@ -147,7 +150,7 @@ class MixtureWeighing(Weighing):
     name = "mixture"
 
     def suits(self, faults: Faults) -> bool:
-        """Targets that the first route found to be within reach this way."""
+        """Only the targets that the first route found to be within reach of the mixture's weights."""
         return Fault.NEEDS_MIXTURE in faults
 
 

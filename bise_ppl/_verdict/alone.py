@@ -44,7 +44,8 @@ def suspect_lines(
         return None
     nodes = lines.first_nodes(rng)
     excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
-    # Directions are ranked by the mass that a normal source would put where the ratio is large.
+    # Only some directions can be followed up, so they are ranked by a rough guess at their unseen mass. The
+    # guess takes the source to be normal along the line, and uses the nodes where the ratio is large.
     direction, promise = nodes.line // lines.shape[2], np.full(lines.shape[1], -np.inf)
     large = excess > thresholds.SCAN_MARGIN
     np.maximum.at(promise, direction[large], (excess - np.square(nodes.position) / 2)[large])
@@ -63,5 +64,6 @@ def judge(particles: Particles, lines: scan.Lines, nodes: quadrature.Nodes) -> F
     unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (excess > thresholds.SCAN_MARGIN)
     if lines.severity(nodes, unseen).max() * np.sqrt(particles.sample.weights.ess[0]) <= 1:
         return None
-    # The ratio is infinite where the runs have no density.
+    # The ratio is infinite where the runs have zero density. If most of the unseen mass lies there, the fault
+    # is that the target's support is wider than the runs'.
     return Fault.SUPPORT if unseen[excess == np.inf].sum() > unseen.sum() / 2 else Fault.UNSEEN_MASS

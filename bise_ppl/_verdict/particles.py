@@ -62,12 +62,12 @@ class Particles:
         return self.space.constrain(points, self.held(which), self.memory)[0]
 
     def log_density(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """The target's log density there, with the Jacobian. It needs no gradient."""
+        """The target's log density at `points`, with the Jacobian. It needs no gradient."""
         draws, log_jacobian = self.space.constrain(points, self.held(which), self.memory)
         return log_densities(self.sample.block, {}, draws, self.memory)[0] + log_jacobian
 
     def excess(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """How far the log ratio of target to source there passes the largest among the sample's draws.
+        """How far the log ratio of target to source at `points` exceeds the largest at the draws.
 
         Terms that the two share are not evaluated, so for a change of prior this never reads the data.
         """

@@ -21,20 +21,21 @@ from bise_ppl._verdict.particles import Particles
 from bise_ppl._verdict.tails import Quantity, Tails, by_bisection
 from bise_ppl.core.hmc import LEAPFROG_STEPS
 
-# One target's budget, in the operations that `Slice.work` counts. It is a few tenths of a second. The walk
-# and the scan each get what it pays for, within the limits below.
+# The budget for probing one target, in the operations that `Slice.work` counts. It amounts to a few tenths of
+# a second. The walk and the scan are each made as large as this budget allows, within the limits below.
 WORK = 1.5e9
-# `benchmarks/unseen_mass.py` shows what the walk finds with each number of particles and steps. The least
-# walk takes 1,024 gradients, which is a few percent of a fit however costly the model.
+# `benchmarks/unseen_mass.py` shows what the walk finds with each number of particles and steps. The smallest
+# walk takes 1,024 gradients, which is a few percent of the cost of a fit, however costly the model.
 FEWEST_STEPS, MOST_STEPS = 4, 40
 FEWEST_PARTICLES, MOST_PARTICLES = 32, 256
 FEWEST_LINES, MOST_LINES = 16, 256
-# The evaluations that a line takes, and that a gradient is worth.
+# The cost of scanning one line, and the cost of one gradient, both in evaluations of the density.
 _PER_LINE, _PER_GRADIENT = 32, 3
-# With its copies, each value of a node takes this many bytes, and the nodes get a quarter of the memory
-# budget.
+# The bytes to budget for each latent value at a node of the scan. A value and its copies take 32 bytes, and
+# the factor of 4 keeps the nodes to a quarter of the memory budget.
 _BYTES = 4 * 32
-# A model is cheap if a gradient is under this work, and costly if it is over that one: about 100,000 rows.
+# A model counts as cheap if one gradient takes less work than `_CHEAP`, and as costly if it takes more than
+# `_COSTLY`, which corresponds to about 100,000 rows of data.
 _CHEAP, _COSTLY = 2e4, 1e7
 
 
@@ -66,15 +67,15 @@ _RAISED = ProbeResult(obstacle="the model's call back into Python failed far fro
 
 @contextmanager
 def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
-    """There, numbers overflow, and a model's Python callback may refuse its input. Neither is an error."""
-    # JAX wraps a callback's exception in one of these two, whatever it was.
+    """Ignore overflows, and errors from a model's Python callback. Both are expected far from the draws."""
+    # Whatever exception a callback raises, JAX re-raises it as a `JaxRuntimeError` or a `ValueError`.
     expected = [jax.errors.JaxRuntimeError, ValueError] if sample.block.program.graph.calls_python else []
     with np.errstate(all="ignore"), suppress(*expected):
         yield
 
 
 class _Plan(NamedTuple):
-    """What one target's budget pays for. The ratio alone is evaluated on the `screened` lines."""
+    """The size of the walk and the scan. On the `screened` lines only the density ratio is evaluated."""
 
     particles: int
     steps: int
@@ -115,7 +116,8 @@ class Probe:
         most = int(
             np.clip(sample.problem.pooled.memory / (_BYTES * _PER_LINE * size), FEWEST_LINES, MOST_LINES)
         )
-        # What a call back into Python costs is unknown, so it is taken to be much.
+        # We cannot count the work of a callback into Python, so we assume that it is costly and lay the
+        # fewest lines.
         if sample.block.program.graph.calls_python:
             most = FEWEST_LINES
         lines = int(np.clip(gradients * _PER_GRADIENT / _PER_LINE, FEWEST_LINES, most))
@@ -124,7 +126,7 @@ class Probe:
         return _Plan(particles, steps, lines, screened, is_costly)
 
     def _particles(self, sample: WeightedSample, count: int, rng: np.random.Generator) -> Particles | str:
-        """A resample of the draws, or why the probe cannot have one."""
+        """A resample of the draws, or a sentence that says why the probe cannot use them."""
         if self.is_off:
             return OFF.obstacle
         if not sample.problem.pooled.runs[sample.leading_run].space.free:
@@ -134,7 +136,8 @@ class Probe:
 
     def look(self, sample: WeightedSample) -> ProbeResult:
         """Probe the sample of one target, which is at its own concrete settings."""
-        # Where the ratio is the same everywhere, no point has a larger one than the draws.
+        # If the target and the runs have identical terms, the density ratio is constant. No point can then
+        # have a larger ratio than the draws have, so there is nothing to search for.
         has_runs_draws = sample.mixture is not None and sample.log_source is not None
         if has_runs_draws and not self.is_off and not alone.changed_terms(sample):
             return ProbeResult()
@@ -164,7 +167,7 @@ class Probe:
         return self.judge_quantity(sample)
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
-        """A sample, with a fault for the targets under which the quantity has no variance."""
+        """The sample, with a fault for each target under which the quantity's variance is infinite."""
         passed = np.flatnonzero(sample.reliable)
         failed = self.have_infinite_variance(
             len(passed), lambda at: sample.take(slice(passed[at], passed[at] + 1))
@@ -174,7 +177,7 @@ class Probe:
     def have_infinite_variance(
         self, count: int, sample_at: Callable[[int], WeightedSample | None]
     ) -> np.ndarray:
-        """Under which of `count` targets in a row the quantity has no variance, given each one's sample."""
+        """Under which of `count` consecutive targets the quantity's variance is infinite."""
         quantity, rng = self.quantity, np.random.default_rng([self.seed, 3])
         if quantity is None or self.is_off or not count:
             return np.zeros(count, bool)
@@ -193,7 +196,7 @@ class Probe:
                     return tails.has_infinite_variance(self._plan(sample).lines, rng)
             return False
 
-        # An event is bounded under every target.
+        # The indicator of an event is bounded, so its variance is finite under every target.
         first = tails_at(0)
         if first is not None and first.is_event:
             return np.zeros(count, bool)
@@ -213,12 +216,14 @@ class Probe:
         elements of latent sites that they integrate out, which the scan then leaves alone.
         """
         every, rng = np.arange(len(ess)), np.random.default_rng([self.seed, 2])
-        # The range of these particles stands for that of the draws, so there are many.
+        # The scan uses the range of these particles in place of the range of all the draws, so it needs many
+        # particles.
         particles = self._particles(reference, 8 * MOST_PARTICLES, rng)
         if isinstance(particles, str):
             yield every, ProbeResult(obstacle=particles)
             return
-        # The nodes cost about a quarter of what the targets' own 4,000 draws do, or more where that is cheap.
+        # The number of lines is chosen so that evaluating the targets at the nodes costs about a quarter as
+        # much as evaluating them at their own 4,000 draws. More lines are laid where that is cheap.
         most = int(np.clip(WORK / (100 * _PER_LINE * len(ess)), FEWEST_LINES, self._plan(reference).lines))
         lines = scan.lay_lines(
             particles.space, particles.points[None], most, rng, fixed=fixed, most_repeats=4
@@ -235,11 +240,12 @@ class Probe:
 def _search(
     particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
-    """The scan, and then the walk."""
+    """Look for unseen mass with the line scan, and then with the walk."""
     suspects = alone.suspect_lines(particles, plan.lines, plan.screened, rng.spawn(1)[0])
     fault = None if suspects is None else alone.judge(particles, *suspects)
-    # Where the ratio is nowhere large, the target has no more mass beyond the draws than the runs have. A
-    # costly model is then spared the walk, so that a mild change of prior never reads its data.
+    # If the scan found no large ratio of target to runs, the target has no more mass beyond the draws than
+    # the runs have. We then skip the walk for a costly model, so that a mild change of prior never has to
+    # evaluate the likelihood.
     if fault is not None or (suspects is None and plan.is_costly):
         return ProbeResult(fault)
     potential = Potential.of(particles.space, particles.sample.block.density, particles.memory)
@@ -248,7 +254,8 @@ def _search(
     spread = walk.spread_of(particles).points
     walked = walk.walk(particles, spread, potential, plan.steps, rng)
     fault = walk.judge(particles, spread, walked)
-    # A single particle beyond the draws proves nothing about a quantity.
+    # A single particle beyond the draws is too little evidence about the quantity's values there, so this
+    # check needs at least two.
     if fault is None and quantity is not None and walked.beyond.sum() > 1:
         fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
     return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")

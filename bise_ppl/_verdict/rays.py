@@ -8,9 +8,11 @@ import numpy as np
 from bise_ppl._targets.problem import Ray
 from bise_ppl._verdict.probe import ProbeResult
 
-# Bisection stops within this part of a ray's length, so that its cost does not grow with a grid's fineness.
+# Bisection stops once the interval is at most the ray's length divided by this number, so that a finer grid
+# does not cost more probes.
 _RESOLUTION = 64
-# Two rays meet in each gap between runs, so this many cover the worst gap.
+# This many of the rays between runs are probed first, starting from the least effective size. Each gap
+# between runs holds two rays, one from each side, so two are enough to cover the worst gap.
 _WEAKEST = 2
 
 Look = Callable[[int], ProbeResult]

@@ -35,7 +35,9 @@ def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
     for site, rounding in values.rounding.items():
         for row in np.flatnonzero(rounding > thresholds.COARSEST_ROUNDING):
             finite = values.log_density[row, np.isfinite(values.log_density[row])]
-            # Far from the draws a density is huge, and so coarse, and its rounding is then not what is wrong.
+            # For a target far from the draws, the log density is huge in size and so is coarsely rounded, but
+            # the real fault is the distance. So rounding counts only if it matters beside the log density's
+            # spread.
             if len(finite) and rounding[row] > 1e-3 * finite.std():
                 yield Failed(index[[row]], Fault.ROUNDING, f"at {site!r}")
 
@@ -82,7 +84,7 @@ def _passes(pareto_k: np.ndarray, ess: np.ndarray) -> np.ndarray:
 
 
 def judge_tail_and_size(index: np.ndarray, pareto_k: np.ndarray, ess: np.ndarray) -> Iterator[Failed]:
-    """Rules 1 and 2."""
+    """Rules 1 and 2: the targets whose weights have too heavy a tail or too small an effective size."""
     for row in np.flatnonzero(fails_tail(pareto_k, ess)):
         yield Failed(index[[row]], Fault.HEAVY_WEIGHTS, f"Pareto k {pareto_k[row]:.2f}")
     for row in np.flatnonzero(~(ess > thresholds.LEAST_ESS)):
@@ -119,7 +121,8 @@ def _judge_divergences(sample: WeightedSample) -> Iterator[Failed]:
     weighted = sample.weights.values[:, marked].sum(axis=1)
     plain = sample.share @ (np.bincount(pooled.owner, pooled.diverging) / np.bincount(pooled.owner))
     accepted = sample.share @ [run.recording.max_divergences for run in pooled.runs]
-    # A run misses far more than its divergences' share, so leaning towards them is held to a lower limit.
+    # A run misses far more mass than its share of divergent draws suggests. So a target that puts clearly
+    # more weight on the divergent draws than the run did is held to a lower limit.
     leans = (
         (weighted > thresholds.LEANING * plain)
         & (weighted > thresholds.LEANING_DIVERGENCES)
@@ -140,7 +143,7 @@ def judge_floats(sample: WeightedSample) -> Iterator[Failed]:
 
 
 def judge_site(index: np.ndarray, name: str, own_k: np.ndarray) -> Note:
-    """A site with a heavy tail is flagged on its own. It says nothing against the target's other sites."""
+    """A note on a site with a heavy tail. It is not a fault, since the other sites are unaffected."""
     return Note(index[own_k > HEAVY_K], heavy_tail_note(name))
 
 

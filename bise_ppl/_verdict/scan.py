@@ -21,18 +21,19 @@ from bise_ppl._model.space import Space
 from bise_ppl.core import lines as quadrature
 from bise_ppl.core.lines import Nodes
 
-# These trade the scan's reach for its cost, which is about 30 evaluations of the density for each line.
+# These limits trade how much the scan covers against its cost, which is about 30 evaluations of the density
+# for each line.
 MOST_DIRECTIONS, MOST_COMPONENTS = 64, 4
 # A bounded site's coordinate is a logarithm or a logit. A line moves it by at most this much, a factor of
 # 160,000 in the value, since much farther out float32 turns many densities into noise.
 MOST_LOG_STEP = 12.0
 # Sites with at most this many rows may hold a mixture's components, whose labels could be swapped.
 FEW_COMPONENTS = 4
-# It stands in for an sd or a length of 0.
+# This number replaces an sd or a length of 0, to avoid dividing by zero.
 _TINY = 1e-100
 
-# Directions `(target, direction, coordinate)`, and their lines' landmarks `(target, direction, repeat,
-# landmark)`.
+# A pair of arrays: the directions `(target, direction, coordinate)`, and the landmarks `(target, direction,
+# repeat, landmark)`, which are the positions on each line where a mode or a spike is likely.
 _Course = tuple[np.ndarray, np.ndarray]
 
 
@@ -80,7 +81,7 @@ class Lines:
         return np.maximum(mass / thresholds.MOST_MISSED_MASS, bias / thresholds.MOST_BIAS)
 
     def is_outside(self, nodes: Nodes) -> np.ndarray:
-        """Which nodes lie over an sd outside the draws' range. That sd is left to an ordinary tail."""
+        """Which nodes lie over one sd outside the draws' range. The margin allows for an ordinary tail."""
         first, last = self.span[:, nodes.line]
         return (nodes.position < first - 1) | (nodes.position > last + 1)
 
@@ -151,7 +152,7 @@ def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.nda
     direction[:, np.arange(len(axes)), axes] = sd[:, axes]
     own, own_sd = own[..., None], sd[:, axes, None, None]
     unit = np.maximum(own_sd, _TINY)
-    # The node for 0 lies just beside it, since a density may be infinite there.
+    # The landmark for the value 0 is put just beside 0, because a density may be infinite at 0 itself.
     places = np.concatenate([np.broadcast_to(1e-10 * unit, own.shape), -own, peaks], axis=-1)
     return direction, (places - own) / unit
 
@@ -232,7 +233,7 @@ class BlockDensity(Protocol):
     """Each target's log density at its own points `(target, point, coordinate)`, Jacobian included."""
 
     def __call__(self, points: np.ndarray, /) -> np.ndarray:
-        """`(target, point)`."""
+        """The log densities, as an array `(target, point)`."""
 
 
 class Found(NamedTuple):
@@ -295,7 +296,8 @@ def of_fresh_draws(
     ess = np.repeat(ess, lines.shape[1])
     unseen = (lines.severity(nodes, outside) * np.sqrt(ess) > 1).reshape(targets, -1)
     spiked = (lines.typical(nodes, narrow) * np.sqrt(ess) > thresholds.MOST_MISSED_MASS).reshape(targets, -1)
-    # A line with one moving coordinate is an axis. A peak that is sharp along another line is only a ridge.
+    # Spikes are reported only along the axes, which are the lines that move a single coordinate. A peak that
+    # is sharp along a slanted line is only a ridge of the density.
     moving = (lines.direction[:: lines.shape[2]] != 0).reshape(*spiked.shape, -1)
     spiked = (spiked[..., None] & moving & (moving.sum(axis=-1, keepdims=True) == 1)).any(axis=1)
     order = np.lexsort((-outside * np.abs(nodes.position), target))

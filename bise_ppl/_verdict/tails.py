@@ -1,4 +1,4 @@
-"""What the function that `expect` is given does where no draw lies."""
+"""Checks on how the function passed to `expect` behaves in regions that no draw reached."""
 
 import itertools
 from collections.abc import Callable
@@ -15,10 +15,11 @@ from bise_ppl._verdict.particles import Particles
 from bise_ppl._verdict.walk import Walk, least_bias
 from bise_ppl.core import lines as quadrature
 
-# The user's function, under the target of a sample, at some draws: `(draw, element)`.
+# A callable that evaluates the user's function at some draws, under the target of a sample. It returns an
+# array `(draw, element)`.
 Quantity = Callable[[WeightedSample, Draws], np.ndarray]
-# A quantity's tail is first looked at under this many of a sweep's targets. It trades time for a narrow
-# stretch.
+# In a sweep, the quantity's tail is first checked under this many evenly spaced targets. A larger number
+# takes more time, but is less likely to skip a narrow stretch of targets that fail.
 _PICKS = 5
 
 
@@ -45,8 +46,8 @@ class Tails:
             sample.weights.values[0],
         )
         low, high = values.min(axis=0), values.max(axis=0)
-        # A value that is always 0 or always 1 may be an event that no draw saw. Its error bar allows for
-        # that.
+        # A quantity that is 0 at every draw, or 1 at every draw, may be the indicator of an event whose other
+        # outcome no draw saw. Its error bar already allows for that outcome, so its range is taken as 0 to 1.
         is_event = ((values == 0) | (values == 1)).all(axis=0)
         low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -90,7 +91,8 @@ class Tails:
             return log_density + np.log1p(squares(line, position))
 
         nodes = lines.first_nodes(rng)
-        # A bounded function is done with here, before the density is evaluated.
+        # If the function stays within an sd of its range at every node, as a bounded function does, we can
+        # stop before paying for any evaluation of the density.
         if squares(*nodes).max() < 1:
             return False
         nodes, values = quadrature.refine(nodes, log_tilted)
@@ -99,7 +101,7 @@ class Tails:
 
 
 def by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
-    """Which of `count` positions fail. A few are tried, and any between two that agree get their result."""
+    """Which of `count` positions fail, by bisection. Positions between two that agree share their result."""
     picks = np.unique(np.linspace(0, count - 1, _PICKS).round().astype(int)).tolist()
     failed, gaps = np.full(count, fails(0)), list(itertools.pairwise(picks))
     while gaps:

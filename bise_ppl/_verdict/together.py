@@ -20,10 +20,12 @@ from bise_ppl.core.lines import Nodes
 # The log densities of the targets at some positions, less that of a reference target, at some draws. They
 # come as `(target, draw)`, in consecutive chunks of targets.
 LogRatios = Callable[[np.ndarray, Draws], Iterable[np.ndarray]]
-# A target's ratios at the nodes are compared with its largest at this many draws. That has only to tell a new
-# mode from one that the reference target has too, such as a mirror image.
+# A target's log ratios at the nodes are compared with its largest log ratio at this many draws. Few draws are
+# enough, because the comparison only has to tell a new mode from a mode that the reference target also has,
+# such as a mirror image.
 _COMPARED_DRAWS = 64
-# Targets with peaks of their own share their new nodes in groups of this many. It trades time alone.
+# Targets that have peaks of their own are refined in groups of this size, and each group shares its new
+# nodes. The size affects only the running time.
 _GROUP = 32
 
 
@@ -57,7 +59,7 @@ class _Scan:
         return self.lines.severity(nodes.take(kept), share * unseen).max(axis=1)
 
     def refined_severity(self, targets: np.ndarray, nodes: Nodes) -> np.ndarray:
-        """The same for a few targets, once their own peaks are resolved."""
+        """Like `severity`, for a few targets, after adding nodes that resolve their own peaks."""
 
         def log_density(line: np.ndarray, position: np.ndarray) -> np.ndarray:
             excess = np.concatenate(list(self.excesses(targets, Nodes(line, position))))
@@ -79,7 +81,8 @@ def have_unseen_mass(
         log_density = log_reference + excess
         log_density[~np.isfinite(log_density)] = -np.inf
         severity[start : start + len(excess)] = scan.severity(nodes, log_density, excess)
-        # The limit is doubled, so that a peak which the reference barely resolves is not every target's own.
+        # The limit for a resolved peak is doubled here. Otherwise a peak that the nodes barely resolve for
+        # the reference target would count as a new peak of every target.
         rows, peaks = quadrature.unresolved_peaks(nodes, log_density, 2 * quadrature.RESOLVED)
         peaked = rows[outside[peaks]]
         has_own_peak[start + peaked] = True

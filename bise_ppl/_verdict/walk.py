@@ -16,8 +16,9 @@ from bise_ppl._verdict.particles import Particles
 from bise_ppl.core import fisher, hmc
 from bise_ppl.core.weights import Weights, unseen_mass
 
-# The metric is fitted to this many draws. The leading run's own draws get this much weight beside the
-# target's weight of 1, so that a few heavy draws cannot collapse it.
+# The HMC metric is fitted to a resample of `_METRIC_DRAWS` draws. The target's weights sum to 1, and a
+# further weight of `_UNWEIGHTED` is spread evenly over the leading run's draws, so that a few heavy draws
+# cannot collapse the metric.
 _METRIC_DRAWS, _UNWEIGHTED = 2048, 0.3
 
 
@@ -35,7 +36,7 @@ class Walk(NamedTuple):
 
 
 def spread_of(particles: Particles) -> Particles:
-    """A larger resample of the same draws, which shows the target's scales."""
+    """A larger resample of the particles' weighted sample, from which the target's scales are estimated."""
     sample = particles.sample
     leading = sample.problem.pooled.owner[sample.rows] == sample.leading_run
     weights = sample.weights.ratios[0] + _UNWEIGHTED * leading / leading.sum()
@@ -57,7 +58,8 @@ def _is_more_than_chance(excess: np.ndarray, weights: Weights) -> bool:
     For Pareto weights, the target's mass past the largest is that weight over `1 - k`, times an exponential
     variable. So the count of particles there is geometric. A margin `m` thins it by `exp(-m (1 - k) / k)`.
     """
-    # The fitted k is too low just when much is unseen, so it is raised by about its own standard error.
+    # The fitted Pareto k is too low exactly when much of the mass is unseen, so we raise it by about its own
+    # standard error.
     shape = float(np.clip(weights.pareto_k[0] + 0.1, 0.35, 0.65))
     margins = np.array(thresholds.WALK_MARGINS)
     beyond = weights.ratios.max() / (1 - shape) / np.sqrt(weights.error_model.r_eff)
@@ -83,7 +85,8 @@ def judge(particles: Particles, spread: np.ndarray, walked: Walk) -> Fault | Non
     weights, sd = particles.sample.weights, spread.std(axis=0)
     if (walked.excess == np.inf).mean() > thresholds.MOST_OUTSIDE_SUPPORT:
         return Fault.SUPPORT
-    # Even a few particles beyond the draws move a mean, if they lie far enough out.
+    # Even a few particles beyond the draws can bias a mean if they lie far enough out, so the bias is checked
+    # as well as their count.
     standardized = (walked.points - particles.points.mean(axis=0)) / np.where(sd > 0, sd, np.inf)
     bias = least_bias(standardized * walked.beyond[:, None]).max()
     unseen = (

@@ -18,7 +18,7 @@ def root_causes(faults: Faults) -> Faults:
 
 
 def rank(faults: Faults) -> int:
-    """The place, among all faults, of a target's most basic one."""
+    """The position in `Fault` of a target's most basic fault. More basic faults come first."""
     return min(map(list(Fault).index, root_causes(faults)))
 
 
@@ -53,7 +53,7 @@ def warning(faults: Faults, advice: str) -> str:
 
 
 def tally(faults: Mapping[int, Faults]) -> Faults:
-    """The faults of many targets as one, each with its count and an example."""
+    """Merge the faults of many targets, giving each fault a count and an example."""
     causes = [root_causes(faults[target]) for target in sorted(faults)]
     examples = {fault: detail for each in causes for fault, detail in each.items() if fault not in TOO_FAR}
     details = {}

@@ -15,15 +15,18 @@ from bise_ppl._jaxpr.compiled import Compiled, batch_size
 from bise_ppl._model.density import Draws
 from bise_ppl._routes.integrate.coordinates import Coordinates
 
-# These stand in place of a fold's number, for data that no fold leaves out, and for what is not data.
+# These codes replace a fold's number. `KEPT` marks data that no fold leaves out, and `PRIOR` marks elements
+# of the log density that are not data.
 KEPT, PRIOR = -1, -2
-# An effect's curvature costs the square of its size, and 13 nodes cover no more dimensions than this.
+# An effect may hold at most this many latent values. The cost of its curvature grows with the square of its
+# size, and the 13 nodes of the quadrature cannot cover more dimensions.
 LARGEST_EFFECT = 6
-# Effects that meet in a prior are integrated in separate turns, each of which costs as much as the first. The
-# steps of a random walk need two turns, and the cells of a lattice a few more.
+# Effects that share an element of a prior are dependent, so they are integrated in separate passes, called
+# turns. Each turn costs as much as the first. The steps of a random walk need two turns, and the cells of a
+# lattice a few more.
 MOST_TURNS = 4
-# To see which elements a value moves, it is moved by each of these steps, each from another draw. One trial
-# would not do, since an element may be flat in places.
+# To find which elements of the log density depend on a latent value, the value is moved by each of these
+# steps, each time from a different draw. One trial would not do, since an element may be flat in places.
 _STEPS = (2.0, -2.0, 0.5)
 _ELEMENTS = ("elements", "")
 
@@ -63,7 +66,8 @@ def _freed(
         }
         return np.nan_to_num(elements(others | coordinates.split(rows))[_ELEMENTS])
 
-    # Rounding can differ along a batch, so the unmoved draw is evaluated at every place in one.
+    # Rounding can differ between positions in a batch. So the unmoved draw is evaluated at every position,
+    # and each moved draw is compared with the result at its own position.
     unmoved = [at(probe, np.tile(row, (size, 1))) for probe, row in enumerate(values)]
     freed, folds, patterns = [], [], []
     for start in range(0, count, size):
@@ -73,7 +77,7 @@ def _freed(
             rows = np.tile(row, (size, 1))
             rows[index - start, index] = _moved(row, step, *coordinates.bounds)[index]
             moves |= (at(probe, rows) != unmoved[probe])[: len(index)]
-        # A value is freed if it moves some data, and all of those lie in one fold.
+        # A latent value is freed if it affects some data, and all the data that it affects lie in one fold.
         data = moves & (fold_of != PRIOR)
         first = fold_of[data.argmax(axis=1)]
         moves_others = (data & (fold_of != first[:, None])).any(axis=1)
@@ -107,12 +111,13 @@ def _turns(meets: sparse.csr_array) -> np.ndarray:
 def find(coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: float) -> list[Effects]:
     """The effects that folds free, turn by turn. `fold_of` gives each element's fold, `KEPT` or `PRIOR`."""
     program = coordinates.program
-    # A discrete value can switch which elements a value moves, so a few draws would not show them all.
+    # A discrete latent value can switch which elements depend on a continuous value, so trials at a few draws
+    # would not find all the dependencies.
     if not coordinates.shapes or any(program.sites[name].discrete for name in program.latents):
         return []
     freed, fold, pattern = _freed(coordinates, fold_of, draws, memory)
-    # Values that all meet in one element, as under a joint prior, cannot be separated. Pairing them up to
-    # find that out would take the square of their number.
+    # Many values that all enter one element, as under a joint prior, cannot be separated into small effects.
+    # We stop early, because finding that out pair by pair would cost the square of their number.
     if not len(freed) or pattern.sum(axis=0).max() > LARGEST_EFFECT * MOST_TURNS:
         return []
     members = _members(fold, pattern)

@@ -49,13 +49,16 @@ class FreedEffects:
 
         row_of = np.full(sum(coordinates.sizes), -1)
         row_of[: len(rows.of_element)] = rows.of_element
-        # An element of a scored site that belongs to no row is masked, and so is not data.
+        # An element of a scored site that belongs to no row is masked. It is not data, so it is marked
+        # `PRIOR`.
         data = {("term", site) for site in program.parts.likelihood}
         kinds = [effects.PRIOR] * len(of_rows)
         kinds += [effects.KEPT if term.key in data else effects.PRIOR for term in others]
         part_of = np.where(row_of >= 0, folds.partition.of_row[row_of], np.repeat(kinds, coordinates.sizes))
         turns = effects.find(coordinates, part_of, draws, full.pooled.memory)
-        # Effects of different turns depend on each other, so only a fold of one part can integrate them out.
+        # Effects in different turns depend on each other, so they cannot be integrated out together. Nested
+        # folds leave out several parts of the partition at once, so they can be served only if there is one
+        # turn.
         if not turns or (len(turns) > 1 and folds.deletions.are_nested):
             return None
         powers = np.repeat([term.power for term in [*of_rows, *others]], coordinates.sizes)
@@ -82,7 +85,7 @@ class FreedEffects:
 
     @cached_property
     def quadratures(self) -> list[Quadrature]:
-        """One for each turn."""
+        """One quadrature for each turn of effects."""
         return [
             Quadrature(self.coordinates, turn, self.draws, self.full.pooled.memory, self.row_of)
             for turn in self.turns
@@ -181,7 +184,7 @@ class IntegratedTerms(RowTerms):
         return terms
 
     def redrawn(self, draws: Draws, rows: np.ndarray, span: slice) -> Draws:
-        """`draws`, which are `rows` of these terms' own, with new values for the effects of a span's rows."""
+        """`draws`, with new values for the effects of a span's rows. `rows` gives each draw's index."""
         places, values = [], []
         for turn in self._turns:
             freed = np.setdiff1d(turn.effect_at[span], [-1])
@@ -220,7 +223,7 @@ class _Redrawn(Mapping[str, np.ndarray]):
         return name in self._draws
 
     def __iter__(self) -> Iterator[str]:
-        # Callers count the draws at the first site, which should be one that needs no copy.
+        # Callers count the draws by reading the first site, so sites that need no copy are listed first.
         return iter(sorted(self._draws, key=self._stale.__contains__))
 
     def __len__(self) -> int:

@@ -31,7 +31,7 @@ def _data_terms(program: Program, terms: Density) -> set[str]:
 
 
 def may_drop_rows(run: Program, target: Program) -> bool:
-    """Whether a target may lack some of a run's rows. This much shows without compiling."""
+    """Whether a target may lack some of a run's rows, as far as can be told without compiling."""
     powers = target.site_powers()
 
     def may_drop(name: str) -> bool:
@@ -61,7 +61,7 @@ class _Marginal:
 
     @classmethod
     def of(cls, run: Program, target: Program, draws: Draws, seed: int, memory: float) -> "_Marginal | None":
-        """None if the target frees no values."""
+        """The target against the run with its freed values integrated out, or None if it frees no values."""
         old, new = run.density(), target.density()
         kept, terms = _data_terms(target, new), old | new
         dropped = _data_terms(run, old) - kept

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The search ends when every mode is within about a tenth of an sd, which is a squared distance of 0.01. It
-# takes about five steps. A mode that is still off after the most steps only makes the weights noisier.
+# The search ends when every mode is within about a tenth of an sd, which is a squared distance of 0.01. That
+# takes about five steps. If a mode has not been found after `_MOST_STEPS` steps, the weights only become
+# noisier.
 _MOST_STEPS, _NEAR = 20, 0.01
 
 
@@ -71,7 +72,8 @@ def find_modes(
     padding = jnp.asarray(identity * ~used[..., None])
 
     def look(point: jax.Array, length: jax.Array) -> Mode:
-        # Effects are independent, so one shift of them all gives each its own derivatives.
+        # The effects are independent, so differentiating with respect to one shift that is added to all of
+        # them gives each effect its own gradient and Hessian.
         def level_twice(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
             level = log_density(point + shift[None])
             return level, level
@@ -87,8 +89,8 @@ def find_modes(
         return Mode(point, level, gradient, jnp.where(is_concave, precision, fallback), length)
 
     def step(state: _State) -> _State:
-        # A step that raises the density is kept, and the next may be longer. Any other is tried again,
-        # shorter.
+        # A step that raises the density is accepted, and the next step may be twice as long. A step that does
+        # not is rejected, and is tried again at a quarter of the length.
         best = state.best
         trial = look(best.point + state.move, jnp.minimum(2 * best.length, 1.0))
         best = _where(trial.level > best.level, trial, best._replace(length=best.length / 4))

@@ -25,13 +25,15 @@ from bise_ppl._routes.integrate.coordinates import Coordinates, from_line, to_li
 from bise_ppl._routes.integrate.effects import Effects
 from bise_ppl._routes.integrate.newton import find_modes, inverse_root, times
 
-# A rank-one lattice, with a stride for each slot of an effect. It integrates a normal to about 0.3%. More
-# nodes would cost in proportion, and that noise is already far below the noise of the weights.
+# The nodes form a rank-one lattice, with one stride for each latent value of an effect. The lattice
+# integrates a normal density to about 0.3%. The cost grows in proportion to the number of nodes, and this
+# error is already far below the noise of the weights.
 NODES, _STRIDES = 13, np.array([1, 5, 2, 3, 4, 6])
 # The Cauchy's scale, in sds of the normal that has the mode's curvature. It is a little over 1, so that the
 # nodes cover a skewed effect too. Any value gives unbiased weights.
 _WIDTH = 1.3
-# Inputs of the graph beside the latent sites. No site's name starts with a null character.
+# The names of the graph's inputs other than the latent sites. They start with a null character so that they
+# cannot clash with a site's name.
 _POWERS, _DIVIDES, _WINDOW, _OWN, _SHIFT, _PICK = (
     f"\0{name}" for name in ("powers", "divides", "window", "own", "shift", "pick")
 )
@@ -131,7 +133,8 @@ class Quadrature:
         coordinates, effects, used = self._coordinates, self._effects, self._used
         values, log_jacobian = from_line(points, *self._bounds)
         held = jnp.concatenate([jnp.ravel(inputs[name]) for name in coordinates.shapes])
-        # A gather is much faster than a scatter. A value of no effect is gathered from its place in `held`.
+        # The new values are put in place by a gather, which is much faster than a scatter. A latent value
+        # that belongs to no effect keeps its current value, which is gathered from `held`.
         source = np.arange(len(held)) + used.size
         source[effects.values[used]] = np.flatnonzero(used)
         terms = coordinates.elements({**inputs, **coordinates.split(jnp.append(values, held)[source])})
@@ -147,7 +150,8 @@ class Quadrature:
             lambda points: self._at(inputs, points)[0], jnp.asarray(self._start), self._spread, used
         )
         root = inverse_root(mode.precision)
-        # The lattice is even in the angle whose tangent is a standard Cauchy variate.
+        # The nodes are evenly spaced in an angle. The tangent of a uniform angle is a standard Cauchy
+        # variate, so the nodes fall at evenly spaced quantiles of a Cauchy.
         own = times(root, times(mode.precision, jnp.where(used, inputs[_OWN] - mode.point, 0.0))) / _WIDTH
         first_angle = jnp.where(through_own, jnp.arctan(own), jnp.pi * inputs[_SHIFT])
         log_volume = jnp.log(jnp.pi * _WIDTH * jnp.diagonal(root, axis1=1, axis2=2))
@@ -165,7 +169,8 @@ class Quadrature:
         log_parts, of_rows, points = jax.lax.map(node, jnp.arange(NODES))
         log_total = logsumexp(log_parts, axis=0)
         log_shares = log_parts - log_total[None]
-        # Rounding may leave the shares' sum just under 1, and some node must always be picked.
+        # Rounding may leave the sum of the shares just under 1. The uniform number is shrunk slightly, so
+        # that some node is always picked.
         reached = jnp.cumsum(jnp.exp(log_shares), axis=0) > inputs[_PICK][None] * (1 - 1e-5)
         picked = points[jnp.argmax(reached, axis=0), np.arange(len(used))]
         effect_of_row = jnp.where(window >= 0, jnp.asarray(self._effects.of_element)[window], -1).max(axis=1)

@@ -35,7 +35,7 @@ def freed_effects(problem: Problem, folds: Folds, target: int) -> FreedEffects |
 
 
 def _that_may_drop_rows(problem: Problem, index: np.ndarray) -> np.ndarray:
-    """Those of some targets that are worth a trace and a quadrature each.
+    """The targets in `index` that may drop rows, and so are worth a trace and a quadrature each.
 
     Many replicates or data sets are served sooner in blocks by the later routes. Of targets that differ only
     in numbers, the first and the last stand for all.
@@ -73,7 +73,7 @@ class Integration(Route):
         return bool(faults) and faults.keys() <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
-        """Where integration mends some folds, all the folds that free an effect.
+        """The targets to try. If integration mends some folds, it takes all folds that free an effect.
 
         Plain weights pass for such a fold only if the draws happen to miss its tail, so they would be biased.
         """

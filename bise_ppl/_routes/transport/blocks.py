@@ -18,9 +18,11 @@ from bise_ppl._sample import Failed
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.problem import Problem
 
-# A route tries this many targets of a large block first. Where half could pass, all fail once in 256 blocks.
+# A route first tries this many targets of a large block. If half of the targets could pass, the chance that
+# all the trials fail is 1 in 256.
 TRIALS = 8
-# The outputs of a program that shape its space, or the search in it.
+# The kinds of a program's outputs that determine its unconstrained space, or where that space is searched for
+# unseen mass.
 _OF_THE_SPACE = ("lower", "upper", "form", "used", "peaks")
 
 
@@ -44,7 +46,7 @@ class FarBlock:
         return map(self.take, np.array_split(np.arange(count), -(-count // most)))
 
     def trials(self) -> "tuple[FarBlock, FarBlock] | None":
-        """A few targets that show how the rest will fare, and the rest. None for a small block."""
+        """Split into a few trial targets and the rest. None if the block is too small for trials."""
         rows = np.arange(len(self.block.index))
         if len(rows) < 4 * TRIALS:
             return None
@@ -52,7 +54,7 @@ class FarBlock:
         return self.take(first), self.take(np.setdiff1d(rows, first))
 
     def expecting(self, gradients: float) -> "FarBlock":
-        """The block of a job in which each of the problem's targets may take so many `gradients`."""
+        """The block, with its potential told to expect `gradients` for each target of the problem."""
         potential = self.posteriors.potential.expecting(gradients * self.problem.targets.size)
         return replace(self, posteriors=replace(self.posteriors, potential=potential))
 
@@ -78,7 +80,7 @@ class FarBlock:
 
 
 def _form(program: Program) -> object:
-    """Equal for two programs that have one space."""
+    """A signature that is equal for two programs with the same unconstrained space."""
     outputs = {key: program.graph.ids[key] for key in program.graph.keys(*_OF_THE_SPACE)}
     return outputs, [program.sites[name].support for name in program.latents], program.angles
 
@@ -103,7 +105,8 @@ def _potential_of(
 ) -> tuple[Space, Potential] | None:
     if not isinstance(block, Block) or not start.health.sound:
         return None
-    # A density merges equal terms, and the rows of two such sites could then not be weighted apart.
+    # A density merges sites whose terms are identical. The rows of two such sites could then not be given
+    # different weights, so this block cannot share a potential.
     graph = block.program.graph
     ids = [graph.ids[key] for key in graph.keys("term")]
     if block.extra_weights and len(set(ids)) < len(ids):

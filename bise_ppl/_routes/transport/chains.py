@@ -10,14 +10,16 @@ from bise_ppl._routes.transport.modes import Modes
 from bise_ppl._routes.transport.posteriors import MOST_LOG_STEP
 from bise_ppl.core import fisher, hmc
 
-# The spread of 32 chains' means gives an error to 13%, with no model of their autocorrelation.
+# With 32 chains, the spread of the chains' means estimates a standard error to within about 13%, and needs no
+# model of their autocorrelation.
 CHAINS = SLOT_WIDTH
-# The lengths of successive trajectories, over the typical one. Unequal lengths keep a chain from returning to
-# its start with the period of some coordinate. The chains are tuned after each *window* of these transitions.
+# The lengths of successive trajectories, as multiples of the typical length. They vary so that a chain does
+# not keep returning to its start when a length matches the period of some coordinate. One pass through these
+# lengths is called a *window*, and the chains are tuned after each window.
 _LENGTHS = np.array([1.0, 0.75, 1.2, 0.9, 1.3, 0.7, 1.1, 0.85])
 WINDOW = len(_LENGTHS)
-# Each step is its chain's size times the cube root of a uniform number, whose mean is this. The occasional
-# short step gets a chain out of a narrow place.
+# Each transition uses its chain's step size times the cube root of a uniform random number. This constant is
+# the mean of that factor. The occasional short step gets a chain out of a narrow region.
 _MEAN_JITTER = 0.75
 
 

@@ -1,4 +1,4 @@
-"""Sampling until the draws are worth enough, and the verdict on them."""
+"""Sampling until the effective size is large enough, and the verdict on the draws."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,16 +12,20 @@ from bise_ppl._routes.transport import warmup
 from bise_ppl._routes.transport.chains import CHAINS, WINDOW, Chains, History, advance
 from bise_ppl.core.chains import least_ess
 
-# These trade time for precision, and are judgements. None can make a wrong answer pass.
-# The effective size to aim at, unless another is asked for.
+# The constants below are judgements that trade time for precision. None can make a wrong answer pass.
+# The sampler aims at this effective size, unless another is asked for.
 USUAL_ESS = 1000
-# In transitions of a chain: the first look, the length past which a bare pass will do, and the most in all.
+# These are numbers of transitions per chain. The effective size is first checked after `FIRST`. After
+# `PATIENCE`, the sampler settles for the least effective size that passes. It stops at `MOST_TRANSITIONS`.
 FIRST, PATIENCE, MOST_TRANSITIONS = 40, 1500, 4000
-# The least effective size is exceeded by this factor, since it is only an estimate.
+# The sampler aims this factor above the least effective size that passes, because effective sizes are only
+# estimates.
 MARGIN = 1.1
-# Half of the most that NUTS takes for 4 chains of 2,000 transitions.
+# The budget of gradients for one target. It is half of the most that NUTS can take for 4 chains of 2,000
+# transitions.
 MOST_GRADIENTS = 4e6
-# Steps are halved, at most this often, while more than this share of transitions diverge.
+# The step size is halved, at most `MOST_HALVINGS` times, while the share of divergent transitions is over
+# `STRAY`.
 MOST_HALVINGS, STRAY = 2, 0.001
 
 
@@ -41,7 +45,7 @@ class Goal:
 
     @property
     def effort(self) -> float:
-        """How many times the usual budget it may take."""
+        """The factor by which the usual budget is multiplied for this goal."""
         return max(1.0, self.ess / USUAL_ESS, self.num_draws / PATIENCE)
 
 
@@ -65,7 +69,7 @@ class Stretch:
     ess: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Stretch":
-        """That of some of the targets."""
+        """The stretch of the targets at `rows`."""
         by_target = ("spent_before", "halvings", "divergences", "bulk_ess", "ess")
         arrays = {name: getattr(self, name)[rows] for name in by_target}
         return replace(self, chains=self.chains.take(rows), history=self.history.take(rows), **arrays)
@@ -93,7 +97,7 @@ def _effective_sizes(chains: Chains, history: History) -> tuple[np.ndarray, np.n
 
 
 def _extended(stretch: Stretch, length: float, goal: Goal, rng: np.random.Generator) -> Stretch:
-    """The stretch after at least `length` transitions in all, with what its draws are then worth."""
+    """The stretch continued to at least `length` transitions in all, with its new effective sizes."""
     history, thin, divergences = stretch.history, stretch.thin, stretch.divergences
     while length > goal.most_kept * thin:
         history, thin = history.during(slice(None, None, 2)), 2 * thin
@@ -124,7 +128,8 @@ def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.rand
     step_sizes = chains.step_sizes / divisors[:, None]
     chains = replace(chains, step_sizes=step_sizes)
     if chains.modes is not None:
-        # The modes' shares are still those of the start, so the first jumps are warm-up too.
+        # The number of chains in each mode still reflects where the chains started, so the first window of
+        # jumps between modes is discarded as warm-up.
         chains, _ = advance(chains, warmup.MOST_STEPS, rng)
     moved, window = advance(chains, warmup.MOST_STEPS, rng)
     divergences, unknown = window.diverging.sum(axis=(1, 2)), np.ones(len(halvings))
@@ -132,7 +137,7 @@ def _first_window(chains: Chains, burnt: int, halvings: np.ndarray, rng: np.rand
 
 
 def _wanted(stretch: Stretch, goal: Goal) -> np.ndarray:
-    """The length at which each target's draws should be worth enough."""
+    """The number of transitions after which each target should have the effective size that it needs."""
     least = stretch.length * MARGIN * thresholds.LEAST_CHAIN_ESS / stretch.ess
     aimed = np.minimum(stretch.length * goal.ess / stretch.bulk_ess, PATIENCE * goal.effort)
     return np.maximum(least, aimed)
@@ -147,8 +152,9 @@ def _affordable(stretch: Stretch, goal: Goal) -> np.ndarray:
 def _is_hopeless(stretch: Stretch, goal: Goal) -> np.ndarray:
     """Whether a target has used up its budget, or plainly would before its draws could pass."""
     left = _affordable(stretch, goal)
-    # Chains that have not mixed seem to be worth about one draw each, however slow they are. So the length
-    # that they seem to need is too small if anything, once they have been tuned on draws of their own.
+    # Chains that have not mixed show an effective size of about one each, however slow they are. So `needed`
+    # is, if anything, an underestimate, and we can give up when even that is over the budget. We do so only
+    # once the chains have been tuned on draws of their own.
     needed = stretch.length * thresholds.LEAST_CHAIN_ESS / stretch.ess
     too_slow = (stretch.burnt > FIRST + WINDOW) & (needed > left / goal.effort)
     divergent = (stretch.halvings == MOST_HALVINGS) & (stretch.divergent_share > goal.max_divergences)
@@ -156,7 +162,7 @@ def _is_hopeless(stretch: Stretch, goal: Goal) -> np.ndarray:
 
 
 def _retuned(stretch: Stretch, halve: np.ndarray, goal: Goal, rng: np.random.Generator) -> Iterator[Stretch]:
-    """New stretches, for which this one was warm-up."""
+    """Discard `stretch` as warm-up, tune the chains on it, and start new stretches."""
     burnt = stretch.burnt + stretch.length + WINDOW
     halvings, wanted = (
         stretch.halvings + halve,
@@ -174,7 +180,8 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
     Draws that came too early for how slowly the chains mix, or with too long a step, become warm-up. The
     targets are yielded in groups as they finish, so that none waits for a slower one.
     """
-    # The chains have been at the target for three windows, but have jumped between its modes for one.
+    # The warm-up so far counts as three windows at the target. With several modes it counts as one window,
+    # because the chains have jumped between the modes for only that long.
     burnt = (3 if chains.modes is None else 1) * WINDOW
     first = _first_window(chains, burnt, np.zeros(len(chains.rows), int), rng)
     pending = [_extended(first, FIRST, goal, rng)]
@@ -192,8 +199,9 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
         if retune.any():
             pending += _retuned(stretch.take(retune), halve[retune], goal, rng)
         if go_on.any():
-            # Finding the effective sizes takes time too, so the next look is where most may be done.
-            # The first look makes chains seem slower than they are, and later ones need some slack.
+            # Computing effective sizes takes time too, so the next check is put at a length by which most of
+            # the targets may be finished. The first check makes the chains seem slower than they are, so its
+            # forecast needs no slack. The forecasts of later checks do.
             slack = 1.0 if length == FIRST else 1.2
             until = np.quantile(np.minimum(slack * wanted, _affordable(stretch, goal))[go_on], 0.6)
             pending.append(_extended(stretch.take(go_on), min(until, 4 * length), goal, rng))

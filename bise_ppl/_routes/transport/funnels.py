@@ -16,8 +16,9 @@ from bise_ppl._routes.transport.chains import Chains, History
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl.core import fisher, hmc
 
-# A value that its data put this many sds from its prior's location is an outlier under a heavy tail. A
-# narrower prior does not pull it in, as the new coordinates would assume, so it keeps its own. A judgement.
+# A latent value is an outlier under a heavy-tailed prior if its data put it this many sds from the prior's
+# location. The new coordinates assume that a narrower prior pulls a value in, which is false for an outlier,
+# so an outlier keeps its original coordinate. The number is a judgement.
 _OUTLIER = 4.0
 
 
@@ -25,7 +26,8 @@ def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> n
     """`PSEUDO_DATA` for each target, with a coordinate marked as changed if it lies in a funnel."""
     rest = gradients - priors.gradient
     spread, pull = map(fisher.spread_of, fisher.tamed(points, rest))
-    # Apart from its prior, a value's gradient is about `h (y - value)`.
+    # Without its prior, a value's gradient is about `h (y - value)`, as if the data were one normal
+    # observation `y` with precision `h`. So `h` is the spread of that gradient over the spread of the value.
     data_precision = pull / spread
     data_sum = data_precision * points.mean(axis=1) + rest.mean(axis=1)
 
@@ -74,7 +76,7 @@ def straightened(posteriors: Posteriors, chains: Chains, history: History) -> tu
     usable = state.log_density > -np.inf
     if not usable.any(axis=1).all():
         return None
-    # The last points come first, so that every chain goes on from where it is.
+    # The points are put in reverse order, latest first, so that the chains continue from where they are now.
     latest = state.of_chains(usable.shape[1] - 1 - search.repeated(usable[:, ::-1], usable.shape[1]))
     moved = warmup.at_first_of(latest, latest, chains.rows, potential, posteriors)
     scales = _scales(points, priors, [changed[sites == site] for site in np.unique(sites)])

@@ -8,12 +8,14 @@ from scipy.sparse.csgraph import connected_components
 from bise_ppl._model.potential import Potential
 from bise_ppl.core import ascent, fisher, hmc
 
-# These three are judgements. Modes that they overlook leave the chains unmixed, which the verdict then shows.
-# Chains are apart if, in some coordinate, their means differ by this many times the sum of their sds.
+# The next three constants are judgements. If they cause a mode to be overlooked, the chains do not mix, and
+# the verdict reports that.
+# Two chains are apart if, in some coordinate, their means differ by this many times the sum of their sds.
 APART = 2.0
-# More groups than this are no modes to jump between, but chains that mix slowly or a rugged density.
+# If the chains fall into more groups than this, we do not treat the groups as modes to jump between. The
+# cause is then taken to be slow mixing or a rugged density.
 MOST_GROUPS = 8
-# The fewest points to which a mode's normal is fitted anew.
+# A mode's normal approximation is refitted only if at least this many points lie in the mode.
 _FEWEST_POINTS = 32
 
 
@@ -31,7 +33,7 @@ def are_apart(points: np.ndarray) -> np.ndarray:
 
 
 def _separate(potential: Potential, metric: fisher.Normal, points: np.ndarray) -> np.ndarray:
-    """A label for each chain, equal unless a valley lies between them. A chain in a tail is in no valley."""
+    """Label the chains by mode. Labels differ only across a valley, so a chain in a tail is no new mode."""
     low, high = _extents(points)
     overlap = (low[:, None] <= high).all(axis=-1)
     count, labels = connected_components(overlap & overlap.T, directed=False)
@@ -47,7 +49,8 @@ def _separate(potential: Potential, metric: fisher.Normal, points: np.ndarray) -
 def _fit(points: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> fisher.Normal:
     points, gradients = (cloud.reshape(1, -1, cloud.shape[-1]) for cloud in (points, gradients))
     normal = fisher.fit(points, gradients, fallback)
-    # The mean gradient is zero in truth, so what is left of it corrects the mean of a few points.
+    # The gradient of a log density has expectation zero. So a nonzero mean gradient at the points shows that
+    # their mean is off, and we use it to correct that mean.
     correction = np.clip(normal.force(gradients.mean(axis=1, keepdims=True)), -1, 1)
     return replace(normal, mean=normal.colour(correction)[:, 0])
 
@@ -68,7 +71,8 @@ class Modes:
         if not labels.any():
             return None
         groups = [labels == label for label in range(labels.max() + 1)]
-        # A chain that was replaced has the history of the one that it was copied from.
+        # A lagging chain that was replaced by a copy of another has that chain's history. Counting distinct
+        # first points therefore counts only the chains that found the mode independently.
         finders = [len(np.unique(points[0, group], axis=0)) for group in groups]
         return cls(
             [_fit(points[:, group], gradients[:, group], metric.scale) for group in groups], np.array(finders)
@@ -108,6 +112,7 @@ class Modes:
         volumes = np.concatenate([normal.log_volume for normal in self.normals])
         log_ratio = proposal.log_density - state.log_density + volumes[there] - volumes[here]
         accepted = (log_ratio > -rng.exponential(size=here.shape)) & (self.label(points) == there)
-        # Between two equal modes a chain would otherwise alternate for ever.
+        # A quarter of the jumps are refused at random. Otherwise a chain would alternate for ever between two
+        # equal modes.
         accepted &= rng.uniform(size=here.shape) < 0.75
         return proposal.where(accepted, state)

@@ -14,9 +14,11 @@ from bise_ppl._model.space import Space
 from bise_ppl._routes.transport import starting
 from bise_ppl._runs.run import Run
 
-# The old draws that are looked at. A mode with 0.2% of them is then sure to show.
+# At most this many of the old draws are used. That is enough to be sure of including a mode that holds 0.2%
+# of the draws.
 MOST_OLD_DRAWS = 4096
-# This many of them stand for all their modes, be they rare. A judgement: each takes one of 32 chains.
+# This many old draws are chosen to lie far apart, so that they represent all the modes, even rare ones. The
+# number is a judgement: each of these draws takes up one of the 32 chains.
 OUTLYING = 6
 # No far start or jump changes a logarithm by more than this, a factor of 22,000. Much farther out, float32
 # turns many densities into noise. The chains themselves may go anywhere.
@@ -24,7 +26,7 @@ MOST_LOG_STEP = 10.0
 
 
 def _outlying(points: np.ndarray, count: int) -> np.ndarray:
-    """Rows that are each, in some coordinate, as far as can be from the centre and from those before."""
+    """The rows of `count` points, each chosen as far as possible from the centre and from earlier choices."""
     standard = ((points - points.mean(axis=0)) / (points.std(axis=0) + 1e-30)).astype(np.float32)
     distance, rows = np.abs(standard).max(axis=1), []
     for _ in range(count):
@@ -72,12 +74,13 @@ class Posteriors:
         memory: float,
         rng: np.random.Generator,
     ) -> "Posteriors":
-        """With some of the flat `draws` of the sites of `start`, the heaviest by `log_weights` too."""
+        """Build from a subset of the flat `draws` of `start`, which includes some picked by `log_weights`."""
         count = len(next(iter(draws.values())))
         weights = np.full(count, 1 / count)
         if log_weights is not None and np.isfinite(log_weights).any():
             weights = softmax(np.where(np.isfinite(log_weights), log_weights, -np.inf))
-        # Several float64 copies of the points are made on the way.
+        # The memory budget limits the number of old draws. It allows 128 bytes for each coordinate, because
+        # several float64 copies of the points are made.
         most = int(np.clip(memory / (128 * potential.size), SLOT_WIDTH, MOST_OLD_DRAWS))
         rows = np.union1d(rng.permutation(count)[:most], rng.choice(count, SLOT_WIDTH, p=weights))
         old = starting.old_points(
@@ -90,11 +93,11 @@ class Posteriors:
         )
 
     def take(self, rows: np.ndarray) -> "Posteriors":
-        """Those of some of the targets."""
+        """The posteriors of the targets at `rows`."""
         return replace(self, potential=self.potential.take(rows))
 
     def within_reach(self, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
-        """Far starts, drawn in where they would change a bounded value by more than a vast factor."""
+        """Clip far starts so that no bounded site's coordinate is over `MOST_LOG_STEP` from `centre`."""
         reach = np.where(self.logarithms, MOST_LOG_STEP, np.inf)
         return np.clip(points, centre - reach, centre + reach)
 
@@ -120,7 +123,8 @@ class Posteriors:
             return floats.mass_beyond(self.space.program, flat, own, self.memory)
 
         faults: list[dict[Fault, str]] = [{} for _ in weights]
-        # Few blocks come near an end of the floats, so all the draws are first looked at together.
+        # Few blocks have draws near the limits of floating point. So all targets are checked at once first,
+        # and one by one only if that check finds something.
         for row in range(len(weights)) if shares(slice(None)) else ():
             for name, share in shares(slice(row, row + 1)).items():
                 if share[0] * np.sqrt(ess[row]) > thresholds.MOST_MISSED_MASS:

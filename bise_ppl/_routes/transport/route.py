@@ -28,10 +28,10 @@ from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict.probe import Probe
 
-# The effective size at which a target in a block stops, unless more is asked for. It is what the slowest
-# value of a hierarchy has after 2,000 draws of NUTS, as `benchmarks.blocks` shows.
+# A target in a block stops sampling at this effective size, unless more is asked for. The slowest latent
+# value of a hierarchical model reaches this size after 2,000 draws of NUTS, as `benchmarks.blocks` shows.
 BLOCK_ESS = 500
-# What an easy target takes, in `benchmarks.transport`.
+# The number of gradients that an easy target takes, as measured in `benchmarks.transport`.
 _USUAL_GRADIENTS = 15_000
 _OF_DIVERGENCES = {Symptom.MANY_DIVERGENCES, Symptom.HIGH_RHAT, Symptom.STUCK_CHAIN}
 
@@ -46,16 +46,18 @@ def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_dr
     weighed = next(Weighing(Probe(False, seed), "mixture", a_step=True).weigh(problem, block))
     log_weights = None
     if isinstance(weighed, WeightedSample):
-        # The runs that carry no weight here give starts too, since they may hold another mode.
+        # The weights cover the draws of every run. Runs that get no weight here still supply starts, because
+        # they may have found another mode.
         number, log_weights = weighed.leading_run, np.full(sum(run.size for run in pooled.runs), -np.inf)
         with np.errstate(divide="ignore"):
             log_weights[weighed.rows] = np.log(weighed.weights.ratios[0])
     else:
         number = placement.nearest_run(pooled, None if weighed.sketch is None else weighed.sketch[0])
     start = pooled.runs[number]
-    # Chains that start from a faulty run would inherit any mode that it missed. Divergences are another
-    # matter: the new chains count their own, and the change may be the very cure. Chains that diverge also
-    # stick where they do, and so disagree. The new chains start from all of them, and must then agree.
+    # We refuse to start from a faulty run, because the new chains would also miss any mode that it missed. A
+    # run with many divergences is an exception: the new chains count their own divergences, and the changed
+    # model may be the cure. Its high R-hat and stuck chains are excused too, because chains stick where they
+    # diverge and so disagree. The new chains start from all the old chains, and must then agree.
     excused = _OF_DIVERGENCES if Symptom.MANY_DIVERGENCES in start.health.symptoms else set()
     if any(each.fault and each not in excused for each in start.health.symptoms):
         return Transported(None, dict(start.health.faults(f"run {number}")))
@@ -98,7 +100,8 @@ def run_for_pool(workers: Workers | None, problem: Problem, target: int, _: obje
     block = problem.one(target)
     if not isinstance(block, Block) or not _can_join(problem, target, made.run):
         raise BiseError("its latent sites are not the runs'")
-    # From a worker the model comes back as a copy, and the pool knows its own by identity.
+    # A run from a worker holds a copy of the model. The pool recognises its model by object identity, so the
+    # original is put back.
     return made.run if workers is None else Run(replace(made.run.recording, spec=block.program.spec))
 
 
@@ -116,7 +119,7 @@ def _own_sample(problem: Problem, target: int) -> WeightedSample:
     sample = of_one_run(
         problem, block, Transport.name, number, take(problem.draws, rows), np.zeros((1, len(rows)))
     )
-    # The sampler makes the probe's search itself.
+    # The sample counts as probed, because the sampler has already searched for unseen mass.
     return replace(sample, probed=True)
 
 
@@ -153,7 +156,7 @@ class Transport(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Targets with no fault that other draws would share. A quantity's tail may be due to the weights."""
+        """Targets whose faults fresh draws could mend. A quantity's heavy tail may be due to the weights."""
         mendable = all(fault.mendable or fault is Fault.HEAVY_QUANTITY for fault in faults)
         return mendable and (bool(faults) or self.always)
 
@@ -162,7 +165,7 @@ class Transport(Route):
         return () if self.always else (self.weighing,)
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
-        """A few targets are each traced by themselves, so each is a task."""
+        """With few targets, each is traced separately anyway, so each becomes its own task."""
         return list(index[:, None]) if problem.targets.size <= FEW else super().tasks(problem, index)
 
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
@@ -205,7 +208,7 @@ class Transport(Route):
     def _of_block(self, whole: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
         posteriors, size = whole.posteriors, whole.posteriors.potential.size
         accepted = whole.problem.pooled.runs[whole.run].recording.max_divergences
-        # Targets go together if their goals are within a factor of two.
+        # Targets are sampled together if the effective sizes that they need are within a factor of two.
         wanted = np.maximum(prospects.of(whole.block.index).goal, BLOCK_ESS)
         level = np.ceil(np.log2(wanted / BLOCK_ESS))
         for rows in (np.flatnonzero(level == each) for each in np.unique(level)):

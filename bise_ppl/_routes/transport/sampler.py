@@ -21,11 +21,11 @@ from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._runs.adapters.recording import Recording
 from bise_ppl._runs.run import Run
 
-# Unless more are asked for, a chain keeps between these many draws, as memory allows. With its gradient and
-# the copies that are made of it, each coordinate of a draw takes this many bytes.
+# Unless more draws are asked for, each chain keeps between `FEWEST_KEPT` and `MOST_KEPT` draws, as memory
+# allows. Each coordinate of a draw takes `BYTES_PER_VALUE` bytes, counting its gradient and its copies.
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
-# The search for unseen mass starts from this many of the chains' last points. So many points reach about 3
-# sds from the mean.
+# The search for unseen mass starts from this many of the chains' latest points. A sample of this size extends
+# to about 3 sds from the mean.
 _SEARCHED = 256
 
 
@@ -45,7 +45,7 @@ class Sampled(NamedTuple):
 
 
 class Transported(NamedTuple):
-    """One target's new run, or None if there are no draws. The rules that it fails. Its gradients."""
+    """One target's new run (None if there are no draws), its faults, and the number of gradients used."""
 
     run: Run | None
     faults: dict[Fault, str]
@@ -55,7 +55,7 @@ class Transported(NamedTuple):
 def goal_of(size: int, memory: float, max_divergences: float, ess: float, num_draws: int = 0) -> Goal:
     """The goal for `size` coordinates, with as many draws kept as it needs and the memory allows."""
     per_chain, each = -(-num_draws // CHAINS), CHAINS * size * BYTES_PER_VALUE
-    # Thinning halves the draws, so up to twice as many are kept as must remain.
+    # Thinning drops every second draw, so there must be room for twice as many draws as have to remain.
     fewest = max(FEWEST_KEPT, 2 * per_chain)
     if fewest * each > memory:
         raise BiseError(
@@ -63,7 +63,8 @@ def goal_of(size: int, memory: float, max_divergences: float, ess: float, num_dr
             f"over the budget of {memory / 1e9:.2g} GB. Give the Pool a larger memory=."
         )
     most_kept = int(min(memory // each, max(MOST_KEPT, fewest, 4 * ess / CHAINS)))
-    # Half of the draws that can be kept is the most that they can surely be worth.
+    # The goal for the effective size is capped at half the number of draws that can be kept, because we
+    # cannot count on those draws being worth more.
     return Goal(min(ess, CHAINS * most_kept / 2), per_chain, most_kept, max_divergences)
 
 

@@ -1,4 +1,4 @@
-"""The look for mass that fresh draws have missed, for a block of targets.
+"""The search for mass that fresh draws have missed, for a block of targets.
 
 The probe's line scan finds what lies along an axis or at a mirror image. A mode that lies elsewhere is found
 by starting far away and going uphill.
@@ -12,16 +12,19 @@ from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._verdict import scan
 from bise_ppl.core import ascent, fisher
 
-# The climbs of a target in a large block, and of a lone one. They trade the chance of finding a
-# small basin for time: in a block, the climbs cost half as much as a proposal's draws.
+# The number of uphill climbs for each target: the fewest in a large block, and the most for a lone target.
+# More climbs are likelier to find a small basin, but take time. In a block, the climbs cost half as much as
+# drawing from a fitted proposal.
 FEWEST_CLIMBS, MOST_CLIMBS = 32, 256
-# The lines that the scan lays in each direction for a lone target. One in a large block gets a single line.
+# The scan lays this many lines in each direction for a lone target. A target in a large block gets a single
+# line in each direction.
 MOST_LINES = 8
-# In nats: a mode that is this much lower than another is left. At equal widths it has 0.005% of the mass.
+# A mode is ignored if its log density is this many nats below another mode's. At equal widths it would have
+# 0.005% of the mass.
 NEGLIGIBLE = 10.0
 # A summit is another mode only if it is this many sds from the draws' mean in some coordinate.
 FAR = 4.0
-# The most places that are reported for a target.
+# The search reports at most this many locations of unseen mass for each target.
 PLACES = 4
 
 
@@ -72,7 +75,7 @@ def _other_modes(
     log_density: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The highest summits that are far from `points`, and which of them a valley parts from those."""
+    """The highest summits far from `points`, and which of them are separated from `points` by a valley."""
     summits = ascent.climb(posteriors.potential, metric, _far_starts(posteriors, points, rng))
     mean, sd = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
     is_far = (np.abs(summits.points - mean) > FAR * sd)[..., posteriors.moving].any(axis=-1)
@@ -82,7 +85,8 @@ def _other_modes(
     high = np.take_along_axis(height, best, axis=1) > log_density.mean(axis=1, keepdims=True) - NEGLIGIBLE
     rows = np.flatnonzero(high.any(axis=1))
     if len(rows):
-        # With several modes among the points, their mean may lie in a valley, so the highest stands for them.
+        # We look for a valley between each summit and the highest of the points. The points' mean would not
+        # do, because it may itself lie in a valley if the points cover several modes.
         centre = np.broadcast_to(points[rows, log_density[rows].argmax(axis=1)][:, None], places[rows].shape)
         potential = posteriors.potential.take(rows)
         high[rows] &= ascent.has_valley(potential, metric.take(rows), places[rows], centre)

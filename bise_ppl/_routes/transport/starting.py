@@ -15,8 +15,9 @@ from bise_ppl._model.space import Space
 from bise_ppl._runs.adapters import intake
 from bise_ppl._runs.run import Run
 
-# The spread of a value that no old draw speaks of, about 0 in unconstrained space. The warm-up needs no more
-# than a finite density there, and drawing from the prior would compile a sampler for it.
+# A latent value for which the old draws give no start is drawn from a normal with mean 0 and this sd, in
+# unconstrained space. The warm-up needs only a finite density at its start, and drawing from the prior would
+# mean compiling a sampler for the prior.
 _NEW_SPREAD = 0.5
 
 
@@ -58,7 +59,7 @@ def moving(space: Space) -> np.ndarray:
 
 
 def angles(space: Space) -> np.ndarray:
-    """The coordinates in which a whole turn changes nothing."""
+    """The coordinates that are angles, so that adding 2π to them changes nothing."""
     return _coordinates(space, dict.fromkeys(space.program.angles, True), False)
 
 
@@ -99,7 +100,8 @@ def _old_values(
         return None
     plan = Resize.between(name, before.shape, site.shape, start.settings, target.spec.settings)
     borrowed = values[(slice(None), *np.ix_(*map(_nearest_old, plan.sources)))]
-    # Copies would look perfectly correlated, so each takes its values from other draws.
+    # A new element that copied its neighbour draw for draw would look perfectly correlated with it, so the
+    # borrowed values are shuffled across the draws.
     for place in np.argwhere(plan.fresh):
         borrowed[:, *place] = rng.permutation(borrowed[:, *place])
     return borrowed

@@ -31,21 +31,25 @@ from bise_ppl.core.chains import mixing
 from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.weights import normalize
 
-# These trade time alone, and are judgements. A fold that the mixture does not serve gets chains of its own.
-# The fewest folds, and the fewest coordinates, for which separate chains would cost much more.
+# The constants below are judgements that affect only the running time, because a fold that the mixture does
+# not serve gets chains of its own.
+# Chains are shared only with at least this many folds and coordinates. With fewer, separate chains would not
+# cost much more.
 FEWEST_FOLDS, FEWEST_COORDINATES = 8, 50
-# A fold is near the others if the runs' draws were worth this much for it. Far ones would be separate modes.
+# A fold counts as near the others if the runs' draws gave it more than this effective size. Folds that lie
+# farther away would be separate modes of the mixture.
 NEAR_ESS = 3.0
-# The draws for each fold, and the most in all. A fold uses its own share, and much of the others'.
+# The number of draws to make per fold, and the limit on their total. Few are needed per fold, because each
+# fold also uses many of the other folds' draws.
 DRAWS_EACH, MOST_DRAWS = 256, 16_384
-# The most row weights of all the folds together, which every gradient multiplies.
+# The largest size of the matrix of row weights, folds by rows. Every gradient multiplies by that matrix.
 MOST_WEIGHTS = 1e6
 
 _LOG_RATIOS, _MIXTURE = ("log ratios", ""), ("extra", "(mixture)")
 
 
 def _graph(block: Block, log_constants: np.ndarray) -> Graph:
-    """The block's terms with all the rows, each fold's log ratio to those, and the mixture's."""
+    """A graph of the full-data terms, and of the log ratio to them of each fold and of the folds' mixture."""
     graph, extra = block.program.graph, dict(block.extra_weights)
     keys = [term.key for term in block.density.values()]
     rows = [
@@ -81,7 +85,8 @@ def samples(far: FarBlock, route: str, attempt: int) -> Iterator[WeightedSample]
     """A sample for each fold of `far` that the mixture's draws serve well. None if its chains fail."""
     block, posteriors, pooled = far.block, far.posteriors, far.problem.pooled
     memory, folds = posteriors.memory, len(far.block.index)
-    # Rough constants will do: they only set the folds' shares of the mixture.
+    # Rough estimates of the folds' normalising constants are enough, because they only set each fold's share
+    # of the mixture.
     old = take(far.problem.draws, pooled.rows(far.run))
     at_old = evaluate(_graph(block, np.zeros(folds)), [_LOG_RATIOS], old, memory)[_LOG_RATIOS]
     log_constants = logsumexp(at_old.astype(float), axis=0) - np.log(len(at_old))
@@ -103,7 +108,8 @@ def samples(far: FarBlock, route: str, attempt: int) -> Iterator[WeightedSample]
     flat = {name: value[0] for name, value in made.draws.items()}
     log_ratios = evaluate(graph, [_LOG_RATIOS], flat, memory)[_LOG_RATIOS].T - log_constants[:, None]
     weights = normalize(log_ratios - logsumexp(log_ratios, axis=0))[0]
-    # The weights stay with a chain for about as long as the folds' log ratios do.
+    # The weights are autocorrelated along a chain for about as long as the folds' log ratios are, so the Kish
+    # size is divided by the autocorrelation time of those log ratios.
     time = mixing([log_ratios.T.reshape(CHAINS, -1, folds)]).typical_time
     ess, unknown = kish_size(weights) / time, np.full((2, 1), np.nan)
     for row in np.flatnonzero(ess > thresholds.LEAST_ESS)[:, None]:

@@ -18,16 +18,18 @@ from bise_ppl._routes.transport.search import repeated
 from bise_ppl.core import ascent, fisher, hmc
 from bise_ppl.core.summaries import resample
 
-# The last chains start far from the old draws, to find modes that those never held.
+# This many chains, the last ones, are explorers. They start far from the old draws, to find modes that the
+# old draws never visited.
 EXPLORERS = 8
-# The most windows of transitions in which to reach the target, and the most leapfrog steps of a trajectory.
+# The warm-up has at most `MOST_WINDOWS` windows of transitions in which to reach the target. A trajectory has
+# at most `MOST_STEPS` leapfrog steps.
 MOST_WINDOWS, MOST_STEPS = 30, 256
 # The most points to which a metric is fitted.
 MOST_FITTED = 2048
 
 
 def _explorers(points: np.ndarray, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
-    """In turn, a start as NumPyro makes it, and an old draw 3 to 30 times as far from the centre."""
+    """Far starts, alternating NumPyro's default start with an old draw moved 3 to 30 times as far out."""
     centre = points.mean(axis=0)
     far = centre + (rng.choice(points, shape) - centre) * 3 * 10 ** rng.uniform(size=(*shape, 1))
     far[:, ::2] = rng.uniform(-2, 2, far[:, ::2].shape)
@@ -40,7 +42,7 @@ def at_first_of(
     """Chains at the first of `starts`, with a metric that is fitted to the points `fitted`."""
     state = hmc.State(*(field[:, :CHAINS] for field in starts))
     metric = fisher.fit(fitted.points, fitted.gradients, np.tile(posteriors.moving * 1.0, (len(rows), 1)))
-    # A steep slope calls for a short first step.
+    # A chain that starts on a steep slope gets a shorter first step size, so that it does not overshoot.
     slope = np.linalg.norm(metric.force(state.gradients), axis=-1) / np.sqrt(potential.size)
     return Chains(
         rows=rows,
@@ -65,24 +67,28 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
     centre = np.angle(np.exp(1j * posteriors.old * angles).sum(axis=0, keepdims=True))
     old = wrapped(posteriors.old[None], angles, centre)[0]
     rows = rng.integers(len(old), size=(targets, int(np.clip(2 * size, 128, 1024))))
-    # Half of the ordinary starts follow the weights. The rest keep the modes that noisy weights would lose.
+    # Half of the ordinary starts are resampled by the importance weights. The other half ignore the weights,
+    # so that they keep any mode that noisy weights would lose.
     rows[:, :CHAINS:2] = rng.permutation(resample(posteriors.weights, targets * CHAINS // 2, rng)).reshape(
         targets, -1
     )
-    # Some start at the most outlying old draws, so that a rare mode of theirs gets a chain.
+    # The first few chains start at the most outlying old draws, so that a mode with few draws still gets a
+    # chain.
     rows[:, : len(posteriors.outlying)] = posteriors.outlying
     far = posteriors.within_reach(_explorers(old, (targets, 4 * EXPLORERS), rng), old.mean(axis=0)) * moving
     tried = hmc.state_at(potential, np.concatenate([old[rows], far], axis=1))
 
     usable, is_far = tried.log_density > -np.inf, np.arange(tried.points.shape[1]) >= rows.shape[1]
     smooth = ascent.is_smooth(potential, far, np.tile(old.std(axis=0), (targets, 1)))
-    # Where nothing else is possible, as when the target is very far away, any start is better than none.
+    # A far start is normally used only where the density is smooth. But if the target rules out every old
+    # draw, as when it is very far away, any start with a positive density is better than none.
     usable[:, is_far] &= smooth | ~usable[:, ~is_far].any(axis=1, keepdims=True)
     possible = np.flatnonzero(usable.any(axis=1))
     if not len(possible):
         return None
     tried, usable = hmc.State(*(field[possible] for field in tried)), usable[possible]
-    # Far starts stand in for old draws where too few of those are possible, and the other way round.
+    # If too few old draws have a positive density, far starts fill the ordinary chains. If no far start is
+    # usable, old draws fill the explorers.
     near = usable & (~is_far | ((usable & ~is_far).sum(axis=1, keepdims=True) < CHAINS))
     distant = usable & (is_far | ~(usable & is_far).any(axis=1, keepdims=True))
     fitted = tried.of_chains(repeated(near, rows.shape[1]))
@@ -92,7 +98,7 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
 
 
 def _log_mass(history: History, metric: fisher.Normal) -> np.ndarray:
-    """Roughly the log mass around each chain, but for a constant: its log density, plus its log volume."""
+    """A rough log mass around each chain, up to a constant: its log density plus its log volume."""
     forces = metric.force(history.cloud()[1]).reshape(history.points.shape)
     steepness = np.sqrt(np.square(forces).mean(axis=1))
     steepness = np.maximum(steepness, fisher.median(steepness) / 30 + 1e-30)
@@ -100,14 +106,15 @@ def _log_mass(history: History, metric: fisher.Normal) -> np.ndarray:
 
 
 def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.ndarray:
-    """By how many nats each chain is behind the others, beyond chance. It is negative for one that is not.
+    """How many nats each chain lags behind the others, beyond chance. Negative if it does not lag.
 
     A chain is behind another only if it is so in both density and mass, since a wide mode has a low density.
     """
     density, mass = history.log_density.mean(axis=1), _log_mass(history, metric)
     in_density, in_mass = density[:, None] - density[..., None], mass[:, None] - mass[..., None]
     ahead = np.minimum(in_density, in_mass)
-    # The volume around a chain that hardly moves is overrated, so no chain counts as behind such a one.
+    # `_log_mass` overestimates the volume around a chain that hardly moves, so no chain is counted as lagging
+    # behind a stuck chain.
     lively = (np.diff(history.log_density, axis=1) != 0).mean(axis=1) > 0.3
     by_chance = 3 * np.sqrt(history.points.shape[-1])
     lag = np.where(lively[:, None], ahead, 0).max(axis=-1) - search.NEGLIGIBLE - by_chance
@@ -121,18 +128,20 @@ def _centred(chains: Chains, history: History) -> np.ndarray:
 
 
 def _duration(chains: Chains, history: History) -> np.ndarray:
-    """A quarter of the period of the widest direction that each target's metric leaves."""
+    """A quarter of the Hamiltonian period along the direction that is widest after whitening."""
     raw = chains.metric.whiten(_centred(chains, history))
     (white,) = fisher.tamed(raw)
     count, size = white.shape[1:]
-    # The direction is found on half of the chains and measured on the rest, where noise does not widen it.
+    # The widest direction is found from half of the chains, and its width is measured on the other half.
+    # Using the same chains for both would overestimate the width.
     half = np.arange(count) % history.points.shape[2] % 2 == 0
     widest = fisher.spread_of(white[:, ~half] @ fisher.leading_directions(white[:, half], 1))[:, 0]
-    # The outliers of a heavy tail count in part, since short trajectories take long to come back from there.
+    # The width along each axis is a compromise between the spreads with and without outliers. The outliers of
+    # a heavy tail must count in part, because short trajectories take long to come back from that tail.
     tame, wild = fisher.spread_of(white), fisher.spread_of(raw - raw.mean(axis=1, keepdims=True))
     between = np.sqrt(tame * wild)
     widths: np.ndarray = np.minimum(between, 8 * tame)
-    # The largest of many widths is too large by about this factor, by chance alone.
+    # By chance alone, the largest of many estimated widths is too large by about this factor.
     chance = 1 + np.sqrt(2 * np.log(2 * size) / count)
     along_an_axis: np.ndarray = widths.max(axis=1) / chance
     width: np.ndarray = np.maximum(widest, along_an_axis)
@@ -140,7 +149,7 @@ def _duration(chains: Chains, history: History) -> np.ndarray:
 
 
 def _learn(chains: Chains, history: History) -> Chains:
-    """The chains with a metric fitted to `history`, and their trajectories' duration to its later half."""
+    """Fit the metric to `history`, and the trajectories' duration to the later half of `history`."""
     chains = replace(
         chains, metric=fisher.fit(_centred(chains, history), history.cloud()[1], chains.metric.scale)
     )
@@ -151,7 +160,8 @@ def _without_laggards(
     chains: Chains, history: History, lag: np.ndarray, rng: np.random.Generator
 ) -> tuple[Chains, History]:
     """The chains and their history, with each chain that lags replaced by a copy of one that does not."""
-    # A chain that a long step has thrown into rounding noise may seem to be far ahead.
+    # A long step can throw a chain to where the log density is only rounding noise, and the chain may then
+    # seem far ahead of the others. So chains at which the density is not smooth are replaced too.
     smooth = ascent.is_smooth(chains.potential, chains.state.points, chains.metric.scale)
     lag = np.where(smooth | ~smooth.any(axis=1, keepdims=True), lag, np.inf)
     ahead = lag <= np.maximum(lag.min(axis=1, keepdims=True), 0)
@@ -171,7 +181,8 @@ def settle(
     before = np.full(chains.step_sizes.shape, -np.inf)
     explorers = np.arange(CHAINS) >= CHAINS - num_explorers
     for number in range(1, MOST_WINDOWS + 1):
-        # Trajectories stay short while the metric is poor. The later windows, up to four, are kept.
+        # Trajectories are kept short in the early windows, while the metric is still poor. The metric is
+        # learned from the later half of the windows so far, and from four windows at most.
         most_steps = min(4 * 2**number, MOST_STEPS // 4)
         chains, window = advance(chains, most_steps, rng, rate=2.0 if number == 1 else 1.2)
         windows = [*windows, window][-min((number + 1) // 2, 4) :]
@@ -183,7 +194,8 @@ def settle(
         level = np.abs(np.median(gain[:, ~explorers], axis=1)) < 0.5 + 0.35 * np.sqrt(chains.potential.size)
         catching_up = ((lag > 0) & (gain > lag / 3) & ~explorers).any(axis=1)
         settled = (level & ~catching_up & (number >= fewest)) | (number == MOST_WINDOWS)
-        # A group costs some time whatever its size, so a few settled targets wait for the others.
+        # Each group of targets has a fixed cost in time, whatever its size. So when only a few targets have
+        # settled, they wait for more to join them.
         if settled.mean() >= 0.75 or (settled.any() and number % 4 == 0):
             yield _without_laggards(chains.take(settled), recent.take(settled), lag[settled], rng)
             if settled.all():
@@ -195,7 +207,8 @@ def settle(
                 before[~settled],
             )
             windows = [window.take(~settled) for window in windows]
-        # Explorers would blur the metric, and so would chains that are far behind, if enough are not.
+        # The metric is learned without the explorers, which would blur it. Lagging chains are left out for
+        # the same reason, but the best `CHAINS // 3` chains are always used.
         lag = np.where(explorers, np.inf, lag)
         ordered: np.ndarray = np.sort(lag, axis=1)
         third = ordered[:, CHAINS // 3 - 1, None]
@@ -219,7 +232,7 @@ def explore(
 
 
 def _by_modes(chains: Chains, history: History) -> Iterator[tuple[Chains, History]]:
-    """Each target that has separate modes by itself, and then all the others."""
+    """Yield each target that has separate modes as its own group, and then the others as one group."""
     if chains.modes is not None:
         yield replace(chains, modes=chains.modes.refitted(*history.cloud())), history
         return
@@ -235,13 +248,14 @@ def _by_modes(chains: Chains, history: History) -> Iterator[tuple[Chains, Histor
 
 
 def tune(chains: Chains, history: History, rng: np.random.Generator) -> Iterator[Chains]:
-    """Learn from `history`, and give all of a target's chains one step size."""
+    """Fit the metric and duration to `history`, and give all of a target's chains one step size."""
     stride = -(-history.length * CHAINS // MOST_FITTED)
     for group, own in _by_modes(chains, history.during(slice(None, None, stride))):
         group, window = advance(_learn(group, own), MOST_STEPS, rng, rate=0.8)
         step_size = np.median(group.step_sizes, axis=1, keepdims=True)
         if group.modes is not None:
-            # The step must suit the mode that needs the shortest, within reason.
+            # All chains share one step size, so it must suit the mode that needs the shortest step. It is not
+            # cut below a tenth of the median step size.
             labels = group.modes.label(group.state.points)
             least = min(np.median(group.step_sizes[labels == label]) for label in np.unique(labels))
             step_size = np.maximum(least, step_size / 10)
