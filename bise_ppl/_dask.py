@@ -16,11 +16,13 @@ from bise_ppl._runs.run import Run
 
 T = TypeVar("T")
 
-# How often tasks are sent again after workers died with the only copy of their data. It is a judgement.
+# How many times tasks are sent in all, if workers die holding the only copy of their data. It is a judgement.
 ATTEMPTS = 3
-# Seconds to wait for a worker that no cluster is known to be starting. Adaptive ones decide every second.
+# Seconds to wait for a worker when the cluster is not known to be starting any. An adaptive cluster decides
+# every second whether to start workers.
 PATIENCE = 15
-# On a worker: the objects that it has unpickled, by token. They hold caches, so tasks need a lock.
+# Each worker keeps the objects that it has unpickled, by token. Those objects hold caches, so a lock makes
+# the worker's tasks run one at a time.
 _unpickled: dict[str, object] = {}
 _task_lock = threading.Lock()
 
@@ -53,12 +55,16 @@ class Workers:
 
     def __init__(self, client: Any) -> None:
         self.client = client
-        # By an object's id: the object (held so that its id is not reused), its token, and those it needs.
+        # For the id of each object that was sent, this holds the object (so that Python does not reuse its
+        # id), its token, and the tokens that are needed to unpickle it.
         self._sent: dict[int, tuple[object, str, list[str]]] = {}
         self._pickles: dict[str, object] = {}
 
     def _wait_for_a_worker(self) -> None:
-        """Data can be sent only to a worker, and an adaptive cluster starts one only for a task."""
+        """Wait until the cluster has a worker, since data can be sent only to a worker.
+
+        An adaptive cluster starts a worker only when it has a task, so a trivial task is submitted.
+        """
         # While this result is held, the cluster has a reason to keep its worker.
         self._first_task = self.client.submit(int, pure=False)
         while not self.client.nthreads():
@@ -92,7 +98,8 @@ class Workers:
             stream = io.BytesIO()
             Pickler(stream).dump(value)
             self._wait_for_a_worker()
-            # The others fetch it when they need it. A broadcast can wait for ever on a worker that has died.
+            # The data go to one worker, and the other workers fetch them as needed. A broadcast to all
+            # workers could wait for ever on a worker that has died.
             self._pickles[token] = self.client.scatter(stream.getvalue(), hash=False)
             self._sent[id(value)] = value, token, needs
         return self._sent[id(value)][1:]
@@ -115,7 +122,8 @@ class Workers:
                     done += 1
                 return
             except CancelledError:
-                # Dask reruns a dead worker's tasks, but cannot bring back data of which it had the last copy.
+                # Dask reruns a dead worker's tasks, but cannot recover data that only that worker held. So
+                # the record of what was sent is cleared, and the next attempt sends the data again.
                 self._sent.clear()
                 if attempt == ATTEMPTS:
                     raise

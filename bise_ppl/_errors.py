@@ -17,11 +17,11 @@ class BiseError(ValueError):
 
 
 class UnknownName(BiseError):
-    """A name that does not exist. That is a fault of the whole request, never of one target."""
+    """A name that does not exist. It stops the whole request, instead of failing a single target."""
 
 
 class NeedsFreshDraws(BiseError):
-    """A sound target whose latent sites the runs' draws cannot fill, whatever their weights."""
+    """A valid target whose latent sites do not match the runs' draws, so that no reweighting can serve."""
 
 
 class UnreliableWarning(UserWarning):

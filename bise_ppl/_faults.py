@@ -130,9 +130,9 @@ class Fault(Enum):
         return self.name.lower()
 
 
-# One target's faults, each with its particulars, such as "Pareto k 0.93", or with "".
+# The faults of one target. Each maps to its details, such as "Pareto k 0.93", or to "" if it has none.
 Faults = Mapping[Fault, str]
-# The faults of a target that is sound in itself, and lies too far from the draws.
+# These faults mean that the target is valid, but lies too far from the draws for reweighting.
 TOO_FAR = frozenset({Fault.NEEDS_MIXTURE, Fault.HEAVY_WEIGHTS, Fault.FEW_DRAWS, Fault.UNSEEN_MASS})
 
 

@@ -15,8 +15,9 @@ from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.mixture import Mixture
 from bise_ppl.core.weights import ErrorModel, Estimate, Weights, normalize, widening
 
-# The log density that a sample's ratios divide by, at new points. They are given as draws, as points of the
-# unconstrained space, and by the positions in the sample of the draws from which they started.
+# A function that gives, at new points, the log density in the denominator of a sample's importance ratios. It
+# takes the points as draws, the same points in the unconstrained space, and the position in the sample of the
+# draw from which each point started.
 LogSource = Callable[[Draws, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -101,7 +102,7 @@ class WeightedSample:
 
     @property
     def leading_run(self) -> int:
-        """The run that carries the most weight for the first target. Overlap links it to the rest."""
+        """The run with the most weight for the first target. Overlap links it to the sample's other runs."""
         return int(self.share[0].argmax())
 
     @property
@@ -171,7 +172,7 @@ def of_one_run(
     log_ratio: np.ndarray,
     log_source: LogSource | None = None,
 ) -> WeightedSample:
-    """`draws` that stand for one run's, in the order of `rows_by_batch`, with `log_ratio` `(target, draw)`.
+    """Weighted `draws` that replace one run's, in `rows_by_batch` order. `log_ratio` is `(target, draw)`.
 
     The ratios are to the run's unnormalised density, so their mean is the target's constant over the run's.
     """
@@ -218,8 +219,8 @@ def of_own_draws(
     ratios. The draws are independent, unless they lie in so many `chains`, which are then worth `ess`.
     """
     pooled, (targets, count) = problem.pooled, ratios.shape
-    # Each independent unit, a draw or a whole chain, goes to one batch of the run. Its error terms can then
-    # be added to any that rest on the pool's draws.
+    # Each independent unit, a draw or a whole chain, is assigned to one batch of the run. The sample's error
+    # terms then use the pool's batches, so they can be added to error terms from the pool's own draws.
     units, run_rows = chains or count, pooled.rows_by_batch(run)
     rows = run_rows[np.arange(count) * units // count * len(run_rows) // units]
     r_eff = 1.0 if ess is None else float(np.median(ess)) / count

@@ -10,130 +10,148 @@ manual reports seed 2. Where a value is a judgement, its comment says what it tr
 FINITE_K = 0.5
 # Vehtari et al. (2024), "Pareto smoothed importance sampling", find weights usable up to this k.
 USABLE_K = 0.7
-# The least effective size. It puts a mean's error under a tenth of a posterior sd, and the calibration
-# study's stratum "ess from 100 to 200" checks that the error bars hold there.
+# A target needs at least this effective sample size. It puts a mean's error under a tenth of a posterior sd,
+# and the calibration study's stratum "ess from 100 to 200" checks that the error bars hold at this size.
 LEAST_ESS = 100
-# From this effective size on, k may be up to USABLE_K. The study's stratum "k from 0.5 to 0.7" checks that.
+# Above this effective size, k may be as high as USABLE_K instead of FINITE_K. The calibration study's stratum
+# "k from 0.5 to 0.7" checks that the error bars hold there.
 AMPLE_ESS = 400
 # If two groups of runs do not overlap, and each gives a target more than this effective size, the target has
-# mass in both regions. The value is a judgement: a group that misses the target gives a size near 1, and one
-# that covers part of it gives more than LEAST_ESS.
+# mass in both regions. The value is a judgement: a group that misses the target gives an effective size near
+# 1, and a group that covers part of the target gives more than LEAST_ESS.
 RIVAL_ESS = 30
-# In nats. Rounding of this size in a log density changes each weight by a tenth, which starts to show beside
-# the Monte Carlo error of a few thousand draws. A judgement.
+# The most rounding error allowed in a log density, in nats. It changes each weight by a tenth, which starts
+# to show beside the Monte Carlo error of a few thousand draws. The value is a judgement.
 COARSEST_ROUNDING = 0.1
 
 # The runs
 
-# A faulty run with less of the weight than this moves a mean by about a hundredth of an sd for each sd that
-# it is wrong, which is under the error of 4,000 draws.
+# A faulty run is tolerated if it has less than this share of a target's weight. It then moves a mean by about
+# a hundredth of an sd for each sd by which it is wrong, which is under the error of 4,000 draws.
 NEGLIGIBLE_SHARE = 0.01
-# The default of `max_divergences`. A user who accepts more is not held to the next two.
+# The default of `max_divergences`. If the user accepts a larger share of divergences, the limits LEANING and
+# LEANING_DIVERGENCES do not apply.
 USUAL_DIVERGENCES = 0.01
-# A target leans towards a run's divergences if it raises their weight this many times, and may then give them
-# only this share. Set on centred hierarchies, where it keeps the bias under about two errors.
+# A target leans towards a run's divergent draws if it multiplies their weight by more than LEANING. It then
+# fails if they hold more than LEANING_DIVERGENCES of its weight. Both values were set on centred hierarchies,
+# where they keep the bias under about two standard errors.
 LEANING, LEANING_DIVERGENCES = 1.25, 0.003
-# Vehtari et al. (2021) advise an R-hat under this. A higher one that is under the run's limit is only noted.
+# Vehtari et al. (2021) advise an R-hat under this value. A higher R-hat that is still under the run's limit
+# earns a note, and does not fail the run.
 MILD_RHAT = 1.01
-# Float32 can round a draw just past a bound. A judgement: if more draws than this are impossible, they are
-# not the model's at all.
+# Float32 can round a draw just past a bound, where its density is zero. If more than this share of the draws
+# have zero density, the draws are taken not to come from the model at all. The value is a judgement.
 MOST_IMPOSSIBLE = 0.01
-# The nominal rate of false alarms of the test that draws are their model's. Its statistics are skewed, so the
-# real rate is higher, and `benchmarks/mismatch.py` holds that under 1%. An alarm must then be confirmed, at
-# this many standard errors, by a statistic that holds for any density.
+# SCORE_FALSE_ALARM is the nominal rate of false alarms in the test that draws come from their model. The
+# test's statistics are skewed, so the real rate is higher, and `benchmarks/mismatch.py` checks that it is
+# under 1%. An alarm must then be confirmed, at SCORE_CONFIRMED standard errors, by a second statistic that is
+# valid for any density.
 SCORE_FALSE_ALARM, SCORE_CONFIRMED = 1e-5, 3.5
-# In nats. A chain holds warm-up if it starts this far, plus two sds, under the least log density of later
-# draws. The log density of a Cauchy posterior has so long a tail that sound chains fail once in 10,000 runs.
+# A chain is taken to include warm-up if its first log density is this many nats, plus two sds, under the
+# lowest log density of later draws. Even so, sound chains on a Cauchy posterior fail once in 10,000 runs,
+# because its log density has such a long tail.
 WARM_UP_MARGIN = 6.0
 
 # Mass that the draws missed
 
-# Missed mass fails a target if it moves a mean by this many of its errors, sd / √ess. The manual promises
-# answers within four errors.
+# A target fails if mass that the draws missed would move a mean by this many standard errors, sd / √ess. The
+# value is 4 because the manual promises answers within four standard errors.
 MOST_BIAS = 4.0
-# It also does if its share of the target is over this many times 1 / √ess. That moves a probability of a half
-# by 1.5 errors, and is 2.4% of the mass for 4,000 effective draws. A judgement: less would flag sound
-# targets, whose tails beyond the draws the error bars already allow for.
+# A target also fails if the missed share of its mass is over this many times 1 / √ess. Such a share moves a
+# probability of a half by 1.5 standard errors, and is 2.4% of the mass for 4,000 effective draws. The value
+# is a judgement: a lower limit would flag sound targets, whose error bars already allow for the tails beyond
+# the draws.
 MOST_MISSED_MASS = 1.5
-# In nats: how far past the draws' largest log ratio a particle of the walk must go, for each of four counts.
-# The first only keeps rounding out. The others let a few particles that went far weigh more than many that
-# barely passed. `benchmarks/unseen_mass.py` checks them.
+# The probe's walk moves some draws (its particles) by short chains on the target. For each of these margins,
+# in nats, it counts the particles whose log ratio ends that far above the draws' largest. The first margin
+# only excludes rounding error. The others let a few particles that went far weigh more than many that barely
+# passed. `benchmarks/unseen_mass.py` checks the margins.
 WALK_MARGINS = (0.05, 1.0, 3.0, 8.0)
-# The chance that each of those counts fails a sound target. Together they fail 1 to 2% in the calibration
-# study.
+# The chance that the count at any single one of the WALK_MARGINS fails a sound target. Together the four
+# counts fail 1 to 2% of sound targets in the calibration study.
 WALK_FALSE_ALARM = 0.004
-# The walk also fails a target if its particles show, at this level of significance, this many times the mass
-# beyond the draws that the error bars allow for. From the calibration study.
+# The walk also fails a target if its particles show, at the level WALK_SIGNIFICANCE, that the mass beyond the
+# draws is over MOST_OVER_ALLOWED times what the error bars allow for. Both values come from the calibration
+# study.
 WALK_SIGNIFICANCE, MOST_OVER_ALLOWED = 0.01, 1.5
-# More of the walk's particles than this, at points where the runs have no density, show a wider support. A
-# judgement: one or two may be rounding at a bound.
+# The target's support counts as wider than the runs' if more than this share of the walk's particles end
+# where the runs have no density. The value is a judgement: one or two particles may get there by rounding at
+# a bound.
 MOST_OUTSIDE_SUPPORT = 0.01
-# In nats: how far past the draws' largest log ratio the line scan takes mass to be unseen. Its quadrature is
-# too coarse for the smooth tail just beyond the draws, which the walk measures. `benchmarks/hidden_mass.py`
-# checks it.
+# The probe's scan along lines counts mass as unseen only where the log ratio is this many nats above the
+# draws' largest. The scan's quadrature is too coarse for the smooth tail just beyond the draws, which the
+# walk measures instead. `benchmarks/hidden_mass.py` checks the value.
 SCAN_MARGIN = 1.0
-# Among fresh draws, a peak is a spike if the scan needs cells this much finer for it than for the bulk. A
-# judgement: chains whose steps suit the bulk enter wider peaks by themselves.
+# When fresh draws are probed, a peak counts as a spike if the scan's cells there are under this fraction of
+# their width in the bulk. The value is a judgement: chains whose steps suit the bulk enter wider peaks by
+# themselves.
 SPIKE_WIDTH = 0.05
 
 # A function that `expect` is given
 
-# It has no usable variance if this share of its second moment lies beyond the range of its values at the
-# draws. Its error bar is then under half of what it should be. A lognormal whose k is near 0.5 has a share of
-# 0.1.
+# The function has no usable variance if this share of its second moment lies beyond the range of its values
+# at the draws. Its error bar is then under half of what it should be. For comparison, a lognormal whose k is
+# near 0.5 has a share of 0.1.
 MOST_UNSEEN_VARIANCE = 0.8
-# In sds: values farther out count as if they were here. So events of a chance under 1e-12 never decide, and a
-# ratio passes once its denominator is about six sds from 0. A judgement: strictly, no such ratio has a mean.
+# The function's values are capped at this many sds beyond their range at the draws. So events with a chance
+# under 1e-12 never decide the verdict, and a ratio passes once its denominator is about six sds from 0. The
+# value is a judgement, since strictly no such ratio has a mean.
 FARTHEST_VALUE = 1e6
 
 # Evidence
 
-# The least effective number of draws in the overlap of a bridge. On funnels and curved ridges, errors held
-# down to this size, where they are 0.25 nats.
+# Bridge sampling needs at least this many effective draws in the overlap of the posterior and the proposal.
+# On funnels and curved ridges, its standard errors held down to this size, where they are 0.25 nats.
 LEAST_BRIDGE_OVERLAP = 25
-# Chains exchange two labels freely if under the first share of their draws has the commoner order. That is a
-# half and four errors of 100 effective draws. They never do if over the second share has it, since the rest
-# then moves the evidence by at most 0.01 nats. In between, the labellings cannot be counted.
+# These two limits apply to the share of draws in which two components of a mixture are in their more common
+# order. Under LABELS_MIXED, the chains swap the two labels freely: 0.7 is a half plus four standard errors at
+# 100 effective draws. Over LABELS_APART, the chains are taken never to swap them, since the remaining draws
+# move the log evidence by at most 0.01 nats. In between, the labellings cannot be counted.
 LABELS_MIXED, LABELS_APART = 0.7, 0.99
-# Near a bound, a density counts as a power of the distance if its exponent changes by under this share. The
-# mass behind the bound is then known to about the same share, which is under the error of a bridge there.
+# Near a bound, a density counts as a power of the distance to the bound if its exponent changes by less than
+# this fraction. The mass behind the bound is then known to about the same fraction, which is under the error
+# of bridge sampling there.
 POWER_LAW_BEND = 0.02
-# Parts of a mixture with less weight than this, all together, move a 2.5% quantile by under half of its usual
-# error.
+# Parts of a mixture of targets may be ignored if their total weight is under this value, because they move a
+# 2.5% quantile by under half of its usual standard error.
 NEGLIGIBLE_PARTS = 1e-3
 
 # Transport's chains
 
-# The least effective size of every coordinate, its spread, the log density and each mode's share. It is the
-# limit of Vehtari et al. (2021). One chain in 32 that stays apart holds it near 100, however long they run.
+# The chains must reach this effective size for every coordinate, each coordinate's spread, the log density
+# and each mode's share. It is the limit of Vehtari et al. (2021). If one chain in 32 stays apart from the
+# others, the effective size stays near 100 however long they run.
 LEAST_CHAIN_ESS = 400
-# The warm-up must have lasted this many autocorrelation times. Such a time is two e-foldings, so under 1% of
-# a start's offset is left.
+# The warm-up must have lasted this many autocorrelation times. An offset shrinks by a factor of e² in each
+# autocorrelation time, so under 1% of a chain's starting offset is then left.
 BURN_IN = 2.5
-# A mode with a smaller share of the draws does not count as one. A judgement: it is under the error of a
-# share at the least effective size.
+# A cluster with less than this share of the draws does not count as a mode. The value is a judgement: it is
+# under the standard error of a share at an effective size of LEAST_CHAIN_ESS.
 LEAST_MODE_SHARE = 0.01
-# A centred hierarchy is sampled in other coordinates if the log of its scale has an sd over the first value,
-# and its prior gives a value over the second share of its precision. Under either, a scale of 0 is over 10
-# nats less likely than the best, for normal data in two or more groups, so the funnel's neck holds no mass.
+# A centred hierarchy is reparameterised if the log of its scale has an sd over FUNNEL_SCALE_SD, and the prior
+# supplies over FUNNEL_PRIOR_SHARE of the precision of a group's value. Under either limit, a scale of 0 is
+# over 10 nats less likely than the best scale, for normal data in two or more groups, so the funnel's neck
+# holds no mass.
 FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
 
 
 # Deletion
 
-# A statistic has crossed a threshold when it is this many errors past it: the usual 95% interval excludes it.
+# A statistic has crossed a threshold when it is this many standard errors past it, so that the usual 95%
+# interval excludes the threshold.
 CROSSING = 1.96
-# A fold takes the full-data verdict if its posterior density is at most this many times the full-data one at
-# every draw. Its weights then have no heavier a tail than the full-data weights, and it cannot raise the
-# weight of divergent draws by more than the factor `LEANING`.
+# A fold inherits the verdict of the full-data target if its posterior density is at most this many times the
+# full-data density at every draw. Its weights then have no heavier a tail than the full-data weights, and it
+# cannot raise the weight of divergent draws by more than the factor `LEANING`.
 MILD_RATIO = 1.25
 
 
 # Derivatives
 
-# A slope is confirmed if finite differences of the model are within this share of it, on average over the
-# draws. A judgement: it is under the Monte Carlo error of a derivative from 4,000 draws, which is 2% or more.
+# A slope is confirmed if finite differences of the model agree with it to within this relative error, on
+# average over the draws. The value is a judgement: it is under the Monte Carlo error of a derivative from
+# 4,000 draws, which is 2% or more.
 SLOPE_TOLERANCE = 0.01
-# The tail of the slopes is fitted only where one draw holds this share of their sum of squares. A judgement:
-# among 1,000 draws with a normal tail, the largest holds about 1%.
+# The tail of the slopes is fitted only where a single draw holds this share of their sum of squares. The
+# value is a judgement: among 1,000 draws with a normal tail, the largest holds about 1%.
 DOMINANT_SLOPE_SHARE = 0.1

@@ -11,7 +11,7 @@ Array: TypeAlias = np.ndarray | jax.Array
 Shape: TypeAlias = tuple[int, ...]
 # Arrays by the name of a site or of a graph's input.
 Arrays: TypeAlias = Mapping[str, Array]
-# Which elements of an array are meant. A plain bool stands for all of them, or for none.
+# A mask selects elements of an array. A plain True selects every element, and a plain False selects none.
 Mask: TypeAlias = Array | bool
 # One name, or several.
 Names: TypeAlias = str | Sequence[str]

@@ -13,12 +13,14 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 _LEVEL = "xla_backend_optimization_level"
 _UNOPTIMIZED: dict[str, int | bool] = {_LEVEL: 0}
-# Measured on a CPU, on the models of `benchmarks.blocks`. Level 1 compiles in twice the time of level 0, and
-# runs ten times faster. The full build compiles in three times that of level 0, and gains up to 13% more.
-# Each pays from about this much work on, in the units of `Slice.work`.
+# These limits were measured on a CPU, on the models of `benchmarks.blocks`. XLA's optimisation level 1 takes
+# twice as long to compile as level 0, and runs ten times faster. The full build takes three times as long as
+# level 0, and runs up to 13% faster still. Level 1 repays its compilation from about the first amount of
+# work, and the full build from about the second, in the units of `Slice.work`.
 WORK_WORTH_OPTIMIZING, WORK_WORTH_ALL = 3e8, 3e10
 if jax.__version_info__ < (0, 11):
-    # The older code generator compiles sooner still, which moves the first limit. Later releases lack it.
+    # Before JAX 0.11, XLA has an older code generator that compiles faster still. The unoptimised build uses
+    # it, so optimising needs more work to pay off.
     _UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
     WORK_WORTH_OPTIMIZING = 1e9
 
@@ -29,12 +31,13 @@ class Builds(Generic[Function]):
     def __init__(self, function: Function) -> None:
         self.optimized = self._light = self._unoptimized = cast(Function, jax.jit(function))
         if jax.default_backend() == "cpu":
-            # JAX does not allow these builds to be called inside another of its transformations.
+            # JAX does not allow a function with `compiler_options` to be called inside another JAX
+            # transformation, so these two builds must be called directly.
             self._light = cast(Function, jax.jit(function, compiler_options={_LEVEL: 1}))
             self._unoptimized = cast(Function, jax.jit(function, compiler_options=_UNOPTIMIZED))
 
     def for_work(self, work: float, *, in_a_loop: bool = False) -> Function:
-        """The build that would finish so much work first, compilation included.
+        """The build that would finish this much `work` soonest, counting the time to compile it.
 
         Small arrays `in_a_loop` gain nothing from the full build.
         """

@@ -23,18 +23,22 @@ DEFAULT_MEMORY = 2e9
 # Outputs with these roles come back summed over their elements, in float64.
 SUMMED = ("term", "extra")
 
-# The device adds only this many elements, in the model's own precision, which loses about one digit. NumPy
-# adds the partial sums in float64.
+# The device sums only this many elements at a time, in the model's own precision, which loses about one
+# digit. NumPy then adds those partial sums in float64.
 _PARTIAL = 128
-# The rest only size batches and choose builds. They were set by timing `benchmarks`, and change no answer.
-# A CPU is fastest when a batch stays near its cache, however much memory there is.
+# The constants below only size batches and choose builds. They were set by timing `benchmarks`, and change no
+# answer. On a CPU a batch is limited to this many bytes, however much memory there is, because a CPU is
+# fastest when a batch stays near its cache.
 _CPU_BATCH_BYTES = 2**27
 _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
-# For a graph of fewer bytes than this, a call costs more than its work, so batches are longer.
+# If a graph needs fewer bytes than this for one draw, the overhead of a call exceeds its work, so each batch
+# takes more draws.
 _TINY = 1024
-# About how many draws one compiled function sees in a session: a few hundred passes over a run.
+# A compiled function is expected to be evaluated at about this many draws in its life, which is a few hundred
+# passes over a run. The figure decides how much optimisation is worth its compilation time.
 _LIKELY_DRAWS = 1e6
-# Drawing from a random key takes about this many times longer to compile than its work suggests.
+# Code that draws random numbers takes about this many times longer to compile than its work suggests, so it
+# needs that much more work before it is optimised.
 _SAMPLER_COMPILING = 100
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 _executables_lock = threading.Lock()
@@ -46,7 +50,8 @@ def cached(key: Hashable, build: Callable[[], T]) -> T:
         if key in _executables:
             _executables.move_to_end(key)
             return _executables[key]
-    # Building may trace for long, so it holds no lock. Of two threads that both build, the first wins.
+    # The lock is not held during `build`, because tracing may take a long time. If two threads build for the
+    # same key, both get the result that was stored first.
     built = build()
     with _executables_lock:
         if len(_executables) >= _MOST_EXECUTABLES:
@@ -134,7 +139,8 @@ class Compiled:
         return {name: rows(arrays[name], start, size, self._graph.inputs[name].dtype) for name in names}
 
     def _batch(self, draws: Mapping[str, np.ndarray], start: int) -> Arrays:
-        # vmap takes the batch's size from its arguments, and the outputs may read no latent site at all.
+        # vmap takes the batch's size from its arguments. So if the outputs read no latent site, a dummy array
+        # supplies the size.
         return self._rows(draws, self._latents, start, self._draws) or {"": np.zeros(self._draws, bool)}
 
     def _added_up(self, outputs: list[jax.Array]) -> list[np.ndarray]:

@@ -28,19 +28,21 @@ _JUMPS = {
 }
 _KINKS = {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "reduce_min", "cummax", "cummin"}
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "concatenate", "slice", "select_n", "copy"}
-# JAX's own smooth functions that branch only to avoid overflow.
+# These JAX functions are smooth. They branch only to avoid overflow, so their branches are not jumps.
 _SMOOTH = {"softplus", "log_sigmoid", "logaddexp", "logaddexp2", "log1mexp", "_ndtr", "log_ndtr"}
 
 
 class Mark(Flag):
-    """What lies behind a value."""
+    """Which kinds of input a value depends on, and whether they met a jump or a kink on the way."""
 
     NONE = 0
-    # One of the inputs in question, and any other input that varies continuously.
+    # ASKED marks a value that depends on an input whose continuity is being checked. OTHER marks a value that
+    # depends on any other continuous input.
     ASKED, OTHER = auto(), auto()
-    # An input in question met a jump with no other input involved, so Python could have computed that step.
+    # A checked input met a jump with no other input involved. Given as a plain number, it would have met that
+    # jump in Python, whose float64 may fall on the other side.
     INEXACT = auto()
-    # An input in question met a jump or a kink.
+    # A checked input met a jump or a kink.
     ROUGH = auto()
 
 
@@ -49,10 +51,11 @@ def _is(variable: Atom, kind: type) -> bool:
 
 
 def _jumps(equation: JaxprEqn, marks: Sequence[Mark]) -> bool:
-    """Whether a step rounds, compares, indexes or does integer arithmetic with an input in question."""
+    """Whether a step rounds, compares, indexes or does integer arithmetic with a checked input."""
     name, result = equation.primitive.name, equation.outvars[0]
     asked = [variable for variable, mark in zip(equation.invars, marks, strict=True) if Mark.ASKED in mark]
-    # Tests for NaN and infinity guard JAX's own functions.
+    # Steps that only move values make no jump. Nor do tests for infinity or NaN (`x != x`), which JAX's own
+    # functions use as guards.
     if name in _MOVES or name == "is_finite" or (name == "ne" and equation.invars[0] is equation.invars[1]):
         return False
     if name == "convert_element_type" and (_is(result, jnp.inexact) or _is(asked[0], jnp.integer)):
@@ -78,7 +81,7 @@ class Continuity(Analysis[Mark]):
         return one | other
 
     def inside(self, equation: JaxprEqn) -> "Continuity":
-        """The same rules, trusting or not as the step was traced."""
+        """The analysis to use inside a step, which is `trusted` if the step is known to be smooth."""
         return Continuity(is_trusted(equation, self.trusted) or equation.params.get("name") in _SMOOTH)
 
     def step(self, equation: JaxprEqn, operands: list[Mark]) -> Mark:
@@ -89,7 +92,8 @@ class Continuity(Analysis[Mark]):
                 marks |= Mark.ROUGH if Mark.OTHER in marks else Mark.ROUGH | Mark.INEXACT
             elif equation.primitive.name in _KINKS:
                 marks |= Mark.ROUGH
-        # In a `while_loop` or a solver, any operand may reach any input of the functions inside.
+        # In a `while_loop` or a solver, any operand may reach any input of the inner functions, so each of
+        # those inputs gets the marks of all the operands.
         for body in bodies(equation):
             given = [marks] * len(getattr(body, "jaxpr", body).invars)
             marks = reduce(or_, self.follow(body, given), marks)

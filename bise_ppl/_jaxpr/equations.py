@@ -11,22 +11,25 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from bise_ppl._types import Array, Arrays, Shape
 
-# A traced function, with or without the constants that it holds, and an operand of one of its steps.
+# A `Body` is a traced function, with or without its constants. An `Atom` is an operand of one of its steps.
 Body: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal
-# Part of a traced function, from its constants and its inputs by name to its outputs.
+# A `Function` computes part of a traced function. It takes the constants and the inputs by name, and returns
+# the outputs.
 Function: TypeAlias = Callable[[list[Array], Arrays], list[Array]]
 
-# The costs below only size batches and choose between equal ways to compute, so rough guesses serve.
+# The costs below only size batches and choose between equivalent computations, so rough guesses are enough.
+# These matrix operations take cubic time.
 _CUBIC = ("cholesky", "lu", "qr", "eigh", "svd", "triangular_solve")
 # A call into Python takes some hundreds of microseconds, which is about this many operations.
 _CALLBACK_WORK = 3e5
-# A `while_loop` does not say how long it runs. This is a guess at the steps of an ODE solver.
+# The number of passes of a `while_loop` is unknown when it is traced. This value is a guess at the number of
+# steps of an ODE solver.
 _WHILE_PASSES = 30
-# The steps that call their one inner function once, on their own inputs.
+# These primitives call their single inner function once, and pass it their own inputs unchanged.
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-# A jitted function of up to this many equations is written out. That takes in `jnp.where` and its like,
-# and leaves whole the user's own functions, which may be called many times.
+# A jitted function of up to this many equations is inlined. The limit covers small helpers such as
+# `jnp.where`, and leaves the user's own functions whole, since those may be called many times.
 _SHORT = 20
 _TRUST = {True: "bise_ppl_trusted", False: "bise_ppl_untrusted"}
 
@@ -104,7 +107,7 @@ def _same(ours: Sequence[object], theirs: Sequence[object]) -> bool:
 def _effects_left(
     whole: Body | JaxprEqn, old: Sequence[Body | JaxprEqn], new: Sequence[Body | JaxprEqn]
 ) -> set[object]:
-    """The effects that `whole` still has once its parts `old` are `new`."""
+    """The effects that `whole` still has after its parts `old` are replaced by `new`."""
     had, has = ({effect for part in parts for effect in part.effects} for parts in (old, new))
     return {effect for effect in whole.effects if effect in has or effect not in had}
 
@@ -112,7 +115,8 @@ def _effects_left(
 def apply(equation: JaxprEqn, values: Sequence[Array]) -> list[Array]:
     """An equation's results at `values`."""
     bound = equation.primitive.get_bind_params(equation.params)
-    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair before JAX 0.10.
+    # Before JAX 0.10, `get_bind_params` returns a pair of the inner functions and the parameters.
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)
     results = equation.primitive.bind(*functions, *values, **params)
     return results if equation.primitive.multiple_results else [results]
 

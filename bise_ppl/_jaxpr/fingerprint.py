@@ -1,4 +1,4 @@
-"""Names for the parts of a traced computation that are equal only where the parts are."""
+"""Fingerprints of the parts of a traced computation. Two are equal only if the parts are equal."""
 
 import hashlib
 import uuid
@@ -13,14 +13,16 @@ from numpy.typing import ArrayLike
 from bise_ppl._jaxpr.equations import Atom, Body, dtype_of, shape_of
 from bise_ppl._jaxpr.versions import plain_parameter
 
-# Parameters that change no value: rules for derivatives, the placing of arrays on devices, and what another
-# parameter or the outputs' types say again.
+# These parameters of an equation are left out of its fingerprint, because they change no value. They hold
+# rules for derivatives, place arrays on devices, or repeat what another parameter or the outputs' types
+# already say.
 _IGNORED = frozenset(
     {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "computation", "impl"}
     | {"sharding", "out_sharding", "in_shardings", "out_shardings", "ctx_mesh"}
 )
 _PLAIN = (type(None), bool, int, float, complex, str, np.generic, np.dtype, Enum)
-# Starts the name of what cannot be read, and of all that is computed from it.
+# This prefix marks the fingerprint of a step that cannot be inspected, such as a Python callback, and of
+# everything that is computed from that step.
 UNREADABLE = "\1"
 _known: WeakKeyDictionary[Body, str] = WeakKeyDictionary()
 
@@ -68,7 +70,8 @@ def _of_parameter(value: object) -> str:
         return f"({','.join(map(_of_parameter, value))})"
     if isinstance(value, np.ndarray | jax.Array):
         return of_array(value)
-    # Anything else, such as a Python callback, may hide what it does behind any `repr`, so it equals nothing.
+    # The `repr` of any other object, such as a Python callback, need not show what the object does. So it
+    # gets a random fingerprint, which matches no other.
     return repr(value) if isinstance(value, _PLAIN) else UNREADABLE + uuid.uuid4().hex
 
 

@@ -26,7 +26,7 @@ class Analysis(ABC, Generic[Fact]):
 
     @abstractmethod
     def either(self, one: Fact, other: Fact) -> Fact:
-        """The fact about a value that may be either of two."""
+        """The fact about a value that may come from either of two values, whose facts are given."""
 
     @abstractmethod
     def step(self, equation: JaxprEqn, operands: list[Fact]) -> Fact:
@@ -65,7 +65,10 @@ class Analysis(ABC, Generic[Fact]):
         return [self.step(equation, operands)] * len(equation.outvars)
 
     def _through_scan(self, equation: JaxprEqn, operands: list[Fact]) -> list[Fact]:
-        """The carry brings each pass's facts to the next, so passes are repeated until it stops changing."""
+        """The facts about a `scan`'s results.
+
+        The carry brings each pass's facts to the next, so passes are repeated until its facts stop changing.
+        """
         first, count = scan_arguments(equation)
         fixed, carry, rows = operands[:first], operands[first : first + count], operands[first + count :]
         while True:
@@ -80,13 +83,13 @@ class Dependence(Analysis[frozenset[str]]):
     """The names of the inputs that reach a value."""
 
     def constant(self, value: object) -> frozenset[str]:
-        """None reaches a constant."""
+        """No input reaches a constant."""
         return frozenset()
 
     def either(self, one: frozenset[str], other: frozenset[str]) -> frozenset[str]:
-        """Those that reach either value."""
+        """The inputs that reach either value."""
         return one | other
 
     def step(self, equation: JaxprEqn, operands: list[frozenset[str]]) -> frozenset[str]:
-        """Those that reach any operand."""
+        """The inputs that reach any operand."""
         return frozenset().union(*operands)

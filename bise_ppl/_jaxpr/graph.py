@@ -29,10 +29,11 @@ from bise_ppl._types import Array, Arrays
 Key = tuple[str, str]
 Outputs = dict[Key, Any]
 
-# Graphs that hold the same data share one copy of it.
+# Constant arrays are stored here by fingerprint, so that graphs which hold the same data share one copy.
 _data: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
 _data_lock = threading.Lock()
-# An array of up to this many values is hashed in under a tenth of a millisecond.
+# An array of up to this many values is hashed in under a tenth of a millisecond, so only larger arrays are
+# first looked for among those already stored.
 _LARGE_ARRAY = 10_000
 
 
@@ -125,7 +126,7 @@ class Graph:
         return frozenset() if isinstance(var, Literal) else self._reads.get(var, frozenset())
 
     def reads(self, key: Key) -> frozenset[str]:
-        """The inputs that it takes to compute an output. A call or a loop takes all of its own."""
+        """The inputs needed to compute an output. A call or a loop counts as needing all of its operands."""
         return self._read_by(self._outputs[key])
 
     def depends_on(self, key: Key) -> frozenset[str]:
@@ -144,7 +145,10 @@ class Graph:
 
     @property
     def opaque(self) -> bool:
-        """Whether some output rests on a step that cannot be read, such as a callback, so its id is fresh."""
+        """Whether some output depends on a step that cannot be inspected, such as a callback.
+
+        Such an output gets a new id at every trace.
+        """
         return any(name.startswith(fingerprint.UNREADABLE) for name in self.ids.values())
 
     @property

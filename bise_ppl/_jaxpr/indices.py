@@ -15,7 +15,7 @@ from bise_ppl._jaxpr.equations import CALLS, Body, apply, bodies, is_trusted, sh
 from bise_ppl._jaxpr.versions import scan_arguments
 from bise_ppl._types import Array, Shape
 
-# The shape of an indexed array, and whether the index passes its end.
+# A check holds the shape of an indexed array, and whether the index is out of bounds.
 Check = tuple[Shape, Array]
 
 

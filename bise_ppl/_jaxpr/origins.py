@@ -13,21 +13,22 @@ from jax.extend.core import JaxprEqn
 from bise_ppl._jaxpr.equations import dtype_of, shape_of
 from bise_ppl._jaxpr.flow import Analysis
 
-# The steps that only move, repeat or add up the values of one array.
+# These steps only move, repeat or add up the values of one array.
 _REARRANGING = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "dynamic_slice", "gather"}
     | {"copy", "convert_element_type", "stop_gradient", "neg", "cumsum", "reduce_sum"}
     | {"split", "unstack", "tile"}
 )
-# The steps that take each value of their result from one of several arrays.
+# These steps take each value of their result from one of several arrays.
 _MERGING = frozenset(
     {"concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "scatter", "scatter-add"}
 )
 _SUMS = frozenset({"add", "sub", "add_any"})
 _PRODUCTS = frozenset({"mul", "dot_general", "div"})
-# The steps by which a model makes a positive scale of an unconstrained value.
+# A model uses these steps to turn an unconstrained value into a positive scale.
 _TO_POSITIVE = frozenset({"exp", "exp2", "abs", "square", "logistic"})
-# Which operands of a step hold values. The others are indices, or the condition of a `where`.
+# For each of these steps, the slice picks the operands that hold values. The other operands are indices, or
+# the condition of a `where`.
 _VALUES = {
     "gather": slice(1),
     "dynamic_slice": slice(1),
@@ -129,7 +130,8 @@ class Origins(Analysis[Origin]):
         if not jnp.issubdtype(dtype_of(equation.outvars[0]), jnp.inexact):
             return replace(origin, varies=False, scale_size=math.inf)
         if origin.latents and name == "cholesky":
-            # The factor of a covariance has one scale for each of the values that it multiplies.
+            # The Cholesky factor of an n × n covariance counts as n scales, one for each element of the
+            # vector that it multiplies.
             return replace(origin, scale_size=shape[-1])
         is_of_a_scale = any(operand.scale_size < math.inf for operand in operands)
         if is_of_a_scale or (origin.latents and name in _TO_POSITIVE):
@@ -151,7 +153,9 @@ class Origins(Analysis[Origin]):
         summands = [operand for operand in operands if not operand.zero]
         if len(summands) < 2:
             return origin
-        # An autoregression adds each standard draw to a multiple of the earlier ones, and is linear in them.
+        # Standard draws stay `unscaled` only if both summands depend on them. That happens in an
+        # autoregression, which adds each draw to a multiple of the earlier draws and so is still linear in
+        # them.
         unscaled = origin.unscaled & summands[0].latents & summands[1].latents
         used = origin.used | (origin.unscaled - unscaled)
         return replace(origin, unscaled=unscaled, used=used, scale_size=math.inf)

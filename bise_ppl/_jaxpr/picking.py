@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Literal
 from bise_ppl._jaxpr.equations import CALLS, Atom, Body, apply, bodies, dtype_of, shape_of
 from bise_ppl._types import Array
 
-# Positions along each axis of an array, which broadcast against each other.
+# An index holds an array of positions for each axis. Those arrays broadcast against each other.
 Index = tuple[Any, ...]
 
 _ELEMENTWISE = (
@@ -26,7 +26,7 @@ _ELEMENTWISE = (
     | {"select_n", "convert_element_type", "bitcast_convert_type", "copy", "stop_gradient"}
     | {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
 )
-# The steps that join arrays, and what each calls its axis.
+# For each step that joins arrays, this gives the name of the parameter that holds its axis.
 _JOINS = {"concatenate": "dimension", "stack": "axis"}
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_sum": jnp.sum,
@@ -81,13 +81,13 @@ class _Value:
         return reduce(jnp.broadcast_to(values, jnp.broadcast_shapes(jnp.shape(values), last.shape)), axis=-1)
 
     def _rows(self, positions: Array) -> Array:
-        """Whole rows, along a first axis."""
+        """The whole rows at `positions`, stacked along a first axis."""
         shape = jnp.shape(self.whole)[1:]
         first = positions.reshape(-1, *[1] * len(shape))
         return jnp.broadcast_to(self.at((first, *np.ix_(*map(np.arange, shape)))), (len(positions), *shape))
 
     def _from_rows(self, sliced: Sequence[bool], index: Index) -> Array:
-        """The step on some rows of the operands that are `sliced`, and on the whole of the other."""
+        """The elements at `index`, found by applying the step to just those rows of the `sliced` operands."""
         positions, shape = jnp.ravel(index[0]), jnp.shape(index[0])
         pairs = zip(self.operands, sliced, strict=True)
         (rows,) = apply(self.equation, [each._rows(positions) if cut else each.whole for each, cut in pairs])

@@ -24,13 +24,18 @@ def _is_jax_own(closed: ClosedJaxpr) -> bool:
 
 
 def _detached(closed: Body, originals: list[weakref.ref[np.ndarray]]) -> Any:
-    """A traced function with its own copies of the arrays that JAX converted, which go in `originals`."""
+    """A traced function with its own copies of the NumPy arrays that JAX converted.
+
+    Weak references to the originals of the 64-bit arrays are appended to `originals`.
+    """
 
     def copy(value: object) -> object:
         if not isinstance(value, np.ndarray) or type(value) is np.ndarray:
             return value
         original: Any = value.base
-        while type(original) is type(value):  # JAX may have converted one of its own conversions.
+        # JAX may have converted an array that it had already converted, so the chain of bases is followed
+        # back to the user's array.
+        while type(original) is type(value):
             original = original.base
         if value.itemsize == 8 and isinstance(original, np.ndarray):
             originals.append(weakref.ref(original))
@@ -64,16 +69,20 @@ def trace(
     originals: list[weakref.ref[np.ndarray]] = []
     with (
         enable_x64(x64),
-        # An accelerator would otherwise multiply float32 matrices in fewer bits.
+        # Without the highest precision, an accelerator would multiply float32 matrices in fewer bits.
         jax.default_matmul_precision("highest"),
-        # Weights, masks and bounds broadcast against a site, however strict the user is with their own code.
+        # Weights, masks and bounds must broadcast against a site's values, even if the user has told JAX to
+        # refuse implicit promotion in their own code.
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        # JAX keeps the trace of a function for as long as the function lives.
+        # JAX caches a function's trace for as long as the function lives. A new lambda forces a fresh trace,
+        # and lets JAX drop that trace afterwards.
         closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
         closed = _detached(closed, originals)
-    # The caches hold the traces of the user's own jitted functions. Clearing them keeps compiled code.
+    # If JAX still hands out an array in 64 bits, some trace still holds it. Garbage is collected first, and
+    # then JAX's caches are cleared, since they hold the traces of the user's own jitted functions. Clearing
+    # them does not discard compiled code.
     with enable_x64(False), np.errstate(over="ignore"):
         for release in (gc.collect, util.clear_all_caches, gc.collect):
             if any(map(_stuck_in_64_bits, originals)):

@@ -28,14 +28,16 @@ def evaluate_in_float64(
     baseline: Array,
     payment_bound: Array | None,
 ) -> tuple[Estimate, Array, Array]:
-    """`evaluate`, as NumPy arrays."""
+    """The results of `kernel.evaluate`, computed in float64 and returned as NumPy arrays."""
     targets, samples = _cast((targets, _merge_sources(samples)), np.float64)
     theta = _row(targets, 0)
     state = [] if samples.states is None else [_row(samples.states, (0, 0))]
     if _traces(family, theta, *state):
         family = _in_safe_precision(family, theta, *state)
     elif state:
-        family(theta, *state)  # An error that is not about tracing is the caller's to see as it is.
+        # `family` is called on concrete values, so that an error which has nothing to do with tracing reaches
+        # the caller unchanged.
+        family(theta, *state)
         raise BiseError("With `states`, JAX must be able to trace `family`. Use `jax.numpy` and `jnp.where`.")
     else:
         family, balance, targets, samples = _tabulate_family(family, balance, targets, samples)
@@ -93,13 +95,15 @@ def _in_safe_precision(family: Family, *example: PyTree) -> Family:
             return family(*narrow)
 
     def parameters(function: Family) -> list[Array]:
-        # Under vmap NumPyro leaves an invalid parameter for the kernel to report.
+        # The call goes through vmap because NumPyro does not raise on an invalid parameter there, which
+        # leaves the kernel to report it.
         batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
         return jax.vmap(lambda *arguments: jax.tree.leaves(function(*arguments)))(*batch)
 
     try:
         as_given = parameters(family)
-    except TypeError:  # Something other than arrays in the distribution: nothing to compare.
+    except TypeError:
+        # The distribution holds something other than arrays, so its parameters cannot be compared.
         return family
     try:
         with enable_x64(True):

@@ -198,7 +198,8 @@ def _check_call(name: str, function: object, arguments: tuple[str, ...]) -> None
 
 def _check_values(targets: PyTree, samples: Samples, baseline: Array, payment_bound: Array | None) -> None:
     finite = named_leaves(actions=samples.actions, payments=samples.payments, baseline=baseline)
-    # A θ or a state may be infinite on purpose, as the logit of a forbidden action is.
+    # A θ or a state is checked only for NaN, because it may be infinite on purpose, like the logit of a
+    # forbidden action.
     others = named_leaves(theta=targets, thetas=samples.thetas, states=samples.states)
     if any(is_traced(leaf) for _, leaf in finite + others):
         raise BiseError("`estimate` cannot run inside `jit`, `vmap` or `grad`. Use `estimate_array` there.")

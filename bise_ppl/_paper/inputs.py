@@ -12,7 +12,8 @@ from bise_ppl._errors import BiseError
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl.core.estimators import Array
 
-# Arrays in any nesting of tuples, lists and dicts. No type checker can follow one.
+# A pytree holds arrays in any nesting of tuples, lists and dicts. No type checker can follow that nesting, so
+# the type is `Any`.
 PyTree = Any
 
 
@@ -23,7 +24,8 @@ class Samples(NamedTuple):
     actions: Array
     payments: Array
     states: PyTree | None
-    # If given, `thetas` holds each distinct θ_i once, and this is the index into it of each sample.
+    # If `source` is given, `thetas` holds each distinct θ_i once, and `source` is each sample's index into
+    # `thetas`.
     source: Array | None = None
 
 

@@ -67,7 +67,8 @@ def kappa(target: Distribution, source: Distribution) -> Array:
     for name, side in sides.items():
         if not isinstance(side, dist.Distribution):
             raise BiseError(f"The {name} must be a NumPyro distribution, not {type(side).__name__}.")
-    # Under `jit` every result is traced, even that of constants.
+    # Under `jit` even an operation on constants is traced, so `jnp.add(0, 0)` detects `jit` when the
+    # distributions' own parameters are concrete.
     if any(is_traced(x) for x in [jnp.add(0, 0), *jax.tree.leaves(sides)]):
         valid = are_valid(target) & are_valid(source)
         return jnp.where(valid, jnp.exp(log_kappa(target, source)), jnp.nan)
@@ -136,7 +137,8 @@ def _of_factors(target: Distribution, source: Distribution) -> Array:
     count, count_i = (getattr(side, "total_count", None) for side in (target, source))
     if _same(count, count_i):
         return exact
-    # Vectors of counts with different totals have no value in common.
+    # The closed form assumes equal numbers of trials. Multinomials with different totals have no value in
+    # common, so their κ is infinite. Binomials with different totals are summed numerically.
     return jnp.where(count == count_i, exact, jnp.inf if target.event_shape else _numerical(target, source))
 
 
@@ -158,7 +160,8 @@ def _same(ours: PyTree, theirs: PyTree) -> bool:
     if isinstance(ours, list | tuple):
         return type(ours) is type(theirs) and len(ours) == len(theirs) and all(map(_same, ours, theirs))
     if isinstance(ours, Transform | Constraint):
-        # A transform remembers its inverse by a weak reference.
+        # A transform caches its inverse as a weak reference. That is no parameter, so the comparison leaves
+        # it out.
         state, state_i = (
             sorted((k, v) for k, v in getattr(x, "__dict__", {}).items() if not isinstance(v, weakref.ref))
             for x in (ours, theirs)

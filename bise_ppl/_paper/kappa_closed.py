@@ -19,7 +19,10 @@ Parameters = tuple[Array, ...]
 
 
 def normal(target: Parameters, source: Parameters) -> Array:
-    """Finite while the target's variance is under twice the source's. At equal scales it is `(Δ / σ)²`."""
+    """`log κ` for two normals. At equal scales it is `(Δ / σ)²`.
+
+    It is finite only if the target's variance is under twice the source's.
+    """
     (loc, scale), (loc_i, scale_i) = target, source
     width = scale / scale_i
     finite = width**2 < 2
@@ -29,7 +32,7 @@ def normal(target: Parameters, source: Parameters) -> Array:
 
 
 def multivariate_normal(target: Parameters, source: Parameters) -> Array:
-    """`normal` with Cholesky factors for scales. At equal covariances it is `Δᵀ C⁻¹ Δ`."""
+    """Like `normal`, with Cholesky factors as the scales. At equal covariances it is `Δᵀ C⁻¹ Δ`."""
     (loc, tril), (loc_i, tril_i) = target, source
     identity = jnp.eye(tril.shape[-1])
 
@@ -58,7 +61,7 @@ def exponential_family(log_partition: Callable[[Array], Array], eta: Array, eta_
 
 
 def gamma(target: Parameters, source: Parameters) -> Array:
-    """The parameters are the concentration and the rate."""
+    """`log κ` for two gamma distributions, whose parameters are the concentration and the rate."""
 
     def log_partition(eta: Array) -> Array:
         return gammaln(eta[..., 0]) - eta[..., 0] * jnp.log(eta[..., 1])
@@ -67,12 +70,12 @@ def gamma(target: Parameters, source: Parameters) -> Array:
 
 
 def dirichlet(target: Parameters, source: Parameters) -> Array:
-    """The parameter is the vector of concentrations. A beta is a Dirichlet of two."""
+    """`log κ` for two Dirichlets, from their concentrations. A beta is a Dirichlet with two categories."""
     return exponential_family(lambda eta: gammaln(eta).sum(-1) - gammaln(eta.sum(-1)), *target, *source)
 
 
 def poisson(target: Parameters, source: Parameters) -> Array:
-    """`(λ - λ_i)² / λ_i`."""
+    """`log κ` for two Poisson distributions, which is `(λ - λ_i)² / λ_i`."""
     (rate,), (rate_i,) = target, source
     log_kappa = (rate - rate_i) ** 2 / jnp.where(rate_i > 0, rate_i, 1.0)
     return jnp.where((rate_i > 0) | (rate == 0), log_kappa, jnp.inf)
@@ -91,14 +94,14 @@ def categorical(target: Parameters, source: Parameters) -> Array:
 
 
 def trials(target: Parameters, source: Parameters) -> Array:
-    """Binomial and multinomial counts of equally many trials: one trial's κ, to that power."""
+    """`log κ` for binomials or multinomials of `n` trials each, which is `n` times that of one trial."""
     (table, count), (table_i, _) = target, source
     one = categorical((table,), (table_i,))
     return jnp.where((one == jnp.inf) & (count > 0), jnp.inf, count * jnp.where(one == jnp.inf, 0.0, one))
 
 
 def uniform(target: Parameters, source: Parameters) -> Array:
-    """The ratio of the widths, where the source's interval holds the target's."""
+    """`log κ` for two uniforms: the log ratio of their widths, if the source covers the target."""
     (low, high), (low_i, high_i) = target, source
     return jnp.where((low_i <= low) & (high <= high_i), jnp.log((high_i - low_i) / (high - low)), jnp.inf)
 
@@ -144,7 +147,8 @@ _FORMS: dict[
     dist.MultinomialLogits: (trials, lambda d: (jax.nn.log_softmax(_float(d.logits)), d.total_count)),
     dist.Uniform: (uniform, lambda d: (d.low, d.high)),
 }
-# Keyed by the density, so that a subclass shares its parent's form only if it shares its `log_prob`.
+# The forms are looked up by `log_prob`, so that a subclass uses its parent's formula only if it has not
+# overridden the density.
 _FORM_OF_DENSITY = {kind.log_prob: form for kind, form in _FORMS.items()}
 
 

@@ -20,16 +20,18 @@ from bise_ppl._paper.kappa_sampling import draw
 from bise_ppl._paper.known_density import is_bijected, log_density
 from bise_ppl.core.estimators import Array
 
-# The cells of the grid, the draws that place the first one, the times that it is moved, and the nodes in a
-# cell for a discrete target. They trade time for precision, and the tests hold the result to SciPy's.
+# The grid has CELLS cells, is first placed by DRAWS draws of the target, and is moved REFINEMENTS times. For
+# a discrete target, each cell has INTEGERS_PER_CELL nodes. These numbers trade time for precision, and the
+# tests compare the result with SciPy's.
 CELLS = 128
 DRAWS = 32
 REFINEMENTS = 2
 INTEGERS_PER_CELL = 16
-# A log integrand that falls more slowly than this in u is flat, up to rounding.
+# A log integrand whose slope in u is gentler than this at an end of the grid is flat, up to rounding, so its
+# integral is taken to diverge.
 MIN_DECAY = 1e-3
-# The target must integrate to 1 within this, or the nodes have missed part of it. A judgement: an error
-# of this size in κ does not change a balance that matters.
+# The target must integrate to 1 within this tolerance, or else the nodes have missed part of it. The value is
+# a judgement: an error of this size in κ does not change a balance that matters.
 MASS_TOLERANCE = 0.02
 
 
@@ -73,7 +75,7 @@ def by_quadrature(target: Distribution, source: Distribution) -> Array:
 
     def log_target(x: Array) -> Array:
         log_p = jax.vmap(partial(log_density, target))(x)
-        # Lower down, 2 log p - log q would overflow.
+        # A log density under this limit is treated as -inf, because 2 log p - log q could overflow.
         return jnp.where(log_p > -np.sqrt(jnp.finfo(x.dtype).max), log_p, -jnp.inf)
 
     def log_integrand(x: Array) -> Array:
@@ -113,7 +115,8 @@ def _bounds(distribution: Distribution) -> tuple[Array, Array]:
     if isinstance(distribution, ExpandedDistribution):
         distribution = distribution.base_dist
     if is_bijected(distribution) and support is constraints.real:
-        # An affine transform declares the whole line, whatever its base.
+        # An affine transform declares the whole real line as its support even if its base is bounded, so the
+        # base's bounds are mapped through the transforms.
         ends = _bounds(distribution.base_dist)
         for transform in distribution.transforms:
             ends = transform(ends[0]), transform(ends[1])
@@ -195,7 +198,8 @@ def _tails(edges: Array, log_target: Array, low: Array, high: Array, discrete: b
     index = jnp.stack([jnp.argmax(seen, axis=0), CELLS - jnp.argmax(seen[::-1], axis=0)])
     ends, heights = (jnp.take_along_axis(values, index, axis=0) for values in (edges, log_target))
     step = jnp.minimum(1.0, (ends[1] - ends[0]) / 16)
-    # A density that stops short of the grid's end while it is still large has met an edge, not overflowed.
+    # A density that drops to zero inside the grid while it is still large has met the edge of its support,
+    # and has no tail beyond. If it was already tiny, the zero is only a limit of the number format.
     is_tail = (index % CELLS == 0) | (heights < -30)
     if discrete:
         is_tail &= jnp.isinf(jnp.stack([low, high]))

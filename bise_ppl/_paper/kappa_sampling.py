@@ -14,8 +14,8 @@ from bise_ppl._errors import BiseError
 from bise_ppl._paper.known_density import log_density
 from bise_ppl.core.estimators import Array
 
-# Both are judgements that trade time for precision. Each of three proposals gets a third of the draws, and
-# the rays are the directions along which a divergence is looked for.
+# Both numbers are judgements that trade time for precision. Each of three proposals gets a third of the
+# DRAWS. RAYS is the number of directions that are checked for a divergent integral.
 DRAWS = 3 * 4096
 RAYS = 256
 
@@ -50,7 +50,10 @@ def by_sampling(target: Distribution, source: Distribution) -> Array:
 def _with_moved_draws(
     target: Distribution, source: Distribution, transform: Transform, draws: Array
 ) -> Array:
-    """The mass of `p² / q` lies past the target as seen from the source, so move two thirds of the draws."""
+    """`log κ` by importance sampling, with two thirds of the target's draws shifted away from the source.
+
+    They are shifted because the mass of `p² / q` lies beyond the target, as seen from the source.
+    """
     free = transform.inv(draws)
     size = math.prod(free.shape[1 + len(target.batch_shape) :])
     centre = free.mean(0)
@@ -77,7 +80,9 @@ def _with_moved_draws(
     log_mass = logsumexp(over_free(target, points) - log_proposal, axis=0)
     log_kappa = logsumexp(log_integrand(points) - log_proposal, axis=0) - log_mass
 
-    # No sample shows a divergence. Far out along a ray, a shell that holds more than the one inside it does.
+    # A finite sample cannot show that the integral diverges. So the integrand is compared at two distant
+    # radii along each ray, and κ is infinite if the outer shell holds at least as much mass as the inner
+    # shell.
     base = getattr(target.support, "base_constraint", target.support)
     radius = 1e4 if base is constraints.real else 8.0
     rays = free[:RAYS] - centre

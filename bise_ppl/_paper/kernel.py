@@ -72,7 +72,8 @@ def evaluate(
         if samples.states is not None:
             size = _seen_size(size, policy, theta, samples, weights, log_balance)
         result = Estimate(value.reshape(shape), error.reshape(shape), size, mse_bound(radius, size))
-        # A sum is NaN if any term is, and it is cheaper than a test of each.
+        # Each array is tested through its sum, which is NaN if any term is, and is cheaper than testing every
+        # term.
         statuses = {
             Status.BAD_SAMPLE: bad_sample,
             Status.BAD_TARGET: ~(log_ratio.sum() < jnp.inf),
@@ -82,7 +83,7 @@ def evaluate(
         status = jnp.select(list(statuses.values()), [int(kind) for kind in statuses], int(Status.OK))
         return jax.tree.map(lambda x: x * jnp.where(status == 0, 1.0, jnp.nan), result), status
 
-    # One target at a time, so that memory does not grow with the grid.
+    # The targets are evaluated one at a time, so that memory does not grow with the grid.
     return *jax.lax.map(one, targets), log_own
 
 
@@ -148,7 +149,7 @@ def _log_mixture(policy: Policy, samples: Samples) -> Array:
 def _seen_size(
     size: Array, policy: Policy, theta: PyTree, samples: Samples, weights: Array, log_balance: Array
 ) -> Array:
-    """With feedback κ is approximate, so hold the size to what the trajectories themselves show."""
+    """The effective `size`, capped at Kish's size of the weights, since κ is approximate with feedback."""
     past = (_by_sample(samples.thetas, samples), samples.states)
     diverges = in_blocks(lambda sample: policy.log_kappa(theta, *sample), past) == jnp.inf
     seen = estimators.kish_size(weights)

@@ -17,10 +17,12 @@ from bise_ppl._paper.kappa import log_kappa
 from bise_ppl._paper.known_density import log_density
 from bise_ppl.core.estimators import Array
 
-# The most numbers that one intermediate array of a block may hold: 16 MB, which stays near a CPU's cache.
+# An intermediate array of `in_blocks` may hold at most this many numbers. That is 16 MB, which stays near a
+# CPU's cache.
 BLOCK = 2**21
-# How many trajectories of each half of the samples lend their states to the other half. A judgement: the
-# cost of κ grows in proportion, and its noise only makes the balance less than the best.
+# With feedback, κ for each half of the samples is computed along this many trajectories of the other half.
+# The number is a judgement: the cost of κ grows in proportion to it, and noise in κ only makes the balance
+# less than optimal.
 REFERENCES = 32
 
 
@@ -50,7 +52,8 @@ class Policy:
         """Eq. 9. With feedback, the product of the steps' κ as if the given states were fixed in advance."""
 
         def step(*state: PyTree) -> Array:
-            # With the family's constants left concrete, a transform that both sides share is seen as such.
+            # The family's constants are kept concrete, so that `log_kappa` can recognise a transform that the
+            # target and the source share.
             with jax.ensure_compile_time_eval():
                 target, source = self._distribution(theta, *state), self._distribution(theta_i, *state)
             return log_kappa(target, source).sum()
@@ -94,11 +97,13 @@ def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array
     def from_half(lenders: Array) -> Array:
         table = jax.lax.map(along, jax.tree.map(lambda leaf: leaf[lenders], samples.states))
         diverges = table == jnp.inf
-        table = jnp.where(diverges, 0.0, jnp.minimum(table, 1e15))  # Its square must fit in float32.
+        # The log κ values are capped so that their squares fit in float32.
+        table = jnp.where(diverges, 0.0, jnp.minimum(table, 1e15))
         nearness = jax.nn.softmax(-table[:, source[lenders]].mean(0))
         mean = nearness @ table
-        # κ is a mean of exponentials. If their logs were normal, half the variance would be the correction.
-        # They are skewed, and too small a κ costs far more than too large a one, so take four times that.
+        # κ is a mean of exponentials, so its log exceeds the mean of the logs. If the logs were normal, the
+        # correction would be half of their variance. They are skewed, and too small a κ costs far more than
+        # too large a κ, so the correction used is four times as large.
         return jnp.where(diverges.any(0), jnp.inf, mean + 2 * nearness @ (table - mean) ** 2)
 
     pairs = 2 * np.linspace(0, count // 2 - 1, min(REFERENCES, count // 2)).astype(int)
@@ -108,7 +113,8 @@ def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array
 
 def in_blocks(function: Callable[[PyTree], Array], items: PyTree) -> Array:
     """`vmap`, a block at a time where all at once would take too much memory."""
-    function = jax.jit(function)  # Traced once, for both the size and the result.
+    # With `jit`, the function is traced only once for both the estimate of its size and the result.
+    function = jax.jit(function)
     block = max(1, BLOCK // largest_array(function, jax.tree.map(lambda leaf: leaf[0], items)))
     if block >= len(jax.tree.leaves(items)[0]):
         return jax.vmap(function)(items)

@@ -7,8 +7,9 @@ import numpy as np
 
 from bise_ppl.core import fisher, hmc
 
-# Both are judgements. A climb takes `STEPS` steps, enough to reach a mode from 150 sds away. Two points lie
-# in separate modes if the log density between them falls `VALLEY` nats below the lower of the two.
+# Both values are judgements. A gradient ascent takes `STEPS` steps, enough to reach a mode from 150 sds away.
+# Two points lie in separate modes if the log density between them falls `VALLEY` nats below its value at the
+# lower of the two points.
 STEPS, VALLEY = 10, 0.5
 
 
@@ -31,7 +32,8 @@ def climb(
     state = hmc.state_at(target, starts)
     white, force, rate = metric.whiten(starts), force_at(state), np.ones(starts.shape[:2])
     for _ in range(STEPS):
-        # A step goes at most half of the way to the centre, so that it does not pass over a mode.
+        # A step is limited to about half of the distance to the metric's centre, so that it does not jump
+        # over a mode.
         rate = np.fmin(rate, np.sqrt((1 + _dot(white, white) / 4) / _dot(force, force)))
         step = np.nan_to_num(rate[..., None] * force)
         trial = hmc.state_at(target, metric.colour(white + step))
@@ -68,7 +70,8 @@ def has_valley(
     dips = heights[..., 1:-1].min(axis=-1) <= floor
     if size == 1 or not dips.any():
         return dips
-    # A straight line leaves a curved ridge, as a hierarchy has. Going uphill across the line finds it again.
+    # The density along a straight line also dips where the line leaves a curved ridge, as in a hierarchical
+    # model. Climbing at right angles to the line from its lowest point finds such a ridge again.
     lowest = np.take_along_axis(lines, 1 + heights[..., 1:-1].argmin(axis=-1)[..., None, None], axis=2)[
         :, :, 0
     ]

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# These are judgements. With the most batches an error is itself known to 6%, and each one more costs time for
-# every target. With the fewest it is known to about 20%, which the widening in `_add_lane` allows for.
+# Both limits are judgements. With `MOST_BATCHES`, a standard error is itself known to 6%, and each further
+# batch costs time for every target. With `FEWEST_BATCHES` it is known to about 20%, and `_add_lane` widens
+# the standard error to allow for that.
 MOST_BATCHES = 128
 FEWEST_BATCHES = 12
 
@@ -76,7 +77,8 @@ class Batches:
 
     def _add_lane(self, layout: Layout) -> np.ndarray:
         """Make the batches for runs of one layout, and return the batch of each of a run's draws."""
-        # Dependent chains share their batches. A batch lasts at least two autocorrelation times.
+        # Chains that depend on each other share their batches, since they are not independent replicates. A
+        # batch lasts at least two autocorrelation times, unless that would leave too few batches.
         rows = 1 if layout.coupled else min(layout.chains, MOST_BATCHES)
         cuts = min(MOST_BATCHES // rows, int(layout.length / (2 * layout.time)))
         cuts = min(max(cuts, -(-FEWEST_BATCHES // rows)), layout.length)
@@ -84,12 +86,14 @@ class Batches:
             np.arange(layout.chains)[:, None] % rows * cuts + np.arange(layout.length) * cuts // layout.length
         )
         size = rows * cuts
-        # Short batches are correlated with their neighbours, so those products count too (a flat-top window).
+        # Short batches are correlated with their neighbours, so the variance also counts the products of
+        # neighbouring batch sums (a flat-top lag window).
         linked = size >= FEWEST_BATCHES and cuts > 1 and layout.length / cuts < 10 * layout.time
         follows = (np.arange(1, size) % cuts > 0) & linked
         window = 3 if linked else 1
-        # Centring the sums costs `window` degrees of freedom. With `size / window` left, the 97.5% point of
-        # Student's t is about 1 + 1.2 * window / size times the normal's.
+        # Centring the batch sums costs `window` degrees of freedom, hence the first factor. The second widens
+        # the error as Student's t does: with `size / window` degrees of freedom, its 97.5% point is about 1 +
+        # 1.2 * window / size times the normal's.
         factor = size / (size - window) * (1 + 1.2 * window / size) ** 2
         fraction = np.bincount(batch.ravel()) / batch.size
         self._lanes.append(_Lane(slice(self.count, self.count + size), fraction, follows, factor))
@@ -108,7 +112,8 @@ class Batches:
             centred = sums[lane] - np.multiply.outer(fraction, sums[lane].sum(axis=0))
             own = np.maximum(products(centred, centred), 0)
             if follows.any():
-                # Products of neighbours may be negative by chance, so they take off half at most.
+                # The products of neighbouring batch sums may be negative by chance, so they may reduce the
+                # variance by at most half.
                 own = np.maximum(own + 2 * products(centred[1:][follows], centred[:-1][follows]), own / 2)
             variances.append(factor * own)
         return np.sqrt(np.sum(variances, axis=0))

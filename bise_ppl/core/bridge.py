@@ -15,15 +15,19 @@ from bise_ppl.core.batches import FEWEST_BATCHES, Batches, Layout
 from bise_ppl.core.normalizers import bennett
 from bise_ppl.core.proposal import Frequencies, WarpedNormal
 
-# The proposal draws in rounds of as many points as are scored, until the overlap is ample. More rounds help
-# less and less, since the scored draws stay as many.
+# Points are drawn from the proposal in rounds, each as large as the scored half of the posterior draws, until
+# the overlap reaches `AMPLE_OVERLAP`. Further rounds help less and less, because the number of posterior
+# draws stays fixed.
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 16
-# That overlap gives an error of about 0.1 nats, which is small beside any Bayes factor that decides anything.
+# An overlap of this many effective draws gives the log constant an error of about 0.1 nats, which is small
+# beside any decisive Bayes factor.
 AMPLE_OVERLAP = 200.0
-# The proposal's fit holds out a quarter of its draws, and needs a spread in the rest.
+# The proposal is fitted to at least this many draws, because its fit holds out a quarter of them and must
+# estimate a spread from the rest.
 _FEWEST_FITTED = 8
 
-# From continuous points `(point, coordinate)` and discrete ones to the unnormalised log density.
+# A function that takes the points' continuous coordinates `(point, coordinate)` and their discrete
+# coordinates, and returns the unnormalised log density.
 LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -37,17 +41,18 @@ class Bridge(NamedTuple):
 
 def solve(at_draws: np.ndarray, at_proposals: np.ndarray, layout: Layout, r_eff: float) -> Bridge:
     """The optimal bridge, from `log(density / proposal)` at draws laid out as `layout` and at proposals."""
-    # Dependent draws count by their effective number.
+    # The posterior draws are autocorrelated, so each is weighted by `r_eff`, the effective size per draw.
     root = bennett(at_proposals, at_draws, second_weights=r_eff)
     if np.isnan(root):
         return Bridge(np.nan, np.nan, 0.0)
     log_z = root + np.log(len(at_draws) * r_eff / len(at_proposals))
-    # Each point's chance of having come from the other density.
+    # These are the probabilities that a posterior draw came from the proposal, and that a proposal point came
+    # from the posterior. The estimate is a ratio of the means of these two sets of probabilities.
     draws, proposals = expit(root - at_draws), expit(at_proposals - root)
     if not draws.any() or not proposals.any():
         return Bridge(log_z, np.inf, 0.0)
     draws, proposals = draws / draws.sum(), proposals / proposals.sum()
-    # The relative errors of the two means add in squares (Frühwirth-Schnatter, 2004).
+    # The two means are independent, so their squared relative errors add up (Frühwirth-Schnatter, 2004).
     batches = Batches([layout])
     from_draws = batches.error(np.bincount(batches.of_draw, draws))
     from_proposals = np.sqrt(len(proposals) * proposals.var())
@@ -58,7 +63,8 @@ def solve(at_draws: np.ndarray, at_proposals: np.ndarray, layout: Layout, r_eff:
 def _halves(layout: Layout) -> tuple[np.ndarray, Layout]:
     """Which draws the proposal is fitted to, and the layout of the rest."""
     chain, step = np.divmod(np.arange(layout.chains * layout.length), layout.length)
-    # The two halves of a short chain depend on each other, so many chains are shared out whole.
+    # The two halves of a short chain are correlated. So where there are many independent chains, the proposal
+    # is fitted to half of the chains, and not to the first half of each chain.
     if layout.chains >= FEWEST_BATCHES * 2 and not layout.coupled:
         return chain < layout.chains // 2, layout._replace(chains=layout.chains - layout.chains // 2)
     return step < layout.length // 2, layout._replace(length=layout.length - layout.length // 2)
@@ -79,14 +85,16 @@ def log_constant(
     there. The constant is still that of the whole density, since those draws count in the denominator.
     """
     if layout.position is not None:
-        # Copies that resampling scattered are put side by side, so that none lands in both halves.
+        # Resampling may have scattered copies of a draw through the run. They are put side by side, so that
+        # the same draw is not used both to fit the proposal and to score it.
         order, layout = np.argsort(layout.position), layout._replace(position=None)
         continuous, discrete, usable = continuous[order], discrete[order], usable[order]
     early, scored = _halves(layout)
     fitted, late = early & usable, ~early
     if fitted.sum() < _FEWEST_FITTED:
         return Bridge(np.nan, np.nan, 0.0)
-    # Such coordinates as the placeholders of `obs_mask` never move, and are no part of the integral.
+    # Coordinates that are constant across draws, such as the placeholders of `obs_mask`, are left out of the
+    # integral.
     moving = np.ptp(continuous[fitted], axis=0) > 0
     normal = WarpedNormal.fit(continuous[fitted][:, moving])
     frequencies = Frequencies(discrete[fitted])

@@ -10,11 +10,11 @@ from scipy.special import chdtri
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.ranks import normal_scores
 
-# The limit that Stan warns at. The stricter 1.01 of Vehtari et al. (2021) is only a note.
+# Stan warns at this R-hat. An R-hat over the stricter 1.01 of Vehtari et al. (2021) only earns a note.
 RHAT_LIMIT = 1.05
-# Ranks and autocorrelations are costly, so they are found for this many columns of a larger model.
+# Ranks and autocorrelations are costly, so they are computed for at most this many columns of the draws.
 COLUMNS = 64
-# For the many short chains of transport, they are found for this many.
+# For the many short chains of transport, `least_ess` ranks a number of columns between these two limits.
 FEWEST_RANKED, MOST_RANKED = 3, 16
 
 
@@ -33,7 +33,7 @@ class Mixing:
 
 
 def _rhat_limit(chains: int, length: int, columns: int) -> float:
-    """1.05, or more for chains so short that independent draws would pass 1.05 by chance."""
+    """The limit on R-hat: 1.05, or more for chains so short that independent draws could exceed 1.05."""
     freedom = 2 * chains - 1
     excess = 1.5 * chdtri(freedom, 0.002 / columns) / freedom - 1
     return max(RHAT_LIMIT, float(np.sqrt(1 + excess / (length // 2))))
@@ -58,18 +58,21 @@ def _period(scores: np.ndarray) -> int:
     that is their number. Two show only where they disagree, as autocorrelations that alternate for ever.
     """
     chains, length = scores.shape[:2]
-    # The autocorrelation of a rare event is too noisy to read.
+    # Columns that take one value in three quarters of the draws or more are dropped, because the
+    # autocorrelation of a rare event is too noisy to read.
     scores = scores[..., np.mean(scores == np.median(scores, axis=(0, 1)), axis=(0, 1)) < 0.75]
     if length < 32 or not scores.size:
         return 1
     by_lag = np.nan_to_num(autocorrelation(scores, axis=1)).mean(axis=0)[: length // 16 * 2]
-    # Chance reaches six standard errors once in 1e9 tries, and here are up to 1e6 lags and columns.
+    # The threshold is six standard errors because up to 1e6 pairs of a lag and a column are tested, and
+    # chance reaches six standard errors only once in 1e9 tests.
     noise = max(6 / np.sqrt(chains * length), 0.05)
     rise = by_lag[3:] - np.maximum(by_lag[1:3].max(axis=0), 0)
     if rise.max() > noise:
         rise = rise[:, rise.max(axis=0).argmax()]
         return 3 + int(np.argmax(rise > 0.7 * rise.max()))
-    # In a shorter chain, the alternation that NUTS often gives may not have died out.
+    # Two interleaved chains are not looked for in under 400 draws. NUTS often gives autocorrelations that
+    # alternate in sign, and these may not have died out at the lags that so short a chain shows.
     if length < 400:
         return 1
     late = by_lag[len(by_lag) // 4 * 2 :]
@@ -111,7 +114,8 @@ def least_ess(draws: np.ndarray) -> np.ndarray:
     half = length // 2
     halves = draws[:, length % 2 :].reshape(targets, 2, half, chains, size)
     with np.errstate(all="ignore"):
-        # With many chains, the spread of their means already picks out the few columns that are slowest.
+        # Only the columns whose chain means vary most, relative to their total variance, are ranked. With
+        # many chains, that cheap test already picks out the columns that mix most slowly.
         origin = halves[:, :1, :1, :1]
         offsets = np.subtract(halves, origin, dtype=np.float32)
         means = offsets.mean(axis=2).reshape(targets, -1, size)

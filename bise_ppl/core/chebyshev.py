@@ -8,14 +8,21 @@ from numpy.polynomial import chebyshev
 
 @dataclass(frozen=True)
 class Nodes:
-    """The `values` at which to evaluate a function of one number. Only `interpolates` nodes serve others."""
+    """The `values` at which to evaluate a function of one number.
+
+    If `interpolates` is true, the function can be interpolated between them. Otherwise it is known only
+    there.
+    """
 
     values: np.ndarray
     interpolates: bool
 
     @classmethod
     def spanning(cls, wanted: np.ndarray, count: int) -> "Nodes":
-        """`count` nodes across the sorted numbers `wanted`, or those numbers if they are as few, or whole."""
+        """`count` nodes that span the sorted numbers `wanted`.
+
+        The nodes are `wanted` itself if it has at most `count` numbers, or if they are not floats.
+        """
         if len(wanted) <= count or wanted.dtype.kind != "f":
             return cls(wanted, False)
         ends = cls(wanted[[0, -1]], True)._scaled(wanted[[0, -1]])
@@ -24,7 +31,10 @@ class Nodes:
         return cls(np.r_[wanted[0], inner[1:-1], wanted[-1]], True)
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
-        """A positive setting is most often a scale, and densities are smoother in its logarithm."""
+        """`values` on the scale of the interpolation, which is logarithmic if the nodes are positive.
+
+        A positive setting is most often a scale, and densities are smoother in its logarithm.
+        """
         return np.log(values) if self.values[0] > 0 else values
 
     def _polynomials(self, values: np.ndarray) -> np.ndarray:
@@ -34,7 +44,7 @@ class Nodes:
         )
 
     def weights(self, values: np.ndarray) -> np.ndarray:
-        """Each node's part in the function at `values`, `(value, node)`."""
+        """The weights `(value, node)` that give the function at `values` from the function at the nodes."""
         if not self.interpolates:
             return (values[:, None] == self.values).astype(float)
         return self._polynomials(values) @ np.linalg.inv(self._polynomials(self.values))

@@ -10,10 +10,12 @@ from bise_ppl.core.moments import Moments
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.weights import Weights
 
-# A quantity with no more values than this is taken to be bounded, as an event is. It is a judgement: a tail
-# cannot be fitted to so few values, and a count with a long tail shows more of them.
+# A quantity with at most this many distinct values is taken to be bounded, like the indicator of an event.
+# The number is a judgement: a tail cannot be fitted to so few values, and a count with a long tail shows more
+# distinct values.
 FEW_VALUES = 8
-# Factoring the weights costs about as much as finding the quantiles of this many quantities.
+# A low-rank factoring of the weights costs about as much as finding the quantiles of this many quantities, so
+# it is skipped where there are fewer quantities.
 _WORTH_FACTORING = 8
 
 
@@ -61,13 +63,13 @@ class AbstractColumns(ABC):
 
     @abstractmethod
     def moments(self, weights: Weights, keep_terms: bool) -> Moments:
-        """Those of the values less `centre`. Unless `keep_terms`, the means may lack their batches' terms."""
+        """The moments of the values minus `centre`. Unless `keep_terms`, the means may lack error terms."""
 
     @abstractmethod
     def quantiles(
         self, weights: Weights, levels: tuple[float, ...], stretch: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `quantiles.quantiles` gives them."""
+        """The weighted quantiles at `levels` and their standard errors, as from `quantiles.quantiles`."""
 
     @abstractmethod
     def undefined_under(self, weights: Weights) -> np.ndarray | None:
@@ -168,7 +170,8 @@ class OwnColumns(AbstractColumns):
         self, weights: Weights, levels: tuple[float, ...], stretch: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         if (weights.values == weights.values[:, :1]).all():
-            # Chains give equal weights. Those need no order, which takes far longer to find than the sort.
+            # Draws from chains have equal weights, which need not be reordered to match the sorted values.
+            # That saves an argsort, which takes far longer than the sort itself.
             in_order = weights.values[:, None]
         else:
             orders = np.argsort(self.values, axis=2)

@@ -12,23 +12,29 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-# Enough to know an error within 13%, and few enough that a batch outlasts a usable chain's autocorrelation.
+# This many batches give a standard error to within 13%, and are few enough that each batch is longer than the
+# autocorrelation time of a usable chain.
 BATCHES = 32
-# Widening, and cutting 12 batches into 32, can make a reported error this many times what its terms give.
+# A part's reported standard error can be this many times the one that its error terms give, because reported
+# errors are widened, and because 12 batches may have been cut into 32. Error terms are scaled up by at most
+# this factor.
 _MOST_SCALING = 2.0
-# Parts are read so many draws at a time, which keeps each working array to 8 MB however many there are.
+# The parts are read this many draws at a time, which keeps each working array to 8 MB however many parts
+# there are.
 _CHUNK_DRAWS = 2**20
-# Quantiles are read from at most so many draws of the mixture, which adds under 0.2% of an sd to their error.
-# It is a prime, so that parts of equal weight do not all give the draws at the same places.
+# Quantiles are read from at most this many draws of the mixture, which adds under 0.2% of an sd to their
+# error. The number is a prime, so that systematic resampling does not pick the same positions in every part
+# when the parts have equal weights.
 _MOST_POOLED = 2_097_143
-# The relative error of a float64 mean of equal values.
+# Rounding gives a float64 mean of equal values this relative error, so a smaller spread counts as none.
 _ROUNDING = 1e-14
 
 
 def error_of(terms: np.ndarray) -> np.ndarray:
     """The standard error of a total whose terms by batch are on the last axis, widened as by Student's t."""
     count = terms.shape[-1]
-    # The 97.5% point of Student's t is about 1 + 1.2 / freedom times the normal's.
+    # The last factor widens the error because the 97.5% point of Student's t is about 1 + 1.2 / (degrees of
+    # freedom) times the normal's.
     return np.sqrt(count) * np.std(terms, axis=-1, ddof=1) * (1 + 1.2 / count)
 
 
@@ -60,7 +66,7 @@ class Shares:
         return cls(weights, scale[:, None] * error_terms, unshared)
 
     def take(self, parts: np.ndarray) -> "Shares":
-        """Those of some parts, where the rest have no weight to speak of."""
+        """The shares of some `parts`. They are not renormalised, so the other parts must be negligible."""
         return Shares(self.weights[parts], self.error_terms[parts], self.unshared[parts])
 
     def error(self, slopes: np.ndarray, terms: np.ndarray | float = 0.0) -> float:
@@ -88,7 +94,7 @@ class _Means(NamedTuple):
 
 
 def _means(values: np.ndarray, batch: np.ndarray) -> _Means:
-    """Those of `values` `(part, draw)`, whose draws lie in `batch`."""
+    """The mean of each row of `values` `(part, draw)`, with its error terms. `batch` is each draw's batch."""
     parts, count = values.shape
     means = values.mean(axis=1)
     cells = batch + BATCHES * np.arange(parts)[:, None]
@@ -142,16 +148,20 @@ class Combination:
         return self.rows[part], np.minimum(draw, count - 1)
 
     def _factor(self, own: np.ndarray, reported: np.ndarray) -> float:
-        """By how much the parts' `reported` errors exceed their resamples' `own`, which miss unseen mass."""
+        """The factor by which the parts' `reported` errors exceed the errors of their resamples, `own`.
+
+        The resamples' errors are smaller because they do not allow for mass beyond the draws.
+        """
         weights = self.shares.weights
         return max(weights @ reported / (weights @ own), 1.0) if own.any() else 1.0
 
     def _matched(self, terms: np.ndarray, mcse: np.ndarray) -> np.ndarray:
-        """`terms`, scaled to parts whose errors are known to be `mcse`."""
+        """The error `terms`, scaled up to agree with the parts' reported standard errors, `mcse`."""
         together = error_of(self.shares.weights @ terms)
         if not together:
             return terms
-        # No mixture's error can be larger than it is when all the parts err in the same direction.
+        # The scaling is capped, because a mixture's error is largest when all its parts err in the same
+        # direction, and is then the weighted sum of their errors.
         largest = self.shares.weights @ mcse
         return terms * min(self._factor(error_of(terms), mcse), largest / together)
 
@@ -191,7 +201,8 @@ class Combination:
         variance_terms = self._matched(squared.terms, 2 * parts["sd"] * parts["mcse_sd"])
         mean_error = shares.error_of_average(offset, weights @ mean_terms)
         if np.all(squared.values <= (_ROUNDING * plain.values) ** 2):
-            # Resamples in which nothing varies show no error, as for an event that none of them saw.
+            # Constant resamples, as for an event that none of them contains, show no error. So the parts' own
+            # reported errors are added.
             mean_error += weights @ parts["mcse_mean"]
         variance_error = shares.error_of_average(
             squares, weights @ (variance_terms + 2 * offset[:, None] * mean_terms)
@@ -206,7 +217,7 @@ class Combination:
 
 
 def interleave(weights: np.ndarray, size: int) -> np.ndarray:
-    """A part for each of `size` draws, in proportion to `weights` over every stretch of them."""
+    """Assign each of `size` draws to a part, so that any stretch of draws follows the parts' `weights`."""
     golden = (np.sqrt(5) - 1) / 2
     rank = np.argsort(np.argsort(np.arange(size) * golden % 1))
     return np.searchsorted(np.cumsum(weights), (rank + 0.5) / size * weights.sum())

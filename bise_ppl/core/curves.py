@@ -8,8 +8,8 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.optimize import minimize
 
-# Each step of the grid is cut into this many parts. A straight line across one part then misses the curve by
-# a thousandth of what it does across the step.
+# Each step of the grid is cut into this many parts. The error of linear interpolation falls with the square
+# of the width, so across one part it is a thousandth of what it is across the whole step.
 _PARTS = 32
 
 
@@ -29,14 +29,15 @@ def stretches(mask: np.ndarray) -> list[slice]:
 
 
 def _refined(x: np.ndarray, y: np.ndarray, margin: np.ndarray) -> np.ndarray:
-    """Rows of points, values and margins on a finer grid. The margins gain the doubt in the interpolation."""
+    """`x`, `y` and `margin` on a finer grid, as three rows. The margins include the interpolation's error."""
     if len(x) == 1:
         return np.stack([x, y, margin])
     position = np.arange((len(x) - 1) * _PARTS + 1) / _PARTS
     fine = np.interp(position, np.arange(len(x)), x)
     curve = PchipInterpolator(x, y)(fine)
     curve[::_PARTS] = y
-    # Two points say nothing of the curve between them.
+    # The error of interpolation is taken as the gap between the cubic and the straight line. With only two
+    # points there is no such gap to measure, so the whole difference between their values is used.
     doubt = np.abs(curve - np.interp(fine, x, y)) if len(x) > 2 else np.ptp(y) * (position % 1 > 0)
     return np.stack([fine, curve, np.interp(fine, x, margin) + doubt])
 
@@ -56,14 +57,14 @@ def crossings(x: np.ndarray, y: np.ndarray, margin: np.ndarray, usable: np.ndarr
         return []
     x, y, margin = np.hstack(pieces)
     joined = np.diff(np.repeat(np.arange(len(pieces)), [piece.shape[1] for piece in pieces])) == 0
-    # A point is clear if its margin does not reach zero.
+    # A point is called clear if its interval, `y ± margin`, excludes zero.
     side, clear = np.sign(y), np.flatnonzero(np.abs(y) > margin)
 
     def bound(point: int, segment: int) -> float:
         return _zero(x, y - side[point] * margin, segment) if joined[segment] else float(x[point])
 
-    # A crossing lies between two consecutive clear points that have doubtful ones between them, or differ in
-    # sign.
+    # A crossing can lie between two consecutive clear points only if they differ in sign, or if there are
+    # points between them whose intervals include zero.
     ends = np.r_[-1, clear, len(x)]
     doubtful = (np.diff(ends) > 1) | np.r_[False, np.diff(side[clear]) != 0, False][: len(ends) - 1]
     found = []

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Up to this many coordinates a covariance is dense. Above, it is diagonal but for MOST_RANK directions, so
-# that applying it never costs more than a dense one of this size.
+# Up to FULL_METRIC coordinates, the covariance is a dense matrix. With more, it is diagonal apart from
+# MOST_RANK directions, so that applying it never costs more than a dense matrix of size FULL_METRIC.
 FULL_METRIC, MOST_RANK = 200, 128
-# An outlier counts as if it lay this many times the median distance from the centre. No normal draw is that
-# far out in more than a few coordinates, so a normal cloud is left almost as it is.
+# An outlier is pulled in to this many times the points' median distance from the centre. With more than a few
+# coordinates no normal draw lies that far out, so a normal cloud is left almost as it is.
 _FARTHEST = 4.0
-# Medians are taken over about this many points, which gives a scale to 15%.
+# Medians are taken over a subsample of about this many points, which estimates a scale to within 15%.
 _FOR_MEDIANS = 64
 
 
@@ -74,7 +74,8 @@ def of_points(points: np.ndarray) -> Normal:
     mean, scale = points.mean(axis=1, dtype=float), points.std(axis=1, dtype=float)
     scale *= np.ptp(points, axis=1) > 0
     plain = Normal(mean, scale, np.zeros((targets, size, 0)), np.ones((targets, 0)))
-    # With 20 points for each coordinate, chance widens or narrows a direction by up to 22%.
+    # The full covariance is used only with at least 20 points for each coordinate. Even then, chance widens
+    # or narrows a direction by up to 22%.
     if size > min(count / 20, FULL_METRIC):
         return plain
     standard = plain.whiten(points)
@@ -129,11 +130,13 @@ def _axes(points: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.nda
     count, size = points.shape[1:]
     variance, subspace = np.median(spread_of(points), axis=1) ** 2, np.eye(size)
     if size > FULL_METRIC:
-        # The points show the wide directions, and the gradients the narrow ones.
+        # The principal directions of the points are the target's wide directions, and those of the gradients
+        # are its narrow directions. Half of the subspace comes from each.
         both = [leading_directions(cloud, MOST_RANK // 2) for cloud in (points, gradients)]
         subspace = np.linalg.qr(np.concatenate(both, axis=-1)).Q
         points, gradients = points @ subspace, gradients @ subspace
-    # The ridge and the noise level were set by trial on `benchmarks.transport`. Both vanish with many points.
+    # The ridge added to both covariances, and the threshold `clear` under which a width counts as noise, were
+    # set by trial on `benchmarks.transport`. Both vanish as the number of points grows.
     crowding = subspace.shape[-1] / count
     ridge = (0.1 * crowding**2 + 1e-9) * np.minimum(1.0, variance) + 1e-100
     ridge = ridge[:, None, None] * np.eye(subspace.shape[-1])
@@ -149,13 +152,18 @@ def _axes(points: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def fit(points: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> Normal:
-    """The normal for `points`. `fallback` is the scale where they do not vary, and 0 holds a coordinate."""
+    """The normal fitted to `points` and their `gradients`.
+
+    `fallback` is the scale of a coordinate in which the points do not vary. A `fallback` of 0 holds the
+    coordinate fixed.
+    """
     moving = (fallback > 0).any(axis=0)
     steps, pulls = tamed(
         *(np.compress(moving, cloud, axis=-1).astype(float) for cloud in (points, gradients))
     )
     spread, curvature = spread_of(steps), spread_of(pulls)
-    # A constant gradient, as between two walls, says nothing of the width.
+    # A constant gradient, as in a flat density between two bounds, says nothing about the width. Such a
+    # coordinate takes its scale from the spread of the points alone.
     informative = curvature * spread > 1e-6
     with np.errstate(all="ignore"):
         own = np.where(informative, np.sqrt(spread / curvature), spread)

@@ -15,13 +15,15 @@ import numpy as np
 from bise_ppl._types import Array
 from bise_ppl.core.fisher import FULL_METRIC, MOST_RANK, Normal
 
-# The share of proposals to accept, and the energy error of a divergence. Both are NumPyro's defaults.
+# The acceptance rate to aim for, and the energy error above which a trajectory counts as divergent. Both are
+# NumPyro's defaults.
 ACCEPTANCE, DIVERGENT = 0.8, 1000.0
-# The length of a trajectory in `move`. `benchmarks.unseen_mass` measures the probe's power with it.
+# The number of leapfrog steps in each trajectory of `move`. `benchmarks.unseen_mass` measures how often the
+# probe finds missed mass with trajectories of this length.
 LEAPFROG_STEPS = 8
 # A low-rank root is applied in blocks of this many directions, so that unused directions cost nothing.
 _BLOCK = 32
-# A GPU would otherwise round float32 products to about three digits.
+# Products ask for the highest precision, because a GPU would otherwise round them to about three digits.
 _dot = partial(jnp.matmul, precision="highest")
 
 
@@ -158,8 +160,9 @@ def transition(
         error = kinetic + state.log_density - proposal.log_density
     error = np.where(np.isfinite(error), error, np.inf)
     accepted = error < rng.exponential(size=error.shape)
-    # A trajectory that kept its energy and ended outside the support has not diverged. Shorter steps would
-    # not mend it either, so it pulls the step size down only a little.
+    # A trajectory that ends outside the support with a moderate change of kinetic energy has not diverged.
+    # Shorter steps would not prevent it, so it is given an acceptance just under the goal, which lowers the
+    # tuned step size only a little.
     outside = (error > DIVERGENT) & (kinetic < DIVERGENT / 2)
     acceptance = np.where(outside, ACCEPTANCE - 0.1, np.exp(-np.maximum(error, 0)))
     return proposal.where(accepted, state), Info(acceptance, accepted, (error > DIVERGENT) & ~outside)
@@ -175,7 +178,8 @@ def move(
     # For a normal target, the step that keeps the acceptance constant shrinks as size^(-1/4) (Neal, 2011).
     step_size = np.full((targets, 1), 0.8 * size**-0.25)
     for _ in range(transitions):
-        # A range of step sizes serves both narrow necks and the wide regions beyond the draws.
+        # Each chain gets a random step size, because narrow necks of the target need short steps, and the
+        # wide regions beyond the draws need long steps.
         step_sizes = step_size * np.exp(rng.uniform(-1.0, 0.7, (targets, count)))
         state, info = transition(target, root, state, num_steps, step_sizes, rng)
         step_size = step_size * np.exp(1.5 * (info.accepted.mean(axis=1, keepdims=True) - 0.7))

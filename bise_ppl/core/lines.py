@@ -13,22 +13,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The first nodes are at sinh(SPACING * k), for k up to NODES_PER_SIDE: half an sd apart near the draw, then
-# each 1.65 times as far as the last, out to about 300 sds. At that ratio, a second normal mode that is over
-# half as wide as the first is sure to make a local maximum among the nodes, however far away it is.
+# The first nodes are at sinh(SPACING * k), for k up to NODES_PER_SIDE. They are half an sd apart near the
+# draw, and then each is 1.65 times as far out as the last, up to about 300 sds. At that ratio, a second
+# normal mode that is over half as wide as the first is sure to make a local maximum among the nodes, however
+# far away it is.
 SPACING, NODES_PER_SIDE = 0.5, 13
-# A peak is resolved once its neighbours are within this many nats of it. For a normal the nodes are then
-# under 2 sds apart, where the trapezoidal rule is right to 2%.
+# A peak is resolved once the log density at the neighbouring nodes is within this many nats of the peak's.
+# For a normal density the nodes are then under 2 sds apart, where the trapezoidal rule is right to 2%.
 RESOLVED = 2.0
-# Each round cuts the cells beside a peak into four, so these rounds resolve a spike of 1e-10 sds.
+# Each round cuts the cells beside a peak into four, so this many rounds resolve a spike 1e-10 sds wide.
 MOST_ROUNDS = 17
-# The most peaks that one round refines on a line. It bounds the time, and lower peaks wait for a later round.
+# One round refines at most this many peaks on a line, to bound its time. Lower peaks wait for a later round.
 MOST_PEAKS = 8
-# Mass this many nats under the density at a line's draw cannot show in any estimate: it is 1e-11 of the rest.
+# Mass that is this many nats under the density at the line's own draw is ignored. It is about 1e-11 of the
+# line's mass, which cannot show in any estimate.
 NEGLIGIBLE = 25.0
 
-# The log density at some positions on some lines, both given as flat arrays of one length. It may have a
-# leading axis, for several densities that share their nodes.
+# A function that gives the log density at some points, from two flat arrays of equal length: each point's
+# line, and its position on that line. The result may have a leading axis, for several densities that share
+# their nodes.
 LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -72,7 +75,8 @@ def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generat
     # The outermost landmarks get a neighbour on their far side, so that they can be local maxima.
     ends = np.c_[landmarks.min(axis=1) - 1, landmarks.max(axis=1) + 1]
     positions = np.sort(np.c_[np.zeros(len(reach)), regular, landmarks, ends], axis=1)
-    # Of two nodes on one spike, only one would count as its peak, and the other's wide cell would stay whole.
+    # Nodes that almost coincide are merged. If two lay on the same spike, only one of them would count as the
+    # peak, and the wide cell beside the other would never be refined.
     gaps = np.diff(positions, axis=1, append=np.inf)
     distinct = gaps > np.where(positions == 0, 0.0, 1e-9)
     return Nodes(np.nonzero(distinct)[0], positions[distinct])
@@ -92,8 +96,9 @@ def unresolved_peaks(
     peaks += 1
     sides, heights = np.stack([peaks - 1, peaks + 1]), values[rows, peaks]
     falls, cells = heights - values[rows, sides], np.abs(nodes.position[sides] - nodes.position[peaks])
-    # A concave log density stays under each side's slope, continued across the other side's cell. Twice that
-    # rise leaves room for peaks that are not concave.
+    # `rise` bounds how far the true peak may lie above the highest node. A concave log density stays under
+    # the line from one neighbour through that node, continued across the cell on the other side. The rise of
+    # that line is doubled, to leave room for peaks that are not concave.
     rise = 2 * (np.nan_to_num(falls, posinf=0.0) / cells * cells[::-1]).max(axis=0)
     may_hold_mass = heights + rise + np.log(cells.sum(axis=0)) > values[rows, nodes.draws[peaks]] - NEGLIGIBLE
     unresolved = (falls.max(axis=0) > limit) & may_hold_mass
@@ -101,7 +106,7 @@ def unresolved_peaks(
 
 
 def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
-    """`nodes` with more round each peak, and the log density at all of them. It is -inf where not finite."""
+    """`nodes` with more nodes added around each peak, and the log density at each (-inf if not finite)."""
 
     def evaluate(line: np.ndarray, position: np.ndarray) -> np.ndarray:
         values = log_density(line, position)
@@ -112,12 +117,14 @@ def refine(nodes: Nodes, log_density: LogDensity) -> tuple[Nodes, np.ndarray]:
         peaks = unresolved_peaks(nodes, np.atleast_2d(values))[1]
         if not len(peaks):
             break
-        # Rounding noise has a peak at every other node, so only each line's highest peaks are refined.
+        # Rounding noise can make every second node a local maximum, so only the highest peaks of each line
+        # are refined.
         peaks = peaks[np.lexsort((-np.atleast_2d(values)[:, peaks].max(axis=0), nodes.line[peaks]))]
         peaks = peaks[
             np.arange(len(peaks)) - np.searchsorted(nodes.line[peaks], nodes.line[peaks]) < MOST_PEAKS
         ]
-        # A cell is known by the node at its upper end. Each of those beside a peak gets three new nodes.
+        # A cell is the gap between two nodes, and has the index of its upper node. Each cell beside a peak
+        # gets three new nodes.
         cells = np.repeat(np.union1d(peaks, peaks + 1), 3)
         low, high = nodes.position[cells - 1], nodes.position[cells]
         line, position = nodes.line[cells], low + (high - low) * np.tile([0.25, 0.5, 0.75], len(cells) // 3)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Directions with less than this part of the largest squared length are rounding in their Gram matrix.
+# An eigenvalue of the Gram matrix under this fraction of the largest is only rounding error, so its direction
+# is dropped.
 _NEGLIGIBLE = 1e-15
 
 

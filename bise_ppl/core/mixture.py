@@ -14,10 +14,11 @@ from bise_ppl.core.batches import Batches
 from bise_ppl.core.psis import pareto_k
 from bise_ppl.core.weights import Constants, ErrorModel, Estimate, Weights, normalize, widening
 
-# Just under the logarithm of the largest float64, with room for a sum.
+# Log odds are capped at this value, which is far enough under the logarithm of the largest float64 that a sum
+# of odds does not overflow.
 LOG_HUGE = 690.0
-# A κ this large comes from odds that were cut off at LOG_HUGE, times a squared weight, so it counts as
-# infinite.
+# A log κ above this value counts as infinite, because it comes from odds that were capped at LOG_HUGE. The
+# margin of 100 allows for the squared weight that multiplies those odds.
 _LOG_INFINITE = LOG_HUGE - 100
 
 
@@ -49,7 +50,8 @@ class Mixture:
         log_odds = np.subtract(self.log_density, log_density, out=log_density)
         self.own_log_odds = log_odds[self.owner, np.arange(len(index))]
         self.odds = np.exp(np.minimum(log_odds, LOG_HUGE, out=log_odds), out=log_odds)
-        # Each batch's part in the error of each log constant, with the first held fixed.
+        # These are each batch's contributions to the error of each run's log constant. The first run's
+        # constant is held fixed, so it has no error.
         self.log_z_error_terms = np.zeros((batches.count + 1, len(runs)))
         inverse = np.linalg.pinv(normalizers.curvature(self.parts))
         self.log_z_error_terms[:, 1:] = self.error_model.sum(self.parts[1:]) @ inverse
@@ -66,7 +68,8 @@ class Mixture:
         log_ratio = log_target.take(self.index, axis=1)
         log_ratio -= self.log_density
         ratios, log_evidence = normalize(log_ratio)
-        # Eq. 9. With `a = φ_i / Σ n φ`, the ratio `φ_target / φ_i` is `ratios / a`, and `odds` is `1 / a`.
+        # This estimates κ by the paper's eq. 9. With `a = φ_i / Σ n φ`, the ratio `φ_target / φ_i` is `ratios
+        # / a`, and `odds` is `1 / a`.
         log_kappa = np.log(np.maximum(np.square(ratios) @ self.odds.T, 1.0))
         finite = (log_kappa < _LOG_INFINITE) & covers[:, self.runs] & (log_evidence > -np.inf)[:, None]
         return Reach(log_ratio, ratios, log_evidence, np.where(finite, log_kappa, np.inf))
@@ -104,10 +107,12 @@ class Mixture:
             return Weights(ratios, ratios, ess, shape, widening(ess), self.error_model)
         if method == "mixture":
             ess = self.joint_ess(ratios)
-            # Error in the constants is of first order for the mixture's weights alone.
+            # Errors in the runs' estimated constants change the normalised weights to first order only for
+            # this method, so only its error model includes them.
             model = replace(self.error_model, constants=Constants(self.parts, self.log_z_error_terms))
             return Weights(ratios, ratios, ess, shape, widening(ess), model)
-        # With no finite κ the target is unreliable anyway. Equal balances still show roughly where it lies.
+        # If κ is infinite for every run, the target is unreliable anyway. The runs then get equal balances,
+        # so that the estimate still shows roughly where the target lies.
         log_balance[np.isinf(log_balance).all(axis=1)] = 0.0
         log_ratio = reach.log_ratio - reach.log_evidence[:, None] + self.own_log_odds
         with np.errstate(all="ignore"):

@@ -6,8 +6,8 @@ import numpy as np
 
 from bise_ppl.core.weights import Estimate, Weights
 
-# Factored weights are used only if they give every moment to within this part of its error, which
-# adds a millionth to its mean squared error.
+# The low-rank form of the weights is used only if it gives every moment to within this fraction of the
+# moment's standard error, which adds a millionth to the mean squared error.
 _TOLERANCE = 1e-3
 
 
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
 def _moments(
     means: Estimate, squares: np.ndarray, errors: np.ndarray, unseen: np.ndarray, sums: list[np.ndarray]
 ) -> Moments:
-    """`sums` are those of the values' powers 0 to 4, under the squared weights."""
+    """Assemble `Moments`. `sums` holds the sums of the values' powers 0 to 4, under the squared weights."""
     (s0, s1, s2, s3, s4), mean = sums, means.value
     variance = np.maximum(squares - np.square(mean), 0)
     second = s2 - mean * (2 * s1 - mean * s0)
@@ -38,7 +38,7 @@ def _moments(
 
 
 def moments(weights: Weights, powers: np.ndarray) -> Moments:
-    """From the first four `powers` of the values, side by side, `(draw, power * quantity)`."""
+    """The weighted moments, from the first four `powers` of the values, `(draw, power * quantity)`."""
     size = powers.shape[1] // 4
     both = weights.means(powers[:, : 2 * size])
     error_terms = both.error_terms
@@ -52,7 +52,7 @@ def moments(weights: Weights, powers: np.ndarray) -> Moments:
 
 
 def own_moments(weights: Weights, values: np.ndarray) -> Moments:
-    """The same where each target has draws of its own, from `values` `(target, quantity, draw)`."""
+    """Like `moments`, where each target has draws of its own. `values` is `(target, quantity, draw)`."""
     squared, size = np.square(values), values.shape[1]
 
     def means_of(powers: np.ndarray) -> Estimate:
@@ -74,7 +74,7 @@ def own_moments(weights: Weights, values: np.ndarray) -> Moments:
 
 
 def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:
-    """The same from batch sums under a few basis weights, or None where those do not serve.
+    """Like `moments`, from batch sums under a few basis weights. It is None where those do not serve.
 
     It is far quicker for many targets, as it never forms their error terms. The means keep only the last.
     """
@@ -85,19 +85,21 @@ def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:
     both = weights.values @ values
     mean, squares = np.split(both, 2, axis=1)
 
-    # In each batch, sums of the values' powers 0 to 2 under each basis weight: `(batch, quantity, sum)`.
+    # `parts` holds each batch's sums of the values' powers 0 to 2 under each basis weight, with the shape
+    # `(batch, quantity, sum)`.
     summed = model.dot(basis, values)[:-1]
     mass = np.broadcast_to(model.sum(basis)[:-1, :, None], (*summed.shape[:2], size))
     parts = np.concatenate([mass, *np.split(summed, 2, axis=2)], axis=1).swapaxes(1, 2)
 
     def error(*by_power: np.ndarray) -> np.ndarray:
-        """That of a polynomial in the values, whose coefficients are `(target, quantity)`."""
+        """The standard error of the mean of a polynomial with coefficients `(target, quantity)`."""
         mixing = np.concatenate([each.T[:, None] * factored.mixing for each in by_power], axis=1)
         return model.batches.error_of_combinations(parts[..., : mixing.shape[1]], mixing).T
 
     one = np.ones_like(mean)
     errors = np.stack([error(-mean, one), error(2 * mean**2 - squares, -2 * mean, one)])
-    # A wild value can make the smallest slip in its weight matter.
+    # One extreme value can magnify a tiny error in its low-rank weight. So the low-rank moments are checked
+    # against the exact moments, and are not used if they differ.
     if not (np.abs(factored.mixing.T @ summed.sum(axis=0) - both) <= _TOLERANCE * np.hstack([*errors])).all():
         return None
     unseen = np.stack(

@@ -12,9 +12,11 @@ from scipy.optimize import brentq
 from scipy.sparse import csgraph
 from scipy.special import expit
 
-# The variance of a log ratio of constants is about 1 / overlap. Under this, the ratio is not known at all.
+# The variance of the log ratio of two runs' constants is about 1 / overlap. With less overlap than this, the
+# ratio is taken to be unknown, and the two runs are not linked directly.
 LEAST_OVERLAP = 5.0
-# This far beyond every log ratio, the logistic function is 0 or 1 to double precision.
+# The search for Bennett's root extends this far beyond the extreme log ratios, where the logistic function is
+# 0 or 1 to double precision.
 _BEYOND = 50.0
 
 # One weight for each draw, or one for them all.
@@ -43,7 +45,8 @@ def bennett(
     low, high = finite.min() - _BEYOND, finite.max() + _BEYOND
     if not imbalance(low) > 0 > imbalance(high):
         return np.nan
-    # Log ratios can span hundreds of orders of magnitude, and bisection may have to cross them all.
+    # The limit on iterations is high because log ratios can span hundreds of orders of magnitude, and
+    # bisection may have to cross them all.
     return brentq(imbalance, low, high, xtol=1e-8, maxiter=2000)
 
 

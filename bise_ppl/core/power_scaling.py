@@ -6,7 +6,8 @@ from scipy.special import rel_entr, softmax
 from bise_ppl.core.autocorrelation import autocorrelation_time
 from bise_ppl.core.psis import psis
 
-# The defaults of priorsense and of `arviz.psense`, for a central difference at a power of 1.
+# These two powers give a central difference around a power of 1. They are the defaults of priorsense and of
+# `arviz.psense`.
 POWERS = (0.99, 1.01)
 
 
@@ -17,7 +18,7 @@ def _tail_efficiency(values: np.ndarray) -> float:
         times = autocorrelation_time(halves <= np.quantile(values, [0.05, 0.95]))
     length = 3 * np.sqrt(len(values) * (times.max() if (times > 0).all() else 1.0))
     # `psis` rounds the tail's length up and ArviZ rounds it down, which changes a sensitivity's third digit.
-    # This is the efficiency at which `psis` takes ArviZ's length.
+    # To agree with ArviZ, this returns the `r_eff` at which `psis` uses ArviZ's length.
     return float(9 * len(values) / (np.floor(length) - 0.5) ** 2)
 
 
@@ -25,7 +26,8 @@ def scaled_weights(weights: np.ndarray, log_component: np.ndarray) -> np.ndarray
     """Positive `weights` with one component of the density raised to each of `POWERS`, `(power, draw)`."""
     changes = np.subtract(POWERS, 1)
     log_ratios = np.multiply.outer(changes, log_component)
-    # Smoothing treats the draws alike. Among unequal weights it would fit a tail to draws that do not count.
+    # Pareto smoothing is used only if the draws start with equal weights, because it treats all draws alike.
+    # With unequal weights it would fit the tail to draws that carry almost no weight.
     if np.allclose(weights, weights[0], rtol=1e-6, atol=0):
         return np.exp(psis(log_ratios, _tail_efficiency(log_component))[0])
     return softmax(np.log(weights) + log_ratios, axis=1)

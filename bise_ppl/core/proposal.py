@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-# Above this many coordinates a few thousand draws say little of the correlations, and they are left out.
+# With more coordinates than this, a few thousand draws say little about the correlations, so the proposal
+# leaves the correlations out.
 MOST_CORRELATED = 1000
-# A margin is bent at these normal scores. Each knot costs about `coordinates / (2 draws)` nats of noise, so
-# held-out draws choose among the sets. The first leaves the margins normal.
+# Each margin is a piecewise linear map of a normal, with knots at one of these sets of normal scores. Each
+# knot adds about `coordinates / (2 draws)` nats of noise, so held-out draws choose among the sets. The first
+# set leaves the margins normal.
 _KNOTS = (np.array([-1.0, 1.0]), np.linspace(-2.1, 2.1, 7), np.linspace(-2.4, 2.4, 13))
 _FOLDS = 4
 
@@ -39,7 +41,8 @@ class _Margins:
             values = points.mean(axis=0) + knots[:, None] * points.std(axis=0)
         else:
             values = np.quantile(points, ndtr(knots), axis=0)
-        # A chain that repeats a draw can tie two quantiles.
+        # A chain that repeats a draw can make two quantiles equal. A tiny slope is added so that the map
+        # stays strictly increasing.
         return cls(knots, values + 1e-6 * knots[:, None])
 
     @property

@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 
 from bise_ppl._errors import BiseError
 
-# As in the R package loo, a shorter tail is not fitted.
+# As in the R package loo, a tail of fewer draws than this is not fitted.
 SHORTEST_TAIL = 5
 # Weights whose relative difference is under this count as tied, and say nothing about the tail. Rounding
 # alone can cause such a difference, if the log density is about 10,000 and is computed in float32.
@@ -36,13 +36,13 @@ def fit_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.n
         return np.log1p(-theta[:, None] * excess).sum(axis=1, keepdims=True) / counts
 
     with np.errstate(all="ignore"):
-        # Their estimate of θ = -k / σ is its mean over a grid, weighted by the profile likelihood.
+        # Zhang and Stephens estimate θ = -k / σ by its mean over a grid, weighted by the profile likelihood.
         steps = 1 - np.sqrt(points / np.arange(0.5, points, dtype=excess.dtype))
         theta = 1 / excess[:, -1:] + steps / (3 * quartile)
         shapes = np.hstack([shape_at(column) for column in theta.T])
         best = np.sum(theta * softmax(counts * (np.log(-theta / shapes) - shapes - 1), axis=1), axis=1)
         shape = shape_at(best)
-        # The prior of Vehtari et al. is worth ten draws at k = 0.5.
+        # The weak prior of Vehtari et al. shrinks k towards 0.5, with the weight of ten draws.
         shrunk = np.where(np.isnan(shape), np.inf, (counts * shape + 5) / (counts + 10))
         return shrunk[:, 0], -shape[:, 0] / best
 
@@ -60,7 +60,8 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     excess, largest = tail[:, 1:] - tail[:, :1], tail[:, -1]
     above = excess > TIE * tail[:, :1]
     few_values = np.count_nonzero(np.diff(tail, axis=1) > _SAME * tail[:, 1:], axis=1) < length / 10
-    # The fit places its grid by the tail's first quartile, so it fails where a fifth or more of it is tied.
+    # The fit places its grid by the tail's first quartile, so it fails where a fifth or more of the tail is
+    # tied with the cutoff. Such a tail is fitted only above the tie.
     is_tied = few_values | (above.mean(axis=1) < 0.8)
     counts = np.where(is_tied, above.sum(axis=1), length)
     excess[is_tied[:, None] & ~above] = 0.0

@@ -13,7 +13,11 @@ from bise_ppl.core.low_rank import Factored
 
 
 def _block_width(count: int) -> int:
-    """About the square root balances the sums over blocks against the steps inside one."""
+    """The number of sorted draws in a block.
+
+    A width near the square root of `count` balances the cost of summing over blocks against the cost of
+    stepping through one block.
+    """
     return max(1, math.isqrt(count) // 2)
 
 
@@ -33,14 +37,16 @@ class Ranked:
     def cumulative(self, weights: np.ndarray) -> np.ndarray:
         """The sum of `weights` `(draw, row)` under each edge, `(edge, quantity, row)`."""
         (count, size), edges = self.values.shape, self.edges.shape[1]
-        # By columns, the product reads the weights once and in order, and adds into sums that fit the cache.
+        # The sparse matrix is stored by columns, so that the product reads the weights once and in order, and
+        # adds into sums that fit the CPU's cache.
         cells = ((self._blocks + np.int32(1)) * np.int32(size) + np.arange(size, dtype=np.int32)).ravel()
         pointers = np.arange(0, cells.size + 1, size, dtype=np.int32)
         members = sparse.csc_array(
             (np.ones(cells.size, weights.dtype), cells, pointers), (edges * size, count)
         )
         total = (members @ weights).reshape(edges, size, -1)
-        # NumPy's own cumsum is several times slower along a leading axis.
+        # A loop makes the cumulative sum, because NumPy's cumsum is several times slower along a leading
+        # axis.
         for edge in range(1, edges):
             total[edge] += total[edge - 1]
         return total
@@ -80,7 +86,8 @@ def quantiles(
     mass = factored[0].through(ranked.cumulative)
     block, _ = _locate(mass, level)
 
-    # Step through the block, counting the draws that leave the mass short of the level.
+    # Within the block that holds the quantile, count the draws at which the cumulative weight is still under
+    # the level. The next draw is the quantile.
     first, wanting = quantity * count + block * ranked.width, level - _at(mass, block)
     last, short = quantity * count + count - 1, np.zeros_like(block)
     for step in range(ranked.width - 1):
@@ -95,13 +102,14 @@ def quantiles(
 def sorted_quantiles(
     values: np.ndarray, weights: np.ndarray, levels: tuple[float, ...], stretch: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same where no draws are shared: sorted `values` with their `weights`, `(row, quantity, draw)`.
+    """Like `quantiles`, for unshared draws: sorted `values` and their `weights`, `(row, quantity, draw)`.
 
     One order of the weights may serve all the quantities.
     """
     count, level = values.shape[2], np.reshape(levels, (-1, 1, 1))
     running = np.cumsum(weights, axis=2)
-    # Equal weights reach a level exactly, and rounding in the running sum must not decide the side.
+    # With equal weights the cumulative sum can equal a level exactly. The tolerance keeps rounding from
+    # deciding which of two draws is then the quantile.
     short = np.count_nonzero(running < level[..., None] - 1e-9, axis=3)
     points = np.take_along_axis(values[None], np.minimum(short, count - 1)[..., None], axis=3)[..., 0]
 
@@ -134,7 +142,8 @@ def _errors(
     below = read_off(squares, level)
     above = squares[-1] - below
     spread = stretch.T * np.sqrt((1 - level) ** 2 * np.abs(below) + level**2 * np.abs(above))
-    # The span stops a quarter of the way from 0 or 1, where draws are still left to show the slope.
+    # The slope is taken between two levels. They stop short of 0 and 1 by a quarter of the quantile's own
+    # distance from those ends, so that there are still draws to show the slope.
     lower = np.maximum(level - 2 * spread, level / 4)
     upper = np.minimum(level + 2 * spread, (3 + level) / 4)
     low, high = read_off(edges, np.stack([lower, upper]))

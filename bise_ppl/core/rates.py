@@ -43,7 +43,8 @@ def rate(margins: np.ndarray, errors: np.ndarray, share_draws: np.ndarray) -> Ra
     chances = ndtr(margins / errors)
     repeats = np.unique(np.stack([margins, errors], axis=1), axis=0, return_inverse=True)[1].ravel()
     variance = _variance_in_step(chances, np.where(share_draws, 0, repeats + 1))
-    # More cases lie just under a high threshold than just over it, so noise lifts more than it drops. Adding
-    # the same noise once more moves the count about as far again, which gives the size of that bias.
+    # Noise also biases the count. More cases lie just under a high threshold than just over it, so noise
+    # carries more cases up across the threshold than down. Adding the same noise a second time moves the
+    # expected count about as far again, which estimates the size of the bias.
     bias = chances.sum() - np.count_nonzero(margins > 0)
     return Rate(successes / count, float(sampling), float(np.sqrt(variance + bias**2) / count))

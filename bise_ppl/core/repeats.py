@@ -9,16 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import iqr
 
-# These four are judgements. They trade missing a slight resampling against taking rounded draws for copies.
-# Copies that raise a variance by less than this factor are ignored: error bars are no more exact than that.
+# The next four constants are judgements. They trade the risk of missing a slight resampling against the risk
+# of taking rounded draws for copies. Copies that raise a variance by less than this factor are ignored,
+# because error bars are no more exact than that.
 LEAST_INFLATION = 1.05
 # Fewer repeats of earlier draws than this are ignored. Rounding may have caused them, in a run that is too
 # short for us to see that its values are rounded.
 FEWEST_RETURNS = 20
 # Equal draws count as copies only if they are this many times as common as rounding alone would make them,
-# were the columns independent.
+# assuming that the columns are independent.
 OVER_CHANCE = 10
-# Draws that agree in this many columns are taken to be copies.
+# At most this many columns are compared, and draws that agree in all of them are taken to be copies.
 COLUMNS = 16
 
 
@@ -38,7 +39,8 @@ def _equal_by_rounding(column: np.ndarray) -> float:
     """The chance that two different draws are equal in this column. It is 0 unless they lie on a grid."""
     values, counts = np.unique(column, return_counts=True)
     gaps = np.diff(values)
-    # Rounded values are evenly spaced. Without rounding, only about one gap in 200 is within 1% of the next.
+    # Rounded values lie on a grid, so neighbouring gaps between them are often equal. Without rounding, only
+    # about one gap in 200 is within 1% of the next gap.
     even = np.isclose(gaps[1:], gaps[:-1], rtol=0.01, atol=0)
     on_grid = even.sum() > min(len(even) / 2, 3 + 0.03 * len(even))
     return float(np.sum((counts / len(column)) ** 2)) if on_grid else 0.0
@@ -49,7 +51,8 @@ def _is_piled_up(column: np.ndarray) -> np.ndarray:
     values, which = np.unique(column, return_inverse=True)
     padded = np.r_[[-np.inf] * 3, values, [np.inf] * 3]
     span = np.minimum(padded[6:] - values, values - padded[:-6])
-    # Three gaps in the bulk of a normal sample are a hundred times as wide as this.
+    # `span` is the distance from a value to its third neighbour, on the nearer side. In the bulk of a normal
+    # sample, that distance is a hundred times the limit used here.
     return (span < 0.05 * iqr(values) / len(values))[which]
 
 
@@ -70,7 +73,7 @@ def find(draws: np.ndarray, in_sequence: bool) -> Repeats | None:
         marked, axis=0, return_index=True, return_inverse=True, return_counts=True
     )
     group = group.ravel()
-    # A visit is an unbroken stretch of copies.
+    # A visit is an unbroken stretch of equal draws. Only copies in separate visits count as scattered.
     starts = np.flatnonzero(np.r_[True, group[1:] != group[:-1]])
     lengths, visits = np.diff(np.r_[starts, len(group)]), np.bincount(group[starts])
     if np.sum(copies**2) < LEAST_INFLATION * np.sum(lengths**2) or len(starts) - len(first) < FEWEST_RETURNS:

@@ -5,7 +5,8 @@ import numpy as np
 from bise_ppl.core.weights import Estimate, Weights
 
 STATISTICS = ("derivative", "mcse_derivative", "standardized", "mcse_standardized")
-# The size of the working arrays. It is a judgement between few calls and a small use of memory.
+# The working arrays hold about this many bytes. The value is a judgement, which trades fewer calls against
+# less memory.
 _CHUNK_BYTES = 2**26
 
 
@@ -25,7 +26,7 @@ def _centred(weights: Weights, values: np.ndarray) -> np.ndarray:
 def _respond(
     weights: Weights, scores: np.ndarray, values: np.ndarray, variance: Estimate, direct: np.ndarray | None
 ) -> np.ndarray:
-    """`STATISTICS` for centred `scores` and `values`, whose products have their covariances for means."""
+    """The `STATISTICS`. `scores` and `values` are centred, so the mean of a product is a covariance."""
     covariance = weights.means(values, scores.T)
     slope, error_terms = covariance.value, covariance.error_terms
     if direct is not None:
@@ -33,7 +34,8 @@ def _respond(
         slope += own.value.reshape(slope.shape)
         error_terms += own.error_terms.reshape(error_terms.shape)
     error = weights.error(error_terms[:, None])[0]
-    # The sd that standardises is an estimate too, from the same draws.
+    # The sd that standardises the derivative is estimated from the same draws, so its error terms are
+    # included by the delta method.
     error_terms -= slope * (variance.error_terms / (2 * variance.value))
     sd = np.sqrt(np.where(variance.value > 0, variance.value, np.nan))
     return np.stack([slope, error, slope / sd, weights.error(error_terms[:, None])[0] / sd], 1)

@@ -123,7 +123,7 @@ class Scorer:
         return self.weights.unseen * np.clip(np.nan_to_num(self.weights.pareto_k), 0.0, 0.7)
 
     def _error_terms(self, weights: np.ndarray) -> np.ndarray:
-        """Those of the log of a sum of ratios, `(row, batch)`, from the ratios over that sum."""
+        """The error terms `(row, batch)` of the log of a sum of ratios, given the normalised ratios."""
         model = self.weights.error_model
         terms = model.sum(weights)
         if model.constants is not None:
@@ -145,7 +145,7 @@ class Scorer:
         return tilted, np.where(undefined, np.nan, log_sums)
 
     def log_mean_values(self, log_values: np.ndarray) -> np.ndarray:
-        """The values alone of `log_means`, under the first target."""
+        """The values that `log_means` gives under the first target, without their errors."""
         return self._tilted(log_values, slice(1))[1]
 
     def log_means(self, log_values: np.ndarray, targets: Index, sharing: np.ndarray | int = 1) -> Scores:
@@ -166,8 +166,8 @@ class Scorer:
         ess = np.minimum(self.weights.ess, other_ess)
         error_terms = estimate.error_terms[:-1].T * widening(ess)[:, None]
         scores = self._scores(estimate.value, error_terms, ess, estimate.error_terms[-1] ** 2)
-        # One constant's error allows for the worst of a heavy tail. In a sum of many, the typical loss
-        # counts.
+        # The error of a single constant allows for the worst that a heavy tail can hide. In a sum of many
+        # scores the typical missed mass matters instead, so that caps each score's variance in the sum.
         return replace(scores, variance_in_sum=np.minimum(scores.variance, self.unseen**2))
 
     def _scores(
@@ -178,7 +178,9 @@ class Scorer:
         if self.shares:
             blank.shared[:] = error_terms
             return replace(blank, variance=variance, variance_in_sum=variance)
-        # Fresh draws are independent of the full-data ones, but their scores are correlated with each other.
+        # These weights are on fresh draws, which are independent of the full-data draws. But scores from the
+        # same fresh draws are correlated with each other, so the variance of their sum is computed here, and
+        # divided among them.
         error = self.weights.error_model.batches.error
         each = error(error_terms.T) ** 2
         of_sum = error(error_terms.sum(axis=0)) ** 2
@@ -191,7 +193,8 @@ def bridged(full: Scorer, at_full: np.ndarray, fold: Scorer, at_fold: np.ndarray
 
     `at_full` and `at_fold` `(1, draw)` are the fold's log density less the full-data one, at each sample.
     """
-    # The estimate is consistent at any middle, and best at the root of Bennett's equation.
+    # `middle` is the offset in the bridge function. The estimate is consistent for any offset, and is most
+    # precise at the root of Bennett's equation.
     middle = np.nan_to_num(bennett(at_full, at_fold, full.weights.ratios, fold.weights.ratios))
     above = full.log_means(log_expit(at_full - middle), slice(1))
     below = fold.log_means(log_expit(middle - at_fold), slice(1))
@@ -210,10 +213,10 @@ def sampling_error(scores: np.ndarray, horizon: int = 1) -> float:
     if horizon == 1:
         return float(np.sqrt(centred @ centred))
     if count <= horizon:
-        # All the scores share a step, so they show nothing of their spread.
+        # Every pair of scores predicts a step in common, so the scores cannot show their own variance.
         return np.nan
     lagged = sum(centred[lag:] @ centred[:-lag] for lag in range(1, horizon))
-    # Centring shrinks every one of the covariances, in all by this factor (Harvey, Leybourne and Newbold,
-    # 1997).
+    # Centring the scores shrinks their estimated covariances, and the variance of the sum by this factor
+    # (Harvey, Leybourne and Newbold, 1997).
     shrinkage = (1 - horizon / count) * (1 - (horizon - 1) / count)
     return float(np.sqrt((centred @ centred + 2 * np.maximum(lagged, 0)) / shrinkage))

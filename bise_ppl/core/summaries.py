@@ -16,20 +16,23 @@ STATISTICS = (
     *("mcse_mean", "mcse_sd", "mcse_q5", "mcse_q50", "mcse_q95"),
     "heavy_tailed",
 )
-# Beyond this shape a mean's terms have no variance, so its standard error means nothing: a generalised
-# Pareto distribution has the moments of orders under 1/k.
+# A generalised Pareto distribution has only the moments of orders under 1/k. So above this k the terms of a
+# weighted mean have no variance, and the mean's standard error is meaningless.
 HEAVY_K = 0.5
-# The mass beyond the draws lies farther out than the heaviest of them do. In the calibration study it moved
-# variances and tail quantiles this many times as far as they suggest.
+# The target's mass beyond the draws lies farther out than the draws with the largest weights. In the
+# calibration study, it moved variances and tail quantiles this many times as far as those draws suggest.
 _FARTHER = 2.5
-# An event that is rare at the draws can hold much of the mass beyond them, even if the heaviest lack it.
-# This share gave 95% cover for normal events at every correlation with the log weights.
+# An event that is rare among the draws can hold much of the mass beyond them, even if it occurs in none of
+# the draws with the largest weights. So it is assumed to hold at least this share of that mass. The value
+# gave 95% coverage for normal events at every correlation with the log weights.
 _UNSEEN_EVENT = 0.3
-# Draws that saw an event too seldom also understate its error. Adding the error of this many effective draws
-# takes the interval about as far as Wilson's score interval goes.
+# If an event occurs in too few draws by chance, its standard error is too small as well. Adding the
+# probability of this many effective draws to the error makes the interval reach about as far as Wilson's
+# score interval.
 _EVENT_DRAWS = 2
-# The unseen mass lies farther from the median than the heaviest draws do, by this part of their distance.
-# It is a judgement, which the coverage of tail quantiles in the calibration study checks.
+# The mass beyond the draws is taken to lie farther from the median than the draws with the largest weights,
+# by this fraction of their distance from it. The value is a judgement, which the coverage of tail quantiles
+# in the calibration study checks.
 _PUSH = 0.5
 
 
@@ -39,7 +42,7 @@ def interval_levels(ci_prob: float) -> tuple[float, float]:
 
 
 def quantile_name(level: float) -> str:
-    """Such as "q2.5"."""
+    """The name of the quantile at `level`, such as "q2.5"."""
     return f"q{100 * level:.10g}"
 
 
@@ -80,7 +83,8 @@ def _own_k(
     together = columns.own_k + np.maximum(weights.pareto_k, 0)[:, None]
     unbounded = (sd > 0) & ~columns.few_valued & (columns.own_k > -np.inf)
     wanted = unbounded & (every | ((columns.own_k > HEAVY_K / 2) & (together > HEAVY_K)))
-    # One outlier can swell the mean and the sd until they hide the tail, so quantiles stand in for them.
+    # The centre and the scale come from quantiles, because one outlier can swell the mean and the sd until
+    # they hide the tail.
     centre, scale = points[1], (points[2] - points[0]) / 4
     for column in np.flatnonzero(wanted.any(axis=0)):
         rows = np.flatnonzero(wanted[:, column])
@@ -128,7 +132,8 @@ def _unseen_in_quantiles(
     score, median = ndtri(level), points[LEVELS.index(0.5)]
     heaviest = columns.at(weights.heaviest)
     below = (heaviest <= points[:, :, None]).mean(axis=2)
-    # The heaviest draws make up a tail quantile, so few lie past it even where all the unseen mass does.
+    # A tail quantile is itself set by the draws with the largest weights, so few of them lie past it, even
+    # where all the unseen mass does. So they are also counted after being pushed away from the median.
     push = _PUSH * (heaviest.mean(axis=1) - median)
     pushed_below = (heaviest <= (points - push)[:, :, None]).mean(axis=2)
     imbalance = np.maximum(_FARTHER * np.abs(below - level), np.abs(pushed_below - level))
@@ -165,7 +170,8 @@ def summarize(
         mean_error = np.sqrt(batch_error**2 + unseen_error**2 + event_error**2)
 
         sd = np.sqrt(found.variance)
-        # Squares are more skewed than values, so their error is widened once more.
+        # Squares are more skewed than the values themselves, so the variance's error is multiplied by the
+        # widening factor a second time.
         widened, unseen = found.errors[1] * weights.widening[:, None], _FARTHER * found.unseen[1]
         variance_error = np.hypot(widened, unseen)
         sd_error = np.where(sd > 0, variance_error / (2 * sd), 0)

@@ -12,8 +12,9 @@ from bise_ppl.core.batches import Batches
 from bise_ppl.core.low_rank import Factored
 from bise_ppl.core.psis import pareto_k
 
-# The mass beyond the draws is taken to be like this many of the heaviest. A judgement: fewer would make the
-# error bars noisy, and more would reach into the bulk of a sample whose effective size is 100.
+# The target's mass beyond the draws is assumed to resemble the draws with the largest weights, and this many
+# of them are used. The number is a judgement: fewer would make the error bars noisy, and more would reach
+# into the bulk of a sample whose effective size is 100.
 HEAVIEST = 10
 
 
@@ -202,7 +203,7 @@ class Weights:
 
     @cached_property
     def heaviest(self) -> np.ndarray:
-        """The draws that stand for the mass beyond all of them, `(target, draw)`."""
+        """The positions `(target, draw)` of the largest weights, whose draws represent the unseen mass."""
         return largest(self.values, min(HEAVIEST, self.values.shape[1]))
 
     @cached_property
