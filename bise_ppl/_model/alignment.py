@@ -51,13 +51,13 @@ def _is_in_natural_order(index: pd.Index) -> bool:
 
 
 def _order(index: pd.Index, known: list[pd.Index], what: str) -> np.ndarray | slice:
-    """Where in `index` each row's label is, where the rows have one of the `known` labellings."""
+    """The position in `index` of each row's label. `known` are the labellings that the rows may have."""
     comparable = [other for other in known if other.isin(index).all() and index.isin(other).all()]
     if len(comparable) == 1 and comparable[0].equals(index):
         return slice(None)
     if len(comparable) == 1 and index.is_unique:
         return index.get_indexer(comparable[0])
-    # `pd.Series(values)` numbers its values, and says nothing of labels.
+    # `pd.Series(values)` gets the default index 0, 1, 2, ..., which the user did not mean as labels.
     has_no_labels = index.equals(pd.RangeIndex(len(index)))
     if not comparable and (has_no_labels or (not known and _is_in_natural_order(index))):
         return slice(None)

@@ -1,4 +1,4 @@
-"""Whether a target's support lies inside a run's. No draw can speak for anything outside it."""
+"""Whether a target's support lies inside a run's. Reweighting cannot recover mass outside the run's."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,31 +12,37 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._model.resize import needs_fresh_draws
 
-# A discrete value that a run never drew is outside its support, in effect, if a target makes it this many
-# times likelier. This is a judgement: a value that 4,000 draws all missed may have had a chance of 1 in
-# 4,000, and would then hold 2.5% of the target.
+# A discrete value that a run never drew counts as outside the run's support if a target makes it this many
+# times likelier. The factor is a judgement: a value that all of 4,000 draws missed may have had a probability
+# of 1 in 4,000, and would then hold 2.5% of the target's mass.
 _LIKELIER = 100
-# Chances under this are rounding, about eight units in float32's last place.
+# A probability below this is treated as rounding error. It is about eight units in float32's last place.
 _LEAST_CHANCE = 1e-6
-# A bound in the likelihood holds the posterior back if the draws come within this many sds of it. This is a
-# judgement: draws that pile up at a bound come far closer, and those that it leaves alone stay sds away.
+# A bound in the likelihood is taken to truncate the posterior if the draws come within this many standard
+# deviations of the bound. The value is a judgement: draws that pile up at a bound come far closer, and draws
+# that a bound does not affect stay whole standard deviations away.
 _TOUCHING = 0.5
-# Two bounds that differ by this share of their size are the same bound, once in float32 and once in float64.
+# Two bounds that differ by less than this share of their size count as equal, because one bound may have been
+# computed in float32 and the other in float64.
 _ROUNDING = 1e-6
-# If the bounds are large and close together, as dates can be, that tolerance could span the whole support. So
-# it is capped at this many sds of the draws, a strip that holds a similarly small share of the mass.
+# If a site's bounds are large and close together, as dates can be, the tolerance `_ROUNDING` could span the
+# whole support. So the tolerance is capped at this many standard deviations of the draws. A strip that narrow
+# holds a similarly small share of the mass.
 _NEGLIGIBLE = 1e-3
 
 
 def _exceeds(has: np.ndarray, had: np.ndarray, slack: np.ndarray | float) -> np.ndarray:
-    """For each target, whether it passes the run anywhere by more than `slack`."""
+    """For each target, whether its values `has` exceed the run's `had` anywhere by more than `slack`."""
     wider = has > had + slack
     return wider.reshape(len(wider), -1).any(axis=1)
 
 
 @dataclass(frozen=True)
 class _Comparison:
-    """Targets against a run whose draws follow `bounds`. Each test gives a bool for each target, or one."""
+    """Compares the targets' supports with that of a run, whose draws obey the bounds in `bounds`.
+
+    Each test returns a bool for each target, or a single bool that holds for all targets.
+    """
 
     target: Program
     run: Program
@@ -47,7 +53,7 @@ class _Comparison:
     powers: Mapping[str, float | np.ndarray]
 
     def wider(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Sites, each with the targets that one test finds wider there."""
+        """Yield a site's name, and which targets have a wider support there, for each test that applies."""
         for name in self.run.latents.keys() & set(self.target.named("latent")):
             if not supports.contains(self.run.sites[name].support, self.target.sites[name].support):
                 yield name, np.array([True])
@@ -99,7 +105,7 @@ class _Comparison:
         return self._rows(self._source(key), key, {}), self._rows(self.target.graph, key, self.settings)
 
     def _on_shared_values(self, name: str, had: np.ndarray, has: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Arrays that broadcast against a site in the run and in the target, made to line up."""
+        """Align a run's array `had` and a target's array `has` on the site's elements that both have."""
         shapes = self.run.sites[name].shape, self.target.sites[name].shape
         had, has = (
             np.expand_dims(side, tuple(range(2, 4 + len(shape) - side.ndim)))
@@ -114,7 +120,7 @@ class _Comparison:
         return had, has
 
     def _likelier(self, name: str) -> np.ndarray:
-        """Which targets give a real chance to a discrete value that the run rules out, or all but."""
+        """Which targets give real probability to a discrete value that the run (nearly) rules out."""
         key, site = ("possible", name), self.run.sites[name]
         had = self._rows(self._source(key), key, {})
         if key in self.target.graph.ids:
@@ -153,7 +159,7 @@ def widened(
     settings: Mapping[str, np.ndarray],
     powers: Mapping[str, float | np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
-    """The sites at which a target's support passes the run's `bounds` at one of `draws`, and which do.
+    """The sites where some target's support exceeds the run's `bounds` at a draw, with a flag per target.
 
     `settings` and `powers` hold a value for each target, the latter as for `Program.density`.
     """
@@ -170,8 +176,8 @@ def used_values(program: Program) -> dict[str, np.ndarray]:
     used, graph = {}, program.graph
     for key in graph.keys("used"):
         if graph.reads(key) <= {*program.latents, ABSENT, KEY}:
-            # Every output of a `scan` counts as reading the draw. Two made-up draws show whether the mask
-            # does.
+            # Every output of a `scan` is recorded as reading the draw, even a constant mask. So we evaluate
+            # the mask at two made-up draws, and take it to be fixed if the results are equal.
             inputs = {name: graph.inputs[name].shape for name in {ABSENT, *graph.reads(key)}}
             draws = {name: np.stack([np.zeros(shape), np.ones(shape)]) for name, shape in inputs.items()}
             (mask, other), shape = evaluate(graph, [key], draws)[key], program.sites[key[1]].shape

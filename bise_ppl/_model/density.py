@@ -13,7 +13,7 @@ from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key
 
 Draws = Mapping[str, np.ndarray]
-# A number, or one for each target.
+# The power to which a term is raised: a single number, or an array with a number for each target.
 Power = float | np.ndarray
 
 
@@ -31,7 +31,7 @@ class Term:
         return np.asarray(np.equal(self.power, 0)) & (("lower", self.key[1]) not in self.graph.ids)
 
 
-# Terms by their ids.
+# A log density is a sum of terms. Each is stored under its id in the graph, which equal terms share.
 Density = dict[str, Term]
 
 
@@ -51,7 +51,8 @@ def of(graph: Graph, powers: Mapping[str, Power] | None = None) -> Density:
     terms = [Term(graph, key) for key in graph.keys("extra")]
     for key in graph.keys("term"):
         power = (powers or {}).get(key[1], 1.0)
-        # The prior of a reparameterised site is in the other terms once already.
+        # The other terms already include the prior of a reparameterised site once, so its own term adds only
+        # the remaining `power - 1`.
         term = Term(graph, key, power - 1 if ("counted", key[1]) in graph.ids else power)
         terms += [] if np.all(term.is_off) else [term]
     return total(sorted(terms, key=lambda term: term.key))

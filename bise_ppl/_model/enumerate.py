@@ -1,4 +1,4 @@
-"""The joint density of the sites that enumerated discrete sites reach, with those summed out."""
+"""The joint density of the sites that depend on discrete sites, with the discrete sites summed out."""
 
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
@@ -80,7 +80,8 @@ class Joint:
         members = [
             name for name, site in sites.items() if name in joined and site.kind in ("observed", "factor")
         ]
-        # A continuous site's prior inside the sum would be taken for a part of the row's likelihood.
+        # The sum is split by row only if it holds nothing but hidden sites and data. Otherwise the prior of a
+        # continuous site inside the sum would be mistaken for a part of a row's likelihood.
         has_only_data = set(joined) <= {*hidden, *members}
         shape = _row_shape([sites[name] for name in hidden], [sites[name] for name in members])
         name = "+".join(members or hidden)
@@ -95,7 +96,7 @@ class Joint:
         return replace(own, kind=kind, summed_out=self.hidden, members=self.members)
 
     def _whole_row_weights(self, spec: Spec) -> np.ndarray | None:
-        """The rows' weights, if all members have the same one for each row."""
+        """The rows' weights, or None unless all the member sites give each row the same weight."""
         if not self.shape or any(name not in spec.row_weights for name in self.members):
             return None
         first, *others = (np.asarray(spec.row_weights[name], float) for name in self.members)
@@ -103,8 +104,9 @@ class Joint:
         return first if are_equal and elements.broadcasts(first.shape, self.shape) else None
 
     def put_in(self, outputs: Outputs, spec: Spec, trace: Trace, choose: Chooser) -> Outputs:
-        """`outputs` with this term in the place of those that it stands for."""
-        # The sites of a `scan` are summed step by step, so none of them can be left out.
+        """`outputs`, with the joint term in place of the terms of the sites that it joins."""
+        # The sites of a `scan` are summed out step by step, so none of them can be kept apart from the joint
+        # term.
         apart = {
             name
             for name, site in trace.items()
@@ -119,7 +121,8 @@ class Joint:
             if site["type"] == "sample" and name not in apart
         }
         kept = {key: value for key, value in outputs.items() if key[0] not in _DENSITIES or key[1] in apart}
-        # The terms stay under another role, to show what the model does with its settings and indices.
+        # The replaced terms are kept under the role "joined". They no longer add to the density, but they
+        # still show how the model uses its settings and indices.
         kept |= {("joined", name): outputs["term", name] for name in masks if ("term", name) in outputs}
         term = self._log_density(spec, choose, apart, masks, nesting)
         return kept | {("term", self.name): term if row_weights is None else row_weights * term}

@@ -38,14 +38,16 @@ from bise_ppl._types import Array
 __all__ = ["Chooser", "Message", "Spec", "Trace", "any_value", "mark", "marked", "this_step"]
 
 Chooser = Callable[[Message], Array | None]
-# Gives the random key for a call of `numpyro.prng_key()`, or for a `scan` that runs on past its data.
+# A function that supplies the random key for a call of `numpyro.prng_key()`, or for a `scan` that runs on
+# past its data.
 Keys = Callable[[Message], jax.Array]
-# Is shown a site's name and its distribution.
+# A callback that receives a site's name and its distribution.
 Observer = Callable[[str, dist.Distribution], None]
 
-# The key of a site that has been given its new prior and its inline settings.
+# This key marks a site's message once its new prior and inline settings are in place, so that they are not
+# applied twice.
 _EDITED = "\0edited"
-# NumPyro keeps its handlers on one stack for the whole process.
+# NumPyro keeps its handlers on one stack for the whole process, so only one thread may run a model at a time.
 _stack_lock = threading.RLock()
 
 
@@ -76,7 +78,8 @@ class _Context(Messenger):
 
     def __init__(self, fn: settings.Model, keys: Keys) -> None:
         self.keys, self.flow, self.steps = keys, "", 0
-        # By site, the data that `condition` gives the running `scan`, where they end before it does.
+        # For each site, this holds the data that `condition` gives the running `scan`, if those data have
+        # fewer steps than the `scan` has.
         self.short_data: dict[str, Array] = {}
         super().__init__(fn)
 
@@ -103,7 +106,8 @@ class _Context(Messenger):
         if msg["type"] == "control_flow":
             self.flow, self.short_data = "", {}
         elif FIXED in msg:
-            # The handlers outside this one have already recorded the placeholders.
+            # The outer handlers have already recorded the site's placeholder values, so we can now put in the
+            # fixed elements for the model to see.
             msg["value"] = messages.shown_value(msg)
 
 
@@ -123,7 +127,8 @@ class _Editor:
 
     def __init__(self, spec: Spec, see: Observer | None) -> None:
         self.priors, self.inline, self.see = spec.priors, settings.inline(spec.settings), see
-        # What a prior may depend on. The trace has no site from inside a `scan` until that has ended.
+        # A new prior may depend on the values of earlier sites. `earlier` records those, but gets no site
+        # from inside a `scan` until the `scan` has ended, so `chosen` records latent values too.
         self.earlier = handlers.trace()
         self.chosen: dict[str, Array | None] = {}
 
@@ -147,7 +152,11 @@ class _Editor:
         return priors.checked(name, prior)
 
     def edit(self, site: Message, name: str) -> None:
-        """A new prior goes in first, so that an inline setting changes it, and those of elements go last."""
+        """Apply the spec's changes to one site.
+
+        A new prior for the whole site goes in first, so that an inline setting can change it. Priors for
+        single elements go in last.
+        """
         if site.get(_EDITED):
             return
         site[_EDITED], is_latent = True, not site["is_observed"]
@@ -161,7 +170,10 @@ class _Editor:
             priors.replace_element(site, element, self._prior(element))
 
     def _edit_reparameterised(self, site: Message, name: str, reparam: Reparam) -> Reparam | None:
-        """A reparameteriser that does not suit the new prior is dropped. The site is then edited later."""
+        """Edit a site that is about to be reparameterised, and return the reparameteriser to use.
+
+        A reparameteriser that does not suit the new prior is dropped, and the site is then edited later.
+        """
         if elements.of(name, self.priors):
             return None
         suited = priors.reparameteriser_for(self._prior(name), reparam) if name in self.priors else reparam
@@ -177,7 +189,7 @@ def _check_plate(plate: Message) -> None:
             f"the plate {name!r} subsamples, so the model has no single density; use subsample_size=None"
         )
     if size != int(size):
-        # NumPyro would round the size up, and scale every term in the plate.
+        # A fractional size is refused because NumPyro would round it up, and scale every term in the plate.
         raise BiseError(f"the plate {name!r} has the size {size}, which is not a whole number")
 
 
@@ -224,7 +236,8 @@ def handled(
 def run(model: settings.Model, spec: Spec) -> Any:
     """Call a handled model with the settings of `spec`."""
     with _stack_lock, handlers.block(), warnings.catch_warnings():
-        # Such values get a density of zero here, and the verdict reports it.
+        # Values outside the support get a density of zero here, and the verdict reports that, so NumPyro's
+        # warning is not needed.
         warnings.filterwarnings("ignore", "Out-of-support values")
         return settings.call(model, spec.settings, spec.model)
 
@@ -250,11 +263,15 @@ class _StopAtOnce(Messenger):
 
 
 def unexpected_setting(spec: Spec) -> str:
-    """A setting that the model's function turns out not to take, or "". It runs only to its first site."""
+    """The name of a setting that the model rejects as an unexpected keyword, or "".
+
+    The model is run only as far as its first site.
+    """
     try:
         run(_StopAtOnce(spec.model), spec)
     except Exception as error:
-        # Any other failure will come again when the model is traced.
+        # Only an unexpected keyword matters here. Any other error will be raised again when the model is
+        # traced.
         found = re.search(r"got an unexpected keyword argument '([^']+)'", str(error))
         return found[1] if found and isinstance(error, TypeError) else ""
     return ""
@@ -274,7 +291,8 @@ def log_jacobian(site: Message, free: Array, value: Array) -> Array:
 def add_jacobian(site: Message, value: Array) -> None:
     """Add the Jacobian as a factor, as the samplers do, wherever a `scale` or a `mask` might reach it."""
     fn = site["fn"]
-    # Handlers that lie outside `scan` or `cond` have not seen the site yet.
+    # Inside `scan` or `cond`, the handlers that lie outside have not seen the site yet, and may still scale
+    # or mask it.
     exposed = site["scale"] is not None or supports.is_masked(fn) or site[FLOW]
     if exposed and not fn.support.is_discrete and not supports.is_real(fn.support):
         value = without_placeholders(site, value)

@@ -19,12 +19,14 @@ from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import supports
 from bise_ppl._types import Array
 
-# A distribution, or a transform inside one.
+# A part is a distribution, or an affine transform inside a distribution.
 Part: TypeAlias = dist.Distribution | AffineTransform
-# The constructors' arguments, and the positions in lists of them, that lead from a distribution to a value.
+# A path leads from a distribution to a value inside it. Each step is the name of a constructor's argument, or
+# a position in a list.
 Path = tuple[str | int, ...]
 
-# Ways to give one matrix. A constructor takes exactly one, and the first that a family stores is passed on.
+# These arguments are alternative ways to specify the same matrix. A constructor accepts exactly one of them,
+# so by default a copy is given the first that the family stores.
 _ALTERNATIVES = (
     "scale_tril",
     "covariance_matrix",
@@ -34,7 +36,7 @@ _ALTERNATIVES = (
     "covariance_row",
     "covariance_rfft",
 )
-# Optional arguments that say again what another one does.
+# These optional arguments repeat what another argument specifies, so a copy is made without them.
 _REDUNDANT = ("weighted_correlation", "correlation_matrix")
 _STANDARD = {"loc": 0, "scale": 1}
 
@@ -49,7 +51,10 @@ class Parameter(NamedTuple):
 
 @functools.cache
 def _argument_names(family: type) -> tuple[str, ...]:
-    """Those of a family's constructor. There are none if what it stores may not be what it was given."""
+    """The names of the arguments of a family's constructor.
+
+    The result is empty if the family may store other values than the ones that it was given.
+    """
     writer = next(base for base in family.__mro__ if "__init__" in vars(base))
     if not writer.__module__.startswith("numpyro.") and "arg_constraints" not in vars(writer):
         return ()
@@ -57,7 +62,7 @@ def _argument_names(family: type) -> tuple[str, ...]:
 
 
 def _arguments(part: Part) -> dict[str, Any]:
-    """Arguments that would make `part` again, or none if it does not keep them all."""
+    """The constructor's arguments that would rebuild `part`, or {} if it does not store them all."""
     if type(part) is dist.TransformedDistribution:
         return {"base_dist": part.base_dist, "transforms": part.transforms}
     family: type = type(part)
@@ -66,7 +71,8 @@ def _arguments(part: Part) -> dict[str, Any]:
         if name in _REDUNDANT:
             continue
         if name == "validate_args":
-            # The package checks parameters itself, and does so for traced values too.
+            # NumPyro's validation is turned off because this package checks parameters itself, including
+            # traced values.
             arguments[name] = False
         elif f"_{name}" in vars(part):
             arguments[name] = vars(part)[f"_{name}"]
@@ -98,7 +104,10 @@ def _walk(part: object, path: Path = ()) -> Iterator[Parameter]:
 
 
 def _is_standard(parameter: Parameter) -> bool:
-    """Whether it is the 0 or the 1 of a standard distribution. A traced one is taken for `jnp.ones(n)`."""
+    """Whether a parameter is the location 0 or the scale 1 of a standard distribution.
+
+    A traced value cannot be inspected, and is assumed to be a constant such as `jnp.ones(n)`.
+    """
     standard = _STANDARD.get(str(parameter.path[-1]))
     if standard is None or isinstance(parameter.holder, AffineTransform):
         return False
@@ -115,7 +124,8 @@ def parameters(fn: dist.Distribution) -> dict[str, Parameter]:
     shifted = any(isinstance(each.holder, AffineTransform) for each in found)
     found = [each for each in found if not (shifted and _is_standard(each))]
     counts = Counter(each.path[-1] for each in found)
-    # `expand`, `to_event` and `mask` each add a step to the path, which the model's author never wrote.
+    # `expand`, `to_event` and `mask` each add a step to the path. The model's author never wrote those steps,
+    # so they are left out of the parameter's name.
     wrappers = len(list(supports.layers(fn))) - 1
     return {
         ".".join(map(str, each.path[-1:] if counts[each.path[-1]] == 1 else each.path[wrappers:])): each

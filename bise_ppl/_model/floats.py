@@ -14,7 +14,8 @@ from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 
-# Draws this many roundings from a bound may have met the wall. It only spares the other sites the test.
+# Draws within this many rounding errors of a bound may have met the wall. The threshold serves only to skip
+# the test for sites whose draws stay farther away.
 _ROUNDINGS = 16
 
 
@@ -36,7 +37,8 @@ def _behind_the_wall(log_distance: np.ndarray, weights: np.ndarray) -> np.ndarra
         return np.ones(len(weights))
     window = np.floor(4 * (log_distance - wall) / (np.median(log_distance[~piled]) - wall))
     first, second = weights @ ((window == 0) & ~piled), weights @ (window == 1)
-    # Where the density does not fall at all, the mass is taken to go on for twenty more windows.
+    # The mass behind the wall is the sum of a geometric series. The floor of 0.05 keeps it finite: where the
+    # density does not fall at all, the mass is taken to go on for twenty more windows.
     behind = first / np.maximum(second / np.maximum(first, 1e-300) - 1, 0.05)
     return np.maximum(behind / (1 + behind), weights @ piled if piled.sum() > 1 else 0.0)
 
@@ -45,7 +47,8 @@ def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> 
     """For each element whose draws come near an end of the floats, the log of their distances from it."""
     floats = np.finfo(program.latents[name].dtype)
     values = draws[name].reshape(len(draws[name]), -1)
-    # A model's arithmetic overflows well before its values do: at their squares, or sooner.
+    # A model's arithmetic overflows well before its values do, when it squares them or sooner. So a value
+    # counts as huge from the cube root of the largest float.
     huge = floats.max ** (1 / 3)
     if values.size and max(values.max(), -values.min()) > huge:
         sizes = np.clip(np.abs(values, dtype=float), floats.tiny, floats.max)
@@ -58,7 +61,8 @@ def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> 
         # With the draws on the last axis, a bound of any rank broadcasts against the site.
         bound, site = np.moveaxis(bound, 0, -1), np.moveaxis(draws[name], 0, -1)
         distance = np.abs(site - bound)
-        # A simplex's last elements are what the others leave of 1, so they are rounded as 1 is.
+        # The last elements of a simplex are computed as 1 minus the others, so their rounding error is that
+        # of the number 1, however small they are.
         scale = np.abs(bound[..., 0]) + (program.sites[name].support == "simplex")
         near = distance.min(axis=-1) < np.maximum(_ROUNDINGS * floats.eps * scale, 1 / huge)
         finest = np.maximum(floats.eps * np.abs(np.broadcast_to(bound, site.shape)[near]), floats.tiny)

@@ -23,7 +23,7 @@ WRITTEN = "written"
 
 
 def parameters(site: str, fn: dist.Distribution) -> dict[str, Parameter]:
-    """A site's parameters by the names of their settings. The two halves of an `obs_mask` share theirs."""
+    """A site's parameters by the names of their settings. Both halves of an `obs_mask` get the same names."""
     if supports.is_masked(fn):
         site = site.removesuffix("_unobserved").removesuffix("_observed")
     return {f"{site}.{name}": parameter for name, parameter in families.parameters(fn).items()}
@@ -34,13 +34,14 @@ def _as_numbers(name: str, given: object, old: Array | float) -> Array:
     assert isinstance(value, Array)
     if value.dtype.kind not in "fiu":
         raise BiseError(f"{name!r} must be a number or an array of numbers, not {settings.show(given)}")
-    # A count stays whole. Any other parameter may have been written as an integer, such as `Normal(0, 5)`.
+    # A `total_count` must stay an integer. Any other parameter is made a float, even if the model wrote it as
+    # an integer, as in `Normal(0, 5)`.
     is_count = name.endswith("total_count") and jnp.issubdtype(jnp.result_type(old), jnp.integer)
     return value if is_count else value * 1.0
 
 
 def applied(site: str, fn: dist.Distribution, values: Settings) -> dist.Distribution:
-    """A site's distribution, with those of the inline settings `values` that are its own."""
+    """A site's distribution, changed by the inline settings in `values` that name this site."""
     own = {name: each for name, each in parameters(site, fn).items() if name in values}
     if not own:
         return fn
@@ -69,15 +70,16 @@ class Watcher:
     """Watches one pass of a model, and notes the parameters `wanted`, or all, as the model writes them."""
 
     wanted: Collection[str] | None = None
-    # Every parameter that the pass has met.
+    # This holds every parameter that the pass has met so far, under the name of its setting.
     seen: dict[str, Seen] = field(default_factory=dict)
 
     def __call__(self, site: str, fn: dist.Distribution) -> None:
         for name, parameter in parameters(site, fn).items():
             self.seen[name] = Seen(site, fn, parameter)
             if is_traced(parameter.value) and (self.wanted is None or name in self.wanted):
-                # Only a site can carry a value out of `scan`. The halves of an `obs_mask` each need their
-                # own.
+                # A traced value can leave a `scan` only as a site, so the parameter is recorded as a
+                # deterministic site. The record's name includes the site's, because the two halves of an
+                # `obs_mask` share their settings' names and each needs its own record.
                 numpyro.deterministic(messages.mark(WRITTEN, f"{site}\n{name}"), parameter.value)
 
     def outputs(self, trace: Trace) -> Outputs:
@@ -86,7 +88,10 @@ class Watcher:
         return {(WRITTEN, name.rpartition("\n")[2]): site["value"] for name, site in marked.items()}
 
     def check(self, graph: Graph, latent_inputs: Collection[str], others: Collection[str]) -> None:
-        """Refuse a wanted name that is no parameter, or no constant. `others` are the model's arguments."""
+        """Refuse a wanted name that is not a parameter, or that depends on a latent value.
+
+        `others` are the model's arguments, which the error may suggest.
+        """
         for name in self.wanted or ():
             if name not in self.seen:
                 raise unknown_name("setting", name, [*others, *self.seen])

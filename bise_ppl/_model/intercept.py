@@ -19,8 +19,8 @@ from bise_ppl._model import private
 from bise_ppl._model.messages import Message
 from bise_ppl._types import Array
 
-# Given a site, its full name and its reparameteriser, it may change the site's distribution. It returns the
-# reparameteriser to use, or None to leave the site in its own coordinates.
+# An edit is a function of a site, its full name and its reparameteriser, and may change the site's
+# distribution. It returns the reparameteriser to use, or None to leave the site in its own coordinates.
 Edit = Callable[[Message, str, Reparam], Reparam | None]
 
 
@@ -74,7 +74,8 @@ def before_reparam(edit: Edit) -> AbstractContextManager[None]:
             msg["fn"] = shaped
             reparam = edit(msg, name, reparam)
             if msg["fn"] is shaped:
-                # A site that is left alone must compute as it did in the run, so that its terms cancel.
+                # The edit changed nothing, so the unexpanded distribution is put back. The site must compute
+                # exactly as it did in the run, or its terms would not cancel.
                 msg["fn"] = written
             original(handlers.reparam(config={msg["name"]: reparam}), msg)
 

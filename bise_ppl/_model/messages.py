@@ -10,13 +10,16 @@ from bise_ppl._types import Array, Shape
 
 Trace = dict[str, Message]
 
-# Sites that this package adds have this in their names. A `scope` may put its prefix in front.
+# The name of every site that this package adds contains this character. It need not come first, because a
+# `scope` may put its prefix in front.
 MARK = "\0"
-# Keys of a sample site: its `private.flow_kind` or "", and the length of the `scan` that it is in.
+# We add these two keys to a sample site's message. `FLOW` holds its `private.flow_kind`, or "" outside
+# control flow. `STEPS` holds the length of the `scan` that the site is in.
 FLOW, STEPS = "\0flow", "\0steps"
-# The key of a site that a `Delta` fixes. It holds a mask and a value for each element that is fixed alone.
+# We add this key to a site that a `Delta` prior fixes. It holds a mask and a value for each element that is
+# fixed individually.
 FIXED = "\0fixed"
-# The key of an observed site whose `scan` runs on past the data, and draws the later steps.
+# We add this key to an observed site whose `scan` runs on past the data, and so draws the later steps.
 FORECAST = "\0forecast"
 
 

@@ -13,7 +13,8 @@ from bise_ppl._jaxpr.graph import Graph, Key
 if TYPE_CHECKING:
     from bise_ppl._model.program import Program
 
-# Latent values of about these sizes are tried. The first two lie inside most supports.
+# To see which cells hold data, we evaluate the model at made-up latent values of about these sizes. The first
+# two sizes lie inside most supports.
 _SOME_SIZE, _OTHER_SIZE = 0.3, 0.6
 _EXTREME_SIZES = (1e-3, 1e3, -1e3)
 
@@ -38,7 +39,8 @@ def imputed_elements(program: "Program", settings: Mapping[str, ArrayLike]) -> d
         moved = {site: 1 if program.sites[site].discrete else _OTHER_SIZE for site in fillers}
         one, other = (_at(graph, ("observed", name), {**settings, **extra}) for extra in ({}, moved))
         differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
-        # Values that are drawn jointly make one element, which is no datum if any of them is imputed.
+        # Values that are drawn jointly make one element. The element does not count as data if any of its
+        # values is imputed.
         differs = differs.any(axis=tuple(range(-program.sites[name].joint_axes, 0)))
         if differs.any():
             found[name] = np.broadcast_to(differs, program.sites[name].elements)
@@ -49,7 +51,7 @@ def multipliers(program: "Program", site: str) -> np.ndarray:
     """What the model multiplies each element of a site by: its `scale`, or 0 if it is masked or imputed."""
     graph = program.graph
     shape, key = program.sites[site].elements, ("multiplier", site)
-    # A mask that depends on latent values hides no element for good.
+    # A mask that depends on latent values does not hide an element at every draw, so it is ignored.
     is_known = key in graph.ids and not graph.depends_on(key)
     found = np.broadcast_to(_at(graph, key, {}) if is_known else 1.0, shape)
     key = ("log factor", site)

@@ -40,11 +40,12 @@ def parts(fn: Distribution) -> list[Distribution]:
 def _parameters(fn: Distribution, aligned: bool = True) -> Iterator[_Parameter]:
     """The parameters of a distribution, and of those inside it."""
     for name, constraint in fn.arg_constraints.items():
-        # A parameter that is not stored is derived from one that is. A copula is the exception, and stores
-        # none.
+        # We check only the parameters that a distribution stores, since the others are derived from those. A
+        # copula stores none, so its `correlation_cholesky` is read as an attribute.
         value = getattr(fn, name) if name == "correlation_cholesky" else vars(fn).get(name)
         if name == "logits" and value is not None and isinstance(fn, dist.CategoricalLogits):
-            value = jnp.where(value == -jnp.inf, 0.0, value)  # The usual way to rule a category out.
+            # A logit of -inf is the usual way to rule a category out, so it must pass the check.
+            value = jnp.where(value == -jnp.inf, 0.0, value)
         if value is not None and not constraints.is_dependent(constraint):
             yield _Parameter(f"the {name} of {type(fn).__name__}", constraint, value, aligned)
     for part in _inside(fn):

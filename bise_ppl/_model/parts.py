@@ -26,28 +26,31 @@ Value = TypeVar("Value")
 class Role(Enum):
     """The part that a site's density plays."""
 
-    # A top-level prior, whether it is written as a latent site, with `obs=` or as a `factor`.
+    # The site is a top-level prior, whether it is written as a latent site, with `obs=` or as a `factor`.
     PRIOR = "prior"
-    # A density of latent values given others, centred or not.
+    # The site is a density of latent values given other latent values, in centred or non-centred form.
     HIERARCHY = "hierarchy"
     ROWS = "rows"
-    # A `factor` that belongs to another site's rows, such as a Jacobian or the term of a censored row.
+    # The site is a `factor` that belongs to another site's rows, such as a Jacobian or the term of a censored
+    # row.
     ROW_TERM = "row term"
-    # A likelihood that has no rows: a summed `factor`, a constant, or a chain of summed-out sites.
+    # The site is a likelihood that cannot be split into rows: a summed `factor`, a constant, or a chain of
+    # summed-out sites.
     SUMMED = "summed"
-    # Latent values that stand for missing data.
+    # The site's latent values stand for missing data.
     IMPUTED = "imputed"
-    # A draw, given other latent values, on which nothing observed depends.
+    # The site is drawn given other latent values, and nothing observed depends on it.
     PREDICTION = "prediction"
-    # A site that a reparameteriser added. The site that it stands for has the role.
+    # A reparameteriser added the site in place of another. The replaced site is the one that counts as prior
+    # or hierarchy.
     STAND_IN = "stand-in"
-    # A `factor` that could as well be a prior as a likelihood.
+    # The site is a `factor`, and the model does not show whether it is a prior or a likelihood.
     AMBIGUOUS = "ambiguous"
 
 
 @dataclass(frozen=True)
 class Parts:
-    """The account of one model.
+    """The role of each site of one model, and how its sites belong together.
 
     Attributes
     ----------
@@ -96,7 +99,7 @@ class Parts:
         return [name for name, host in self.hosts.items() if host == site]
 
     def with_row_terms(self, by_site: Mapping[str, Value]) -> dict[str, Value]:
-        """Powers or weights by site, where a row's factors take their site's unless they have their own."""
+        """Extend each site's power or weights to its rows' factors, unless those have their own."""
         inherited = {name: by_site[host] for name, host in self.hosts.items() if host in by_site}
         return inherited | dict(by_site)
 
@@ -110,7 +113,7 @@ class Parts:
                 )
 
     def attrs(self) -> dict[str, str]:
-        """The account as text, for a result to carry."""
+        """The names of the sites in each main role, as text for a result's attrs."""
         lists = {
             "prior_sites": self.prior,
             "hierarchy_sites": self.named(Role.HIERARCHY),
@@ -136,7 +139,7 @@ def _is_same_rows(factor: Site, factor_shape: Shape, host: Site, host_shape: Sha
 
 @dataclass(frozen=True)
 class _Reading:
-    """The questions that decide a role, put to one traced model."""
+    """Works out the role of each site from one traced model."""
 
     sites: Mapping[str, Site]
     graph: Graph
@@ -150,7 +153,8 @@ class _Reading:
         factors = [name for name in self._terms if name not in roles]
         hosts, lookalikes = self._decide_factors(factors, roles)
 
-        # A flat site has the role of the site that supplies its density.
+        # A latent site with a flat prior may get its real density from an `obs=` or a `factor`. If that
+        # density is hierarchy, then a flat site with several values is hierarchy too.
         for name in self._terms:
             if roles[name] is Role.HIERARCHY and not self._has_prior(name):
                 flat = [site for site in self._subjects(name) & self._flat if self._size(site) > 1]
@@ -161,7 +165,7 @@ class _Reading:
         roles = {name: roles[name] for name in self._terms}
         return Parts(roles, hosts, lookalikes, self._fillers, self._improper(roles), unobserved)
 
-    # What the graph says
+    # The methods below look up facts in the traced graph.
 
     @cached_property
     def _terms(self) -> list[str]:
@@ -175,7 +179,7 @@ class _Reading:
         return [name for name in self._terms if self.sites[name].kind == kind]
 
     def _has_prior(self, name: str) -> bool:
-        # A site that is deterministic and yet has a term is one that `reparam` replaced.
+        # A deterministic site has a term only if `reparam` replaced it, and that term is its prior.
         return self.sites[name].kind in ("latent", "deterministic")
 
     def _size(self, name: str) -> int:
@@ -190,10 +194,11 @@ class _Reading:
         return self.graph.depends_on(("term", name)) & self._latents
 
     def _subjects(self, name: str) -> frozenset[str]:
-        """The latent sites of which an observed site or a factor may be the density."""
+        """The latent sites for which the observed site or factor `name` may be supplying a density."""
         if self.sites[name].kind != "observed":
             return self._reads(name)
-        # A datum inside a `cond` reads the latent values that choose the branch, and yet is a datum.
+        # An observed value inside a `cond` reads the latent values that choose the branch, but is still data.
+        # So continuous latent sites count only if the observed value varies continuously with latent values.
         origin = self._origins["observed", name]
         return frozenset(
             site for site in origin.latents & self._latents if origin.varies or self.sites[site].discrete
@@ -201,8 +206,9 @@ class _Reading:
 
     @cached_property
     def _origins(self) -> dict[Key, Origin]:
-        # A normal may have a scale for each of its values, as in a horseshoe. An array of positive values
-        # is itself the scale unless what multiplies it is smaller.
+        # To detect a non-centred site, we record the size of the largest array that can count as its scale. A
+        # normal site may have a scale for each of its values, as in a horseshoe prior. For a site of positive
+        # values the multiplier must be a smaller array, since otherwise the site itself is the scale.
         largest_scale = {
             name: self._size(name) - self.sites[name].constrained
             for name in self._latents
@@ -212,7 +218,7 @@ class _Reading:
         return self.graph.follow(Origins(largest_scale), inputs)
 
     def _origin(self, name: str) -> Origin:
-        """What a site's density is made of. Masks and weights on a factor are no data of its own."""
+        """What a site's density is computed from. A factor's masks and weights do not count as data."""
         return self._origins.get(("log factor", name)) or self._origins["term", name]
 
     def _origin_of_input(self, name: str, is_standard: bool) -> Origin:
@@ -220,7 +226,7 @@ class _Reading:
         if name == ABSENT:
             return Origin()
         if name != KEY and name not in self.sites:
-            # A traced setting is to the model what a constant is.
+            # This input is a traced setting, which the model uses as it would use a constant.
             return Origin(data=value.size if value.size > 1 else 0)
         own = frozenset([name])
         if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -232,7 +238,7 @@ class _Reading:
             scale_size = value.size
         return Origin(own, varies=True, unscaled=own if is_standard else frozenset(), scale_size=scale_size)
 
-    # Latent sites
+    # The methods below decide the roles of latent sites.
 
     def _role_of_latent(self, name: str) -> Role:
         is_filler = any(name in fillers for fillers in self._fillers.values())
@@ -241,7 +247,10 @@ class _Reading:
         return Role.HIERARCHY if self._has_parents(name) or self._is_non_centred(name) else Role.PRIOR
 
     def _has_parents(self, name: str) -> bool:
-        """Whether a site's prior depends on other latent sites. New ones are drawn from `KEY`."""
+        """Whether a site's prior depends on other latent sites.
+
+        A latent site that the draws lack is drawn from `KEY`, so reading `KEY` counts as such a dependence.
+        """
         if ("parents", name) in self.graph.ids:
             reads = self.graph.depends_on(("parents", name))
         else:
@@ -260,9 +269,11 @@ class _Reading:
             return False
         readers = [other for other in self._terms if other != name and name in self._reads(other)]
         if site.flat:
-            # A density of the flat site alone, such as that of a spatial field, is its standard prior.
+            # A term that reads only this flat site, such as the density of a spatial field, is the site's
+            # standard prior. So it does not count as an unscaled use of the site.
             readers = [other for other in readers if self._reads(other) != {name}]
-        # A forecast may be the only use, and then only the value of a site shows it.
+        # If no density reads the site, it may be used only in a forecast. Then we look at how the values of
+        # other sites use it.
         keys = [("term", other) for other in readers] or [
             key for key in self.graph.keys("value") if key[1] != name and name in self.graph.depends_on(key)
         ]
@@ -295,7 +306,8 @@ class _Reading:
             for name in self._of_kind("latent")
             if (self.sites[name].flat or self.sites[name].masked) and roles[name] is not Role.IMPUTED
         ]
-        # A flat site and one `obs=` of it are a proper prior together, if both have the same support.
+        # A flat latent site, and one `obs=` statement that observes it unchanged, together make a proper
+        # prior if both have the same support.
         for name in supplied:
             site = self.sites[name]
             copied = self.graph.copied_input(("observed", name)) if site.kind == "observed" else None
@@ -306,7 +318,7 @@ class _Reading:
                 improper.append(name)
         return tuple(name for name in self._terms if name in improper)
 
-    # Observed sites
+    # The methods below decide the roles of observed sites.
 
     @cached_property
     def _fillers(self) -> dict[str, frozenset[str]]:
@@ -326,13 +338,14 @@ class _Reading:
     def _role_of_observed(self, name: str, roles: Mapping[str, Role]) -> Role:
         if self._holds_data(name):
             return Role.ROWS
-        # One datum minus a latent mean looks like a function of latent values alone. In a model that has no
-        # other data, and whose latent sites have priors already, it is the likelihood.
+        # The observed value seems to be a function of latent values alone, but so does a single datum minus a
+        # latent mean. We take the site for the likelihood if the model has no other data, and the latent
+        # sites involved already have priors.
         has_other_data = self._of_kind("factor") or any(map(self._holds_data, self._of_kind("observed")))
         return self._level(name, roles) if has_other_data or self._subjects(name) & self._flat else Role.ROWS
 
     def _role_of_joint(self, name: str) -> Role:
-        """The role of the term that stands for all the sites which summed-out sites reach."""
+        """The role of the joint term that replaces all the sites that depend on summed-out sites."""
         if not self.sites[name].members:
             return Role.HIERARCHY
         return Role.ROWS if self.graph.shapes["term", name].size > 1 else Role.SUMMED
@@ -345,7 +358,7 @@ class _Reading:
         is_joint_prior = reads == self._subjects(name) <= self._flat and self._values_read(name) == len(reads)
         return Role.HIERARCHY if self._origin(name).coupled and not is_joint_prior else Role.PRIOR
 
-    # Factors
+    # The methods below decide the roles of factors.
 
     def _decide_factors(
         self, factors: list[str], roles: dict[str, Role]
@@ -368,7 +381,8 @@ class _Reading:
 
         constants = [name for name in factors if not self._origin(name).latents]
         undecided = [name for name in factors if name not in constants]
-        # A prior has at most a few constants for each value. A factor that reads more numbers holds data.
+        # A prior has at most a few constants for each latent value. So a factor is taken to hold data if it
+        # reads more constants than latent values.
         for name in undecided:
             if not join_rows(name) and self._origin(name).data > self._values_read(name):
                 roles[name] = self._as_likelihood(name)
@@ -386,7 +400,10 @@ class _Reading:
         return hosts, lookalikes
 
     def _could_be_more_rows(self, name: str, host: str) -> bool:
-        """Whether only its shape ties a factor with data of its own to the rows of `host`."""
+        """Whether a factor with its own data matches the rows of `host` in shape alone.
+
+        Such a factor may hold further rows, and not be a part of the rows of `host`.
+        """
         origin, site = self._origin(name), self.sites[host]
         if not origin.latents or not origin.data or site.masked:
             return False
@@ -402,11 +419,15 @@ class _Reading:
         return Role.ROWS if math.prod(self._shape(name)) > 1 else Role.SUMMED
 
     def _host(self, name: str, roles: Mapping[str, Role]) -> str | None:
-        """The site to whose rows a factor belongs: the last before it with such rows, or else the next."""
+        """The site to whose rows a factor belongs, or None.
+
+        It is the nearest earlier site with matching rows, or failing that the nearest later one.
+        """
         shape = self._shape(name)
         has_flat_subject = any(self.sites[site].shape == shape for site in self._reads(name) & self._flat)
         if has_flat_subject and not self._origin(name).data:
-            # It is the prior of an effect that each row has.
+            # The factor holds no data, and has the shape of a flat site that it reads. So it is the prior of
+            # a per-row effect, and not a part of the rows' likelihood.
             return None
         at = self._terms.index(name)
         for other in [*self._terms[:at][::-1], *self._terms[at + 1 :]]:
@@ -420,7 +441,8 @@ class _Reading:
         origin, reads = self._origin(name), self._reads(name)
         flat = reads & self._flat
         if not origin.varies and not origin.data and reads:
-            # It only rules some values out.
+            # The factor does not vary with the latent values except to rule some of them out, so it is a
+            # constraint and not a likelihood.
             return self._level(name, roles)
         if not data:
             return Role.AMBIGUOUS if flat else self._as_likelihood(name)
@@ -432,8 +454,10 @@ class _Reading:
             is_by_row = origin.data and math.prod(self._shape(name)) > 1
             return Role.ROWS if is_by_row else Role.AMBIGUOUS
         if any(self._size(site) > 1 for site in reads):
-            # A penalty or a soft constraint. Data about an array would be an array too.
+            # A factor that reads a latent array and no data is a penalty or a soft constraint. If it held
+            # data about that array, the data would be an array too.
             return self._level(name, roles)
-        # Summary statistics of more data would tie together the same values as the rows do.
+        # The factor could be the likelihood of summary statistics from further data. Such a factor would tie
+        # together latent values that the existing data also depend on.
         is_like_data = origin.coupled and any(reads <= self._reads(site) for site in data)
         return self._level(name, roles) if flat and not is_like_data else Role.AMBIGUOUS

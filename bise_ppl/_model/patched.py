@@ -42,7 +42,7 @@ class _IntoBounds(transforms.Transform):
         return self.bounds
 
     def _parts(self) -> tuple[Array, Array, Array, Array]:
-        """Where there are two bounds and where one, and the shift and scale that follow the function."""
+        """Which elements have two finite bounds, which have one, and the map's final shift and scale."""
         lower, upper = self.bounds.lower_bound, self.bounds.upper_bound
         below, above = jnp.isfinite(lower), jnp.isfinite(upper)
         shift = jnp.where(below, lower, jnp.where(above, upper, 0.0))
@@ -51,7 +51,8 @@ class _IntoBounds(transforms.Transform):
 
     def __call__(self, x: Array) -> Array:
         two, one, shift, scale = self._parts()
-        # An overflow in a branch that is not taken would still make the gradient NaN.
+        # The inner `where` keeps `exp` from overflowing at elements that do not use it. An overflow there
+        # would make the gradient NaN, even though the value is discarded.
         return shift + scale * jnp.select([two, one], [jax.nn.sigmoid(x), jnp.exp(jnp.where(one, x, 0.0))], x)
 
     def _inverse(self, y: Array) -> Array:
@@ -75,7 +76,7 @@ class Patched(dist.Distribution):
     """`rest`, with `patch` in its place at the elements that are `chosen`. Both have scalar events."""
 
     pytree_data_fields = ("rest", "patch", "chosen", "support")
-    # The base class has a property here, which cannot be set.
+    # `Distribution.support` is a read-only property. It is overridden here so that `__init__` can set it.
     support: _Bounds | None = None
 
     def __init__(self, rest: dist.Distribution, patch: dist.Distribution, chosen: Array) -> None:
@@ -92,7 +93,8 @@ class Patched(dist.Distribution):
         return jnp.where(self.chosen, patched, rest)
 
     def log_prob(self, value: Array) -> Array:
-        if self.chosen.ndim > len(self.batch_shape):  # `scan` has stacked the steps.
+        # An extra first axis means that `scan` has stacked the distributions of its steps.
+        if self.chosen.ndim > len(self.batch_shape):
             return jax.vmap(Patched.log_prob)(self, value)
 
         def at(fn: dist.Distribution, where: Array) -> Array:

@@ -33,13 +33,14 @@ def _added_up(graph: Graph, inputs: Arrays, keys: Sequence[Key]) -> Array:
 
 
 def _window(graph: Graph, sums: Sequence[Sequence[Key]], width: int) -> Graph:
-    """From a draw and `width` positions to the `sums` of outputs there, as if those were laid end to end."""
+    """A graph that gives a draw's values at `width` positions in the `sums`, laid end to end."""
     sizes = np.array([graph.shapes[keys[0]].size for keys in sums])
     starts, is_large = np.cumsum(sizes) - sizes, sizes > width
 
     def outputs(inputs: Arrays) -> Outputs:
         cells, window = inputs[_CELLS], jnp.zeros(width)
-        # Small sites are computed whole, and the cells are looked up among them.
+        # Sites that are no larger than a window are computed in full, and the wanted cells are then picked
+        # from the results.
         if sizes[~is_large].any():
             small = [jnp.ravel(_added_up(graph, inputs, keys)) for keys in compress(sums, ~is_large)]
             skipped = (cells[:, None] >= (starts + sizes)[None, is_large]) @ sizes[is_large]
@@ -52,7 +53,8 @@ def _window(graph: Graph, sums: Sequence[Sequence[Key]], width: int) -> Graph:
     return Graph(outputs, {**graph.inputs, _CELLS: jax.ShapeDtypeStruct((width,), np.int32)}, graph.x64)
 
 
-# A graph's windows are traced once, however many samples they are read at.
+# The graphs that compute windows are cached, so that each is traced only once however many samples it is
+# evaluated at.
 _windows: WeakKeyDictionary[Graph, dict[Hashable, Graph]] = WeakKeyDictionary()
 
 
@@ -71,7 +73,7 @@ def windows(
     """
     count, total = len(next(iter(draws.values()))), sum(graph.shapes[keys[0]].size for keys in sums)
     cells = np.arange(total) if cells is None else cells
-    # The width does not depend on `cells`, so that all choices of them share the compiled code.
+    # The width does not depend on `cells`, so that every choice of cells can reuse the same compiled code.
     affordable = memory / 8 / (count * (8 if graph.x64 else 4))
     width = int(max(1, min(affordable, total, width or total)))
     known, name = _windows.setdefault(graph, {}), (tuple(sums), width)
@@ -87,7 +89,7 @@ def windows(
 def log_likelihoods(
     program: Program, sites: Sequence[str], draws: Draws, memory: float
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """The terms of some sites, event by event, as `windows` gives them."""
+    """The log likelihood of each event of some sites, in windows as `windows` yields them."""
     return windows(program.graph, [(("term", site),) for site in sites], draws, memory)
 
 

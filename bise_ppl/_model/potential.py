@@ -74,7 +74,8 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
     types = {name: terms[0].graph.inputs[name].dtype for name in target.inputs}
     sites = [term.key[1] if term.key[0] != "extra" else None for term in terms]
     removable = [bool(replace(term, power=0.0).is_off) for term in terms]
-    # The cache of programs keeps this function, so it must not hold a graph's data.
+    # The cache of programs keeps `log_density` alive. So the function refers only to these pieces, and not to
+    # the graphs, whose data would otherwise never be freed.
     free, constrain, evaluate = space.free, forward.inlined, target.inlined
 
     def log_density(point: Array, others: Arrays, own: Parameters, data: _Constants) -> tuple[Array, Array]:
@@ -86,7 +87,7 @@ def _log_density(space: Space, forward: Slice, target: Slice, terms: list[Term])
             weight, site = own.powers[at], sites[at]
             if site is not None and site in own.weights:
                 weight = weight * own.weights[site].reshape(jnp.shape(output))
-            # A weight of 0 removes a row even where it is impossible.
+            # A weight of 0 must remove a row even where its log density is -inf, and 0 * -inf would be NaN.
             parts.append(weight * (jnp.where(weight == 0, 0, output) if removable[at] else output))
         sums = [compiled.partial_sums(part) for part in jax.lax.stop_gradient(parts)]
         return jnp.asarray(sum(map(jnp.sum, parts))), jnp.concatenate(sums, dtype=point.dtype)
@@ -101,7 +102,8 @@ def _over_slots(one_slot: Callable[[_Constants, _Slots], list[Array]], shapes: l
         if jax.default_backend() != "cpu":
             return jax.vmap(one_slot, (None, 0))(data, slots)
 
-        # On a CPU, slots in turn are faster than slots side by side, and each takes only its own steps.
+        # On a CPU, looping over the slots is faster than vectorising over them, and each slot then takes only
+        # its own number of leapfrog steps.
         def fill(at: int, outputs: list[Array]) -> list[Array]:
             made = one_slot(data, jax.tree.map(lambda values: values[at], slots))
             return [jnp.asarray(output).at[at].set(own) for output, own in zip(outputs, made, strict=True)]
@@ -113,7 +115,7 @@ def _over_slots(one_slot: Callable[[_Constants, _Slots], list[Array]], shapes: l
 
 
 class _Programs(NamedTuple):
-    """Three programs for one formula, each of which gives more than the last, and takes longer to compile.
+    """Three programs for one log density. Each returns more than the one before, and compiles more slowly.
 
     Their last output holds the partial sums of the log density. Before it come the gradients, and before
     those the points and momenta. Where JAX has no gradient for the formula, there is only the first.
@@ -131,9 +133,11 @@ class _Programs(NamedTuple):
         def values(data: _Constants, slot: _Slots) -> list[Array]:
             return [jax.vmap(log_density, over_points)(slot.points, slot.others, slot.parameters, data)[1]]
 
-        # A `while_loop` has forward derivatives only.
+        # Reverse-mode differentiation is tried first. Forward mode is the fallback, because JAX can
+        # differentiate a `while_loop` only in that mode.
         for differentiate in (jax.grad, jax.jacfwd):
-            # The programs use the trace that `eval_shape` makes here.
+            # `eval_shape` tests whether the gradient exists. Because of `jit`, the programs below reuse the
+            # trace that it makes.
             gradient = jax.jit(jax.vmap(differentiate(log_density, has_aux=True), over_points))
             try:
                 points, sums = gradient.eval_shape(like.points, like.others, like.parameters, data)
@@ -166,7 +170,8 @@ class _Compiled:
 
     programs: _Programs
     constants: _Constants
-    # The arguments of a call that only evaluates: no momentum, and one step of size 0.
+    # These are the default arguments of a call. With no momentum and one step of size 0, a leapfrog call only
+    # evaluates the density and its gradient.
     still: _Slots
     x64: bool
     terms: list[Term]
@@ -183,7 +188,7 @@ class _Compiled:
 
 
 def _blank(shapes: _Slots, slots: int) -> _Slots:
-    """Zeros for so many `slots`, given arrays or shapes for one."""
+    """Arrays of zeros for `slots` slots, given the arrays or shapes of a single slot."""
     return jax.tree.map(lambda each: np.zeros((slots, *each.shape), each.dtype), shapes)
 
 
@@ -214,7 +219,7 @@ def _slot_shapes(
 
 
 def by_row(term: Term, extra_weights: Mapping[str, np.ndarray | sparse.sparray]) -> Term:
-    """The term as its elements, if the weights are for those. `to_event` makes such a site one row."""
+    """The term by element, if its site's weights are by element, as when `to_event` makes it one row."""
     role, site = term.key
     if (
         role == "term"
@@ -350,7 +355,7 @@ class Potential:
         return replace(self, others={name: others[name] for name in self._compiled.still.others})
 
     def expecting(self, gradients: float) -> "Potential":
-        """The potential for a job of so many `gradients`, which may pay for more compiling."""
+        """The potential for a job of about `gradients` evaluations. A long job justifies slower compiling."""
         return replace(self, gradients=max(self.gradients, gradients))
 
     @cached_property
@@ -370,7 +375,10 @@ class Potential:
     def _outputs(
         self, function: _Function, by_point: Arrays, by_target: Mapping[str, hmc.Root | Parameters]
     ) -> list[np.ndarray]:
-        """What a program gives, with the sums added up. The arguments are some fields of `_Slots`."""
+        """Run a compiled program, and return its outputs with the log density's partial sums added up.
+
+        `by_point` and `by_target` hold values for some of the fields of `_Slots`.
+        """
         still, (targets, count) = self._compiled.still, by_point["points"].shape[:2]
         slots, width = still.points.shape[:2]
         each = -(-count // width)
@@ -420,7 +428,7 @@ class Potential:
         return log_density, gradients
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        """The log density alone. Only a long job pays for compiling a program without the gradient."""
+        """The log density alone. A separate program without the gradient is compiled only for a long job."""
         work = self.work * self.gradients
         if self.has_gradient and work < _WORTH_A_PROGRAM:
             return self.at(points)[0]

@@ -32,7 +32,7 @@ def replace_whole(site: Message, prior: dist.Distribution) -> None:
 
 
 def reparameteriser_for(prior: dist.Distribution, old: Reparam) -> Reparam | None:
-    """One that does for a new prior what `old` did for the model's own, or None if there is none."""
+    """A reparameteriser that does for a new prior what `old` did for the model's own prior, or None."""
     family = supports.base(prior)
     if isinstance(family, dist.Delta):
         return None
@@ -62,7 +62,10 @@ def _fitted(site: Message, prior: dist.Distribution) -> dist.Distribution:
 
 
 def _masked_like(site: Message, new: dist.Distribution) -> dist.Distribution:
-    """`new` under the site's array mask. `mask(False)` is a flat prior, and that is being replaced."""
+    """`new` under the site's array mask.
+
+    A `mask(False)` is not carried over, because it is the flat prior that is being replaced.
+    """
     mask = private.array_mask(site["fn"])
     if mask is not None and new.event_dim > site["fn"].event_dim:
         name = site["name"]

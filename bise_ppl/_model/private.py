@@ -1,4 +1,4 @@
-"""This folder's uses of NumPyro's private names. One test file holds them all to NumPyro's behaviour."""
+"""This folder's uses of NumPyro's private names. One test file checks them all against NumPyro."""
 
 import inspect
 from typing import Any
@@ -15,7 +15,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from bise_ppl._model import supports
 from bise_ppl._types import Array
 
-# What NumPyro's handlers pass around for a site, a plate or a `scan`.
+# A message is the dict that NumPyro's handlers pass to each other for a site, a plate or a `scan`.
 Message = dict[str, Any]
 
 

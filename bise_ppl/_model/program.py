@@ -38,14 +38,16 @@ class Program:
     latents: Shapes
     sites: dict[str, Site]
     graph: Graph
-    # How the draws fill the sites that have another shape here.
+    # For each latent site that has another shape here than in the draws, this says where the draws' values
+    # go. It holds None for a site that the draws lack.
     resized: Mapping[str, Resize | None] = field(default_factory=dict)
-    # Whether the model draws noise of its own. The graph holds it fixed, as the samplers do.
+    # This is true if the model draws random noise of its own. The graph holds that noise fixed, as NumPyro's
+    # samplers do.
     has_noise: bool = False
 
     @cached_property
     def parts(self) -> Parts:
-        """What is prior, hierarchy, row and so on."""
+        """The role of each site: prior, hierarchy, rows of data, and so on."""
         return Parts.of(self.sites, self.graph, self.resized)
 
     def named(self, *kinds: str) -> list[str]:
@@ -59,7 +61,10 @@ class Program:
 
     @property
     def angles(self) -> list[str]:
-        """The latent sites that `CircularReparam` adds. Whole turns change nothing, so they drift."""
+        """The latent sites that `CircularReparam` adds.
+
+        Adding a whole turn to such an angle does not change the density, so its draws drift.
+        """
         wrapped = {name.removesuffix("_factor") + "_unwrapped" for name in self.named("factor")}
         return [name for name in self.latents if name in wrapped]
 
@@ -96,7 +101,7 @@ class Program:
         return self.parts.prior if name == "prior" else self.parts.likelihood
 
     def is_exact_in(self, traced: Iterable[str]) -> bool:
-        """Whether these traced settings meet no step that could come out otherwise on plain numbers."""
+        """Whether the model is sure to compute the same with these settings traced as with plain numbers."""
         names = set(map(setting_input, traced))
         whole = [key for key in self.graph.keys("counts") if self.graph.reads(key) & names]
         return not whole and self.graph.is_exact_in(names)
@@ -130,7 +135,8 @@ class Program:
                 continue
             site, shape = self.sites[host], self.sites[name].elements
             own = weights.of_rows(host, site.elements, site.bundled, by_site[members[0]])
-            # The factor has a term for each row of its site, or for each value in those rows.
+            # The factor may have a term for each row of its host site, or for each value in those rows. So
+            # the host's weights are reshaped, or averaged within rows, to fit the factor.
             own = np.broadcast_to(own, site.elements)
             own = own.reshape(own.shape + (1,) * (len(shape) - own.ndim))
             by_site[name] = own.mean(axis=tuple(range(len(shape), own.ndim)))
@@ -160,7 +166,8 @@ def trace(
         tracer.source, tracer.source_sites = source.spec, source.sites
     graph = tracer.graph()
     if x64 and not jax.config.read("jax_enable_x64") and graph.calls_python:
-        # JAX may run the callback in another thread, which sees only the global precision.
+        # JAX may run a Python callback in another thread. That thread sees only the global precision, and not
+        # our temporary switch to float64.
         raise BiseError(
             "a pure_callback can run in float64 only after numpyro.enable_x64(); or give float32 draws"
         )
@@ -195,7 +202,10 @@ def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
 
 
 def _orient(tracer: Tracer, source: Program | None) -> None:
-    """The order of a reverse scan's draws is set by the model that made them."""
+    """Mark the reverse-scan sites whose draws hold the last step first.
+
+    The order is decided by the model that made the draws, and not by the target's model.
+    """
     makers = tracer.sites if source is None else source.sites
     tracer.flipped = {name for name in tracer.latents if name in makers and makers[name].flipped}
     for name in tracer.latents.keys() & tracer.sites.keys():
@@ -220,7 +230,7 @@ def _plan_resizing(tracer: Tracer, source: Program, needed: list[str]) -> None:
 
 
 def _failed_checks(checks: Graph | None, passed: Collection[str] = ()) -> list[str]:
-    """The shapes of the arrays whose ends an index passes. Checks whose ids have `passed` are not run."""
+    """The shapes of the arrays that are indexed out of bounds. Checks with ids in `passed` are skipped."""
     if checks is None:
         return []
     values = evaluate(
@@ -230,7 +240,7 @@ def _failed_checks(checks: Graph | None, passed: Collection[str] = ()) -> list[s
 
 
 def overrun_shapes(graph: Graph, source: Graph) -> list[str]:
-    """The shapes of the arrays whose ends an index passes, unless the runs' own model relies on that."""
+    """The shapes of the arrays that are indexed out of bounds, unless the runs' own model does so too."""
     shapes = _failed_checks(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
     return shapes if shapes and not _failed_checks(source.overruns) else []
 
@@ -257,7 +267,11 @@ def _check_served(tracer: Tracer) -> None:
 
 
 def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
-    """Sum out `hidden`. The terms that they reach in `draft` become one, and the values have no posterior."""
+    """Plan to sum out the discrete sites `hidden`.
+
+    The terms of `draft` that depend on them become one joint term. Sites whose values depend on them then
+    have no posterior draws.
+    """
     reached = [key for key in draft.keys("term", "value") if ABSENT in draft.reads(key)]
     gaining = [name for name in tracer.resized if ("value", name) in reached]
     if gaining:
@@ -273,7 +287,7 @@ def _plan_enumeration(tracer: Tracer, hidden: list[str], draft: Graph) -> None:
 
 
 def _check_names(spec: Spec, sites: dict[str, Site], graph: Graph) -> None:
-    """Refuse priors, powers of elements and row weights that would fall on nothing."""
+    """Refuse priors, powers of elements and row weights that name no suitable site."""
     for name in spec.priors:
         site = name if name in sites else elements.whole(name)
         if site in {each.stands_for for each in sites.values()}:

@@ -25,7 +25,8 @@ from bise_ppl._model.program import Program
 from bise_ppl._model.space import POINT, Space
 from bise_ppl._types import Array, Arrays
 
-# A further input of the map, `(coordinate, 3)`: 1 for a changed coordinate and else 0, then `h` and `h y`.
+# This names an extra input of the map, of shape `(coordinate, 3)`. The first column is 1 for a recentred
+# coordinate and 0 otherwise. The other two are `h` and `h y`, as the module's docstring defines them.
 PSEUDO_DATA = "\0pseudo-data"
 _LOCATION_SCALE = (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 

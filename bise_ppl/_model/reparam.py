@@ -21,7 +21,8 @@ from bise_ppl._types import Array
 class Originals:
     """Watches one pass of a model, and notes for which site each added one stands."""
 
-    # A message has its full name only once it has passed every `scope`, so the messages are kept.
+    # We keep the replaced site's message and not its name, because the name is complete only after the
+    # message has passed through every `scope`.
     _replaced: dict[str, Message] = field(default_factory=dict)
 
     def watch(self, site: Message) -> None:
@@ -43,10 +44,11 @@ class Originals:
         }
 
     def outputs(self, trace: Trace, spec: Spec) -> Outputs:
-        """Each replaced site's prior as a `term`. It is marked `counted`, since other terms hold it."""
+        """Each replaced site's prior as a `term`, marked `counted` because the other terms include it."""
         priors = messages.marked(trace, "prior")
         outputs: Outputs = {}
-        # A reparameteriser may add several sites. The last one carries any `scale` on the original's density.
+        # A reparameteriser may add several sites for one original. We use the last, which carries any `scale`
+        # on the original's density.
         for name, added in {name: added for added, name in self.stand_ins(trace).items()}.items():
             fn, value = priors[added]["value"], trace[name]["value"]
             fn = _Steps(fn, jnp.shape(value)) if messages.is_stacked(trace[added]) else fn

@@ -20,7 +20,7 @@ from bise_ppl._types import Array
 
 
 def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
-    """The error for a sound target that no weights on the runs' draws can stand for."""
+    """The error for a valid target that no reweighting of the runs' draws can represent."""
     return NeedsFreshDraws(f"{cause}, which no weights can follow; leave out transport=False for fresh draws")
 
 
@@ -44,7 +44,7 @@ def data_rows(
 
 
 def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: int) -> np.ndarray:
-    """For each of `has` new rows, the one of the `had` old rows that it was, or -1."""
+    """For each of the `has` new rows, the index of its match among the `had` old rows, or -1."""
     source = np.where(np.arange(has) < had, np.arange(has), -1)
     rows = data_rows(old, new, had, has)
     if rows[0][:has] != rows[1][:had]:
@@ -58,7 +58,7 @@ def _pair_rows(old: settings.Settings, new: settings.Settings, had: int, has: in
 
 
 def _row_names(old: Array, new: Array) -> list[list[Hashable]]:
-    """Names for the rows of a setting before and after, equal where the rows are in the coarser precision."""
+    """Hashable keys for a setting's old and new rows, equal where the rows agree in the coarser precision."""
     sides = np.asarray(old), np.asarray(new)
     if not all(side.dtype.kind in "fiub" for side in sides):
         return [list(map(repr, side)) for side in sides]

@@ -43,7 +43,8 @@ def _undecorated(model: Model) -> Model:
         return functools.partial(_undecorated(model.func), *model.args, **model.keywords)
     if inspect.ismethod(model) or _names_its_arguments(model):
         return model
-    # A handler that is used as a decorator holds the model, but does not take on its signature.
+    # A NumPyro handler that is used as a decorator does not take on the model's signature, so we read the
+    # model from its `fn`.
     inner = model.fn if isinstance(model, Messenger) else getattr(model, "__wrapped__", None)
     return model if inner is None else _undecorated(inner)
 
@@ -88,12 +89,12 @@ def _ends_in_parameter(name: str) -> bool:
 
 
 def inline(settings: Mapping[str, object]) -> Settings:
-    """Those such as "tau.scale", which are parameters of a site's distribution and not arguments."""
+    """The settings such as "tau.scale", which are parameters of a site's distribution and not arguments."""
     return {name: value for name, value in settings.items() if _ends_in_parameter(name)}
 
 
 def arguments(settings: Mapping[str, object]) -> Settings:
-    """Those that the model takes as arguments."""
+    """The settings that the model takes as arguments."""
     return {name: value for name, value in settings.items() if not _ends_in_parameter(name)}
 
 
@@ -120,7 +121,8 @@ def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, Any]) -> Set
     """The settings of the call `model(*args, **kwargs)`, copied, with defaults filled in."""
     parameters = _parameters(model)
     if isinstance(kwargs.get("args"), tuple) and "args" not in parameters and not args:
-        # A stored run of a model under a handler may hold its positional arguments under this one name.
+        # A stored run of a model that is wrapped in a handler may hold all its positional arguments as one
+        # tuple called "args", which is unpacked here.
         args, kwargs = kwargs["args"], {name: value for name, value in kwargs.items() if name != "args"}
     positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     given: Settings = {parameter.name: value for parameter, value in zip(positional, args, strict=False)}
@@ -141,7 +143,10 @@ def bind(model: Model, args: Sequence[object], kwargs: Mapping[str, Any]) -> Set
 
 
 def call(model: Model, settings: Settings, parameters_of: Model) -> Any:
-    """Call `model` with a copy of `settings`, which it may edit. They name `parameters_of`'s parameters."""
+    """Call `model` with a copy of `settings`, since a model may edit its arguments.
+
+    The settings are matched to the signature of `parameters_of`.
+    """
     kwargs = snapshot(arguments(settings))
     parameters = _parameters(parameters_of).values()
     extra = next((kwargs.pop(p.name) for p in parameters if p.kind is p.VAR_POSITIONAL), ())
@@ -199,7 +204,8 @@ def same(first: Any, second: Any) -> bool:
     if isinstance(first, _ARRAYS + _LABELLED) or isinstance(second, _ARRAYS + _LABELLED):
         one, other = np.asarray(first), np.asarray(second)
         if {one.dtype.kind, other.dtype.kind} <= set("fiub"):
-            # The same data, held once by NumPy and once by JAX, differ in precision alone.
+            # The same data may be held in float64 by NumPy and in float32 by JAX. So we compare in float32,
+            # unless that rounding would lose too much.
             if np.float32 in (one.dtype, other.dtype) and _survives_float32(one) and _survives_float32(other):
                 one, other = one.astype(np.float32), other.astype(np.float32)
             return np.array_equal(one, other, equal_nan=True)
@@ -221,7 +227,8 @@ def show(value: Any) -> str:
         return f"array{np.shape(value)}"
     value = value.item() if isinstance(value, (*_ARRAYS, np.generic)) else value
     if isinstance(value, float):
-        # A large number keeps all its digits, since four would not tell the dates of a decade apart.
+        # A large number keeps all its digits, because four significant digits would not tell apart dates
+        # within one decade.
         return repr(round(value, 3) if 1e4 <= abs(value) < 1e15 else float(f"{value:.4g}"))
     if isinstance(value, Distribution):
         return f"{type(value).__name__}({', '.join(map(show, value.get_args().values()))})"

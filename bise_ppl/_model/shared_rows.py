@@ -17,8 +17,9 @@ from bise_ppl._model.density import Density, Term
 from bise_ppl._model.parts import rows_key
 from bise_ppl._types import Array, Arrays
 
-# A judgement: a term of fewer operations for each draw is evaluated at a run's draws in less time than it
-# takes to trace and compile the comparison of its rows.
+# Rows are compared only in a term that takes at least this many operations for each draw. The value is a
+# judgement: a cheaper term can be evaluated at all of a run's draws in less time than it takes to trace and
+# compile the comparison.
 LEAST_WORK = 2e5
 _ROW = "\0row"
 
@@ -35,16 +36,17 @@ def _one_row(term: Term) -> tuple[str, Graph]:
 
 
 def _bytes_by_row(numbers: Graph, count: int, memory: float) -> np.ndarray:
-    """The numbers of each row as one value, so that NumPy can compare and sort rows."""
+    """Each row's numbers packed into one byte string, so that NumPy can compare and sort rows."""
     arrays = evaluate(numbers, numbers.shapes, {_ROW: np.arange(count)[:, None]}, memory).values()
     table = np.hstack([array.reshape(count, -1).view(np.uint8) for array in arrays])
     return table.view(f"V{table.shape[1]}").ravel()
 
 
 def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each side, where it has values more often than the other side does, and how many times more."""
+    """For each side, the positions of values that it has more often than the other, and the excess counts."""
     both = min(len(ours), len(theirs))
-    # Most rows are where they were, and that is seen without sorting.
+    # Most rows are usually at the same position on both sides. Those are matched directly, so that only the
+    # rest need sorting.
     moved = np.flatnonzero(ours[:both] != theirs[:both])
     own, other = (np.r_[moved, np.arange(both, len(side))] for side in (ours, theirs))
     unmatched: np.ndarray = np.concatenate([ours[own], theirs[other]])
@@ -83,7 +85,7 @@ def _unshared(ours: Term, theirs: Term, memory: float) -> list[list[Term]] | Non
 
 
 def cancel(ours: Density, theirs: Density, memory: float) -> tuple[Density, Density]:
-    """Two densities with the same difference as these, without the rows that both have."""
+    """The two densities without the rows that they share. Their difference is unchanged."""
     ours, theirs = dict(ours), dict(theirs)
     changed = {
         theirs[name].key: name for name in theirs.keys() - ours.keys() if theirs[name].key[0] == "term"

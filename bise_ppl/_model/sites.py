@@ -21,7 +21,8 @@ from bise_ppl._types import Array, Shape
 _REAL = (jnp.floating, jnp.integer, jnp.bool_)
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
-# The families in which a model may be non-centred. Those with a location must have it at 0.
+# A site with a density of its own can be recognised as non-centred only if its family is in one of the next
+# two lists. A family that has a location must also have it at 0.
 _AROUND_A_LOCATION = (
     dist.Normal,
     dist.StudentT,
@@ -110,7 +111,7 @@ class Site:
     members: tuple[str, ...] = ()
 
     def reorder(self, value: Array) -> Array:
-        """A draw in the order of the model's trace, or the other way round."""
+        """Convert a value between the draws' order of steps and the trace's order, in either direction."""
         return value[::-1] if self.flipped else value
 
 
@@ -121,7 +122,8 @@ def _is_numeric(value: Any) -> bool:
 
 def _plates(site: Message, shape: tuple[int, ...]) -> tuple[str | None, ...]:
     frames = [frame for frame in site.get("cond_indep_stack", ()) if frame.dim is not None]
-    # A deterministic site does not say how long its event is: take the shortest at which its plates fit.
+    # A deterministic site does not say how many of its axes belong to one event. We take the smallest number
+    # for which the site's plates fit its shape.
     events = range(len(shape))
     for event in [site["fn"].event_dim, *events] if site["type"] == "sample" else events:
         axes = {len(shape) - event + frame.dim: frame for frame in frames}
@@ -231,14 +233,18 @@ def _peaks(name: str, site: Site, traced: Message) -> Outputs:
     while isinstance(fn, Patched):
         fn = fn.patch if isinstance(fn.patch, _MIXTURES) else fn.rest
     if isinstance(fn, _MIXTURES) and not fn.event_dim:
-        # A model needs only `log_prob` of its priors, so moments that are missing or fail must not stop it.
+        # A model needs only the `log_prob` of its priors. So if a component's mean or variance is missing or
+        # fails, we go without the peaks and raise no error.
         with suppress(Exception):
             return {("peaks", name): site.reorder((jax.vmap(means) if stacked else means)(fn))}
     return {}
 
 
 def _room(name: str, site: Message, weights: Array | None) -> Outputs:
-    """How near the data come to each computed bound. Through it, they may bound latent sites."""
+    """The least distance from a site's data to each computed bound of its support.
+
+    Such a bound lets the data restrict latent sites, as in `Uniform(0, theta)`.
+    """
     value, arrays = site["value"], {}
     _, lower, upper = supports.support_of(site["fn"], value, messages.is_stacked(site))
     for role, sign, bound in (("room below", 1.0, lower), ("room above", -1.0, upper)):
@@ -251,7 +257,7 @@ def _room(name: str, site: Message, weights: Array | None) -> Outputs:
 
 
 def _ingredients(name: str, site: Message) -> Outputs:
-    """What the account of a model's parts reads of a sample site, apart from its density."""
+    """The outputs of a sample site, other than its density, that `parts.py` needs to decide its role."""
     base, arrays = supports.base(site["fn"]), {}
     if _is_masked(site):
         arrays["multiplier", name] = terms.multiplier(site)
@@ -265,7 +271,10 @@ def _ingredients(name: str, site: Message) -> Outputs:
 
 
 def imputed_apart(name: str, site: Message, weights: Array | None, is_imputed: np.ndarray) -> Outputs:
-    """An observed site's density without its imputed elements, and theirs, which takes no power or weight."""
+    """An observed site's density, split into a term for the data and a term for the imputed elements.
+
+    Powers and row weights do not apply to the imputed elements' term.
+    """
     kept = jnp.asarray(~is_imputed, float)
     by_element, by_row = terms.elements_and_rows(site, kept if weights is None else kept * weights)
     return {

@@ -58,7 +58,7 @@ class Space:
         return {name: self.program.sites[name].reorder(inputs[name]) for name in names}
 
     def by_step(self, name: str, value: Array) -> Array:
-        """From the trace's order to the samplers', or back. Theirs is the order in which `scan` steps."""
+        """Convert between the trace's order and the samplers' order, in which `scan` takes its steps."""
         return value[::-1] if self.program.sites[name].backward else value
 
     @cached_property
@@ -123,7 +123,11 @@ class Space:
         )
 
     def unconstrain(self, draws: Draws, memory: float) -> np.ndarray:
-        """Draws as points. One rounded onto a bound goes as far out as any, and one beyond it is NaN."""
+        """Convert draws to unconstrained points.
+
+        A draw that was rounded onto a bound would be infinite, so it is clipped to the most extreme finite
+        point. A draw beyond a bound becomes NaN.
+        """
         free = evaluate(self._inverse, self._inverse.keys("free"), draws, memory)
         points = self.flatten({name: free["free", name] for name in self.free})
         finite = np.where(np.isfinite(points), points, np.nan)

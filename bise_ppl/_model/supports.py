@@ -12,11 +12,12 @@ from numpyro.distributions.constraints import Constraint
 
 from bise_ppl._types import Array, Mask, Shape
 
-# One end of a support, or None where it has none.
+# A bound is one end of a support. It is None where the support is unbounded on that side.
 Bound = Array | float | None
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-# A censored value is a limit, which may lie anywhere. NumPyro 0.19 has none of these.
+# The value of a censored distribution is a censoring limit, which may lie anywhere, so no bounds apply to it.
+# The classes are found by name because NumPyro 0.19 has none of them.
 _CENSORED = tuple(kind for name, kind in vars(dist).items() if name.endswith("CensoredDistribution"))
 _MONOTONE = (
     transforms.AffineTransform,
@@ -25,15 +26,15 @@ _MONOTONE = (
     transforms.SigmoidTransform,
     transforms.SoftplusTransform,
 )
-# How far a stored draw may be from a constraint such as "sums to one", for the digits that a file keeps.
-# CmdStan writes six, so this leaves room for sums of a thousand elements.
+# Files keep a limited number of digits, so a stored draw may miss a constraint such as "sums to one" by this
+# much. CmdStan writes six digits, so this leaves room for sums of a thousand elements.
 STORED_DIGITS = 1e-3
 # The kinds of support whose values are symmetric matrices.
 SYMMETRIC = ("PositiveDefinite", "PositiveSemiDefinite", "CorrMatrix")
 
 
 class Support(NamedTuple):
-    """A support's kind, and its bounds or None. Two of one kind differ in their bounds alone."""
+    """A support's kind, and its bounds or None. Two supports of one kind differ only in their bounds."""
 
     kind: str
     lower: Bound
@@ -54,7 +55,8 @@ def describe(constraint: Constraint) -> Support:
         type(constraints.real): Support("interval", None, None),
         type(constraints.boolean): Support("integer", 0, 1),
         type(constraints.simplex): Support("simplex", 0.0, None),
-        # Its `upper_bound` is the total of each row, and bounds no element by position.
+        # This constraint's `upper_bound` is the total count of each row. It does not line up with the
+        # elements, so it is not used as their bound.
         constraints.multinomial: Support("multinomial", 0, None),
         type(constraints.ordered_vector): Support("ordered", None, None),
         type(constraints.positive_ordered_vector): Support("ordered", 0.0, None),
@@ -80,7 +82,7 @@ def layers(fn: Distribution) -> Iterator[Distribution]:
 
 
 def base(fn: Distribution) -> Distribution:
-    """The distribution under all of those wrappers."""
+    """The distribution inside all the `expand`, `to_event` and `mask` wrappers."""
     return list(layers(fn))[-1]
 
 
@@ -142,7 +144,7 @@ def past_bounds(support: Support, value: Array, slack: float = 0.0) -> Mask:
     below = False if support.lower is None else value < support.lower
     if support.upper is None:
         return below
-    # Adding a slack of 0.0 would turn a whole bound into a float, which may round.
+    # A slack of 0.0 is not added, because that would turn an integer bound into a float, which may round.
     return below | (value > (support.upper + slack if slack else support.upper))
 
 
@@ -158,7 +160,7 @@ def is_outside(fn: Distribution, value: Array, stacked: bool, where: Mask = True
 
 
 def onto_support(fn: Distribution, value: Array) -> Array:
-    """`value` put back on a support with an equality, from which rounding has moved it.
+    """Project `value` back onto a support with an equality constraint, such as a simplex, after rounding.
 
     NumPyro's validation calls a float32 or six-digit draw of such a site impossible once it is in float64.
     """

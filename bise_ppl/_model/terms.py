@@ -67,7 +67,8 @@ def _where_counted(fn: dist.Distribution, value: Array, counted: Array | bool, s
     if counted is False:
         return jnp.zeros(shape)
     if counted is not True and not isinstance(fn, dist.Unit):
-        # A NaN that is thrown away would still reach the gradient.
+        # Values that do not count are replaced by valid ones. Otherwise they could give a NaN, which would
+        # reach the gradient even though the density is discarded.
         value = jnp.where(_pad(counted, fn.event_dim), value, supports.stand_in(fn, value, shape))
     with trusting(_is_smooth(fn)):
         density = fn.log_prob(value)
@@ -122,5 +123,5 @@ def log_prob(site: Message, *, plain: bool = False) -> Array:
 
 
 def at_any_value(site: Message) -> Array:
-    """A site's log density at a constant. It means nothing, but reads what the distribution depends on."""
+    """A site's log density at a value of zero, used only to see what its distribution depends on."""
     return log_prob(site | {"value": jnp.zeros(jnp.shape(site["value"]), jnp.result_type(site["value"]))})

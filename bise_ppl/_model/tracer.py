@@ -20,7 +20,9 @@ from bise_ppl._model.resize import Resize, needs_fresh_draws
 from bise_ppl._model.sites import Site
 from bise_ppl._types import Array
 
-# Inputs beside the latent sites: a draw's own random key, and a stand-in for any value that no draw gives.
+# The graph has two inputs beside the latent sites. `KEY` is each draw's own random key. `ABSENT` is a dummy
+# input that every value missing from the draws is made to read, so that we can see what depends on such
+# values.
 KEY, ABSENT = "\0key", "\0absent"
 KEY_TYPE = jax.ShapeDtypeStruct((2,), np.uint32)
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -35,7 +37,8 @@ def setting_input(name: str) -> str:
 def spec_at(spec: Spec, inputs: Inputs) -> Spec:
     """`spec` with each traced setting among a graph's `inputs` in place of its own value."""
     values, prefix = spec.settings, setting_input("")
-    # An array has a shorter name than its elements, and goes first so that it does not undo them.
+    # Settings are assigned shortest name first. A whole array then comes before its elements, and does not
+    # overwrite them.
     for name in sorted((name for name in inputs if name.startswith(prefix)), key=len):
         values = settings.assign(values, name.removeprefix(prefix), inputs[name])
     return replace(spec, settings=values)
@@ -60,22 +63,22 @@ class Tracer:
     x64: bool
     traced: Inputs
     plain: bool
-    # The model that made the draws, and its sites, if that is another.
+    # If another model made the draws, these two fields hold that model and its sites.
     source: Spec | None = None
     source_sites: Mapping[str, Site] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
-    # The sites whose draws hold their steps last first.
+    # These are the sites in a reverse `scan` whose draws hold the last step first.
     flipped: set[str] = field(default_factory=set)
-    # The sites that change shape, and with None those that are new.
+    # This gives a plan for each site whose shape differs from the draws', and None for each new site.
     resized: dict[str, Resize | None] = field(default_factory=dict)
-    # The values that the draws have and this model lacks.
+    # For each site, this marks the values that the draws have and this model lacks.
     lost: dict[str, np.ndarray] = field(default_factory=dict)
     joint: Joint | None = None
-    # The elements of observed sites that latent values fill.
+    # For each observed site, this marks the elements that are imputed from latent values.
     imputed: dict[str, np.ndarray] = field(default_factory=dict)
-    # The sites that took their values from the draw, as they all should.
+    # These sites took their values from the draw. A site that has draws and is missing here is refused later.
     served: set[str] = field(default_factory=set)
-    # Whether the model asked for a random key.
+    # This becomes true if the model asks for a random key.
     has_noise: bool = False
 
     def graph(self) -> Graph:
@@ -98,9 +101,11 @@ class Tracer:
         trace = self._execute(spec, draw, originals, watcher)
         self.sites = self.sites or sites.describe(trace, originals.stand_ins(trace))
         whole = self._whole_sites()
-        # `scan` stacks the values again, which hides that they are the draw's own.
+        # `scan` restacks the values of its steps, so the graph no longer shows that they are simply the draw.
+        # We put the draw's own arrays back to show that.
         trace |= {name: trace[name] | {"value": draw[name]} for name in whole}
-        # Our checks and NumPyro's densities branch on their parameters, and yet are smooth in them.
+        # Our checks and NumPyro's densities contain branches on their parameters, but are smooth in those
+        # parameters. `trusting` keeps the branches from being counted as jumps or kinks.
         with trusting():
             samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
             weighted = {name: weights.of_site(name, site, spec) for name, site in samples.items()}
@@ -132,7 +137,7 @@ class Tracer:
         return [name for name, value in self.latents.items() if own.get(name) == value.shape]
 
     def _value(self, site: Message, draw: Inputs) -> Array:
-        """A latent site's value: the draw's, a resized one, or a stand-in that shows in what reads it."""
+        """A latent site's value: the draw's own, a resized copy, or a dummy that reads `ABSENT`."""
         name, in_scan = site["name"], private.scan_step(site) is not None
         had = self.source_sites.get(name) if name in self.latents else None
         if name in self.spec.priors and had is not None and had.discrete != site["fn"].support.is_discrete:
@@ -163,7 +168,7 @@ class Tracer:
         return jnp.where(execute.this_step(site, plan.fresh), new, old)
 
     def _new_values(self, trace: Trace) -> Outputs:
-        """New values are drawn from their conditional prior, so the weights are divided by that density."""
+        """Terms that divide the weights by the conditional prior from which new values are drawn."""
         outputs = {}
         for name, plan in self.resized.items():
             fresh = np.ones(self.sites[name].shape, bool) if plan is None else plan.fresh
@@ -174,7 +179,10 @@ class Tracer:
         return outputs
 
     def _lost_values(self, draw: Inputs) -> Outputs:
-        """Values that the target lacks are given the runs' conditional prior, which integrates to one."""
+        """Terms that give the runs' conditional prior to the values that the target lacks.
+
+        That prior integrates to one, so the target's posterior for the other values is unchanged.
+        """
         if not self.lost or self.source is None:
             return {}
 

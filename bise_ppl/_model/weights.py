@@ -44,7 +44,7 @@ def of_rows(name: str, shape: Shape, bundled: int, given: ArrayLike, hint: str =
 
 
 def of_traced_rows(name: str, site: Message, given: ArrayLike) -> np.ndarray:
-    """The same for a site of a trace."""
+    """`of_rows` for a site of a trace, from which it takes the shapes."""
     hint, fn = "", supports.by_element(site["fn"])
     if fn.event_shape not in ((), (0,)):
         hint = f". {type(fn).__name__} draws {fn.event_shape} values jointly, and those make one row"
@@ -77,7 +77,10 @@ def of_site(name: str, site: Message, spec: Spec) -> Array | None:
 
 
 def check_names(spec: Spec, kinds: Mapping[str, str]) -> None:
-    """Refuse weights that would fall on nothing. `kinds` has the kind of each site that has a density."""
+    """Refuse weights and powers that name no suitable site.
+
+    `kinds` gives the kind of each site that has a density.
+    """
     likelihood = [name for name, kind in kinds.items() if kind in ("observed", "factor")]
     for name in spec.row_weights:
         if name in kinds and name not in likelihood:

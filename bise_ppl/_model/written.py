@@ -60,7 +60,10 @@ def _tidy(value: object, parameter: str) -> np.ndarray:
 
 
 def computed(graph: Graph, keys: Sequence[Key]) -> dict[str, np.ndarray]:
-    """By name, some outputs that depend on no input. They may be as large as the data, so none is batched."""
+    """The values, by name, of outputs that depend on no input.
+
+    They may be as large as the data, so they are computed once and not for a batch of draws.
+    """
     values = {key: graph.constant(key) for key in keys}
     pending = [key for key in keys if values[key] is None]
     if pending:
@@ -75,7 +78,8 @@ def of_spec(spec: Spec, x64: bool) -> dict[str, InlineSetting]:
 
     def outputs(inputs: Arrays) -> Outputs:
         def choose(site: Message) -> jax.Array:
-            # Whatever is computed from a latent value then reads the graph's one input.
+            # Each latent value is made to read the graph's only input, so that we can tell which parameters
+            # depend on latent values and which are constants.
             value = messages.any_value(site)
             return jnp.where(inputs[ABSENT], value, value)
 

@@ -36,13 +36,13 @@ class Dim:
 
     @property
     def words(self) -> list[str]:
-        """What names each element along this axis."""
+        """The text that names each element along this axis."""
         return [
             f"{self.name}={text}" if self._is_renumbered and _is_whole(text) else text for text in self._texts
         ]
 
     def _labelled(self, word: str) -> list[int]:
-        """The positions that have a label. Numbers and dates may be spelt in any way."""
+        """The positions whose label is `word`. Numbers and dates match by value, however they are spelt."""
         matches = np.array(self._texts) == word
         if not matches.any() and self.labels.dtype.kind in "fiuM":
             with suppress(ValueError):
@@ -85,7 +85,7 @@ def _splits(text: str, count: int) -> Iterator[list[str]]:
 
 
 def _in_order(words: list[str], dims: Sequence[Dim]) -> list[str]:
-    """Words that all say their dim may come in any order."""
+    """Put `words` in the order of `dims`, if each of them names its dim, as "dose=1" does."""
     by_dim = {word.partition("=")[0].strip(): word for word in words if "=" in word}
     return [by_dim[dim.name] for dim in dims] if by_dim.keys() == {dim.name for dim in dims} else words
 
@@ -96,7 +96,8 @@ def position_of(name: str, array: str, dims: Sequence[Dim]) -> tuple[int, ...]:
         found = [dim.position(word, name) for dim, word in zip(dims, _in_order(words, dims), strict=True)]
         if None not in found:
             return tuple(position for position in found if position is not None)
-    # The first few along each axis, which are enough to show the form and to suggest a spelling.
+    # The error is given example names for the first labels along each axis. Those are enough to show the form
+    # of a name and to suggest a spelling.
     examples = [
         f"{array}[{', '.join(word if other is dim else other.words[0] for other in dims)}]"
         for dim in (dims if all(len(dim.labels) for dim in dims) else ())

@@ -15,9 +15,10 @@ import xarray as xr
 from bise_ppl._errors import warn_unreliable
 from bise_ppl.core.scores import sampling_error
 
-# The largest Pareto k that the verdict ever passes.
+# This is the largest Pareto k that the verdict ever accepts. ArviZ is given it as `good_k`.
 _GOOD_K = 0.7
-# Stacking exponentiates the scores in float64, which ends near exp(±708), and divides by their mixtures.
+# Scores larger than this in size are shifted before a comparison. Stacking exponentiates the scores in
+# float64, whose range ends near exp(±708), and then divides by mixtures of the results.
 _LARGEST_SCORE = 300.0
 
 
@@ -31,7 +32,7 @@ class _Scores(xr.DataArray):
         if compared is None:
             return super().__deepcopy__(memo)
         scores = {name: _scores_of(model) for name, model in compared.items()}
-        # Arithmetic on the scores keeps their class, but may drop their attrs.
+        # Arithmetic on the scores keeps their class but may drop their attrs, so "unreliable" may be missing.
         if self.attrs.get("unreliable"):
             name = next(name for name, own in scores.items() if own is self)
             warn_unreliable(
@@ -68,13 +69,17 @@ def _as_compared(own: _Scores, everyone: list[xr.DataArray | None]) -> xr.DataAr
     values = own.values
     if own.attrs.get("horizon", 1) > 1:
         values = _with_overlap(values, max(ours, key=np.sum), own.attrs["horizon"])
-    # A number that is taken from every model's score for a fold changes no difference and no weight.
+    # Subtracting the same offset from every model's score for a fold changes neither the differences nor the
+    # stacking weights, and keeps the exponentials in range.
     offset = np.nan_to_num(np.max(ours, axis=0), nan=0.0, posinf=0.0, neginf=0.0)
     return xr.DataArray(values - (offset if np.abs(offset).max() > _LARGEST_SCORE else 0.0))
 
 
 def _with_overlap(scores: np.ndarray, best: np.ndarray, horizon: int) -> np.ndarray:
-    """`scores` with their differences from `best` spread as widely as independent ones of the same error."""
+    """Widen the spread of the differences between `scores` and `best`, to allow for overlapping forecasts.
+
+    The standard error that assumes independence then equals the one that allows for the overlap.
+    """
     differences = scores - best
     independent, overlapping = sampling_error(differences), sampling_error(differences, horizon)
     if not overlapping > independent:
@@ -91,14 +96,15 @@ def elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
     if joint and attrs["kind"] == "folds":
         values, labels = result["elpd_fold"].values, result["fold"].values
         fold_of = np.arange(len(labels))
-        # p would take the joint densities under the whole posterior.
+        # The effective number of parameters `p` is left as NaN, because it would need each fold's joint
+        # density under the full-data posterior.
         elpd, se, p = float(values.sum()), sampling_error(values), np.nan
     else:
         values, labels = result["elpd_i"].values, result["observation"].values
         fold_of = result.indexes["fold"].get_indexer(result["fold_of"].values)
     coords = {"observation": labels}
     own_attrs = {"horizon": int(attrs.get("horizon", 1)), "unreliable": int(np.sum(~is_reliable))}
-    # ArviZ 1.x shows trouble in a comparison by Pareto k alone.
+    # ArviZ 1.x flags trouble in a comparison by Pareto k alone, so an unreliable fold is given an infinite k.
     pareto_k = np.where(is_reliable, result["pareto_k"].values, np.inf)[fold_of]
     counts = {
         "n_samples": int(attrs["draws"]),
@@ -109,7 +115,8 @@ def elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
 
     entries: dict[str, Any]
     if arviz.__version__.startswith("0."):
-        # ArviZ 0.x knows no other kind than "loo", and prints the first entries by their position.
+        # ArviZ 0.x knows only the kind "loo". It prints the first entries by position, so their order
+        # matters.
         scores = _Scores(values.copy(), coords, name="loo_i", attrs=own_attrs)
         entries = {"elpd_loo": elpd, "se": se, "p_loo": p, **counts, "loo_i": scores, **rest}
         return arviz.ELPDData(list(entries.values()), list(entries))
@@ -123,7 +130,7 @@ def _of_its_kind(entries: dict[str, Any], result: xr.Dataset) -> Any:
 
     attrs, folds = result.attrs, result.sizes["fold"]
     if not hasattr(utils, "ELPDDataLOO"):
-        # Before arviz-stats 1.3, one class served every kind.
+        # Before arviz-stats 1.3, the single class `ELPDData` served every kind of cross-validation.
         kind = {"loo": "loo", "folds": "loo_kfold", "future": "lfo_cv"}[attrs["kind"]]
         entries = entries | {"kind": kind, "n_folds": folds}
         return utils.ELPDData(**entries)

@@ -47,7 +47,8 @@ class Labels:
         """A site's dims. As in `arviz.from_numpyro`, `dims` that are too few name the last axes."""
         given = self.dims.get(name, self.dims.get(legal(name), ()))
         given = [given] if isinstance(given, str) else list(given)
-        # A site's log density lacks the axes of its event.
+        # An array may have fewer axes than its site, as a log density lacks the axes of the event. So we name
+        # all of the site's axes, and then keep only the first `own`.
         own, rank = rank, max(rank, len(self.plates.get(name, ())))
         if len(given) > rank:
             raise BiseError(f"dims names {len(given)} dims for {name!r}, which has {rank}.")

@@ -26,7 +26,10 @@ class Quantity:
 
 
 def unknown_statistic(name: str, known: Iterable[str]) -> BiseError:
-    """The error for a statistic that a result lacks. By spelling alone, "median" would lead to "mean"."""
+    """The error for a statistic that a result lacks.
+
+    "median" has its own message, because a suggestion based on spelling would be "mean".
+    """
     if name == "median":
         return UnknownName("Unknown statistic 'median'. It is called 'q50'.")
     return unknown_name("statistic", name, known)
@@ -107,7 +110,7 @@ class Sites:
 
 
 def shortlist(quantities: Sequence[Quantity], most: int) -> list[Quantity]:
-    """At most `most` quantities, in their order. Sites take turns, so that none crowds out the rest."""
+    """At most `most` quantities, in order. Sites take turns, so that a large site cannot fill the list."""
     seen: dict[str, int] = {}
     turns = []
     for each in quantities:

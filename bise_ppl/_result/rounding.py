@@ -12,7 +12,7 @@ def _last_place(error: float) -> int:
 
 
 def rounded(value: float, error: float) -> str:
-    """`value` to the place where `error` sets in. One with no error, such as a constant, gets four digits."""
+    """`value`, rounded to the digits that `error` supports, or to four digits if it has no error."""
     if not math.isfinite(value):
         return MISSING if math.isnan(value) else str(value)
     if not 0 < error < math.inf:

@@ -37,7 +37,7 @@ class Axis:
     key: str
     values: Sequence[Any]
     labels: np.ndarray
-    # The name by which the user knows `key`, where that is an element that was named by its label.
+    # If the user named an element by its label, this is the name that they wrote, and `key` has the position.
     alias: str = ""
 
     @classmethod
@@ -80,7 +80,7 @@ class Axis:
         return float(values[0]) if values.dtype.kind in "fiub" and len(np.unique(values)) == 1 else np.nan
 
     def where(self, positions: np.ndarray) -> str:
-        """Some positions in a few words, or none if they are all over the axis."""
+        """Describe some positions in a few words, or return "" if they are spread over the whole axis."""
         labels = np.unique(self.labels) if self.numeric else np.array(list(dict.fromkeys(self.labels)))
         chosen = np.isin(labels, self.labels[positions])
         if chosen.all() and len(labels) > 1:

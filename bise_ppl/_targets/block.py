@@ -24,9 +24,10 @@ class Block:
     powers: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     extra_weights: Mapping[str, np.ndarray | sparse.csr_array] = field(default_factory=dict)
-    # Where the density is smooth in the traced settings: all the values that the grid gives each, sorted.
+    # If the density is smooth in the traced settings, this holds all the values that the grid gives each
+    # setting, sorted. Interpolation uses them.
     smooth_ranges: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # Whether the `inputs` hold data sets.
+    # This is true if `inputs` holds a data set for each target.
     of_data_sets: bool = False
 
     def take(self, rows: np.ndarray | slice) -> "Block":

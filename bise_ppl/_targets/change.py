@@ -95,7 +95,10 @@ class Change:
 
     @classmethod
     def read(cls, change: object, own_names: Sequence[str]) -> "Change":
-        """A dict of settings, or `reweight`'s arguments, or both. The model's `own_names` are settings."""
+        """Read a dict that holds settings, arguments of `reweight`, or both.
+
+        A key among the model's `own_names` is read as a setting, unless the dict has a "settings" entry.
+        """
         change = as_dict(change, "A change", '{"scale": 2.0} or {"priors": {"tau": dist.HalfNormal(3)}}')
         explicit = "settings" in change and "settings" not in own_names
         parts = {
@@ -106,7 +109,7 @@ class Change:
         return cls.of(**parts).then(cls(change))
 
     def then(self, other: "Change") -> "Change":
-        """Both changes, with `other` winning where they meet."""
+        """Both changes together. Where both set the same thing, the value in `other` is used."""
         return Change(
             {**self.settings, **other.settings},
             {**self.priors, **other.priors},

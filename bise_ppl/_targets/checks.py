@@ -15,8 +15,8 @@ from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 
-# So many targets are tried before a grid is taken to have none at which the model runs. This is a judgement:
-# it finds a valid part of 2% of a grid 98 times in 100, and each try is one failed trace.
+# We try this many targets before concluding that the model runs nowhere on a grid. The number is a judgement:
+# if 2% of a grid is valid, a valid target is found 98 times in 100, and each try costs one failed trace.
 _MOST_TRIED = 200
 
 
@@ -27,14 +27,15 @@ def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) ->
     """
     source = problem.origin.program
     _check_axes_of_data(grid, source)
-    # Alternatives are the last axis, so the first few targets hold one of each.
+    # Alternatives are the grid's last axis, so the first few targets include each alternative once.
     for target in range(max(len(grid.alternatives), 1)):
         change = grid.change(target)
         for name in change.settings:
             check_unambiguous(source, name)
         effects.check_model(source, change, inherit.spec_of(problem.origin, change))
         if change.priors or change.powers or change.row_weights:
-            # Tracing refuses the names of sites that do not exist. Settings are traced in `effects`.
+            # The target is traced only so that names of sites that do not exist are refused. Targets that
+            # change only settings are traced later, in `effects`.
             problem.one(target)
     first = _first_that_runs(problem, grid, fresh_draws)
     _check_powers(grid, first)
@@ -85,7 +86,8 @@ def _first_that_runs(problem: Problem, grid: Grid, fresh_draws: bool) -> Program
             and isinstance(block.error, TypeError)
             and len(grid.axes) == len(grid.datasets.shape)
         ):
-            # JAX raises this for shapes that do not fit, and all the data sets have one shape.
+            # JAX raises a TypeError for shapes that do not fit. All the data sets have the same shape, so
+            # trying the others would not help.
             break
     error = failures[0].error
     raise BiseError(

@@ -29,9 +29,10 @@ from bise_ppl._model.program import Program
 from bise_ppl._targets.block import Block
 from bise_ppl._types import Array, Arrays
 
-# The name of the keys among a result's diagnostics.
+# A result stores each target's `EvidenceKey` under this name among its diagnostics.
 FIELD = "evidence_key"
-# Stands for data of which the model shows only a transform, with its Jacobian.
+# This replaces the digest of the data when the model shows only a transform of them, with its Jacobian. The
+# original data are then unknown, so it matches any digest.
 _ANY = "*"
 
 
@@ -78,10 +79,13 @@ def obstacle(keys: Iterable[str]) -> str:
 
 
 def _digest(*parts: object) -> str:
-    """Arrays count in float32, so that the precision in which a target was traced does not matter."""
+    """A short hash of `parts`.
+
+    Arrays are hashed in float32, so that the precision in which a target was traced does not matter.
+    """
     digest = hashlib.sha256()
     for part in parts:
-        # Adding zero turns -0.0 into 0.0.
+        # Adding zero below turns -0.0 into 0.0, so that the two get the same digest.
         is_array = isinstance(part, np.ndarray | np.floating | float)
         digest.update((np.asarray(part, np.float32) + 0).tobytes() if is_array else repr(part).encode())
     return digest.hexdigest()[:8]
@@ -100,7 +104,8 @@ def unnormalised_priors(program: Program, powers: Mapping[str, float | np.ndarra
         if program.is_baked(name) and power != 1
     }
     raised -= set(program.parts.likelihood)
-    # One turn of an angle has a proper density, though its stand-in is flat.
+    # The site that `CircularReparam` adds for an angle is flat, but the angle's density over one turn is
+    # proper. So those sites are not counted as unnormalised.
     names = raised.union(program.parts.improper).difference(program.angles)
     return [name for name in program.terms if name in names]
 
@@ -136,7 +141,7 @@ class _Keys:
         return self._program.sites[term].kind == "factor" and not self._latents_of(("term", term))
 
     def _shows_data(self, site: str) -> bool:
-        """Whether a site observes plain values with plain weights, and no function of latent ones."""
+        """Whether a site's observed values and their multipliers are data, and not functions of latents."""
         program = self._program
         if ("observed", site) not in program.graph.ids:
             return False
@@ -145,7 +150,7 @@ class _Keys:
 
     @cached_property
     def _observed(self) -> dict[str, str]:
-        """The sites that show their data, each with the term that holds its density."""
+        """The sites that pass `_shows_data`, each with the name of the term that holds its density."""
         program = self._program
         terms = program.parts.named(Role.ROWS, Role.SUMMED)
         members = {site: term for term in terms for site in program.sites[term].members or [term]}
@@ -157,7 +162,8 @@ class _Keys:
         program, opaque = self._program, []
         for term in program.parts.likelihood:
             host = program.parts.hosts.get(term)
-            # A factor that stands in for the masked rows of an observed site is their censoring.
+            # A factor that belongs to the rows of a masked observed site is taken to be the probability of
+            # the censored rows, and so counts as normalised.
             is_censoring = host in self._observed and program.sites[host].masked
             shows_data = all(site in self._observed for site in program.sites[term].members or [term])
             if not (shows_data or is_censoring or self._is_constant(term)):
@@ -175,7 +181,8 @@ class _Keys:
         if copied is not None and copied in inputs:
             return inputs[copied]
         traced = {name: inputs[name] for name in graph.reads(key) & inputs.keys()}
-        # Latent values reach only the cells that they fill, and those have a multiplier of 0.
+        # The latent inputs can be set to zero. They affect only the imputed cells, and those have a
+        # multiplier of 0.
         latent = {
             name: np.zeros(graph.inputs[name].shape, graph.inputs[name].dtype)
             for name in graph.reads(key) - inputs.keys()
@@ -222,7 +229,8 @@ class _Keys:
         for term in terms:
             keys = [key for key in graph.keys("term", "lower", "upper") if key[1] == term]
             traced = sorted(self.block.inputs.keys() & frozenset().union(*map(graph.reads, keys)))
-            # A flat prior reads nothing, so only its name and shape tell it from another.
+            # The term of a flat prior depends on nothing, so its id does not tell it from another flat prior.
+            # Its name, shape and support go into the digest for that.
             site = self._program.sites[term]
             flat = (term, site.shape, site.support) if site.flat else None
             ids, power = [graph.ids[key] for key in keys], float(powers.get(term, 1.0))
@@ -232,7 +240,7 @@ class _Keys:
         return _digest(sorted(digests))
 
     def _with_ancestors(self, terms: list[str]) -> list[str]:
-        """Unnormalised priors, and the priors of all that they read, on which their constant depends."""
+        """`terms` and the priors of all their ancestors, on which their normalising constant depends."""
         found = set(terms)
         pending = list(terms)
         while pending:
@@ -246,7 +254,7 @@ class _Keys:
         return {site: float(power) for site, power in self._program.site_powers(given).items()}
 
     def _of_data(self, row: int) -> tuple[str, ...]:
-        """The fields of one target's key that tell of its data."""
+        """The fields of one target's key that describe its data."""
         powers = self._powers(row)
         data, counts, in_place, layout = [], [], [], []
         for name, term in self._observed.items():
@@ -272,19 +280,19 @@ class _Keys:
         return self._with_ancestors(unnormalised_priors(self._program, self._powers(row)))
 
     def _of_terms(self, row: int) -> tuple[str, ...]:
-        """The fields that tell of its unnormalised terms."""
+        """The fields of one target's key that describe its unnormalised priors and factors."""
         powers = self._powers(row)
         return self._very_same(self._priors(row), row, powers), self._very_same(self._opaque, row, powers)
 
     def _each(self, fields: Callable[[int], tuple[str, ...]], read: Iterable[Key]) -> list[tuple[str, ...]]:
-        """Some fields for every target. They are worked out once, unless what they `read` varies."""
+        """`fields` for every target, computed once unless powers or the outputs `read` vary by target."""
         block, graph = self.block, self._program.graph
         if block.powers or any(graph.reads(key) & block.inputs.keys() for key in read):
             return list(map(fields, range(len(block.index))))
         return [fields(0)] * len(block.index)
 
     def without_extra_weights(self) -> list[EvidenceKey]:
-        """Every target's key."""
+        """Every target's key, ignoring the block's `extra_weights`."""
         unnormalised = self._priors(0) + self._opaque
         terms = [key for key in self._program.graph.keys("term", "lower", "upper") if key[1] in unnormalised]
         pairs = zip(self._each(self._of_data, self._outputs), self._each(self._of_terms, terms), strict=True)

@@ -41,7 +41,8 @@ class Datasets:
         tables = {
             name: _tables(name, stack, examples[name]) for name, stack in named.items() if _is_tables(stack)
         }
-        # To the checks of shapes below, a whole table is one value.
+        # The shape checks below treat a whole table as a single value, so its example is replaced by a
+        # scalar.
         examples |= dict.fromkeys(tables, 0)
         arrays = {name: _labelled(name, named[name], examples[name]) for name in named if name not in tables}
         arrays |= tables
@@ -88,7 +89,10 @@ class Datasets:
         return first[kind.ravel()]
 
     def extremes(self) -> list[tuple[int, ...]]:
-        """Where the least and the greatest whole numbers are. An index that is out of range is among them."""
+        """The positions of the data sets that hold the least and the greatest integers.
+
+        If any data set has an index that is out of range, one of these does.
+        """
         places = [
             np.unravel_index(find(stack), stack.shape)[: len(self.shape)]
             for stack in self.stacks.values()
@@ -204,7 +208,7 @@ def _labelled(name: str, stack: object, example: object) -> xr.DataArray:
 
 
 def _last_dims(stack: xr.DataArray, example: object) -> list[str]:
-    """The dims of one data set. They come last, but for `replicate`, which may stand anywhere."""
+    """The dims of a single data set. They are the stack's last dims, not counting `replicate`."""
     others = [str(dim) for dim in stack.dims if dim != REPLICATE]
     shape = _shape(example)
     return others if shape is None else others[max(len(others) - len(shape), 0) :]

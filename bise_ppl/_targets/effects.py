@@ -1,4 +1,4 @@
-"""Settings that have no effect. The answer would look like proof that nothing rests on them."""
+"""Refusing settings that have no effect, since an unchanged answer would be mistaken for robustness."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -18,9 +18,9 @@ from bise_ppl._targets.change import Change, is_number
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.problem import Problem
 
-# A setting may matter in one corner of a grid alone, so it is tried at this many targets before it is
-# refused. This is a judgement: each try is a trace or two of the model, and only a refusal pays for all of
-# them.
+# A setting may matter in only one corner of a grid, so it is tried at this many targets before it is refused
+# as having no effect. The number is a judgement: each try traces the model once or twice, and all the tries
+# are made only when the setting is refused.
 _MOST_TRIED = 24
 
 
@@ -53,11 +53,14 @@ class _Trial:
         return densities, {key: quantities.ids[key] for key in quantities.keys("value")}
 
     def is_same_at(self, values: Settings) -> bool:
-        """False also where the model fails, since it has then looked at what was changed."""
+        """Whether the model computes the same at the settings `values` as at the target's.
+
+        It is False if the model fails, since a failure shows that the model used the changed setting.
+        """
         spec, own = replace(self.target.spec, settings=values), self.source.spec
         is_plain = not any(each.priors or each.powers or each.row_weights for each in (spec, own))
         try:
-            # Most often this is the runs' own model, which is traced already.
+            # The model to compare with is most often the runs' own, and then its existing trace is reused.
             is_own = is_plain and spec.model == own.model and settings.same(values, own.settings)
             other = self.source if is_own else inherit.trace_like(self.source, spec)
             return self._computation(other) == self._computation(self.target)
@@ -114,8 +117,8 @@ def _why_idle(trial: _Trial, name: str, value: object, old: object) -> str | Non
     that keeps the same rows.
     """
     if settings.is_inline(trial.target.spec.settings, name):
-        # A parameter changes its site's density, unless that counts for nothing. A prediction may still use
-        # it.
+        # An inline parameter always changes its site's density, so it lacks an effect only if the site is
+        # flat or has a power of 0. Even then it may set a bound, or be used by a prediction.
         sites = [site for site in trial.silenced if name.startswith(f"{site}.")]
         is_bound = elements.whole(name).endswith((".low", ".high"))
         if not sites or is_bound or trial.problem.predict:
@@ -139,13 +142,13 @@ def _why_idle(trial: _Trial, name: str, value: object, old: object) -> str | Non
 
 
 def _spread(targets: np.ndarray) -> list[int]:
-    """Some of `targets`: the first and the last, which are traced anyway, and then others at random."""
+    """A sample of `targets`: the first and the last, which are traced anyway, and others at random."""
     others = np.random.default_rng(0).choice(targets, min(len(targets), _MOST_TRIED), replace=False)
     return list(dict.fromkeys([int(targets[0]), int(targets[-1]), *others.tolist()]))
 
 
 def _claims(grid: Grid) -> Iterator[tuple[str, list[int]]]:
-    """Each setting that the user gave, with some of the targets in at least one of which it must matter."""
+    """Each setting that the user gave, with a sample of targets. It must have an effect at one of them."""
     everywhere = [*dict(settings.leaves(grid.fixed.settings)), *grid.datasets.stacks]
     everywhere += [axis.key for axis in grid.axes if axis.kind == "setting"]
     # Alternatives are the grid's last axis, so target `i * turns + j` is alternative `j` at point `i` of the
@@ -167,7 +170,8 @@ def _complaint(problem: Problem, name: str, targets: Iterable[int]) -> str | Non
     for target in targets:
         given = problem.targets.change(target).settings
         value = given[name] if name in given else dict(settings.leaves(given)).get(name, before[0])
-        # A run's own value is no change. Where the runs differ in a setting, a target must even give one.
+        # A value that one of the runs already has is not a change, so it is not tested. Where the runs differ
+        # in a setting, the target is even required to give a value.
         if any(settings.same(value, old) for old in before):
             continue
         block = problem.one(target)

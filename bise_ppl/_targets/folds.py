@@ -26,10 +26,13 @@ from bise_ppl._targets.partition import Partition, Rows
 from bise_ppl._targets.problem import Problem
 from bise_ppl._targets.row_terms import PlainTerms, RowTerms, Spans, Tiles
 
-# These two trade time alone. With more folds than the first, each holds under 3% of the rows, so a run at one
-# serves most others. A few folds may be in reach by chance where their full-data target is not.
+# These two thresholds affect only speed. They decide when one new run is tried for all the failing folds of a
+# target. With more than `_MANY_FOLDS` folds, each holds under 3% of the rows, so a run at one fold serves
+# most others. `_NEARLY_ALL` is the share of folds that must be out of reach. It is below 1 because a few
+# folds may be in reach by chance when their full-data target is not.
 _MANY_FOLDS, _NEARLY_ALL = 32, 0.9
-# So many rows take about as long to evaluate, at a few thousand draws, as the call itself does.
+# A small tile has this many rows. At a few thousand draws, evaluating them takes about as long as the
+# overhead of the call, so a narrower tile would save little.
 _NARROW_TILE = 512
 
 
@@ -90,7 +93,8 @@ class FullData:
     def terms(self, deletions: Deletions, draws: Draws) -> PlainTerms:
         """The terms of some folds' rows at any draws. None is evaluated until it is read."""
         memory, positions = self.pooled.memory, deletions.out.covered
-        # Each width of a tile is compiled, so there are only two: one for all the rows, and one for a few.
+        # Each tile width needs its own compilation, so we use only two widths: one for evaluating all the
+        # rows, and one for evaluating a few.
         widest = max(1, int(memory / 8 / (self.pooled.num_draws * (8 if self.plain.graph.x64 else 4))))
         width = math.ceil(len(self.rows) / math.ceil(len(self.rows) / widest))
         if len(positions) <= _NARROW_TILE < width / 4:
@@ -122,7 +126,7 @@ class FullData:
 
 @dataclass(frozen=True)
 class _ExtraWeights(Mapping[str, sparse.csr_array]):
-    """`Block.extra_weights` for some folds. Only the routes that make draws ask, so it is made on demand."""
+    """`Block.extra_weights` for some folds, built on demand because only routes that make draws need it."""
 
     full: FullData
     deletions: Deletions
@@ -192,7 +196,7 @@ class Folds(Grid):
     def deleting(
         cls, full: Grid, rows: Rows, deletions: Deletions, labels: np.ndarray | None = None
     ) -> "Folds":
-        """Any deletions, with a label for each."""
+        """Folds that make any given `deletions`, with a label for each fold."""
         numbers = range(len(deletions))
         axis = Axis("fold", "fold", numbers, np.array(numbers) if labels is None else labels)
         if axis.dim in full.dims:
@@ -212,11 +216,11 @@ class Folds(Grid):
 
     @property
     def alternatives(self) -> dict[str, Change]:
-        """Those of the full-data grid."""
+        """The named alternatives of the full-data grid."""
         return self.full.alternatives
 
     def base(self, base: object, naming: Naming) -> Grid:
-        """The base has all the rows, and shares what is fixed with the folds."""
+        """The target from which shifts are measured, with all the rows and the folds' fixed changes."""
         return replace(self.full, axes=self.full.axes or self.axes).base(base, naming)
 
     def fold_of(self, index: np.ndarray) -> np.ndarray:
@@ -240,7 +244,7 @@ class Folds(Grid):
         return self.rows.weighted(self.full.change(cell), weights)
 
     def model_key(self, target: int) -> Hashable:
-        """No two folds share a trace."""
+        """The target's own number, because no two folds can share a trace of the model."""
         return target
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
@@ -283,7 +287,7 @@ class Folds(Grid):
         return rows
 
     def blocks(self, problem: Problem, index: np.ndarray) -> Iterator[Block | Invalid]:
-        """The folds of each full-data target share its program and the terms of its rows."""
+        """Blocks of folds. The folds of one full-data target share its program and its rows' terms."""
         for targets in self.cells(index):
             full = self.full_data(problem, targets[0])
             if isinstance(full, Invalid):
@@ -304,7 +308,10 @@ class Folds(Grid):
             yield FoldBlock.of(some, full, self.deletions[self.fold_of(some)], terms)
 
     def needing_a_trace(self, problem: Problem, full: FullData, targets: np.ndarray) -> np.ndarray:
-        """Those of `targets` whose log density is not the full-data one less some finite terms."""
+        """The folds among `targets` that must be traced individually.
+
+        The log density of such a fold is not simply the full-data log density minus some finite terms.
+        """
         deletions = self.deletions[self.fold_of(targets)]
         alone = np.zeros(len(targets), bool)
         if deletions.back is not None:

@@ -20,8 +20,8 @@ from bise_ppl._targets.datasets import REPLICATE, Datasets
 from bise_ppl._targets.naming import Naming
 from bise_ppl._targets.problem import Problem, Ray, Targets
 
-# A result takes at least this many bytes for each target, so a grid that cannot fit is refused before it is
-# listed. The request then makes the exact count.
+# A result takes at least this many bytes for each target. This lower bound lets us refuse a grid that cannot
+# fit in memory before listing its targets. The request computes the exact size later.
 _LEAST_BYTES = 900
 
 
@@ -163,7 +163,8 @@ class Grid(Targets):
                 raise unknown_name("alternative", base, self.alternatives)
             change = self.fixed.then(self.alternatives[base])
             return Grid(change, checked=tuple(change.settings))
-        # In a grid, the base shares what is fixed. For one target, what is fixed is the change itself.
+        # In a sweep, the base also gets the changes that are fixed across the grid. With a single target, the
+        # fixed change is the very thing to be compared, so the base does not get it.
         shared = self.fixed if self.axes else Change()
         own = Change.read(base, names_of(naming.pooled.runs[0].model))
         return Grid(shared.then(naming.change(own, shared.then(own))), checked=tuple(shared.settings))
@@ -180,7 +181,7 @@ class Grid(Targets):
 
     @cached_property
     def first_equal(self) -> np.ndarray:
-        """For each target, the first that differs from it only in the number of an equal data set."""
+        """For each target, the first target that has the same changes and an identical data set."""
         targets = np.arange(self.size)
         if not self.data_axes:
             return targets
@@ -195,7 +196,7 @@ class Grid(Targets):
     def change(self, target: int) -> Change:
         """One target's change."""
         change = self.fixed
-        # A power along an axis holds even where an alternative names the same one.
+        # Power axes are applied last, so that their values win if an alternative sets the same power.
         for axis, position in sorted(self.places(target), key=lambda place: place[0].kind == "power"):
             change = change.then(axis.change(position))
         data_set = positions_of(self.axes, np.array([target]))[0, self.data_axes]
@@ -215,7 +216,7 @@ class Grid(Targets):
         return tracing.blocks(problem, self.axes, self.datasets, index)
 
     def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
-        """A ray for each side of each run along numeric axes, and for each label along named ones."""
+        """Group targets into rays, one for each side of each run on numeric axes and each label on others."""
         positions = positions_of(self.axes, index)
         sides, steps = positions.copy(), np.zeros_like(positions)
         between = np.full(len(index), all(axis.numeric for axis in self.axes))
@@ -225,8 +226,8 @@ class Grid(Targets):
             elif axis.numeric:
                 places = np.array([axis.place_of(run.program) for run in runs])
                 origins = np.where(np.isnan(places), np.median(axis.labels), places)
-                # A target's distance from its run is counted in steps of the grid. The half keeps it off
-                # zero.
+                # A target's distance from its run is counted in steps of the grid. Adding 0.5 keeps the
+                # offset from being zero, so that every target lies on one side of its run.
                 values = np.sort(axis.labels)
                 along = positions[:, at]
                 labels = axis.labels[along]
@@ -241,7 +242,7 @@ class Grid(Targets):
             yield Ray(index[members], steps[members], has_replicates, bool(between[members].all()))
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
-        """Targets that differ along numeric axes alone."""
+        """Split `index` into sets of targets that differ only along numeric axes."""
         apart = [at for at, axis in enumerate(self.axes) if not axis.numeric]
         cell = np.unique(positions_of(self.axes, index)[:, apart], axis=0, return_inverse=True)[1].ravel()
         return np.split(index[np.argsort(cell, kind="stable")], np.cumsum(np.bincount(cell))[:-1])

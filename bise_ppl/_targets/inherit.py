@@ -14,7 +14,7 @@ from bise_ppl._model.settings import Model, Settings
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.change import Change
 
-# Example values of the settings that become inputs of a graph.
+# This type holds example values for the settings that are traced, and so become inputs of a graph.
 Traced = Mapping[str, object] | None
 
 
@@ -36,7 +36,8 @@ def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
     values = settings.bind(model, (), dict.fromkeys(given.intersection(names)) | inherited | bound)
     if not settings.takes_any_name(model):
         return values
-    # `**kwargs` may only be passed on, as by a decorator, to a function that takes fewer names.
+    # A model with `**kwargs` may only pass them on to a function that takes fewer names, as a decorator does.
+    # So we call the model, and drop each inherited setting that it rejects.
     unexpected = execute.unexpected_setting(Spec(model, values))
     while unexpected in inherited.keys() & values.keys() - given:
         del values[unexpected]
@@ -45,7 +46,7 @@ def _for_model(pooled: PooledDraws, model: Model, given: set[str]) -> Settings:
 
 
 def _check_params(pooled: PooledDraws) -> None:
-    """No change sets a `param`, so the runs must agree on them."""
+    """Refuse runs that disagree on a `param` site, since a change has no way to choose its value."""
     names = pooled.program.named("param")
     held = [{name: run.program.spec.params.get(name) for name in names} for run in pooled.runs]
     differing = list(settings.differing(held))
@@ -85,7 +86,8 @@ def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Setti
         constant, site = parameters[whole].value, source.sites.get(parameters[whole].site)
         if constant is None:
             raise inline.not_constant(whole, parameters[whole].site)
-        # One number that is written for a whole plate serves each of its elements.
+        # The model may write one number for a whole plate. It is broadcast to the site's shape, so that a
+        # single element can be changed.
         shape: tuple[int, ...] = np.shape(constant) or (() if site is None else site.shape)
         values = values | {whole: np.broadcast_to(constant, shape)}
     return settings.assign(values, name, value)
@@ -96,7 +98,8 @@ def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, f
 
     `source` is the runs' program. The name of an inline setting is checked when the model is traced.
     """
-    # A dict or an array has a shorter name than its parts, and goes first so that it does not undo them.
+    # Settings are applied shortest name first. A whole dict or array then comes before its parts, and does
+    # not overwrite them.
     for name, value in sorted(given.items(), key=lambda item: len(item[0])):
         values = spec.settings
         if settings.is_inline(values, name):
@@ -112,7 +115,7 @@ def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, f
 
 
 def _settles(change: Change, name: str, row: list[object]) -> bool:
-    """Whether `change` sets all in which the runs' values of `name`, `row`, differ."""
+    """Whether `change` sets every part of the setting `name` in which the runs' values, `row`, differ."""
     given = [*dict(settings.leaves(change.settings)), *getattr(change.model, "keywords", ())]
     if any(f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in given):
         return True
@@ -122,7 +125,7 @@ def _settles(change: Change, name: str, row: list[object]) -> bool:
 
 
 def _check_settled(pooled: PooledDraws, change: Change, values: Settings) -> None:
-    """Where the runs differ in anything, the target must say which it means."""
+    """Refuse a change that does not set something in which the runs differ."""
     for name, row in pooled.differing.items():
         if settings.is_inline(values, name):
             if name in change.settings or name.rpartition(".")[0] in change.priors:
@@ -172,7 +175,8 @@ def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
         )
     spec = with_settings(_with_priors(spec, source, change.priors), source, change.settings, fill=fill)
     _check_settled(pooled, change, spec.settings)
-    # The run keeps the weights, so they are copied.
+    # A run made at this target keeps the weights, so they are copied in case the user later edits their
+    # array.
     row_weights = {site: each.copy() for site, each in change.row_weights.items()}
     return replace(
         spec, powers={**spec.powers, **change.powers}, row_weights={**spec.row_weights, **row_weights}
@@ -185,7 +189,7 @@ def trace_like(source: Program, spec: Spec, traced: Traced = None) -> Program:
 
 
 def computation(target: Program) -> dict[tuple[str, str], str]:
-    """Names for all that a program computes. Programs with equal names compute the same."""
+    """The ids of a program's outputs. Two programs with equal ids compute the same things."""
     return {key: name for key, name in target.graph.ids.items() if key[0] != inline.WRITTEN}
 
 
@@ -207,7 +211,8 @@ def _check_whole_dicts(
     try:
         other = trace_like(source, filled, traced)
     except Exception:
-        # The model does not run with the runs' values, so those cannot be what was meant.
+        # The model fails when the missing keys take the runs' values, so the user cannot have meant those
+        # values, and the dict is not ambiguous.
         return
     if computation(other) != computation(target):
         outer = missing[0].rpartition(".")[0]
@@ -249,7 +254,8 @@ def program_of(origin: PooledDraws, source: Program, change: Change, traced: Tra
     try:
         target = trace_like(source, spec_of(origin, change), traced)
     except (LookupError, TypeError, AttributeError):
-        # A dict may have left out keys that the model needs, or pandas data may have reached JAX.
+        # These errors may mean that a dict left out keys that the model needs, or that pandas data reached
+        # JAX. We try again with the keys filled in from the runs, and with labelled columns as plain arrays.
         spec = spec_of(origin, change, fill=True)
         unlabelled = settings.unlabelled(spec.settings, frames=False)
         target = trace_like(source, replace(spec, settings=unlabelled), traced)

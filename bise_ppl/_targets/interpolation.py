@@ -18,15 +18,17 @@ from bise_ppl._model.density import Draws, Term
 from bise_ppl._runs.pooled import take
 from bise_ppl.core.chebyshev import Nodes
 
-# A term of fewer operations than this for each draw is evaluated about as fast as it is interpolated. This is
-# a judgement, and decides speed alone.
+# A term is interpolated only if it takes at least this many operations for each draw. A cheaper term is
+# evaluated about as fast as it is interpolated. The value is a judgement, and affects only speed.
 LEAST_WORK = 2000
-# The nodes to try along each setting. A compiled batch takes 32 targets, so fewer in all would save nothing.
+# `NODE_COUNTS` are the numbers of interpolation nodes to try along each setting. A fit has at least
+# `FEWEST_NODES` in total, because a compiled batch takes 32 targets, so fewer nodes would save nothing.
 NODE_COUNTS, FEWEST_NODES = (4, 8, 16, 32), 32
-# In nats. It changes a weight by 0.1%, where the Monte Carlo error of 4,000 draws is 1.6% of an sd.
+# This is the interpolation error allowed in a log density, in nats. It changes a weight by 0.1%, whereas the
+# Monte Carlo error of 4,000 draws is 1.6% of a standard deviation.
 TOLERANCE = 1e-3
-# Every target is evaluated exactly at this many draws: half are the hardest to interpolate, and half are
-# spread.
+# To check the interpolation, every target is evaluated exactly at this many draws. Half are the draws that
+# are hardest to interpolate, and half are evenly spaced through the sample.
 _CHECKED_DRAWS = 8
 
 
@@ -64,12 +66,16 @@ class Interpolant:
     def _agrees(self, values: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
         """Whether they differ by no more than a constant for each target, `tolerance` and rounding."""
         output, gap = self.term.graph.shapes[self.term.key], exact - values
-        # Rounding errors in a sum of many elements grow as the root of their number. 30 leaves ample room.
+        # The rounding error of a sum grows as the square root of the number of elements. The factor 30 leaves
+        # ample room above that estimate.
         rounding = 30 * np.finfo(output.dtype).eps * np.abs(exact).max() / np.sqrt(output.size)
         return bool(np.isfinite(gap).all() and np.ptp(gap, axis=1).max() <= tolerance + rounding)
 
     def _counts_to_try(self, name: str, ranges: Mapping[str, np.ndarray]) -> tuple[int, ...]:
-        """The node counts along one setting, from the least that serves a few draws with the others held."""
+        """The numbers of nodes to try along the setting `name`.
+
+        They start at the smallest number that is accurate at a few draws, with the other settings held fixed.
+        """
         count = len(next(iter(self.draws.values())))
         few = take(self.draws, np.linspace(0, count - 1, _CHECKED_DRAWS, dtype=int))
 
@@ -80,14 +86,15 @@ class Interpolant:
         exact = along(ranges[name])
         for start, size in enumerate(NODE_COUNTS[:-1]):
             nodes = Nodes.spanning(ranges[name], size)
-            # The worst of all the draws will be further off than these few.
+            # The tolerance is tighter here, because the worst error over all the draws will be larger than
+            # the worst over these few.
             if self._agrees(nodes.weights(ranges[name]) @ along(nodes.values), exact, TOLERANCE / 4):
                 return NODE_COUNTS[start:]
         return NODE_COUNTS[-1:]
 
     @property
     def _most_nodes(self) -> float:
-        """More nodes than a third of the targets would save too little."""
+        """The most nodes worth using. More than a third of the number of targets would save too little."""
         return math.prod(map(len, self.ranges.values())) / 3
 
     @functools.cached_property

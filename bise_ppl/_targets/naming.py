@@ -46,7 +46,8 @@ def dims_of_setting(program: Program, name: str, labels: Labels) -> list[Dim]:
         if parameter is None or parameter.value is None or parameter.site not in program.sites:
             return []
         dims = site_dims(program, parameter.site, labels)
-        # A parameter broadcasts against the site's last axes, and one number serves all of them.
+        # A parameter broadcasts against the site's last axes, so it takes their labels. A scalar parameter
+        # applies to every element, so it takes the labels of all the axes.
         dims = dims[len(dims) - parameter.value.ndim :] if parameter.value.ndim else dims
         return dims if parameter.value.shape in ((), tuple(len(dim.labels) for dim in dims)) else []
     if isinstance(value, pd.Series):
@@ -63,7 +64,7 @@ def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool
     """
     if not _is_element(name) or name in program.sites or name in dict(settings.leaves(program.spec.settings)):
         return name
-    # A label may hold a bracket of its own, and so may the name of a site.
+    # A label or a site's name may itself contain a bracket, so each "[" is tried as the start of the index.
     for array in (name[:at] for at, character in enumerate(name) if character == "["):
         if is_setting:
             dims = dims_of_setting(program, array, labels)
@@ -71,7 +72,8 @@ def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool
             dims = site_dims(program, array, labels) if array in program.sites else []
         if not dims:
             continue
-        # The name may stop short of the last dims, as that of a row of a multivariate site does.
+        # The name may give fewer indices than the site has dims, as when it names a row of a multivariate
+        # site.
         words = [word.strip() for word in name[len(array) + 1 : -1].split(",")]
         if not all(map(str.isdecimal, words)):
             return f"{array}{list(position_of(name, array, dims[: len(words)]))}"
@@ -89,7 +91,7 @@ class Naming:
 
     @classmethod
     def of(cls, pooled: PooledDraws, given: Labels) -> "Naming":
-        """With the dims and coords that the user has `given`, over those that came with the first run."""
+        """A naming in which the dims and coords that the user has `given` override the first run's."""
         recording = pooled.runs[0].recording
         dims, coords = {**recording.dims, **given.dims}, {**recording.coords, **given.coords}
         return cls(pooled, Labels(dims=dims, coords=coords))
@@ -102,7 +104,8 @@ class Naming:
         try:
             return intake.trace_sites(inherit.spec_of(self.pooled, outline, fill=True), self.pooled.draws)
         except BiseError:
-            # The whole request is checked next, and says what is wrong.
+            # The error is ignored here because the whole request is checked next, and that check reports what
+            # is wrong.
             return self.pooled.program
 
     def element(self, name: str, context: Change, *, is_setting: bool = False) -> str:

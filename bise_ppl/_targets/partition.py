@@ -82,7 +82,8 @@ class SiteRows:
         if short:
             raise BiseError(f"The factor {short[0]!r} has no term for each step of {name!r}. Give it one.")
 
-        # A censored row is masked in its site, and has its likelihood in a factor.
+        # A censored row is masked in its observed site, and has its likelihood in a factor. So a cell is a
+        # row if either the site or one of its factors counts it.
         own = site.members or (name,)
         holders = [*own, *(other for other in factors if graph.depends_on(("term", other)))]
         is_row = np.zeros(shape, bool)
@@ -108,7 +109,7 @@ class SiteRows:
         found = []
         for member in self.members:
             given = np.asarray(by_site.get(member, by_site.get(self.name, 1.0)), float)
-            # Weights by element serve if they are the same throughout each row.
+            # Weights that are given for each element are accepted if they are equal within each row.
             within_rows = tuple(range(len(self.shape), given.ndim))
             if not np.ptp(given, axis=within_rows).any():
                 given = given.max(axis=within_rows)
@@ -126,7 +127,7 @@ class SiteRows:
 def _time_axis(
     program: Program, name: str, rows: Shape, time: str | int | None, labels: Labels
 ) -> int | None:
-    """The axis of a site's elements that is time: the one that the user names, or the one that it shows."""
+    """The axis of a site's elements that is time, as named by the user or inferred from the site."""
     site = program.sites[name]
     shape = rows if site.summed_out else program.graph.shapes["elements", name].shape
     if time is None:
@@ -179,7 +180,7 @@ def _scored_sites(program: Program, site: str | Sequence[str] | None, option: st
 
 
 def check_constants(program: Program) -> None:
-    """Refuse to score rows beside a constant that may be their Jacobian. Comparisons would be off by it."""
+    """Refuse to score rows if a constant factor may be their Jacobian, which the scores would omit."""
     for factor in program.parts.named(Role.SUMMED):
         if not program.graph.depends_on(("term", factor)):
             raise BiseError(
@@ -213,7 +214,7 @@ class Rows:
     weights: np.ndarray
     powers: np.ndarray
     parts: Parts = field(repr=False)
-    # These two say what the rows are called, and how labelled folds are matched to them.
+    # The model's settings and the labels are kept to name the rows, and to match labelled folds to them.
     settings: Mapping[str, object] = field(repr=False)
     labels: Labels = field(repr=False)
 
@@ -360,7 +361,7 @@ class Rows:
         return [part.reshape(group.shape) for group, part in zip(self.groups, by_group, strict=True)]
 
     def spread(self, labels: object) -> np.ndarray:
-        """The user's labels as one for each row. A site's label may stand for all of its later axes."""
+        """The user's fold labels as one for each row. Labels for a site's first axes cover its later axes."""
         if isinstance(labels, Mapping):
             if not set(self.sites) <= labels.keys() <= {*self.sites, *self.parts.hosts}:
                 raise BiseError(
@@ -373,7 +374,9 @@ class Rows:
         labels = self._aligned(labels)
         if labels.shape == self._is_row.shape:
             return labels[self._cells]
-        # Two sites with complementary masks have as many rows together as each has cells.
+        # One label for each row, and one for each cell of a site, can be the same number: two sites with
+        # complementary masks have as many rows together as each has cells. In that case the labels are read
+        # as one for each cell.
         fits_each_site = all(labels.shape == group.shape[: labels.ndim] for group in self.groups)
         if labels.shape == (len(self),) and not fits_each_site:
             return labels
@@ -493,7 +496,7 @@ class Partition:
 
 def _steps(rows: Rows) -> np.ndarray:
     """Each row's step of time."""
-    # A Python loop makes a site of each step.
+    # If every site is a scalar, as when a Python loop makes a site for each step, then each site is one step.
     if not any(group.shape for group in rows.groups):
         return np.flatnonzero([group.is_row for group in rows.groups])
     lengths, steps = {}, []

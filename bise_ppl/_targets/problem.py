@@ -1,4 +1,4 @@
-"""Targets, whatever their kind, set against the draws that are to serve them."""
+"""Targets of any kind, and the `Problem` that pairs them with the draws to be reweighted."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -23,13 +23,13 @@ from bise_ppl._targets.interpolation import LEAST_WORK, Interpolant
 
 T = TypeVar("T")
 
-# The most targets that are evaluated together. It is a judgement, which trades the overhead of each block
-# against working arrays that outgrow the cache. The memory budget may lower it.
+# At most this many targets are evaluated together, and fewer if the memory budget requires. The value is a
+# judgement: smaller blocks pay more overhead, and larger ones have working arrays that outgrow the cache.
 LARGEST_BLOCK = 128
-# While a block is weighed, each target holds about this many float64 arrays as long as the draws, beside one
-# for each term: its density, ratios and weights, their squares, and transposed copies.
+# While a block is weighed, each target needs one float64 array as long as the draws for each term, and about
+# this many more. Those hold its density, ratios and weights, their squares, and transposed copies.
 _WORKING_ARRAYS = 12
-# How many traced programs are remembered. The probe comes back to a few targets, and each program is small.
+# This many traced programs are cached. The probe comes back to a few targets, and each program is small.
 _MOST_PROGRAMS = 16
 
 
@@ -69,7 +69,7 @@ class Targets(ABC):
         return np.arange(self.size)
 
     def model_key(self, target: int) -> Hashable:
-        """Equal for targets that differ at most in powers, and so can share one trace of the model."""
+        """A key that is equal for targets that differ at most in powers, and so can share one trace."""
         return target
 
     def blocks(self, problem: "Problem", index: np.ndarray) -> Iterator[Block | Invalid]:
@@ -89,17 +89,19 @@ class Targets(ABC):
 class Cache:
     """All that a `Problem` remembers. None of it changes an answer, and none of it is sent to a worker."""
 
-    # The last few targets' own programs, or what tracing them raised, by `Targets.model_key`.
+    # For the last few targets, this holds the traced program or the error that tracing raised. The keys come
+    # from `Targets.model_key`.
     programs: dict[Hashable, Program | Exception] = field(default_factory=dict)
-    # The programs that serve whole blocks, under keys that a kind of targets chooses.
+    # These programs each serve a whole block of targets. Each subclass of `Targets` chooses its own keys.
     traced: dict[Hashable, Program | None] = field(default_factory=dict)
-    # The last block's terms that read no traced setting, at every draw. The next block often has them too.
+    # These are the values, at every draw, of the last block's terms that depend on no traced setting. They
+    # are kept because the next block often has the same terms.
     terms: dict[str, np.ndarray] = field(default_factory=dict)
-    # Fits to the current program's costly terms, as functions of its traced settings.
+    # These interpolate the current program's costly terms, as functions of its traced settings.
     interpolants: dict[str, Interpolant] = field(default_factory=dict)
-    # What `Problem.draws` gives.
+    # These are the pool's draws with their random keys, as `Problem.draws` returns them.
     draws: dict[str, np.ndarray] = field(default_factory=dict)
-    # The forward runs of the last few programs.
+    # For the last few programs, this holds the model run forward for predictions.
     forward: dict[Graph, Forward] = field(default_factory=dict)
     _latest: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
 
@@ -130,7 +132,7 @@ class Problem:
 
     @property
     def holds_origin(self) -> bool:
-        """Whether the pool begins with the user's runs. One of other latent sites does not."""
+        """Whether the pool begins with the user's runs. A pool of runs with other latent sites does not."""
         return self.pooled.runs[0] is self.origin.runs[0]
 
     @property
@@ -186,13 +188,14 @@ class Problem:
             yield from (block.take(slice(start, start + most)) for start in range(0, len(block.index), most))
 
     def _interpolated(self, block: Block, terms: Density) -> dict[str, np.ndarray]:
-        """Those of `terms` that are costly, and can be had from a few values of the traced settings."""
+        """The interpolated values of the costly `terms` that are smooth in the traced settings."""
         values = {}
         for name, term in terms.items():
             varies = term.graph.reads(term.key) & block.smooth_ranges.keys()
             if varies and term.graph.slice((term.key,)).work >= LEAST_WORK:
                 if name not in self.cache.interpolants:
-                    # A grid's blocks come program by program, so an earlier program's fits are done with.
+                    # A grid's blocks come one program after another, so the interpolants of an earlier
+                    # program will not be needed again, and are dropped.
                     self.cache.interpolants = {
                         key: each for key, each in self.cache.interpolants.items() if key in terms
                     }
@@ -217,7 +220,8 @@ class Problem:
         pooled = self.pooled
         own, common = self._without_shared_rows(block)
         terms = density.difference(own, common)
-        # Each term comes from the cheapest place: the runs, the last block, an interpolant, or the model.
+        # Each term's values come from the cheapest source that has them. In order, those are the runs, the
+        # last block, an interpolant, and an evaluation of the model.
         values = pooled.term_values({name: pooled.terms[name] for name in terms.keys() & pooled.terms.keys()})
         values |= {name: self.cache.terms[name] for name in terms.keys() & self.cache.terms.keys()}
         values |= self._interpolated(

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-# A chunk of this many terms, 64 rows at 4,000 draws, stays in the processor's cache through all the passes
-# over it. With few draws the rows are limited too, since a chunk of folds has a table of their square.
+# A chunk holds at most `_CHUNK_TERMS` values, which is 64 rows at 4,000 draws, so that it stays in the
+# processor's cache through all the passes over it. With few draws `_MOST_ROWS` limits it too, because a chunk
+# of folds needs a table whose size is the square of their number.
 _CHUNK_TERMS, _MOST_ROWS = 2**18, 1024
-# Weighing some rows takes fewer than this many float64 arrays of their size.
+# Weighing a chunk of rows needs fewer than this many float64 arrays of the chunk's size.
 _WORKING_ARRAYS = 32
 
 
@@ -107,13 +108,13 @@ class Tiles:
 
     def _tile(self, first: int) -> np.ndarray:
         if first not in self._kept:
-            # The older tile is freed before the new one is made.
+            # The older tile is freed before the new one is made, so that at most two are in memory at once.
             self._kept = dict(list(self._kept.items())[-1:])
             self._kept[first] = self._load(self._rows[first:])
         return self._kept[first]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The positions from `start` to before `stop` as `(row, draw)`. One that has no column is 0."""
+        """The values at positions `start` to before `stop`, `(row, draw)`. Positions with no column are 0."""
         draws, width = self._shape
         first, last = map(int, np.searchsorted(self._positions, [start, stop]))
         rows = np.zeros((stop - start, draws))
@@ -138,7 +139,7 @@ class RowTerms(ABC):
         """The terms of the positions from `start` to before `stop`. They must not be changed."""
 
     def chunks(self, start: int, stop: int) -> Iterator[Terms]:
-        """The same for any number of positions, a chunk at a time."""
+        """The terms of any number of positions, as `read` gives them, a chunk at a time."""
         for first in range(start, stop, self.chunk):
             yield self.read(first, min(first + self.chunk, stop))
 
@@ -150,7 +151,8 @@ class RowTerms(ABC):
             terms = getattr(self.read(extent.start, extent.stop), kind)
             places = spans.start - extent.start
             return terms if np.array_equal(places, np.arange(length)) else terms[places]
-        # Spans may overlap, so the pieces between their ends are added up first, and each only once.
+        # Spans may overlap. So we cut the rows into pieces at every span's ends, sum each piece once, and
+        # then add up the pieces that each span covers.
         edges = np.union1d(spans.start, spans.stop)
         covers = (spans.start[:, None] <= edges[:-1]) & (edges[1:] <= spans.stop[:, None])
         pieces = np.zeros((len(edges) - 1, self.count))
@@ -159,7 +161,8 @@ class RowTerms(ABC):
             pieces[piece] = (
                 self._last_total(start, stop, kind) if stop == extent.stop else self._total(start, stop, kind)
             )
-        # A sparse product skips the zeros, which would turn an impossible row of another span into NaN.
+        # The product is sparse so that it skips the zeros. In a dense product, a row of -inf outside a span
+        # would make that span's sum NaN, as 0 * -inf.
         return sparse.csr_array(covers.astype(float)) @ pieces
 
     def _total(self, start: int, stop: int, kind: str) -> np.ndarray:

@@ -14,7 +14,10 @@ from bise_ppl._targets.block import Block
 def split_replicates(
     program: Program, row_weights: Mapping[str, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], list[dict[str, np.ndarray]] | None]:
-    """The weights that all targets share, and each replicate's. Those have one more axis than the rows."""
+    """Split `row_weights` into those that all targets share, and those of each replicate.
+
+    Weights are taken for replicates if they have one more axis than the site's rows.
+    """
 
     def has_replicates(site: str, weights: np.ndarray) -> bool:
         if ("term", site) not in program.graph.shapes:
@@ -29,7 +32,8 @@ def split_replicates(
         raise BiseError(f"The row_weights hold {sorted(counts)} replicates. Give each site the same number.")
     if not counts:
         return shared, None
-    # Each row of a table keeps the labels of its columns.
+    # A DataFrame is indexed through `iloc`, so that each replicate is one of its rows and keeps the column
+    # labels.
     by_position = {site: getattr(weights, "iloc", weights) for site, weights in varied.items()}
     return shared, [{site: weights[at] for site, weights in by_position.items()} for at in range(min(counts))]
 

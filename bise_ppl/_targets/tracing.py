@@ -26,11 +26,11 @@ from bise_ppl._targets.change import Change, as_python
 from bise_ppl._targets.datasets import Datasets
 from bise_ppl._targets.problem import Problem
 
-# Up to this many targets, tracing each is quicker than compiling for all and checking that. The check alone
-# traces the model four times, and the compiling costs about as much again.
+# With up to this many targets, tracing each target is quicker than compiling one program for all and checking
+# it. The check alone traces the model four times, and compiling costs about as much again.
 FEW = 8
-# The traced program is held against the concrete one at this many targets: both ends of the grid and its
-# middle.
+# The program with traced settings is compared with the model at plain settings at this many targets: both
+# ends of the grid and its middle.
 _CHECKED = 3
 
 
@@ -42,7 +42,8 @@ def blocks(
     if any(axis.kind == "replicate" for axis in axes):
         return layout.replicate_blocks(index)
     numeric = [at for at, axis in enumerate(axes) if axis.kind == "setting" and axis.numeric]
-    # Whole numbers are the likeliest to be shapes, so they are the first to be given up, and data the last.
+    # If tracing fails, axes are dropped from the front of this list. Integer settings come first, because
+    # they are the likeliest to set an array's shape. Data sets come last.
     numeric.sort(key=lambda at: axes[at].labels.dtype.kind == "f")
     return layout.blocks(index, (*numeric, *layout.data_axes), ())
 
@@ -89,7 +90,7 @@ class _Layout:
     def blocks(
         self, index: np.ndarray, traced: tuple[int, ...], notes: tuple[str, ...]
     ) -> Iterator[Block | Invalid]:
-        """Blocks with the `traced` axes as inputs. Where that fails, the first is given up, and so on."""
+        """Blocks with the `traced` axes as inputs. If tracing fails, it is retried without the first axis."""
         problem = self.problem
         if math.prod(len(self.axes[at].values) for at in traced) <= FEW:
             traced = ()
@@ -166,7 +167,8 @@ class _Layout:
             forward = problem.forward(program).program
         except Exception:
             return None
-        # Data that reach the graph with every digit meet its comparisons and indices as they would in NumPy.
+        # Data that lose no digits in the program's precision give the same comparisons and indices as in
+        # NumPy. So only the other traced settings need the check for exactness.
         whole = [name for name, stack in self.datasets.stacks.items() if _keeps_digits(stack, program)]
         rounded = examples.keys() - whole
         if not program.is_exact_in(rounded) or not (forward is program or forward.is_exact_in(rounded)):
