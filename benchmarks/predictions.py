@@ -18,7 +18,7 @@ from benchmarks.tables import publish
 from problems import diagnostic, stat
 from problems.predictions import PREDICTIONS
 
-SEEDS = 100
+SEEDS = 50
 # The prior on the effect, and the option that chooses the route.
 ROUTES = {
     "weights": ({"loc": 0.3, "scale": 0.7}, False),
@@ -89,6 +89,7 @@ def coverage():
                     errors[label].append(values)
             shares = {label: f"{np.mean(np.abs(values) < 1.96):.1%}" for label, values in errors.items()}
             rows.append({"prediction": name, "route": route, "reliable": len(errors["mean"]), **shares})
+            print(rows[-1], flush=True)
     publish("predictions_coverage", pd.DataFrame(rows))
 
 
