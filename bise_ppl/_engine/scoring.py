@@ -17,11 +17,6 @@ from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
 from bise_ppl.core.scores import Scorer, Scores, bridged
 from bise_ppl.core.weights import Estimate, Weights
 
-# With at most `_FEW_FOLDS` folds, each fold contributes a large part of the error of the total score. A fold
-# that needs fresh draws then gets an effective size of `_LARGE_FOLD_ESS`, as a usual fit has. Both numbers
-# are judgements that trade time for precision.
-_FEW_FOLDS, _LARGE_FOLD_ESS = 20, 1200
-
 
 def is_reached(scores: Scores) -> np.ndarray:
     """Which scores rest on enough effective draws."""
@@ -180,8 +175,7 @@ class ScoreReader(Reader[FoldScores]):
             # tail.
             tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
             return np.maximum(thresholds.AMPLE_ESS / ess, tail)
-        is_large = self.by_row and folds.size <= _FEW_FOLDS
-        return _LARGE_FOLD_ESS / ess if is_large and not is_weighed(sample) else None
+        return None
 
     def _scores(self, sample: WeightedSample) -> FoldScores:
         index, scorer = sample.index, self.constants.scorer(sample)
