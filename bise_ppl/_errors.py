@@ -16,8 +16,8 @@ class BiseError(ValueError):
     """Input that cannot be used. The message names the culprit and the way out."""
 
 
-class UnknownName(BiseError):
-    """A name that does not exist. It stops the whole request, instead of failing a single target."""
+class RequestError(BiseError):
+    """A mistake that stops the whole request, such as an unknown name. Other errors fail only their target."""
 
 
 class NeedsFreshDraws(BiseError):
@@ -36,7 +36,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
     nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return UnknownName(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
+    return RequestError(f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}.")
 
 
 def refuses_loose_settings(function: Callable[P, R]) -> Callable[P, R]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bise_ppl._errors import UnknownName
+from bise_ppl._errors import RequestError
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._types import Array
 
@@ -30,7 +30,7 @@ def position(name: str, array: Array) -> tuple[int, ...]:
     words, shape = name[len(whole(name)) + 1 : -1].split(","), np.shape(array)
     index = tuple(int(word) for word in words if word.strip().isdecimal())
     if not len(index) == len(words) == len(shape) or any(np.greater_equal(index, shape)):
-        raise UnknownName(
+        raise RequestError(
             f"There is no element {name!r}: {whole(name)!r} has the shape {shape}. Positions count from 0."
         )
     return index

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 from numpyro import distributions as dist
 
-from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._errors import BiseError, RequestError, unknown_name
 from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import families, messages, settings, supports
@@ -101,9 +101,9 @@ class Watcher:
                 raise not_constant(name, self.seen[name].site)
 
 
-def not_constant(name: str, site: str) -> UnknownName:
+def not_constant(name: str, site: str) -> RequestError:
     """The error for a parameter that depends on a latent value."""
-    return UnknownName(
+    return RequestError(
         f"{name!r} depends on a latent value, so it is no setting. Change the prior of the site that it "
         f"depends on, or replace the whole distribution with priors={{{site!r}: ...}} or model=."
     )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._errors import BiseError, RequestError, unknown_name
 from bise_ppl._model import elements, messages, settings, supports, terms
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.messages import Message
@@ -84,7 +84,7 @@ def check_names(spec: Spec, kinds: Mapping[str, str]) -> None:
     likelihood = [name for name, kind in kinds.items() if kind in ("observed", "factor")]
     for name in spec.row_weights:
         if name in kinds and name not in likelihood:
-            raise UnknownName(f"The site {name!r} is not observed, so it has no rows to weigh. Use powers=.")
+            raise RequestError(f"The site {name!r} is not observed, so it has no rows to weigh. Use powers=.")
         if name not in likelihood:
             raise unknown_name("observed site", name, likelihood)
     for name in spec.powers:

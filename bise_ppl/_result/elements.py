@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bise_ppl._errors import UnknownName, unknown_name
+from bise_ppl._errors import RequestError, unknown_name
 
 
 def _is_whole(word: str) -> bool:
@@ -55,7 +55,7 @@ class Dim:
         if self._is_renumbered:
             meant = [*self._labelled(word), int(word) if int(word) < len(self.labels) else 0]
             ways = " or ".join(dict.fromkeys(f"{self.name}={self._texts[position]}" for position in meant))
-            raise UnknownName(
+            raise RequestError(
                 f"In {name!r}, {word} could be a position or a label, since the labels of {self.name!r} are "
                 f"other whole numbers. Write the label with its dim, as in {ways}."
             )
@@ -68,7 +68,7 @@ class Dim:
         dim, _, label = word.partition("=")
         found = self._labelled(word) or (self._labelled(label.strip()) if dim.strip() == self.name else [])
         if len(found) > 1:
-            raise UnknownName(
+            raise RequestError(
                 f"{name!r} is ambiguous, since {self.name!r} has the label {word!r} more than once."
             )
         return found[0] if found else None

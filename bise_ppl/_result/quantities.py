@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bise_ppl._errors import BiseError, UnknownName, unknown_name
+from bise_ppl._errors import BiseError, RequestError, unknown_name
 from bise_ppl._result.elements import Dim, position_of
 from bise_ppl._result.labels import legal
 
@@ -31,7 +31,7 @@ def unknown_statistic(name: str, known: Iterable[str]) -> BiseError:
     "median" has its own message, because a suggestion based on spelling would be "mean".
     """
     if name == "median":
-        return UnknownName("Unknown statistic 'median'. It is called 'q50'.")
+        return RequestError("Unknown statistic 'median'. It is called 'q50'.")
     return unknown_name("statistic", name, known)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bise_ppl._errors import BiseError, NeedsFreshDraws, UnknownName, unknown_name
+from bise_ppl._errors import BiseError, NeedsFreshDraws, RequestError, unknown_name
 from bise_ppl._model import coverage, elements, execute, inline, program, settings, written
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
@@ -71,7 +71,7 @@ def unknown_setting(source: Program, name: str, values: Settings) -> BiseError:
     if site in source.sites and source.sites[site].kind in ("latent", "deterministic"):
         ways.insert(0, f"give it a new prior with priors={{{name!r}: ...}}")
         ways[:0] = [f"set {each!r}" for each in constants if parameters[each].site == site][-1:]
-    return UnknownName(f"{error} {name!r} is a part of the model: {', or '.join(ways)}.")
+    return RequestError(f"{error} {name!r} is a part of the model: {', or '.join(ways)}.")
 
 
 def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Settings:
@@ -242,7 +242,7 @@ def _check_data_kept(source: Program, change: Change, target: Program) -> None:
         lost = lost or observed
     if lost:
         given = ", ".join(f"{name!r}: None" for name in names) or "..."
-        raise UnknownName(
+        raise RequestError(
             f"At these settings the site {lost[0]!r} is no longer observed, so the result would ignore "
             f"its data. For predictions from the posterior, use predict={{{given}}}. "
             f"To leave those data out, use powers={{{lost[0]!r}: 0}}."

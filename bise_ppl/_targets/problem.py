@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bise_ppl._errors import UnknownName
+from bise_ppl._errors import RequestError
 from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model import density, shared_rows
 from bise_ppl._model.density import Density, Values
@@ -166,7 +166,7 @@ class Problem:
                 del self.cache.programs[next(iter(self.cache.programs))]
             try:
                 self.cache.programs[key] = self.trace(change)
-            except UnknownName:
+            except RequestError:
                 raise
             except Exception as error:
                 self.cache.programs[key] = error
