@@ -1,5 +1,6 @@
 """What tests and docstring examples share: fits, given names, and the closing of figures."""
 
+import gc
 import inspect
 import re
 import time
@@ -20,6 +21,12 @@ def pytest_collection_modifyitems(items):
         )
         if re.search(r"\b(az|pd)\.|arviz|bise\.table", source):
             item.add_marker("arviz_or_pandas")
+
+
+def pytest_collection_finish():
+    """Hide the imported modules from the garbage collector, which spent a tenth of the time on them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
