@@ -17,7 +17,7 @@ class BiseError(ValueError):
 
 
 class RequestError(BiseError):
-    """A mistake that stops the whole request, such as an unknown name. Other errors fail only their target."""
+    """A mistake that stops the whole request, such as an unknown name. Other errors fail one target."""
 
 
 class NeedsFreshDraws(BiseError):

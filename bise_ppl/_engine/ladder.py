@@ -45,7 +45,7 @@ def routes_for(options: Options) -> list[Route]:
     routes: list[tuple[object, Route]] = [
         (True, weighing),
         (options.transport is True, MixtureWeighing(probe)),
-        (options.transport != "always", Integration(probe, only_folds=not options.transport)),
+        (options.transport != "always", Integration(probe)),
         (options.moment_match or options.transport is True, MomentMatching(probe, not options.moment_match)),
         (options.transport, Transport(probe, weighing, options.transport == "always")),
     ]
@@ -139,7 +139,8 @@ class Ladder(Generic[R]):
                 if not findings.reliable[findings.rows(trials)].all():
                     continue
                 pending = np.setdiff1d(pending, trials)
-            self._try(route, findings.prospects(pending), findings)
+            goal = np.full(len(pending), self.reader.first_goal)
+            self._try(route, replace(findings.prospects(pending), goal=goal), findings)
         if findings.sample is not None and self._is_read_last(findings.sample):
             findings.read(findings.sample, self.reader)
         for route in self.routes:
@@ -222,6 +223,8 @@ class Ladder(Generic[R]):
 
     def review(self, route: Route, passed: np.ndarray, findings: Findings[R]) -> None:
         """Let a route probe the targets that have `passed` its other rules."""
+        if not len(passed):
+            return
         with progress("Probing", len(passed), "target", self.progress_bar) as bar:
             for targets, probe_result in route.review(self.problem, findings.prospects(passed)):
                 findings.diagnostics.probed[findings.rows(targets)] = probe_result.complete

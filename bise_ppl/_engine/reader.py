@@ -50,6 +50,11 @@ class Reader(ABC, Generic[R]):
     # The largest effective size that the reader may ask for in order to meet a precision.
     most_ess: float = 0.0
 
+    @property
+    def first_goal(self) -> float:
+        """The effective size at which a target's first fresh draws should aim, or 0 for the usual size."""
+        return 0.0
+
     @abstractmethod
     def blank(self, count: int) -> R:
         """The table for `count` targets that have no sample."""

@@ -17,6 +17,12 @@ from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
 from bise_ppl.core.scores import Scorer, Scores, bridged
 from bise_ppl.core.weights import Estimate, Weights
 
+# With at most `_FEW_FOLDS` folds of several rows, each fold is a large part of the error of the total score.
+# Fresh draws for such a fold then aim at the effective size `_LARGE_FOLD_ESS`. Its weights are kept only if
+# they have half of that, or the share `_LARGE_FOLD_SHARE` of the full-data effective size. These judgements
+# trade time for precision, and the 10-fold studies of `benchmarks/validation.py` check them.
+_FEW_FOLDS, _LARGE_FOLD_ESS, _LARGE_FOLD_SHARE = 20, 2000, 1 / 3
+
 
 def is_reached(scores: Scores) -> np.ndarray:
     """Which scores rest on enough effective draws."""
@@ -165,17 +171,27 @@ class ScoreReader(Reader[FoldScores]):
         """The scores of a sample's folds."""
         return Reading(self._scores(sample), shortfall=self._shortfall(sample))
 
+    @property
+    def first_goal(self) -> float:
+        """Few large folds get more fresh draws than targets in a block usually do."""
+        return _LARGE_FOLD_ESS if self.by_row and self.constants.folds.size <= _FEW_FOLDS else 0.0
+
     def _shortfall(self, sample: WeightedSample) -> np.ndarray | None:
-        """The factor by which each fold's effective size should grow."""
-        folds, ess = self.constants.folds, np.maximum(sample.weights.ess, 1.0)
-        if folds.deletions.are_nested:
-            # The weights get worse only slowly from one origin to the next, so a long stretch of origins
-            # would pass narrowly. We therefore ask for an ample effective size and a light tail. For a heavy
-            # tail, any shortfall over 1 is enough, because it leads to fresh draws, which do not have that
-            # tail.
-            tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
+        """The factor by which each fold's effective size should grow. Over 1, the fold gets fresh draws.
+
+        Weights pass more often when the draws missed the fold's tail, so a narrow pass is biased. That
+        matters for forecast origins, where a long stretch of them passes narrowly, and for few large folds.
+        """
+        ess = np.maximum(sample.weights.ess, 1.0)
+        # Any shortfall over 1 mends a heavy tail, because fresh draws do not have that tail.
+        tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
+        if self.constants.folds.deletions.are_nested:
             return np.maximum(thresholds.AMPLE_ESS / ess, tail)
-        return None
+        if not self.first_goal or not is_weighed(sample):
+            return None
+        enough = min(_LARGE_FOLD_ESS / 2, _LARGE_FOLD_SHARE * self.constants.weights.ess[0])
+        is_narrow = (ess < enough) | (tail > 1)
+        return np.where(is_narrow, np.maximum(_LARGE_FOLD_ESS / ess, tail), 0.0)
 
     def _scores(self, sample: WeightedSample) -> FoldScores:
         index, scorer = sample.index, self.constants.scorer(sample)
@@ -221,7 +237,7 @@ class ScoreReader(Reader[FoldScores]):
         # the effect is integrated out.
         freed = freed_effects(problem, folds, 0)
         if freed is not None and predicted.out.count(freed.has_effect[predicted.order]).any():
-            return freed.terms(predicted, sample.draws, problem.seed, "prior")
+            return freed.terms(predicted, sample.draws, problem.seed, follow="prior")
         return self.constants.full.terms(predicted, sample.draws)
 
     def _pointwise(self, scorer: Scorer, terms: RowTerms, predicted: Spans) -> list[Scores | None]:

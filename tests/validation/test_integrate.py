@@ -102,7 +102,7 @@ def test_reweight_drops_a_group(how):
     rest = {name: problem.settings[name][kept] for name in ("x", "y", "group")}
     change = {"row_weights": {"y": 1.0 * kept}} if how == "weights" else {"settings": rest}
     result = bise.reweight(problem.run(), **change)
-    assert diagnostic(result, "route") == "integrate"
+    assert diagnostic(result, "route") in ("moment_match", "transport")
 
     truth = Regression(**problem.settings | rest).draws(1, (1, 100_000))
     for name in ("tau", "u"):

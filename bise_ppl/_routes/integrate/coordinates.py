@@ -55,13 +55,14 @@ def _has_fixed_bounds(program: Program, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Coordinates:
-    """The values of some sites end to end, and the elements of some `terms` end to end.
+    """A model's latent values as one flat vector, and the elements of its log density as another.
 
-    The sites are those of `program` in which one value can move while all others stay.
+    The latent values are those that can each move alone, between fixed bounds, so a simplex is left out.
+    `terms` are the graph's outputs that make up the log density.
     """
 
     program: Program
-    terms: Sequence[tuple[Graph, Key]]
+    terms: Sequence[Key]
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -71,7 +72,7 @@ class Coordinates:
 
     @cached_property
     def spans(self) -> dict[str, range]:
-        """Where each site's values lie among all."""
+        """Where each site's values lie in the flat vector."""
         edges = np.cumsum([0, *map(math.prod, self.shapes.values())])
         return {name: range(*ends) for name, ends in zip(self.shapes, pairwise(edges), strict=True)}
 
@@ -92,16 +93,16 @@ class Coordinates:
     @property
     def sizes(self) -> list[int]:
         """The number of elements in each term."""
-        return [graph.shapes[key].size for graph, key in self.terms]
+        return [self.program.graph.shapes[key].size for key in self.terms]
 
     def graph(
         self,
         function: Callable[[dict[str, jax.Array]], Outputs],
         more_inputs: Mapping[str, jax.ShapeDtypeStruct],
     ) -> Graph:
-        """`function` traced at the inputs of all the terms, and at more."""
-        inputs = {name: value for graph, _ in self.terms for name, value in graph.inputs.items()}
-        return Graph(function, inputs | dict(more_inputs), self.program.graph.x64)
+        """`function`, traced at the model's inputs and at `more_inputs`."""
+        graph = self.program.graph
+        return Graph(function, {**graph.inputs, **more_inputs}, graph.x64)
 
     def join(self, draws: Draws) -> np.ndarray:
         """The values `(draw, value)` of some draws."""
@@ -117,8 +118,5 @@ class Coordinates:
 
     def elements(self, draw: Arrays) -> list[jax.Array]:
         """Each term's elements at one draw, in a way that JAX can trace."""
-        outputs = {
-            graph: graph.call(draw, [key for owner, key in self.terms if owner is graph])
-            for graph in dict.fromkeys(graph for graph, _ in self.terms)
-        }
-        return [jnp.ravel(outputs[graph][key]) * 1.0 for graph, key in self.terms]
+        outputs = self.program.graph.call(draw, self.terms)
+        return [jnp.ravel(outputs[key]) * 1.0 for key in self.terms]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from bise_ppl._routes.integrate.quadrature import Quadrature
 from bise_ppl._targets.folds import Deletions, Folds, FullData
 from bise_ppl._targets.row_terms import RowTerms, Terms, Tiles
 
+# How the effects are distributed in some weighted draws: given their "data", as in the full-data posterior,
+# or as their "prior" has it, as in a fold's posterior.
+Follow = Literal["data", "prior"]
+
 
 @dataclass(frozen=True)
 class FreedEffects:
@@ -22,10 +27,12 @@ class FreedEffects:
 
     Attributes
     ----------
-    row_of, powers
-        For each element of the log density: the row that it belongs to, or -1, and else its power.
+    row_of
+        For each element of the log density, the row that it belongs to, or -1.
+    powers
+        Each element's power. It is used only for elements that belong to no row.
     draws
-        Where the search for each effect's mode starts, on average.
+        The full-data draws. The search for each effect's mode starts from their mean.
     """
 
     full: FullData
@@ -44,8 +51,7 @@ class FreedEffects:
         site_powers = program.site_powers()
         of_rows = [Term(program.graph, ("term", site), site_powers.get(site, 1.0)) for _, site in rows.keys]
         others = list(density.difference(program.density(), density.total(of_rows)).values())
-        keys = [*rows.keys, *(term.key for term in others)]
-        coordinates = Coordinates(program, [(program.graph, key) for key in keys])
+        coordinates = Coordinates(program, [*rows.keys, *(term.key for term in others)])
 
         row_of = np.full(sum(coordinates.sizes), -1)
         row_of[: len(rows.of_element)] = rows.of_element
@@ -95,19 +101,17 @@ class FreedEffects:
         """The power of each element, where each row counts `counts` times."""
         return np.where(self.row_of >= 0, counts[self.row_of], self.powers)
 
-    def terms(self, deletions: Deletions, draws: Draws, seed: int, follow: str) -> "IntegratedTerms":
-        """The terms of some folds' rows.
-
-        `follow` says how the effects are distributed in `draws`, once those are weighted: given their
-        "data", or as their "prior" has it. It is "nothing" for any other points.
-        """
+    def terms(self, deletions: Deletions, draws: Draws, seed: int, *, follow: Follow) -> "IntegratedTerms":
+        """The terms of some folds' rows at `draws`, with the effects integrated out."""
         turns = [
             self._turn(number, deletions, draws, [seed, 5, number], follow)
             for number in range(len(self.turns))
         ]
         return IntegratedTerms(self, self.full.terms(deletions, draws), turns)
 
-    def _turn(self, number: int, deletions: Deletions, draws: Draws, seed: list[int], follow: str) -> "_Turn":
+    def _turn(
+        self, number: int, deletions: Deletions, draws: Draws, seed: list[int], follow: Follow
+    ) -> "_Turn":
         quadrature, counts = self.quadratures[number].at(draws), self.full.rows.counts
         order, positions = deletions.order, deletions.out.covered
         without_rows = partial(
@@ -134,10 +138,19 @@ class FreedEffects:
 
 @dataclass(frozen=True)
 class _Turn:
-    """One turn's log likelihoods `(effect, draw)`, and those of each row `alone`.
+    """The integrated log likelihoods of one turn's effects.
 
-    `effect_at` is the effect of the row at each position, or -1. `picked` `(draw, effect, slot)` are values
-    from each effect's distribution without its rows.
+    Attributes
+    ----------
+    effect_at
+        The effect of the row at each position, or -1.
+    fitted, joint
+        `(effect, draw)`: the log likelihood of all of an effect's rows, with the target's row weights and
+        powers, and without them.
+    alone
+        The log likelihood of each row by itself.
+    picked
+        `(draw, effect, slot)`: values from each effect's distribution without its rows.
     """
 
     effects: Effects
@@ -149,7 +162,7 @@ class _Turn:
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each position: whether its row is the first of its effect, and whether that has other rows."""
+        """For each position: whether its row is its effect's first, and whether the effect has more rows."""
         _, first, effect, sizes = np.unique(
             self.effect_at, return_index=True, return_inverse=True, return_counts=True
         )
@@ -170,7 +183,7 @@ class _Turn:
 
 
 class IntegratedTerms(RowTerms):
-    """The `plain` terms, but for those of the rows that have an effect."""
+    """The `plain` terms, except that the rows that have an effect get their integrated terms."""
 
     def __init__(self, freed: FreedEffects, plain: RowTerms, turns: list[_Turn]) -> None:
         super().__init__(plain.count, freed.full.pooled.memory)

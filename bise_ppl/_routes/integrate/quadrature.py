@@ -46,7 +46,7 @@ class Integrals(NamedTuple):
     Attributes
     ----------
     log_integral
-        For each effect.
+        The log of each effect's integral.
     picked
         For each effect, the values of one node, picked in proportion to its part of the integral.
     log_mean
@@ -74,17 +74,12 @@ def _elements_of_rows(row_of: np.ndarray) -> np.ndarray:
 class Quadrature:
     """Integrals over `effects` at `draws`, of the exponential of `Σ powers · elements`.
 
-    `row_of` gives each element's row, or -1. Where an integral `divides`, the draws must follow its
-    integrand. One `seed` gives the same nodes each time.
+    `row_of` gives each element's row, or -1. An integral that `divides` is the denominator of a weight. Its
+    nodes pass through each draw's own value, so the draws must follow its integrand.
     """
 
     def __init__(
-        self,
-        coordinates: Coordinates,
-        effects: Effects,
-        draws: Draws,
-        memory: float,
-        row_of: np.ndarray = _FIRST_ROW,
+        self, coordinates: Coordinates, effects: Effects, draws: Draws, memory: float, row_of: np.ndarray
     ) -> None:
         self._coordinates, self._effects, self._draws, self._memory = coordinates, effects, draws, memory
         self._used = effects.values >= 0
