@@ -1,5 +1,6 @@
 """Progress bars, for work that turns out to be long."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,8 @@ from tqdm import tqdm
 
 # Seconds before a bar appears, so that a quick call prints nothing.
 DELAY = 2.0
+# Seconds between redraws of a bar while no unit of its work ends.
+TICK = 1.0
 
 _innermost: ContextVar[tqdm | None] = ContextVar("innermost progress bar", default=None)
 
@@ -15,15 +18,28 @@ _innermost: ContextVar[tqdm | None] = ContextVar("innermost progress bar", defau
 @contextmanager
 def progress(label: str, total: int | None, unit: str, shown: bool) -> Iterator[tqdm]:
     """A bar that appears after `DELAY`, and is gone when the work ends."""
-    # With `miniters=0`, an update of no units still redraws the bar, which `report` relies on.
-    with tqdm(
-        desc=label, total=total, unit=unit, delay=DELAY, miniters=0, leave=False, disable=not shown
-    ) as bar:
+    # With `miniters=0`, an update of no units still redraws the bar. With `smoothing=0`, the time that is
+    # left comes from the mean rate, which such updates do not distort.
+    options = {"delay": DELAY, "miniters": 0, "smoothing": 0, "leave": False, "disable": not shown}
+    with tqdm(desc=label, total=total, unit=unit, **options) as bar:
+        finished = threading.Event()
+        clock = threading.Thread(target=_tick, args=(bar, finished), daemon=True)
         token = _innermost.set(bar)
+        if shown:
+            clock.start()
         try:
             yield bar
         finally:
+            finished.set()
+            if shown:
+                clock.join()
             _innermost.reset(token)
+
+
+def _tick(bar: tqdm, finished: threading.Event) -> None:
+    """Redraw a bar until its work is `finished`. One long unit, such as a compilation, would not show it."""
+    while not finished.wait(TICK):
+        bar.update(0)
 
 
 def report(done: float | None, text: str) -> None:

@@ -43,7 +43,12 @@ def verdicts(findings: Findings[R]) -> dict[str, np.ndarray]:
 
 
 def _diagnostics(
-    pooled: PooledDraws, grid: Grid, findings: Findings[Summaries], base: Base | None, labels: Labels
+    pooled: PooledDraws,
+    grid: Grid,
+    options: Options,
+    findings: Findings[Summaries],
+    base: Base | None,
+    labels: Labels,
 ) -> xr.Dataset:
     numbers, count = findings.diagnostics, len(findings.index)
     evidence = findings.results.evidence
@@ -59,9 +64,10 @@ def _diagnostics(
     }
     if grid.axes:
         arrays[comparable.FIELD] = evidence.key
-    if base is not None:
+    if base is not None and options.evidence:
         arrays["log_bayes_factor"] = evidence.log_bayes_factor
         arrays["mcse_log_bayes_factor"] = evidence.mcse_log_bayes_factor
+    if base is not None:
         arrays["base_reliable"] = np.full(count, not base.faults)
     arrays |= {"log_kappa": numbers.log_kappa, "share": numbers.share}
     dataset = Labels(labels.grid, {"log_kappa": ("run",), "share": ("run",)}).dataset(arrays)
@@ -78,7 +84,7 @@ def _diagnostics(
 
 
 def _weights(pooled: PooledDraws, findings: Findings[Summaries], labels: Labels) -> xr.Dataset:
-    log_weight = findings.results.groups["weights"].arrays["log_weight"][:, : pooled.num_draws]
+    log_weight = findings.results.groups["weights"].padded()["log_weight"][:, : pooled.num_draws]
     if missing := pooled.num_draws - log_weight.shape[1]:
         log_weight = np.pad(log_weight, [(0, 0), (0, missing)], constant_values=-np.inf)
     dataset = Labels(labels.grid, {"log_weight": ("sample",)}).dataset({"log_weight": log_weight})
@@ -105,16 +111,17 @@ def tree(
 
     pooled, results = problem.pooled, findings.results
     statistics = {"statistic": statistic_names(options.ci_prob)}
-    summary = results.statistics.arrays or {
+    summary = results.statistics.padded() or {
         name: np.full((grid.size, len(statistics["statistic"]), *shape), np.nan)
         for name, shape in shapes.items()
     }
     groups = {
         "summary": labels.dataset(ordered(summary), statistics),
-        "diagnostics": _diagnostics(pooled, grid, findings, base, labels),
+        "diagnostics": _diagnostics(pooled, grid, options, findings, base, labels),
     }
-    if results.shifts.arrays:
-        groups["shift"] = labels.dataset(ordered(results.shifts.arrays), {"statistic": SHIFTS})
+    shifts = results.shifts.padded()
+    if shifts:
+        groups["shift"] = labels.dataset(ordered(shifts), {"statistic": SHIFTS})
     if base is not None and base.statistics:
         groups["base"] = replace(labels, grid={}).dataset(ordered(base.statistics), statistics)
 
@@ -127,9 +134,9 @@ def tree(
             groups[name] = _weights(pooled, findings, labels)
         else:
             leading = {} if name == "observed_data" else resample
-            groups[name] = labels.dataset(results.groups[name].arrays, leading)
+            groups[name] = labels.dataset(results.groups[name].padded(), leading)
     if grid.axes and shared_draws.GROUP in results.groups:
-        batches = results.groups[shared_draws.GROUP].arrays
+        batches = results.groups[shared_draws.GROUP].padded(are_codes=True)
         groups[shared_draws.GROUP] = shared_draws.dataset(batches, labels.grid)
     attrs: dict[str, str | float] = {"method": options.method}
     if options.ci_prob is not None:

@@ -7,53 +7,58 @@ import numpy as np
 
 from bise_ppl._engine.evidence import Reference
 from bise_ppl._faults import Faults
+from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import WeightedSample
+from bise_ppl._types import Shape
 from bise_ppl.core.weights import Estimate
 
 SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
-
-
-@dataclass(frozen=True)
-class Kept:
-    """What is kept of the base's sample. Unlike the sample, it can be sent to a worker.
-
-    `moments` holds each site's mean, its sd, the mean's error, and then its error terms, along a first axis.
-    """
-
-    evidence: Reference
-    moments: Mapping[str, np.ndarray]
+# The statistics of the base that a shift needs.
+MOMENTS = ("mean", "sd", "mcse_mean", "mcse_sd")
 
 
 @dataclass(frozen=True)
 class Base:
-    """The base's verdict, and its sample and `statistics` by site if it has any."""
+    """The base's verdict, and what is kept of its sample. Unlike the sample, this can be sent to a worker.
+
+    Attributes
+    ----------
+    pooled
+        The pool that served the base.
+    statistics
+        Each site's summary. It is empty if the base has no sample, and so is `moments`.
+    moments
+        Along a first axis: each site's `MOMENTS`, and then the error terms of its mean.
+    """
 
     faults: Faults
     reason: str
-    kept: Kept | None = None
+    pooled: PooledDraws
     statistics: Mapping[str, np.ndarray] = field(default_factory=dict)
+    moments: Mapping[str, np.ndarray] = field(default_factory=dict)
+    evidence: Reference | None = None
 
-    def _shares_draws(self, sample: WeightedSample) -> bool:
-        return self.kept is not None and self.kept.evidence.pooled is sample.problem.pooled
-
-    def columns(self, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
-        """The moments of some sites, side by side. NaN for a site that has another shape in the base."""
-        moments, batches = (
-            ({}, 0) if self.kept is None else (self.kept.moments, self.kept.evidence.pooled.batches.count)
-        )
+    def columns(self, shapes: Mapping[str, Shape]) -> np.ndarray:
+        """The `moments` of some sites, side by side. NaN for a site that has another shape in the base."""
+        # There is an error term for each batch of draws, and one more for the mass beyond the draws.
+        count = len(MOMENTS) + self.pooled.batches.count + 1
         parts = []
         for name, shape in shapes.items():
-            fits = name in moments and moments[name].shape[1:] == shape
-            rows = moments[name] if fits else np.full((4 + batches, *shape), np.nan)
-            parts.append(rows.reshape(len(rows), -1))
+            fits = name in self.moments and self.moments[name].shape[1:] == shape
+            rows = self.moments[name] if fits else np.full((count, *shape), np.nan)
+            parts.append(rows.reshape(count, -1))
         return np.concatenate(parts, axis=1)
 
     def shifts(self, sample: WeightedSample, means: Estimate, moments: np.ndarray) -> np.ndarray:
-        """`SHIFTS` as `(target, statistic, quantity)`. Shared draws cancel in the error."""
-        (mean, sd, mcse), error_terms = moments[:3], moments[3:, None]
-        if self._shares_draws(sample):
-            error = sample.weights.error(means.error_terms - error_terms)
+        """`SHIFTS` as `(target, statistic, quantity)`, given some of the `columns` of the base."""
+        mean, sd, mcse_mean, mcse_sd = moments[: len(MOMENTS)]
+        if sample.problem.pooled is self.pooled:
+            # The errors of draws that the target shares with the base cancel in the shift.
+            error = sample.weights.error(means.error_terms - moments[len(MOMENTS) :, None])
         else:
-            error = np.hypot(sample.weights.error(means.error_terms), mcse)
+            error = np.hypot(sample.weights.error(means.error_terms), mcse_mean)
         with np.errstate(all="ignore"):
-            return np.stack([means.value - mean, error, (means.value - mean) / sd, error / sd], axis=1)
+            shift = means.value - mean
+            # The base's sd is an estimate too, and its error dominates that of a shift of several sds.
+            standardized_error = np.hypot(error, shift * np.nan_to_num(mcse_sd / sd)) / sd
+            return np.stack([shift, error, shift / sd, standardized_error], axis=1)

@@ -1,49 +1,98 @@
-"""Arrays by site, with a row for each target."""
+"""Arrays by site for many targets, each at its own size. Alternatives may differ in their sites and sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
 
 @dataclass(frozen=True)
-class BySite:
-    """`arrays` `(target, ...)` for `count` targets, as a labelled result will hold them.
+class _Site:
+    """One site's values. Nearly always all targets have the same shape, and share the array `shared`.
 
-    Alternatives may differ in their sites and in the sites' sizes. What a target lacks is NaN, so integers
-    become floats. But if they are `codes`, they keep their type, and -1 stands for none.
+    `is_shared` marks the rows of that array that hold values. `apart` holds, by row, the values that have
+    another shape or kind of number. A target that is in neither lacks the site.
     """
 
+    shared: np.ndarray
+    is_shared: np.ndarray
+    apart: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def fill(self, rows: np.ndarray, values: np.ndarray) -> None:
+        if values.shape[1:] == self.shared.shape[1:] and np.can_cast(
+            values.dtype, self.shared.dtype, "same_kind"
+        ):
+            self.shared[rows], self.is_shared[rows] = values, True
+        else:
+            self.apart.update(zip(rows.tolist(), values, strict=True))
+
+    def clear(self, rows: np.ndarray) -> None:
+        self.is_shared[rows] = False
+        for row in self.apart.keys() & set(rows.tolist()):
+            del self.apart[row]
+
+    def padded(self, are_codes: bool) -> np.ndarray:
+        if len(self.is_shared) == 1:
+            return self.shared
+        dtype = np.result_type(self.shared, *self.apart.values())
+        is_code = are_codes and dtype.kind == "i"
+        dtype, missing = (dtype, -1) if is_code else (np.result_type(dtype, np.float32), np.nan)
+        if not self.apart:
+            # The shared array may take most of the memory budget, so it is not copied.
+            padded = self.shared.astype(dtype, copy=False)
+            padded[~self.is_shared] = missing
+            return padded
+        by_row = {row: self.shared[row] for row in np.flatnonzero(self.is_shared).tolist()} | self.apart
+        shape = [max(sizes) for sizes in zip_longest(*map(np.shape, by_row.values()), fillvalue=1)]
+        padded = np.full((len(self.is_shared), *shape), missing, dtype)
+        for row, values in by_row.items():
+            # A site that has fewer axes under this target, as a scalar beside a vector, takes the first place
+            # along the others.
+            padded[row, *map(slice, values.shape), *[0] * (len(shape) - values.ndim)] = values
+        return padded
+
+
+@dataclass(frozen=True)
+class BySite:
+    """The values of some sites for `count` targets, with a row for each target."""
+
     count: int
-    codes: bool = False
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    _sites: dict[str, _Site] = field(default_factory=dict)
 
     def fill(self, rows: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
-        """Store some sites for some targets. With one target in all, the arrays keep their types."""
+        """Store arrays `(target, ...)` for targets that do not have those sites yet."""
         for name, values in arrays.items():
-            if self.count == 1:
-                self.arrays[name] = np.array(values)
-            else:
-                index: list[np.ndarray | slice] = [rows, *(slice(length) for length in values.shape[1:])]
-                self._with_room(name, values)[tuple(index)] = values
-
-    def _with_room(self, name: str, values: np.ndarray) -> np.ndarray:
-        """A site's array, made or enlarged so that rows like those of `values` fit."""
-        old = self.arrays.get(name)
-        shape = values.shape[1:] if old is None else tuple(map(max, old.shape[1:], values.shape[1:]))
-        if old is None or shape != old.shape[1:]:
-            is_code = self.codes and values.dtype.kind == "i"
-            dtype = values.dtype if is_code else np.result_type(values.dtype, np.float32)
-            self.arrays[name] = np.full((self.count, *shape), -1 if is_code else np.nan, dtype)
-            if old is not None:
-                self.arrays[name][tuple(map(slice, old.shape))] = old
-        return self.arrays[name]
+            if name not in self._sites:
+                shared = np.zeros((self.count, *values.shape[1:]), values.dtype)
+                self._sites[name] = _Site(shared, np.zeros(self.count, bool))
+            self._sites[name].fill(rows, values)
 
     def put(self, rows: np.ndarray, other: "BySite", other_rows: np.ndarray) -> None:
         """Replace all that some targets have by the rows of `other`."""
-        if self.count == 1:
-            self.arrays.clear()
-        for name, values in self.arrays.items():
-            if name not in other.arrays or other.arrays[name].shape[1:] != values.shape[1:]:
-                values[rows] = np.nan if values.dtype.kind == "f" else -1
-        self.fill(rows, {name: values[other_rows] for name, values in other.arrays.items()})
+        for name, site in list(self._sites.items()):
+            site.clear(rows)
+            if not site.apart and not site.is_shared.any():
+                del self._sites[name]
+        for name, site in other._sites.items():
+            is_shared = site.is_shared[other_rows]
+            if is_shared.any():
+                self.fill(rows[is_shared], {name: site.shared[other_rows[is_shared]]})
+            for at in np.flatnonzero(np.isin(other_rows, list(site.apart))):
+                self.fill(rows[[at]], {name: site.apart[other_rows[at]][None]})
+
+    def of_row(self, row: int) -> dict[str, np.ndarray]:
+        """The sites that one target has, each at its own size."""
+        return {
+            name: site.shared[row] if site.is_shared[row] else site.apart[row]
+            for name, site in self._sites.items()
+            if site.is_shared[row] or row in site.apart
+        }
+
+    def padded(self, *, are_codes: bool = False) -> dict[str, np.ndarray]:
+        """Each site as one array `(target, ...)` that fits its largest size, as a labelled result needs it.
+
+        What a target lacks is NaN, so with several targets integers become floats. Integers that `are_codes`
+        keep their type, and are padded with -1.
+        """
+        return {name: site.padded(are_codes) for name, site in self._sites.items()}

@@ -116,14 +116,25 @@ def _site_sizes(spec: Spec) -> dict[str, tuple[int, bool]]:
     return sizes
 
 
+def _largest_targets(grid: Grid) -> set[int]:
+    """The targets whose sites are likeliest to be the largest: the ends, and the largest whole numbers."""
+    largest = 0
+    for axis in grid.axes:
+        counts = [value if isinstance(value, Integral) else 0 for value in axis.values]
+        position = counts.index(max(counts)) if axis.kind == "setting" else 0
+        largest = largest * len(counts) + position
+    # Alternatives are the last axis, so they follow one another. Each may have sites of its own.
+    return {0, grid.size - 1, *range(largest, largest + max(len(grid.alternatives), 1))}
+
+
 def check_growth(pooled: PooledDraws, grid: Grid, fresh_draws: int = 0) -> None:
-    """Refuse a grid whose first or last target has sites too large for the budget, before it is traced.
+    """Refuse a grid with a target whose sites are too large for the budget, before it is traced.
 
     Every new latent value needs room at each of the pool's draws. Where a new run is certain to be made, all
     the values need room at each of its `fresh_draws`.
     """
     had = _latent_values(pooled.program)
-    for target in {0, grid.size - 1}:
+    for target in _largest_targets(grid):
         change = grid.change(target)
         may_grow = _may_grow(pooled, change)
         sizes = _site_sizes(inherit.spec_of(pooled, change, fill=True)) if may_grow else {}

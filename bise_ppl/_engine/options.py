@@ -62,7 +62,8 @@ def _by_name(given: object, option: str, kind: str, least: float) -> ByName:
 class Options:
     """The options that all calls share, under their public names. Any of the wrong type is refused.
 
-    `names` are the sites to summarise, or None for all, and `fn` takes their place.
+    Two are not public. `names` are the sites to summarise, or None for all. With `evidence=False`, a result
+    has no Bayes factors, and no evidence ratio that would take bridge sampling.
     """
 
     method: str = "normalized_balanced"
@@ -72,6 +73,7 @@ class Options:
     fn: Function | None = None
     predict: Mapping[str, object] | None = None
     groups: Sequence[str] = ()
+    evidence: bool = True
     moment_match: bool = False
     transport: bool | str = False
     probe: bool | int = True

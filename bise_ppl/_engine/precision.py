@@ -1,14 +1,12 @@
 """The precision that a user asks for, and how far each target is from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from bise_ppl._engine import quantities
 from bise_ppl._engine.options import ByName, Options
-from bise_ppl._faults import Fault
-from bise_ppl._sample import Failed
 from bise_ppl.core.summaries import STATISTICS
 
 # A mean counts as clear of its threshold at this many standard errors. It is then on the wrong side of the
@@ -49,7 +47,7 @@ class Precision:
         return cls(_by_quantity(options.mcse, names), _by_quantity(options.threshold, names))
 
     def _shortfall(self, name: str, statistics: np.ndarray) -> np.ndarray:
-        """A quantity's squared errors over those wanted, `(target, element)`, with 0 where it has none."""
+        """The squared ratio of each mean's error to the error wanted, `(target, element)`, or 0 for NaN."""
         mean, error = (statistics[:, STATISTICS.index(each)] for each in ("mean", "mcse_mean"))
         wanted = np.full(mean.shape, self.mcse.get(name, 0.0))
         if name in self.threshold:
@@ -61,7 +59,7 @@ class Precision:
     def shortfall(self, statistics: Mapping[str, np.ndarray], ess: np.ndarray, most_ess: float) -> np.ndarray:
         """How many times its effective size `ess` each target needs, given its `statistics` by quantity.
 
-        A threshold with no `mcse` asks only for what is well within `most_ess`, the largest that fits.
+        A threshold with no `mcse` asks for at most half of `most_ess`, the largest sample that fits.
         """
         worst = np.zeros(len(ess))
         for name in statistics.keys() & {*self.mcse, *self.threshold}:
@@ -71,22 +69,18 @@ class Precision:
             worst = np.maximum(worst, own)
         return worst
 
-    def faults(
-        self, targets: np.ndarray, statistics: Mapping[str, np.ndarray], ess: np.ndarray
-    ) -> Iterator[Failed]:
-        """For each of `targets` that misses an `mcse`: what it reached, and what the rest would take."""
-        for row, target in enumerate(targets):
-            misses = []
-            for name in statistics.keys() & self.mcse.keys():
-                own = statistics[name][row : row + 1]
-                shortfall = self._shortfall(name, own)[0]
-                if shortfall.size and shortfall.max() > 1:
-                    error = own[0, STATISTICS.index("mcse_mean")].ravel()[shortfall.argmax()]
-                    misses.append((shortfall.max(), name, error))
-            if misses:
-                factor, name, error = max(misses)
-                detail = (
-                    f"{error:.3g} for {name!r}, where {self.mcse[name]:g} would take about "
-                    f"{_rounded(factor * ess[row])} effective draws, {_rounded(factor)} times as many"
-                )
-                yield Failed(np.array([target]), Fault.IMPRECISE, detail)
+    def miss(self, statistics: Mapping[str, np.ndarray], ess: float) -> str:
+        """The worst `mcse` that one target misses, in words, with what it would take. Empty if none."""
+        misses = []
+        for name in statistics.keys() & self.mcse.keys():
+            shortfall = self._shortfall(name, statistics[name][None])[0]
+            if shortfall.size and shortfall.max() > 1:
+                error = statistics[name][STATISTICS.index("mcse_mean")].ravel()[shortfall.argmax()]
+                misses.append((shortfall.max(), name, error))
+        if not misses:
+            return ""
+        factor, name, error = max(misses)
+        return (
+            f"{error:.3g} for {name!r}, where {self.mcse[name]:g} would take about "
+            f"{_rounded(factor * ess)} effective draws, {_rounded(factor)} times as many"
+        )

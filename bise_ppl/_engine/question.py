@@ -8,18 +8,19 @@ import numpy as np
 import xarray as xr
 
 from bise_ppl._engine import assemble, limits, quantities, summarize
-from bise_ppl._engine.base import Base, Kept
+from bise_ppl._engine.base import Base
 from bise_ppl._engine.evidence import Reference
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.precision import Precision
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.summarizer import Summaries, Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
+from bise_ppl._faults import Fault
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import Labels
 from bise_ppl._routes import placement
 from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._sample import Note
+from bise_ppl._sample import Failed, Note
 from bise_ppl._targets import checks
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import as_names
@@ -59,6 +60,7 @@ class Question:
             raise BiseError("Give var_names or fn, not both. fn can return a dict of all that you want.")
         base_grid = None if base is None else grid.base(base, request.naming)
         if base_grid is not None:
+            limits.check_growth(pooled, base_grid)
             base_problem = replace(problem, targets=base_grid)
             checks.first_program(base_problem, base_grid, fresh_draws=bool(options.transport))
 
@@ -114,12 +116,14 @@ class Question:
         faults, sample = findings.faults.get(0, {}), findings.sample
         reason = wording.reason(faults, findings.remedy(0))
         if sample is None:
-            return Base(faults, reason)
+            return Base(faults, reason, self.request.problem.pooled)
         wanted = reader.quantities(sample.problem, sample.block).filled()
         program = reader.program(sample.problem, sample.block)
         moments = summarize.base_moments(sample, program, wanted, options)
-        kept = Kept(Reference.of(sample), moments)
-        return Base(faults, reason, kept, statistics=findings.results.statistics.arrays)
+        evidence = Reference.of(sample) if options.evidence else None
+        return Base(
+            faults, reason, sample.problem.pooled, findings.results.statistics.padded(), moments, evidence
+        )
 
     def findings(self, base: Base | None = None) -> Findings[Summaries]:
         """The verdicts and summaries of all the targets."""
@@ -135,11 +139,10 @@ class Question:
     ) -> xr.DataTree:
         """The labelled result, with one warning if any of it is unreliable or there are `remarks`."""
         remarks = list(remarks)
-        rows = findings.imprecise
-        statistics = {name: values[rows] for name, values in findings.results.statistics.arrays.items()}
-        findings.remark(
-            self.precision.faults(findings.index[rows], statistics, findings.diagnostics.ess[rows])
-        )
+        for row in np.flatnonzero(findings.imprecise).tolist():
+            miss = self.precision.miss(findings.results.statistics.of_row(row), findings.diagnostics.ess[row])
+            if miss:
+                findings.remark([Failed(findings.index[[row]], Fault.IMPRECISE, miss)])
         if findings.interrupted:
             remarks.append("transport was interrupted")
         findings.remark(Note(findings.index, text) for text in [*self.notes, *remarks])

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
+from bise_ppl._engine.base import SHIFTS
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.reader import Reader, Reading
 from bise_ppl._engine.request import Request
@@ -21,7 +22,6 @@ from bise_ppl._targets.folds import Folds, FullData
 from bise_ppl.core import response
 from bise_ppl.core.weights import Estimate, Weights
 
-SHIFTS = ("shift", "mcse_shift", "standardized_shift", "mcse_standardized_shift")
 # Quantities are handled this many at a time, so that their error terms for a block of folds take under 20 MB.
 _MOST_COLUMNS = 256
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bise_ppl._engine.base import Base
+from bise_ppl._engine.base import MOMENTS, Base
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Quantities
 from bise_ppl._model.program import Program
@@ -135,8 +135,8 @@ def summarize(
 def base_moments(
     sample: WeightedSample, program: Program, wanted: Quantities, options: Options
 ) -> ArraysBySite:
-    """`Kept.moments`, from the sample of one target."""
-    rows = [summaries.STATISTICS.index(name) for name in ("mean", "sd", "mcse_mean")]
+    """`Base.moments`, from the sample of one target."""
+    rows = [summaries.STATISTICS.index(name) for name in MOMENTS]
     chunks = [
         np.concatenate([summary.statistics[0, rows], summary.means.error_terms[:, 0]])
         for _, summary in _summaries(sample, program, wanted, options, keep_terms=True)

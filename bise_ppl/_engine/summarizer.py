@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bise_ppl._engine import groups, quantities, shared_draws, summarize
+from bise_ppl._engine import groups, quantities, summarize
 from bise_ppl._engine.base import Base
 from bise_ppl._engine.by_site import BySite
 from bise_ppl._engine.evidence import Comparisons, compare
@@ -17,8 +17,10 @@ from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
+from bise_ppl._runs import labellings
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
+from bise_ppl._targets import comparable
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import rules
@@ -27,9 +29,10 @@ from bise_ppl.core.summaries import STATISTICS
 
 @dataclass(frozen=True)
 class Summaries:
-    """The results of `reweight` and its kin for some targets. `shifts` and Bayes factors need a base.
+    """The results of `reweight`, `sweep` or `expect` for some targets.
 
-    `groups` are those that hold draws, by their names in a result. `plates` name each site's axes.
+    `shifts` and Bayes factors need a base. `groups` are the result's groups that hold draws, by name.
+    `plates` name each site's axes.
     """
 
     statistics: BySite
@@ -40,7 +43,7 @@ class Summaries:
 
     def group(self, name: str) -> BySite:
         """One of `groups`, which is blank until it is filled."""
-        return self.groups.setdefault(name, BySite(self.statistics.count, codes=name == shared_draws.GROUP))
+        return self.groups.setdefault(name, BySite(self.statistics.count))
 
     def put(self, rows: np.ndarray, other: "Summaries", other_rows: np.ndarray) -> None:
         """Replace some rows by those of `other`."""
@@ -108,23 +111,32 @@ class Summarizer(Reader[Summaries]):
             # A value that `fn` returns has no plates, even if it has the same name as a site.
             if options.fn is None or name not in wanted.names:
                 results.plates[name] = site.plates
-        kept = None if self.base is None else self.base.kept
-        remarks += compare(sample, None if kept is None else kept.evidence, results.evidence)
+        remarks += self._compare(sample, results.evidence)
         if "weights" in options.groups and sample.own_draws:
             remarks.append(Note(index, groups.FRESH_DRAWS))
 
         tails = self._fill(sample, program, wanted, results)
-        shortfall = None
+        # The targets of one sample share a program, so their sites have the same sizes and none is padded.
+        statistics, shortfall = results.statistics.padded(), None
         if self.precision is not None:
-            shortfall = self.precision.shortfall(results.statistics.arrays, sample.weights.ess, self.most_ess)
+            shortfall = self.precision.shortfall(statistics, sample.weights.ess, self.most_ess)
         if options.fn is None:
             for name, tail in tails.items():
                 remarks.append(rules.judge_site(index, name, tail)._replace(code=f"heavy_tail:{legal(name)}"))
             return Reading(results, remarks, shortfall=shortfall)
         for name, tail in tails.items():
-            means = results.statistics.arrays[name][:, STATISTICS.index("mean")]
+            means = statistics[name][:, STATISTICS.index("mean")]
             remarks += rules.judge_expectation(index, name, tail, means)
         return Reading(results, remarks, np.fmax.reduce(list(tails.values())) if tails else None, shortfall)
+
+    def _compare(self, sample: WeightedSample, found: Comparisons) -> list[Note]:
+        """Fill in how the targets' evidence compares with the base's and the first run's."""
+        if self.options.evidence:
+            return compare(sample, None if self.base is None else self.base.evidence, found)
+        found.key[:] = comparable.keys_of(sample.block)
+        # The weights' own ratio would miss the labellings of a mixture that no draw took, so it is left NaN.
+        found.has_ratio[:] = labellings.looks_like_a_mixture(sample.block.program)
+        return []
 
     def _fill(
         self, sample: WeightedSample, program: Program, wanted: Quantities, results: Summaries

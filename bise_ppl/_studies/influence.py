@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
+from bise_ppl._engine.base import SHIFTS
 from bise_ppl._engine.folds import FullFit, Verdicts, folds_of, is_by_row, rows_of
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
-from bise_ppl._engine.shifts import SHIFTS, ShiftReader, find_shifts
+from bise_ppl._engine.shifts import ShiftReader, find_shifts
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool

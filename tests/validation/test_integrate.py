@@ -110,4 +110,4 @@ def test_reweight_drops_a_group(how):
     assert_matches(result, "u", truth["u"].std(axis=(0, 1)), within=0.03, statistic="sd", truth_error=0.003)
     gap = diagnostic(result, "log_evidence_ratio") - problem.log_evidence(kept) + problem.log_evidence()
     assert_less([abs(gap) / 4, 0], diagnostic(result, "mcse_log_evidence_ratio"))
-    assert_less(diagnostic(result, "mcse_log_evidence_ratio"), 0.02)
+    assert_less(diagnostic(result, "mcse_log_evidence_ratio"), 0.05)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -82,16 +83,6 @@ def _trace(fitted: Program, predict: Mapping[str, object], site_names: Collectio
     return _Tracer(fitted, given, fixed, redrawn).forward()
 
 
-def _outcomes(fitted: Program) -> list[str]:
-    """The settings that hold observed data."""
-    data = [fitted.graph.constant(key) for key in fitted.graph.keys("observed")]
-    return [
-        name
-        for name, value in settings.leaves(fitted.spec.settings)
-        if any(each is not None and settings.same(value, each) for each in data)
-    ]
-
-
 def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
     """The sites that ignore their draws or their data.
 
@@ -122,6 +113,17 @@ class _Tracer:
     resized: dict[str, Resize] = field(default_factory=dict)
     # Whether a `scan` runs on past its data.
     is_forecast: bool = False
+
+    @cached_property
+    def _outcomes(self) -> list[str]:
+        """The settings that hold observed data."""
+        graph = self.fitted.graph
+        data = [graph.constant(key) for key in graph.keys("observed")]
+        return [
+            name
+            for name, value in settings.leaves(self.fitted.spec.settings)
+            if any(each is not None and settings.same(value, each) for each in data)
+        ]
 
     def forward(self) -> Forward:
         fitted, spec = self.fitted, self._changed(self.fitted.spec)
@@ -189,9 +191,9 @@ class _Tracer:
         if shape == draw[name].shape:
             self.kept.add(name)
             return execute.this_step(site, draw[name])
-        old_settings, outcomes = self.fitted.spec.settings, _outcomes(self.fitted)
+        old_settings = self.fitted.spec.settings
         plan = old_values.match(
-            name, draw[name].shape, shape, old_settings, new_settings, outcomes=outcomes, steps=steps
+            name, draw[name].shape, shape, old_settings, new_settings, outcomes=self._outcomes, steps=steps
         )
         self.resized[name] = plan
         old = execute.this_step(site, plan.padded(draw[name]))
