@@ -16,7 +16,7 @@ from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.partition import check_constants
+from bise_ppl._targets.scored import check_constants
 
 if TYPE_CHECKING:
     from distributed import Client

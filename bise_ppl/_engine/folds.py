@@ -19,7 +19,8 @@ from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.folds import Folds
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.partition import Partition
+from bise_ppl._targets.rows import Rows
 from bise_ppl._verdict import wording
 from bise_ppl._verdict.probe import Probe
 
@@ -30,6 +31,7 @@ def rows_of(
     *,
     time: str | int | None = None,
     option: str = "site",
+    summed: bool = False,
 ) -> Rows:
     """The rows of a request's targets, under the user's `dims` and `coords`, and then the run's."""
     program, given = request.first, request.labels
@@ -42,7 +44,7 @@ def rows_of(
     recording = request.problem.origin.runs[0].recording
     labels = Labels({}, plates, {**recording.dims, **given.dims}, {**recording.coords, **given.coords})
     is_all = isinstance(site, str) and site == "likelihood" and site not in program.sites
-    return Rows.of(program, None if is_all else site, time=time, labels=labels, option=option)
+    return Rows.of(program, None if is_all else site, time=time, labels=labels, option=option, summed=summed)
 
 
 def is_by_row(folds: object) -> bool:

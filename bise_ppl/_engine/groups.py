@@ -89,7 +89,7 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
         def is_datum(name: str) -> Array | None:
             """Which elements of a site are data, if latent values fill some of them."""
             key = ("multiplier", name)
-            has_imputed = name in parts.fillers and key in program.graph.ids
+            has_imputed = name in parts.imputed and key in program.graph.ids
             return program.graph.call(inputs, [key])[key] > 0 if has_imputed else None
 
         def variable(group: str, name: str) -> Array:

@@ -12,8 +12,9 @@ from bise_ppl._engine.request import Request
 from bise_ppl._engine.scoring import ConstantReader, FoldScores, ScoreReader, is_reached
 from bise_ppl._targets.folds import Deletions, Folds
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.partition import Partition
 from bise_ppl._targets.row_terms import Spans
+from bise_ppl._targets.rows import Rows
 from bise_ppl.core.scores import Scores
 
 

@@ -58,7 +58,9 @@ class Origin:
     coupled
         Whether it is more than a sum of functions of one latent input each.
     fillers
-        The latent inputs whose values were put in among data.
+        The latent inputs whose values were put in among data, by a step that picks or joins values.
+    summed
+        Whether latent values were added up along an axis.
     unscaled
         The inputs of standard draws in which it is linear, and that have not yet been multiplied by a scale.
     used
@@ -74,6 +76,7 @@ class Origin:
     varies: bool = False
     coupled: bool = False
     fillers: frozenset[str] = frozenset()
+    summed: bool = False
     unscaled: frozenset[str] = frozenset()
     used: frozenset[str] = frozenset()
     scale_size: float = math.inf
@@ -109,6 +112,7 @@ class Origins(Analysis[Origin]):
             varies=one.varies or other.varies,
             coupled=one.coupled or other.coupled,
             fillers=one.fillers | other.fillers,
+            summed=one.summed or other.summed,
             unscaled=one.unscaled | other.unscaled,
             used=one.used | other.used,
             scale_size=min(one.scale_size, other.scale_size),
@@ -129,6 +133,8 @@ class Origins(Analysis[Origin]):
             origin = self._any_function(operands)
         if not jnp.issubdtype(dtype_of(equation.outvars[0]), jnp.inexact):
             return replace(origin, varies=False, scale_size=math.inf)
+        if origin.latents and name in ("reduce_sum", "dot_general"):
+            origin = replace(origin, summed=True)
         if origin.latents and name == "cholesky":
             # The Cholesky factor of an n × n covariance counts as n scales, one for each element of the
             # vector that it multiplies.
@@ -144,7 +150,10 @@ class Origins(Analysis[Origin]):
         indices = [operand.as_table() for at, operand in enumerate(operands) if at not in positions]
         origin = reduce(self.either, [*values, *indices])
         if any(value.data and not value.latents for value in values):
-            fillers = origin.fillers.union(*(value.latents for value in values))
+            # A value that has data of its own, such as `y - b`, is transformed data and fills nothing. Nor
+            # does a value that is added to the data.
+            fills = [value.latents for value in values if not value.data and name != "scatter-add"]
+            fillers = origin.fillers.union(*fills)
             return replace(origin, fillers=fillers, scale_size=math.inf)
         return origin
 

@@ -1,8 +1,8 @@
 """Two of NumPyro's handlers, made to behave a little differently while this package runs a model.
 
 A model's own handlers act before any of ours, so neither job can be done by a handler. Each method is put
-back when the model returns. NumPyro's stack of handlers already belongs to one model at a time, in the whole
-process.
+back when the model returns or raises. Models run only under the lock in `execute.run`, so no two threads
+replace a method at once.
 """
 
 from collections.abc import Callable, Iterator

@@ -11,12 +11,13 @@ import numpy as np
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Key, Outputs
-from bise_ppl._model import density, elements, execute, observations, weights
+from bise_ppl._model import density, elements, execute, weights
 from bise_ppl._model.density import Power
 from bise_ppl._model.enumerate import Joint
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.parts import Parts
 from bise_ppl._model.resize import Resize, needs_fresh_draws
+from bise_ppl._model.roles import Reading
 from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, setting_input
 from bise_ppl._types import Arrays
@@ -44,11 +45,13 @@ class Program:
     # This is true if the model draws random noise of its own. The graph holds that noise fixed, as NumPyro's
     # samplers do.
     has_noise: bool = False
+    # These are example values for the graph's inputs that are traced settings.
+    examples: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def parts(self) -> Parts:
         """The role of each site: prior, hierarchy, rows of data, and so on."""
-        return Parts.of(self.sites, self.graph, self.resized)
+        return Reading(self.sites, self.graph, self.resized, self.examples).parts()
 
     def named(self, *kinds: str) -> list[str]:
         """The sites of some kinds, in the model's order."""
@@ -185,7 +188,8 @@ def trace(
     if hidden and latents:
         _plan_enumeration(tracer, hidden, graph)
         graph = tracer.graph()
-    program = Program(spec, latents, tracer.sites, graph, tracer.resized, tracer.has_noise)
+    examples = {setting_input(name): np.asarray(value) for name, value in tracer.traced.items()}
+    program = Program(spec, latents, tracer.sites, graph, tracer.resized, tracer.has_noise, examples)
     return program if plain else _with_whole_rows(program, tracer)
 
 
@@ -193,8 +197,7 @@ def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
     """The program with imputed values set apart from the data, and each row's weight on its factors too."""
     graph = program.graph
     if any(not graph.reads(key).isdisjoint(program.latents) for key in graph.keys("observed")):
-        examples = {setting_input(name): np.asarray(value) for name, value in tracer.traced.items()}
-        tracer.imputed = observations.imputed_elements(program, examples)
+        tracer.imputed = program.parts.imputed
     if not tracer.imputed and program.row_weights.keys() == program.spec.row_weights.keys():
         return program
     tracer.spec = replace(program.spec, row_weights=program.row_weights)

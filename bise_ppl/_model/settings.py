@@ -25,6 +25,10 @@ from bise_ppl._model import elements
 Model = Callable[..., Any]
 Settings = dict[str, Any]
 
+# A model raises these if a setting is in a form that it cannot use, such as a dict that lacks a key, or a
+# pandas column that reaches JAX. Such a setting is worth a second try in another form.
+WRONG_FORM = (LookupError, TypeError, AttributeError)
+
 _ARRAYS = (np.ndarray, jax.Array)
 _LABELLED = (pd.Series, pd.DataFrame, pd.Index, xr.DataArray)
 

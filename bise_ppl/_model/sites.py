@@ -55,7 +55,7 @@ class Site:
     plates
         The name of the plate that covers each axis, or None.
     support
-        The kind of a latent site's support.
+        The kind of the support, as `supports.describe` names it.
     span
         The kind and the bounds of the support, if those are plain numbers.
     stacked, backward
@@ -144,6 +144,7 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         "factor" if isinstance(base, dist.Unit) else "observed",
         shape,
         plates=_plates(site, shape),
+        support=supports.describe(fn.support).kind,
         span=_span(fn),
         stacked=messages.is_stacked(site),
         masked=_is_masked(site),
@@ -159,7 +160,6 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         described,
         kind="latent",
         dtype=jnp.result_type(value),
-        support=supports.describe(fn.support).kind,
         discrete=fn.support.is_discrete,
         enumerable=bool(fn.has_enumerate_support),
         backward=messages.is_backward(site),
@@ -257,7 +257,7 @@ def _room(name: str, site: Message, weights: Array | None) -> Outputs:
 
 
 def _ingredients(name: str, site: Message) -> Outputs:
-    """The outputs of a sample site, other than its density, that `parts.py` needs to decide its role."""
+    """The outputs of a sample site, other than its density, that `roles.py` needs to decide its role."""
     base, arrays = supports.base(site["fn"]), {}
     if _is_masked(site):
         arrays["multiplier", name] = terms.multiplier(site)
@@ -265,8 +265,9 @@ def _ingredients(name: str, site: Message) -> Outputs:
         arrays["log factor", name] = base.log_factor
     elif site["is_observed"]:
         arrays["observed", name] = site["value"]
-    elif isinstance(base, _AROUND_A_LOCATION):
+    if isinstance(base, _AROUND_A_LOCATION):
         arrays["location", name] = base.loc
+        arrays |= {} if site["is_observed"] or base.event_dim else {("scale", name): base.scale}
     return arrays
 
 
@@ -325,7 +326,7 @@ def outputs(
     - `extra`: a part of the density that no power applies to.
     - `value`: a latent or deterministic site. `observed`: an observed one.
     - `multiplier`: a site's mask times its `scale`. `log factor`: a factor's own value, without those.
-    - `location`: the location of a latent site's distribution.
+    - `location`, `scale`: those parameters of a site's distribution.
     - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
       few. `form`: the parameters of a support that bounds do not describe.
     - `room below`, `room above`: the least distance from an observed site's data to a computed bound.

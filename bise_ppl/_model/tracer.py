@@ -75,7 +75,7 @@ class Tracer:
     lost: dict[str, np.ndarray] = field(default_factory=dict)
     joint: Joint | None = None
     # For each observed site, this marks the elements that are imputed from latent values.
-    imputed: dict[str, np.ndarray] = field(default_factory=dict)
+    imputed: Mapping[str, np.ndarray] = field(default_factory=dict)
     # These sites took their values from the draw. A site that has draws and is missing here is refused later.
     served: set[str] = field(default_factory=set)
     # This becomes true if the model asks for a random key.

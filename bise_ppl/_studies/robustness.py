@@ -33,7 +33,7 @@ from bise_ppl._studies.sensitivity import sensitivity
 from bise_ppl._studies.tipping import tipping_point
 from bise_ppl._studies.tipping_rows import interval_for, tipping_rows
 from bise_ppl._targets.change import is_number
-from bise_ppl._targets.partition import Rows
+from bise_ppl._targets.rows import Rows
 from bise_ppl._verdict import wording
 
 # Factors on a prior's scale, and shifts of its location in prior sds. The ranges are a convention, which the

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -35,6 +35,11 @@ def as_names(value: Any, name: str) -> list[str]:
 def is_number(value: object) -> TypeGuard[float]:
     """Whether `value` is one real number, and not a bool."""
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    """Whether `value` is one whole number, and not a bool."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def as_python(value: Any) -> Any:

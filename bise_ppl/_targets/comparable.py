@@ -145,7 +145,7 @@ class _Keys:
         program = self._program
         if ("observed", site) not in program.graph.ids:
             return False
-        is_plain = not self._latents_of(("observed", site)) or site in program.parts.fillers
+        is_plain = not self._latents_of(("observed", site)) or site in program.parts.imputed
         return is_plain and not self._latents_of(("multiplier", site))
 
     @cached_property

@@ -22,9 +22,10 @@ from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.naming import Naming
-from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.partition import Partition
 from bise_ppl._targets.problem import Problem
 from bise_ppl._targets.row_terms import PlainTerms, RowTerms, Spans, Tiles
+from bise_ppl._targets.rows import Rows
 
 # These two thresholds affect only speed. They decide when one new run is tried for all the failing folds of a
 # target. With more than `_MANY_FOLDS` folds, each holds under 3% of the rows, so a run at one fold serves

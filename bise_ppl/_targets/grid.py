@@ -12,7 +12,7 @@ from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import Model, names_of, show
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
-from bise_ppl._targets import rows, tracing
+from bise_ppl._targets import replicates, tracing
 from bise_ppl._targets.axis import Axis, Kind, positions_of
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change, as_dict
@@ -78,9 +78,9 @@ class Grid(Targets):
         given += [("prior", name, priors.pop(name)) for name in list(priors) if _is_several(priors[name])]
         given += [("power", name, powers.pop(name)) for name in list(powers) if _is_list(powers[name])]
         change = Change.of(settings, priors, model, powers, row_weights)
-        shared, replicates = rows.split_replicates(pooled.program, change.row_weights)
-        if replicates is not None:
-            given.append(("replicate", REPLICATE, replicates))
+        shared, varied = replicates.split_replicates(pooled.program, change.row_weights)
+        if varied is not None:
+            given.append(("replicate", REPLICATE, varied))
         data = Datasets.of(datasets, pooled.program, change.settings)
         given += [("dataset", dim, labels) for dim, labels in data.labels.items()]
         if alternatives is not None:

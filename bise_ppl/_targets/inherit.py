@@ -253,9 +253,8 @@ def program_of(origin: PooledDraws, source: Program, change: Change, traced: Tra
     """A change to the runs `origin`, traced for the draws of `source`. The model's errors pass through."""
     try:
         target = trace_like(source, spec_of(origin, change), traced)
-    except (LookupError, TypeError, AttributeError):
-        # These errors may mean that a dict left out keys that the model needs, or that pandas data reached
-        # JAX. We try again with the keys filled in from the runs, and with labelled columns as plain arrays.
+    except settings.WRONG_FORM:
+        # We try again with a dict's missing keys taken from the runs, and labelled columns as plain arrays.
         spec = spec_of(origin, change, fill=True)
         unlabelled = settings.unlabelled(spec.settings, frames=False)
         target = trace_like(source, replace(spec, settings=unlabelled), traced)

@@ -14,7 +14,7 @@ from bise_ppl._model.density import Density, Values
 from bise_ppl._model.program import ABSENT, KEY, Program
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._runs.run import Run
-from bise_ppl._targets import inherit, rows
+from bise_ppl._targets import inherit, replicates
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.forward import model as forward
@@ -235,6 +235,6 @@ class Problem:
             added = block.weighted_rows()
             with np.errstate(invalid="ignore"):
                 total.log_density += (
-                    rows.weighted_change(block, self.draws, pooled.memory) if added is None else added
+                    replicates.weighted_change(block, self.draws, pooled.memory) if added is None else added
                 )
         return total

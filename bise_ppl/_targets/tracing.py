@@ -19,7 +19,7 @@ from bise_ppl._model import density
 from bise_ppl._model.density import Density, Draws
 from bise_ppl._model.program import KEY, Program, setting_input
 from bise_ppl._runs.pooled import take
-from bise_ppl._targets import rows
+from bise_ppl._targets import replicates
 from bise_ppl._targets.axis import Axis, positions_of
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.change import Change, as_python
@@ -74,16 +74,16 @@ class _Layout:
         """Replicates share the program in which every weight is 1, where weights only scale its terms."""
         problem = self.problem
         at = next(at for at, axis in enumerate(self.axes) if axis.kind == "replicate")
-        replicates = self.axes[at].values
-        ones = Change(row_weights={site: np.ones_like(weights) for site, weights in replicates[0].items()})
+        weights = self.axes[at].values
+        ones = Change(row_weights={site: np.ones_like(each) for site, each in weights[0].items()})
         for targets in self._cells(index, [at]).values():
             is_valid = isinstance(problem.one(targets[0]), Block)
             program = problem.trace(problem.targets.change(targets[0]).then(ones)) if is_valid else None
-            if program is None or not rows.is_linear(program, replicates[0]):
+            if program is None or not replicates.is_linear(program, weights[0]):
                 yield from map(problem.one, targets)
                 continue
             members = np.array(targets)
-            chosen = [replicates[position] for position in positions_of(self.axes, members)[:, at]]
+            chosen = [weights[position] for position in positions_of(self.axes, members)[:, at]]
             extra = {site: np.stack([each[site].ravel() for each in chosen]) - 1 for site in ones.row_weights}
             yield replace(self._block(members, program, ()), extra_weights=extra)
 

@@ -11,7 +11,7 @@ from bise_ppl._runs.pooled import take
 from bise_ppl._sample import WeightedSample
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.folds import FoldBlock
-from bise_ppl._targets.rows import weighted_change
+from bise_ppl._targets.replicates import weighted_change
 from bise_ppl.core.summaries import resample
 
 

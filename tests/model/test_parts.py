@@ -134,6 +134,18 @@ def reparameterised():
         observe(normal("theta", 4, scale=tau)[GROUP])
 
 
+@roles(z0="hierarchy", z1="hierarchy", y="rows")
+def standard_draws_in_a_loop():
+    mu, tau = normal("mu"), positive("tau")
+    observe(jnp.stack([mu + tau * normal(f"z{group}") for group in range(2)])[GROUP % 2])
+
+
+@roles(y="rows")
+def coefficients_over_a_weibull_shape():
+    shape = positive("shape")
+    sample("y", dist.Weibull(jnp.exp(-X @ normal("b", 3, scale=5.0) / shape), shape), obs=np.exp(Y))
+
+
 @roles(y="rows")
 def neural_network():
     observe(jnp.tanh(jnp.tanh(X @ normal("w1", 3, 5)) @ normal("w2", 5, 5)) @ normal("w3", 5), positive("sd"))
@@ -195,7 +207,60 @@ def penalty_and_constraint():
     observe(X @ b + low + high)
 
 
+@roles(field="hierarchy", neighbours="hierarchy", centre="hierarchy", y="rows")
+def spatial_field_that_observes_zeros():
+    field = flat("field", 4)
+    sample("neighbours", dist.Normal(field[GROUP] - field[GROUP[::-1]]), obs=jnp.zeros(12))
+    sample("centre", dist.Normal(field.sum(), 0.004), obs=0.0)
+    observe(positive("tau") * field[GROUP])
+
+
+@roles(z="hierarchy", centre="hierarchy", y="rows")
+def standard_draws_that_sum_to_zero():
+    z = normal("z", 4)
+    sample("centre", dist.Normal(z.mean(), 0.001), obs=0)
+    observe(positive("tau") * z[GROUP])
+
+
+@roles(anchor="ambiguous", total="ambiguous", weighted="ambiguous", y="rows")
+def constraints_or_single_data():
+    b = normal("b", 3)
+    sample("anchor", dist.Normal(b[0], 0.1), obs=0.0)
+    sample("total", dist.Normal(b.sum(), 0.1), obs=1.0)
+    sample("weighted", dist.Normal(0.0, 0.1), obs=(X[0] * b).sum())
+    sample("named_a_constraint", dist.Normal(b[1], 0.1), obs=0.0)
+    observe(X @ b)
+
+
+@roles(arm="rows", total="rows", one_more="rows", change="rows", residuals="rows", y="rows")
+def data_that_are_literal_or_zero():
+    b, sd = normal("b", 3), positive("sd")
+    sample("arm", dist.Binomial(10, logits=b.sum()), obs=0)
+    sample("total", dist.Normal(b.sum()), obs=10.0)
+    sample("one_more", dist.Normal(b.sum(), sd), obs=0.0)
+    sample("change", dist.Normal(normal("mu")), obs=0.0)
+    sample("residuals", dist.Normal(Y[::-1] - X @ b), obs=np.zeros(12))
+    observe(X @ b, sd)
+
+
+@roles(total="rows")
+def zero_as_the_only_datum():
+    sample("total", dist.Normal(normal("b", 3).sum()), obs=0.0)
+
+
 # Likelihoods
+
+
+@roles(mean="ambiguous", trials="ambiguous", estimates="ambiguous", log_likelihood="summed", y="rows")
+def summary_statistics_of_flat_sites():
+    mu, b = flat("mu"), flat("b", 3)
+    chance = sample("chance", dist.ImproperUniform(constraints.unit_interval, (), ()))
+    factor("mean", -6 * (mu + 2.3) ** 2)
+    factor("trials", 97 * jnp.log(chance) + 3 * jnp.log1p(-chance))
+    factor("estimates", dist.Normal(b, 0.1).log_prob(1 + X[0]).sum())
+    factor("log_likelihood", -6 * (mu - 0.3) ** 2)
+    factor("mu_prior", dist.Normal(1.0, 5.0).log_prob(mu))
+    observe(chance * mu + X @ b)
 
 
 @roles(fit="summed")
@@ -262,6 +327,26 @@ def imputed():
     sample("y", dist.Normal(normal("mu")), obs=jnp.where(jnp.isnan(y), missing, y))
 
 
+@roles(missing="imputed", y="rows")
+def imputed_by_arithmetic():
+    sample("y", dist.Normal(normal("mu")), obs=Y * SEEN + flat("missing", 12) * (1 - SEEN))
+
+
+@roles(y="rows")
+def imputed_by_a_matrix_from_a_proper_prior():
+    sample("y", dist.Normal(normal("mu")), obs=Y * SEEN + np.eye(12)[:, ~SEEN] @ normal("missing", 4))
+
+
+@roles(y="rows")
+def shifted_in_some_rows():
+    sample("y", dist.Normal(normal("mu")), obs=jnp.where(SEEN, Y, Y - flat("b")))
+
+
+@roles(y="rows")
+def residuals_of_an_autoregression():
+    sample("y", dist.Normal(), obs=jnp.asarray(Y).at[1:].add(-normal("phi") * Y[:-1]))
+
+
 @roles(y_unobserved="imputed", y_observed="rows")
 def with_obs_mask():
     mu = normal("mu")
@@ -289,6 +374,16 @@ def test_roles(name):
     model, expected = CASES[name]
     found = {site: role.value for site, role in traced(model).parts.roles.items()}
     assert {site: role for site, role in found.items() if role != "prior"} == expected
+
+
+@pytest.mark.parametrize("model", [imputed, imputed_by_arithmetic, imputed_by_a_matrix_from_a_proper_prior])
+def test_cells_that_latent_values_fill_are_imputed(model):
+    np.testing.assert_array_equal(traced(model).parts.imputed["y"], ~SEEN)
+
+
+@pytest.mark.parametrize("model", [shifted_in_some_rows, residuals_of_an_autoregression, box_cox])
+def test_data_that_latent_values_transform_are_not_imputed(model):
+    assert not traced(model).parts.imputed
 
 
 def test_weights_do_not_change_the_account():

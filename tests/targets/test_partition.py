@@ -16,7 +16,9 @@ import bise_ppl as bise
 from bise_ppl._errors import BiseError
 from bise_ppl._model.alignment import aligned
 from bise_ppl._result.labels import Labels
-from bise_ppl._targets.partition import Partition, Rows
+from bise_ppl._targets.partition import Partition
+from bise_ppl._targets.rows import Rows
+from bise_ppl._targets.scored import check_constants
 from tests.model.densities import MEMORY, assert_close, traced
 
 Y = np.random.default_rng(0).normal(size=(3, 5))
@@ -76,6 +78,14 @@ def series_as_events(mu):
         sample("y", dist.Normal(mu).expand([5]).to_event(1), obs=Y)
 
 
+def short_series_as_events(mu):
+    sample("y", dist.Normal(mu).expand([5, 3]).to_event(1), obs=Y.T)
+
+
+def short_walks(mu):
+    sample("y", dist.GaussianRandomWalk(jax.numpy.exp(mu), 3).expand([5]), obs=Y.T)
+
+
 def panel_in_a_scan(mu):
     scan(lambda _, y: (None, sample("y", dist.Normal(mu).expand([5]), obs=y)), None, Y)
 
@@ -126,6 +136,14 @@ def test_a_constant_that_may_be_a_summed_jacobian_is_not_left_out_of_the_scores(
         bise.cross_validate(bise.Run.from_draws(model, {"mu": np.linspace(-1, 1, 400).reshape(4, 100)}))
 
 
+def test_a_constant_beside_discrete_data_is_no_jacobian():
+    def counts(mu):
+        sample("y", dist.Poisson(jax.numpy.exp(mu)), obs=np.arange(5))
+        factor("offset", 3.0)
+
+    check_constants(program_of(counts))
+
+
 def test_padding_has_no_name_and_no_fold():
     rows = rows_of(gaps)
     assert list(rows.names()) == ["y[0]", "y[2]", "y[3]"]
@@ -149,9 +167,9 @@ def test_time_is_the_axis_that_is_named_or_scanned(likelihood, options, axis):
     np.testing.assert_array_equal(steps.of_row, np.indices(Y.shape)[axis].ravel())
 
 
-@pytest.mark.parametrize("likelihood", [panel, series_as_events])
+@pytest.mark.parametrize("likelihood", [panel, series_as_events, short_series_as_events, short_walks])
 def test_time_is_not_guessed_among_several_axes(likelihood):
-    with pytest.raises(BiseError, match=r"which axis of 'y' is time: 'store' \(3 long\).* time="):
+    with pytest.raises(BiseError, match=r"which axis of 'y' is time: .* \(3 long\).* time="):
         Partition.in_time(rows_of(likelihood), 1, 1)
     with pytest.raises(BiseError, match="time must be a plate"):
         rows_of(likelihood, time="day")
@@ -162,9 +180,28 @@ def test_a_summed_jacobian_of_a_latent_transform_is_refused():
         sample("y", dist.Normal(), obs=Y[0] * jax.numpy.exp(mu))
         factor("jacobian", 5 * mu)
 
-    with pytest.raises(BiseError, match="'jacobian' may be their Jacobian"):
+    with pytest.raises(BiseError, match="'jacobian' may be the Jacobian"):
         rows_of(scaled)
     assert len(rows_of(scaled, site="y")) == 5
+
+
+def test_a_summed_constant_of_truncation_is_refused():
+    def truncated(mu):
+        series(mu)
+        factor("below", -5 * jax.scipy.special.log_ndtr(3 - mu))
+
+    assert "below" in program_of(truncated).parts.likelihood
+    with pytest.raises(BiseError, match="'below' may be the constant of truncation"):
+        rows_of(truncated)
+
+
+def test_a_likelihood_that_is_one_number_is_a_row_only_where_that_is_asked_for():
+    def summed(mu):
+        factor("y", dist.Normal(mu).log_prob(Y).sum())
+
+    assert list(rows_of(summed, summed=True).names()) == ["y"]
+    with pytest.raises(BiseError, match="one number"):
+        rows_of(summed)
 
 
 def test_rows_and_folds_follow_the_index_of_the_data():
