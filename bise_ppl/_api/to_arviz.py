@@ -9,37 +9,8 @@ from numpyro.infer import MCMC
 from bise_ppl._api.reweight import reweight
 from bise_ppl._errors import BiseError
 from bise_ppl._result.elpd import elpd_data
+from bise_ppl._result.resample import guarded
 from bise_ppl._runs.run import Run
-
-# Where the weights are equal, up to this share of draws may repeat the draw before them. Such repeats are put
-# down to rejected MCMC proposals, and not to resampling. The value is a judgement: NUTS repeats far fewer of
-# its draws, and resampling for a target that cuts off part of the support repeats more.
-_MOST_REPEATS = 0.25
-
-
-def _has_resampled_repeats(result: xr.DataTree) -> bool:
-    """Whether resampling repeated some target's draws. It keeps their order, so repeats are neighbours.
-
-    `arviz.loo` takes the draws for independent ones in the tail of its weights. Even at a Kish size of 80%,
-    repeats doubled the spread of its Pareto k, and at 4% they gave -1.2 where 0.44 is right.
-    """
-    is_repeat = xr.DataArray(True)
-    for values in result["log_likelihood"].data_vars.values():
-        own_dims = values.dims[values.dims.index("draw") + 1 :]
-        is_repeat = is_repeat & (values.diff("draw") == 0).all(own_dims)
-    share = is_repeat.mean("draw")
-    has_equal_weights = "diagnostics" in result and result["diagnostics"].get("pareto_k") == -np.inf
-    return bool((share > xr.where(has_equal_weights, _MOST_REPEATS, 0.0)).any())
-
-
-def _for_arviz(result: xr.DataTree) -> xr.DataTree:
-    if "log_likelihood" not in result.children or "draw" not in result["log_likelihood"].dims:
-        return result
-    if not _has_resampled_repeats(result):
-        return result
-    groups = {path.removeprefix("/") or "/": group for path, group in result.to_dict().items()}
-    groups["resampled_log_likelihood"] = groups.pop("log_likelihood")
-    return xr.DataTree.from_dict(groups)
 
 
 def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = False) -> Any:
@@ -47,7 +18,7 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
 
     ArviZ sees the equally weighted resample in `posterior`. For numbers to publish, prefer the result's own
     `summary`, which comes from the weights. Where the resample repeats draws, `arviz.loo` would misjudge its
-    Pareto k, so `log_likelihood` is handed over as `resampled_log_likelihood`. Use `cross_validate` with the
+    Pareto k, so it raises: `log_likelihood` then has the dim `resampled_draw`. Use `cross_validate` with the
     same change instead.
 
     Parameters
@@ -84,7 +55,8 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
             "Expected a run, or a result of reweight, sweep, expect or cross_validate, not a "
             f"{type(result).__name__}."
         )
-    result = _for_arviz(result)
+    # A result that an earlier release stored has not been guarded yet.
+    result = guarded(result)
     if not arviz.__version__.startswith("0."):
         return result
     groups = {name: group.to_dataset() for name, group in result.children.items()}

@@ -15,6 +15,7 @@ from bise_ppl._engine.reader import R
 from bise_ppl._engine.summarizer import Summaries
 from bise_ppl._faults import to_codes
 from bise_ppl._result.labels import Labels, legal
+from bise_ppl._result.resample import guarded
 from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets import comparable
@@ -143,4 +144,4 @@ def tree(
         attrs["ci_prob"] = options.ci_prob
     if options.predict:
         attrs["predict"] = ", ".join(options.predict)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+    return guarded(xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups}))

@@ -3,9 +3,13 @@
 `arviz.compare` subtracts pointwise scores without flattening them, exponentiates them without an offset, and
 takes them for independent. How to allow for each depends on the other models in the comparison. It works on
 deep copies of its arguments, so our scores adapt to those models at the moment when it copies them.
+
+ArviZ promises none of that, and offers no other hook. So a small comparison with a known answer checks it.
 """
 
+import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,68 +31,118 @@ class _Scores(xr.DataArray):
 
     __slots__ = ()
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Any:
-        compared = _being_compared()
-        if compared is None:
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> xr.DataArray:
+        arguments = _arguments_of_compare()
+        if "compare_dict" not in arguments:
             return super().__deepcopy__(memo)
-        scores = {name: _scores_of(model) for name, model in compared.items()}
+        scores = {name: _scores_of(model, self.size) for name, model in arguments["compare_dict"].items()}
+        name = next((name for name, own in scores.items() if own is self), None)
         # Arithmetic on the scores keeps their class but may drop their attrs, so "unreliable" may be missing.
         if self.attrs.get("unreliable"):
-            name = next(name for name, own in scores.items() if own is self)
             warn_unreliable(
                 f"The elpd of {name!r} is unreliable, in {self.attrs['unreliable']} of its folds, and so is "
                 "this comparison. report() of its cross-validation says why."
             )
-        return _as_compared(self, list(scores.values()))
+        if all(isinstance(each, _Scores) for each in scores.values()):
+            return _among_ours(self, {name: each.values for name, each in scores.items()}, arguments)
+        if self.attrs.get("horizon", 1) > 1:
+            warn_unreliable(
+                f"The forecasts of {name!r} overlap. Beside a score of ArviZ's own, dse is too small, as "
+                "it does not allow for that. Score every model with cross_validate."
+            )
+        return xr.DataArray(
+            self.values.reshape(max((each.shape for each in scores.values()), key=len)).copy()
+        )
 
 
-def _being_compared() -> Mapping[str, object] | None:
-    """The models that `arviz.compare` was given, if it is among the callers."""
+def _arguments_of_compare() -> Mapping[str, Any]:
+    """The arguments of `arviz.compare`, if it is among the callers."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "compare" and frame.f_globals["__name__"].startswith("arviz"):
-            return frame.f_locals["compare_dict"]
+            return frame.f_locals
         frame = frame.f_back
-    return None
+    return {}
 
 
-def _scores_of(model: Any) -> xr.DataArray | None:
-    """A compared model's pointwise scores, or for a fit an array in the shape that they will have."""
+def _scores_of(model: Any, size: int) -> xr.DataArray:
+    """A compared model's `size` pointwise scores, or for a fit an array in the shape that they will have."""
     if hasattr(model, "log_likelihood"):
-        sites = list(model.log_likelihood.data_vars.values())
-        return sites[0].isel(chain=0, draw=0, missing_dims="ignore") if len(sites) == 1 else None
-    return getattr(model, "elpd_i", getattr(model, "loo_i", None))
+        sites = model.log_likelihood.data_vars.values()
+        arrays = [site.isel(chain=0, draw=0, missing_dims="ignore") for site in sites]
+    else:
+        arrays = [getattr(model, name, None) for name in ("elpd_i", "loo_i")]
+    # ArviZ itself refuses a model that has no scores of this size, so any array will do for such a model.
+    return next(
+        (each for each in arrays if each is not None and each.size == size), xr.DataArray(np.zeros(size))
+    )
 
 
-def _as_compared(own: _Scores, everyone: list[xr.DataArray | None]) -> xr.DataArray:
+def _among_ours(
+    own: _Scores, everyone: Mapping[str, np.ndarray], arguments: Mapping[str, Any]
+) -> xr.DataArray:
     """Scores whose differences from those of `everyone` give the right sum, error and stacking weights."""
-    ours = [scores.values for scores in everyone if isinstance(scores, _Scores) and scores.size == own.size]
-    if len(ours) < len(everyone):
-        shapes = [scores.shape for scores in everyone if scores is not None and scores.size == own.size]
-        return xr.DataArray(own.values.reshape(max(shapes, key=len)).copy())
-    values = own.values
+    values, scores = own.values, list(everyone.values())
     if own.attrs.get("horizon", 1) > 1:
-        values = _with_overlap(values, max(ours, key=np.sum), own.attrs["horizon"])
+        reference = everyone.get(arguments.get("reference", ""), max(scores, key=np.sum))
+        values = _with_overlap(values, reference, own.attrs["horizon"])
     # Subtracting the same offset from every model's score for a fold changes neither the differences nor the
     # stacking weights, and keeps the exponentials in range.
-    offset = np.nan_to_num(np.max(ours, axis=0), nan=0.0, posinf=0.0, neginf=0.0)
+    offset = np.nan_to_num(np.max(scores, axis=0), nan=0.0, posinf=0.0, neginf=0.0)
     return xr.DataArray(values - (offset if np.abs(offset).max() > _LARGEST_SCORE else 0.0))
 
 
-def _with_overlap(scores: np.ndarray, best: np.ndarray, horizon: int) -> np.ndarray:
-    """Widen the spread of the differences between `scores` and `best`, to allow for overlapping forecasts.
+def _with_overlap(scores: np.ndarray, reference: np.ndarray, horizon: int) -> np.ndarray:
+    """Widen the spread of the differences between `scores` and `reference`, for overlapping forecasts.
 
     The standard error that assumes independence then equals the one that allows for the overlap.
     """
-    differences = scores - best
+    differences = scores - reference
     independent, overlapping = sampling_error(differences), sampling_error(differences, horizon)
     if not overlapping > independent:
         return scores
     return scores + (overlapping / independent - 1) * (differences - differences.mean())
 
 
+@functools.cache
+def _compare_adapts() -> bool:
+    """Whether the installed `arviz.compare` takes the scores that adapt to it, for its weights and errors."""
+    import arviz
+
+    # The first model is far better at three quarters of these origins, so stacking gives it that weight. The
+    # scores underflow unless they are shifted, and their differences are so persistent that overlap shows.
+    differences = np.repeat([50.0, -50.0], [30, 10])
+    origins = np.arange(len(differences))
+    models = {}
+    for name, values in (("first", differences - 1000), ("second", np.full(len(origins), -1000.0))):
+        by_fold = {"reliable": ("fold", origins >= 0), "pareto_k": ("fold", 0.0 * origins)}
+        by_row = {"elpd_i": ("observation", values), "fold_of": ("observation", origins)}
+        result = xr.Dataset(
+            {"elpd": values.sum(), "se": 1.0, "p": 1.0, **by_fold, **by_row},
+            {"observation": origins, "fold": origins},
+            {"kind": "future", "draws": 1000, "horizon": 4, "future": 1},
+        )
+        models[name] = _elpd_data(result, joint=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            second = arviz.compare(models, method="stacking").loc["second"]
+    except (ArithmeticError, ValueError):
+        return False
+    # ArviZ 1.x rounds its table to two digits.
+    return np.allclose([second["weight"], second["dse"]], [0.25, sampling_error(differences, 4)], rtol=0.1)
+
+
 def elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
     """A cross-validation as the installed ArviZ has one. With `joint`, each fold is one observation."""
+    if not _compare_adapts():
+        warn_unreliable(
+            "This version of ArviZ's compare() may give wrong differences, errors and weights for the scores "
+            "of bise_ppl, and may not say which are unreliable. Upgrade bise_ppl, or install ArviZ 1.3."
+        )
+    return _elpd_data(result, joint=joint)
+
+
+def _elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
     import arviz
 
     attrs, is_reliable = result.attrs, result["reliable"].values.astype(bool)

@@ -1,6 +1,7 @@
 """What ArviZ makes of our results, on whichever of its versions is installed."""
 
 import copy
+import inspect
 import pickle
 
 import arviz as az
@@ -12,6 +13,7 @@ from numpyro import sample
 from scipy.stats import norm
 
 import bise_ppl as bise
+from bise_ppl._result import elpd
 
 IS_OLD = az.__version__.startswith("0.")
 Y = np.random.default_rng(0).normal(1, 1, 12)
@@ -98,6 +100,13 @@ def test_a_comparison_warns_of_an_unreliable_score():
     assert list(table["warning" if IS_OLD else "diag_elpd"].astype(bool)) == [False, True]
 
 
+def test_an_arviz_that_does_not_copy_the_scores_is_warned_of(monkeypatch):
+    monkeypatch.setattr(inspect.getmodule(az.compare), "deepcopy", dict)
+    monkeypatch.setattr(elpd, "_compare_adapts", elpd._compare_adapts.__wrapped__)
+    with pytest.warns(bise.UnreliableWarning, match="version of ArviZ"):
+        bise.to_arviz(scored(Y))
+
+
 def test_scores_are_copied_and_pickled_as_they_are():
     data = bise.to_arviz(scored(Y - 1000))
     for again in (copy.deepcopy(data), pickle.loads(pickle.dumps(data))):
@@ -106,10 +115,13 @@ def test_scores_are_copied_and_pickled_as_they_are():
 
 def test_a_resample_with_repeats_is_not_offered_to_loo():
     result = bise.reweight(run_of(Y), {"scale": 0.7}, groups="log_likelihood", probe=False)
-    data = bise.to_arviz(result)
-    with pytest.raises(TypeError, match=r"log.likelihood"):
-        az.loo(data)
-    np.testing.assert_array_equal(data["resampled_log_likelihood"]["y"], result["log_likelihood"]["y"])
+    expected = norm.logpdf(Y, result["posterior"]["mu"].values[..., None])
+    np.testing.assert_allclose(result["log_likelihood"]["y"], expected, rtol=1e-5)
+    as_released = result.copy()
+    as_released["log_likelihood"] = result["log_likelihood"].to_dataset().rename(resampled_draw="draw")
+    for data in (result, bise.to_arviz(result), bise.to_arviz(as_released)):
+        with pytest.raises((KeyError, ValueError, AttributeError), match="draw"):
+            az.loo(data)
 
 
 def test_a_run_stands_for_its_own_posterior():
