@@ -96,8 +96,8 @@ class Fault(Enum):
         False,
     )
     UNKNOWN_LABELLINGS = (
-        "the draws missed labellings of a mixture whose share of the evidence is unknown",
-        "Order the components, or give them all the same prior",
+        "the draws missed labellings, signs or rotations whose share of the evidence is unknown",
+        "Identify the model, as by ordered components or triangular loadings with a positive diagonal",
         False,
     )
     NO_EVIDENCE = (

@@ -14,6 +14,8 @@ SHAPE = (4, 1000)
 # So far apart that no row could belong to another cluster, and each labelling's evidence has a closed form.
 CLUSTERS = [np.array([-12.4, -11.1, -12.9, -11.8]), np.array([11.6, 12.7]), np.array([0.4, -0.7, 0.1])]
 SCALE = 10.0
+# The products of the rows of the loadings [[6, 0], [3, 5]].
+PRODUCTS = np.array([[36.0, 18.0], [18.0, 34.0]])
 
 
 def of_cluster(y, loc=0.0, scale=SCALE):
@@ -102,6 +104,57 @@ def sign_of_a_loading(rng):
         numpyro.sample("y", dist.Normal(-jnp.abs(loading), 1.0), obs=CLUSTERS[0])
 
     return model, {"loading": means(rng, [0])[..., 0]}, of_cluster(CLUSTERS[0]) + np.log(2)
+
+
+def triangular_loadings(loc=0.0):
+    a, b, c = numpyro.sample("loadings", dist.Normal(loc, 5.0).expand([3]))
+    loadings = jnp.array([[a, 0.0], [b, c]])
+    numpyro.sample("y", dist.Normal(loadings @ loadings.T, 1.0), obs=PRODUCTS)
+
+
+def signs_of_two_factors(rng, loc=0.0):
+    """Each column's signs leave the likelihood as it is, so the prior is summed over them."""
+    prior = stats.norm(loc, 5.0).logpdf
+
+    def log_prior(a, b, c):
+        return np.logaddexp(prior(a) + prior(b), prior(-a) + prior(-b)) + np.logaddexp(prior(c), prior(-c))
+
+    steps = np.linspace(-0.6, 0.6, 61)
+    a, b, c = (each.ravel() for each in np.meshgrid(6 + steps, 3 + steps, 5 + steps))
+    products = np.stack([a * a, a * b, a * b, b * b + c * c], -1)
+    likelihood = stats.norm.logpdf(PRODUCTS.ravel(), products).sum(-1)
+    cells = rng.choice(len(a), SHAPE, p=special.softmax(likelihood + prior(a) + prior(b) + prior(c)))
+    draws = np.stack([a, b, c], -1)[cells] + rng.uniform(-0.01, 0.01, (*SHAPE, 3))
+    truth = special.logsumexp(likelihood + log_prior(a, b, c)) + 3 * np.log(0.02)
+    return lambda: triangular_loadings(loc), {"loadings": draws}, truth
+
+
+def signs_and_order_of_two_factors(rng):
+    """The likelihood sees the line along which each column lies, but not its sign or its place."""
+    lines = np.array([[12.0, -11.0], [11.5, 13.0], [-12.0, 10.0]])
+
+    def model():
+        loadings = numpyro.sample("loadings", dist.Normal(0.0, SCALE).expand([3, 2]))
+        upright = loadings * jnp.sign(loadings[0])
+        by_order = [dist.Normal(each).log_prob(lines * [1, -1]).sum() for each in (upright, upright[:, ::-1])]
+        numpyro.factor("y", jnp.logaddexp(*by_order))
+
+    shrink = 1 / (1 + SCALE**-2)
+    draws = rng.normal(shrink * lines, shrink**0.5, (*SHAPE, 3, 2))
+    return model, {"loadings": draws}, stats.norm(0, np.hypot(1, SCALE)).logpdf(lines).sum() + np.log(8)
+
+
+def means_that_mirror_each_other(rng):
+    """Changing both signs leads to the same mode as exchanging the labels, which must count only once."""
+    y = np.array([-12.0, -11.0, 11.0, 12.0])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0.0, SCALE).expand([2]))
+        numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.ones(2) / 2), dist.Normal(mu)), obs=y)
+
+    precision = 2 + SCALE**-2
+    draws = rng.normal(np.array([-23, 23]) / precision, precision**-0.5, (*SHAPE, 2))
+    return model, {"mu": draws}, 2 * of_cluster(y[2:]) - 3 * np.log(2)
 
 
 def angles(rng):

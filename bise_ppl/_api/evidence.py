@@ -37,15 +37,14 @@ def evidence(
     """The log marginal likelihood of the runs' model, or of a changed one, by bridge sampling.
 
     The parameters are those of `reweight`. Every term of the model counts, a `factor` too, so a constant
-    that the model leaves out is missing here. The labellings of a mixture that the chains never took are
-    counted, and so is mass that rounds onto a bound.
+    that the model leaves out is missing here. The labellings of a mixture and the signs of factors that the
+    chains never took are counted, and so is mass that rounds onto a bound.
 
     Returns
     -------
     xarray.Dataset
         `log_evidence`, `mcse_log_evidence`, and the verdict: `reliable`, `reason`, `faults`, `probed` and
-        `route`. `note` names any improper prior, with which the number is good only against a model that has
-        the same one.
+        `route`. `note` names any improper prior and any likelihood `factor`, whose constant may be missing.
 
     Warns
     -----

@@ -15,8 +15,8 @@ from bise_ppl._model import density
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY
 from bise_ppl._model.space import Space
-from bise_ppl._runs import labellings
 from bise_ppl._runs.evidence import Evidence, Labellings, Posterior, log_evidence, other_labellings
+from bise_ppl._runs.labellings.count import are_invariant, may_have_labellings
 from bise_ppl._runs.pooled import PooledDraws, take
 from bise_ppl._runs.run import Run
 from bise_ppl._sample import Note, WeightedSample
@@ -54,20 +54,20 @@ def _ignore_labels(sample: WeightedSample, of_run: Labellings) -> np.ndarray:
         values = density.term_values(terms, draws, pooled.memory, block.inputs)
         return density.add_up(terms, values, block.density, (len(block.index), len(draws[KEY]))).log_density
 
-    return labellings.are_invariant(log_ratio, of_run.relabellings, sample.draws)
+    return are_invariant(log_ratio, of_run.relabellings, sample.draws)
 
 
 def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evidence]:
     """What unvisited labellings add to each target's log ratio to its run.
 
     A search takes time. Unless it is to be `thorough`, it is made only where the run has such labellings, or
-    where a mixture's draws are not those of a posterior run.
+    where the model may have some and its draws are not those of a posterior run.
     """
     pooled, count = sample.problem.pooled, len(sample.index)
     run = pooled.runs[sample.leading_run]
     of_run = other_labellings(run, pooled.memory)
     is_weighed = sample.mixture is not None and run.recording.proposal is None
-    is_suspect = not is_weighed and labellings.looks_like_a_mixture(sample.block.program)
+    is_suspect = not is_weighed and may_have_labellings(sample.block.program)
     due = np.full(count, thorough) | (sample.reliable & bool(of_run.relabellings or is_suspect))
     # If swapping a mixture's labels leaves the weights unchanged, the weights already give the evidence ratio
     # over all labellings, whichever labelling the draws visited. Such targets need no search.
@@ -114,13 +114,21 @@ class Anchored(NamedTuple):
 
 
 def _notes_on_constant(block: Block) -> tuple[str, ...]:
-    names = comparable.unnormalised_priors(block.program, block.program.site_powers())
-    if not names:
-        return ()
-    return (
-        f"the prior of {', '.join(map(repr, names))} is improper or not normalised, so this evidence can be "
-        "compared only with that of a model with the same prior",
-    )
+    """Which terms may lack a constant, so that the evidence compares only with that of a model like it."""
+    program, notes = block.program, []
+    priors = comparable.unnormalised_priors(program, program.site_powers())
+    if priors:
+        notes.append(
+            f"the prior of {', '.join(map(repr, priors))} is improper or not normalised, so this evidence "
+            "can be compared only with that of a model with the same prior"
+        )
+    factors = comparable.unnormalised_likelihoods(block)
+    if factors:
+        notes.append(
+            f"the likelihood {', '.join(map(repr, factors))} is taken as it is written, so any constant that "
+            "it leaves out is missing from this evidence too"
+        )
+    return tuple(notes)
 
 
 def of_sample(sample: WeightedSample, seed: int) -> Evidence:
@@ -238,7 +246,7 @@ def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[N
     problem, memory = sample.problem, sample.problem.pooled.memory
     first = problem.origin.runs[0]
     values, errors = sample.log_evidence_ratio()
-    due = (np.isnan(values) | labellings.looks_like_a_mixture(sample.block.program)) & sample.reliable
+    due = (np.isnan(values) | may_have_labellings(sample.block.program)) & sample.reliable
     if due.any():
         (first_key,) = comparable.keys_of(Block(np.zeros(1, int), first.program))
         due &= [not comparable.obstacle([key, first_key]) for key in found.key]

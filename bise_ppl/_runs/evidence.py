@@ -14,7 +14,9 @@ from bise_ppl._model import density, floats
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
-from bise_ppl._runs import labellings, walls
+from bise_ppl._runs import walls
+from bise_ppl._runs.labellings import count
+from bise_ppl._runs.labellings.relabelling import Relabelling
 from bise_ppl._runs.run import Run
 from bise_ppl.core import bridge
 from bise_ppl.core.batches import Batches, Layout
@@ -49,7 +51,7 @@ class Labellings(NamedTuple):
     """What unvisited labellings `add` to a log evidence, and the `relabellings` that lead to them."""
 
     add: Evidence = Evidence()
-    relabellings: Sequence[labellings.Relabelling] = ()
+    relabellings: Sequence[Relabelling] = ()
 
 
 def _log_mean(factors: np.ndarray, time: float, fault: Faults) -> Evidence:
@@ -76,6 +78,11 @@ class Posterior:
         """The posterior that a run's own draws represent."""
         return cls(run.program, run.flat, run.layout, 1 / run.mixing.typical_time, memory)
 
+    @property
+    def size(self) -> int:
+        """The number of draws."""
+        return len(next(iter(self.draws.values())))
+
     def _within_one_turn(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The draws with each drifting angle within half a turn of its circular mean, and those means."""
         draws, centres = dict(self.draws), {}
@@ -86,9 +93,8 @@ class Posterior:
 
     def bridged(self, space: Space, seed: int) -> Evidence:
         """The log constant of the density as the sampler saw it, over the modes that the draws visited."""
-        program, memory = self.program, self.memory
+        program, memory, size = self.program, self.memory, self.size
         draws, centres = self._within_one_turn()
-        size = len(next(iter(draws.values())))
         barriers = walls.find(program, draws, memory)
         continuous = space.unconstrain(draws, memory) if space.free else np.zeros((size, 0))
         shapes = {name: draws[name].shape[1:] for name in space.held}
@@ -122,22 +128,23 @@ class Posterior:
 
     def other_labellings(self) -> Labellings:
         """What the labellings that the draws never took add to the log evidence."""
-        total, size = Evidence(), len(next(iter(self.draws.values())))
-        unvisited = list(labellings.unvisited(self.program, self.draws, self.memory))
-        for relabelling, log_factor, faults in unvisited:
-            names, peak = ", ".join(map(repr, relabelling.sites)), float(log_factor.max())
-            found = Evidence(peak, 0.0, faults)
-            if len(log_factor) > 1:
-                time = max(1.0, self.layout.time * len(log_factor) / size)
-                found += _log_mean(np.exp(log_factor - peak), time, {Fault.UNKNOWN_LABELLINGS: names})
-            note = f"the evidence includes the labellings of {names} that the draws never took"
-            total += found + Evidence(notes=() if found.faults else (note,))
-        return Labellings(total, [each.relabelling for each in unvisited])
+        relabellings, log_factor, uncounted = count.unvisited(self.program, self.draws, self.memory)
+        names = ", ".join(map(repr, dict.fromkeys(uncounted or count.sites_of(relabellings))))
+        unknown = {Fault.UNKNOWN_LABELLINGS: names}
+        peak = float(log_factor.max())
+        found = Evidence(peak, 0.0, unknown if uncounted else {})
+        if len(log_factor) > 1:
+            time = max(1.0, self.layout.time * len(log_factor) / self.size)
+            found += _log_mean(np.exp(log_factor - peak), time, unknown)
+        if relabellings and not found.faults:
+            note = f"the evidence includes the labellings and signs of {names} that the draws never took"
+            found += Evidence(notes=(note,))
+        return Labellings(found, relabellings)
 
     def share_beyond_floats(self) -> float:
         """Roughly how much of the mass rounds onto a bound, or overflows."""
-        size = len(next(iter(self.draws.values())))
-        shares = floats.mass_beyond(self.program, self.draws, np.full((1, size), 1 / size), self.memory)
+        equal = np.full((1, self.size), 1 / self.size)
+        shares = floats.mass_beyond(self.program, self.draws, equal, self.memory)
         return math.fsum(share[0] for share in shares.values())
 
     def behind_walls(self) -> Evidence | None:

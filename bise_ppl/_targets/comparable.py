@@ -157,7 +157,7 @@ class _Keys:
         return {site: term for site, term in members.items() if self._shows_data(site)}
 
     @cached_property
-    def _opaque(self) -> list[str]:
+    def opaque(self) -> list[str]:
         """The terms of the likelihood that are not known to be normalised."""
         program, opaque = self._program, []
         for term in program.parts.likelihood:
@@ -282,7 +282,7 @@ class _Keys:
     def _of_terms(self, row: int) -> tuple[str, ...]:
         """The fields of one target's key that describe its unnormalised priors and factors."""
         powers = self._powers(row)
-        return self._very_same(self._priors(row), row, powers), self._very_same(self._opaque, row, powers)
+        return self._very_same(self._priors(row), row, powers), self._very_same(self.opaque, row, powers)
 
     def _each(self, fields: Callable[[int], tuple[str, ...]], read: Iterable[Key]) -> list[tuple[str, ...]]:
         """`fields` for every target, computed once unless powers or the outputs `read` vary by target."""
@@ -293,10 +293,15 @@ class _Keys:
 
     def without_extra_weights(self) -> list[EvidenceKey]:
         """Every target's key, ignoring the block's `extra_weights`."""
-        unnormalised = self._priors(0) + self._opaque
+        unnormalised = self._priors(0) + self.opaque
         terms = [key for key in self._program.graph.keys("term", "lower", "upper") if key[1] in unnormalised]
         pairs = zip(self._each(self._of_data, self._outputs), self._each(self._of_terms, terms), strict=True)
         return [EvidenceKey(*of_data, *of_terms) for of_data, of_terms in pairs]
+
+
+def unnormalised_likelihoods(block: Block) -> list[str]:
+    """The terms of the likelihood, such as factors, that are not known to be normalised."""
+    return _Keys(block).opaque
 
 
 def _with_extra_weights(key: EvidenceKey, extra: Mapping[str, sparse.csr_array], row: int) -> EvidenceKey:

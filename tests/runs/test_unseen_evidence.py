@@ -1,6 +1,8 @@
 """Evidence that the draws do not show: other labellings, whole turns, and mass that rounds onto a bound."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
@@ -29,6 +31,9 @@ def evidence(model, draws, change=None):
         unseen.ordered,
         unseen.two_empty_components_that_do_switch,
         unseen.sign_of_a_loading,
+        unseen.signs_of_two_factors,
+        unseen.signs_and_order_of_two_factors,
+        unseen.means_that_mirror_each_other,
         unseen.angles,
     ],
 )
@@ -46,6 +51,36 @@ def test_labellings_are_those_of_the_target_and_of_the_base():
         mcse = diagnostic(result, f"mcse_{name}")
         assert_less(mcse, 0.01)
         assert_less(np.abs(diagnostic(result, name) - truths + truths[origin]), 4 * mcse + 1e-6)
+
+
+def test_a_sweep_counts_signs_that_its_priors_make_unequal():
+    rng = np.random.default_rng(0)
+    _, draws, centred = unseen.signs_of_two_factors(rng)
+    run = bise.Run.from_draws(unseen.triangular_loadings, draws, check=False)
+    result = bise.sweep(run, {"loc": [0.0, 2.0]}, probe=False)
+    found, mcse = (diagnostic(result, name)[1] for name in ("log_evidence_ratio", "mcse_log_evidence_ratio"))
+    assert_less(mcse, 0.01)
+    assert_less(abs(found - unseen.signs_of_two_factors(rng, 2.0)[2] + centred), 4 * mcse)
+
+
+@pytest.mark.parametrize("turns", [0.02, 30])
+def test_factors_that_can_be_rotated_are_flagged(turns):
+    def model():
+        loadings = numpyro.sample("loadings", dist.Normal(0.0, 5.0).expand([2, 2]))
+        numpyro.sample("y", dist.Normal(loadings @ loadings.T, 1.0), obs=unseen.PRODUCTS)
+
+    # The chains keep to a short arc, or go all the way round. Neither reaches the mirror image.
+    rng = np.random.default_rng(0)
+    a, b, c = np.moveaxis(unseen.signs_of_two_factors(rng)[1]["loadings"], -1, 0)
+    rows = np.stack([a, b + 1j * c], -1) * np.exp(2j * np.pi * turns * rng.random((*SHAPE, 1)))
+    with pytest.warns(bise.UnreliableWarning, match="rotations"):
+        result = evidence(model, {"loadings": np.stack([rows.real, rows.imag], -1)})
+    assert "unknown_labellings" in result["faults"].item()
+
+
+def test_the_note_names_a_factor_whose_constant_may_be_missing():
+    model, draws, _ = unseen.two_empty_components_that_do_switch(np.random.default_rng(0))
+    assert "the likelihood 'y' is taken as it is written" in evidence(model, draws)["note"].item()
 
 
 def test_runs_that_took_different_labellings_count_each_once():

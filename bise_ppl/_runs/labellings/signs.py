@@ -1,0 +1,266 @@
+"""The search for values whose signs can change together, as a factor's can with its loadings'.
+
+There are too many sets of values to try them all. So a set is grown from one piece of a site, such as a
+column: the piece that best restores the density is added, until the density is as it was. A flip is written
+as a boolean vector over the elements of all the sites, so that one flip after another is their exclusive or.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._model.program import Program
+from bise_ppl._runs.labellings.relabelling import SIDE_DRAWS, Move, Relabelling, Trials, centre_of, spaced
+
+# Changing the sign of one factor changes those of its row and its column in a matrix with such a support.
+_MATRICES = ("CorrCholesky", "CorrMatrix", "LowerCholesky", "PositiveDefinite", "SoftplusLowerCholesky")
+# These limits only bound the cost. Every model gets a coarse search, among whole sites and the columns of
+# narrow matrices. Only where that finds a flip does a fine search split it by factor, down to single values.
+_COARSE_COLUMNS, _COARSE_PIECES, _COARSE_DETOURS = 8, 32, 4
+_FINE_COLUMNS, _FINE_DETOURS = 64, 64
+# A piece counts as a repair if it removes a tenth of what is wrong with the density. Smaller gains are mostly
+# chance, from values near zero that have no part in the flip.
+_REPAIR = 0.9
+# An impossible point is given this loss of log density, so that differences stay finite.
+_IMPOSSIBLE = -1e12
+
+
+@dataclass(frozen=True)
+class _Elements:
+    """The elements of the sites `names`, laid end to end."""
+
+    program: Program
+    names: Sequence[str]
+
+    def split(self, flip: np.ndarray) -> dict[str, np.ndarray]:
+        """The part of a flip in each site that it changes, in that site's shape."""
+        masks, start = {}, 0
+        for name in self.names:
+            shape = self.program.sites[name].shape
+            masks[name] = flip[start : start + math.prod(shape)].reshape(shape)
+            start += math.prod(shape)
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def piece(self, name: str, mask: np.ndarray | bool) -> np.ndarray:
+        """The flip of the elements `mask` of one site."""
+        shapes = {each: self.program.sites[each].shape for each in self.names}
+        return np.concatenate(
+            [np.broadcast_to(mask if each == name else False, shapes[each]).ravel() for each in shapes]
+        )
+
+    def columns(self, name: str, most: int, together: Collection[str] = ()) -> list[np.ndarray]:
+        """The flips of each slice along a site's axis of factors, if that has up to `most` slices.
+
+        That axis is taken to have the size that most of the sites `together` share, and else the smallest.
+        """
+        site = self.program.sites[name]
+
+        def rank(size: int) -> tuple[int, int]:
+            return -sum(size in self.program.sites[each].shape for each in together), size
+
+        count = min((size for size in site.shape if 1 < size <= most), key=rank, default=0)
+        index = np.indices(site.shape, sparse=True)
+        if site.support in _MATRICES:
+            return [self.piece(name, (index[-1] == at) ^ (index[-2] == at)) for at in range(count)]
+        axes = [axis for axis, size in enumerate(site.shape) if size == count]
+        return [self.piece(name, index[axis] == at) for axis in axes for at in range(count)]
+
+    def relabelling(self, flip: np.ndarray) -> Relabelling:
+        """A flip as the exchange of two labels."""
+        moves = [
+            Move("reflect", (name,), centre=centre_of(self.program, name) or 0.0, where=mask)
+            for name, mask in self.split(flip).items()
+        ]
+        return Relabelling(2, tuple(moves))
+
+
+def _is_made_of(flip: np.ndarray, others: list[np.ndarray]) -> bool:
+    """Whether some of the `others`, one after another, amount to `flip`. This is Gaussian elimination."""
+    while others:
+        pivot, *others = others
+        at = pivot.argmax()
+        flip, *others = (each ^ pivot if each[at] else each for each in (flip, *others))
+    return not flip.any()
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """Grows flips from `pieces` `(piece, element)`.
+
+    Where no piece repairs the density, the piece is added whose harm the others have most reduced. Loadings
+    need such a detour when their factors are integrated out, as the density is lowest with half of them
+    flipped. A flip is given up after `most_detours`.
+    """
+
+    trials: Trials
+    elements: _Elements
+    pieces: np.ndarray
+    most_detours: int
+
+    def gains(self, flips: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+        """What each flip adds to the log density at a few draws. Flipping nothing counts as impossible."""
+        few = self.trials.few
+        gains = self.trials.gains(self.elements.relabelling(flip).swap(few) for flip in flips)
+        return np.where(np.any(flips, axis=1)[:, None], np.maximum(gains, _IMPOSSIBLE), _IMPOSSIBLE)
+
+    def from_seeds(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """For each seed, the flip on its way that least changed the density, and all the elements tried."""
+        alone = self.gains(self.pieces)
+        flips, gains = self.pieces[seeds], alone[seeds]
+        kept = np.eye(len(self.pieces), dtype=bool)[seeds]
+        best, least, tried = flips.copy(), np.abs(gains).mean(axis=1), flips.copy()
+        growing = least > 0
+        while growing.any():
+            rows = np.flatnonzero(growing)
+            toggled = self.gains([flips[row] ^ piece for row in rows for piece in self.pieces])
+            for row, after in zip(rows, np.split(toggled, len(rows)), strict=True):
+                misfits = np.where(kept[row], np.inf, np.abs(after).mean(axis=1))
+                at = misfits.argmin()
+                if misfits[at] > _REPAIR * np.abs(gains[row]).mean():
+                    is_free = ~kept[row] & ~(self.pieces & flips[row]).any(axis=1)
+                    relief = np.where(is_free, (after - gains[row] - alone).mean(axis=1), -np.inf)
+                    at = relief.argmax()
+                    kept[row, at] = True
+                    if not relief[at] > 0 or kept[row].sum() > 1 + self.most_detours:
+                        growing[row] = False
+                        continue
+                flips[row] ^= self.pieces[at]
+                gains[row] = after[at]
+                tried[row] |= flips[row]
+                if misfits[at] < least[row]:
+                    best[row], least[row] = flips[row], misfits[at]
+                growing[row] = least[row] > 0
+        return best, tried
+
+    def independent(self, flips: Sequence[np.ndarray]) -> list[tuple[np.ndarray, bool]]:
+        """The smallest flips that make up all the symmetries and unvisited modes among `flips`.
+
+        Each comes with whether it leaves the density exactly as it was.
+        """
+        candidates = list({flip.tobytes(): flip for flip in flips}.values())
+        ranked = sorted(
+            zip(candidates, self.gains(candidates), strict=True),
+            key=lambda pair: (pair[1].any(), pair[0].sum()),
+        )
+        found: list[tuple[np.ndarray, bool]] = []
+        for candidate, gains in ranked:
+            if not self._matters(candidate, gains) or _is_made_of(candidate, [flip for flip, _ in found]):
+                continue
+            # What earlier flips already do is taken out, so that each flip is that of a single factor.
+            flip = candidate
+            for earlier, _ in found * 2:
+                flip = min(flip, flip ^ earlier, key=np.sum)
+            own_gains = gains if flip is candidate else self.gains([flip])[0]
+            if self._matters(flip, own_gains):
+                found.append((flip, not own_gains.any()))
+        return found
+
+    def _matters(self, flip: np.ndarray, gains: np.ndarray) -> bool:
+        return not gains.any() or self.trials.is_unvisited(self.elements.relabelling(flip), (0, 1), gains)
+
+
+def _coarse(trials: Trials, elements: _Elements) -> list[np.ndarray]:
+    """The flips that whole sites and the columns of narrow matrices make up."""
+    sites = {name: trials.program.sites[name] for name in elements.names}
+    pieces = [elements.piece(name, True) for name, site in sites.items() if site.support not in _MATRICES]
+    for name, site in sites.items():
+        if sum(size > 1 for size in site.shape) > 1:
+            pieces += elements.columns(name, _COARSE_COLUMNS)
+    if not pieces:
+        return []
+    growth = _Growth(trials, elements, np.array(pieces[:_COARSE_PIECES]), _COARSE_DETOURS)
+    flips, _ = growth.from_seeds(list(range(len(growth.pieces))))
+    return [flip for flip, _ in growth.independent(list(flips))]
+
+
+def _by_factor(
+    trials: Trials, elements: _Elements, coarse: list[np.ndarray]
+) -> list[tuple[np.ndarray, bool]]:
+    """The `coarse` flips split into those of single factors, each with whether it is exact."""
+    pending = np.any(coarse, axis=0)
+    flipped, pieces = elements.split(pending), []
+    for name in elements.names:
+        # A site that the flip of all the factors leaves alone, such as their correlations, may still change
+        # with one of them.
+        most = _FINE_COLUMNS if name in flipped else _COARSE_COLUMNS
+        pieces += elements.columns(name, most, flipped) or [elements.piece(name, True)]
+    growth, flips = _Growth(trials, elements, np.array(pieces), _FINE_DETOURS), []
+    for seed, piece in enumerate(pieces):
+        if (piece & pending).any():
+            (flip,), (tried,) = growth.from_seeds([seed])
+            flips.append(flip)
+            pending &= ~(flip if growth.independent([flip]) else tried)
+    return growth.independent(flips + coarse)
+
+
+def _frames(trials: Trials, flips: Sequence[Relabelling]) -> np.ndarray:
+    """The values that each of several like `flips` changes, `(draw, value, flip)`."""
+    some = spaced({name: trials.draws[name] for name in flips[0].sites}, SIDE_DRAWS)
+    by_flip = [[some[move.sites[0]][:, move.where] for move in flip.moves] for flip in flips]
+    return np.stack([np.concatenate(values, axis=1, dtype=float) for values in by_flip], axis=-1)
+
+
+def _keep_their_handedness(trials: Trials, flips: Sequence[Relabelling]) -> bool:
+    """Whether factors that each change sign freely never reach their mirror image, so do so by rotating."""
+    frames = _frames(trials, flips)
+    if frames.shape[1] < frames.shape[2]:
+        return False
+    # Draws this far apart are nearly independent, and yet most such pairs lie in one chain.
+    later = np.roll(frames, len(frames) // 16, axis=0)
+    return np.mean(np.linalg.det(frames.swapaxes(1, 2) @ later) > 0) > thresholds.LABELS_MIXED
+
+
+def _rotated(trials: Trials, first: Relabelling, second: Relabelling) -> dict[str, np.ndarray]:
+    """A few draws, with the values of two like flips rotated into each other by one radian."""
+    draws = trials.few
+    for one, other in zip(first.moves, second.moves, strict=True):
+        values = draws[one.sites[0]]
+        turned = (values[:, one.where] + 1j * values[:, other.where]) * np.exp(1j)
+        values[:, one.where], values[:, other.where] = turned.real, turned.imag
+    return draws
+
+
+def _can_rotate(trials: Trials, flips: Sequence[Relabelling]) -> bool:
+    """Whether the factors of like exact `flips` can be rotated, in a way that the draws do not cover."""
+    mixed = [trials.one_sidedness(flip) < thresholds.LABELS_MIXED for flip in flips]
+    if sum(mixed) > 1 and _keep_their_handedness(trials, list(itertools.compress(flips, mixed))):
+        return True
+    pairs = itertools.combinations(range(len(flips)), 2)
+    rotated = (_rotated(trials, flips[i], flips[j]) for i, j in pairs if not (mixed[i] and mixed[j]))
+    return not trials.gains(rotated).any(axis=1).all()
+
+
+def _rotating_sites(trials: Trials, exact: Collection[Relabelling]) -> Iterator[str]:
+    """The sites with a continuous symmetry. It shows in flips of as many values of the same sites."""
+    alike = defaultdict(list)
+    for flip in exact:
+        alike[tuple((move.sites, np.sum(move.where)) for move in flip.moves)].append(flip)
+    for flips in alike.values():
+        if len(flips) > 1 and _can_rotate(trials, flips):
+            yield from flips[0].sites
+
+
+def find(trials: Trials, names: Sequence[str]) -> tuple[list[Relabelling], list[str]]:
+    """The flips of sign among the sites `names` that the draws never made, and the sites that can rotate."""
+    program = trials.program
+    signed = [
+        name
+        for name in names
+        if centre_of(program, name) is not None or program.sites[name].support in _MATRICES
+    ]
+    elements = _Elements(program, signed)
+    coarse = _coarse(trials, elements)
+    if not coarse:
+        return [], []
+    flips = [
+        (elements.relabelling(flip), is_exact) for flip, is_exact in _by_factor(trials, elements, coarse)
+    ]
+    rotating = _rotating_sites(trials, [flip for flip, is_exact in flips if is_exact])
+    return [flip for flip, _ in flips if trials.one_sidedness(flip) >= thresholds.LABELS_MIXED], list(
+        rotating
+    )
