@@ -17,7 +17,7 @@ from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
-from bise_ppl._runs import labellings
+from bise_ppl._runs.labellings.count import may_have_labellings
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._targets import comparable
@@ -135,7 +135,7 @@ class Summarizer(Reader[Summaries]):
             return compare(sample, None if self.base is None else self.base.evidence, found)
         found.key[:] = comparable.keys_of(sample.block)
         # The weights' own ratio would miss the labellings of a mixture that no draw took, so it is left NaN.
-        found.has_ratio[:] = labellings.looks_like_a_mixture(sample.block.program)
+        found.has_ratio[:] = may_have_labellings(sample.block.program)
         return []
 
     def _fill(
