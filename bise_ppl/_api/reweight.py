@@ -219,18 +219,6 @@ def sweep(
     >>> study["summary"]["tau"].dims
     ('tau_scale', 'statistic')
     """
-    pooled = as_pool(runs).pooled
-    targets = Grid.of(
-        pooled,
-        grid,
-        alternatives,
-        settings=settings,
-        priors=priors,
-        model=model,
-        powers=powers,
-        row_weights=row_weights,
-        datasets=datasets,
-    )
     options = Options(
         method,
         baseline,
@@ -245,6 +233,18 @@ def sweep(
         predict=predict,
         progress_bar=progress_bar,
         client=client,
+    )
+    pooled = as_pool(runs).pooled
+    targets = Grid.of(
+        pooled,
+        grid,
+        alternatives,
+        settings=settings,
+        priors=priors,
+        model=model,
+        powers=powers,
+        row_weights=row_weights,
+        datasets=datasets,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
         return Question.of(with_folds(request, folds, likelihood_sites), var_names, base).answer()
@@ -306,18 +306,6 @@ def expect(
     """
     if fn is None:
         raise BiseError("fn must be a function of one draw, such as lambda draw: draw['mu'] > 0, not None.")
-    pooled = as_pool(runs).pooled
-    targets = Grid.of(
-        pooled,
-        grid,
-        alternatives,
-        settings=settings,
-        priors=priors,
-        model=model,
-        powers=powers,
-        row_weights=row_weights,
-        datasets=datasets,
-    )
     options = Options(
         method,
         baseline,
@@ -333,6 +321,18 @@ def expect(
         predict=predict,
         progress_bar=progress_bar,
         client=client,
+    )
+    pooled = as_pool(runs).pooled
+    targets = Grid.of(
+        pooled,
+        grid,
+        alternatives,
+        settings=settings,
+        priors=priors,
+        model=model,
+        powers=powers,
+        row_weights=row_weights,
+        datasets=datasets,
     )
     with Request.of(pooled, targets, options, dims=dims, coords=coords) as request:
         return Question.of(with_folds(request, folds, likelihood_sites), base=base).answer()

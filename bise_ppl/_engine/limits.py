@@ -1,7 +1,7 @@
 """What fits the memory budget. A request that cannot is refused before any work is done."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
 
@@ -116,6 +116,23 @@ def _site_sizes(spec: Spec) -> dict[str, tuple[int, bool]]:
     return sizes
 
 
+def _check_sites(pooled: PooledDraws, sizes: Mapping[str, tuple[int, bool]]) -> None:
+    for name, (size, _) in sizes.items():
+        if 4 * size > pooled.memory:
+            raise BiseError(
+                f"The site {name!r} has {size:,} values at these settings. One evaluation of the model "
+                f"{_against(4 * size, pooled)}. Check the settings, or {RAISE_IT}."
+            )
+
+
+def check_predictions(pooled: PooledDraws, grid: Grid, predict: Mapping[str, object]) -> None:
+    """Refuse a count in `predict`, such as a number of steps, that makes a site too large for the budget."""
+    if any(isinstance(value, Integral) for value in predict.values()):
+        spec = inherit.spec_of(pooled, grid.change(0), fill=True)
+        given = {name: value for name, value in predict.items() if name in spec.settings}
+        _check_sites(pooled, _site_sizes(inherit.with_settings(spec, pooled.program, given)))
+
+
 def _largest_targets(grid: Grid) -> set[int]:
     """The targets whose sites are likeliest to be the largest: the ends, and the largest whole numbers."""
     largest = 0
@@ -139,12 +156,7 @@ def check_growth(pooled: PooledDraws, grid: Grid, fresh_draws: int = 0) -> None:
         may_grow = _may_grow(pooled, change)
         sizes = _site_sizes(inherit.spec_of(pooled, change, fill=True)) if may_grow else {}
         values = sum(size for size, is_latent in sizes.values() if is_latent) if sizes else had
-        for name, (size, _) in sizes.items():
-            if 4 * size > pooled.memory:
-                raise BiseError(
-                    f"The site {name!r} has {size:,} values at these settings. One evaluation of the model "
-                    f"{_against(4 * size, pooled)}. Check the settings, or {RAISE_IT}."
-                )
+        _check_sites(pooled, sizes)
         need = max(_BYTES_PER_VALUE * values * fresh_draws, 4 * (values - had) * pooled.num_draws)
         if need > pooled.memory:
             raise BiseError(

@@ -31,14 +31,14 @@ def whole_number(value: object, option: str, least: int) -> int:
 
 
 def _flag(value: object, option: str) -> bool:
-    if not isinstance(value, np.bool_ | Integral):
+    if not isinstance(value, np.bool_ | Integral) or value not in (0, 1):
         raise BiseError(f"{option} must be True or False, not {show(value)}.")
     return bool(value)
 
 
 def _as_written(value: object) -> object:
     """A NumPy or JAX scalar as the Python number that it prints as: 0.9 in float32 is 0.9."""
-    if getattr(value, "shape", None) != ():
+    if getattr(value, "shape", None) != () or not isinstance(getattr(value, "dtype", None), np.dtype):
         return value
     scalar = np.asarray(value)[()]
     return float(str(scalar)) if isinstance(scalar, np.floating) else np.asarray(value).item()

@@ -67,6 +67,7 @@ class Request:
         if options.transport == "always":
             fresh_draws = max(fresh_draws, CHAINS * FEWEST_KEPT)
         limits.check_growth(pooled, grid, fresh_draws)
+        limits.check_predictions(pooled, grid, options.predict or {})
         problem = Problem(pooled, pooled, grid, options.seed, options.predict)
         first = checks.first_program(problem, grid, fresh_draws=bool(options.transport))
         workers = None if options.client is None else Workers(options.client)

@@ -56,7 +56,7 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
     try:
         try:
             return _trace(fitted, predict, site_names)
-        except (LookupError, TypeError, AttributeError):
+        except settings.WRONG_FORM:
             # Pandas data may have reached JAX. Or the model needs its data even to predict them, as in
             # `len(y)`: it then keeps them, and the site of that name is drawn afresh.
             site_names |= {name for name in fitted.named("observed") if predict.get(name, 0) is None}
