@@ -10,6 +10,10 @@ manual reports seed 2. Where a value is a judgement, its comment says what it tr
 FINITE_K = 0.5
 # Vehtari et al. (2024), "Pareto smoothed importance sampling", find weights usable up to this k.
 USABLE_K = 0.7
+# A tail is not Pareto if k, fitted again to its top quarter, falls by more than STEP_IN_TAIL. With at least
+# SHORTEST_UPPER_TAIL draws in that quarter, the fall is about three standard errors for a true k of 1. The
+# calibration study's two-mode family has such tails, though its weights are bounded.
+STEP_IN_TAIL, SHORTEST_UPPER_TAIL = 0.75, 40
 # A target needs at least this effective sample size. It puts a mean's error under a tenth of a posterior sd,
 # and the calibration study's stratum "ess from 100 to 200" checks that the error bars hold at this size.
 LEAST_ESS = 100
@@ -68,12 +72,16 @@ MOST_MISSED_MASS = 1.5
 # passed. `benchmarks/unseen_mass.py` checks the margins.
 WALK_MARGINS = (0.05, 1.0, 3.0, 8.0)
 # The chance that the count at any single one of the WALK_MARGINS fails a sound target. Together the four
-# counts fail 1 to 2% of sound targets in the calibration study.
+# counts fail about 0.1% of the sound targets of the calibration study's families.
 WALK_FALSE_ALARM = 0.004
 # The walk also fails a target if its particles show, at the level WALK_SIGNIFICANCE, that the mass beyond the
 # draws is over MOST_OVER_ALLOWED times what the error bars allow for. Both values come from the calibration
 # study.
 WALK_SIGNIFICANCE, MOST_OVER_ALLOWED = 0.01, 1.5
+# That rule tolerates a mass of this many times 1 / √ess in any case, which moves a probability of a half by
+# one standard error. On the study's families, with exact draws in place of the particles, it cut the walk's
+# false alarms from 0.38% to 0.12% and left the coverage as it was.
+HARMLESS_MASS = 0.5
 # The target's support counts as wider than the runs' if more than this share of the walk's particles end
 # where the runs have no density. The value is a judgement: one or two particles may get there by rounding at
 # a bound.
@@ -87,14 +95,17 @@ SCAN_MARGIN = 1.0
 # themselves.
 SPIKE_WIDTH = 0.05
 
-# A function that `expect` is given
+# A quantity beyond the draws: a site, or a function that `expect` is given
 
-# The function has no usable variance if this share of its second moment lies beyond the range of its values
+# The quantity has no usable variance if this share of its second moment lies beyond the range of its values
 # at the draws. Its error bar is then under half of what it should be. For comparison, a lognormal whose k is
 # near 0.5 has a share of 0.1.
 MOST_UNSEEN_VARIANCE = 0.8
-# The function's values are capped at this many sds beyond their range at the draws. So events with a chance
-# under 1e-12 never decide the verdict, and a ratio passes once its denominator is about six sds from 0. The
+# That holds only if less than this share of the mass lies there. The value is a judgement: a tail that 1,000
+# draws did not reach holds about 0.1%, and a mirror image of the posterior holds half.
+MOST_TAIL_MASS = 0.05
+# The quantity's values are capped at this many sds beyond their range at the draws. So events with a chance
+# under 1e-12 never decide the verdict, and a ratio passes once its denominator is 5.5 sds from 0. The
 # value is a judgement, since strictly no such ratio has a mean.
 FARTHEST_VALUE = 1e6
 

@@ -116,6 +116,20 @@ def ratio_with_no_mean(rng, trap):
     return _scored(result, "value", np.inf if trap else 3 * np.sqrt(2) * special.dawsn(effect / np.sqrt(2)))
 
 
+def number_needed_to_treat(gap):
+    treated, control = numpyro.sample("treated", dist.Normal(gap)), numpyro.sample("control", dist.Normal())
+    numpyro.deterministic("needed", 1 / (treated - control))
+
+
+def site_with_no_mean(rng, trap):
+    """A site of the model divides by a difference. The mark `heavy_tailed` counts as a flag."""
+    gap = np.sqrt(2) * (rng.uniform(4, 5) if trap else rng.uniform(8, 15))
+    draws = {"treated": rng.normal(gap, 1, SHAPE), "control": rng.normal(0, 1, SHAPE)}
+    result = bise.reweight(bise.Run.from_draws(number_needed_to_treat, draws, {"gap": gap}), seed=_seed(rng))
+    reliable, errors = _scored(result, "needed", np.inf if trap else special.dawsn(gap / 2))
+    return reliable and not stat(result, "needed", "heavy_tailed"), errors
+
+
 def centred(y, sd=0.3):
     tau = jnp.exp(numpyro.sample("log_tau", dist.Normal(1.0, sd)))
     numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(0, tau).expand([len(y)]))), obs=y)
@@ -153,6 +167,7 @@ KINDS = {
     "a mode that leaving out a row opens": mode_that_a_fold_opens,
     "a spike in a model of 400,000 rows": spike_in_a_costly_model,
     "a ratio with no mean": ratio_with_no_mean,
+    "a site with no mean": site_with_no_mean,
     "the neck of a funnel": neck_of_a_funnel,
     "a main mode far from the run": main_mode_far_from_the_run,
 }

@@ -16,7 +16,6 @@ from bise_ppl._engine.reader import Reader, Reading
 from bise_ppl._jaxpr.graph import Graph
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
-from bise_ppl._result.labels import legal
 from bise_ppl._runs.labellings.count import may_have_labellings
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
@@ -24,7 +23,10 @@ from bise_ppl._targets import comparable
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict import rules
+from bise_ppl._verdict.probe import Probe
 from bise_ppl.core.summaries import STATISTICS
+
+_HEAVY_TAILED = STATISTICS.index("heavy_tailed")
 
 
 @dataclass(frozen=True)
@@ -121,8 +123,9 @@ class Summarizer(Reader[Summaries]):
         if self.precision is not None:
             shortfall = self.precision.shortfall(statistics, sample.weights.ess, self.most_ess)
         if options.fn is None:
-            for name, tail in tails.items():
-                remarks.append(rules.judge_site(index, name, tail)._replace(code=f"heavy_tail:{legal(name)}"))
+            for name in tails:
+                marks = statistics[name][:, _HEAVY_TAILED].reshape(len(index), -1)
+                remarks.append(rules.judge_site(index, name, (marks == 1).any(axis=1)))
             return Reading(results, remarks, shortfall=shortfall)
         for name, tail in tails.items():
             means = statistics[name][:, STATISTICS.index("mean")]
@@ -144,6 +147,9 @@ class Summarizer(Reader[Summaries]):
         """Fill in the statistics and groups. Returns each quantity's largest Pareto k, by target."""
         count, names = len(sample.index), wanted.filled().names
         tails = {name: np.full(count, np.nan) for name in names}
+        # The probe finds the heavy tails that no draw shows. Those of a function are judged by the routes.
+        probe = Probe(self.options.probe, self.options.seed)
+        unbounded = probe.sites_without_variance(sample, program, names) if self.options.fn is None else {}
 
         def add(part: WeightedSample, rows: np.ndarray, names: list[str]) -> None:
             if not names:
@@ -151,6 +157,8 @@ class Summarizer(Reader[Summaries]):
             summary = summarize.summarize(
                 part, program, replace(wanted, names=names), self.options, self.base
             )
+            for name in unbounded.keys() & summary.statistics.keys():
+                summary.statistics[name][:, _HEAVY_TAILED][unbounded[name][rows]] = 1
             results.statistics.fill(rows, summary.statistics)
             results.shifts.fill(rows, summary.shifts)
             for name, shapes in summary.pareto_k.items():

@@ -20,6 +20,7 @@ from bise_ppl._types import Array, Shape
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool_)
 _MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
+_POWER_TAILS = (dist.Cauchy, dist.HalfCauchy, dist.StudentT, dist.InverseGamma, dist.Pareto)
 _FINITE = (dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits)
 # A site with a density of its own can be recognised as non-centred only if its family is in one of the next
 # two lists. A family that has a location must also have it at 0.
@@ -74,6 +75,8 @@ class Site:
         Whether the values have bounds or other constraints.
     mixture
         Whether the distribution is one of NumPyro's mixtures.
+    power_tail
+        Whether a latent site's prior may fall off only as a power, as the Cauchy does.
     scale_family
         Whether a multiple of the values has a distribution of the same family.
     elements
@@ -103,6 +106,7 @@ class Site:
     flat: bool = False
     constrained: bool = False
     mixture: bool = False
+    power_tail: bool = False
     scale_family: bool = False
     elements: Shape = ()
     bundled: int = 0
@@ -167,6 +171,7 @@ def _describe_sample(site: Message, replays: bool) -> Site:
         fixed=messages.FIXED in site,
         flat=isinstance(base, dist.ImproperUniform) or private.is_masked_out(fn),
         constrained=not supports.is_real(fn.support) and not isinstance(base, dist.ZeroSumNormal),
+        power_tail=isinstance(base, _POWER_TAILS),
         scale_family=isinstance(base, (*_AROUND_A_LOCATION, *_FROM_ZERO, dist.ImproperUniform)),
     )
 

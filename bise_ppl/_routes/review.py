@@ -81,13 +81,13 @@ class Review:
             return targets[:0]
 
         def log_ratios(positions: np.ndarray, draws: Draws) -> Iterator[np.ndarray]:
-            reference = log_densities(run.block, pooled.common, draws, pooled.memory)
+            reference = log_densities(run.block, run.block.density, pooled.common, draws, pooled.memory)
             for start in range(0, len(positions), LARGEST_BLOCK):
                 some = targets[positions[start : start + LARGEST_BLOCK]]
                 chunk = np.full((len(some), reference.shape[1]), np.nan)
                 for block in problem.blocks(some):
                     if isinstance(block, Block):
-                        own = log_densities(block, pooled.common, draws, pooled.memory)
+                        own = log_densities(block, block.density, pooled.common, draws, pooled.memory)
                         chunk[np.searchsorted(some, block.index)] = own - reference
                 yield chunk
 

@@ -205,7 +205,7 @@ class Problem:
                 values[name] = self.cache.interpolants[name].at(block.inputs)
         return {name: value for name, value in values.items() if value is not None}
 
-    def _without_shared_rows(self, block: Block) -> tuple[Density, Density]:
+    def without_shared_rows(self, block: Block) -> tuple[Density, Density]:
         """The block's density and the runs' common terms, less the rows of data that are equal in both."""
         own, common = block.density, self.pooled.common
         if block.inputs or block.powers:
@@ -218,7 +218,7 @@ class Problem:
     def evaluate(self, block: Block) -> Values:
         """The targets' log densities at the pool's draws, without the terms that all runs have."""
         pooled = self.pooled
-        own, common = self._without_shared_rows(block)
+        own, common = self.without_shared_rows(block)
         terms = density.difference(own, common)
         # Each term's values come from the cheapest source that has them. In order, those are the runs, the
         # last block, an interpolant, and an evaluation of the model.

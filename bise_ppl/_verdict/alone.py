@@ -4,6 +4,8 @@ The runs have covered their own posteriors, so the target can have unseen mass o
 larger than at any draw. Its whole density is evaluated only along the lines on which that happens.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
@@ -17,20 +19,40 @@ from bise_ppl._verdict.particles import Particles
 from bise_ppl.core import lines as quadrature
 
 
+class Suspects(NamedTuple):
+    """Some `lines` on which the ratio is large, their first `nodes`, and the `nearest` such place, in sds."""
+
+    lines: scan.Lines
+    nodes: quadrature.Nodes
+    nearest: float
+
+
 def changed_terms(sample: WeightedSample) -> list[Term]:
-    """The terms of the ratio: those of the target and of the runs, less those that all of them share."""
+    """The terms of the ratio of the target to the runs, without the terms and rows that they all share."""
     pooled = sample.problem.pooled
-    densities = [*pooled.densities, sample.block.density]
-    differences = (density.difference(each, pooled.common) for each in densities)
+    differences = [density.difference(each, pooled.common) for each in pooled.densities]
+    differences.append(density.difference(*sample.problem.without_shared_rows(sample.block)))
     return list({name: term for terms in differences for name, term in terms.items()}.values())
 
 
-def suspect_lines(
-    particles: Particles, most: int, screened: int, rng: np.random.Generator
-) -> tuple[scan.Lines, quadrature.Nodes] | None:
-    """Up to `most` lines along which the ratio passes the draws' largest, with their first nodes, if any.
+def harmless_excess(sample: WeightedSample) -> float:
+    """How far the log ratio may pass the draws' largest before the mass there could fail the target.
 
-    The ratio is cheap where only a prior changes, so it is evaluated on more lines: `screened` of them.
+    By the rule of three, the runs have at most three effective draws' worth of mass where no draw landed. The
+    target's mass there is at most that many of the largest weights, times the exponential of the excess.
+    """
+    weights = sample.weights
+    at_largest_ratio = 3 * weights.ratios.max() / weights.error_model.r_eff
+    allowed = thresholds.MOST_MISSED_MASS / np.sqrt(weights.ess[0])
+    return max(float(np.log(allowed / at_largest_ratio)), thresholds.SCAN_MARGIN)
+
+
+def suspect_lines(
+    particles: Particles, most: int, screened: int, margin: float, rng: np.random.Generator
+) -> Suspects | None:
+    """Up to `most` lines along which the log ratio passes the draws' largest by `margin`, if there are any.
+
+    The ratio is cheap where only a prior or a few rows change, so it is evaluated on `screened` lines.
     """
     sample, space = particles.sample, particles.space
     names = {name for term in changed_terms(sample) for name in term.graph.reads(term.key)}
@@ -44,22 +66,25 @@ def suspect_lines(
         return None
     nodes = lines.first_nodes(rng)
     excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
+    large = excess > margin
+    if not large.any():
+        return None
     # Only some directions can be followed up, so they are ranked by a rough guess at their unseen mass. The
-    # guess takes the source to be normal along the line, and uses the nodes where the ratio is large.
+    # guess takes the runs' posterior to be normal along the line, and uses the nodes with a large ratio.
     direction, promise = nodes.line // lines.shape[2], np.full(lines.shape[1], -np.inf)
-    large = excess > thresholds.SCAN_MARGIN
     np.maximum.at(promise, direction[large], (excess - np.square(nodes.position) / 2)[large])
     followed = np.argsort(-promise)[: min(most // lines.shape[2], np.count_nonzero(promise > -np.inf))]
-    return (lines, nodes.take(np.isin(direction, followed))) if len(followed) else None
+    return Suspects(lines, nodes.take(np.isin(direction, followed)), np.abs(nodes.position[large]).min())
 
 
-def judge(particles: Particles, lines: scan.Lines, nodes: quadrature.Nodes) -> Fault | None:
-    """The fault, if too much mass along some lines lies where the ratio passes the draws' largest."""
+def judge(particles: Particles, suspects: Suspects) -> Fault | None:
+    """The fault, if too much mass along the lines lies where the ratio passes the draws' largest."""
+    lines = suspects.lines
 
     def log_density(line: np.ndarray, position: np.ndarray) -> np.ndarray:
         return particles.log_density(lines.points(line, position), lines.start[line])
 
-    nodes, values = quadrature.refine(nodes, log_density)
+    nodes, values = quadrature.refine(suspects.nodes, log_density)
     excess = particles.excess(lines.points(*nodes), lines.start[nodes.line])
     unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (excess > thresholds.SCAN_MARGIN)
     if lines.severity(nodes, unseen).max() * np.sqrt(particles.sample.weights.ess[0]) <= 1:

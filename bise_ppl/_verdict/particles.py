@@ -15,11 +15,11 @@ from bise_ppl._targets.replicates import weighted_change
 from bise_ppl.core.summaries import resample
 
 
-def log_densities(block: Block, minus: Density, draws: Draws, memory: float) -> np.ndarray:
-    """The log densities of a block's targets less `minus`, at any draws, `(target, draw)`."""
-    terms, count = density.difference(block.density, minus), len(next(iter(draws.values())))
+def log_densities(block: Block, own: Density, minus: Density, draws: Draws, memory: float) -> np.ndarray:
+    """A block's `own` terms and its weighted rows, less the terms `minus`, at any draws, `(target, draw)`."""
+    terms, count = density.difference(own, minus), len(next(iter(draws.values())))
     values = density.term_values(terms, draws, memory, block.inputs)
-    total = density.add_up(terms, values, block.density, (len(block.index), count)).log_density
+    total = density.add_up(terms, values, own, (len(block.index), count)).log_density
     if isinstance(block, FoldBlock):
         total += np.concatenate(list(block.full.log_ratios(block.deletions, draws)))
     elif block.extra_weights:
@@ -64,16 +64,19 @@ class Particles:
     def log_density(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """The target's log density at `points`, with the Jacobian. It needs no gradient."""
         draws, log_jacobian = self.space.constrain(points, self.held(which), self.memory)
-        return log_densities(self.sample.block, {}, draws, self.memory)[0] + log_jacobian
+        block = self.sample.block
+        return log_densities(block, block.density, {}, draws, self.memory)[0] + log_jacobian
 
     def excess(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """How far the log ratio of target to source at `points` exceeds the largest at the draws.
 
-        Terms that the two share are not evaluated, so for a change of prior this never reads the data.
+        The terms and the rows that the two share are not evaluated, so a change of prior never reads the
+        data, and appended rows cost only themselves.
         """
         sample, draws = self.sample, self.draws_at(points, which)
         assert sample.log_source is not None
-        log_target = log_densities(sample.block, sample.problem.pooled.common, draws, self.memory)[0]
+        own, common = sample.problem.without_shared_rows(sample.block)
+        log_target = log_densities(sample.block, own, common, draws, self.memory)[0]
         largest = sample.log_evidence.value[0] + np.log(sample.weights.ratios.max())
         excess = log_target - sample.log_source(draws, points, self.rows[which]) - largest
         return np.where(np.isnan(excess), -np.inf, excess)

@@ -4,7 +4,7 @@ A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`)
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,13 +12,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
-from bise_ppl._model.program import KEY
+from bise_ppl._model.program import KEY, Program
 from bise_ppl._sample import Failed, Note, WeightedSample
-from bise_ppl._verdict import alone, scan, together, walk
+from bise_ppl._targets.tracing import FEW
+from bise_ppl._verdict import alone, scan, tails, together, walk
 from bise_ppl._verdict.particles import Particles
-from bise_ppl._verdict.tails import Quantity, Tails, by_bisection
+from bise_ppl._verdict.tails import Quantity, Tails
 from bise_ppl.core.hmc import LEAPFROG_STEPS
 
 # The budget for probing one target, in the operations that `Slice.work` counts. It amounts to a few tenths of
@@ -100,11 +104,12 @@ class Probe:
         """Whether the budget is too small to look at anything."""
         return self.budget is not True and self.budget < FEWEST_PARTICLES * FEWEST_STEPS * LEAPFROG_STEPS
 
+    def _is_costly(self, sample: WeightedSample) -> bool:
+        return self.budget is True and _gradient_work(sample) > _COSTLY
+
     def _plan(self, sample: WeightedSample) -> _Plan:
-        keys = tuple(sorted(term.key for term in sample.block.density.values()))
-        work = _PER_GRADIENT * max(sample.block.program.graph.slice(keys).work, 1)
+        work, is_costly = _gradient_work(sample), self._is_costly(sample)
         gradients = WORK / work if self.budget is True else self.budget
-        is_costly = self.budget is True and work > _COSTLY
         particles = MOST_PARTICLES if work < _CHEAP else MOST_PARTICLES // 4
         if is_costly or (self.budget is not True and gradients < particles * LEAPFROG_STEPS * FEWEST_STEPS):
             particles = FEWEST_PARTICLES
@@ -169,38 +174,74 @@ class Probe:
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
         """The sample, with a fault for each target under which the quantity's variance is infinite."""
         passed = np.flatnonzero(sample.reliable)
-        failed = self.have_infinite_variance(
-            len(passed), lambda at: sample.take(slice(passed[at], passed[at] + 1))
-        )
+        failed = self.have_infinite_variance(len(passed), functools.partial(_one_of, sample, passed))
         return sample.remarked([Failed(sample.index[passed[failed]], Fault.INFINITE_VARIANCE)])
 
     def have_infinite_variance(
         self, count: int, sample_at: Callable[[int], WeightedSample | None]
     ) -> np.ndarray:
         """Under which of `count` consecutive targets the quantity's variance is infinite."""
-        quantity, rng = self.quantity, np.random.default_rng([self.seed, 3])
+        quantity = self.quantity
         if quantity is None or self.is_off or not count:
             return np.zeros(count, bool)
-
-        @functools.cache
-        def tails_at(position: int) -> Tails | None:
-            sample = sample_at(position)
-            particles = "it has no sample" if sample is None else self._particles(sample, MOST_PARTICLES, rng)
-            return None if isinstance(particles, str) else Tails.of(particles, quantity)
-
-        def fails(position: int) -> bool:
-            tails = tails_at(position)
-            if tails is not None:
-                sample = tails.particles.sample
-                with _far_from_the_draws(sample):
-                    return tails.has_infinite_variance(self._plan(sample).lines, rng)
-            return False
-
         # The indicator of an event is bounded, so its variance is finite under every target.
-        first = tails_at(0)
-        if first is not None and first.is_event:
+        first = sample_at(0)
+        if first is not None and tails.are_events(quantity(first, first.draws)).all():
             return np.zeros(count, bool)
-        return by_bisection(count, functools.cache(fails))
+
+        def fails(position: int) -> np.ndarray:
+            sample = sample_at(position) if position else first
+            return np.array(sample is not None and np.any(self._infinite_variance(sample, quantity)))
+
+        return tails.by_bisection(count, count, fails)
+
+    def sites_without_variance(
+        self, sample: WeightedSample, program: Program, names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """For some of `program`'s sites `names`, which elements `(target, ...)` have an infinite variance.
+
+        A heavy-tailed prior is common and seldom the cause, so it is followed up only where that is cheap.
+        """
+        passed, total = np.flatnonzero(sample.reliable), sample.problem.targets.size
+        if self.is_off or not len(passed):
+            return {}
+        names = tails.doubtful_sites(program, names, total <= FEW and not self._is_costly(sample))
+        if not names:
+            return {}
+        keys = [("value", name) for name in names]
+        shapes = [program.graph.shapes[key] for key in keys]
+        ends = np.cumsum([shape.size for shape in shapes])
+
+        def quantity(one: WeightedSample, draws: Draws) -> np.ndarray:
+            values = evaluate(program.graph, keys, draws, one.problem.pooled.memory, one.block.inputs)
+            columns = [values[key].reshape(-1, shape.size) for key, shape in zip(keys, shapes, strict=True)]
+            return np.concatenate(columns, axis=1)
+
+        def failures(position: int) -> np.ndarray:
+            reads = frozenset().union(*map(program.graph.reads, keys))
+            found = self._infinite_variance(_one_of(sample, passed, position), quantity, reads)
+            return np.broadcast_to(found, ends[-1])
+
+        failed = np.zeros((len(sample.index), ends[-1]), bool)
+        failed[passed] = tails.by_bisection(len(passed), total, failures)
+        parts = zip(names, shapes, np.split(failed, ends[:-1], axis=1), strict=True)
+        return {name: part.reshape(-1, *shape.shape) for name, shape, part in parts}
+
+    def _infinite_variance(
+        self, sample: WeightedSample, quantity: Quantity, reads: Collection[str] | None = None
+    ) -> np.ndarray | bool:
+        """Which elements of a quantity that `reads` some latent sites have no variance under one target."""
+        rng = np.random.default_rng([self.seed, 3])
+        particles = self._particles(sample, 4 * MOST_PARTICLES, rng)
+        if not isinstance(particles, str):
+            with _far_from_the_draws(sample):
+                found = Tails.of(particles, quantity, at_all_draws=False)
+                # The scan keeps several copies of each element at each node, so it gets fewer lines for many.
+                affordable = max(
+                    int(particles.memory / (_BYTES * 4 * _PER_LINE * len(found.sd))), FEWEST_LINES
+                )
+                return found.infinite_variance(min(self._plan(sample).lines, affordable), rng, reads)
+        return False
 
     def look_together(
         self,
@@ -237,16 +278,29 @@ class Probe:
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
 
+def _one_of(sample: WeightedSample, rows: np.ndarray, position: int) -> WeightedSample:
+    return sample.take(slice(rows[position], rows[position] + 1))
+
+
+def _gradient_work(sample: WeightedSample) -> float:
+    keys = tuple(sorted(term.key for term in sample.block.density.values()))
+    return _PER_GRADIENT * max(sample.block.program.graph.slice(keys).work, 1)
+
+
 def _search(
     particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
-    """Look for unseen mass with the line scan, and then with the walk."""
-    suspects = alone.suspect_lines(particles, plan.lines, plan.screened, rng.spawn(1)[0])
-    fault = None if suspects is None else alone.judge(particles, *suspects)
-    # If the scan found no large ratio of target to runs, the target has no more mass beyond the draws than
-    # the runs have. We then skip the walk for a costly model, so that a mild change of prior never has to
-    # evaluate the likelihood.
-    if fault is not None or (suspects is None and plan.is_costly):
+    """Look for unseen mass with the line scan, and then with the walk.
+
+    A costly model's shared likelihood is evaluated only where the ratio of target to runs is large enough to
+    matter: by the scan on the lines where it is, and by the walk if its particles could get there.
+    """
+    margin = alone.harmless_excess(particles.sample) if plan.is_costly else thresholds.SCAN_MARGIN
+    suspects = alone.suspect_lines(particles, plan.lines, plan.screened, margin, rng.spawn(1)[0])
+    fault = None if suspects is None else alone.judge(particles, suspects)
+    # A leapfrog step moves a particle by less than one posterior sd.
+    is_within_reach = suspects is not None and suspects.nearest < plan.steps * LEAPFROG_STEPS
+    if fault is not None or (plan.is_costly and not is_within_reach):
         return ProbeResult(fault)
     potential = Potential.of(particles.space, particles.sample.block.density, particles.memory)
     if potential is None:
@@ -257,5 +311,6 @@ def _search(
     # A single particle beyond the draws is too little evidence about the quantity's values there, so this
     # check needs at least two.
     if fault is None and quantity is not None and walked.beyond.sum() > 1:
-        fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
+        is_out_of_range = Tails.of(particles, quantity, at_all_draws=True).leaves_its_range(walked)
+        fault = Fault.UNSEEN_MASS if is_out_of_range else None
     return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")

@@ -8,6 +8,7 @@ from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault, heavy_tail_note
 from bise_ppl._model import coverage, floats
 from bise_ppl._model.density import Values
+from bise_ppl._result.labels import legal
 from bise_ppl._runs.health.symptoms import notes_on
 from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, Note, WeightedSample
@@ -142,9 +143,9 @@ def judge_floats(sample: WeightedSample) -> Iterator[Failed]:
         yield Failed(sample.index[is_material], Fault.BEYOND_FLOATS, f"at {name!r}")
 
 
-def judge_site(index: np.ndarray, name: str, own_k: np.ndarray) -> Note:
+def judge_site(index: np.ndarray, name: str, is_heavy: np.ndarray) -> Note:
     """A note on a site with a heavy tail. It is not a fault, since the other sites are unaffected."""
-    return Note(index[own_k > HEAVY_K], heavy_tail_note(name))
+    return Note(index[is_heavy], heavy_tail_note(name), f"heavy_tail:{legal(name)}")
 
 
 def judge_expectation(index: np.ndarray, name: str, own_k: np.ndarray, mean: np.ndarray) -> Iterator[Failed]:

@@ -18,6 +18,7 @@ from bise_ppl._model import floats
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
+from bise_ppl._types import Shape
 from bise_ppl.core import lines as quadrature
 from bise_ppl.core.lines import Nodes
 
@@ -46,7 +47,7 @@ class Lines:
     least and the greatest position of the draws along each line.
     """
 
-    shape: tuple[int, int, int]
+    shape: Shape
     start: np.ndarray
     origin: np.ndarray
     direction: np.ndarray
@@ -93,12 +94,18 @@ def _coordinates(space: Space) -> dict[str, np.ndarray]:
     return {name: np.arange(*span).reshape(shape) for (name, shape), span in pairs}
 
 
-def _axes(sites: list[np.ndarray], movable: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random coordinate of each site in turn, so that a large site does not crowd out a small one."""
+def _axes(
+    space: Space, names: Collection[str] | None, movable: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The `movable` coordinates of the sites `names`, or of all, in a random order.
+
+    The sites take turns, so that a large site does not crowd out a small one.
+    """
     turn = np.full(len(movable), np.inf)
-    for site in sites:
-        own = site[movable[site]]
-        turn[own] = rng.permutation(len(own))
+    for name, site in _coordinates(space).items():
+        if names is None or name in names:
+            own = site.ravel()[movable[site.ravel()]]
+            turn[own] = rng.permutation(len(own))
     return np.argsort(turn, kind="stable")[: np.isfinite(turn).sum()]
 
 
@@ -174,6 +181,29 @@ def _reach(space: Space, direction: np.ndarray) -> np.ndarray:
     return MOST_LOG_STEP / np.abs(direction[..., is_logarithm]).max(axis=-1, initial=_TINY)
 
 
+def _movable(space: Space, points: np.ndarray, fixed: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Which coordinates lines may move: those that vary among the `points`, and are not angles or `fixed`."""
+    movable, coordinates = (np.ptp(points, axis=1) > 0).any(axis=0), _coordinates(space)
+    for name, marked in {**fixed, **dict.fromkeys(space.program.angles, np.array(True))}.items():
+        site = coordinates[name]
+        movable[site[np.broadcast_to(marked, site.shape)]] = False
+    return movable
+
+
+def _through(space: Space, points: np.ndarray, start: np.ndarray, course: _Course) -> Lines:
+    """Lines through the `points` `(target, draw, coordinate)` at `start` `(target, direction, repeat)`."""
+    direction, landmarks = course
+    origin = points[np.arange(len(points))[:, None, None], start]
+    # A point's position along a line is its projection onto it, with every coordinate in sds.
+    dual = direction / np.square(np.maximum(points.std(axis=1), _TINY))[:, None]
+    projected, own = dual @ points.swapaxes(1, 2), np.einsum("tdc,tdrc->tdr", dual, origin)
+    span = np.stack([projected.min(axis=-1), projected.max(axis=-1)])[..., None] - own
+    direction = np.broadcast_to(direction[:, :, None], origin.shape)
+    by_line = start, origin, direction, _reach(space, direction), landmarks
+    first, origin, direction, reach, landmarks = (each.reshape(-1, *each.shape[3:]) for each in by_line)
+    return Lines(start.shape, first, origin, direction, reach, landmarks, span.reshape(2, -1))
+
+
 def lay_lines(
     space: Space,
     points: np.ndarray,
@@ -190,43 +220,48 @@ def lay_lines(
     The axes are those of the sites `names`, by default all. No line moves an angle, or an element that
     `fixed` marks. `peaks` is from `component_means`, at the same draws.
     """
-    (targets, draws, size), coordinates = points.shape, _coordinates(space)
-    mean, sd = points.mean(axis=1), points.std(axis=1)
-    movable = (np.ptp(points, axis=1) > 0).any(axis=0)
-    angles = dict.fromkeys(space.program.angles, np.array(True))
-    for name, marked in {**(fixed or {}), **angles}.items():
-        site = coordinates[name]
-        is_marked = np.broadcast_to(marked, site.shape)
-        movable[site[is_marked]] = False
+    targets, draws, size = points.shape
+    mean, sd, movable = points.mean(axis=1), points.std(axis=1), _movable(space, points, fixed or {})
     count = min(most, MOST_DIRECTIONS)
-    whole_sites = [site for site in coordinates.values() if site.size and movable[site].all()]
-    images = np.reshape(
-        list(itertools.islice(_mirror_images(whole_sites, mean), count // 4)), (-1, *mean.shape)
-    )
-    wanted = [site.ravel() for name, site in coordinates.items() if names is None or name in names]
-    axes = _axes(wanted, movable, rng)[: count - len(images)]
+    whole_sites = [site for site in _coordinates(space).values() if site.size and movable[site].all()]
+    # At most a quarter of the directions lead to mirror images, and the rest follow axes.
+    mirrored = itertools.islice(_mirror_images(whole_sites, mean), count // 4)
+    images = np.reshape(list(mirrored), (-1, *mean.shape))
+    axes = _axes(space, names, movable, rng)[: count - len(images)]
     if not len(axes):
         return None
 
     count = len(axes) + len(images)
-    shape = targets, count, min(most // count, most_repeats)
-    start = rng.integers(draws, size=shape)
-    origin = points[np.arange(targets)[:, None, None], start]
+    start = rng.integers(draws, size=(targets, count, min(most // count, most_repeats)))
     on_axes = start[:, : len(axes)], axes[:, None]
     peaks = np.zeros((draws, size, 0)) if peaks is None else peaks
     straight = _along_axes(axes, sd, points[np.arange(targets)[:, None, None], *on_axes], peaks[on_axes])
     slanted = _towards(images.swapaxes(0, 1), mean, sd, straight[1].shape[2:])
     direction, landmarks = (np.concatenate(pair, axis=1) for pair in zip(straight, slanted, strict=True))
+    return _through(space, points, start, (direction, landmarks))
 
-    # A point's position along a line is its projection onto it, with every coordinate in sds.
-    unit = np.maximum(sd, _TINY)[:, None]
-    dual = direction / np.square(unit)
-    projected, own = dual @ points.swapaxes(1, 2), np.einsum("tdc,tdrc->tdr", dual, origin)
-    span = np.stack([projected.min(axis=-1), projected.max(axis=-1)])[..., None] - own
-    direction = np.broadcast_to(direction[:, :, None], origin.shape)
-    by_line = start, origin, direction, _reach(space, direction), landmarks
-    start, origin, direction, reach, landmarks = (each.reshape(-1, *each.shape[3:]) for each in by_line)
-    return Lines(shape, start, origin, direction, reach, landmarks, span.reshape(2, -1))
+
+def marginal_lines(
+    space: Space, points: np.ndarray, most: int, rng: np.random.Generator, names: Collection[str] | None
+) -> Lines | None:
+    """Up to `most` lines through one target's `points` `(draw, coordinate)`, into the tails of sites `names`.
+
+    A line along an axis holds the other coordinates still, so it shows only a conditional distribution, which
+    may be far narrower than the marginal. So other lines follow the regression of all the coordinates on one
+    coordinate, or on the sum or the difference of two. For a normal posterior these show its marginal.
+    """
+    movable, count = _movable(space, points[None], {}), min(most // 2, MOST_DIRECTIONS)
+    axes = _axes(space, names, movable, rng)[: count // 2]
+    if not len(axes):
+        return None
+    centred, sd = (points - points.mean(axis=0)) * movable, points.std(axis=0)
+    own = list((centred[:, axes] / sd[axes]).T)
+    pairs = (first + sign * second for first, second in itertools.combinations(own, 2) for sign in (-1, 1))
+    features = np.array(list(itertools.islice(itertools.chain(own, pairs), count - len(axes))))
+    regressions = features @ centred / len(points) / np.maximum(features.std(axis=1, keepdims=True), 1e-6)
+    direction = np.r_[(axes[:, None] == np.arange(len(sd))) * sd, regressions][None]
+    start = rng.integers(len(points), size=(1, direction.shape[1], min(most // direction.shape[1], 4)))
+    return _through(space, points[None], start, (direction, np.zeros((*start.shape, 1))))
 
 
 class BlockDensity(Protocol):

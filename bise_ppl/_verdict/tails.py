@@ -1,113 +1,171 @@
-"""Checks on how the function passed to `expect` behaves in regions that no draw reached."""
+"""How a quantity behaves where no draw reached: a function that `expect` is given, or a site of the model."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.poles import Growth, Poles
 from bise_ppl._model.density import Draws
+from bise_ppl._model.program import KEY, Program
+from bise_ppl._runs.pooled import take
 from bise_ppl._sample import WeightedSample
 from bise_ppl._verdict import scan
 from bise_ppl._verdict.particles import Particles
 from bise_ppl._verdict.walk import Walk, least_bias
 from bise_ppl.core import lines as quadrature
 
-# A callable that evaluates the user's function at some draws, under the target of a sample. It returns an
-# array `(draw, element)`.
+# A callable that evaluates a quantity at some draws, under the target of a sample. It returns an array
+# `(draw, element)`.
 Quantity = Callable[[WeightedSample, Draws], np.ndarray]
-# In a sweep, the quantity's tail is first checked under this many evenly spaced targets. A larger number
-# takes more time, but is less likely to skip a narrow stretch of targets that fail.
-_PICKS = 5
+
+# The four constants below are judgements, which trade the time of the check against what it covers.
+# A sweep is first checked at the ends of `_STRETCHES` equal stretches. Where two ends disagree, bisection
+# goes on until their gap is the sweep's length divided by `_RESOLUTION`.
+_STRETCHES, _RESOLUTION = 4, 64
+# A site with more elements than this is not followed beyond the draws.
+_MOST_ELEMENTS = 10_000
+# Poles are looked for up to this many posterior sds from a draw.
+_FARTHEST_POLE = 20.0
+
+
+def doubtful_sites(program: Program, names: Sequence[str], with_priors: bool) -> list[str]:
+    """Those of the sites `names` that could lack a variance although their draws show no heavy tail.
+
+    These are the sites that divide by a latent value. `with_priors` adds those that follow from a prior with
+    a power tail, which stays in the posterior if the likelihood has a plateau.
+    """
+    graph = program.graph
+    heavy = {name for name, site in program.sites.items() if with_priors and site.power_tail}
+    # A site that draws random numbers of its own is not a function of the latent values alone.
+    keys = [("value", name) for name in names if KEY not in graph.reads(("value", name))]
+    keys = [key for key in keys if graph.shapes[key].size <= _MOST_ELEMENTS]
+    growth = {}
+    if not all(map(graph.copied_input, keys)):
+        inputs = {
+            name: Growth.VARIES if name in program.latents else Growth.CONSTANT for name in graph.inputs
+        }
+        growth = graph.follow(Poles(), inputs)
+    return [key[1] for key in keys if growth.get(key) is Growth.POLE or heavy & graph.reads(key)]
+
+
+def are_events(values: np.ndarray) -> np.ndarray:
+    """Which columns of `values` `(draw, element)` hold only 0 and 1."""
+    return ((values == 0) | (values == 1)).all(axis=0)
 
 
 @dataclass(frozen=True)
 class Tails:
-    """A `quantity` under the target of some `particles`, with its elements' range and sd at the draws.
-
-    It `is_event` if all its values there are 0 or 1.
-    """
+    """A `quantity` under the target of some `particles`, with its elements' range, median and sd."""
 
     particles: Particles
     quantity: Quantity
     low: np.ndarray
     high: np.ndarray
+    median: np.ndarray
     sd: np.ndarray
-    is_event: bool
 
     @classmethod
-    def of(cls, particles: Particles, quantity: Quantity) -> "Tails":
-        """Evaluate the quantity at the sample's draws."""
+    def of(cls, particles: Particles, quantity: Quantity, *, at_all_draws: bool) -> "Tails":
+        """Evaluate the quantity at all the sample's draws, or more cheaply at the particles alone."""
         sample = particles.sample
-        values, weights = (
-            np.nan_to_num(quantity(sample, sample.draws).astype(float)),
-            sample.weights.values[0],
-        )
-        low, high = values.min(axis=0), values.max(axis=0)
+        draws, weights = sample.draws, sample.weights.values[0]
+        if not at_all_draws:
+            draws, weights = (
+                take(draws, particles.rows),
+                np.full(len(particles.rows), 1 / len(particles.rows)),
+            )
+        values = np.nan_to_num(quantity(sample, draws).astype(float))
         # A quantity that is 0 at every draw, or 1 at every draw, may be the indicator of an event whose other
         # outcome no draw saw. Its error bar already allows for that outcome, so its range is taken as 0 to 1.
-        is_event = ((values == 0) | (values == 1)).all(axis=0)
-        low, high = np.where(is_event, 0, low), np.where(is_event, 1, high)
-        with np.errstate(over="ignore", invalid="ignore"):
-            sd = np.sqrt(weights @ np.square(values - weights @ values))
-        return cls(particles, quantity, low, high, sd, bool(is_event.all()))
+        is_event = are_events(values)
+        low, high = np.where(is_event, 0, values.min(axis=0)), np.where(is_event, 1, values.max(axis=0))
+        sd = np.sqrt(weights @ np.square(values - weights @ values))
+        return cls(particles, quantity, low, high, np.median(values, axis=0), sd)
 
-    def _overshoot(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """How far the quantity lies outside its range at `points`. A NaN counts as inside."""
+    def _values(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The quantity at the particles `which`, moved to `points`. A NaN is put inside the draws' range."""
         try:
-            values = self.quantity(self.particles.sample, self.particles.draws_at(points, which)).astype(
-                float
-            )
+            values = self.quantity(self.particles.sample, self.particles.draws_at(points, which))
         except BiseError:
             # A function in plain Python, such as `math.log`, may refuse values that no draw has.
-            return np.zeros((len(points), len(self.low)))
-        return np.nan_to_num(values - np.clip(values, self.low, self.high), posinf=1e100, neginf=-1e100)
+            values = np.full((len(points), 1), np.nan)
+        return np.clip(np.where(np.isnan(values), self.low, values), -1e100, 1e100)
+
+    def _overshoot(self, values: np.ndarray) -> np.ndarray:
+        return values - np.clip(values, self.low, self.high)
 
     def leaves_its_range(self, walked: Walk) -> bool:
         """Whether the particles that walked beyond the draws have values that no error bar allows for."""
-        overshoot = self._overshoot(walked.points, np.arange(len(walked.points))) * walked.beyond[:, None]
+        overshoot = self._overshoot(self._values(walked.points, np.arange(len(walked.points))))
         allowed = self.particles.sample.weights.unseen[0] * (self.high - self.low)
-        return bool((least_bias(overshoot) > allowed).any())
+        return bool((least_bias(overshoot * walked.beyond[:, None]) > allowed).any())
 
-    def has_infinite_variance(self, most_lines: int, rng: np.random.Generator) -> bool:
-        """Whether nearly all of the quantity's variance lies where no draw does, as at the pole of a ratio.
+    def infinite_variance(
+        self, most_lines: int, rng: np.random.Generator, names: Collection[str] | None = None
+    ) -> np.ndarray:
+        """Which elements have nearly all of their variance where no draw lies, as at the pole of a ratio.
 
-        The scan integrates the target's density times `1 + z²`, where `z` is the overshoot in sds.
+        The scan integrates the target's density times `1 + z²`, where `z` is how far an element lies outside
+        its range, in sds. The quantity depends on the latent sites `names`, by default on all.
         """
-        particles, varies = self.particles, (self.high > self.low) & (self.sd > 1e-12 * np.abs(self.high))
-        lines = scan.lay_lines(particles.space, particles.points[None], most_lines, rng, most_repeats=4)
+        particles, none = self.particles, np.zeros(len(self.sd), bool)
+        varies = self.sd > 1e-12 * np.abs(self.high)
+        lines = scan.marginal_lines(particles.space, particles.points, most_lines, rng, names)
         if lines is None or not varies.any():
-            return False
+            return none
+        unit = np.where(varies, self.sd, np.inf)
 
-        def squares(line: np.ndarray, position: np.ndarray) -> np.ndarray:
-            overshoot = self._overshoot(lines.points(line, position), lines.start[line])
-            farthest = np.abs(overshoot[:, varies] / self.sd[varies]).max(axis=1)
-            return np.square(np.minimum(farthest, thresholds.FARTHEST_VALUE))
+        def values_at(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+            return self._values(lines.points(line, position), lines.start[line])
+
+        def squares(distance: np.ndarray) -> np.ndarray:
+            return np.square(np.minimum(np.abs(distance) / unit, thresholds.FARTHEST_VALUE))
+
+        def log_size(line: np.ndarray, position: np.ndarray) -> np.ndarray:
+            near = values_at(line, np.clip(position, -_FARTHEST_POLE, _FARTHEST_POLE))
+            # The fourth power makes a simple pole sharp enough to be refined wherever it falls between nodes.
+            # The scale is a tenth of the sd, which a single draw near the pole may have swollen.
+            return 2 * np.log1p(squares(10 * (near - self.median))).T
 
         def log_tilted(line: np.ndarray, position: np.ndarray) -> np.ndarray:
             log_density = particles.log_density(lines.points(line, position), lines.start[line])
-            return log_density + np.log1p(squares(line, position))
+            return log_density + np.log1p(squares(self._overshoot(values_at(line, position))).max(axis=1))
 
-        nodes = lines.first_nodes(rng)
-        # If the function stays within an sd of its range at every node, as a bounded function does, we can
-        # stop before paying for any evaluation of the density.
-        if squares(*nodes).max() < 1:
-            return False
-        nodes, values = quadrature.refine(nodes, log_tilted)
-        unseen = quadrature.shares(nodes, values + np.log(nodes.widths)) * (squares(*nodes) > 1)
-        return bool(lines.typical(nodes, unseen).max() > thresholds.MOST_UNSEEN_VARIANCE)
+        # The density falls so fast that it would hide a pole between two nodes. So nodes are first put round
+        # the peaks of the quantity by itself. If the quantity then stays within an sd of its range, as a
+        # bounded function does, the density is never evaluated.
+        nodes = quadrature.refine(lines.first_nodes(rng), log_size)[0]
+        if squares(self._overshoot(values_at(*nodes))).max() < 1:
+            return none
+        nodes, tilted = quadrature.refine(nodes, log_tilted)
+        z_squared = squares(self._overshoot(values_at(*nodes))).T
+        log_mass = tilted - np.log1p(z_squared.max(axis=0)) + np.log(nodes.widths)
+        is_far = z_squared > 1
+        variance = lines.typical(nodes, quadrature.shares(nodes, log_mass + np.log1p(z_squared)) * is_far)
+        # Much mass beyond the range is a second mode, such as the mirror image of a sign, and not a tail.
+        mass = lines.typical(nodes, quadrature.shares(nodes, log_mass) * is_far)
+        return ((variance > thresholds.MOST_UNSEEN_VARIANCE) & (mass < thresholds.MOST_TAIL_MASS)).any(axis=1)
 
 
-def by_bisection(count: int, fails: Callable[[int], bool]) -> np.ndarray:
-    """Which of `count` positions fail, by bisection. Positions between two that agree share their result."""
-    picks = np.unique(np.linspace(0, count - 1, _PICKS).round().astype(int)).tolist()
-    failed, gaps = np.full(count, fails(0)), list(itertools.pairwise(picks))
+def by_bisection(count: int, total: int, failures: Callable[[int], np.ndarray]) -> np.ndarray:
+    """The `failures` of `count` consecutive targets of a sweep of `total`, from those of a few.
+
+    The targets between two that were checked get the failures of both.
+    """
+    picks = np.linspace(0, count - 1, math.ceil(_STRETCHES * count / total) + 1).round().astype(int)
+    known = {pick: failures(pick) for pick in np.unique(picks).tolist()}
+    gaps = list(itertools.pairwise(known))
     while gaps:
         low, high = gaps.pop()
-        if fails(low) == fails(high) or high == low + 1:
-            failed[low + 1 : high + 1] = fails(high)
-        else:
-            gaps += [(low, (low + high) // 2), ((low + high) // 2, high)]
-    return failed
+        if high - low > max(1, total // _RESOLUTION) and not np.array_equal(known[low], known[high]):
+            middle = (low + high) // 2
+            known[middle] = failures(middle)
+            gaps += [(low, middle), (middle, high)]
+    checked, every = np.array(sorted(known)), np.arange(count)
+    table = np.array([known[position] for position in checked])
+    return table[np.searchsorted(checked, every)] | table[np.searchsorted(checked, every, "right") - 1]

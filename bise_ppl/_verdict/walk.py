@@ -69,10 +69,14 @@ def _is_more_than_chance(excess: np.ndarray, weights: Weights) -> bool:
 
 
 def _is_more_than_allowed(beyond: np.ndarray, weights: Weights) -> bool:
-    """Whether clearly more particles lie `beyond` the draws than the error bars allow for."""
-    allowed = unseen_mass(weights.ratios, weights.pareto_k, weights.error_model.r_eff)[0]
-    count, expected = np.count_nonzero(beyond), thresholds.MOST_OVER_ALLOWED * allowed * len(beyond)
-    return bool(count > 2 and pdtrc(count - 1, expected) < thresholds.WALK_SIGNIFICANCE)
+    """Whether clearly more particles lie `beyond` the draws than the error bars allow for.
+
+    The error bars have a term for that mass, and their Monte Carlo part covers a little of it too.
+    """
+    unseen = unseen_mass(weights.ratios, weights.pareto_k, weights.error_model.r_eff)[0]
+    allowed = max(thresholds.MOST_OVER_ALLOWED * unseen, thresholds.HARMLESS_MASS / np.sqrt(weights.ess[0]))
+    count = np.count_nonzero(beyond)
+    return bool(count > 2 and pdtrc(count - 1, allowed * len(beyond)) < thresholds.WALK_SIGNIFICANCE)
 
 
 def least_bias(shifts: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 
 from bise_ppl._errors import BiseError
+from bise_ppl._thresholds import FINITE_K, SHORTEST_UPPER_TAIL, STEP_IN_TAIL, USABLE_K
 
 # As in the R package loo, a tail of fewer draws than this is not fitted.
 SHORTEST_TAIL = 5
@@ -74,11 +75,24 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     is_flat[rare] = largest[rare] ** 2 <= 0.1 * np.einsum("rd,rd->r", values[rare], values[rare])
 
     shape, fitted = np.where(is_flat, -np.inf, np.inf), ~is_flat & (counts >= SHORTEST_TAIL)
+    shape[fitted] = _shape_of(excess[fitted], counts[fitted])
+
+    # Where values fall in two groups, as over two modes, the step between the groups passes for a heavy tail.
+    # If the step lies in the lower part of the tail, the top quarter alone shows the true shape.
+    quarter, doubtful = length // 4, np.flatnonzero(fitted & (shape > USABLE_K))
+    if quarter >= SHORTEST_UPPER_TAIL and len(doubtful):
+        top = tail[doubtful, -quarter - 1 :]
+        upper = _shape_of(top[:, 1:] - top[:, :1], np.full(len(top), quarter))
+        has_step = (upper < FINITE_K) & (shape[doubtful] - upper > STEP_IN_TAIL)
+        shape[doubtful[has_step]] = upper[has_step]
+    return shape
+
+
+def _shape_of(excess: np.ndarray, counts: np.ndarray) -> np.ndarray:
     # The verdict needs two digits of k, and the fit's many logarithms are much faster in float32.
     with np.errstate(all="ignore"):
-        scaled = (excess[fitted] / excess[fitted, -1:]).astype(np.float32)
-    shape[fitted] = fit_pareto(scaled, counts[fitted])[0]
-    return shape
+        scaled = (excess / excess[:, -1:]).astype(np.float32)
+    return fit_pareto(scaled, counts)[0]
 
 
 def _smooth(log_weights: np.ndarray, r_eff: float) -> tuple[np.ndarray, float]:

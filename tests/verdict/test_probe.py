@@ -8,12 +8,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import bise_ppl as bise
 from bise_ppl._model import floats
 from bise_ppl._verdict import scan
-from problems import assert_matches, diagnostic, normal_run, traps
+from bise_ppl._verdict.particles import Particles
+from problems import assert_matches, diagnostic, normal_run, stat, traps
 
 SHAPE = (4, 1000)
 LEAST = np.finfo(np.float32).tiny
@@ -57,6 +58,54 @@ def test_a_trap_is_answered_or_flagged_and_its_sound_twin_is_answered(kind):
 def test_a_costly_model_is_probed():
     found = traps.counts(traps.study(traps.spike_in_a_costly_model, 1, seed=2, rows=250_000))
     assert (found["flagged"], found["false alarms"]) == (1, 0)
+
+
+@pytest.mark.study
+def test_rows_appended_to_a_costly_model_are_probed_without_the_shared_rows(monkeypatch):
+    rng, rows = np.random.default_rng(0), 400_000
+    y = rng.standard_normal(rows + 100, np.float32)
+    draws = {"mu": rng.normal(y[:rows].mean(), rows**-0.5, (4, 250))}
+    run = bise.Run.from_draws(traps.many_rows, draws, {"y": y[:rows]}, check=False)
+    monkeypatch.delattr(Particles, "log_density")
+    monkeypatch.delattr("bise_ppl._verdict.walk.walk")
+    result = bise.reweight(run, {"y": y})
+    assert diagnostic(result, "probed")
+    assert_matches(result, "mu", y.mean(), within=1e-4)
+
+
+def test_only_the_elements_and_targets_with_a_pole_in_reach_are_heavy_tailed():
+    """The slope's marginal reaches 0, though given the intercept it is 46 sds away."""
+    covariance = np.array([[1, -0.995], [-0.995, 1]])
+
+    def dose_response(slope=4.6):
+        b = numpyro.sample("b", dist.MultivariateNormal(jnp.array([20.0, slope]), covariance))
+        numpyro.deterministic("ratios", jnp.stack([-b[0] / b[1], b[1] / b[0]]))
+
+    draws = {"b": np.random.default_rng(0).multivariate_normal([20, 4.6], covariance, SHAPE)}
+    study = bise.sweep(bise.Run.from_draws(dose_response, draws), {"slope": [4.6, 4.62, 9.0]})
+    assert diagnostic(study, "reliable").all()
+    assert stat(study, "ratios", "heavy_tailed").tolist() == [[1, 0], [1, 0], [0, 0]]
+    assert ["heavy_tail:ratios" in codes for codes in diagnostic(study, "note_codes")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("plateau", "is_heavy"), [(-8.0, True), (-30.0, False)])
+def test_a_plateau_leaves_a_latent_site_the_tail_of_its_prior(plateau, is_heavy):
+    def model():
+        x = numpyro.sample("x", dist.HalfCauchy())
+        numpyro.factor("data", jnp.logaddexp(-2 * (x - 2) ** 2, plateau))
+
+    grid = np.linspace(1e-3, 4.5, 20000)
+    mass = special.softmax(-2 * (grid - 2) ** 2 - np.log1p(grid**2))
+    run = bise.Run.from_draws(model, {"x": np.random.default_rng(0).choice(grid, SHAPE, p=mass)})
+    assert stat(bise.reweight(run), "x", "heavy_tailed") == is_heavy
+
+
+def test_a_mirror_image_is_not_taken_for_a_heavy_tail():
+    def model():
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Cauchy(0.0, 5.0)) ** 2, 0.2), obs=9.0)
+
+    run = bise.Run.from_draws(model, {"x": np.random.default_rng(0).normal(3, 0.2 / 6, SHAPE)})
+    assert stat(bise.reweight(run), "x", "heavy_tailed") == 0
 
 
 def product(y):

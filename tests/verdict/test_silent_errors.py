@@ -64,6 +64,11 @@ def test_weights_with_a_few_values_are_not_heavy_tailed(counts):
     assert pareto_k(np.repeat([0.98, 1.03, 2.0], counts)[None])[0] < 0
 
 
+def test_bounded_weights_in_two_groups_are_not_heavy_tailed():
+    weights = np.random.default_rng(0).uniform(1, 1.01, 4000) * np.repeat([1, 1.5], [3900, 100])
+    assert pareto_k(weights[None])[0] < 0.5
+
+
 @pytest.mark.parametrize("rest", [0.0, 1e-300, 1e-3])
 def test_one_dominant_weight_is(rest):
     assert pareto_k(np.r_[1.0, np.full(3999, rest)][None])[0] > 0.7
