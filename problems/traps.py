@@ -87,7 +87,7 @@ def many_rows(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0.0, 5.0))), obs=y)
 
 
-def spike_in_a_costly_model(rng, trap, rows=400_000):
+def spike_in_a_costly_model(rng, trap, rows=600_000):
     """A spike in the prior, which the data rule out unless the trap is set. It keeps to the old draws."""
     sd, y = rows**-0.5, rng.standard_normal(rows, np.float32)
     mean = sd * (rng.uniform(3.5, 4.5) if trap else rng.uniform(8, 12))
@@ -165,7 +165,7 @@ KINDS = {
     "a rate below the least float": rate_below_the_floats,
     "a chance that rounds to 1": chance_that_rounds_to_one,
     "a mode that leaving out a row opens": mode_that_a_fold_opens,
-    "a spike in a model of 400,000 rows": spike_in_a_costly_model,
+    "a spike in a model of 600,000 rows": spike_in_a_costly_model,
     "a ratio with no mean": ratio_with_no_mean,
     "a site with no mean": site_with_no_mean,
     "the neck of a funnel": neck_of_a_funnel,

@@ -124,10 +124,10 @@ def missed_evidence(unseen: np.ndarray, pareto_k: np.ndarray) -> np.ndarray:
 
     If k were known, the draws would stand for `1 - k` of the unseen mass, and miss `k` of it. But a target
     whose true k is 0.8 passes the verdict just when its draws missed its tail, and then shows a k of 0.4 to
-    0.6. The factor `(4 k)²` allows for that. It was set on hierarchies that lose one group of five rows, and
+    0.6. The factor `14 k²` allows for that. It was set on hierarchies that lose one group of five rows, and
     covers 95% or more of those that pass without a probe, for true k up to 0.83.
     """
-    return unseen * np.square(4 * _tail_shape(pareto_k))
+    return unseen * 14 * np.square(_tail_shape(pareto_k))
 
 
 def _by_run(rows: np.ndarray, parts: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -53,16 +53,17 @@ def test_an_event_that_few_draws_saw_is_covered_from_below():
     assert np.sqrt(np.mean(scores**2)) > 0.7
 
 
-def test_the_evidence_without_one_group_is_covered_where_its_weights_pass():
-    """Each of 40 groups has five rows, and its effect the prior N(0, 0.6). The true k is 0.64 or more."""
-    batches, variance, scores = Batches([Layout(4, 1000, 1.0, False)]), 1 / (5 + 0.6**-2), []
-    for seed in range(20):
+@pytest.mark.parametrize(("spread", "seeds"), [(0.6, 20), (1.0, 80)])
+def test_the_evidence_without_one_group_is_covered_where_its_weights_pass(spread, seeds):
+    """Each of 40 groups has five rows, and its effect the prior N(0, spread). The true k is 0.64 or 0.83."""
+    batches, variance, scores = Batches([Layout(4, 1000, 1.0, False)]), 1 / (5 + spread**-2), []
+    for seed in range(seeds):
         rng = np.random.default_rng(seed)
-        means = rng.normal(0, np.hypot(0.6, 5**-0.5), (40, 1))
+        means = rng.normal(0, np.hypot(spread, 5**-0.5), (40, 1))
         effects = rng.normal(5 * variance * means, variance**0.5, (40, 4000))
         ratios, log_total = normalize(2.5 * np.square(means - effects) - norm.logpdf(0, 0, 5**-0.5))
         weights = Weights.of(ratios, ErrorModel(batches, batches.of_draw, 1.0))
-        gap = log_total - np.log(4000) + norm.logpdf(means[:, 0], 0, np.hypot(0.6, 5**-0.5))
+        gap = log_total - np.log(4000) + norm.logpdf(means[:, 0], 0, np.hypot(spread, 5**-0.5))
         passes = ~fails_tail(weights.pareto_k, weights.ess) & (weights.ess > 100)
         scores += list((gap / weights.error(weights.evidence_terms))[passes])
     assert len(scores) > 200

@@ -56,13 +56,13 @@ def test_a_trap_is_answered_or_flagged_and_its_sound_twin_is_answered(kind):
 
 @pytest.mark.study
 def test_a_costly_model_is_probed():
-    found = traps.counts(traps.study(traps.spike_in_a_costly_model, 1, seed=2, rows=250_000))
+    found = traps.counts(traps.study(traps.spike_in_a_costly_model, 1, seed=2, rows=1_000_000))
     assert (found["flagged"], found["false alarms"]) == (1, 0)
 
 
 @pytest.mark.study
 def test_rows_appended_to_a_costly_model_are_probed_without_the_shared_rows(monkeypatch):
-    rng, rows = np.random.default_rng(0), 400_000
+    rng, rows = np.random.default_rng(0), 1_000_000
     y = rng.standard_normal(rows + 100, np.float32)
     draws = {"mu": rng.normal(y[:rows].mean(), rows**-0.5, (4, 250))}
     run = bise.Run.from_draws(traps.many_rows, draws, {"y": y[:rows]}, check=False)
