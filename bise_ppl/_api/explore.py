@@ -9,7 +9,6 @@ import xarray as xr
 
 from bise_ppl._api import resume
 from bise_ppl._engine.explorer import Explorer
-from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import Baseline, ByName, Options, whole_number
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
@@ -119,7 +118,7 @@ def explore(
     options = Options(
         method,
         baseline,
-        groups=check_groups(groups),
+        groups=groups,
         moment_match=moment_match,
         transport=transport,
         probe=probe,

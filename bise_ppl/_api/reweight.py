@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import xarray as xr
 
 from bise_ppl._engine.folds import with_folds
-from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.options import Baseline, ByName, Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
@@ -13,7 +12,7 @@ from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._targets.change import Change
+from bise_ppl._targets.change import Change, as_names
 from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Dims, Given, Names
 from bise_ppl.core.estimators import Method
@@ -124,11 +123,10 @@ def reweight(
     2
     """
     targets = Grid(Change.of(settings, priors, model, powers, row_weights))
-    wanted = check_groups(("posterior", "weights", *check_groups(groups)))
     options = Options(
         method,
         baseline,
-        groups=wanted,
+        groups=["posterior", "weights", *as_names(groups, "groups")],
         moment_match=moment_match,
         transport=transport,
         probe=probe,
@@ -222,7 +220,7 @@ def sweep(
     options = Options(
         method,
         baseline,
-        groups=check_groups(groups),
+        groups=groups,
         moment_match=moment_match,
         transport=transport,
         probe=probe,
@@ -310,7 +308,7 @@ def expect(
         method,
         baseline,
         fn=fn,
-        groups=check_groups(groups),
+        groups=groups,
         moment_match=moment_match,
         transport=transport,
         probe=probe,

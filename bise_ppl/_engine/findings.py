@@ -96,7 +96,7 @@ class Findings(Generic[R]):
     note_codes
         The code of each note, by its text.
     sketches
-        As for `NoSample`, or None before any route has given one.
+        Each target's log ratios to each run at a few draws, as in `NoSample`. None until a route gives some.
     tried
         The targets that each route has been tried on, by its name.
     sample
@@ -156,25 +156,21 @@ class Findings(Generic[R]):
         """Which targets are reliable, with errors over those that were asked for."""
         return self.reliable & (self.diagnostics.shortfall > 1)
 
-    @property
-    def goals(self) -> np.ndarray:
-        """The effective size at which each imprecise target should aim, and 0 for the others."""
-        return np.where(self.imprecise, _MARGIN * self.diagnostics.shortfall * self.diagnostics.ess, 0.0)
-
     def prospects(self, targets: np.ndarray, *, with_goals: bool = False) -> Prospects:
-        """What a route needs to know of some targets, which may include the draws that precision needs."""
+        """What a route needs to know of some targets. `with_goals` adds the effective sizes to reach."""
         rows = self.rows(targets)
         if self.sketches is None:
             sketches = np.broadcast_to(np.nan, (len(rows), self.diagnostics.share.shape[1], SAMPLED))
         else:
             sketches = self.sketches[rows]
+        needed = _MARGIN * self.diagnostics.shortfall[rows] * self.diagnostics.ess[rows]
         return Prospects(
             targets,
             faults=[self.faults.get(target, {}) for target in targets.tolist()],
             ess=self.diagnostics.ess[rows],
             served_by=self.diagnostics.served_by[rows],
             sketches=sketches,
-            goal=self.goals[rows] if with_goals else np.zeros(len(rows)),
+            goal=np.where(self.imprecise[rows], needed, 0.0) if with_goals else np.zeros(len(rows)),
         )
 
     def remedy(self, target: int) -> str:
@@ -203,9 +199,7 @@ class Findings(Generic[R]):
         self.results.put(rows, reading.results, np.arange(len(rows)))
         self.remark(reading.remarks)
         if reading.pareto_k is not None:
-            of_weights = diagnostics.pareto_k[rows]
-            heavier = np.fmax(of_weights, reading.pareto_k)
-            diagnostics.pareto_k[rows] = heavier
+            diagnostics.pareto_k[rows] = np.fmax(diagnostics.pareto_k[rows], reading.pareto_k)
         if reading.shortfall is not None:
             diagnostics.shortfall[rows] = reading.shortfall
 

@@ -13,7 +13,6 @@ from bise_ppl._engine.reader import R, Reader
 from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import TOO_FAR, Faults, describe, to_codes
-from bise_ppl._result.labels import Labels
 from bise_ppl._routes.weights import Weighing
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._sample import WeightedSample
@@ -41,8 +40,7 @@ def rows_of(
     # checks the labels in that case.
     if request.options.fn is None and request.options.predict is None:
         replace(given, plates=plates).check(shapes)
-    recording = request.problem.origin.runs[0].recording
-    labels = Labels({}, plates, {**recording.dims, **given.dims}, {**recording.coords, **given.coords})
+    labels = replace(request.naming.labels, plates=plates)
     is_all = isinstance(site, str) and site == "likelihood" and site not in program.sites
     return Rows.of(program, None if is_all else site, time=time, labels=labels, option=option, summed=summed)
 
@@ -91,8 +89,8 @@ class FullFit(Generic[R]):
     def of(cls, request: Request, reader: Reader[R]) -> "FullFit[R]":
         """Climb the ladder for the target.
 
-        Folds are weighed from a pool's own draws. So a target that weights cannot reach gets a run of its
-        own where that is allowed, and not the draws of a proposal.
+        Folds can be weighed only from the draws of runs. So if weights cannot reach the target, it skips
+        moment matching, and goes straight to transport, which makes a new run.
         """
         options, routes = request.options, routes_for(request.options)
         if options.transport:
@@ -132,7 +130,7 @@ class FullFit(Generic[R]):
     def without(self, folds: Folds) -> Request:
         """The request for some folds of this target, over the pool that served it.
 
-        No fold can be reliable if the target is not, so none then gets fresh draws.
+        If the full-data target is unreliable, so is every fold, and no fold gets fresh draws.
         """
         request = self.request.at(replace(folds, full_is_judged=True), self.sample.problem)
         climbs = not self.faults
@@ -147,9 +145,9 @@ class FullFit(Generic[R]):
 
 @dataclass(frozen=True)
 class Verdicts:
-    """The `faults` of each unreliable one of `count` folds, which include those of their full-data target.
+    """The verdicts of `count` folds. `faults` are by fold, and include those of the full-data target.
 
-    `notes` are those on how the folds were probed.
+    `notes` say why some folds were not fully probed.
     """
 
     full: FullFit

@@ -11,7 +11,7 @@ from bise_ppl._dask import Workers
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.reader import R, Reader
-from bise_ppl._engine.serving import MOST_FAILURES, Waiting
+from bise_ppl._engine.serving import Waiting, serve_neighbours
 from bise_ppl._engine.summarizer import Summarizer
 from bise_ppl._faults import Fault
 from bise_ppl._progress import progress
@@ -29,9 +29,6 @@ from bise_ppl._verdict.probe import Probe
 
 # Where a refit could follow, a costly route is first tried on only this many targets.
 TRIALS = 4
-# After this many new runs in a row have served no neighbouring target, the remaining targets get fresh draws
-# together, in blocks.
-MOST_IDLE_RUNS = 3
 # A route is asked for more draws at most `MOST_ROUNDS` times. It is asked again only if it reached at least
 # the share `DELIVERED` of the effective size that it was asked for.
 MOST_ROUNDS, DELIVERED = 4, 0.5
@@ -89,8 +86,11 @@ def _keep_more_precise(findings: Findings[R], found: Findings[R], route: Route) 
     return taken
 
 
-def _on_worker(ladder: "Ladder[R]", route: Route, prospects: Prospects, serves: bool) -> list[Findings[R]]:
-    found = list(ladder.task(route, prospects, serves))
+def _on_worker(
+    ladder: "Ladder[R]", route: Route, prospects: Prospects, are_neighbours: bool
+) -> list[Findings[R]]:
+    """One task on a worker. Only the findings go back, and not the sample, which holds compiled code."""
+    found = list(ladder.task(route, prospects, are_neighbours))
     for each in found:
         each.sample = None
     return found
@@ -98,9 +98,9 @@ def _on_worker(ladder: "Ladder[R]", route: Route, prospects: Prospects, serves: 
 
 @dataclass(frozen=True)
 class Ladder(Generic[R]):
-    """`routes` for the targets of `problem`, with `reader` applied to each sample.
+    """Takes the targets of `problem` through `routes`, and applies `reader` to each sample.
 
-    Unless it `reads_failures`, a sample whose targets all fail is left unread.
+    With `reads_failures=False`, a sample whose targets all fail is not read, which saves time.
     """
 
     problem: Problem
@@ -119,8 +119,7 @@ class Ladder(Generic[R]):
     ) -> Findings[R]:
         """The best that the routes can do for the targets `index`, which are all of them by default.
 
-        What a costly route has settled in `known` is not done again. With `give_up_early`, such a route stops
-        after a few targets if any of them fails, since a new run is then needed whatever the others do.
+        `known` and `give_up_early` are for `explore`, as in `_left_for_costly`.
         """
         if index is None:
             return self._climb_all(known, give_up_early)
@@ -129,16 +128,8 @@ class Ladder(Generic[R]):
             if findings.interrupted:
                 break
             pending = self._pending(route, findings)
-            if route.costly and known is not None:
-                settled = known.index[known.reliable & (known.diagnostics.route == route.name)]
-                findings.take_over(known, np.intersect1d(pending, settled))
-                pending = np.setdiff1d(pending, settled)
-            if route.costly and give_up_early:
-                trials = pending[placement.spread(len(pending), TRIALS)]
-                self._try(route, findings.prospects(trials), findings)
-                if not findings.reliable[findings.rows(trials)].all():
-                    continue
-                pending = np.setdiff1d(pending, trials)
+            if route.costly:
+                pending = self._left_for_costly(route, pending, findings, known, give_up_early)
             goal = np.full(len(pending), self.reader.first_goal)
             self._try(route, replace(findings.prospects(pending), goal=goal), findings)
         if findings.sample is not None and self._is_read_last(findings.sample):
@@ -147,6 +138,30 @@ class Ladder(Generic[R]):
             if route.refines:
                 self._refine(route, findings)
         return findings
+
+    def _left_for_costly(
+        self,
+        route: Route,
+        pending: np.ndarray,
+        findings: Findings[R],
+        known: Findings[R] | None,
+        give_up_early: bool,
+    ) -> np.ndarray:
+        """The `pending` targets that a costly route still has to try.
+
+        What the route has settled in `known` is copied into `findings`. With `give_up_early`, the route is
+        tried on a few targets, and on no more if any of them fails, since a refit is then needed anyway.
+        """
+        if known is not None:
+            settled = known.index[known.reliable & (known.diagnostics.route == route.name)]
+            findings.take_over(known, np.intersect1d(pending, settled))
+            pending = np.setdiff1d(pending, settled)
+        if not give_up_early:
+            return pending
+        trials = pending[placement.spread(len(pending), TRIALS)]
+        self._try(route, findings.prospects(trials), findings)
+        all_pass = findings.reliable[findings.rows(trials)].all()
+        return np.setdiff1d(pending, trials) if all_pass else pending[:0]
 
     def _climb_all(self, known: Findings[R] | None, give_up_early: bool) -> Findings[R]:
         """`climb` for all the targets. Identical targets climb once, and share the findings."""
@@ -189,17 +204,20 @@ class Ladder(Generic[R]):
         return is_local_and_lone and bool(outcome.faults) and self.routes[-1].final
 
     def _pending(self, route: Route, findings: Findings[R]) -> np.ndarray:
+        """The targets on which to try a route, given their faults so far."""
         suited = np.full(len(findings.index), route.suits({}))
         failed = findings.rows(np.fromiter(findings.faults, int))
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
+        with progress(route.label, None, "target", self.progress_bar and route.costly and suited.any()):
+            chosen = route.worth_trying(self.problem, findings.index[suited])
         # `worth_trying` may add targets that have already passed. The intersection keeps it from adding any
         # target that is not part of this climb.
-        return np.intersect1d(route.worth_trying(self.problem, findings.index[suited]), findings.index)
+        return np.intersect1d(chosen, findings.index)
 
     def _try(self, route: Route, prospects: Prospects, findings: Findings[R]) -> None:
         """Replace the findings of those targets of `prospects` for which `route` does better.
 
-        On the way to transport, an interrupt while fresh draws are being made keeps what is finished.
+        If the user interrupts while fresh draws are being made, the targets that are finished are kept.
         """
         index = prospects.index
         if not len(index):
@@ -235,9 +253,9 @@ class Ladder(Generic[R]):
         """What a route finds for some targets, part by part, here or on the workers."""
         index = prospects.index
         neighbourhoods = self.problem.targets.neighbourhoods(index) if route.reused_by() else []
-        crowds = [each for each in neighbourhoods if len(each) > 1]
-        others = np.setdiff1d(index, np.concatenate([index[:0], *crowds]))
-        tasks = [(route, prospects.of(crowd), True) for crowd in crowds]
+        neighbourhoods = [each for each in neighbourhoods if len(each) > 1]
+        others = np.setdiff1d(index, np.concatenate([index[:0], *neighbourhoods]))
+        tasks = [(route, prospects.of(neighbours), True) for neighbours in neighbourhoods]
         if len(others):
             parts = [others] if self.workers is None else route.tasks(self.problem, others)
             tasks += [(route, prospects.of(part), False) for part in parts]
@@ -258,11 +276,16 @@ class Ladder(Generic[R]):
         """One object for all the tasks, so that each worker gets it and traces it once."""
         return replace(self, routes=self.routes[:1], progress_bar=False, workers=None)
 
-    def task(self, route: Route, prospects: Prospects, serves: bool) -> Iterator[Findings[R]]:
-        """What a route finds for some targets, in this process. If it `serves`, its new runs are reused."""
-        if serves:
-            return self._serve(route, prospects)
-        return map(self._read, route.outcomes(self.problem, prospects))
+    def task(self, route: Route, prospects: Prospects, are_neighbours: bool) -> Iterator[Findings[R]]:
+        """What a route finds for some targets, in this process. Neighbours share its new runs."""
+        if not are_neighbours:
+            return map(self._read, route.outcomes(self.problem, prospects))
+
+        def reuse(problem: Problem, index: np.ndarray) -> Findings[R]:
+            return Ladder(problem, route.reused_by(), self.reader, reads_failures=False).climb(index)
+
+        waiting = Waiting(self.problem, prospects, reuse, needs_precision=prospects.attempt > 0)
+        return serve_neighbours(waiting, route, self.reader, self._read)
 
     def _read(self, outcome: Outcome) -> Findings[R]:
         if isinstance(outcome, NoSample):
@@ -272,40 +295,3 @@ class Ladder(Generic[R]):
         if self.problem.targets.size == 1:
             found.sample = outcome
         return found
-
-    def _serve(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
-        """Make a run where it helps the most targets, let it serve those that it reaches, and repeat."""
-
-        def reuse(problem: Problem, index: np.ndarray) -> Findings[R]:
-            return Ladder(problem, route.reused_by(), self.reader, reads_failures=False).climb(index)
-
-        waiting = Waiting(self.problem, prospects, reuse, needs_precision=prospects.attempt > 0)
-        failures = idle_runs = 0
-        while len(waiting) and idle_runs < MOST_IDLE_RUNS:
-            place = waiting.best()
-            (outcome,) = route.outcomes(waiting.problem, place)
-            yield self._read(outcome)
-            waiting.drop(place.index)
-            if isinstance(outcome, NoSample) or outcome.faults:
-                failures += 1
-                if failures == MOST_FAILURES and len(waiting):
-                    rest = waiting.pending.index
-                    detail = f"at {self.problem.targets.where(place.index)}, so it was not tried here"
-                    faults = tuple(Failed(rest, failed.fault, detail) for failed in outcome.faults)
-                    yield self._read(NoSample(rest, faults))
-                    return
-            elif outcome.problem.pooled is waiting.problem.pooled:
-                # The pool has not grown, so the route makes no reusable runs for targets of this kind.
-                break
-            elif len(waiting):
-                found, settled = waiting.serve(outcome.problem)
-                served = Findings.blank(settled, len(outcome.problem.pooled.runs), self.reader)
-                served.take_over(found, settled)
-                yield served
-                idle_runs = 0 if len(settled) else idle_runs + 1
-                # Meeting a precision takes long runs, which would soon fill the memory. So we stop adding
-                # runs once the pool holds more draws than `most_ess`.
-                if prospects.attempt and outcome.problem.pooled.num_draws > self.reader.most_ess:
-                    break
-        if len(waiting):
-            yield from map(self._read, route.outcomes(waiting.problem, waiting.pending))

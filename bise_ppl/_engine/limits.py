@@ -32,12 +32,16 @@ _BYTES_PER_VALUE = 64
 
 
 def _against(size: float, pooled: PooledDraws) -> str:
+    """A size in bytes against the budget, in words."""
     need, have = (f"{float(f'{each / 1e9:.3g}'):,g} GB" for each in (size, pooled.memory))
     return f"needs {need}, and the budget is {have}"
 
 
 def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> dict[str, str]:
-    """Those of the sites `names` that do not fit beside the smaller ones, and why. The draws fit already."""
+    """The sites among `names` that exceed the budget once the smaller ones are counted, and by how much.
+
+    A site whose values are the draws themselves is not counted, because the draws are already in memory.
+    """
     sizes = {
         # The factor of 4 allows for the site's values, their sorted order, a resample, and working space.
         name: 4 * pooled.num_draws * math.prod(site.shape) * max(np.dtype(site.dtype).itemsize, 4)
@@ -59,7 +63,11 @@ def check_result(
     program: Program | None = None,
     shifts: bool = False,
 ) -> None:
-    """Refuse a result that cannot fit, with `elements` quantities and the groups that `program` gives."""
+    """Refuse a result that exceeds the budget.
+
+    It is first checked from the number of targets alone. Once the model is traced, it is checked again with
+    the number of `elements` in the quantities, and the groups of draws that `program` would fill.
+    """
     draws = math.prod(groups.resample_shape(pooled))
     numbers = len(pooled.runs) * (SAMPLED + 2) + elements * len(summaries.statistic_names(options.ci_prob))
     numbers += elements * len(SHIFTS) if shifts else 0

@@ -7,10 +7,11 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bise_ppl._engine.groups import check as check_groups
 from bise_ppl._engine.quantities import Function
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
-from bise_ppl._targets.change import as_dict, is_number
+from bise_ppl._targets.change import as_dict
 from bise_ppl._types import Shape
 from bise_ppl.core import estimators
 
@@ -92,6 +93,8 @@ class Options:
             )
         if self.client is not None and not hasattr(self.client, "scatter"):
             raise BiseError(f"client must be a dask.distributed.Client, not {show(self.client)}.")
+        if self.predict is not None:
+            object.__setattr__(self, "predict", as_dict(self.predict, "predict", '{"x": new_x, "y": None}'))
         plain = {
             "seed": whole_number(_as_written(self.seed), "seed", 0),
             "moment_match": _flag(self.moment_match, "moment_match"),
@@ -99,21 +102,22 @@ class Options:
             "transport": self._plain_transport(),
             "probe": self._plain_probe(),
             "ci_prob": self._plain_ci_prob(),
+            "groups": self._plain_groups(),
         }
-        if self.predict is not None:
-            plain["predict"] = as_dict(self.predict, "predict", '{"x": new_x, "y": None}')
-        if "predictions" in self.groups and not self.predict:
-            raise BiseError('The group "predictions" needs predict=, such as {"x": new_x, "y": None}.')
-        if self.predict and "posterior" in self.groups:
-            # With `predict=`, the resampled quantities are split between the groups "posterior" and
-            # "predictions", at the same draws. So asking for the first brings the second too.
-            plain["groups"] = tuple(dict.fromkeys([*self.groups, "predictions"]))
         if self.mcse is not None:
             plain["mcse"] = _by_name(self.mcse, "mcse", "positive", 0.0)
         if self.threshold is not None:
             plain["threshold"] = _by_name(self.threshold, "threshold", "finite", -np.inf)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
+
+    def _plain_groups(self) -> tuple[str, ...]:
+        groups = check_groups(self.groups)
+        if "predictions" in groups and not self.predict:
+            raise BiseError('The group "predictions" needs predict=, such as {"x": new_x, "y": None}.')
+        # With `predict=`, the resampled quantities are split between the groups "posterior" and
+        # "predictions", at the same draws. So asking for the first brings the second too.
+        return check_groups([*groups, "predictions"]) if self.predict and "posterior" in groups else groups
 
     def _plain_transport(self) -> object:
         transport = _as_written(self.transport)
@@ -131,7 +135,7 @@ class Options:
 
     def _plain_ci_prob(self) -> object:
         prob = _as_written(self.ci_prob)
-        if prob is not None and not (is_number(prob) and isinstance(prob, float) and 0 < prob < 1):
+        if prob is not None and not (isinstance(prob, float) and 0 < prob < 1):
             raise BiseError(f"ci_prob must lie between 0 and 1, such as 0.95, not {show(prob)}.")
         return prob
 

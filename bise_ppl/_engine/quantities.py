@@ -17,6 +17,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._result.labels import legal
 from bise_ppl._targets.change import as_names
+from bise_ppl._types import Array, Arrays, Shape
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -36,9 +37,10 @@ def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[
 
 @dataclass(frozen=True)
 class Quantities:
-    """The "value" outputs of `graph` called `names`. `used` is as in `coverage.used_values`.
+    """The quantities `names`, which are "value" outputs of `graph`.
 
-    `errors` collects what a user's function raises when compiled code calls it.
+    `used` marks the elements that count, for a site that has some that do not, such as the placeholders of an
+    imputed site. The others are NaN. `errors` collects what a user's function raises inside compiled code.
     """
 
     graph: Graph
@@ -48,7 +50,7 @@ class Quantities:
     notes: tuple[str, ...] = ()
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, Shape]:
         """Each quantity's shape."""
         return {name: self.graph.shapes["value", name].shape for name in self.names}
 
@@ -93,13 +95,14 @@ def _refusal(error: Exception) -> BiseError:
 
 
 class _Draw(dict[str, Any]):
-    """One draw, in which a site under a `scope` answers to its name in a result too."""
+    """One draw. A site under a `scope`, such as "a/b", can also be read as "a.b", its name in a result."""
 
     def __missing__(self, name: str) -> Any:
         return self[chosen(list(self), [name])[0]]
 
 
-def _as_floats(result: Any, convert: Callable[..., Any], dtype: Any) -> Outputs:
+def _as_floats(result: object, convert: Callable[..., Array], dtype: type) -> Outputs:
+    """What the user's function returned, as arrays of floats by name."""
     named = result if isinstance(result, Mapping) else {"value": result}
     if not named or any(value is None for value in named.values()):
         raise TypeError("nothing was returned")
@@ -109,7 +112,7 @@ def _as_floats(result: Any, convert: Callable[..., Any], dtype: Any) -> Outputs:
     return {key: value.astype(dtype) for key, value in arrays.items()}
 
 
-def _values(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _values(program: Program, inputs: Arrays) -> Arrays:
     arrays = program.graph.call(inputs, program.graph.keys("value"))
     return {name: arrays["value", name] for name in program.quantities}
 
@@ -120,7 +123,7 @@ def _traced(program: Program, fn: Function) -> Quantities | None:
     names: list[str] = []
 
     def trace() -> Graph:
-        def outputs(inputs: dict[str, Any]) -> Outputs:
+        def outputs(inputs: Arrays) -> Outputs:
             arrays = _as_floats(fn(_Draw(_values(program, inputs))), jnp.asarray, float)
             names[:] = [name for _, name in arrays]
             return arrays
@@ -145,7 +148,7 @@ def of_function(
     graph = program.graph
     errors: list[Exception] = []
 
-    def on_host(draw: dict[str, Any]) -> Outputs:
+    def on_host(draw: Arrays) -> Outputs:
         result = fn(_Draw({name: np.array(value)[()] for name, value in draw.items()}))
         return _as_floats(result, np.asarray, np.float64 if graph.x64 else np.float32)
 
@@ -155,7 +158,8 @@ def of_function(
     except Exception as error:
         raise _refusal(error) from error
 
-    def guarded(draw: dict[str, Any]) -> Outputs:
+    def guarded(draw: Arrays) -> Outputs:
+        # An error cannot pass through compiled code, so it is stored, and `Quantities.at` raises it.
         try:
             arrays = like if errors else on_host(draw)
             if {key: arrays[key].shape for key in arrays} != {key: like[key].shape for key in like}:
@@ -164,7 +168,7 @@ def of_function(
             errors.append(error)
         return like if errors else arrays
 
-    def outputs(inputs: dict[str, Any]) -> Outputs:
+    def outputs(inputs: Arrays) -> Outputs:
         return _host_call(guarded, like, _values(program, inputs))
 
     note = "JAX cannot trace fn, so it was called draw by draw, which is slower"
@@ -173,25 +177,28 @@ def of_function(
     )
 
 
-def _host_call(
-    function: Callable[[dict[str, Any]], Outputs], example: Outputs, draw: dict[str, Any]
-) -> Outputs:
-    """`function(draw)` from compiled code. Values cross as bytes, as JAX's threads narrow float64."""
+def _host_call(function: Callable[[Arrays], Outputs], example: Outputs, draw: Arrays) -> Outputs:
+    """Call `function(draw)` from compiled code, where `example` has the shapes of what it returns.
 
-    def raw(data: dict[str, Any]) -> Outputs:
-        values = {
-            name: np.asarray(data[name]).view(value.dtype).reshape(value.shape)
-            for name, value in types.items()
+    Values cross as bytes, because JAX's callback threads would narrow float64 to float32. A whole batch of
+    draws crosses at once, because a crossing costs far more than most functions do.
+    """
+
+    def on_bytes(data: Arrays) -> Outputs:
+        batch = next(iter(data.values())).shape[:-1]
+        count = math.prod(batch)
+        draws = {
+            name: np.ascontiguousarray(data[name]).view(each.dtype).reshape(count, *each.shape)
+            for name, each in types.items()
         }
-        return {
-            key: value.reshape(-1).view(np.uint8).reshape(shapes[key].shape)
-            for key, value in function(values).items()
-        }
+        results = [function({name: values[at] for name, values in draws.items()}) for at in range(count)]
+        stacks = {key: np.array([result[key] for result in results]) for key in shapes}
+        return {key: stacks[key].view(np.uint8).reshape(batch + shapes[key].shape) for key in shapes}
 
     types = {name: jax.typeof(value) for name, value in draw.items()}
     shapes = {
         key: jax.ShapeDtypeStruct((*value.shape, value.itemsize), np.uint8) for key, value in example.items()
     }
     data = {name: jnp.ravel(value).view(np.uint8) for name, value in draw.items()}
-    arrays = jax.pure_callback(raw, shapes, data, vmap_method="sequential")
+    arrays = jax.pure_callback(on_bytes, shapes, data, vmap_method="broadcast_all")
     return {key: jax.lax.bitcast_convert_type(value, example[key].dtype) for key, value in arrays.items()}

@@ -86,7 +86,7 @@ class Question:
             grid,
             base_grid,
             shapes,
-            _labels(pooled, grid, program, shapes, request.labels),
+            _labels(request, grid, program, shapes),
             notes,
             precision,
         )
@@ -107,7 +107,7 @@ class Question:
         return replace(self, request=replace(self.request, options=options))
 
     def base(self) -> Base | None:
-        """The base target, which climbs the ladder by itself."""
+        """Take the base target up the ladder by itself, and keep what shifts and Bayes factors need."""
         if self.base_grid is None:
             return None
         question = self.with_options(groups=())
@@ -158,6 +158,7 @@ class Question:
         return tree
 
     def _complaints(self, findings: Findings[Summaries]) -> list[str]:
+        """The sentences of the warning about unreliable targets."""
         if not findings.faults:
             return []
         if not self.grid.axes:
@@ -187,20 +188,13 @@ def _sites(
     return [name for name in names if name not in left_out], notes
 
 
-def _labels(
-    pooled: PooledDraws, grid: Grid, program: Program, shapes: Mapping[str, Shape], given: Labels
-) -> Labels:
-    """The dims and coords that the user has `given`, over those that came with the first run."""
+def _labels(request: Request, grid: Grid, program: Program, shapes: Mapping[str, Shape]) -> Labels:
+    """The labels of a result: the grid's, the user's `dims` and `coords`, and those of the first run."""
     sites = {name: site for name, site in program.sites.items() if site.kind not in ("param", "factor")}
     # The labels are checked against the sites' shapes only if every axis of the grid is numeric. Along other
     # axes a site may change size, and labels are then applied wherever they fit.
     if all(axis.numeric for axis in grid.axes):
         plates = {name: site.plates for name, site in sites.items()}
         site_shapes = {name: site.shape for name, site in sites.items()}
-        replace(given, plates=plates).check({**site_shapes, **shapes})
-    recording = pooled.runs[0].recording
-    return Labels(
-        {axis.dim: axis.labels for axis in grid.axes},
-        dims={**recording.dims, **given.dims},
-        coords={**recording.coords, **given.coords},
-    )
+        replace(request.labels, plates=plates).check({**site_shapes, **shapes})
+    return replace(request.naming.labels, grid={axis.dim: axis.labels for axis in grid.axes})

@@ -59,7 +59,7 @@ class Request:
     ) -> "Request":
         """Refuse what is malformed or cannot fit the memory budget, with the cheapest checks first.
 
-        `fresh_draws` is room for a run of a size that the user chose, where `transport` is "always".
+        `fresh_draws` is the number of draws that the call is sure to make, if the user chose that number.
         """
         labels = _given_labels(dims, coords)
         limits.check_result(pooled, grid.size, options)
@@ -77,7 +77,7 @@ class Request:
 
     @property
     def naming(self) -> Naming:
-        """Reads the labels in the user's names for elements."""
+        """Turns names such as "theta[Ohio]" into positions, by the user's labels and the first run's."""
         return Naming.of(self.problem.origin, self.labels)
 
     @property

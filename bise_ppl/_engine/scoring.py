@@ -36,7 +36,7 @@ def is_weighed(sample: WeightedSample) -> bool:
 
 @dataclass(frozen=True)
 class ConstantReader(Reader[Scores]):
-    """Reads each fold's log normalising constant over the full-data one.
+    """Reads the log ratio of each fold's normalising constant to the full-data constant.
 
     It may be sent to a worker, so it holds only arrays of the full-data sample, and the folds' `problem`.
     """
@@ -116,7 +116,7 @@ class ConstantReader(Reader[Scores]):
 class FoldScores:
     """Each fold's `joint` score, and its rows' `pointwise` scores if it holds several observations.
 
-    `unseen` is about how much of a fold's posterior lies beyond draws that were only weighed.
+    `unseen` is about how much of a fold's posterior the runs' draws have missed. It is 0 for fresh draws.
     """
 
     joint: Scores
@@ -143,9 +143,9 @@ class _AtSample(RowTerms):
 
 @dataclass(frozen=True)
 class ScoreReader(Reader[FoldScores]):
-    """Reads how well each fold's posterior predicts its span of `predicted`, and also `by_row`.
+    """Reads how well each fold's posterior predicts the fold's rows, which are its span of `predicted`.
 
-    Some folds that pass ask for more draws, so that the sum of the scores is precise.
+    The rows are scored jointly, and with `by_row` also one by one.
     """
 
     constants: ConstantReader
@@ -220,11 +220,11 @@ class ScoreReader(Reader[FoldScores]):
             found.pointwise.values[:] = self._pointwise(scorer, terms, predicted)
         return found
 
-    def _is_better(self, one: Scores, other: Scores) -> np.ndarray:
-        """Where `one` is better: only it has enough effective draws, or else it has the smaller error."""
+    def _is_better(self, new: Scores, old: Scores) -> np.ndarray:
+        """Where `new` alone rests on enough effective draws, or if that is a tie, has the smaller error."""
         batches = self.constants.problem.pooled.batches
-        smaller = one.error(batches) < np.nan_to_num(other.error(batches), nan=np.inf)
-        return np.where(is_reached(one) == is_reached(other), smaller, is_reached(one))
+        smaller = new.error(batches) < np.nan_to_num(old.error(batches), nan=np.inf)
+        return np.where(is_reached(new) == is_reached(old), smaller, is_reached(new))
 
     def _terms(self, sample: WeightedSample) -> RowTerms:
         """The terms of the predicted rows at a sample's draws."""

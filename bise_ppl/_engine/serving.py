@@ -1,22 +1,26 @@
 """A new run serves the targets that are left. Transport and `explore` differ only in how they make it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import numpy as np
 
 from bise_ppl._engine.findings import Findings
-from bise_ppl._engine.reader import R
+from bise_ppl._engine.reader import R, Reader
 from bise_ppl._faults import Fault
 from bise_ppl._routes import placement
 from bise_ppl._routes.moment_match import MomentMatching
-from bise_ppl._routes.route import Prospects
+from bise_ppl._routes.route import Prospects, Route
+from bise_ppl._sample import Failed, NoSample, Outcome
 from bise_ppl._targets.problem import Problem
 
 # After this many new runs have failed, no more are made, since they would probably fail in the same way. The
 # number is a judgement, which trades time against targets that are left unreliable.
 MOST_FAILURES = 3
+# After this many new runs in a row have served no neighbouring target, the remaining targets get fresh draws
+# together, in blocks. The number is a judgement, and affects only the running time.
+MOST_IDLE_RUNS = 3
 # These faults concern the user's quantity. Once the weights have passed, such a heavy tail is a property of
 # the target itself, so no new run would mend it.
 _OF_THE_QUANTITY = {Fault.HEAVY_QUANTITY, Fault.INFINITE_VARIANCE}
@@ -74,3 +78,38 @@ class Waiting(Generic[R]):
 def unmoved(findings: Findings[R]) -> np.ndarray:
     """The targets for which moment matching was tried and failed."""
     return np.array(sorted(findings.tried[MomentMatching.name] & findings.faults.keys()), int)
+
+
+def serve_neighbours(
+    waiting: Waiting[R], route: Route, reader: Reader[R], read: Callable[[Outcome], Findings[R]]
+) -> Iterator[Findings[R]]:
+    """Make a run by `route` where it helps the most targets, serve those that it reaches, and repeat."""
+    failures = idle_runs = 0
+    while len(waiting) and idle_runs < MOST_IDLE_RUNS:
+        place = waiting.best()
+        (outcome,) = route.outcomes(waiting.problem, place)
+        yield read(outcome)
+        waiting.drop(place.index)
+        if isinstance(outcome, NoSample) or outcome.faults:
+            failures += 1
+            if failures == MOST_FAILURES and len(waiting):
+                rest = waiting.pending.index
+                detail = f"at {waiting.problem.targets.where(place.index)}, so it was not tried here"
+                faults = tuple(Failed(rest, failed.fault, detail) for failed in outcome.faults)
+                yield read(NoSample(rest, faults))
+                return
+        elif outcome.problem.pooled is waiting.problem.pooled:
+            # The pool has not grown, so the route makes no reusable runs for targets of this kind.
+            break
+        elif len(waiting):
+            found, settled = waiting.serve(outcome.problem)
+            served = Findings.blank(settled, len(outcome.problem.pooled.runs), reader)
+            served.take_over(found, settled)
+            yield served
+            idle_runs = 0 if len(settled) else idle_runs + 1
+            # Meeting a precision takes long runs, which would soon fill the memory. So we stop adding
+            # runs once the pool holds more draws than `most_ess`.
+            if waiting.needs_precision and outcome.problem.pooled.num_draws > reader.most_ess:
+                break
+    if len(waiting):
+        yield from map(read, route.outcomes(waiting.problem, waiting.pending))

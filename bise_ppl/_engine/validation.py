@@ -10,6 +10,7 @@ from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.folds import FullFit
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.scoring import ConstantReader, FoldScores, ScoreReader, is_reached
+from bise_ppl._progress import progress
 from bise_ppl._targets.folds import Deletions, Folds
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.partition import Partition
@@ -86,7 +87,7 @@ class Validation:
     in_sample
         The sum of the observations' scores with no row left out.
     evidence_error
-        That of the full-data log evidence, where a score rests on it.
+        The error of the full-data log evidence, or 0 if no score needed that evidence.
     """
 
     full: FullFit
@@ -104,28 +105,31 @@ class Validation:
         constants = ConstantReader.of(request.problem, full.sample)
         findings = request.climb(ScoreReader(constants, scheme.predicted, scheme.by_row))
         joint, reliable = findings.results.joint, findings.reliable
-        _mend(full, scheme.folds, joint, np.arange(len(joint)), scheme.predicted, reliable)
+        _rescore_surprises(full, scheme.folds, joint, np.arange(len(joint)), scheme.predicted, reliable)
         if scheme.by_row:
             in_order = constants.blank(len(scheme.names))
             for fold, scores in enumerate(findings.results.pointwise.values):
                 if scores is not None:
                     in_order.put(scheme.predicted[fold : fold + 1].extent, scores)
             order = scheme.folds.deletions.order
-            _mend(full, scheme.folds, in_order, scheme.fold_of[order], scheme.observations, reliable)
+            _rescore_surprises(
+                full, scheme.folds, in_order, scheme.fold_of[order], scheme.observations, reliable
+            )
             pointwise = in_order[np.argsort(order)]
         else:
             pointwise = joint[scheme.fold_of]
         evidence_error = _add_evidence(full, [joint, pointwise])
-        return cls(full, scheme, findings, joint, pointwise, _in_sample(constants, scheme), evidence_error)
+        in_sample = _in_sample(constants, scheme, request.options.progress_bar)
+        return cls(full, scheme, findings, joint, pointwise, in_sample, evidence_error)
 
 
-def _mend(
+def _rescore_surprises(
     full: FullFit, folds: Folds, scores: Scores, fold_of: np.ndarray, predicted: Spans, reliable: np.ndarray
 ) -> None:
-    """Mend the `scores` of rows that are too surprising for their `reliable` fold's draws to reach.
+    """Replace the `scores` of rows that are so surprising that few of their fold's draws predict them.
 
-    Such a score is the constant of the fold with those rows put back, over that of the fold. Both are
-    targets.
+    Such a score is also a ratio of two normalising constants: the fold's with those rows put back, over the
+    fold's own. Both are made targets, and climb the ladder.
     """
     missed = np.flatnonzero(reliable[fold_of] & ~is_reached(scores))
     options = full.without(folds).options
@@ -158,11 +162,14 @@ def _add_evidence(full: FullFit, tables: list[Scores]) -> float:
     return float(np.nan_to_num(found.mcse))
 
 
-def _in_sample(constants: ConstantReader, scheme: Scheme) -> float:
+def _in_sample(constants: ConstantReader, scheme: Scheme, progress_bar: bool) -> float:
+    """The sum of the observations' scores under the full-data posterior."""
     observations = scheme.observations
     terms = constants.full.terms(Deletions(scheme.folds.deletions.order, observations), constants.draws)
     total = 0.0
-    for start in range(0, len(observations), terms.chunk):
-        log_likelihoods = terms.sums(observations[start : start + terms.chunk], "joint")
-        total += constants.full_scorer.log_mean_values(log_likelihoods).sum()
+    with progress("Scoring the fit", len(observations), "row", progress_bar) as bar:
+        for start in range(0, len(observations), terms.chunk):
+            log_likelihoods = terms.sums(observations[start : start + terms.chunk], "joint")
+            total += constants.full_scorer.log_mean_values(log_likelihoods).sum()
+            bar.update(len(log_likelihoods))
     return total

@@ -34,9 +34,10 @@ def _bias(validation: Validation) -> float:
     """About how much too high the sum of the scores may be.
 
     Weights pass more often when the draws missed the fold's tail, which is where its rows fit worst. So the
-    errors of the folds that pass add up, and do not cancel. That shows once weights have no fourth moment.
-    One row gains at most the missed mass, and many rows up to 5 times that. The 5 and the third are from the
-    closed forms in `benchmarks/validation.py`.
+    errors of the folds that pass add up, and do not cancel. The bias shows once Pareto k is over 1/4, where
+    the weights have no fourth moment. A fold of one row is too high by at most its missed mass, a fold of
+    many rows by up to 5 times that, and a typical fold by a third of its bound. The 5 and the third were
+    measured on the closed forms in `benchmarks/validation.py`.
     """
     # In leave-future-out, mass that is missing from one origin's normalising constant raises that origin's
     # score and lowers the score of the origin before it. So the biases cancel in the sum.

@@ -176,14 +176,17 @@ class FoldBlock(Block):
 class Folds(Grid):
     """Each target of the grid `full`, with each of some `deletions` from its `rows`. Folds are the last axis.
 
+    A *cell* is one target of `full`, with all of its folds.
+
     Attributes
     ----------
     partition
-        Where every fold leaves out whole parts of this, the effects of those parts can be integrated out.
+        A partition of the rows of which every fold leaves out whole parts, if there is one. The effects of
+        those parts can then be integrated out.
     full_is_judged
         Whether the full-data target has already climbed the ladder, and the pool is the one that served it.
     need_draws
-        Whether the reader looks at a fold's draws of the effects that it frees, which are then drawn anew.
+        Whether the reader needs new draws of the effects that a fold frees. Scores do not.
     """
 
     full: Grid
@@ -249,9 +252,9 @@ class Folds(Grid):
         return target
 
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
-        """The folds that a run at one of them may serve.
+        """`index` in sets of folds, such that a run at one fold may serve the others in its set.
 
-        That holds for nested folds. It also holds where many small folds are all out of reach because their
+        Nested folds are neighbours. So are many small folds that are all out of reach because their
         full-data target is. Any other fold is nearer to the full-data runs than to a run at another fold.
         """
         sets = []
@@ -327,9 +330,9 @@ class Folds(Grid):
         return targets[alone]
 
     def _widening(self, problem: Problem, full: FullData, targets: np.ndarray) -> list[int]:
-        """Those of `targets` that widen the support, as dropping the largest row of `Uniform(0, top)` does.
+        """The `targets` that widen the support, as dropping the largest row of `Uniform(0, top)` does.
 
-        Few do, so they are found by halving.
+        Few folds do, so they are found by bisection.
         """
         cell, pooled = targets[0] // len(self.deletions), problem.pooled
         without_all = problem.trace(

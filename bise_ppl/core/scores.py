@@ -31,8 +31,8 @@ class Scores:
     ess
         The effective draws behind the score.
     evidence
-        How many times the full-data log evidence is to be added to `value`. It is 0 unless the score compares
-        two targets that share no mass.
+        The multiple of the full-data log evidence that `value` still lacks. It is 0 unless the score compares
+        two targets that overlap too little for a bridge, so that each one's evidence is estimated by itself.
     """
 
     value: np.ndarray
@@ -118,7 +118,7 @@ class Scorer:
     def unseen(self) -> np.ndarray:
         """About how much of each target's mass is missing from its constant.
 
-        Under a Pareto tail the draws stand for `1 - k` of the mass beyond them, and the rest is missed.
+        Under a Pareto tail of shape k, the weights account for a share `1 - k` of the mass beyond the draws.
         """
         return self.weights.unseen * np.clip(np.nan_to_num(self.weights.pareto_k), 0.0, 0.7)
 
@@ -149,7 +149,7 @@ class Scorer:
         return self._tilted(log_values, slice(1))[1]
 
     def log_means(self, log_values: np.ndarray, targets: Index, sharing: np.ndarray | int = 1) -> Scores:
-        """The log of the mean exponential of each row of `log_values`, under its own one of `targets`.
+        """The log of the weighted mean of `exp(log_values)`, row by row. `targets` gives each row's weights.
 
         The error that a target's unseen mass causes is divided among the `sharing` scores of its rows.
         """

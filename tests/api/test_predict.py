@@ -264,3 +264,14 @@ def test_new_values_need_a_prior_that_can_be_drawn_from():
 def test_the_group_of_predictions_needs_predict(line):
     with pytest.raises(bise.BiseError, match="predict="):
         bise.reweight(line[1], groups="predictions")
+
+
+def test_a_site_that_broadcasts_against_its_data_is_predicted_in_their_shape():
+    def model():
+        theta = numpyro.sample("theta", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(theta[:, None], 1.0), obs=np.zeros((2, 3)))
+
+    run = bise.Run.from_draws(model, {"theta": np.random.default_rng(0).normal(0, 0.5, (4, 1000, 2))})
+    result = bise.reweight(run, predict={"y": None}, probe=False)
+    assert result["predictions"]["y"].shape == (4, 1000, 2, 3)
+    assert_matches(result, "y", np.sqrt(1.25), statistic="sd", within=0.03)

@@ -1,5 +1,8 @@
 """Every call meets bad input in the same way, before any heavy work, and shows its progress."""
 
+import time
+
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -7,6 +10,7 @@ import pytest
 
 import bise_ppl as bise
 from bise_ppl._engine.ladder import Ladder
+from bise_ppl._progress import progress
 from problems import normal_run
 
 CALLS = {
@@ -21,6 +25,7 @@ CALLS = {
     "sensitivity": bise.sensitivity,
     "derivatives": bise.derivatives,
     "influence": bise.influence,
+    "tipping_rows": lambda run, **options: bise.tipping_rows(run, "mu", 0.5, **options),
 }
 
 
@@ -56,6 +61,7 @@ def no_heavy_work(monkeypatch):
         ({"count": 4}, r"Unknown option 'count'.*goes in a dict"),
         ({"seed": "a"}, "seed must be a whole number"),
         ({"seed": -1}, "seed must be a whole number"),
+        ({"seed": jax.random.key(0)}, "seed must be a whole number"),
         ({"progress_bar": "no"}, "progress_bar must be True or False"),
         ({"settings": {"count": 10**7}}, "10,000,001 latent values needs .* GB"),
         ({"settings": {"count": 10**11}}, "'z' has 100,000,000,000 values"),
@@ -81,6 +87,11 @@ def test_every_call_refuses_alike(run, call, options, message):
         ("sweep", {"client": "tcp://scheduler"}, "client must be"),
         ("sweep", {"base": {"cuont": 3}}, "Did you mean 'count'"),
         ("sweep", {"grid": {"count": range(9_000_000)}}, "9,000,000 targets needs"),
+        ("sweep", {"grid": {"count": [3, 10**10, 4]}}, "'z' has 10,000,000,000 values"),
+        ("sweep", {"alternatives": {"a": {}, "b": {"count": 10**8}, "c": {}}}, "100,000,001 latent values"),
+        ("reweight", {"base": {"count": 10**8}}, "100,000,001 latent values"),
+        ("reweight", {"predict": {"count": 10**9, "y": None}}, "'z' has 1,000,000,000 values"),
+        ("reweight", {"moment_match": 3}, "moment_match must be True or False"),
         ("explore", {"max_runs": 2.5}, "max_runs must be a whole number"),
         ("explore", {"path": 3}, "path must be"),
         ("explore", {"grid": {"mu.scale": [1.0, 9.0]}, "fit": print}, "'mu.scale' is none of them"),
@@ -107,3 +118,14 @@ def test_one_long_target_shows_its_progress(monkeypatch, capsys, call, label):
     assert label in capsys.readouterr().err
     call(normal_run(), {"loc": 3.0}, progress_bar=False)
     assert not capsys.readouterr().err
+
+
+def test_a_bar_appears_while_no_unit_of_work_ends(monkeypatch, capsys):
+    monkeypatch.setattr("bise_ppl._progress.DELAY", 0.01)
+    monkeypatch.setattr("bise_ppl._progress.TICK", 0.01)
+    printed, deadline = "", time.monotonic() + 10
+    with progress("Compiling", 1, "target", True):
+        while not printed and time.monotonic() < deadline:
+            time.sleep(0.02)
+            printed = capsys.readouterr().err
+    assert "Compiling" in printed

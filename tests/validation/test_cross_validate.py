@@ -101,6 +101,19 @@ def test_an_outlier_climbs_the_ladder(outlier):
     assert result["route"].values[0] in ("moment_match", "transport")
 
 
+def test_few_large_folds_that_pass_narrowly_get_fresh_draws():
+    problem, labels = Regression.random(60, 12), ROWS % 10
+    run = problem.run()
+    with pytest.warns(bise.UnreliableWarning):
+        weighed = bise.cross_validate(run, folds=labels, transport=False, probe=False)
+    result = bise.cross_validate(run, folds=labels, probe=False)
+    is_narrow = weighed["reliable"] & (weighed["ess"] < 1000)
+    assert is_narrow.any()
+    assert (result["route"][is_narrow] != "weights").all()
+    assert_exact(result, *by_folds(problem, labels), within=0.1)
+    assert_less(float(result["mcse_elpd"]), 0.15)
+
+
 @pytest.mark.study
 def test_the_error_of_the_sum_allows_for_folds_that_pass_by_missing_their_tails():
     problem, labels = Counts(20, 15), np.arange(300) % 10

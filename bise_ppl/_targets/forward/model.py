@@ -27,7 +27,7 @@ from bise_ppl._types import Array, Arrays
 class Forward:
     """A forward run. Its `program` takes the fitted one's inputs, and has only the sites' values as outputs.
 
-    `predicted` are the sites that it makes or changes. `notes` say what it took for old and for new.
+    `predicted` are the sites that it makes or changes. `notes` say which values were kept from the draws.
     """
 
     program: Program
@@ -63,8 +63,14 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
             return _trace(fitted, settings.unlabelled(dict(predict), frames=False), site_names)
     except Exception as error:
         cause = f"The model cannot be run forward: {program.explain(error)}."
-        is_ours = isinstance(error, BiseError)
-        raise BiseError(cause if is_ours else cause + _advice(fitted, predict)) from error
+        is_ours, has_new_rows = isinstance(error, BiseError), _has_arrays(predict)
+        raise BiseError(cause + (_advice(fitted, predict) if has_new_rows and not is_ours else "")) from error
+
+
+def _has_arrays(given: Mapping[str, object]) -> bool:
+    return any(
+        getattr(value, "shape", ()) or isinstance(value, list) for _, value in settings.leaves(dict(given))
+    )
 
 
 def _advice(fitted: Program, predict: Mapping[str, object]) -> str:
@@ -84,10 +90,10 @@ def _trace(fitted: Program, predict: Mapping[str, object], site_names: Collectio
 
 
 def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
-    """The sites that ignore their draws or their data.
+    """The sites that are drawn afresh, and so ignore their draws or their data.
 
-    Beside those that the user names, they are the model's own predictions, whose draws are for the old
-    settings.
+    They are the sites that the user sets to None, and the model's own predictions, because the draws of those
+    predictions belong to the old settings.
     """
     names = {name for name, value in of_sites.items() if value is None}
     names |= set(fitted.parts.named(Role.PREDICTION))
@@ -101,14 +107,15 @@ def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
 
 @dataclass
 class _Tracer:
-    """Traces the forward run, and notes what it finds on the way."""
+    """Traces the forward run at the settings `given`, with some sites `fixed` and some `redrawn`."""
 
     fitted: Program
     given: Settings
     fixed: Mapping[str, object]
     redrawn: Collection[str]
     sites: dict[str, Site] = field(default_factory=dict)
-    # The sites that keep all of their values from the draw, and how others keep some.
+    # Tracing fills these in: the sites that keep all of their values from the draw, and for each site that
+    # changes size, where its old values go.
     kept: set[str] = field(default_factory=set)
     resized: dict[str, Resize] = field(default_factory=dict)
     # Whether a `scan` runs on past its data.
@@ -176,8 +183,11 @@ class _Tracer:
         """Make an observed site that is to be drawn afresh a latent one, in the shape of its data."""
         if site["is_observed"] and site["name"] in self.redrawn:
             fn = site["fn"]
-            if not fn.batch_shape:
-                site["fn"] = fn.expand(jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim])
+            # A distribution may only broadcast against its data. Their shape is kept, unless `predict` brings
+            # new rows, to which the old data do not apply.
+            if not fn.batch_shape or not _has_arrays(self.given):
+                of_data = jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim]
+                site["fn"] = fn.expand(jnp.broadcast_shapes(fn.batch_shape, of_data))
             site["is_observed"], site["value"] = False, None
 
     def _value(self, site: Message, draw: Arrays, new_settings: Settings, key: Array) -> Array:
@@ -200,7 +210,7 @@ class _Tracer:
         return old_values.complete(site, plan, old, self._new(site, key)) if plan.fresh.any() else old
 
     def _new(self, site: Message, key: Array) -> Array:
-        """New values for a site, unless its distribution is only a part of its prior."""
+        """New values for a site. That is refused if a `factor` or an observed site adds to its prior."""
         fitted, name = self.fitted, site["name"]
         for other in fitted.named("factor", "observed"):
             if other not in fitted.parts.likelihood and name in fitted.graph.reads(("term", other)):
@@ -208,7 +218,11 @@ class _Tracer:
         return old_values.draw(site, key)
 
     def _check_summed_out(self, site: Message) -> None:
-        """A discrete site with a value in each row is new with the row. The data informed any other."""
+        """Refuse to draw a summed-out discrete site from its prior, unless it has a value for each row.
+
+        A new row has a new value of such a site. But the data hold information on any other discrete site,
+        and the draws do not.
+        """
         name, known = site["name"], self.fitted.sites
         if name in self.redrawn or name not in known or known[name].kind != "enumerated":
             return
@@ -222,7 +236,10 @@ class _Tracer:
             )
 
     def _check_forecast(self, trace: Trace) -> None:
-        """New steps that the fitted model drew for itself followed its fixed noise, and not the fresh."""
+        """Refuse a forecast that keeps latent steps which the change, and not `predict`, has added.
+
+        Those steps were drawn with the fitted model's fixed noise, so they do not follow the fresh noise.
+        """
         self.is_forecast = any(messages.FORECAST in site for site in trace.values())
         if self.is_forecast:
             for name in self.kept & self.fitted.resized.keys():
