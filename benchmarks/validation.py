@@ -2,9 +2,8 @@
 
     python -m benchmarks.validation [word ...]
 
-Words pick the studies whose names hold one of them. A table of the manual is written when all of its studies
-have run: "cost" picks those of one, and "coverage" those of the other. "long" picks more studies of
-coverage. Each study runs in a fresh process, so
+Words pick the studies whose names hold one of them. "cost" and "coverage" each pick the studies of one table
+of the manual, and write it. "long" picks more studies of coverage. Each study runs in a fresh process, so
 compiling counts. Times are CPU seconds, and a fit is NUTS with 4 vectorised chains of 1,000 draws after 1,000
 of warm-up.
 """
@@ -214,8 +213,8 @@ STUDIES = {
     "elpd coverage: 1, skewed": partial(elpd_coverage, partial(Counts, 1, 8)),
     "elpd coverage: 5, normal": partial(elpd_coverage, partial(Regression.random, 30, 4)),
     "elpd coverage: 33, multilevel, by group": partial(elpd_coverage, MULTILEVEL, "groups"),
+    "elpd coverage: 20, skewed, 10-fold": partial(elpd_coverage, SKEWED, 10),
     "long: 20 skewed": partial(elpd_coverage, SKEWED),
-    "long: 20 skewed, 10-fold": partial(elpd_coverage, SKEWED, 10),
     "long: 33 multilevel": partial(elpd_coverage, MULTILEVEL),
     "long: 50 normal": partial(elpd_coverage, partial(Regression.random, 500, 49)),
     "long: 200 normal": partial(elpd_coverage, partial(Regression.random, 4000, 199)),

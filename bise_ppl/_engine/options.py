@@ -93,6 +93,8 @@ class Options:
             )
         if self.client is not None and not hasattr(self.client, "scatter"):
             raise BiseError(f"client must be a dask.distributed.Client, not {show(self.client)}.")
+        if getattr(self.client, "status", None) == "closed":
+            raise BiseError("The Dask client is closed. Make the call while it is open.")
         if self.predict is not None:
             object.__setattr__(self, "predict", as_dict(self.predict, "predict", '{"x": new_x, "y": None}'))
         plain = {
