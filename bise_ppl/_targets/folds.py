@@ -254,6 +254,7 @@ class Folds(Grid):
     def neighbourhoods(self, index: np.ndarray) -> list[np.ndarray]:
         """`index` in sets of folds, such that a run at one fold may serve the others in its set.
 
+        This matters only for a model whose folds cannot be sampled in blocks, so that each needs a run.
         Nested folds are neighbours. So are many small folds that are all out of reach because their
         full-data target is. Any other fold is nearer to the full-data runs than to a run at another fold.
         """
