@@ -54,6 +54,8 @@ class Parts:
         For each `ROW_TERM`, the site to whose rows it belongs.
     lookalikes
         For each factor that was taken for rows of its own, a site whose rows it could be part of instead.
+    subjects
+        For each observed site or factor that may be supplying the prior of just one latent site, that site.
     imputed
         For each observed site that has imputed elements, a mask of those elements.
     improper
@@ -65,6 +67,7 @@ class Parts:
     roles: Mapping[str, Role]
     hosts: Mapping[str, str]
     lookalikes: Mapping[str, str]
+    subjects: Mapping[str, str]
     imputed: Mapping[str, np.ndarray] = field(compare=False)
     improper: tuple[str, ...]
     unobserved: tuple[str, ...]

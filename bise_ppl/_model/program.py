@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ from bise_ppl._model.tracer import ABSENT, KEY, KEY_TYPE, Shapes, Tracer, settin
 from bise_ppl._types import Arrays
 
 __all__ = ["ABSENT", "KEY", "Program", "explain", "random_params", "setting_input", "term_keys", "trace"]
+
+# Programs that differ only in their powers share a graph, and so their parts are read once.
+_parts: WeakKeyDictionary[Graph, Parts] = WeakKeyDictionary()
 
 
 def explain(error: Exception) -> str:
@@ -48,10 +51,12 @@ class Program:
     # These are example values for the graph's inputs that are traced settings.
     examples: Mapping[str, np.ndarray] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def parts(self) -> Parts:
         """The role of each site: prior, hierarchy, rows of data, and so on."""
-        return Reading(self.sites, self.graph, self.resized, self.examples).parts()
+        if self.graph not in _parts:
+            _parts[self.graph] = Reading(self.sites, self.graph, self.resized, self.examples).parts()
+        return _parts[self.graph]
 
     def named(self, *kinds: str) -> list[str]:
         """The sites of some kinds, in the model's order."""
@@ -201,7 +206,9 @@ def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
     if not tracer.imputed and program.row_weights.keys() == program.spec.row_weights.keys():
         return program
     tracer.spec = replace(program.spec, row_weights=program.row_weights)
-    return replace(program, graph=tracer.graph())
+    graph = tracer.graph()
+    _parts[graph] = program.parts
+    return replace(program, graph=graph)
 
 
 def _orient(tracer: Tracer, source: Program | None) -> None:

@@ -68,7 +68,14 @@ class Reading:
             roles |= {name: Role.PREDICTION for name in unobserved if roles.get(name) is Role.HIERARCHY}
         roles = {name: roles[name] for name in self._terms}
         imputed = {name: np.any(list(cells.values()), axis=0) for name, cells in self._imputed.items()}
-        return Parts(roles, hosts, lookalikes, imputed, self._improper(roles), unobserved)
+        subjects = {
+            name: min(self._subjects(name))
+            for name, role in roles.items()
+            if role in (Role.PRIOR, Role.HIERARCHY, Role.AMBIGUOUS)
+            and not self._has_prior(name)
+            and len(self._subjects(name)) == 1
+        }
+        return Parts(roles, hosts, lookalikes, subjects, imputed, self._improper(roles), unobserved)
 
     # The methods below look up facts in the traced graph.
 

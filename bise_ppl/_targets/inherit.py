@@ -165,6 +165,30 @@ def _with_priors(spec: Spec, source: Program, given: Mapping[str, object]) -> Sp
     )
 
 
+def _without_supplied_priors(spec: Spec, source: Program, change: Change) -> Spec:
+    """`spec` without the `obs=` statements that gave a flat site the prior which `change` replaces.
+
+    If a new prior is undone with None, they count again.
+    """
+    powers = dict(spec.powers)
+    for name, prior in change.priors.items():
+        site = elements.whole(name)
+        for term in (term for term, subject in source.parts.subjects.items() if subject == site):
+            key = "observed", term
+            is_whole_prior = key in source.graph.ids and source.graph.copied_input(key) == name
+            if prior is None and is_whole_prior and powers.get(term) == 0:
+                del powers[term]
+            if prior is None or not source.sites[site].flat or term in {*powers, *change.powers}:
+                continue
+            if not is_whole_prior:
+                raise RequestError(
+                    f"The site {site!r} is flat, and {term!r} may hold its real prior. To replace that too, "
+                    f"add powers={{{term!r}: 0}}. To keep it, add powers={{{term!r}: 1}}."
+                )
+            powers[term] = 0.0
+    return replace(spec, powers=powers)
+
+
 def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
     """The target that `change` asks for. With `fill`, a dict inherits the keys that it leaves out."""
     _check_params(pooled)
@@ -173,7 +197,8 @@ def spec_of(pooled: PooledDraws, change: Change, *, fill: bool = False) -> Spec:
         spec = replace(
             spec, model=change.model, settings=_for_model(pooled, change.model, set(change.settings))
         )
-    spec = with_settings(_with_priors(spec, source, change.priors), source, change.settings, fill=fill)
+    spec = _with_priors(_without_supplied_priors(spec, source, change), source, change.priors)
+    spec = with_settings(spec, source, change.settings, fill=fill)
     _check_settled(pooled, change, spec.settings)
     # A run made at this target keeps the weights, so they are copied in case the user later edits their
     # array.

@@ -101,6 +101,13 @@ def imputed(scale=SCALE):
     sample("y", dist.LogNormal(theta[:, None]), obs=jnp.concatenate([Y, missing], axis=1))
 
 
+def imputed_by_arithmetic(scale=SCALE):
+    theta = effects(scale)
+    missing = sample("missing", dist.ImproperUniform(constraints.positive, (GROUPS, 2), ()))
+    y = np.pad(Y, [(0, 0), (0, 2)]) + missing @ np.eye(EACH + 2)[EACH:]
+    sample("y", dist.LogNormal(theta[:, None]), obs=y)
+
+
 def with_a_jacobian(scale=SCALE):
     theta = effects(scale)
     with plate("group", GROUPS, dim=-2), plate("row", EACH):
@@ -116,6 +123,13 @@ def priors_as_observed_sites(scale=SCALE):
     observe(theta)
 
 
+def hierarchy_that_observes_zeros(scale=SCALE):
+    mu, tau = top_level(scale)
+    theta = sample("theta", dist.ImproperUniform(constraints.real, (GROUPS,), ()))
+    sample("pool", dist.Normal(theta - mu, tau), obs=np.zeros(GROUPS))
+    observe(theta)
+
+
 def all_in_factors(scale=SCALE):
     mu = sample("mu", dist.ImproperUniform(constraints.real, (), ()))
     factor("mu_prior", dist.Normal(0.0, scale).log_prob(mu))
@@ -128,7 +142,7 @@ def draws_for(model):
     if model in (non_centred_by_hand, reparameterised):
         z = (draws.pop("theta") - draws["mu"][..., None]) / draws["tau"][..., None]
         draws["z" if model is non_centred_by_hand else "theta_decentered"] = z
-    if model is imputed:
+    if model in (imputed, imputed_by_arithmetic):
         draws["missing"] = np.random.default_rng(3).lognormal(
             draws["theta"][..., None], 1, (*SHAPE, GROUPS, 2)
         )
@@ -137,7 +151,7 @@ def draws_for(model):
 
 def laid_out(model, by_cell):
     """An array with a value for each datum, in the shape that `model` gives its rows."""
-    if model in (padded, imputed):
+    if model in (padded, imputed, imputed_by_arithmetic):
         return np.pad(by_cell, [(0, 0), (0, 2)], constant_values=1)
     return by_cell.T if model is transposed else by_cell
 
@@ -223,6 +237,20 @@ def test_another_form_gets_the_same_answers(model):
     found, *evidence = answers(model)
     assert_same(found, answers(plain)[0])
     assert_near(evidence, Exact().log_evidence, 0.05)
+
+
+def test_a_new_prior_replaces_the_prior_wherever_it_is_written():
+    observed, factors = (
+        bise.Run.from_draws(model, draws_for(model)) for model in (priors_as_observed_sites, all_in_factors)
+    )
+    change = {"priors": {"mu": dist.Normal(0.0, 0.7)}, "var_names": "mu", "probe": False}
+    with pytest.raises(bise.BiseError, match=r"'mu_prior' may hold its real prior.* powers="):
+        bise.reweight(factors, **change)
+    for result in (
+        bise.reweight(observed, **change),
+        bise.reweight(factors, **change, powers={"mu_prior": 0}),
+    ):
+        np.testing.assert_allclose(stat(result, "mu"), answers(plain)[0]["setting"][0, 0], rtol=1e-3)
 
 
 @pytest.mark.parametrize("model", [imputed, with_a_jacobian])
