@@ -90,6 +90,11 @@ class Fault(Enum):
         "Write it as a discrete choice that is summed out, or fit the spike and the rest each by itself",
         False,
     )
+    FUNNEL = (
+        "the target has a funnel whose neck transport's chains cannot enter",
+        "Write the hierarchy in its non-centred form, or use a prior that keeps its scale away from 0",
+        False,
+    )
     POOR_BRIDGE = (
         "bridge sampling's proposal overlaps the posterior too little",
         "Draw more, or reparameterise the model so that its posterior is nearer a normal",

@@ -144,6 +144,9 @@ LEAST_MODE_SHARE = 0.01
 # over 10 nats less likely than the best scale, for normal data in two or more groups, so the funnel's neck
 # holds no mass.
 FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
+# A funnel's neck is where the posterior is under this fraction of its usual width. Leapfrog steps are
+# unstable at over twice the width, so steps of the usual half an sd or more cannot enter it.
+NECK_WIDTH = 0.2
 
 
 # Deletion

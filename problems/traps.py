@@ -135,19 +135,29 @@ def centred(y, sd=0.3):
     numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(0, tau).expand([len(y)]))), obs=y)
 
 
-def neck_of_a_funnel(rng, trap):
+def centred_by_factor(y, sd=0.3):
+    theta = numpyro.sample("theta", dist.ImproperUniform(dist.constraints.real, (), (len(y),)))
+    tau = jnp.exp(numpyro.sample("log_tau", dist.Normal(1.0, sd)))
+    numpyro.factor("hierarchy", dist.Normal(0, tau).log_prob(theta))
+    numpyro.sample("y", dist.Normal(theta), obs=y)
+
+
+def neck_of_a_funnel(rng, trap, model=centred):
     """Fresh draws for a wider prior on a centred hierarchy's scale. Similar groups leave its neck open."""
     y, grid = rng.normal(size=8), np.linspace(-16, 6, 11001)
     y *= (rng.uniform(1.8, 2.6) if trap else rng.uniform(5, 8)) / np.sqrt(np.mean(y**2))
     log_likelihood = stats.norm.logpdf(y[:, None], 0, np.hypot(1, np.exp(grid))).sum(axis=0)
     log_tau = _grid_draws(rng, grid, log_likelihood + stats.norm.logpdf(grid, 1, 0.3))
     pull = special.expit(2 * log_tau)[..., None]
-    run = bise.Run.from_draws(
-        centred, {"log_tau": log_tau, "theta": rng.normal(pull * y, pull**0.5)}, {"y": y}
-    )
+    run = bise.Run.from_draws(model, {"log_tau": log_tau, "theta": rng.normal(pull * y, pull**0.5)}, {"y": y})
     mass = special.softmax(log_likelihood + stats.norm.logpdf(grid, 1, 3))
     result = bise.reweight(run, {"sd": 3.0}, transport="always", seed=_seed(rng))
     return _scored(result, "log_tau", np.sqrt(mass @ grid**2 - (mass @ grid) ** 2), "sd")
+
+
+def neck_written_as_a_factor(rng, trap):
+    """The same funnel, where no distribution of a latent site shows it."""
+    return neck_of_a_funnel(rng, trap, centred_by_factor)
 
 
 def main_mode_far_from_the_run(rng, trap):
@@ -169,6 +179,7 @@ KINDS = {
     "a ratio with no mean": ratio_with_no_mean,
     "a site with no mean": site_with_no_mean,
     "the neck of a funnel": neck_of_a_funnel,
+    "a funnel written as a factor": neck_written_as_a_factor,
     "a main mode far from the run": main_mode_far_from_the_run,
 }
 

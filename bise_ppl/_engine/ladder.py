@@ -32,7 +32,7 @@ TRIALS = 4
 # A route is asked for more draws at most `MOST_ROUNDS` times. It is asked again only if it reached at least
 # the share `DELIVERED` of the effective size that it was asked for.
 MOST_ROUNDS, DELIVERED = 4, 0.5
-_MORE_MASS = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE}
+_MORE_MASS = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE, Fault.FUNNEL}
 
 
 def routes_for(options: Options) -> list[Route]:

@@ -3,13 +3,14 @@
 Under a prior of location `m` and precision `p`, and with other terms that look like a normal of precision `h`
 and mean `y`, a value is normal with precision `p + h` and mean `(p m + h y) / (p + h)`. Its standard score
 under that normal is its new coordinate (Kleppe, 2019). Where the prior is narrow, that is the non-centred
-form, and where the data are strong it is the centred one.
+form, and where the data are strong it is the centred one. That is `Recentred`, which reads `m` and `p` from
+the model's distributions. `Widened` serves any other funnel, from a table of its widths.
 
-The map is a bijection with its Jacobian, so a poor `h` or `y` slows the chains and biases nothing.
+Both maps are bijections with their Jacobians, so a poor fit slows the chains and biases nothing.
 """
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from bise_ppl._jaxpr.graph import Graph, Outputs
 from bise_ppl._model import execute, supports
 from bise_ppl._model.execute import Message
 from bise_ppl._model.program import Program
-from bise_ppl._model.space import POINT, Space
+from bise_ppl._model.space import JACOBIAN, POINT, Space
 from bise_ppl._types import Array, Arrays
 
 # This names an extra input of the map, of shape `(coordinate, 3)`. The first column is 1 for a recentred
@@ -133,3 +134,52 @@ class Recentred(Space):
 
         pseudo_data = jax.ShapeDtypeStruct((self.size, 3), self.point.dtype)
         return Graph(outputs, {POINT: self.point, PSEUDO_DATA: pseudo_data}, self.program.graph.x64)
+
+
+class Taper(NamedTuple):
+    """How a funnel's section changes along its scale, at evenly spaced values from `first` to `last`.
+
+    The rows of `axes` are directions in the coordinates `fitted`. At each value of the scale, the section has
+    a row of `means`, and a row of `log_widths` along the `axes`. `origin` is the mean where those are 0.
+    """
+
+    scale: int
+    fitted: np.ndarray
+    first: float
+    last: float
+    origin: np.ndarray
+    axes: np.ndarray
+    means: np.ndarray
+    log_widths: np.ndarray
+
+
+class Widened(Space):
+    """The space of `inner`, stretched so that a funnel keeps one width along its scale."""
+
+    def __init__(self, inner: Space, taper: Taper) -> None:
+        super().__init__(inner.program)
+        self.shapes, self._inner, self._taper = inner.shapes, inner, taper
+
+    @cached_property
+    def forward(self) -> Graph:
+        """From a point and the inner space's other inputs to the sites' values and the log Jacobian."""
+        inner, taper = self._inner.forward, self._taper
+        dot, count = partial(jnp.matmul, precision="highest"), len(taper.means)
+
+        def outputs(inputs: Mapping[str, Array]) -> Outputs:
+            point = jnp.asarray(inputs[POINT])
+            # The table is interpolated linearly, and is constant beyond its ends.
+            position = jnp.clip((point[taper.scale] - taper.first) / (taper.last - taper.first), 0, 1)
+            shares = jnp.maximum(1 - jnp.abs(position * (count - 1) - jnp.arange(count)), 0)
+            log_widths = dot(shares, taper.log_widths)
+            along_axes = dot(point[taper.fitted] - taper.origin, np.linalg.inv(taper.axes))
+            # The means are interpolated as offsets from the last, so that float32 does not blur the neck.
+            offset = dot(shares, taper.means - taper.means[-1]) + dot(
+                along_axes * jnp.exp(log_widths), taper.axes
+            )
+            values = inner.call(
+                {**inputs, POINT: point.at[taper.fitted].set(taper.means[-1] + offset)}, inner.ids
+            )
+            return values | {JACOBIAN: values[JACOBIAN] + jnp.sum(log_widths)}
+
+        return Graph(outputs, inner.inputs, inner.x64)

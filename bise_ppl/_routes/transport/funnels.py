@@ -2,17 +2,23 @@
 
 Chains seldom enter a funnel's neck, and need not diverge at its mouth, so they can miss mass and show no sign
 of it. Whether a neck may hold mass is therefore read from the model, and not from how the chains fare.
+`recentre` reads it from the distributions of scalar hierarchies, and serves any number of scales and targets
+at once. `widen` serves a funnel that `necks` then still finds in the log density, one at a time.
 """
 
 from dataclasses import replace
 
 import numpy as np
+from scipy.interpolate import make_interp_spline
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._model import recentred
-from bise_ppl._model.recentred import PSEUDO_DATA, Priors, Recentred
+from bise_ppl._model.potential import Potential
+from bise_ppl._model.recentred import PSEUDO_DATA, Priors, Recentred, Taper, Widened
+from bise_ppl._model.space import Space
 from bise_ppl._routes.transport import search, starting, warmup
 from bise_ppl._routes.transport.chains import Chains, History
+from bise_ppl._routes.transport.necks import Funnel
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl.core import fisher, hmc
 
@@ -20,6 +26,8 @@ from bise_ppl.core import fisher, hmc
 # location. The new coordinates assume that a narrower prior pulls a value in, which is false for an outlier,
 # so an outlier keeps its original coordinate. The number is a judgement.
 _OUTLIER = 4.0
+# Every table of a funnel's sections has this many rows, so that the targets of a block compile only once.
+_TABLE_ROWS = 64
 
 
 def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> np.ndarray:
@@ -42,14 +50,6 @@ def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> n
     )
 
 
-def are_funnels(posteriors: Posteriors, points: np.ndarray) -> np.ndarray:
-    """Whether each target has a funnel, given equally weighted `points` `(target, point, coordinate)`."""
-    if not recentred.hierarchical_sites(posteriors.space.program):
-        return np.zeros(len(points), bool)
-    priors = recentred.priors_at(posteriors.space, points, posteriors.memory)
-    return _pseudo_data(points, posteriors.potential.at(points)[1], priors)[..., 0].any(axis=1)
-
-
 def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.ndarray:
     """For each target and each group of coordinates, the coordinate that its prior's scale follows most."""
     centred = points - points.mean(axis=1, keepdims=True)
@@ -58,26 +58,68 @@ def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.
     return np.nan_to_num(slopes).argmax(axis=-1)
 
 
-def straightened(posteriors: Posteriors, chains: Chains, history: History) -> tuple[Recentred, Chains] | None:
-    """The chains in new coordinates, where they must settle again. None if no target has a funnel."""
+def _restarted(
+    posteriors: Posteriors, chains: Chains, potential: Potential, points: np.ndarray, scales: np.ndarray
+) -> Chains | None:
+    """`chains` under another potential, at the latest of `points`. None if a target allows none of them."""
+    state = hmc.state_at(potential, points)
+    usable = state.log_density > -np.inf
+    if not usable.any(axis=1).all():
+        return None
+    count = points.shape[1]
+    latest = state.of_chains(count - 1 - search.repeated(usable[:, ::-1], count))
+    moved = warmup.at_first_of(latest, latest, chains.rows, potential, posteriors)
+    return replace(moved, gradients=chains.gradients + count, scales=scales)
+
+
+def recentre(posteriors: Posteriors, chains: Chains, history: History) -> tuple[Space, Chains | None]:
+    """The space in which the model's scalar hierarchies have no funnel, and the chains restarted in it.
+
+    If no target has such a funnel, the space is the old one and there are no new chains.
+    """
     space = posteriors.space
     if not recentred.hierarchical_sites(space.program):
-        return None
+        return space, None
     points, gradients = (cloud.astype(float) for cloud in history.cloud())
     priors = recentred.priors_at(space, points, posteriors.memory)
     pseudo_data = _pseudo_data(points, gradients, priors)
     changed = np.flatnonzero(pseudo_data[..., 0].any(axis=0))
     if not len(changed):
-        return None
+        return space, None
     sites = np.array([starting.site_at(space, int(coordinate)) for coordinate in changed])
     new_space = Recentred(space, sites.tolist())
     potential = chains.potential.over(new_space, {PSEUDO_DATA: pseudo_data})
-    state = hmc.state_at(potential, recentred.recentre(points, priors, pseudo_data[:, None]))
-    usable = state.log_density > -np.inf
-    if not usable.any(axis=1).all():
-        return None
-    # The points are put in reverse order, latest first, so that the chains continue from where they are now.
-    latest = state.of_chains(usable.shape[1] - 1 - search.repeated(usable[:, ::-1], usable.shape[1]))
-    moved = warmup.at_first_of(latest, latest, chains.rows, potential, posteriors)
     scales = _scales(points, priors, [changed[sites == site] for site in np.unique(sites)])
-    return new_space, replace(moved, gradients=chains.gradients + usable.shape[1], scales=scales)
+    new_points = recentred.recentre(points, priors, pseudo_data[:, None])
+    moved = _restarted(posteriors, chains, potential, new_points, scales)
+    return space if moved is None else new_space, moved
+
+
+def _taper(funnel: Funnel) -> Taper:
+    """The table of one target's sections, from the funnel's mouth to its neck."""
+    mouth, neck = ([section for _, section, *_ in funnel.descend(sign)] for sign in (-1, 1))
+    sections = [each for each in [*mouth[::-1], funnel.centre, *neck] if each.log_mass[0] > -np.inf]
+    means, roots, _ = (np.concatenate(field) for field in zip(*sections, strict=True))
+    # The axes are the directions along which both the centre's section and the narrowest are uncorrelated.
+    # If the sections are normal, so are all the others.
+    centre = funnel.centre.root[0]
+    axes = np.linalg.svd(roots[-1] @ np.linalg.inv(centre)).Vh @ centre
+    log_widths = -np.log(np.linalg.norm(axes @ np.linalg.inv(roots), axis=-1))
+    first, last = means[[0, -1], funnel.scale].tolist()
+    positions = (means[:, funnel.scale] - first) / (last - first)
+    rows = np.stack([means[:, funnel.fitted], log_widths])
+    tables = make_interp_spline(positions, rows, k=1, axis=1)(np.linspace(0, 1, _TABLE_ROWS))
+    return Taper(
+        funnel.scale, funnel.fitted, first, last, funnel.centre.mean[0, funnel.fitted], axes, *tables
+    )
+
+
+def widen(
+    posteriors: Posteriors, space: Space, chains: Chains, history: History, funnel: Funnel
+) -> tuple[Space, Chains | None]:
+    """The space in which one target's `funnel` has no neck, and its chains restarted there if they can be."""
+    new_space = Widened(space, _taper(funnel))
+    # The map changes little in the bulk of the posterior, so the old points serve as starts.
+    scales = np.c_[chains.scales, [funnel.scale]]
+    potential = chains.potential.over(new_space, {})
+    return new_space, _restarted(posteriors, chains, potential, history.cloud()[0], scales)

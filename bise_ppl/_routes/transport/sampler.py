@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bise_ppl import _progress
+from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault
 from bise_ppl._model import program
@@ -14,7 +15,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.space import Space
-from bise_ppl._routes.transport import collect, funnels, search, starting, warmup
+from bise_ppl._routes.transport import collect, funnels, necks, search, starting, warmup
 from bise_ppl._routes.transport.chains import CHAINS, Chains, History
 from bise_ppl._routes.transport.collect import Goal
 from bise_ppl._routes.transport.posteriors import Posteriors
@@ -27,6 +28,11 @@ FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
 # The search for unseen mass starts from this many of the chains' latest points. A sample of this size extends
 # to about 3 sds from the mean.
 _SEARCHED = 256
+# At most this many funnels of a target are widened, since each takes a compilation and a new warm-up.
+_MOST_WIDENED = 3
+# Such a target is sampled to this effective size. A neck with 0.5% of the mass can hold a third of the
+# scale's variance, and the error of that variance is known only if the chains visit the neck some 20 times.
+_NECK_ESS = 4000
 
 
 class Sampled(NamedTuple):
@@ -133,6 +139,42 @@ def _sample_settled(
                 )
 
 
+def _sample_funnels(
+    posteriors: Posteriors,
+    space: Space,
+    chains: Chains,
+    history: History,
+    goal: Goal,
+    rng: np.random.Generator,
+    widened: tuple[int, ...] = (),
+) -> Iterator[Sampled]:
+    """As `_sample_settled`, but a target with a funnel first goes on by itself in a space that widens it.
+
+    The target fails if much of its mass stays in a neck. `widened` holds the scales that `space` has mended.
+    """
+    own, plain = replace(posteriors, potential=chains.potential), np.ones(len(chains.rows), bool)
+    for rows, funnel, errors in necks.find(own, chains.metric, history.cloud()[0], goal.ess):
+        for at in np.flatnonzero(plain[rows])[:, None]:
+            row, moved = rows[at], None
+            if funnel.scale not in widened and len(widened) < _MOST_WIDENED:
+                wide, moved = funnels.widen(
+                    posteriors, space, chains.take(row), history.take(row), funnel.take(at)
+                )
+            if moved is not None:
+                plain[row] = False
+                (settled,) = warmup.settle(moved, 0, 3, rng)
+                yield from _sample_funnels(posteriors, wide, *settled, goal, rng, (*widened, funnel.scale))
+            elif errors[at] > thresholds.MOST_BIAS:
+                plain[row] = False
+                site = starting.site_at(space, funnel.scale)
+                yield _failed(chains.rows[row], [{Fault.FUNNEL: f"along {site!r}"}])
+        if not plain.any():
+            return
+    if widened:
+        goal = replace(goal, ess=np.clip(_NECK_ESS, goal.ess, CHAINS * goal.most_kept / 2))
+    yield from _sample_settled(posteriors, space, chains.take(plain), history.take(plain), goal, rng)
+
+
 def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> Iterator[Sampled]:
     _progress.report(None, "warming up")
     begun = warmup.begin(posteriors, rng)
@@ -143,12 +185,9 @@ def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) 
     if begun is None:
         return
     for settled in warmup.settle(begun, warmup.EXPLORERS, 3, rng):
-        space, groups = posteriors.space, iter([settled])
-        straightened = funnels.straightened(posteriors, *settled)
-        if straightened is not None:
-            space, groups = straightened[0], warmup.settle(straightened[1], 0, 3, rng)
-        for group in groups:
-            yield from _sample_settled(posteriors, space, *group, goal, rng)
+        space, moved = funnels.recentre(posteriors, *settled)
+        for group in [settled] if moved is None else warmup.settle(moved, 0, 3, rng):
+            yield from _sample_funnels(posteriors, space, *group, goal, rng)
 
 
 def sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> list[Sampled]:

@@ -10,6 +10,7 @@ from scipy import stats
 import bise_ppl as bise
 import problems
 from bise_ppl._faults import Fault
+from bise_ppl._routes.transport import sampler
 from problems.far_targets import assert_mean, centred, passed, transport, two_modes_run
 
 
@@ -67,15 +68,39 @@ def test_a_neck_that_holds_little_mass_gets_its_share():
     assert_mean(passed(made)["log_tau"] < -1, mass[grid < -1].sum() / mass.sum(), within=0.002)
 
 
-def test_a_funnel_that_the_model_does_not_show_is_flagged():
-    def by_factor():
-        log_tau = numpyro.sample("log_tau", dist.Normal(0.0, 3.0))
-        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (9,)))
-        numpyro.factor("hierarchy", dist.Normal(0.0, jnp.exp(log_tau)).log_prob(x))
+def by_factor():
+    log_tau = numpyro.sample("log_tau", dist.Normal(0.0, 3.0))
+    x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (9,)))
+    numpyro.factor("hierarchy", dist.Normal(0.0, jnp.exp(log_tau)).log_prob(x))
 
+
+def test_neals_funnel_is_sampled_when_it_is_written_as_a_factor():
     made = transport(problems.normal_run(size=(9,), shape=(4, 200)), model=by_factor)
-    assert made.faults.keys() & {Fault.DIVERGENT, Fault.NOT_MIXED}
-    assert made.gradients < 1.5e6
+    assert_mean(passed(made)["log_tau"] < -6, stats.norm.cdf(-2), within=0.005)
+    assert made.gradients < 100_000
+
+
+def test_a_funnel_that_cannot_be_widened_is_flagged(monkeypatch):
+    monkeypatch.setattr(sampler, "_MOST_WIDENED", 0)
+    made = transport(problems.normal_run(size=(9,), shape=(4, 200)), model=by_factor)
+    assert made.faults == {Fault.FUNNEL: "along 'log_tau'"}
+
+
+def test_the_light_neck_of_a_random_walk_gets_its_share():
+    y, grid = np.array([0.3, 1.9, 0.4, 2.6, 3.1, 0.2, -1.5, 0.6, -2.0, 0.1]), np.linspace(-14, 5, 1901)
+    walk = np.minimum.outer(np.arange(1, 11), np.arange(1, 11))
+    variances, axes = np.linalg.eigh(walk)
+    sd = np.sqrt(1 + np.exp(2 * grid) * variances[:, None])
+    mass = stats.norm.pdf(grid, 1, 3) * stats.norm.pdf((y @ axes)[:, None], 0, sd).prod(axis=0)
+
+    def model():
+        tau = jnp.exp(numpyro.sample("log_tau", dist.Normal(1.0, 3.0)))
+        numpyro.sample("y", dist.Normal(numpyro.sample("level", dist.GaussianRandomWalk(tau, 10))), obs=y)
+
+    share = mass[grid < -3].sum() / mass.sum()
+    assert 0.005 < share < 0.05
+    made = transport(problems.normal_run(shape=(4, 200)), model=model)
+    assert_mean(passed(made)["log_tau"] < -3, share, within=share / 5)
 
 
 def tailed(power, wall):
