@@ -1,7 +1,6 @@
 """What all figures share: their axes, their text, and the look of what is unreliable."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +20,7 @@ HATCHED: dict[str, Any] = {
     "linewidth": 0,
 }
 UNRELIABLE = text.UNRELIABLE
+# A Monte Carlo band reaches this many standard errors either way, which covers about 95%.
 ERRORS = 2
 MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
 
@@ -83,20 +83,13 @@ def unprobed(verdicts: np.ndarray) -> str:
     return f"{number:,} of {verdicts.size:,} {text.NOT_PROBED}" if number else ""
 
 
-def check_threshold(threshold: float | None) -> None:
-    """Refuse a threshold that has no place on an axis."""
-    number = np.asarray(threshold).tolist()
-    if threshold is not None and not (isinstance(number, Real) and np.isfinite(float(number))):
-        raise BiseError(f"threshold must be one finite number, not {threshold!r}.")
-
-
 def threshold_style(threshold: float) -> dict[str, Any]:
     """The look of a threshold's line."""
     return {
         "color": style("text.color"),
         "linestyle": "--",
         "linewidth": 1,
-        "label": f"threshold {threshold:g}",
+        "label": f"threshold {threshold:.12g}",
     }
 
 

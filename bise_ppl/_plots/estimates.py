@@ -8,7 +8,7 @@ import numpy as np
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas
 from bise_ppl._report import text
-from bise_ppl._report.tree import ResultTree, is_event
+from bise_ppl._report.tree import Interval, ResultTree, Statistics, is_event
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
 # For each statistic that is not a quantile: its group, and its name on an axis.
@@ -78,36 +78,34 @@ def of(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool =
             f"The result has no {statistic!r}. Pass base= to the call that made it, such as base={{}}."
         )
     statistics = targets.statistics([quantity]) | targets.statistics([quantity], group)
-    trusted = targets.trusted(group)[..., None] & (statistic in quantiles or statistics["heavy_tailed"] != 1)
-    estimates = Estimates.bare(statistics[statistic], statistics[f"mcse_{statistic}"], trusted)
-    ends = np.stack([statistics[name].ravel() for name in targets.interval.ends], axis=-1)
-    event = is_event(statistics).all()
-    # The mean of an event, or of any quantity that stays between 0 and 1, is treated as a probability. Its
-    # error band is clipped to that range.
-    shown = np.c_[estimates.value, ends][estimates.trusted]
-    within = not ((shown < 0) | (shown > 1)).any()
-    if within and (statistic == "mean" or (event and group == "summary")):
-        estimates = replace(estimates, band=np.clip(estimates.band, 0, 1))
-    if interval and statistic in ("mean", "q50") and not event:
-        return replace(estimates, interval=ends, level=targets.interval.level)
-    return estimates
+    return _estimates(statistics, statistic, targets.trusted(group), targets.interval if interval else None)
 
 
 def of_base(targets: ResultTree, quantity: Quantity, statistic: str, interval: bool) -> Estimates:
-    """What `of` gives, for the base alone.
-
-    The base's shift is zero, and a statistic that an older result did not store is NaN.
-    """
-    base, trusted = targets.base([quantity]), np.array([targets.base_reliable])
+    """What `of` gives, for the base alone. Its shift is zero."""
+    base, reliable = targets.base([quantity]), np.array(targets.base_reliable)
     if statistic not in base:
-        return Estimates.bare(np.zeros(1), 0.0, trusted)
-    if statistic in MOMENTS:
-        trusted &= base["heavy_tailed"] != 1
-    estimates = Estimates.bare(base[statistic], base[f"mcse_{statistic}"], trusted)
-    if interval and statistic in ("mean", "q50") and not is_event(base).all():
-        ends = np.stack([base[name] for name in targets.interval.ends], axis=-1)
-        return replace(estimates, interval=ends, level=targets.interval.level)
-    return estimates
+        return Estimates.bare(np.zeros(1), 0.0, reliable)
+    return _estimates(base, statistic, reliable, targets.interval if interval else None)
+
+
+def _estimates(
+    statistics: Statistics, name: str, reliable: np.ndarray, interval: Interval | None
+) -> Estimates:
+    """The statistic `name`. A mean or a median gets the credible `interval`, unless it is of an event."""
+    trusted = reliable[..., None] & (name not in MOMENTS or statistics["heavy_tailed"] != 1)
+    estimates = Estimates.bare(statistics[name], statistics[f"mcse_{name}"], trusted)
+    event = is_event(statistics).all()
+    # The mean of an event, or of any quantity that stays between 0 and 1, is treated as a probability. Its
+    # error band is clipped to that range.
+    shown = np.c_[estimates.value, statistics["q5"].ravel(), statistics["q95"].ravel()][estimates.trusted]
+    within = not ((shown < 0) | (shown > 1)).any()
+    if within and (name == "mean" or (event and not name.endswith("shift"))):
+        estimates = replace(estimates, band=np.clip(estimates.band, 0, 1))
+    if interval is None or name not in ("mean", "q50") or event:
+        return estimates
+    ends = np.stack([statistics[end].ravel() for end in interval.ends], axis=-1)
+    return replace(estimates, interval=ends, level=interval.level)
 
 
 def title(statistic: str, name: str) -> str:

@@ -51,7 +51,7 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     name, title, against = "log_evidence_ratio", "log evidence ratio", "against the first run"
     # The targets' evidence may be comparable with each other's but not with the base's. The Bayes factors are
     # then all NaN, and the ratio to the first run is drawn instead.
-    uses_base = targets.has_base and not np.isnan(targets.diagnostic("log_bayes_factor")).all()
+    uses_base = not np.isnan(targets.diagnostics.get("log_bayes_factor", np.nan)).all()
     if uses_base:
         name, title, against = "log_bayes_factor", "log Bayes factor", "against the base"
     value, trusted = targets.diagnostic(name), targets.trusted("shift" if uses_base else "summary")

@@ -26,7 +26,7 @@ def _rows(result: object) -> pd.DataFrame:
     """A result's table, in the order of drawing, with each row's place on the axis as its index."""
     if not isinstance(result, xr.Dataset) or "elpd_i" not in result:
         raise BiseError("plot_folds needs a result of cross_validate(), or a dict of them by name.")
-    rows = validation.frame(result).assign(verdict=validation.verdicts)
+    rows = validation.frame(result).assign(verdict=text.verdicts_of)
     if _names_folds(result):
         rows = rows.iloc[np.argsort(validation.fold_places(result), kind="stable")].reset_index(drop=True)
     rows.index += result.attrs.get("future", 0)

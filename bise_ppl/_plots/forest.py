@@ -10,6 +10,7 @@ from bise_ppl._plots import canvas, estimates, rows
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._result.quantities import Quantity
+from bise_ppl._studies.arguments import finite_threshold
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,16 +18,16 @@ if TYPE_CHECKING:
 MOST_ROWS = 100
 
 
-def _draw_base(ax: "Axes", base: Estimates, rows_of_quantity: range, label: str) -> None:
+def _draw_base(ax: "Axes", base: Estimates, rows_of_quantity: range) -> None:
     """A line through one quantity's rows at the base's value, in a strip for its posterior interval."""
     if not np.isfinite(base.value[0]):
         return
     ends = [rows_of_quantity.start - 0.5, rows_of_quantity.stop - 0.5]
     (line,) = ax.plot(base.value[[0, 0]], ends, color=canvas.GREY, linewidth=1.2, zorder=1.5, gid="base")
     if not base.trusted[0]:
-        line.set(linestyle=":", label=f"{label} ({canvas.UNRELIABLE})")
+        line.set(linestyle=":", label=f"base ({canvas.UNRELIABLE})")
         return
-    line.set_label(label)
+    line.set_label("base")
     if np.isfinite(base.interval[0]).all():
         ax.fill_betweenx(
             ends, *base.interval[0], color=canvas.GREY, alpha=0.12, linewidth=0, gid="base interval"
@@ -54,7 +55,7 @@ def draw(
     if targets.has_base:
         for number, quantity in enumerate(quantities):
             base = estimates.of_base(targets, quantity, statistic, interval)
-            _draw_base(ax, base, range(number * len(shown), (number + 1) * len(shown)), "base")
+            _draw_base(ax, base, range(number * len(shown), (number + 1) * len(shown)))
     if threshold is not None:
         ax.axvline(threshold, **canvas.threshold_style(threshold))
     sites = list(dict.fromkeys(each.site for each in quantities))
@@ -105,5 +106,5 @@ def plot_forest(
             f"That would be {size} rows, and {MOST_ROWS} fit. Name one element, take a part with "
             "result.isel(), or use plot_sweep()."
         )
-    canvas.check_threshold(threshold)
+    threshold = None if threshold is None else finite_threshold(threshold)
     return draw(ax, targets, quantities, targets.order, statistic, threshold, interval)

@@ -9,6 +9,7 @@ from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, estimates, legends
 from bise_ppl._plots.scales import Scale
 from bise_ppl._report.tree import ResultTree
+from bise_ppl._studies.arguments import finite_threshold
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,7 +109,7 @@ def plot_map(
             else "Use plot_sweep() or plot_forest()"
         )
         raise BiseError(f"A map needs a grid that varies along 2 dims, not {len(targets.varied)}. {remedy}.")
-    canvas.check_threshold(threshold)
+    threshold = None if threshold is None else finite_threshold(threshold)
     quantity = targets.sites.one(var_name)
     cells = estimates.of(targets, quantity, statistic)
     return draw(ax, targets, cells, estimates.title(statistic, quantity.name), threshold)

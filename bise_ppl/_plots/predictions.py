@@ -68,26 +68,20 @@ def _intervals(targets: ResultTree, statistics: Statistics, lone: bool) -> dict[
     return {f"{level} interval": np.stack([statistics[end] for end in ends]) for level, ends in named.items()}
 
 
-def _draw(ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str) -> None:
-    """A line within its bands."""
-    (line,) = ax.plot(x, centre, label=canvas.legend_label(label), gid="estimate")
-    for name, (low, high) in bands.items():
-        # Each band has an edge line, which shows where it ends even under the bands of other targets.
-        face, edge = (line.get_color(), 0.14), (line.get_color(), 0.7)
-        text = canvas.escaped(name)
-        ax.fill_between(
-            x, low, high, label=text, gid="posterior", facecolor=face, edgecolor=edge, linewidth=0.6
-        )
-
-
-def _draw_apart(
-    ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str
+def _draw(
+    ax: "Axes", x: np.ndarray, centre: np.ndarray, bands: dict[str, np.ndarray], label: str, joined: bool
 ) -> None:
-    """Points with bars, for elements that have names and no order."""
-    (line,) = ax.plot(x, centre, "o", markersize=4, label=canvas.legend_label(label), gid="estimate")
+    """A line within its bands, or points with bars if the elements have no order and so are not `joined`."""
+    (line,) = ax.plot(x, centre, "" if joined else "o", label=canvas.legend_label(label), gid="estimate")
+    line.set_markersize(4)
+    colour = line.get_color()
     for name, (low, high) in bands.items():
-        text = canvas.escaped(name)
-        ax.vlines(x, low, high, label=text, gid="posterior", color=line.get_color(), alpha=0.35, linewidth=3)
+        if joined:
+            # Each band has an edge line, which shows where it ends even under the bands of other targets.
+            ax.fill_between(x, low, high, facecolor=(colour, 0.14), edgecolor=(colour, 0.7), linewidth=0.6)
+        else:
+            ax.vlines(x, low, high, color=colour, alpha=0.35, linewidth=3)
+        ax.collections[-1].set(label=canvas.escaped(name), gid="posterior")
 
 
 def plot_predictions(
@@ -151,7 +145,7 @@ def plot_predictions(
             bands = {canvas.MONTE_CARLO: np.clip([centre - margin, centre + margin], 0, 1)}
         else:
             bands = _intervals(targets, statistics, lone=len(chosen) == 1)
-        (_draw if joined else _draw_apart)(ax, at, centre, bands, label)
+        _draw(ax, at, centre, bands, label, joined)
     ax.set_ylabel(canvas.escaped(quantities[0].site))
     legends.place(ax, canvas.unprobed(targets.verdicts.ravel()[chosen]))
     return ax

@@ -22,7 +22,7 @@ def draw(ax: "Axes | None", study: Study, quantities: list[Quantity], top: int) 
     """The `top` rows, each with its effect on the quantity that it moves most."""
     order, moved, statistics = study.ranking(quantities)
     value = statistics[study.effect]
-    trusted = study.reliable[order] & np.isfinite(value)
+    trusted = study.reliable[order] & np.isfinite(value) & ~study.heavy_tailed(moved)
     names = [
         f"{name} on {quantity.name}" if len(quantities) > 1 and np.isfinite(each) else name
         for name, quantity, each in zip(study.names[order].tolist(), moved, value, strict=True)

@@ -9,16 +9,12 @@ import numpy as np
 
 from bise_ppl._plots import canvas
 from bise_ppl._report.tree import GridDim
+from bise_ppl.core.curves import is_geometric
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_NAMES = 30
-
-
-def _unevenness(values: np.ndarray) -> float:
-    steps = np.diff(values)
-    return float(steps.std() / steps.mean())
 
 
 @dataclass(frozen=True)
@@ -40,11 +36,9 @@ class Scale:
 
     @cached_property
     def log(self) -> bool:
-        """Whether the values are nearer to a geometric series than to an arithmetic one."""
+        """Whether the values are about geometric, over a range that is wide enough for a log axis."""
         values = np.unique(self.places)
-        if len(values) < 3 or values[0] <= 0 or values[-1] < 3 * values[0]:
-            return False
-        return _unevenness(np.log(values)) < _unevenness(values)
+        return is_geometric(values) and values[-1] >= 3 * values[0]
 
     @cached_property
     def edges(self) -> np.ndarray:

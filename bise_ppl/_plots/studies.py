@@ -30,17 +30,24 @@ def of_rates(result: xr.Dataset) -> curves.Figure:
     every = replace(every, band=np.clip(every.band, 0, 1))
     lines = [every.take(members) for members in layout.members]
     title = f"share in which\n{rates.success(result)}"
-    note = canvas.unprobed(text.verdicts(result["reliable"], result.get("probed", True)))
+    note = canvas.unprobed(text.verdicts_of(result))
     return curves.Figure(layout.scale, lines, layout.names, title, "rate", note=note)
 
 
 def of_steps(result: xr.Dataset) -> curves.Figure:
     """The statistic with all the data, and then after each step of `tipping_rows`."""
     attrs = result.attrs
+    if not result.sizes["step"]:
+        raise BiseError(f"The search took no step, so there is nothing to draw. {attrs['stopped']}")
+    # The search takes a step only from a reliable posterior, so the first point is reliable.
     value, error = np.r_[attrs["start"], result["value"]], np.r_[attrs["mcse_start"], result["mcse_value"]]
     line = Estimates.bare(value, error, np.r_[True, result["reliable"].values.astype(bool)])
     scale = Scale(GridDim(f"{attrs['unit']}s left out", np.r_[0, result["step"].values]))
-    return curves.Figure(scale, [line], [""], steps.subject(result), text.statistic(attrs["statistic"]))
+    statistic, note = (
+        text.statistic(attrs["statistic"]),
+        canvas.unprobed(text.verdicts(True, result["probed"])),
+    )
+    return curves.Figure(scale, [line], [""], steps.subject(result), statistic, note=note)
 
 
 def draw_sensitivities(ax: "Axes", study: Study, quantities: list[Quantity]) -> None:

@@ -9,6 +9,7 @@ from bise_ppl._plots import canvas, curves, estimates, studies
 from bise_ppl._report import kinds, text
 from bise_ppl._report.kinds import Kind
 from bise_ppl._report.tree import ResultTree
+from bise_ppl._studies.arguments import finite_threshold
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -98,7 +99,7 @@ def plot_sweep(
             threshold = result.attrs["threshold"]
     else:
         figure = _of_targets(ResultTree(result), var_name, statistic, interval, named=bool(label))
-    canvas.check_threshold(threshold)
+    threshold = None if threshold is None else finite_threshold(threshold)
 
     ax, crossed = canvas.axes(ax), []
     figure.scale.apply(ax, "x")
@@ -108,7 +109,7 @@ def plot_sweep(
         # `tipping_rows` leaves out whole rows, so it makes no sense to interpolate a crossing between two
         # steps.
         if threshold is not None and kind is not Kind.STEPS:
-            crossed += curves.mark_crossings(ax, figure.scale, line, float(threshold), drawn)
+            crossed += curves.mark_crossings(ax, figure.scale, line, threshold, drawn)
     if threshold is not None:
         ax.axhline(threshold, **canvas.threshold_style(threshold))
     if crossed:

@@ -6,11 +6,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from bise_ppl._report.text import NOT_PROBED, UNPROBED, count, listed
+from bise_ppl._report.text import MOST_REASONS, NOT_PROBED, UNPROBED, count, listed
 from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
-MOST_KINDS = 3
 # The codes of the notes that a report leaves out. The report has its own marks for heavy tails and unprobed
 # targets, and it shows no Bayes factor for the other two notes to qualify.
 SILENT_NOTES = ("heavy_tail", "probe_off", "not_comparable", "no_evidence")
@@ -41,7 +40,7 @@ def where(targets: ResultTree, chosen: np.ndarray) -> str:
 
 
 def _holders(texts: Iterable[Iterable[str]]) -> dict[str, list[int]]:
-    """From each target's texts, the targets that have each one. The commonest comes first."""
+    """For each distinct text, the targets that have it. The commonest text comes first."""
     holders = defaultdict(list)
     for target, own in enumerate(texts):
         for text in filter(None, own):
@@ -68,7 +67,7 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
     sentences, remedies = targets.texts("reason"), targets.texts("remedy")
     kinds = _by_fault(targets)
     lines = []
-    for members in kinds[:MOST_KINDS]:
+    for members in kinds[:MOST_REASONS]:
         reason = sentences[members[0]]
         if members is kinds[0] and not with_remedies:
             reason = reason.removesuffix(f" {remedies[members[0]]}.")
@@ -81,7 +80,7 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
             else f". At {targets.name(members[0])}:"
         )
         lines.append(f"Unreliable{_at(targets, members)}{example} {_lower(reason)}")
-    rest = sum(map(len, kinds[MOST_KINDS:]))
+    rest = sum(map(len, kinds[MOST_REASONS:]))
     if rest:
         lines.append(f"Unreliable for other reasons: {count(rest, 'target')}. table() gives every reason.")
     return lines
@@ -96,10 +95,10 @@ def notes(targets: ResultTree) -> list[str]:
     holders = _holders(kept)
     lines = [
         f"Note{_at(targets, members) if len(members) < targets.size else ''}: {note}."
-        for note, members in list(holders.items())[:MOST_KINDS]
+        for note, members in list(holders.items())[:MOST_REASONS]
     ]
-    if len(holders) > MOST_KINDS:
-        lines.append(f"table() gives {count(len(holders) - MOST_KINDS, 'more note')}.")
+    if len(holders) > MOST_REASONS:
+        lines.append(f"table() gives {count(len(holders) - MOST_REASONS, 'more note')}.")
     return lines
 
 
@@ -152,7 +151,9 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
     if _base_fails(targets):
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."
     if len(_unprobed(targets)):
-        return "The check for missing mass was not made: to make it, set probe= to a number of gradients."
+        was_off = any("probe_off" in codes.split("; ") for codes in targets.texts("note_codes"))
+        remedy = "leave out probe=False" if was_off else "set probe= to a larger number of gradients"
+        return f"The check for missing mass was not made in full: {remedy}."
     noted = len(notes(targets))
     weigh = f"weigh the {'note' if noted == 1 else 'notes'} above"
     if heavy:

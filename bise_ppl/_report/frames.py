@@ -1,12 +1,12 @@
-"""Results as tidy tables."""
+"""Tidy tables: the parts that all kinds of result share, and the tables of a result tree."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
 
-from bise_ppl._report.study import Study
-from bise_ppl._report.tree import ResultTree
+from bise_ppl._report import text
+from bise_ppl._report.tree import ResultTree, is_event
 from bise_ppl._result.quantities import Names
 
 # These diagnostics are codes meant for programs, so the table of results leaves them out.
@@ -30,6 +30,18 @@ def tidy(keys: Mapping[str, np.ndarray], names: list[str], values: Mapping[str, 
     )
 
 
+def rounded(values: np.ndarray | pd.Series, errors: np.ndarray | pd.Series | float) -> np.ndarray:
+    """An array of numbers as text, each rounded by its error."""
+    return np.vectorize(text.rounded, otypes=[object])(values, errors)
+
+
+def one_estimate(labels: Mapping[str, Iterable[str]], rows: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The printed form of `rows` that each hold one estimate, `name`, with its error and its verdict."""
+    errors = rows[f"mcse_{name}"]
+    numbers = {name: rounded(rows[name], errors), "MCSE": rounded(errors, errors)}
+    return pd.DataFrame({**labels, **numbers, "verdict": text.verdicts_of(rows)})
+
+
 def of_targets(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
     """The statistics, any shifts, and every diagnostic that has a single value for each target."""
     quantities = targets.sites.pick(var_names)
@@ -43,13 +55,32 @@ def of_targets(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
     return tidy({axis.name: axis.values for axis in targets.axes}, [each.name for each in quantities], values)
 
 
-def of_study(study: Study, var_names: Names | None) -> pd.DataFrame:
-    """The statistics, and all that is known about each row."""
-    quantities = study.sites.pick(var_names)
-    names = [each.name for each in quantities]
-    if study.kind == "component":
-        values, diagnoses = study.sensitivities(quantities)
-        verdict = {name: each[0] for name, each in study.columns.items()}
-        return tidy({}, names, values | {"diagnosis": diagnoses} | verdict)
-    values = study.statistics(quantities) | {name: each[:, None] for name, each in study.columns.items()}
-    return tidy({study.kind: study.names}, names, values)
+def for_print(targets: ResultTree, var_names: Names | None) -> pd.DataFrame:
+    """The mean with its Monte Carlo error, the sd, the credible interval, any shift, and the verdict."""
+    quantities = targets.sites.pick(var_names)
+    statistics = targets.statistics(quantities)
+    heavy = statistics["heavy_tailed"] == 1
+
+    def moment(values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        return rounded(np.where(heavy, np.nan, values), errors)
+
+    columns = {name: moment(statistics[name], statistics[f"mcse_{name}"]) for name in ("mean", "sd")}
+    if heavy.any():
+        columns["median"] = rounded(statistics["q50"], statistics["mcse_q50"])
+    events = is_event(statistics)
+    if events.all():
+        del columns["sd"]
+    else:
+        columns["sd"] = np.where(events, text.MISSING, columns["sd"])
+        intervals = np.reshape(text.intervals(statistics, targets.interval.ends), heavy.shape)
+        columns[f"{targets.interval.level} interval"] = np.where(events, text.MISSING, intervals)
+    columns["MCSE of mean"] = moment(statistics["mcse_mean"], statistics["mcse_mean"])
+    verdicts = np.where(heavy, text.HEAVY_TAIL, targets.verdicts[..., None])
+    if targets.has_base:
+        shifts = targets.shifts(quantities)
+        columns["shift"] = moment(shifts["shift"], shifts["mcse_shift"])
+        columns["MCSE of shift"] = moment(shifts["mcse_shift"], shifts["mcse_shift"])
+        verdicts = np.where(targets.trusted("shift")[..., None], verdicts, "unreliable base")
+    columns["verdict"] = np.where(targets.reliable[..., None], verdicts, text.UNRELIABLE)
+    keys = {axis.name: np.array(axis.labels, object) for axis in targets.axes}
+    return tidy(keys, [each.name for each in quantities], columns)

@@ -98,12 +98,6 @@ def _by_target(targets: ResultTree, quantities: list[Quantity], shown: np.ndarra
     return list(map(_under, base_row, table))
 
 
-def _left_out(**counts: tuple[int, int]) -> list[str]:
-    """A footnote, from how many of each thing are shown and how many there are."""
-    parts = [f"{shown} of {total:,} {noun}" for noun, (shown, total) in counts.items() if shown < total]
-    return [f"{' and '.join(parts)}; table() has them all"] if parts else []
-
-
 def _one_target(targets: ResultTree, quantities: list[Quantity]) -> Page:
     ess, pareto_k = (targets.diagnostic(name).item() for name in ("ess", "pareto_k"))
     at = f" at {targets.name(0)}" if targets.axes else ""
@@ -113,7 +107,7 @@ def _one_target(targets: ResultTree, quantities: list[Quantity]) -> Page:
     few = shortlist(quantities, MOST_QUANTITIES)
     level, (low, high) = targets.interval
     key = f"{low} to {high} is the {level} credible interval; mcse is the Monte Carlo error"
-    footnotes = [*_left_out(quantities=(len(few), len(quantities))), key]
+    footnotes = [*text.left_out(quantities=(len(few), len(quantities))), key]
     return Page(heading, [by_quantity(targets, few)], footnotes=footnotes)
 
 
@@ -156,7 +150,7 @@ def _many_targets(targets: ResultTree, quantities: list[Quantity], named: bool) 
     else:
         table, most = _widest(targets, (shortlist(quantities, few) for few in range(most, 0, -1)), shown)
         tables = [table]
-    footnotes = _left_out(targets=(len(shown), targets.size), quantities=(most, len(quantities)))
+    footnotes = text.left_out(targets=(len(shown), targets.size), quantities=(most, len(quantities)))
     return Page(heading, tables, footnotes=[*footnotes, "mcse is the Monte Carlo error"])
 
 

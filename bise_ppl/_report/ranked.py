@@ -1,26 +1,36 @@
-"""Derivatives or influence as a page."""
+"""Derivatives or influence as a page or a table."""
 
 import numpy as np
+import pandas as pd
 
-from bise_ppl._report import columns, text
+from bise_ppl._report import columns, frames, text
 from bise_ppl._report.columns import Column
 from bise_ppl._report.page import Page
 from bise_ppl._report.study import Ranking, Study
 from bise_ppl._result.quantities import Names
 
-MOST_ROWS, MOST_REASONS = 10, 3
+MOST_ROWS = 10
 
 
-def _reasons(study: Study) -> list[str]:
-    reasons = study.reasons
-    kinds = [reason for reason in dict.fromkeys(reasons) if reason]
-    lines = [
-        f"Unreliable for {text.listed(study.names[reasons == reason].tolist())}. {reason}"
-        for reason in kinds[:MOST_REASONS]
-    ]
-    if len(kinds) > MOST_REASONS:
-        lines.append(f"table() gives {text.count(len(kinds) - MOST_REASONS, 'more reason')}.")
-    return lines
+def frame(study: Study, var_names: Names | None) -> pd.DataFrame:
+    """The statistics, and all that is known about each row."""
+    quantities = study.sites.pick(var_names)
+    values = study.statistics(quantities) | {name: each[:, None] for name, each in study.columns.items()}
+    return frames.tidy({study.kind: study.names}, [each.name for each in quantities], values)
+
+
+def for_print(study: Study, var_names: Names | None) -> pd.DataFrame:
+    """The shifts and the derivatives with their errors, as text, and the verdict."""
+    quantities = study.sites.pick(var_names)
+    statistics, cells = study.statistics(quantities), {}
+    shifts = ("shift", "standardized_shift") if study.has_shifts else ()
+    for name in (*shifts, "derivative", "standardized"):
+        error = statistics[f"mcse_{name}"]
+        cells[name] = frames.rounded(statistics[name], error)
+        cells[f"MCSE of {name}"] = frames.rounded(error, error)
+    is_heavy = study.reliable[:, None] & study.heavy_tailed(quantities)
+    cells["verdict"] = np.where(is_heavy, text.HEAVY_TAIL, study.verdicts[:, None])
+    return frames.tidy({study.kind: study.names}, [each.name for each in quantities], cells)
 
 
 def _advice(study: Study, ranking: Ranking) -> str:
@@ -31,6 +41,8 @@ def _advice(study: Study, ranking: Ranking) -> str:
         return f"Do not use the {which}, whose true rank is unknown."
     name, quantity = study.names[ranking.order[0]], ranking.moved[0].name
     effect, error = ranking.statistics[study.effect][0], ranking.statistics[f"mcse_{study.effect}"][0]
+    if study.heavy_tailed(ranking.moved[:1])[0]:
+        return f"The mean of {quantity} has a heavy tail, so rank by a bounded function or a logarithm of it."
     if not abs(effect) > 2 * error:
         return "Even the first effect is within its Monte Carlo error, so do not read the order as a ranking."
     if study.has_shifts:
@@ -75,12 +87,12 @@ def page(study: Study, var_names: Names | None) -> Page:
     known = np.isfinite(ranking.statistics[study.effect])
     moved = [ranking.moved[at].name if known[at] else text.MISSING for at in range(len(top))]
     table += [columns.words("moves most", moved), *_effects(study, ranking)]
-    table.append(columns.verdicts(study.verdicts[top]))
-    footnotes = []
-    if len(top) < len(ranking.order):
-        footnotes.append(f"{len(top)} of {len(ranking.order):,} {study.kind}s; table() has them all")
-    left_out = study.data.attrs.get("left_out")
-    if left_out:
-        footnotes.append(f"not varied: {text.listed(left_out.split(', '))}; choose with wrt=")
-    remarks = [*_reasons(study), *study.remarks, *text.parts(study.data.attrs)]
+    is_heavy = study.reliable[top] & study.heavy_tailed(ranking.moved[: len(top)])
+    table.append(columns.verdicts(np.where(is_heavy, text.HEAVY_TAIL, study.verdicts[top])))
+    footnotes = text.left_out(**{f"{study.kind}s": (len(top), len(ranking.order))})
+    not_varied = text.names_in(study.data.attrs, "left_out")
+    if not_varied:
+        footnotes.append(f"not varied: {text.listed(not_varied)}; choose with wrt=")
+    reasons = text.reasons(study.names, study.reasons, study.reasons)
+    remarks = [*reasons, *study.remarks, *text.parts(study.data.attrs)]
     return Page(_heading(study), [table], remarks, _advice(study, ranking), footnotes)

@@ -4,19 +4,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import columns, readings, text
+from bise_ppl._report import columns, frames, readings, text
 from bise_ppl._report.page import Page
 from bise_ppl._report.tree import labels
 
-MOST_ROWS, MOST_REASONS = 30, 3
+MOST_ROWS = 30
 
 
 def success(result: xr.Dataset) -> str:
     """What counts as a success, such as "the mean of effect is over 0"."""
     attrs = result.attrs
-    if not {"statistic", "var_name", "threshold"} <= attrs.keys():
-        return "the statistic is over the threshold"
-    return f"the {text.statistic(attrs['statistic'])} of {attrs['var_name']} is over {attrs['threshold']:g}"
+    return f"the {text.statistic(attrs['statistic'])} of {attrs['var_name']} is over {text.threshold(attrs)}"
 
 
 def frame(result: xr.Dataset) -> pd.DataFrame:
@@ -27,16 +25,14 @@ def frame(result: xr.Dataset) -> pd.DataFrame:
 def for_print(result: xr.Dataset) -> pd.DataFrame:
     """The rates as text, rounded by their errors."""
     rows = frame(result)
-    cells = {str(dim): labels(rows[dim].to_numpy()) for dim in result["rate"].dims}
-    cells["rate"] = list(map(text.rounded, rows["rate"], rows["mcse_rate"]))
-    cells["MCSE"] = list(map(text.rounded, rows["mcse_rate"], rows["mcse_rate"]))
-    return pd.DataFrame(cells | {"verdict": text.verdicts(rows["reliable"], rows.get("probed", True))})
+    places = {str(dim): labels(rows[dim].to_numpy()) for dim in result["rate"].dims}
+    return frames.one_estimate(places, rows, "rate")
 
 
 def page(result: xr.Dataset) -> Page:
     """The rates with their errors. Of a long list, the unreliable ones are shown first."""
     rows = frame(result)
-    verdicts = text.verdicts(rows["reliable"], rows.get("probed", True))
+    verdicts = text.verdicts_of(rows)
     shown = np.sort(np.argsort(rows["reliable"].to_numpy(), kind="stable")[:MOST_ROWS])
     few = rows.iloc[shown]
     table = [
@@ -44,11 +40,10 @@ def page(result: xr.Dataset) -> Page:
         columns.estimates("rate ± mcse", few["rate"], few["mcse_rate"]),
         columns.verdicts(verdicts[shown]),
     ]
-    footnotes = ["mcse counts both the number of data sets and each decision's Monte Carlo error"]
-    if len(few) < len(rows):
-        footnotes.insert(0, f"{len(few)} of {len(rows):,} rates; table() has them all")
-    remarks = [reason for reason in dict.fromkeys(rows["reason"]) if reason][:MOST_REASONS]
+    key = "mcse counts both the number of data sets and each decision's Monte Carlo error"
+    footnotes = [*text.left_out(rates=(len(few), len(rows))), key]
+    reasons = [reason for reason in dict.fromkeys(rows["reason"]) if reason][: text.MOST_REASONS]
     failed = int((~rows["reliable"]).sum())
     advice = f"Do not use the {text.count(failed, 'unreliable rate')}." if failed else ""
     heading = f"The share of targets in which {success(result)}:"
-    return Page(heading, [table], [*remarks, *text.notes(result.attrs)], advice, footnotes)
+    return Page(heading, [table], [*reasons, *text.unprobed(verdicts)], advice, footnotes)

@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import columns, text
+from bise_ppl._report import columns, frames, text
 from bise_ppl._report.page import Page
 from bise_ppl._report.tree import names
 
@@ -32,7 +31,7 @@ def _value(result: xr.Dataset, step: int) -> str:
 def finding(result: xr.Dataset) -> str:
     """What the search found, in a sentence or two."""
     attrs, count = result.attrs, result["count"].item()
-    threshold, unit = f"{attrs['threshold']:g}", attrs["unit"]
+    threshold, unit = text.threshold(attrs), attrs["unit"]
     start = text.rounded(attrs["start"], attrs["mcse_start"])
     if not math.isnan(count):
         count = int(count)
@@ -57,28 +56,17 @@ def frame(result: xr.Dataset) -> pd.DataFrame:
     return result.drop_vars("count").to_dataframe().reset_index()
 
 
-def _verdicts(rows: pd.DataFrame) -> np.ndarray:
-    return text.verdicts(rows["reliable"], rows.get("probed", True))
-
-
 def for_print(result: xr.Dataset) -> pd.DataFrame:
     """The steps as text, rounded by their errors."""
     rows = frame(result)
-    cells = {name: names(rows[name].to_numpy()) for name in ("step", "removed")}
-    cells[subject(result)] = list(map(text.rounded, rows["value"], rows["mcse_value"]))
-    cells["MCSE"] = list(map(text.rounded, rows["mcse_value"], rows["mcse_value"]))
-    return pd.DataFrame(cells | {"verdict": _verdicts(rows)})
-
-
-def unprobed(result: xr.Dataset) -> list[str]:
-    """A remark, if any step was not probed."""
-    return [f"Not probed: {text.UNPROBED}."] if text.NOT_PROBED in _verdicts(frame(result)) else []
+    labels = {name: names(rows[name].to_numpy()) for name in ("step", "removed")}
+    return frames.one_estimate(labels, rows, "value").rename(columns={"value": subject(result)})
 
 
 def page(result: xr.Dataset) -> Page:
     """The finding, and the steps. Of a long search, the first and the last are shown."""
     rows = frame(result)
-    remarks = [*unprobed(result), *text.parts(result.attrs), *text.notes(result.attrs)]
+    remarks = [*text.unprobed(text.verdicts_of(rows)), *text.parts(result.attrs), *text.notes(result.attrs)]
     if rows.empty:
         return Page(finding(result), remarks=remarks)
     few = rows if len(rows) <= MOST_ROWS else pd.concat([rows.head(MOST_ROWS - 3), rows.tail(3)])
@@ -86,9 +74,7 @@ def page(result: xr.Dataset) -> Page:
         columns.numbers("step", map(str, few["step"])),
         columns.words("also left out", names(few["removed"].to_numpy())),
         columns.estimates(subject(result), few["value"], few["mcse_value"]),
-        columns.verdicts(_verdicts(few)),
+        columns.verdicts(text.verdicts_of(few)),
     ]
-    footnotes = ["± is the Monte Carlo error"]
-    if len(few) < len(rows):
-        footnotes.insert(0, f"{len(few)} of {len(rows):,} steps; table() has them all")
+    footnotes = [*text.left_out(steps=(len(few), len(rows))), "± is the Monte Carlo error"]
     return Page(finding(result), [table], remarks, footnotes=footnotes)

@@ -79,11 +79,16 @@ class Study:
         probed = self.columns.get("probed", True) & self.columns.get("shift_probed", True)
         return text.verdicts(self.reliable, probed)
 
+    def heavy_tailed(self, quantities: list[Quantity]) -> np.ndarray:
+        """Which quantities belong to a site with a heavy tail, so that their effects have no valid error."""
+        sites = text.names_in(self.data.attrs, "heavy_tailed_sites")
+        return np.array([each.site in sites for each in quantities])
+
     @property
     def remarks(self) -> list[str]:
         """What is worth knowing about the target, whatever its verdict."""
-        probed = np.all(self.columns.get("probed", True)) and text.NOT_PROBED not in self.verdicts
-        return [*text.notes(self.data.attrs), *([] if probed else [f"Not probed: {text.UNPROBED}."])]
+        probed = self.columns.get("probed", True) & (self.columns.get("shift_probed", True) | ~self.reliable)
+        return [*text.notes(self.data.attrs), *text.unprobed(text.verdicts(True, probed))]
 
     def sensitivities(self, quantities: list[Quantity]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each component's sensitivity, and the diagnosis, by quantity."""

@@ -1,14 +1,14 @@
 """Any result as a tidy table."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpyro.infer import MCMC
 
 from bise_ppl._errors import BiseError
-from bise_ppl._report import formatted as for_print
-from bise_ppl._report import frames, kinds, rates, readings, steps, text, validation
-from bise_ppl._report.appendix.frame import frame as appendix_frame
+from bise_ppl._report import diagnoses, frames, kinds, ranked, rates, readings, steps, text, validation
 from bise_ppl._report.appendix.reading import Checks
 from bise_ppl._report.exports import Frame, TextFrame
 from bise_ppl._report.kinds import Kind, Result
@@ -19,16 +19,26 @@ from bise_ppl._runs.run import Run
 
 
 def _of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None, formatted: bool) -> pd.DataFrame:
-    match kind:
-        case Kind.READING:
-            return for_print.of_reading(result) if formatted else readings.frame(result)
-        case Kind.VALIDATION:
-            return validation.for_print(result) if formatted else validation.frame(result)
-        case Kind.RATES:
-            return rates.for_print(result) if formatted else rates.frame(result)
-        case Kind.STEPS:
-            return steps.for_print(result) if formatted else steps.frame(result)
-    return (for_print if formatted else frames).of_study(Study(result), var_names)
+    if kind is Kind.STUDY:
+        study = Study(result)
+        module = diagnoses if study.kind == "component" else ranked
+        return (module.for_print if formatted else module.frame)(study, var_names)
+    module = {Kind.READING: readings, Kind.VALIDATION: validation, Kind.RATES: rates, Kind.STEPS: steps}[kind]
+    return (module.for_print if formatted else module.frame)(result)
+
+
+def _of_checks(checks: Checks, of_targets: Callable[[ResultTree, Names], pd.DataFrame]) -> pd.DataFrame:
+    """The tables of the fit and of each sweep of `robustness`, under the columns `check` and `change`."""
+    names, parts = [each.name for each in checks.quantities], []
+    for sweep in [checks.own, *checks.sweeps]:
+        targets = sweep.targets
+        part = of_targets(targets, names).iloc[:, len(targets.axes) :]
+        check = "fit" if sweep is checks.own else "folds" if sweep is checks.folds else "priors"
+        changes = [targets.name(target) for target in range(targets.size) for _ in names]
+        parts.append(pd.concat([pd.DataFrame({"check": check, "change": changes}), part], axis=1))
+    # The column order is taken from the last table first, because the fit's table has no shift columns.
+    order = dict.fromkeys(name for part in parts[::-1] for name in part)
+    return pd.concat(parts, ignore_index=True)[list(order)]
 
 
 def table(
@@ -44,8 +54,7 @@ def table(
         Sites, or elements such as `"theta[0]"`. The default is all of them.
     formatted
         Whether to give only what a paper prints, as text that is rounded by its Monte Carlo error: the mean,
-        the sd, the credible interval, the mean's error, any shift, and the verdict. That frame's `to_latex`,
-        `to_markdown` and `to_html` keep every label as it is written.
+        the sd, the credible interval, the mean's error, any shift, and the verdict.
 
     Returns
     -------
@@ -53,8 +62,8 @@ def table(
         The grid's settings, `quantity`, the statistics, the shifts if there is a base, and the target's
         diagnostics, `reliable` and `reason` among them. Nothing is rounded. For `derivatives` and
         `influence` a setting or an observation stands in the target's place, and `sensitivity` has a row for
-        each quantity. In `to_csv` and `to_excel`, a label such as `=1+1` gains an apostrophe, so that a
-        spreadsheet does not run it.
+        each quantity. `to_latex`, `to_markdown` and `to_html` keep every label as it is written. In `to_csv`
+        and `to_excel`, a label such as `=1+1` gains an apostrophe, so that a spreadsheet does not run it.
 
     Examples
     --------
@@ -73,12 +82,12 @@ def table(
     result = kinds.as_result(result)
     kind = kinds.kind_of(result)
     kinds.check_names(kind, var_names)
-    maker = for_print if formatted else frames
+    of_targets = frames.for_print if formatted else frames.of_targets
     if isinstance(result, xr.Dataset):
         frame = _of_dataset(kind, result, var_names, formatted)
     elif kind is Kind.ROBUSTNESS:
-        frame = appendix_frame(Checks(result, var_names), maker.of_targets)
+        frame = _of_checks(Checks(result, var_names), of_targets)
         frame = frame.fillna(text.MISSING) if formatted else frame
     else:
-        frame = maker.of_targets(ResultTree(result), var_names)
+        frame = of_targets(ResultTree(result), var_names)
     return TextFrame(frame) if formatted else Frame(frame)

@@ -3,21 +3,24 @@
 import math
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 from numpy.typing import ArrayLike
 
 from bise_ppl._result.rounding import MISSING as MISSING
 from bise_ppl._result.rounding import rounded as rounded
 
 WIDTH = 100
-RELIABLE, UNRELIABLE, NOT_PROBED = "reliable", "unreliable", "not probed"
+RELIABLE, UNRELIABLE, NOT_PROBED, HEAVY_TAIL = "reliable", "unreliable", "not probed", "heavy tail"
 MEND_FIRST = "Do not use these numbers: mend the fault above first."
 UNPROBED = "the probe did not look for mass that no draw reached"
-# Sensitivities have no Monte Carlo error to round by. They are rounded to this precision instead, which is
-# enough to compare them with the threshold of 0.05.
-SENSITIVITY_PRECISION = 0.005
+# A report gives at most this many reasons or notes, so that it stays within one screen.
+MOST_REASONS = 3
 _STATISTICS = {"q50": "median", "shift": "shift in the mean", "standardized_shift": "shift in posterior sds"}
 _PARTS = {"prior": "prior", "hierarchy": "hierarchy", "likelihood": "data"}
 
@@ -34,6 +37,8 @@ def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> li
     other_end, coarsest = errors[::-1], np.abs(values) / 5
     borrowed = np.minimum(other_end, coarsest)
     errors = np.fmax(errors, borrowed)
+    # The quantiles of a count get no decimals. An error of 2 rounds to whole numbers.
+    errors = np.where((values == np.round(values)).all(axis=0), np.fmax(errors, 2), errors)
     low, high = (map(rounded, *each) for each in zip(values, errors, strict=True))
     return [MISSING if MISSING in pair else f"[{', '.join(pair)}]" for pair in zip(low, high, strict=True)]
 
@@ -54,6 +59,11 @@ def capitalized(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]
 
 
+def threshold(attrs: Mapping[Hashable, Any]) -> str:
+    """A result's threshold, with all the digits that the user gave."""
+    return f"{attrs['threshold']:.12g}"
+
+
 def percent(share: float) -> str:
     """A share as a percentage with two digits, such as "2.9%" or "25%"."""
     return f"{float(f'{100 * share:.2g}'):g}%"
@@ -72,6 +82,34 @@ def verdicts(reliable: ArrayLike, probed: ArrayLike) -> np.ndarray:
     return np.where(np.asarray(reliable, bool), passed, UNRELIABLE).astype(object)
 
 
+def verdicts_of(result: pd.DataFrame | xr.Dataset) -> np.ndarray:
+    """The verdicts of a result or of its table. An earlier release did not probe or record all folds."""
+    return verdicts(result["reliable"], result.get("probed", False))
+
+
+def unprobed(verdicts: np.ndarray) -> list[str]:
+    """A remark, if any of some verdicts is that the target was not probed."""
+    return [f"Not probed: {UNPROBED}."] if NOT_PROBED in verdicts else []
+
+
+def reasons(names: np.ndarray, kinds: np.ndarray, sentences: np.ndarray) -> list[str]:
+    """Which of some named rows are unreliable, and why. Rows with the same `kinds` share one sentence."""
+    commonest = [kind for kind, _ in Counter(kinds[kinds != ""]).most_common()]
+    lines = [
+        f"Unreliable for {listed(names[kinds == kind].tolist())}. {sentences[kinds == kind][0]}"
+        for kind in commonest[:MOST_REASONS]
+    ]
+    if len(commonest) > MOST_REASONS:
+        lines.append(f"table() gives {count(len(commonest) - MOST_REASONS, 'more reason')}.")
+    return lines
+
+
+def left_out(**counts: tuple[int, int]) -> list[str]:
+    """A footnote if a table is cut short, from how many of each thing are shown and how many there are."""
+    parts = [f"{shown} of {total:,} {noun}" for noun, (shown, total) in counts.items() if shown < total]
+    return [f"{' and '.join(parts)}; table() has them all"] if parts else []
+
+
 def as_heading(verdict: str) -> str:
     """A verdict at the start of a heading."""
     return verdict.upper() if verdict == UNRELIABLE else verdict.capitalize()
@@ -83,9 +121,14 @@ def tally(verdicts: np.ndarray) -> str:
     return " and ".join(f"{number:,} {word}" for word, number in counts.items() if number) or "all reliable"
 
 
+def names_in(attrs: Mapping[Hashable, object], key: str) -> list[str]:
+    """The names in an attribute that lists them. The comma in an element such as "b[0, 1]" parts nothing."""
+    return list(filter(None, re.split(r", (?![^\[]*\])", str(attrs.get(key, "")))))
+
+
 def _sites_by_part(attrs: Mapping[Hashable, object]) -> dict[str, list[str]]:
-    sites = {words: str(attrs.get(f"{part}_sites", "")) for part, words in _PARTS.items()}
-    return {words: names.split(", ") for words, names in sites.items() if names}
+    sites = {words: names_in(attrs, f"{part}_sites") for part, words in _PARTS.items()}
+    return {words: names for words, names in sites.items() if names}
 
 
 def parts(attrs: Mapping[Hashable, object]) -> list[str]:

@@ -44,7 +44,12 @@ def is_event(statistics: Statistics) -> np.ndarray:
     quantiles = np.stack([values for name, values in statistics.items() if name.startswith("q")])
     quantiles = quantiles.reshape(-1, quantiles.shape[-1])
     binary = np.isin(quantiles, (0, 1))
-    return binary.any(axis=0) & (binary | np.isnan(quantiles)).all(axis=0)
+    # A count that is rarely over 1 has the same quantiles as an event. But only an event has a variance of
+    # p (1 - p), here to within 2% and the rounding of float32.
+    mean, sd = (statistics[name].reshape(-1, quantiles.shape[-1]) for name in ("mean", "sd"))
+    tolerance = 0.02 * sd**2 + 1e-6
+    is_count = sd**2 - mean * (1 - mean) > tolerance
+    return binary.any(axis=0) & (binary | np.isnan(quantiles)).all(axis=0) & ~is_count.any(axis=0)
 
 
 class Interval(NamedTuple):

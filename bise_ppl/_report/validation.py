@@ -1,17 +1,15 @@
 """Cross-validation, or a model's evidence, as a page of text or a table."""
 
-from collections import Counter
-
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bise_ppl._report import columns, text
+from bise_ppl._report import columns, frames, text
 from bise_ppl._report.columns import Table
 from bise_ppl._report.page import Page
 from bise_ppl._report.tree import names
 
-MOST_ROWS, MOST_REASONS = 5, 3
+MOST_ROWS = 5
 _OF_FOLD = ("reliable", "route", "pareto_k", "ess", "reason", "probed")
 
 
@@ -35,20 +33,11 @@ def frame(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(cells | {name: result[name].values[places] for name in _OF_FOLD if name in result})
 
 
-def verdicts(rows: pd.DataFrame | xr.Dataset) -> np.ndarray:
-    """Each verdict in a word. Earlier releases did not record which folds were probed."""
-    return text.verdicts(rows["reliable"], rows.get("probed", True))
-
-
 def for_print(result: xr.Dataset) -> pd.DataFrame:
     """The table that `frame` gives, as text, with each number rounded by its error."""
     rows = frame(result)
-    name = "elpd_i" if "elpd_i" in rows else "log_evidence"
-    errors = rows[f"mcse_{name}"]
-    cells = {label: names(rows[label].to_numpy()) for label in ("observation", "fold") if label in rows}
-    cells[name] = list(map(text.rounded, rows[name], errors))
-    cells["MCSE"] = list(map(text.rounded, errors, errors))
-    return pd.DataFrame(cells | {"verdict": verdicts(rows)})
+    labels = {name: names(rows[name].to_numpy()) for name in ("observation", "fold") if name in rows}
+    return frames.one_estimate(labels, rows, "elpd_i" if "elpd_i" in rows else "log_evidence")
 
 
 def heading(result: xr.Dataset) -> str:
@@ -81,18 +70,8 @@ def _worst(rows: pd.DataFrame, with_folds: bool) -> Table:
         *([columns.words("fold", names(rows["fold"].to_numpy()))] if with_folds else []),
         columns.estimates("elpd_i", rows["elpd_i"], rows["mcse_elpd_i"]),
         columns.words("route", rows["route"]),
-        columns.verdicts(verdicts(rows)),
+        columns.verdicts(text.verdicts_of(rows)),
     ]
-
-
-def _reasons(result: xr.Dataset) -> list[str]:
-    faults, lines = result["faults"].values.astype(str), []
-    for codes, _ in Counter(faults[faults != ""]).most_common(MOST_REASONS):
-        folds = result.isel(fold=np.flatnonzero(faults == codes))
-        lines.append(
-            f"Unreliable for {text.listed(names(folds['fold'].values))}. {folds['reason'].values[0]}"
-        )
-    return lines
 
 
 def _notes(result: xr.Dataset) -> list[str]:
@@ -101,7 +80,7 @@ def _notes(result: xr.Dataset) -> list[str]:
 
 def _evidence(result: xr.Dataset) -> Page:
     value = text.with_error(result["log_evidence"].item(), result["mcse_log_evidence"].item())
-    verdict = text.as_heading(verdicts(result).item())
+    verdict = text.as_heading(text.verdicts_of(result).item())
     if not result["reliable"]:
         return Page(f"{verdict}: log evidence {value}", [], [result["reason"].item()], text.MEND_FIRST)
     advice = "Subtract another model's, for the same data, to get a log Bayes factor."
@@ -109,7 +88,8 @@ def _evidence(result: xr.Dataset) -> Page:
 
 
 def _advice(result: xr.Dataset) -> str:
-    failed, unprobed = (np.sum(verdicts(result) == word) for word in (text.UNRELIABLE, text.NOT_PROBED))
+    verdicts = text.verdicts_of(result)
+    failed, unprobed = (np.sum(verdicts == word) for word in (text.UNRELIABLE, text.NOT_PROBED))
     if failed:
         return f"Do not use the score: it rests on {text.count(failed, 'unreliable fold')}."
     if unprobed:
@@ -126,6 +106,7 @@ def page(result: xr.Dataset) -> Page:
     score = f"elpd {text.with_error(elpd, mcse)}, se {text.rounded(se, se / 10)}"
     score += f", p {text.rounded(p, max(mcse, 0.2))}"
     footnote = "± is the Monte Carlo error; se is the sampling error; p is the effective number of parameters"
-    remarks = [*_reasons(result), *_notes(result)]
+    folds = np.array(names(result["fold"].values))
+    remarks = [*text.reasons(folds, result["faults"].values, result["reason"].values), *_notes(result)]
     tables = [_routes(result), _worst(frame(result), result.attrs["kind"] == "folds")]
     return Page(f"{heading(result)}: {score}.", tables, remarks, _advice(result), [footnote])

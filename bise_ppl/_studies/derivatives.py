@@ -17,7 +17,7 @@ from bise_ppl._progress import progress
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
-from bise_ppl._studies.focus import Focus
+from bise_ppl._studies.focus import Focus, check_size
 from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
 from bise_ppl._studies.prior_changes import location_sd
 from bise_ppl._targets.change import Change
@@ -246,7 +246,10 @@ def derivatives(
     )
     chosen = numeric_settings.chosen(focus, wrt)
     size = sum(numeric.value.size for numeric in chosen)
-    arrays, names, troubles = focus.blank(size, "settings"), list[str](), dict[str, str]()
+    check_size(focus.question, size, "settings")
+    shape = (size, len(response.STATISTICS))
+    arrays = {name: np.full((*shape, values.shape[1]), np.nan) for name, values in focus.values.items()}
+    names, troubles = list[str](), dict[str, str]()
     columns = defaultdict[str, list[object]](list)
     for numeric, attempt in _differentiate(focus, chosen, wrt is not None, progress_bar):
         count = numeric.value.size
@@ -268,4 +271,5 @@ def derivatives(
     focus.warn(*troubles.values(), advice)
     left_out = [name for name, _ in leaves(focus.program.spec.settings) if name not in troubles]
     arrays = {name: array[: len(names)] for name, array in arrays.items()}
-    return focus.ranked(arrays, "setting", names, columns).assign_attrs(left_out=", ".join(left_out))
+    dataset = focus.ranked(arrays, "setting", np.array(names), response.STATISTICS, "standardized", columns)
+    return dataset.assign_attrs(left_out=", ".join(left_out))

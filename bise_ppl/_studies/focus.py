@@ -1,5 +1,6 @@
 """One target, judged as `reweight` judges it, with its weights kept for a closer look."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,23 +14,17 @@ from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.summarizer import Summaries, Summarizer
 from bise_ppl._errors import BiseError, warn_unreliable
-from bise_ppl._model import elements, settings
+from bise_ppl._model import elements
+from bise_ppl._result.labels import legal
 from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._studies.arguments import listed
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.change import Change, as_names
+from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._targets.naming import by_position
 from bise_ppl._types import Dims, Given, Names
 from bise_ppl._verdict import wording
-from bise_ppl.core import response
-
-
-def listed(names: Names, option: str) -> list[str]:
-    """One name, or several, as a list. There must be some."""
-    given = as_names(names, option)
-    if not given:
-        raise BiseError(f"{option} must be a name or a list of names, not {settings.show(names)}.")
-    return given
+from bise_ppl.core.summaries import STATISTICS
 
 
 def labelled(dataset: xr.Dataset, coords: Given) -> xr.Dataset:
@@ -39,6 +34,18 @@ def labelled(dataset: xr.Dataset, coords: Given) -> xr.Dataset:
             name += "_"
         dataset = dataset.assign_coords({name: values})
     return dataset
+
+
+def check_size(question: Question, count: int, what: str) -> None:
+    """Refuse a result for `count` settings or folds that does not fit the memory budget."""
+    quantities = sum(map(math.prod, question.shapes.values()))
+    # A result holds up to eight statistics in float64, and ranking it makes a copy.
+    size, memory = 2 * 8 * 8 * count * quantities, question.request.problem.pooled.memory
+    if size > memory:
+        raise BiseError(
+            f"The result for {count:,} {what} and {quantities:,} quantities needs {size / 1e9:.3g} GB, and "
+            f"the budget is {memory / 1e9:.3g} GB. Use fewer var_names, or raise Pool(runs, memory=)."
+        )
 
 
 class Focus:
@@ -60,7 +67,7 @@ class Focus:
         return cls(question, question.findings())
 
     def __init__(self, question: Question, findings: Findings[Summaries]) -> None:
-        self.request = question.request
+        self.question, self.request = question, question.request
         self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
         self.reason = wording.reason(self._faults, self._remedy)
         if findings.sample is None:
@@ -78,6 +85,8 @@ class Focus:
         self.labels = replace(question.labels, plates=findings.results.plates)
         self.notes = [*findings.notes.get(0, ()), *question.notes]
         self._probed = bool(findings.diagnostics.probed[0])
+        summaries, heavy = findings.results.statistics.of_row(0), STATISTICS.index("heavy_tailed")
+        self._heavy_tailed = [legal(name) for name, each in summaries.items() if (each[heavy] == 1).any()]
 
     def quantities_of(self, block: Block) -> Quantities:
         """The study's quantities for `block`, which is the target traced with other inputs or settings."""
@@ -98,18 +107,6 @@ class Focus:
         sites = [site for name in self.components(names, option) for site in self.program.component(name)]
         return list(dict.fromkeys(sites))
 
-    def blank(self, changes: int, what: str) -> dict[str, np.ndarray]:
-        """Room for each quantity's response to some changes, `(change, statistic, element)`."""
-        sizes = {name: value.shape[1] for name, value in self.values.items()}
-        size = 8 * len(response.STATISTICS) * changes * sum(sizes.values())
-        if size > self.memory / 4:
-            raise BiseError(
-                f"The result for {changes:,} {what} and {sum(sizes.values()):,} quantities needs "
-                f"{4 * size / 1e9:.3g} GB, and the budget is {self.memory / 1e9:.3g} GB. "
-                "Use fewer var_names, or raise Pool(runs, memory=)."
-            )
-        return {name: np.full((changes, len(response.STATISTICS), n), np.nan) for name, n in sizes.items()}
-
     def dataset(self, arrays: Mapping[str, np.ndarray], leading: Given) -> xr.Dataset:
         """Arrays `(*leading, element)` by quantity, labelled."""
         shaped = {
@@ -122,25 +119,29 @@ class Focus:
         return labelled(dataset, {"probed": self._probed})
 
     def ranked(
-        self, arrays: dict[str, np.ndarray], dim: str, names: Sequence[str], coords: Given
+        self,
+        arrays: Mapping[str, np.ndarray],
+        dim: str,
+        names: np.ndarray,
+        statistics: Sequence[str],
+        by: str,
+        coords: Given,
     ) -> xr.Dataset:
-        """The responses as a Dataset, with the change that moves any quantity most first.
+        """Arrays `(change, statistic, element)` by quantity, labelled, with the changes along `dim`.
 
-        Each of `coords` is one value, or has a value for each change.
+        The change whose statistic `by` is largest for any quantity comes first. Each of `coords` is one
+        value, or has a value for each change.
         """
-        at = response.STATISTICS.index("standardized")
-        sizes = [np.abs(array[:, at]) for array in arrays.values()]
-        by_site = [np.fmax.reduce(size, axis=1) for size in sizes]
-        largest = np.fmax.reduce(by_site)
-        order = np.argsort(-largest, kind="stable")
-        for name in arrays:
-            arrays[name] = arrays[name][order]
-        dataset = self.dataset(arrays, {dim: np.array(names)[order], "statistic": response.STATISTICS})
+        sizes = np.hstack([np.abs(array[:, statistics.index(by)]) for array in arrays.values()])
+        order = np.argsort(-np.fmax.reduce(sizes, axis=1), kind="stable")
+        in_order = {name: array[order] for name, array in arrays.items()}
+        dataset = self.dataset(in_order, {dim: names[order], "statistic": statistics})
+        dataset.attrs["heavy_tailed_sites"] = ", ".join(self._heavy_tailed)
+        # The dim has gained an underscore if a quantity has its name.
         dim = str(next(iter(dataset.values())).dims[0])
-        ordered = {}
-        for name, each in coords.items():
-            labels = np.asarray(each)
-            ordered[name] = (dim, labels[order]) if labels.ndim else each
+        ordered = {
+            name: (dim, np.asarray(each)[order]) if np.ndim(each) else each for name, each in coords.items()
+        }
         return labelled(dataset, ordered)
 
     def warn(self, *more: str) -> None:

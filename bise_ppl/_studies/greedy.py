@@ -109,8 +109,14 @@ class _StatisticReader(Reader[PerTarget[Estimated]]):
     def read(self, sample: WeightedSample) -> Reading[PerTarget[Estimated]]:
         statistic, ess = self.statistic, sample.weights.ess
         columns = Columns(statistic.values(sample))
+        is_function = statistic.summarizer.options.fn is not None
         summary = summaries.summarize(
-            sample.weights, columns, np.zeros(1), np.ones(1, bool), asked=True, ci_prob=statistic.ci_prob
+            sample.weights,
+            columns,
+            np.zeros(1),
+            np.ones(1, bool),
+            asked=is_function,
+            ci_prob=statistic.ci_prob,
         )
         by_name = dict(
             zip(summaries.statistic_names(statistic.ci_prob), summary.statistics[..., 0].T, strict=True)

@@ -1,11 +1,18 @@
-"""Reading the grid of a finished sweep."""
+"""Reading a finished sweep: its grid, and one statistic over that grid."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from bise_ppl._errors import BiseError
+from bise_ppl._result.quantities import Sites, unknown_statistic
+from bise_ppl.core.curves import is_geometric
+
+# A reading's message ends with this sentence if it rests on targets that were not probed.
+NOT_PROBED = "Not probed: the probe did not look for mass that no draw reached."
 
 
 def grid_of(result: object, caller: str) -> xr.DataArray:
@@ -38,10 +45,7 @@ class Scale:
         """The scale, linear or logarithmic, on which the labels are the more evenly spaced."""
         values, index = np.unique(labels.values.astype(float), return_index=True)
         values, index = values[np.isfinite(values)], index[np.isfinite(values)]
-        if len(values) < 3 or values[0] <= 0:
-            return cls(values, index, False)
-        linear, logarithmic = (np.std(np.log(np.diff(each))) for each in (values, np.log(values)))
-        return cls(values, index, bool(logarithmic < linear))
+        return cls(values, index, is_geometric(values))
 
     @property
     def points(self) -> np.ndarray:
@@ -51,3 +55,57 @@ class Scale:
     def value(self, point: float) -> float:
         """A point of that scale in the setting's own units."""
         return float(np.exp(point) if self.logarithmic else point)
+
+
+@dataclass(frozen=True)
+class SweptStatistic:
+    """One statistic of a site or an element, at every target of a sweep.
+
+    `values` has the grid's dims and then the site's own, and the other arrays have its shape. They are
+    matched by position, because each group of a result may have renamed a dim that clashes with a variable.
+    """
+
+    values: xr.DataArray
+    errors: np.ndarray
+    # A heavy tail invalidates the error of a mean or an sd, but not the error of a quantile.
+    heavy_tailed: np.ndarray
+    # This is false for a shift from an unreliable base.
+    base_reliable: bool
+
+    @classmethod
+    def of(cls, result: xr.DataTree, var_name: str, statistic: str) -> "SweptStatistic":
+        """Read any statistic that has a Monte Carlo error, from the group `summary` or `shift`."""
+        diagnostics = result["diagnostics"].dataset
+        rank, known = diagnostics["reliable"].ndim, dict[str, xr.DataArray]()
+        for group in ("summary", "shift"):
+            if group in result.children:
+                site = Sites(result[group].to_dataset(), rank + 1).array(var_name)
+                dim = site.dims[rank]
+                known |= {str(name): site.sel({dim: name}, drop=True) for name in site[dim].values}
+        choices = [name for name in known if f"mcse_{name}" in known]
+        if not isinstance(statistic, str) or statistic not in choices:
+            raise unknown_statistic(statistic, choices)
+        heavy_tailed = (known["heavy_tailed"].values == 1) & (not statistic.startswith("q"))
+        base_reliable = not statistic.endswith("shift") or bool(diagnostics["base_reliable"].all())
+        return cls(known[statistic], known[f"mcse_{statistic}"].values, heavy_tailed, base_reliable)
+
+    def spread(self, by_target: np.ndarray) -> np.ndarray:
+        """An array over the grid, repeated for each element of the site."""
+        own_axes = (1,) * (self.values.ndim - by_target.ndim)
+        return np.broadcast_to(by_target.reshape(by_target.shape + own_axes), self.values.shape)
+
+    def reduce(self, axes: Sequence[int], read: Callable[..., NamedTuple], *arrays: np.ndarray) -> xr.Dataset:
+        """A Dataset over the dims other than `axes`, with a variable for each field that `read` returns.
+
+        At each of its points, `read` gets the entries of each of `arrays` along `axes`, as one vector.
+        """
+        rest = self.values.isel({self.values.dims[axis]: 0 for axis in axes}, drop=True)
+        vectors = [np.moveaxis(each, axes, range(-len(axes), 0)).reshape(rest.size, -1) for each in arrays]
+        rows = [read(*each) for each in zip(*vectors, strict=True)]
+        names = rows[0]._fields
+        rest = rest.rename({name: f"{name}_" for name in names if name in rest.coords})
+        variables = {
+            name: (rest.dims, np.reshape(column, rest.shape))
+            for name, column in zip(names, zip(*rows, strict=True), strict=True)
+        }
+        return xr.Dataset(variables, rest.coords)

@@ -1,6 +1,5 @@
 """What leaving out each row or group does to the posterior means."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,11 +12,11 @@ from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
 from bise_ppl._engine.request import Request
 from bise_ppl._engine.shifts import ShiftReader, find_shifts
-from bise_ppl._errors import BiseError, refuses_loose_settings
+from bise_ppl._errors import refuses_loose_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._runs.pool import Runs, as_pool
 from bise_ppl._sample import WeightedSample
-from bise_ppl._studies.focus import Focus, labelled
+from bise_ppl._studies.focus import Focus, check_size
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Dims, Names
@@ -25,17 +24,6 @@ from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
 
 STATISTICS = (*response.STATISTICS, *SHIFTS)
-
-
-def _check_size(question: Question, folds: int, what: str) -> None:
-    """Refuse a result that does not fit the memory budget, beside a copy for its ranking."""
-    elements, memory = sum(map(math.prod, question.shapes.values())), question.request.problem.pooled.memory
-    size = 2 * 8 * len(STATISTICS) * folds * elements
-    if size > memory:
-        raise BiseError(
-            f"The result for {folds:,} {what} and {elements:,} quantities needs {size:.2g} bytes, and the "
-            f"budget is {memory:.2g}. Use fewer var_names, or raise Pool(runs, memory=)."
-        )
 
 
 @refuses_loose_settings
@@ -73,7 +61,8 @@ def influence(
     folds
         A label for each row, to leave out whole groups, as in `cross_validate`. The default is single rows.
     likelihood_sites
-        The sites whose rows are left out. The default is all that hold data.
+        The sites whose rows are left out. The default is all that hold data. A likelihood that is one
+        number, such as a summed `factor`, is a single row.
     transport
         Whether a target or a row that weights cannot reach gets fresh draws.
 
@@ -111,10 +100,10 @@ def influence(
     target = Grid(Change.of(settings, priors, model, powers, row_weights))
     request = Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords)
     question = Question.of(request, var_names)
-    rows = rows_of(request, likelihood_sites, option="likelihood_sites")
+    rows = rows_of(request, likelihood_sites, option="likelihood_sites", summed=is_by_row(folds))
     targets = folds_of(request, rows, folds)
     dim = "observation" if is_by_row(folds) else "fold"
-    _check_size(question, targets.size, f"{dim}s")
+    check_size(question, targets.size, f"{dim}s")
 
     fit = FullFit.of(question.request, question.summarizer())
     focus, without = Focus(question, fit.findings), fit.without(targets)
@@ -138,23 +127,19 @@ def influence(
     verdicts = Verdicts.of(fit, findings)
     focus.warn(verdicts.warning("shifts") if verdicts.faults and not fit.faults else "")
 
-    standardized = shifts[:, SHIFTS.index("standardized_shift")]
-    sizes = np.abs(standardized)
-    largest = np.fmax.reduce(sizes, axis=1)
-    order = np.argsort(-largest, kind="stable")
     ends = np.cumsum([each.shape[1] for each in focus.values.values()])
-    by_quantity = np.split(np.concatenate([derivatives, shifts], axis=1)[order], ends[:-1], axis=2)
-    leading = {dim: targets.axes[-1].labels[order], "statistic": STATISTICS}
-    dataset = focus.dataset(dict(zip(focus.values, by_quantity, strict=True)), leading)
-    notes = [dataset.attrs["note"], *rows.notes(request.first, likelihood_sites), *verdicts.notes]
-    dataset.attrs |= {**rows.attrs(), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
-    # The dim has gained an underscore if a quantity has its name.
-    dim = str(next(iter(dataset.values())).dims[0])
-    by_fold = {
+    by_quantity = np.split(np.concatenate([derivatives, shifts], axis=1), ends[:-1], axis=2)
+    coordinates = {
+        "reliable": not focus.reason,
+        "reason": focus.reason,
         "shift_reliable": verdicts.reliable,
         "shift_reason": verdicts.reasons,
         "shift_probed": findings.diagnostics.probed,
         "shift_route": findings.diagnostics.route.astype(str),
     }
-    coordinates = {name: (dim, each[order]) for name, each in by_fold.items()}
-    return labelled(dataset, {"reliable": not focus.reason, "reason": focus.reason, **coordinates})
+    arrays = dict(zip(focus.values, by_quantity, strict=True))
+    dataset = focus.ranked(
+        arrays, dim, targets.axes[-1].labels, STATISTICS, "standardized_shift", coordinates
+    )
+    notes = [*focus.notes, *rows.notes(request.first, likelihood_sites), *verdicts.notes]
+    return dataset.assign_attrs(rows.attrs(), note="; ".join(dict.fromkeys(notes)))

@@ -1,4 +1,4 @@
-"""The settings that have derivatives, and what the model does when one of them moves a little."""
+"""Which of a model's settings have derivatives."""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._model import coverage, density, elements, settings, written
+from bise_ppl._model import elements, settings, written
 from bise_ppl._model.inline import not_constant
 from bise_ppl._model.program import Program
-from bise_ppl._runs.pooled import SAMPLED, take
-from bise_ppl._studies.focus import Focus, listed
-from bise_ppl._targets.block import Block
+from bise_ppl._studies.arguments import listed
+from bise_ppl._studies.focus import Focus
 from bise_ppl._targets.checks import check_unambiguous
 from bise_ppl._targets.naming import dims_of_setting
 from bise_ppl._types import Names
@@ -220,33 +219,3 @@ def _named(wanted: str, known: Collection[str]) -> list[str]:
     """The setting `wanted`, or those inside it, or the array of which it is an element."""
     names = [name for name in known if f"{name}.".startswith(f"{wanted}.")]
     return names or [name for name in known if name == elements.whole(wanted)]
-
-
-def _check_support(focus: Focus, other: Program) -> None:
-    """Refuse a setting that moves a bound. `Cov(f, d log p)` misses the mass that is gained or lost there."""
-    few = take(focus.draws, np.linspace(0, focus.count - 1, SAMPLED).astype(int))
-    for target, run in ((other, focus.program), (focus.program, other)):
-        wider = list(coverage.widened(target, run, run.graph, few, focus.memory, {}))
-        if wider:
-            raise NoDerivative(f"it moves a bound of the support of {wider[0]!r}")
-
-
-def difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
-    """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
-    other, memory = moved(focus, numeric, value), focus.memory
-    if other is None:
-        return None
-    _check_support(focus, other)
-    new, old = (focus.sample.problem.forward(each).program.graph for each in (other, focus.program))
-    change = density.log_density(other.density(), focus.program.density(), focus.draws, memory)
-    if not np.isfinite(change).any():
-        return None
-    found = {DENSITY: change[:, None]}
-    if any(new.ids.get(key) != old.ids[key] for key in old.keys("value")):
-        own, base = focus.quantities_of(Block(np.zeros(1, int), other)), focus.quantities
-        names = [
-            name for name in focus.values if own.graph.ids["value", name] != base.graph.ids["value", name]
-        ]
-        for name, values in own.at(names, focus.draws, memory, {}).items():
-            found[name] = np.subtract(values.reshape(focus.count, -1), focus.values[name], dtype=float)
-    return found

@@ -22,6 +22,9 @@ _SPREAD = {"scale": 1, "scale_tril": 1, "covariance_matrix": 2, "precision_matri
 _CONCENTRATED = (dist.Beta, dist.Dirichlet, dist.LKJ, dist.LKJCholesky, dist.VonMises)
 # A family's sd at a scale of 1. A family without an entry, or without an sd, is given 1.
 _SD = {dist.Laplace: math.sqrt(2), dist.Logistic: math.pi / math.sqrt(3), dist.Gumbel: math.pi / math.sqrt(6)}
+# A uniform prior between these bounds is flat over all the values of a probability, a correlation or an
+# angle. A wider prior would have no meaning, and a narrower one would rule values out.
+_WHOLE_RANGES = [(0, 1), (-1, 1), (-math.pi, math.pi), (0, 2 * math.pi)]
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,14 @@ def _values(own: Mapping[str, InlineSetting]) -> Values:
     return {name: _single(np.asarray(each.value, float)) for name, each in own.items()}
 
 
+def _is_flat(own: Mapping[str, InlineSetting]) -> bool:
+    """Whether a prior is uniform over one of the `_WHOLE_RANGES`."""
+    bounds = {each.parameter: each.value for each in own.values() if each.family is dist.Uniform}
+    return len(bounds) == len(own) and any(
+        np.allclose(bounds["low"], low) and np.allclose(bounds["high"], high) for low, high in _WHOLE_RANGES
+    )
+
+
 def _of_site(site: str, own: Mapping[str, InlineSetting]) -> list[PriorChange]:
     values = _values(own)
     shown = ", ".join(f"{each.parameter}={settings.show(values[name])}" for name, each in own.items())
@@ -138,6 +149,8 @@ def prior_changes(program: Program) -> tuple[list[PriorChange], dict[str, str]]:
             skipped[site] = "its prior has no parameters"
         elif any(each.value is None for each in own.values()):
             skipped[site] = "the parameters of its prior are not constants"
+        elif _is_flat(own):
+            skipped[site] = "its prior is flat over the whole range of a probability, correlation or angle"
         else:
             found = _of_site(site, own)
             changes += found

@@ -1,4 +1,4 @@
-"""Slopes held against finite differences of the concrete model.
+"""Slopes checked against finite differences of the concrete model.
 
 Autodiff is blind to a jump, and a traced setting may take another branch than a plain number does. Neither
 raises an error, so no slope is used until the model as the user wrote it has confirmed it, draw by draw.
@@ -9,9 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
+from bise_ppl._model import coverage, density
+from bise_ppl._model.program import Program
+from bise_ppl._runs.pooled import SAMPLED, take
 from bise_ppl._studies import numeric_settings
 from bise_ppl._studies.focus import Focus
-from bise_ppl._studies.numeric_settings import DENSITY, NotContinuous, NumericSetting, Slopes
+from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
+from bise_ppl._targets.block import Block
 
 # The first finite-difference step changes the setting by at most this share of its natural change. It changes
 # the log density by about this many nats, and the quantities by about this many sds. The value is a
@@ -21,6 +25,40 @@ REACH = 0.03
 # A kink or a sharp bend spoils only a long step, so these fractions of the first step are tried in turn. The
 # last is about as short as float32 allows.
 SHORTER = (1, 1 / 5, 1 / 25, 1 / 125)
+# A jump in a tail of the posterior may be crossed by no draw in the first step, so a step that is this many
+# times as long looks for jumps alone. It moves the draws by about 0.3 sd either way. A jump that it misses
+# has hardly a draw near it, and so adds about as much to the derivative as one draw adds to its error.
+LONGER = 10
+
+
+def _check_support(focus: Focus, other: Program) -> None:
+    """Refuse a setting that moves a bound. `Cov(f, d log p)` misses the mass that is gained or lost there."""
+    few = take(focus.draws, np.linspace(0, focus.count - 1, SAMPLED).astype(int))
+    for target, run in ((other, focus.program), (focus.program, other)):
+        wider = list(coverage.widened(target, run, run.graph, few, focus.memory, {}))
+        if wider:
+            raise NoDerivative(f"it moves a bound of the support of {wider[0]!r}")
+
+
+def _difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
+    """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
+    other, memory = numeric_settings.moved(focus, numeric, value), focus.memory
+    if other is None:
+        return None
+    _check_support(focus, other)
+    new, old = (focus.sample.problem.forward(each).program.graph for each in (other, focus.program))
+    change = density.log_density(other.density(), focus.program.density(), focus.draws, memory)
+    if not np.isfinite(change).any():
+        return None
+    found = {DENSITY: change[:, None]}
+    if any(new.ids.get(key) != old.ids[key] for key in old.keys("value")):
+        own, base = focus.quantities_of(Block(np.zeros(1, int), other)), focus.quantities
+        names = [
+            name for name in focus.values if own.graph.ids["value", name] != base.graph.ids["value", name]
+        ]
+        for name, values in own.at(names, focus.draws, memory, {}).items():
+            found[name] = np.subtract(values.reshape(focus.count, -1), focus.values[name], dtype=float)
+    return found
 
 
 @dataclass
@@ -72,7 +110,7 @@ class Line:
         # exact too, so the steps to both sides are equally long.
         offset = (np.abs(value) + step * self.direction).astype(value.dtype) - np.abs(value)
         for sign in (1, -1) if offset.any() else ():
-            found = numeric_settings.difference(self.focus, self.numeric, value + sign * offset)
+            found = _difference(self.focus, self.numeric, value + sign * offset)
             if found is not None:
                 sides.append({name: sign * change for name, change in found.items()})
         return offset.astype(float), sides
@@ -84,19 +122,28 @@ class Line:
             return 100 * grain
         return 4 * grain * (self._weights @ np.abs(self._kept(name, self.focus.values)))
 
+    def _errors(self, name: str, predicted: Slopes, sides: list[Slopes]) -> np.ndarray:
+        """How far one output's change differs from the `predicted` change, `(side, draw, element)`."""
+        expected = self._kept(name, predicted)
+        return np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
+
+    def _jumps(self, name: str, predicted: Slopes, sides: list[Slopes]) -> np.ndarray:
+        """Where one output jumps, `(draw, element)`."""
+        steepest = np.abs(self._kept(name, predicted)).max(axis=0)
+        if name == DENSITY and not steepest.any():
+            steepest = np.abs(predicted[name][self._rows]).max(axis=0)
+        # The mean of the two sides is a central difference, in which curvature cancels. A kink can at most
+        # reverse a slope, so an error of over twice the steepest slope is a jump.
+        central = np.abs(self._errors(name, predicted, sides).mean(axis=0))
+        return ~(central <= 2 * steepest + 30 * self._rounding(name))
+
     def compare(self, predicted: Slopes, sides: list[Slopes]) -> tuple[Slopes, Slopes]:
         """Which elements of each output jump at some draw, and which differ from `predicted` on the whole."""
         jumps, differs = {}, {}
         for name in set(predicted).union(*sides):
-            expected, rounding = self._kept(name, predicted), self._rounding(name)
-            errors = np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
-            # The mean of the two sides is a central difference, in which curvature cancels.
-            size, central = self._weights @ np.abs(expected), np.abs(errors.mean(axis=0))
-            # A kink can at most reverse a slope, so an error of over twice the steepest slope is a jump.
-            steepest = np.abs(expected).max(axis=0)
-            if name == DENSITY and not steepest.any():
-                steepest = np.abs(predicted[name][self._rows]).max(axis=0)
-            jumps[name] = ~(central.max(axis=0) <= 2 * steepest + 30 * rounding)
+            errors, rounding = self._errors(name, predicted, sides), self._rounding(name)
+            size, central = self._weights @ np.abs(self._kept(name, predicted)), np.abs(errors.mean(axis=0))
+            jumps[name] = self._jumps(name, predicted, sides).any(axis=0)
             differs[name] = ~(self._weights @ central <= thresholds.SLOPE_TOLERANCE * size + rounding)
             # A kink exactly at the setting's value also cancels in the central difference. So each one-sided
             # difference must be roughly right as well.
@@ -109,6 +156,23 @@ class Line:
                 defined = np.isfinite(values).all(axis=0)
                 jumps[name], differs[name] = jumps[name] & defined, differs[name] & defined
         return jumps, differs
+
+    def _jumps_in_a_tail(self, slopes: Slopes, step: float) -> Slopes:
+        """Which elements of each output jump at a few draws within a long step."""
+        try:
+            offset, sides = self.sides(step)
+        except NoDerivative:
+            return {}
+        predicted, found = self.along(slopes, offset), {}
+        for name in set().union(*sides):
+            errors = np.abs(self._errors(name, predicted, sides).mean(axis=0))
+            jumps = self._jumps(name, predicted, sides)
+            # A model may also jump at another value of the setting, as under `if scale > 2`, which does not
+            # affect the derivative here. That changes most draws. So a jump counts only if under a tenth of
+            # the draws make it, and they hold most of the error.
+            are_few = self._weights @ jumps < 0.1
+            found[name] = are_few & (self._weights @ (errors * jumps) > self._weights @ errors / 2)
+        return found
 
     def refuted(self, slopes: Slopes) -> Slopes:
         """For each output that the concrete model does not confirm, the elements at which it does not."""
@@ -130,6 +194,9 @@ class Line:
         if pending is None:
             raise NotContinuous("the model does not run at nearby values")
         failed = {name: jumped[name] | pending[name] for name in pending}
+        if reach <= REACH and not failed[DENSITY].any():
+            for name, jumps_at in self._jumps_in_a_tail(slopes, LONGER * reach).items():
+                failed[name] = failed.get(name, False) | jumps_at
         return {name: where for name, where in failed.items() if where.any()}
 
     def secant(self, step: float) -> Slopes:

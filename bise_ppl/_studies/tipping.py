@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -10,18 +11,31 @@ from scipy.special import ndtri
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model.settings import show
 from bise_ppl._result.labels import legal
-from bise_ppl._result.quantities import Sites, unknown_statistic
 from bise_ppl._result.rounding import rounded
-from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl._studies.arguments import finite_threshold
+from bise_ppl._studies.grids import NOT_PROBED, Scale, SweptStatistic, grid_of, is_numeric
 from bise_ppl.core import curves
 from bise_ppl.core.curves import Crossing
 
-_FIELDS = ("value", "lower", "upper", "crossings", "reliable_from", "reliable_to", "message")
 _VERBS = {1: "rises above", -1: "falls below", 0: "touches"}
 
 
+class _Point(NamedTuple):
+    """The result's variables, for one curve."""
+
+    value: float
+    lower: float
+    upper: float
+    crossings: int
+    reliable_from: float
+    reliable_to: float
+    heavy_tailed: bool
+    probed: bool
+    message: str
+
+
 @dataclass(frozen=True)
-class _Reader:
+class _Finder:
     """Finds threshold crossings along one dim. `home` is the first run's value on that dim, or NaN."""
 
     dim: str
@@ -76,26 +90,28 @@ class _Reader:
 
         return min(found, key=distance) if np.isfinite(self.home) else found[0]
 
-    def read(
-        self, values: np.ndarray, errors: np.ndarray, reliable: np.ndarray, heavy: np.ndarray
-    ) -> tuple[float | str, ...]:
-        """`_FIELDS` for one curve."""
+    def point(self, *by_label: np.ndarray) -> _Point:
+        """The tipping point of one curve, whose arrays are in the order of the sweep's labels."""
+        values, errors, reliable, heavy, probed = (each[self.scale.index] for each in by_label)
         excess, margin = values.astype(float) - self.threshold, ndtri((1 + self.prob) / 2) * errors
         usable = reliable & np.isfinite(excess + margin)
         found = curves.crossings(self.scale.points, excess, margin, usable)
-        place = [np.nan] * 3
+        value = lower = upper = np.nan
         if found:
-            root, *bounds, _ = self._nearest(found)
-            place = [self.scale.value(point) if np.isfinite(point) else point for point in (root, *bounds)]
+            nearest = self._nearest(found)[:3]
+            value, lower, upper = (self.scale.value(at) if np.isfinite(at) else at for at in nearest)
             message = f"{self.subject} {', and '.join(map(self._clause, found))}."
             if not usable.all():
                 message += f" Nothing is known outside {self._range(usable)}."
         else:
             message = self._without_crossing(excess, margin, usable)
-        if heavy[usable].any():
+        is_heavy, is_probed = bool(heavy[usable].any()), bool(probed[usable].all())
+        if is_heavy:
             message += " Its tail is heavy, so a quantile is safer."
-        ends = self.scale.values[usable][[0, -1]] if usable.any() else [np.nan] * 2
-        return *place, len(found), *ends, message
+        if not is_probed:
+            message += f" {NOT_PROBED}"
+        first, last = self.scale.values[usable][[0, -1]] if usable.any() else (np.nan, np.nan)
+        return _Point(value, lower, upper, len(found), first, last, is_heavy, is_probed, message)
 
 
 def _axis(grid: xr.DataArray, dim: str | None) -> int:
@@ -111,24 +127,6 @@ def _axis(grid: xr.DataArray, dim: str | None) -> int:
     if len(numeric) > 1:
         raise BiseError(f"The grid has the numeric dims {numeric}. Say with dim= which one to follow.")
     return grid.dims.index(numeric[0])
-
-
-def _quantity(result: xr.DataTree, var_name: str, statistic: str, rank: int) -> list[xr.DataArray]:
-    """A statistic, its error, and where it rests on a heavy tail, each with the `rank` grid dims first."""
-    choices: dict[str, xr.DataArray] = {}
-    for group in (result[name].to_dataset() for name in ("summary", "shift") if name in result.children):
-        site = Sites(group, rank + 1).array(var_name)
-        labels = site[site.dims[rank]].values.tolist()
-        choices |= {name: site for name in labels if f"mcse_{name}" in labels}
-    if statistic not in choices:
-        raise unknown_statistic(statistic, choices)
-    site, summary = choices[statistic], choices["mean"]
-    values, errors = (
-        site.sel({site.dims[rank]: name}, drop=True) for name in (statistic, f"mcse_{statistic}")
-    )
-    is_heavy = summary.sel({summary.dims[rank]: "heavy_tailed"}, drop=True) > 0
-    # A heavy tail invalidates the error of a mean or an sd, but not the error of a quantile.
-    return [values, errors, is_heavy & (not statistic.startswith("q"))]
 
 
 def tipping_point(
@@ -168,6 +166,8 @@ def tipping_point(
         the ends of the reliable range, `reliable_from` and `reliable_to`, and a `message`. Of several
         crossings, the message lists all, and `value` is the one nearest the first run. It is NaN where
         there is none, or where it falls among unreliable targets. A bound beyond the range is infinite.
+        `probed` says whether all the reliable targets were probed. Where `heavy_tailed` is true, the interval
+        rests on errors that are not valid.
 
     Examples
     --------
@@ -177,34 +177,17 @@ def tipping_point(
     The mean of 'mu' rises above 3.0 at mu_scale = 3... (95% interval: from 3... to 3...).
     """
     grid = grid_of(result, "tipping_point")
-    if np.ndim(threshold) or np.asarray(threshold).dtype.kind not in "fiu" or not np.isfinite(threshold):
-        raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
+    threshold = finite_threshold(threshold)
     if not isinstance(prob, Real) or not 0 < float(prob) < 1:
         raise BiseError(f"prob must lie between 0 and 1, such as 0.95, not {show(prob)}.")
     axis, diagnostics = _axis(grid, dim), result["diagnostics"].to_dataset()
-    values, errors, heavy = _quantity(result, var_name, statistic, grid.ndim)
-    reliable = grid.values & (diagnostics["base_reliable"].values if statistic.endswith("shift") else True)
-    reliable = np.broadcast_to(reliable.reshape(grid.shape + (1,) * (values.ndim - grid.ndim)), values.shape)
-    name = str(grid.dims[axis])
+    swept, name = SweptStatistic.of(result, var_name, statistic), str(grid.dims[axis])
+    reliable = swept.spread(grid.values & swept.base_reliable)
+    probed = swept.spread(np.asarray(diagnostics.get("probed", True)))
     home = float(np.ravel(diagnostics.get(f"run_{name}", np.nan))[0])
-    subject = f"The {statistic} of {var_name!r}"
-    reader = _Reader(name, Scale.of(grid[name]), home, subject, float(threshold), prob)
-    arrays = [
-        np.moveaxis(np.asarray(each), axis, -1)[..., reader.scale.index]
-        for each in (values, errors, reliable, heavy)
-    ]
-    rest = values.isel({values.dims[axis]: 0}, drop=True)
-    rows = [reader.read(*(array[at] for array in arrays)) for at in np.ndindex(rest.shape)]
-    rest = rest.rename({taken: f"{taken}_" for taken in _FIELDS if taken in rest.coords})
-    fields = {
-        field: (rest.dims, np.reshape(column, rest.shape))
-        for field, column in zip(_FIELDS, zip(*rows, strict=True), strict=True)
-    }
-    attrs = {
-        "dim": name,
-        "var_name": var_name,
-        "statistic": statistic,
-        "threshold": float(threshold),
-        "prob": prob,
-    }
-    return xr.Dataset(fields, rest.coords, attrs)
+    finder = _Finder(name, Scale.of(grid[name]), home, f"The {statistic} of {var_name!r}", threshold, prob)
+    arrays = swept.values.values, swept.errors, reliable, swept.heavy_tailed, probed
+    found = swept.reduce([axis], finder.point, *arrays)
+    return found.assign_attrs(
+        dim=name, var_name=var_name, statistic=statistic, threshold=threshold, prob=prob
+    )

@@ -1,6 +1,5 @@
 """Few rows or groups whose loss takes a statistic across a threshold."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -16,29 +15,15 @@ from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings, warn_unreliable
 from bise_ppl._model.settings import Model, show
 from bise_ppl._progress import progress
-from bise_ppl._result.quantities import Sites, unknown_statistic
+from bise_ppl._result.quantities import Sites
 from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._studies.arguments import finite_threshold, interval_for, largest_share
 from bise_ppl._studies.greedy import Position, Search, Statistic, Step, has_crossed, has_weight, side_of
 from bise_ppl._targets.block import Block
-from bise_ppl._targets.change import Change, as_python, is_number
+from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Dims, Names
 from bise_ppl._verdict import wording
-from bise_ppl.core import summaries
-
-
-def interval_for(statistic: object) -> float | None:
-    """The `ci_prob` that has the statistic for one of its ends, where it is not among the usual ones."""
-    if not isinstance(statistic, str):
-        raise BiseError(f'statistic must be a name, such as "mean" or "q2.5", not {show(statistic)}.')
-    known = ["mean", "sd", *map(summaries.quantile_name, summaries.LEVELS)]
-    if statistic in known:
-        return None
-    if re.fullmatch(r"q\d\d?(\.\d+)?", statistic) and float(statistic[1:]) not in (0, 50):
-        ci_prob = round(abs(1 - float(statistic[1:]) / 50), 10)
-        if statistic in summaries.interval_names(ci_prob):
-            return ci_prob
-    raise unknown_statistic(statistic, [*known, "q2.5", "q97.5"])
 
 
 def _element(question: Question, var_name: str) -> tuple[str, int]:
@@ -104,7 +89,7 @@ def tipping_rows(
     Returns
     -------
     xarray.Dataset
-        Along `step`: the label `removed`, and `value`, `mcse_value`, `reliable` and `reason` once it and all
+        Along `step`: the label `removed`, and `value`, `mcse_value` and the verdict once it and all
         before it are gone. `count` is the number of steps that takes the statistic across the threshold by
         more than 1.96 errors, or NaN if none was found. `attrs["start"]` is the statistic with all the rows.
 
@@ -119,13 +104,9 @@ def tipping_rows(
     >>> int(found["count"]), str(found["removed"].values[0])
     (1, 'y[6]')
     """
-    threshold, max_share = as_python(threshold), as_python(max_share)
+    threshold, max_share = finite_threshold(threshold), largest_share(max_share)
     if not isinstance(var_name, str):
         raise BiseError(f'var_name must name one quantity, such as "mu" or "b[1]", not {show(var_name)}.')
-    if not is_number(threshold) or not np.isfinite(threshold):
-        raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
-    if not is_number(max_share) or not 0 < max_share <= 1:
-        raise BiseError(f"max_share must be a share of the data over 0, such as 0.1, not {show(max_share)}.")
     ci_prob = interval_for(statistic)
     options = Options(
         "mixture",
@@ -146,29 +127,22 @@ def tipping_rows(
     question = Question.of(request, None if fn else var_name)
     rows = rows_of(request, likelihood_sites, option="likelihood_sites")
     units = folds_of(request, rows, folds)
-    wanted = Statistic(
-        question.summarizer(), *_element(question, var_name), statistic, ci_prob, float(threshold)
-    )
+    wanted = Statistic(question.summarizer(), *_element(question, var_name), statistic, ci_prob, threshold)
     # The search shows one progress bar of its own, so the inner bars are off. `fn` is removed because the
     # probe need not check the tails of everything that it returns.
     quiet = replace(question.request, options=replace(question.request.options, progress_bar=False, fn=None))
     search = Search(quiet, units, wanted)
 
+    unit = "row" if is_by_row(folds) else "group"
     count = int(np.count_nonzero(has_weight(units)))
     most = min(max(1, int(max_share * count + 1e-9)), count - 1)
     steps = []
-    with progress("Dropping", most, "row" if is_by_row(folds) else "group", options.progress_bar) as bar:
+    with progress("Dropping", most, unit, options.progress_bar) as bar:
         start = search.move([], None, np.inf)
         for step in search.steps(start, most):
             steps.append(step)
             bar.update()
-    attrs: dict[str, object] = {
-        "var_name": var_name,
-        "max_share": float(max_share),
-        "units": count,
-        "unit": "row" if is_by_row(folds) else "group",
-        **rows.attrs(),
-    }
+    attrs = {"var_name": var_name, "max_share": max_share, "units": count, "unit": unit, **rows.attrs()}
     notes = [*rows.notes(request.first, likelihood_sites), *start.fit.notes]
     return _dataset(search, start, steps, most, notes, attrs)
 
@@ -192,7 +166,7 @@ def _dataset(
     steps: list[Step],
     most: int,
     notes: list[str],
-    attrs: dict[str, object],
+    attrs: Mapping[str, object],
 ) -> xr.Dataset:
     """The result, with a warning if the search stopped early."""
     statistic, now = search.statistic, start.now

@@ -28,6 +28,14 @@ def stretches(mask: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in edges.reshape(-1, 2)]
 
 
+def is_geometric(values: np.ndarray) -> bool:
+    """Whether distinct rising values are more evenly spaced on a logarithmic scale than on a linear one."""
+    if len(values) < 3 or values[0] <= 0:
+        return False
+    linear, logarithmic = (np.std(np.log(np.diff(each))) for each in (values, np.log(values)))
+    return bool(logarithmic < linear)
+
+
 def _refined(x: np.ndarray, y: np.ndarray, margin: np.ndarray) -> np.ndarray:
     """`x`, `y` and `margin` on a finer grid, as three rows. The margins include the interpolation's error."""
     if len(x) == 1:

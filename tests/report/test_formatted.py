@@ -89,3 +89,31 @@ def test_studies_and_readings_are_formatted_too():
     assert lower < reading["value"] < upper
     with pytest.raises(bise.BiseError, match="True or False"):
         bise.table(reading, formatted="latex")
+
+
+def test_a_tipping_point_says_what_it_rests_on():
+    unprobed = bise.tipping_point(results.wide(), "mu", np.float32(3.3))
+    assert "Not probed" in unprobed["message"].item()
+    row = bise.table(unprobed, formatted=True).iloc[0]
+    assert (row["threshold"], row["verdict"]) == ("3.3", "not probed")
+    probed = bise.tipping_point(changed(results.wide(), "diagnostics", "probed", ..., True), "mu", 3.3)
+    assert "probe" not in probed["message"].item()
+    assert "verdict" not in bise.table(probed, formatted=True)
+    heavy = bise.tipping_point(results.clashing(), "run", 500, dim="mean")
+    assert set(bise.table(heavy, formatted=True)["verdict"]) == {"heavy tail"}
+
+
+def test_a_rare_count_is_not_taken_for_an_event():
+    result = results.event().isel(loc=[0])
+    sd = result["summary"]["statistic"].values.tolist().index("sd")
+    row = bise.table(changed(result, "summary", "value", (0, sd), 0.7), formatted=True).iloc[0]
+    assert (row["sd"][:3], row["90% interval"]) == ("0.7", "[0, 1]")
+
+
+def test_an_unformatted_table_keeps_its_labels_too():
+    frame = bise.table(results.one(), "theta[4]")[["quantity", "mcse_mean"]]
+    latex = frame.to_latex(formatters={"mcse_mean": lambda _: "small"})
+    assert r"mcse\_mean" in latex
+    assert r"theta[\$5 to \$6] & small" in latex
+    assert r"theta[\$5 to \$6]" in frame.to_markdown()
+    assert "tex2jax_ignore" in frame._repr_html_()

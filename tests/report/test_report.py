@@ -372,6 +372,11 @@ def test_success_rates_are_reported_tabled_and_drawn(printed):
     assert "rate ± mcse" in printed(found.isel(scale=1))
 
 
+def test_stored_folds_that_were_never_probed_do_not_read_as_passed(printed):
+    page = printed(bise.load(Path(__file__).parents[1] / "store" / "format_2" / "release" / "loo.nc"))
+    assert advice(page).startswith("Not probed in")
+
+
 @pytest.mark.parametrize("folder", ["format_1", "format_2/lowest", "format_2/newest"])
 def test_a_stored_result_of_any_format_is_written_with_its_figures(folder, tmp_path):
     bise.report(

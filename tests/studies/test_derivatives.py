@@ -205,6 +205,24 @@ def test_an_indicator_of_a_site_that_reads_the_setting_is_not_given_a_zero():
     assert_near(found["smooth"], 1, 1e-6)
 
 
+def test_a_jump_in_a_tail_that_no_draw_lies_beside_is_found():
+    def model(limit):
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.deterministic("cost", 3 * limit * (x + 5) + 100 * (x > limit))
+
+    x = np.where(np.abs(NOISE - 2.9) < 0.05, 0.0, NOISE)
+    with pytest.warns(bise.UnreliableWarning, match="'cost' is not smooth"):
+        assert derivatives(run_of(model, x, limit=2.9), wrt="limit")["cost"].isnull().all()
+
+
+def test_a_branch_at_another_value_of_the_setting_leaves_the_derivative_alone():
+    def model(scale):
+        numpyro.sample("x", dist.Normal(0, scale if scale < 1.1 else 1.5 * scale))
+
+    found = derivatives(run_of(model, scale=1.0), wrt="scale", fn=lambda draw: draw["x"] ** 2)
+    assert_near(found["value"], 2, 0.15)
+
+
 def test_a_heavy_tailed_score_is_flagged():
     def model(loc):
         scale = numpyro.sample("scale", dist.HalfNormal())

@@ -2,6 +2,8 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import bise_ppl as bise
@@ -137,6 +139,33 @@ def test_an_unreliable_target_warns_once():
         found = influence(conjugate.run(), {"loc": 6.0}, transport=False)
     assert len(caught) == 1
     assert "effective draws" in found["reason"].item()
+
+
+def test_a_likelihood_that_is_one_number_is_a_single_row():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.factor("summed", dist.Normal(mu, 2).log_prob(y).sum())
+
+    # So few data leave the prior within the reach of weights.
+    y = Y[2:3].repeat(2) / 4
+    found = influence(bise.Run.from_draws(model, {"mu": conjugate.draws(y=y)}, {"y": y}), transport=False)
+    assert found["observation"].values.tolist() == ["summed"]
+    assert_near(found["mu"], slope(lambda weight: posterior(y, weights=weight)[0], 1), 0.01)
+    assert_near(found["mu"], -posterior(y)[0], 0.04, "shift")
+
+
+def test_the_shift_of_a_quantity_with_no_mean_does_not_read_as_reliable():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.deterministic("ratio", 1 / mu)
+        numpyro.sample("y", dist.Normal(mu, 2), obs=y)
+
+    found = bise.influence(bise.Run.from_draws(model, {"mu": conjugate.draws()}, {"y": Y}), probe=False)
+    verdicts = bise.table(found, formatted=True).groupby("quantity")["verdict"].agg(set)
+    assert verdicts.to_dict() == {"mu": {"not probed"}, "ratio": {"heavy tail"}}
+    assert all(
+        "unreliable" in each.get_text() for each in bise.plot_ranking(found, "ratio").get_yticklabels()
+    )
 
 
 def test_a_model_without_data_is_refused():

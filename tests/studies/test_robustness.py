@@ -24,7 +24,8 @@ def printed(capsys):
 def test_it_invents_nothing_on_a_sound_model(printed):
     checks = results.sound()
     assert list(checks.children) == ["fit", "powers", "priors", "folds", "tipping"]
-    assert checks["holds"].item() is True
+    assert checks["holds"].item() is checks["probed"].item() is True
+    assert "log_bayes_factor" not in checks["priors/effect_scale/diagnostics"]
     assert np.isnan(checks["tipping/rows/count"])
     page = printed(checks)
     assert "It stayed above 0 under every prior that was tried, and without any one row." in page
@@ -97,16 +98,19 @@ def test_an_unreliable_check_that_could_have_crossed_does_not_hold(printed):
     assert not checks["holds"]
     page = printed(checks)
     assert "could not settle whether it stays above -5" in page
-    assert "Not probed in" in page
+    assert "Not probed in" in page.split("What ")[0]
+    assert not checks["probed"]
 
 
 def test_a_check_that_does_not_apply_gives_its_reason_and_stops_no_other(printed):
     def model():
         numpyro.sample("flat", dist.ImproperUniform(dist.constraints.unit_interval, (), ()))
+        numpyro.sample("share", dist.Uniform(0, 1))
         numpyro.sample("x", dist.Normal(5.0, np.array([1.0, 0.5])).to_event(1))
 
     rng = np.random.default_rng(0)
     draws = {"flat": rng.uniform(size=(2, 1000)), "x": rng.normal(5, [1, 0.5], (2, 1000, 2))}
+    draws["share"] = rng.uniform(size=(2, 1000))
     checks = bise.robustness(bise.Run.from_draws(model, draws, {}), "x", threshold=0)
     assert checks["holds"]
     shifts = checks["priors/x_location/summary"]["x_shift_in_sds"].values
@@ -114,6 +118,7 @@ def test_a_check_that_does_not_apply_gives_its_reason_and_stops_no_other(printed
     page = printed(checks)
     assert f"No row was left out. {checks['folds'].attrs['skipped']}" in page
     assert "The prior on flat was not varied" in page
+    assert "The prior on share was not varied" in page
 
 
 def test_the_result_saves_loads_and_reports_again(printed, tmp_path):

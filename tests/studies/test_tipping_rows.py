@@ -7,6 +7,7 @@ from scipy import stats
 import bise_ppl as bise
 from problems import assert_less
 from problems.deletions import Line
+from problems.pooled_mean import PooledMean
 
 PLAIN = Line.random(200, 0.2)
 
@@ -81,3 +82,12 @@ def test_a_search_that_cannot_go_on_says_so(run):
 def test_bad_input(run, arguments, options, message):
     with pytest.raises(bise.BiseError, match=message):
         bise.tipping_rows(run, *arguments, **options)
+
+
+def test_a_normal_posterior_is_not_taken_for_heavy_tailed_where_weights_barely_reach_it():
+    truth, halves = PooledMean.sound(), np.arange(12) % 2 == 0
+    found = bise.tipping_rows(truth.run(), "effect", 0.0, folds=halves, transport=False, probe=False)
+    assert found["reliable"].all()
+    exact = truth.mean(without=halves == found["removed"].item())
+    assert abs(found["value"].item() - exact) < 4 * found["mcse_value"].item() < 0.04
+    assert bise.plot_sweep(found).get_legend().get_title().get_text() == "not probed"

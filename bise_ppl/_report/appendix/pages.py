@@ -95,7 +95,9 @@ def powers(checks: Checks) -> Page:
         "between the prior and the data, and to the prior alone a weak likelihood."
     )
     caption = f"Sensitivity to a power.{_of_total(len(few), len(checks.quantities), 'quantities')}"
-    remarks = [] if study.reliable[0] else [f"These numbers are unreliable. {study.reasons[0]}"]
+    remarks = text.unprobed(study.verdicts)
+    if not study.reliable[0]:
+        remarks = [f"These numbers are unreliable. {study.reasons[0]}"]
     return Page(heading, [[replace(names, heading="quantity"), *rest]], remarks, caption=caption)
 
 
@@ -247,4 +249,4 @@ def tipping(checks: Checks) -> Page:
     heading = " ".join(filter(None, [_tipping_points(checks), method, search.heading]))
     caption = f"The {steps.subject(found)} without a {unit} and all those above it, ± its Monte Carlo error."
     caption += _of_total(min(steps.MOST_ROWS, found.sizes["step"]), found.sizes["step"], "steps")
-    return Page(heading, search.tables, steps.unprobed(found), caption=caption)
+    return Page(heading, search.tables, text.unprobed(text.verdicts_of(found)), caption=caption)

@@ -61,9 +61,16 @@ class Checks:
         return len(self.quantities) > 1
 
     @property
+    def unprobed(self) -> list[str]:
+        """A sentence on how many of the posteriors were not probed, if any were not."""
+        verdicts = np.concatenate([each.targets.verdicts.ravel() for each in [self.own, *self.sweeps]])
+        number = int(np.sum(verdicts == text.NOT_PROBED))
+        return [f"Not probed in {number:,} of {len(verdicts):,} posteriors: {text.UNPROBED}."] * bool(number)
+
+    @property
     def threshold(self) -> str:
         """The threshold as text."""
-        return f"{self.attrs['threshold']:g}"
+        return text.threshold(self.attrs)
 
     def subject(self, quantity: Quantity) -> str:
         """Such as "mean of effect"."""

@@ -69,7 +69,7 @@ def opening(checks: Checks) -> str:
             [*sentences, "The fit itself is unreliable, so none of these numbers should be used."]
         )
     if checks.conclusion is None:
-        return " ".join(sentences)
+        return " ".join([*sentences, *checks.unprobed])
     is_named = not checks.several and checks.statistic not in checks.fit.interval.ends
     subject, side = "it" if is_named else _all(checks), _side(checks)
     if holds(checks.tree, checks.conclusion):
@@ -80,7 +80,7 @@ def opening(checks: Checks) -> str:
         verdict = f"the conclusion that {subject} lies {side} did not hold in every check."
     else:
         verdict = f"the checks could not settle whether {subject} stays {side}."
-    return " ".join([*sentences, text.capitalized(verdict)])
+    return " ".join([*sentences, text.capitalized(verdict), *checks.unprobed])
 
 
 def _stayed(checks: Checks, sweeps: list[Sweep]) -> str:
@@ -261,8 +261,7 @@ def _of_powers(checks: Checks) -> Iterator[Finding]:
         )
 
 
-def _of_all(checks: Checks) -> Iterator[Finding]:
-    """What concerns several checks at once."""
+def _of_heavy_tails(checks: Checks) -> Iterator[Finding]:
     sweeps = [checks.own, *checks.sweeps]
     heavy = np.any(
         [(each.targets.reliable.reshape(-1, 1) & ~each.values.trusted).any(axis=0) for each in sweeps], axis=0
@@ -274,12 +273,6 @@ def _of_all(checks: Checks) -> Iterator[Finding]:
             UNKNOWN,
             f"In some checks the {text.statistic(checks.statistic)} of {names} has no valid error bar, as "
             f"under a heavy tail.{hint}",
-        )
-    verdicts = np.concatenate([each.targets.verdicts.ravel() for each in sweeps])
-    unprobed = int(np.sum(verdicts == text.NOT_PROBED))
-    if unprobed:
-        yield Finding(
-            UNKNOWN, f"Not probed in {unprobed:,} of {len(verdicts):,} posteriors: {text.UNPROBED}."
         )
 
 
@@ -293,7 +286,7 @@ def findings(checks: Checks) -> dict[str, list[str]]:
         *_of_folds(checks),
         *_of_tipping(checks),
         *_of_powers(checks),
-        *_of_all(checks),
+        *_of_heavy_tails(checks),
     ]
     lists = {}
     for heading in (HELD, FAILED, FOUND, UNKNOWN):
