@@ -49,7 +49,8 @@ class _Site:
         for row, values in by_row.items():
             # A site that has fewer axes under this target, as a scalar beside a vector, takes the first place
             # along the others.
-            padded[row, *map(slice, values.shape), *[0] * (len(shape) - values.ndim)] = values
+            index: list[int | slice] = [row, *map(slice, values.shape), *[0] * (len(shape) - values.ndim)]
+            padded[tuple(index)] = values
         return padded
 
 

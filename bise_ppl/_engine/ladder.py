@@ -208,7 +208,8 @@ class Ladder(Generic[R]):
         suited = np.full(len(findings.index), route.suits({}))
         failed = findings.rows(np.fromiter(findings.faults, int))
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
-        with progress(route.label, None, "target", self.progress_bar and route.costly and suited.any()):
+        # Choosing may be slow too, since `Integration` must first find the effects that the folds free.
+        with progress(route.label, None, "target", self.progress_bar and bool(suited.any())):
             chosen = route.worth_trying(self.problem, findings.index[suited])
         # `worth_trying` may add targets that have already passed. The intersection keeps it from adding any
         # target that is not part of this climb.

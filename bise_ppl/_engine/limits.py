@@ -55,6 +55,16 @@ def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> di
     return {name: _against(2 * sizes[name], pooled) for name, fit in zip(order, fits, strict=True) if not fit}
 
 
+def check_function(pooled: PooledDraws, elements: int) -> None:
+    """Refuse a user's function whose `elements` values, at every draw, exceed the budget."""
+    size = elements * pooled.num_draws * (8 if pooled.program.graph.x64 else 4)
+    if size > pooled.memory:
+        raise BiseError(
+            f"fn returns {elements:,} values for each draw, which {_against(size, pooled)}. "
+            f"Return fewer, or {RAISE_IT}."
+        )
+
+
 def check_result(
     pooled: PooledDraws,
     targets: int,
@@ -145,7 +155,7 @@ def _largest_targets(grid: Grid) -> set[int]:
     """The targets whose sites are likeliest to be the largest: the ends, and the largest whole numbers."""
     largest = 0
     for axis in grid.axes:
-        counts = [value if isinstance(value, Integral) else 0 for value in axis.values]
+        counts = [int(value) if isinstance(value, Integral) else 0 for value in axis.values]
         position = counts.index(max(counts)) if axis.kind == "setting" else 0
         largest = largest * len(counts) + position
     # Alternatives are the last axis, so they follow one another. Each may have sites of its own.

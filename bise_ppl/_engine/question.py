@@ -78,6 +78,8 @@ class Question:
             options = replace(options, names=names)
         shapes = Summarizer(options).quantities(problem, first).shapes
         elements = sum(map(math.prod, shapes.values()))
+        if options.fn is not None:
+            limits.check_function(pooled, elements)
         limits.check_result(pooled, grid.size, options, elements, request.first, shifts=base is not None)
         options.check_baseline(shapes)
         precision = Precision.of(options, list(shapes))

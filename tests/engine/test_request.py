@@ -105,6 +105,12 @@ def test_a_bad_option_is_named(run, call, options, message):
         CALLS[call](run, **options)
 
 
+@pytest.mark.usefixtures("no_heavy_work")
+def test_a_function_whose_values_exceed_the_budget_is_refused(run):
+    with pytest.raises(bise.BiseError, match=r"fn returns 100,000 values.*3\.2 GB"):
+        bise.expect(run, lambda draw: draw["mu"] * np.ones(100_000))
+
+
 def test_a_float32_ci_prob_gives_clean_names():
     result = bise.reweight(normal_run(), ci_prob=np.float32(0.89), probe=False)
     assert {"q5.5", "q94.5"} <= set(result["summary"]["statistic"].values)

@@ -42,7 +42,6 @@ class Integration(Route):
 
     name = "integrate"
     label = "Integrating"
-    task_size = 4
     costly = True
 
     @property
