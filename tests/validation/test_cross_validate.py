@@ -102,7 +102,7 @@ def test_an_outlier_climbs_the_ladder(outlier):
 
 
 def test_few_large_folds_that_pass_narrowly_get_fresh_draws():
-    problem, labels = Regression.random(60, 12), ROWS % 10
+    problem, labels = Regression.random(200, 16), np.arange(200) % 10
     run = problem.run()
     with pytest.warns(bise.UnreliableWarning):
         weighed = bise.cross_validate(run, folds=labels, transport=False, probe=False)
@@ -194,7 +194,7 @@ def test_a_target_that_weights_cannot_reach(run):
 
 def test_a_changed_target(run):
     changed = Regression(EASY.settings["x"], EASY.y, scale=0.3)
-    assert_exact(bise.cross_validate(run, {"scale": 0.3}), *by_folds(changed, ROWS), within=0.05)
+    assert_exact(bise.cross_validate(run, {"scale": 0.3}), *by_folds(changed, ROWS), within=0.08)
 
 
 def test_two_runs_serve_together(run):

@@ -79,6 +79,24 @@ def test_correlated_intercepts_and_slopes():
     assert_exact(result, *by_folds(problem, group), within=0.05)
 
 
+def test_a_row_keeps_its_jacobian_and_both_of_its_effects():
+    """Each row is a pair of lognormal values, and each value has an effect of its own."""
+    problem = Gaussian(np.eye(16), np.eye(16), 0.3)
+    log_y = problem.y.reshape(8, 2)
+
+    def model(y):
+        u = numpyro.sample("u", dist.Normal().expand([8, 2]).to_event(2))
+        with numpyro.plate("row", 8):
+            numpyro.sample("log_y", dist.Normal(u, 0.3).to_event(1), obs=jnp.log(y))
+            numpyro.factor("jacobian", -jnp.log(y).sum(axis=1))
+
+    run = bise.Run.from_draws(model, {"u": problem.draws().reshape(*SHAPE, 8, 2)}, {"y": np.exp(log_y)})
+    result = bise.cross_validate(run, transport=False, probe=False)
+    assert routes(result) == {"integrate"}
+    exact = stats.lognorm(np.hypot(1, 0.3)).logpdf(np.exp(log_y)).sum(axis=1)
+    assert_exact(result, exact, exact, within=0.01)
+
+
 def test_the_states_of_a_random_walk_take_turns():
     def model():
         x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (20,)))

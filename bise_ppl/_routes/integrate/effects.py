@@ -1,7 +1,8 @@
 """Finding the latent values that a fold frees, from which elements of the log density each one moves.
 
-A fold frees a value if it holds all the data that the value bears on. Freed values that meet in an element,
-such as a group's intercept and slope, are one *effect*, and are integrated together.
+A fold frees a value if it holds all the data that the value bears on. Freed values that meet in a row or
+in an element of a prior, such as a group's intercept and slope, are one *effect*, and are integrated
+together.
 """
 
 from dataclasses import dataclass
@@ -108,14 +109,33 @@ def _turns(meets: sparse.csr_array) -> np.ndarray:
     return turns
 
 
-def find(coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: float) -> list[Effects]:
-    """The effects that folds free, turn by turn. `fold_of` gives each element's fold, `KEPT` or `PRIOR`."""
+def _with_whole_rows(pattern: sparse.csr_array, row_of: np.ndarray) -> sparse.csr_array:
+    """`pattern`, where a value that moves any element of a row counts as moving the whole row.
+
+    An effect's integral replaces the terms of its rows. So it must hold all of their elements, such as a
+    Jacobian that does not depend on the effect, and no two effects may share a row.
+    """
+    elements = np.flatnonzero(row_of >= 0)
+    entries = np.ones(len(elements), bool), (elements, row_of[elements])
+    in_row = sparse.csr_array(entries, (len(row_of), row_of.max() + 1))
+    return pattern + pattern @ in_row @ in_row.T
+
+
+def find(
+    coordinates: Coordinates, fold_of: np.ndarray, row_of: np.ndarray, draws: Draws, memory: float
+) -> list[Effects]:
+    """The effects that folds free, turn by turn.
+
+    For each element of the log density, `fold_of` gives its fold, `KEPT` or `PRIOR`, and `row_of` its row or
+    -1.
+    """
     program = coordinates.program
     # A discrete latent value can switch which elements depend on a continuous value, so trials at a few draws
     # would not find all the dependencies.
     if not coordinates.shapes or any(program.sites[name].discrete for name in program.latents):
         return []
     freed, fold, pattern = _freed(coordinates, fold_of, draws, memory)
+    pattern = _with_whole_rows(pattern, row_of)
     # Many values that all enter one element, as under a joint prior, cannot be separated into small effects.
     # We stop early, because finding that out pair by pair would cost the square of their number.
     if not len(freed) or pattern.sum(axis=0).max() > LARGEST_EFFECT * MOST_TURNS:

@@ -7,8 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from bise_ppl._jaxpr.graph import Key
 from bise_ppl._model import density
 from bise_ppl._model.density import Draws, Term
+from bise_ppl._model.program import Program
 from bise_ppl._routes.integrate import effects
 from bise_ppl._routes.integrate.coordinates import Coordinates
 from bise_ppl._routes.integrate.effects import Effects
@@ -19,6 +21,13 @@ from bise_ppl._targets.row_terms import RowTerms, Terms, Tiles
 # How the effects are distributed in some weighted draws: given their "data", as in the full-data posterior,
 # or as their "prior" has it, as in a fold's posterior.
 Follow = Literal["data", "prior"]
+
+
+def _by_element(program: Program, key: Key) -> Key:
+    """A term's elements if it has them, so that a prior under `to_event` does not tie its values together."""
+    role, site = key
+    has_elements = ("elements", site) in program.graph.ids and not program.sites[site].summed_out
+    return ("elements", site) if role == "term" and has_elements else key
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class FreedEffects:
         site_powers = program.site_powers()
         of_rows = [Term(program.graph, ("term", site), site_powers.get(site, 1.0)) for _, site in rows.keys]
         others = list(density.difference(program.density(), density.total(of_rows)).values())
-        coordinates = Coordinates(program, [*rows.keys, *(term.key for term in others)])
+        coordinates = Coordinates(program, [*rows.keys, *(_by_element(program, term.key) for term in others)])
 
         row_of = np.full(sum(coordinates.sizes), -1)
         row_of[: len(rows.of_element)] = rows.of_element
@@ -61,7 +70,7 @@ class FreedEffects:
         kinds = [effects.PRIOR] * len(of_rows)
         kinds += [effects.KEPT if term.key in data else effects.PRIOR for term in others]
         part_of = np.where(row_of >= 0, folds.partition.of_row[row_of], np.repeat(kinds, coordinates.sizes))
-        turns = effects.find(coordinates, part_of, draws, full.pooled.memory)
+        turns = effects.find(coordinates, part_of, row_of, draws, full.pooled.memory)
         # Effects in different turns depend on each other, so they cannot be integrated out together. Nested
         # folds leave out several parts of the partition at once, so they can be served only if there is one
         # turn.
