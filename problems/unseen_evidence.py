@@ -179,6 +179,23 @@ def no_events(rng):
     return model, {"rate": rate}, 0.01 * np.log(0.01 / 10.01)
 
 
+def empty_categories(rng):
+    counts, concentration = np.array([7, 0, 2, 0]), np.full(4, 0.1)
+
+    def model():
+        numpyro.sample(
+            "k", dist.Multinomial(9, numpyro.sample("p", dist.Dirichlet(concentration))), obs=counts
+        )
+
+    # A float32 sampler sees only a little of the mass where the last element is under its rounding error.
+    last = float(np.finfo(np.float32).eps)
+    p = np.maximum(rng.dirichlet(concentration + counts, 40_000), 1e-35)
+    p = p[(p[:, -1] > last) | (rng.random(40_000) < 0.1)][:4000]
+    p[:, -1] = np.maximum(p[:, -1], last * (1 - p[:, 0]))
+    truth = special.gammaln([10, 0.4, 7.1, 2.1]).sum() - special.gammaln([8, 3, 9.4, 0.1, 0.1]).sum()
+    return model, {"p": np.float32(p.reshape(*SHAPE, 4))}, truth
+
+
 def only_successes(rng):
     def model():
         numpyro.sample("k", dist.Binomial(30, numpyro.sample("p", dist.Beta(0.1, 0.1))), obs=30)

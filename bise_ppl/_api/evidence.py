@@ -12,11 +12,24 @@ from bise_ppl._engine.request import Request
 from bise_ppl._errors import refuses_loose_settings, warn_unreliable
 from bise_ppl._faults import Fault, to_codes
 from bise_ppl._model.settings import Model
-from bise_ppl._runs.evidence import Evidence
-from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._progress import progress
+from bise_ppl._runs.evidence import Evidence, with_aligned_chains
+from bise_ppl._runs.pool import Pool, Runs, as_pool
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
 from bise_ppl._verdict import wording
+
+
+def _aligned(pool: Pool) -> tuple[Pool, list[str]]:
+    """A pool in which each run's chains have one labelling, and a note on each run that was relabelled."""
+    found = [with_aligned_chains(run, pool.memory) for run in pool]
+    notes = [
+        f"the chains of run {number} took different labellings of {', '.join(map(repr, sites))}, and were "
+        "relabelled to match"
+        for number, (_, sites) in enumerate(found)
+        if sites
+    ]
+    return Pool([run for run, _ in found], memory=pool.memory) if notes else pool, notes
 
 
 @refuses_loose_settings
@@ -67,11 +80,13 @@ def evidence(
         seed=seed,
         progress_bar=progress_bar,
     )
-    findings = Request.of(as_pool(runs).pooled, Grid(change), options).climb()
+    pool, notes = _aligned(as_pool(runs))
+    findings = Request.of(pool.pooled, Grid(change), options).climb()
     faults = dict(findings.faults.get(0, {}))
     own = Evidence(np.nan, np.nan)
     if findings.sample is not None:
-        own = target_evidence.of_sample(findings.sample, seed)
+        with progress("Bridging", 1, "target", progress_bar):
+            own = target_evidence.of_sample(findings.sample, seed)
         # Draws cannot represent mass that rounds onto a bound, but the evidence may have counted that mass
         # anyway. So this fault is dropped here, and `own.faults` brings it back if the mass could not be
         # found.
@@ -90,6 +105,6 @@ def evidence(
             "faults": to_codes(faults),
             "probed": findings.diagnostics.probed[0],
             "route": findings.diagnostics.route[0],
-            "note": "; ".join([*own.notes, *findings.notes.get(0, ())]),
+            "note": "; ".join([*notes, *own.notes, *findings.notes.get(0, ())]),
         }
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
 from bise_ppl._runs import walls
+from bise_ppl._runs.health.symptoms import Symptom
 from bise_ppl._runs.labellings import count
 from bise_ppl._runs.labellings.relabelling import Relabelling
 from bise_ppl._runs.run import Run
@@ -164,6 +165,25 @@ def _unpacked(columns: np.ndarray, shapes: Mapping[str, Sequence[int]]) -> dict[
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
     parts = zip(shapes.items(), np.split(columns, ends, axis=1), strict=False)
     return {name: part.reshape(len(part), *shape) for (name, shape), part in parts}
+
+
+def with_aligned_chains(run: Run, memory: float) -> tuple[Run, list[str]]:
+    """A run with all its chains in one labelling, and the sites that were relabelled to put them there.
+
+    Chains that settled on different labellings of equal density fail R-hat, and yet have the same evidence.
+    It is the run itself unless relabelling mends that.
+    """
+    if Symptom.HIGH_RHAT not in run.health.symptoms or run.shape[0] == 1:
+        return run, []
+    draws = run.recording.draws
+    chains = [{name: values[chain] for name, values in draws.items()} for chain in range(run.shape[0])]
+    relabelled, sites = count.aligned(run.program, chains, memory)
+    if not sites:
+        return run, []
+    draws = {name: np.stack([chain[name] for chain in relabelled]) for name in draws}
+    # The sampler's last state is in the old labellings, so it can no longer be checked against the draws.
+    mended = Run(replace(run.recording, draws=draws, last_state=None), run.program)
+    return (mended, sites) if mended.health.sound and not run.health.mismatched else (run, [])
 
 
 # Every target that is reweighted from a run needs that run's constant and labellings, so both are cached for

@@ -36,6 +36,7 @@ class Wall(NamedTuple):
     bound: float
     inward: int
     gap: float
+    in_simplex: bool = False
 
     @property
     def _index(self) -> tuple[slice | int, ...]:
@@ -48,8 +49,34 @@ class Wall(NamedTuple):
     def placed(self, draws: Draws, distance: float) -> dict[str, np.ndarray]:
         """`draws` with this element at a `distance` from its bound."""
         values = draws[self.site].astype(float)
+        if self.in_simplex:
+            # The other elements keep their proportions, and make up the rest of 1.
+            values[self._index] = 0.0
+            simplex = values[self._index[:-1]]
+            simplex *= (1 - distance) / simplex.sum(axis=-1, keepdims=True)
         values[self._index] = self.bound + self.inward * distance
         return {**draws, self.site: values}
+
+    def log_jacobian(self, draws: Draws) -> np.ndarray:
+        """What turns the log density into that of the log distance, and of a simplex's other proportions."""
+        distance = self.distance(draws)
+        if not self.in_simplex:
+            return np.log(distance)
+        return np.log(distance) + (draws[self.site].shape[-1] - 2) * np.log1p(-distance)
+
+
+def _of_a_simplex(name: str, values: np.ndarray, epsilon: float) -> list[Wall]:
+    """The walls that the draws `values` of a simplex need.
+
+    Samplers find its last element by subtracting the others from 1, so that element is lost under `epsilon`.
+    """
+    walls = []
+    for element in np.ndindex(values.shape[1:]):
+        is_last = element[-1] == values.shape[-1] - 1
+        lost_under, gap = (2 * epsilon, _RELATIVE_GAP) if is_last else (_LEAST_GAP, _LEAST_GAP)
+        if np.mean(values[:, *element] < lost_under) >= _NEGLIGIBLE:
+            walls.append(Wall(name, element, 0.0, 1, gap, in_simplex=True))
+    return walls
 
 
 def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
@@ -60,6 +87,9 @@ def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
     size = len(next(iter(draws.values())))
     walls = []
     for name, share in floats.mass_beyond(program, draws, np.full((1, size), 1 / size), memory).items():
+        if program.sites[name].support == "simplex":
+            walls += _of_a_simplex(name, draws[name], float(np.finfo(program.latents[name].dtype).eps))
+            continue
         if share[0] < _NEGLIGIBLE:
             continue
         span = program.sites[name].span
@@ -106,7 +136,7 @@ def _factor(wall: Wall, program: Program, draws: Draws, memory: float) -> np.nda
     some = {name: values[near] for name, values in draws.items()}
 
     def log_f(at: Draws) -> np.ndarray:
-        return density.log_density(program.density(), {}, at, memory) + np.log(wall.distance(at))
+        return density.log_density(program.density(), {}, at, memory) + wall.log_jacobian(at)
 
     at_wall, first, second, third = (log_f(wall.placed(some, wall.gap * depth)) for depth in (1, *_DEPTHS))
     step = np.log(_DEPTHS[0] / _DEPTHS[1])

@@ -89,6 +89,15 @@ def test_runs_that_took_different_labellings_count_each_once():
     assert_evidence(bise.evidence(runs, probe=False), of_clusters([0, 0]) - 6 * np.log(2))
 
 
+def test_chains_that_took_different_signs_and_orders_are_relabelled():
+    model, draws, truth = unseen.signs_and_order_of_two_factors(np.random.default_rng(0))
+    first, second, third, fourth = draws["loadings"]
+    loadings = np.stack([first, second[..., ::-1], third * [1, -1], fourth[..., ::-1] * [-1, 1]])
+    result = evidence(model, {"loadings": loadings})
+    assert_evidence(result, truth)
+    assert "relabelled to match" in result["note"].item()
+
+
 def test_labels_that_switch_now_and_then_cannot_be_counted():
     rng = np.random.default_rng(0)
     mu = means(rng, [0, 0])
@@ -97,7 +106,7 @@ def test_labels_that_switch_now_and_then_cannot_be_counted():
         assert "unknown_labellings" in evidence(two_means, {"mu": mu})["faults"].item()
 
 
-@pytest.mark.parametrize("problem", [unseen.no_events, unseen.only_successes])
+@pytest.mark.parametrize("problem", [unseen.no_events, unseen.empty_categories, unseen.only_successes])
 def test_mass_that_rounds_onto_a_bound_counts(problem):
     model, draws, truth = problem(np.random.default_rng(0))
     assert_evidence(evidence(model, draws), truth, within=0.04)

@@ -90,22 +90,15 @@ def _is_a_permutation(trials: Trials, flip: Relabelling, permutation: Relabellin
     """Whether a flip of signs leads to a mode that a permutation also reaches, as for means at -3 and 3."""
     if set(flip.sites).isdisjoint(permutation.sites):
         return False
-    names = list(dict.fromkeys(flip.sites + permutation.sites))
+    names = sites_of([flip, permutation])
     some = spaced({name: trials.draws[name] for name in names}, SIDE_DRAWS)
-    centre = trials.columns(some, names).mean(axis=0)
-
-    def distance(draws: Draws) -> float:
-        return float(np.square(trials.columns(draws, names).mean(axis=0) - centre).sum())
-
-    # Labels are exchanged for as long as that brings the flipped draws back towards the draws themselves.
-    moved = flip.swap(some)
-    for pair in permutation.pairs * permutation.count:
-        moved = min(moved, permutation.swap(moved, pair), key=distance)
+    moved = trials.nearest(flip.swap(some), some, [(permutation, pair) for pair in permutation.pairs])
     return trials.share_apart(some, moved, names) < thresholds.LABELS_APART
 
 
-def unvisited(program: Program, draws: Draws, memory: float) -> Unvisited:
-    """The labellings of a posterior that its equally weighted `draws` never took."""
+def _search(trials: Trials) -> tuple[list[Relabelling], list[str]]:
+    """The permutations and flips of sign that lead to unvisited modes, and the sites that can rotate."""
+    program, draws = trials.program, trials.draws
     # The placeholders of `obs_mask` and of fixed elements are no part of the integral.
     placeholders = coverage.used_values(program)
     names = [
@@ -114,13 +107,32 @@ def unvisited(program: Program, draws: Draws, memory: float) -> Unvisited:
         if name in draws and name not in placeholders and name not in program.resized
         if not program.sites[name].fixed and draws[name].size
     ]
-    trials = Trials(program, draws, memory)
     permuted = list(permutations.find(trials, names))
-    flips, uncounted = signs.find(trials, names)
+    flips, rotating = signs.find(trials, names)
     flips = [flip for flip in flips if not any(_is_a_permutation(trials, flip, each) for each in permuted)]
+    return permuted + flips, rotating
 
+
+def aligned(program: Program, chains: Sequence[Draws], memory: float) -> tuple[list[Draws], list[str]]:
+    """Chains relabelled to match the first, with no change in their density, and the sites concerned."""
+    trials = Trials(program, chains[0], memory)
+    relabellings, _ = _search(trials)
+    exchanges = [(each, pair) for each in relabellings for pair in each.pairs]
+    gains = trials.gains(each.swap(trials.few, pair) for each, pair in exchanges)
+    exact = list(itertools.compress(exchanges, ~gains.any(axis=1)))
+    if not exact:
+        return list(chains), []
+    return [trials.nearest(chain, chains[0], exact) for chain in chains], sites_of(
+        [each for each, _ in exact]
+    )
+
+
+def unvisited(program: Program, draws: Draws, memory: float) -> Unvisited:
+    """The labellings of a posterior that its equally weighted `draws` never took."""
+    trials = Trials(program, draws, memory)
+    relabellings, uncounted = _search(trials)
     log_factor, unequal = np.zeros(1), []
-    for each in permuted + flips:
+    for each in relabellings:
         gains = trials.gains(each.swap(trials.few, pair) for pair in each.pairs)
         by_pair = dict(zip(each.pairs, gains, strict=True))
         if any(own.any() and trials.is_unvisited(each, pair, own) for pair, own in by_pair.items()):
@@ -133,13 +145,13 @@ def unvisited(program: Program, draws: Draws, memory: float) -> Unvisited:
             log_factor += log_count
     summed = _summed(trials, unequal) if unequal else np.zeros(1)
     if summed is None:
-        return Unvisited(permuted + flips, log_factor, uncounted + sites_of(unequal))
-    return Unvisited(permuted + flips, log_factor + summed, uncounted)
+        return Unvisited(relabellings, log_factor, uncounted + sites_of(unequal))
+    return Unvisited(relabellings, log_factor + summed, uncounted)
 
 
 def sites_of(relabellings: Sequence[Relabelling]) -> list[str]:
     """The sites that some relabellings change."""
-    return [name for each in relabellings for name in each.sites]
+    return list(dict.fromkeys(name for each in relabellings for name in each.sites))
 
 
 def may_have_labellings(program: Program) -> bool:

@@ -1,5 +1,6 @@
 """A relabelling of draws, and what the density and the draws say about it."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ NEGLIGIBLE_DROP = 8.0
 # Relabelling changes the order of floating-point operations. So two log densities count as equal if they
 # differ by at most `SLACK` nats plus `LAST_PLACES` times their own rounding error.
 SLACK, LAST_PLACES = 1e-3, 32
+# The mean of this many draws is within a quarter of an sd, which is enough to tell one mode from another.
+_MEAN_DRAWS = 16
 
 Pair = tuple[int, int]
 
@@ -142,6 +145,27 @@ class Trials:
             values = draws[name].reshape(len(draws[name]), -1)
             columns += [np.sin(values), np.cos(values)] if name in self.program.angles else [values]
         return np.concatenate(columns, axis=1, dtype=float)
+
+    def nearest(self, draws: Draws, goal: Draws, exchanges: Sequence[tuple[Relabelling, Pair]]) -> Draws:
+        """`draws` after the `exchanges` that bring their mean nearest to that of `goal`.
+
+        Two exchanges are tried at a time as well, since a factor may have to change both its place and its
+        sign before it comes any nearer.
+        """
+        names = [name for name in draws if any(name in each.sites for each, _ in exchanges)]
+        some, wanted = spaced(draws, _MEAN_DRAWS), self.columns(goal, names).mean(axis=0)
+
+        def after(start: Draws, steps: Iterable[tuple[Relabelling, Pair]]) -> Draws:
+            return functools.reduce(lambda moved, step: step[0].swap(moved, step[1]), steps, start)
+
+        def distance(steps: Iterable[tuple[Relabelling, Pair]]) -> float:
+            return float(np.square(self.columns(after(some, steps), names).mean(axis=0) - wanted).sum())
+
+        flips = [step for step in exchanges if step[0].count == 2]
+        options = [(), *zip(exchanges), *itertools.product(exchanges, flips)]
+        while best := min(options, key=distance):
+            some, draws = after(some, best), after(draws, best)
+        return draws
 
     def share_apart(self, draws: Draws, moved: Draws, names: Sequence[str]) -> float:
         """How well `draws` are told from the same draws once `moved`: a half if not at all, and 1 if always.
