@@ -7,7 +7,7 @@ from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model.settings import show
 from bise_ppl._result.rounding import rounded
 from bise_ppl._studies.evidence_of_sweep import UNRECORDED, check_comparable
-from bise_ppl._studies.grids import Scale, grid_of, is_numeric
+from bise_ppl._studies.grids import NOT_PROBED, Scale, grid_of, is_numeric
 from bise_ppl._verdict.wording import sentence
 from bise_ppl.core import curves
 
@@ -92,7 +92,7 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     -------
     xarray.Dataset
         The best value of each grid dim, under its name, the `log_evidence_ratio` there with its `mcse_`,
-        `at_edge` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or outside
+        `at_edge`, `probed` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or outside
         what the runs reach reliably. Fields such as `scale_lower` and `scale_upper` enclose the targets
         whose evidence is within Monte Carlo error of the highest.
 
@@ -138,6 +138,9 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     cautions = [] if is_checked else [f"{sentence(UNRECORDED)} Run the sweep again before you rely on it."]
     if cautions:
         warn_unreliable(cautions[0])
+    is_probed = bool(diagnostics["probed"].values[usable].all())
+    if not is_probed:
+        cautions.append(NOT_PROBED)
     fields: dict[str, object] = {}
     shown = {dim: show(value) for dim, value in found.items()}
     for axis, dim in varied.items():
@@ -150,6 +153,7 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
         field: height,
         f"mcse_{field}": float(errors[best]),
         "at_edge": bool(doubts),
+        "probed": is_probed,
         "message": " ".join([f"The evidence is highest at {where}.", *doubts, *cautions]),
     }
     return xr.Dataset({dim + "_" * (dim in fields): value for dim, value in found.items()} | fields)
