@@ -1,6 +1,6 @@
 """The weighted sample: what every route gives for a target, and all that is read to judge or summarise it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -9,16 +9,11 @@ import numpy as np
 from bise_ppl._faults import Fault
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import ABSENT, KEY
+from bise_ppl._runs.pooled import take
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import Problem
-from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.mixture import Mixture
-from bise_ppl.core.weights import ErrorModel, Estimate, Weights, normalize, widening
-
-# A function that gives, at new points, the log density in the denominator of a sample's importance ratios. It
-# takes the points as draws, the same points in the unconstrained space, and the position in the sample of the
-# draw from which each point started.
-LogSource = Callable[[Draws, np.ndarray, np.ndarray], np.ndarray]
+from bise_ppl.core.weights import ErrorModel, Estimate, Weights, widening
 
 
 class Failed(NamedTuple):
@@ -66,16 +61,14 @@ class WeightedSample:
     log_evidence
         Each target's log constant, on the scale of the `leading_run`'s.
     share, log_kappa
-        Each pooled run's part of the weight, and its distance, `(target, run)`.
-    log_source
-        What the probe needs, or None if it cannot look.
+        Each pooled run's share of the weight, and the log of the paper's κ for that run, `(target, run)`.
     probed
         Whether the route has already looked for mass that its draws missed.
     sketch
-        As for `NoSample`.
+        The targets' log ratios at a few draws of each run, as `NoSample` describes.
     own_draws
         Whether each target has fresh draws of its own. `draws` then holds them target after target, and
-        `rows` only deals a target's draws among the batches of the leading run.
+        `rows` serves only to assign each fresh draw to a batch of the leading run, for the standard errors.
     """
 
     problem: Problem
@@ -90,7 +83,6 @@ class WeightedSample:
     log_kappa: np.ndarray
     faults: tuple[Failed, ...] = ()
     notes: tuple[Note, ...] = ()
-    log_source: LogSource | None = None
     probed: bool = False
     sketch: np.ndarray | None = None
     own_draws: bool = False
@@ -163,42 +155,24 @@ class NoSample:
 Outcome = WeightedSample | NoSample
 
 
-def of_one_run(
-    problem: Problem,
-    block: Block,
-    route: str,
-    run: int,
-    draws: Draws,
-    log_ratio: np.ndarray,
-    log_source: LogSource | None = None,
-) -> WeightedSample:
-    """Weighted `draws` that replace one run's, in `rows_by_batch` order. `log_ratio` is `(target, draw)`.
-
-    The ratios are to the run's unnormalised density, so their mean is the target's constant over the run's.
-    """
+def of_last_run(problem: Problem, block: Block, route: str) -> WeightedSample:
+    """The equally weighted draws of the pool's last run, which was made at the one target of `block`."""
     pooled = problem.pooled
-    rows = pooled.rows_by_batch(run)
-    ratios, log_total = normalize(log_ratio)
-    weights = Weights.of(ratios, ErrorModel(pooled.batches, pooled.batches.of_draw[rows], pooled.r_eff[run]))
-    own = pooled.log_constant(run)
-    log_evidence = Estimate(
-        log_total - np.log(len(rows)) + own.value, weights.evidence_terms + own.error_terms
-    )
-    share = np.tile(np.eye(len(pooled.runs))[run], (len(ratios), 1))
-    log_kappa = np.log(np.maximum(len(rows) / kish_size(ratios), 1.0))
-    log_kappa = np.where(pooled.twins == run, log_kappa[:, None], np.inf)
+    run = len(pooled.runs) - 1
+    rows, own = pooled.rows_by_batch(run), pooled.log_constant(run)
+    error_model = ErrorModel(pooled.batches, pooled.batches.of_draw[rows], pooled.r_eff[run])
+    weights = Weights.of(np.full((1, len(rows)), 1 / len(rows)), error_model)
     return WeightedSample(
         problem,
         block,
         route,
-        draws,
-        rows,
-        None,
-        weights,
-        log_evidence,
-        share,
-        log_kappa,
-        log_source=log_source,
+        draws=take(problem.draws, rows),
+        rows=rows,
+        mixture=None,
+        weights=weights,
+        log_evidence=Estimate(own.value, weights.evidence_terms + own.error_terms),
+        share=np.eye(len(pooled.runs))[[run]],
+        log_kappa=np.where(pooled.twins == run, 0.0, np.inf)[None],
     )
 
 
@@ -232,8 +206,8 @@ def of_own_draws(
 
     own, error_terms = pooled.log_constant(run), weights.evidence_terms
     error_terms -= error_model.sum(np.full((1, count), 1 / count))
-    unseen, of_constant = error_terms[-1], log_constant[1]
-    error_terms[-1] = np.hypot(unseen, of_constant)
+    # The last error term is independent of the batches, so it also takes the error of the constant.
+    error_terms[-1] = np.hypot(error_terms[-1], log_constant[1])
     keys = np.random.default_rng(problem.seed).integers(2**32, size=(count, 2), dtype=np.uint32)
     flat = {name: value.reshape(targets * count, *value.shape[2:]) for name, value in draws.items()}
     return WeightedSample(

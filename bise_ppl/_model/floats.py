@@ -35,6 +35,7 @@ def _behind_the_wall(log_distance: np.ndarray, weights: np.ndarray) -> np.ndarra
     piled = log_distance < wall + 1e-6
     if piled.all():
         return np.ones(len(weights))
+    # Each draw's window: 0 and 1 are the first two quarters of the way from the wall to the median.
     window = np.floor(4 * (log_distance - wall) / (np.median(log_distance[~piled]) - wall))
     first, second = weights @ ((window == 0) & ~piled), weights @ (window == 1)
     # The mass behind the wall is the sum of a geometric series. The floor of 0.05 keeps it finite: where the
@@ -55,16 +56,19 @@ def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> 
         yield from -np.log(sizes[:, sizes.max(axis=0) > huge].T)
     if not is_bounded(program, name):
         return
+    if program.sites[name].support == "simplex":
+        # A sampler makes a simplex by breaking a stick, and the fraction that it breaks off can round to 1.
+        # So each wall is in the fraction that is left after an element, and not in the elements themselves.
+        lengths = np.cumsum(draws[name][..., ::-1], axis=-1, dtype=float) + floats.tiny
+        left = (lengths[..., :-1] / lengths[..., 1:]).reshape(len(values), -1)
+        yield from np.log(left[:, left.min(axis=0) < _ROUNDINGS * floats.eps].T)
     for bound in evaluate(program.graph, [("lower", name), ("upper", name)], draws, memory).values():
         if not np.isfinite(bound[0]).any():
             continue
         # With the draws on the last axis, a bound of any rank broadcasts against the site.
         bound, site = np.moveaxis(bound, 0, -1), np.moveaxis(draws[name], 0, -1)
         distance = np.abs(site - bound)
-        # The last elements of a simplex are computed as 1 minus the others, so their rounding error is that
-        # of the number 1, however small they are.
-        scale = np.abs(bound[..., 0]) + (program.sites[name].support == "simplex")
-        near = distance.min(axis=-1) < np.maximum(_ROUNDINGS * floats.eps * scale, 1 / huge)
+        near = distance.min(axis=-1) < np.maximum(_ROUNDINGS * floats.eps * np.abs(bound[..., 0]), 1 / huge)
         finest = np.maximum(floats.eps * np.abs(np.broadcast_to(bound, site.shape)[near]), floats.tiny)
         yield from np.log(np.maximum(distance[near], finest), dtype=float)
 
@@ -77,12 +81,8 @@ def mass_beyond(program: Program, draws: Draws, weights: np.ndarray, memory: flo
     shares = {}
     for name in program.named("latent"):
         site = program.sites[name]
-        if (
-            site.discrete
-            or site.fixed
-            or name in program.resized
-            or name not in program.latents.keys() & draws.keys()
-        ):
+        has_own_draws = name in program.latents and name in draws and name not in program.resized
+        if site.discrete or site.fixed or not has_own_draws:
             continue
         found = [_behind_the_wall(each, weights) for each in _log_distances(program, name, draws, memory)]
         if found:

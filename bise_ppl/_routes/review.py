@@ -1,4 +1,7 @@
-"""The probe for targets that share the runs' draws. It waits until all of them are weighed."""
+"""The probe for targets that share the runs' draws.
+
+It waits until all of them are weighed, so that it can choose the few whose results hold for the others.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +14,8 @@ from bise_ppl._routes.route import Prospects
 from bise_ppl._sample import Outcome, WeightedSample
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.folds import Folds, FullData
-from bise_ppl._targets.problem import LARGEST_BLOCK, Problem, Ray
+from bise_ppl._targets.grid import Grid
+from bise_ppl._targets.problem import LARGEST_BLOCK, Problem, Targets
 from bise_ppl._verdict.particles import log_densities
 from bise_ppl._verdict.probe import OFF, Probe, ProbeResult
 from bise_ppl._verdict.rays import Stretches, probe_rays
@@ -19,6 +23,15 @@ from bise_ppl._verdict.rays import Stretches, probe_rays
 # A callable that takes a target, and returns masks of the latent values that its folds integrate out. The
 # scan keeps those values fixed.
 Fixed = Callable[[int], Mapping[str, np.ndarray]]
+
+
+def _has_an_index(targets: Targets) -> bool:
+    """Whether a grid runs over consecutive integers, which may number the rows or groups to leave out.
+
+    A far target along such an axis says nothing of the targets before it.
+    """
+    labels = [axis.labels for axis in targets.axes if axis.numeric] if isinstance(targets, Grid) else []
+    return any(each.dtype.kind == "i" and np.ptp(each) + 1 == len(each) > 2 for each in labels)
 
 
 @dataclass(frozen=True)
@@ -62,14 +75,15 @@ class Review:
 
     def _of_rays(self) -> Stretches:
         """Probe a few targets of each ray. Where a ray's targets have no order, scan them all first."""
-        problem, rays = self.problem, []
+        problem, rays, has_index = self.problem, [], _has_an_index(self.problem.targets)
         for ray in problem.targets.rays(self.passed.index, self.passed.served_by, problem.pooled.runs):
-            failed = self._fail_the_scan(np.sort(ray.targets)) if ray.exchangeable else ray.targets[:0]
+            has_no_order = ray.exchangeable or has_index
+            failed = self._fail_the_scan(np.sort(ray.targets)) if has_no_order else ray.targets[:0]
             if len(failed):
                 yield failed, ProbeResult(Fault.UNSEEN_MASS)
             kept = ~np.isin(ray.targets, failed)
             if kept.any():
-                rays.append(Ray(ray.targets[kept], ray.steps[kept], ray.exchangeable, ray.between_runs))
+                rays.append(ray._replace(targets=ray.targets[kept], steps=ray.steps[kept]))
         yield from probe_rays(rays, self._ess, self._look)
 
     def _fail_the_scan(self, targets: np.ndarray) -> np.ndarray:

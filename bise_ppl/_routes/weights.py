@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import NeedsFreshDraws
 from bise_ppl._faults import Fault, Faults
-from bise_ppl._model import density
-from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, explain
 from bise_ppl._routes.review import Fixed, Review
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport.blocks import needs_no_weights
-from bise_ppl._runs.pooled import PooledDraws, take
+from bise_ppl._runs.pooled import take
 from bise_ppl._sample import Failed, NoSample, Note, Outcome, WeightedSample, about
 from bise_ppl._targets.block import Block, Invalid
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
@@ -41,20 +38,11 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
     return problem.targets.size <= FEW and count > MOST_NEW_VALUES and bear
 
 
-def _log_mixture(pooled: PooledDraws, mixture: Mixture, draws: Draws, *_: np.ndarray) -> np.ndarray:
-    """The log density of a mixture of runs at new draws, without the terms that all runs have."""
-    by_run = [
-        density.log_density(pooled.densities[run], pooled.common, draws, pooled.memory)
-        for run in mixture.runs
-    ]
-    return mixture.at(np.stack(by_run))
-
-
 @dataclass(frozen=True)
 class Weighing(Route):
     """Importance weights on the runs' own draws, which all the targets share.
 
-    If it is only `a_step` on the way to transport, it leaves to that what would be slow or hopeless here.
+    If `a_step` is true, transport follows, and targets that would be slow or hopeless here are left to it.
     """
 
     method: str
@@ -120,7 +108,6 @@ class Weighing(Route):
         share = np.zeros((len(block.index), len(pooled.runs)))
         log_kappa = np.full_like(share, np.inf)
         share[:, mixture.runs], log_kappa[:, mixture.runs] = mixture.share(weights.values), reach.log_kappa
-        scores_new_points = pooled.runs[mixture.runs[0]].graph is not None
         return WeightedSample(
             problem,
             block,
@@ -132,7 +119,6 @@ class Weighing(Route):
             log_evidence=mixture.log_evidence(reach, weights),
             share=share,
             log_kappa=log_kappa[:, pooled.twins],
-            log_source=partial(_log_mixture, pooled, mixture) if scores_new_points else None,
             sketch=sketch,
         )
 

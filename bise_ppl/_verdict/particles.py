@@ -68,15 +68,20 @@ class Particles:
         return log_densities(block, block.density, {}, draws, self.memory)[0] + log_jacobian
 
     def excess(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """How far the log ratio of target to source at `points` exceeds the largest at the draws.
+        """How far the log ratio of target to runs at `points` exceeds the largest at the draws.
 
         The terms and the rows that the two share are not evaluated, so a change of prior never reads the
         data, and appended rows cost only themselves.
         """
         sample, draws = self.sample, self.draws_at(points, which)
-        assert sample.log_source is not None
+        pooled, mixture = sample.problem.pooled, sample.mixture
+        assert mixture is not None, "only the runs' own draws have a density to compare with"
         own, common = sample.problem.without_shared_rows(sample.block)
         log_target = log_densities(sample.block, own, common, draws, self.memory)[0]
+        by_run = [
+            density.log_density(pooled.densities[run], pooled.common, draws, self.memory)
+            for run in mixture.runs
+        ]
         largest = sample.log_evidence.value[0] + np.log(sample.weights.ratios.max())
-        excess = log_target - sample.log_source(draws, points, self.rows[which]) - largest
+        excess = log_target - mixture.at(np.stack(by_run)) - largest
         return np.where(np.isnan(excess), -np.inf, excess)

@@ -1,12 +1,13 @@
 """Rule 5: looking for target mass that no draw reached, which no function of the weights can show.
 
-A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail.
+A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail. The
+probe also follows quantities beyond the draws (`tails.py`). This file decides how much of each to pay for.
 """
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ _PER_LINE, _PER_GRADIENT = 32, 3
 # the factor of 4 keeps the nodes to a quarter of the memory budget.
 _BYTES = 4 * 32
 # A model counts as cheap if one gradient takes less work than `_CHEAP`, and as costly if it takes more than
-# `_COSTLY`, which corresponds to about 100,000 rows of data.
+# `_COSTLY`, as a regression on 100,000 rows does. Both limits are judgements about running time.
 _CHEAP, _COSTLY = 2e4, 1e7
 
 
@@ -79,7 +80,7 @@ def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
 
 
 class _Plan(NamedTuple):
-    """The size of the walk and the scan. On the `screened` lines only the density ratio is evaluated."""
+    """The sizes of the walk and the scan. The ratio gets `screened` lines, and the density `lines`."""
 
     particles: int
     steps: int
@@ -92,7 +93,7 @@ class _Plan(NamedTuple):
 class Probe:
     """`budget` is the user's `probe=`: True, False or a number of gradients.
 
-    Where the mean of a `quantity` is the whole answer, the probe also asks what that does beyond the draws.
+    Where the mean of a `quantity` is the whole answer, as in `expect`, it is followed beyond the draws.
     """
 
     budget: bool | int
@@ -108,6 +109,7 @@ class Probe:
         return self.budget is True and _gradient_work(sample) > _COSTLY
 
     def _plan(self, sample: WeightedSample) -> _Plan:
+        """The largest walk and scan that the budget pays for."""
         work, is_costly = _gradient_work(sample), self._is_costly(sample)
         gradients = WORK / work if self.budget is True else self.budget
         particles = MOST_PARTICLES if work < _CHEAP else MOST_PARTICLES // 4
@@ -117,6 +119,7 @@ class Probe:
         if self.budget is True:
             steps = min(steps, MOST_STEPS)
 
+        # Each node of the scan holds a copy of every latent value, so memory limits the number of lines.
         size = sum(value[0].size for value in sample.draws.values())
         most = int(
             np.clip(sample.problem.pooled.memory / (_BYTES * _PER_LINE * size), FEWEST_LINES, MOST_LINES)
@@ -140,17 +143,17 @@ class Probe:
         return particles if len(particles.rows) >= count / 2 else "the runs' supports differ"
 
     def look(self, sample: WeightedSample) -> ProbeResult:
-        """Probe the sample of one target, which is at its own concrete settings."""
+        """Probe the weighted draws of the runs for one target, which is at its own concrete settings."""
         # If the target and the runs have identical terms, the density ratio is constant. No point can then
         # have a larger ratio than the draws have, so there is nothing to search for.
-        has_runs_draws = sample.mixture is not None and sample.log_source is not None
-        if has_runs_draws and not self.is_off and not alone.changed_terms(sample):
+        has_density = sample.problem.pooled.runs[sample.leading_run].graph is not None
+        if has_density and not self.is_off and not alone.changed_terms(sample):
             return ProbeResult()
         plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
         particles = self._particles(sample, plan.particles, rng)
         if isinstance(particles, str):
             return ProbeResult(obstacle=particles)
-        if sample.log_source is None:
+        if not has_density:
             return ProbeResult(obstacle="the run's density is known only at its draws")
         result = _RAISED
         with _far_from_the_draws(sample):
@@ -162,14 +165,6 @@ class Probe:
         if any(KEY in term.graph.reads(term.key) for term in sample.block.density.values()):
             return ProbeResult(obstacle="it cannot move the target's new latent values")
         return result
-
-    def judge(self, sample: WeightedSample) -> WeightedSample:
-        """The sample of one target with what the probe finds, unless it has failed already."""
-        if sample.faults:
-            return sample
-        result = self.look(sample)
-        sample = replace(sample.remarked(result.remarks(sample.index)), probed=result.complete)
-        return self.judge_quantity(sample)
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
         """The sample, with a fault for each target under which the quantity's variance is infinite."""
@@ -253,8 +248,8 @@ class Probe:
     ) -> Iterator[tuple[np.ndarray, ProbeResult]]:
         """Scan many targets at once, by their `log_ratios` to the one target of the sample `reference`.
 
-        It yields positions among the targets, with their result. `ess` is each one's, and `fixed` marks the
-        elements of latent sites that they integrate out, which the scan then leaves alone.
+        It yields positions among the targets, with their result. `ess` holds the targets' effective sizes.
+        `fixed` marks the elements of latent sites that the targets integrate out, which no line then moves.
         """
         every, rng = np.arange(len(ess)), np.random.default_rng([self.seed, 2])
         # The scan uses the range of these particles in place of the range of all the draws, so it needs many

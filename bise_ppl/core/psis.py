@@ -137,14 +137,17 @@ def psis(log_weights: ArrayLike, r_eff: float = 1.0) -> tuple[np.ndarray, np.nda
     >>> print(f"{k:.2f} {np.exp(log_weights).sum():.2f}")
     0.50 1.00
     """
-    values = np.array(log_weights, dtype=float)
+    values = np.asarray(log_weights)
+    if values.dtype.kind not in "fiu":
+        raise BiseError(f"log_weights must be an array of real numbers, not of type {values.dtype}.")
+    values = values.astype(float)
     if values.ndim == 0 or values.size == 0:
         raise BiseError(f"log_weights needs draws on its last axis, but has shape {values.shape}.")
     if not (values < np.inf).all():
         raise BiseError("log_weights holds NaN or +inf. Mark an impossible draw with -inf.")
     if (values.max(axis=-1) == -np.inf).any():
         raise BiseError("Every one of log_weights is -inf, so no draw is left to weigh.")
-    if not 0 < r_eff < np.inf:
-        raise BiseError(f"r_eff must be a positive number, not {r_eff}.")
+    if np.ndim(r_eff) or np.asarray(r_eff).dtype.kind not in "fiu" or not 0 < r_eff < np.inf:
+        raise BiseError(f"r_eff must be a positive number, not {r_eff!r}.")
     rows, shapes = zip(*(_smooth(row, r_eff) for row in values.reshape(-1, values.shape[-1])), strict=True)
     return np.reshape(rows, values.shape), np.reshape(shapes, values.shape[:-1])[()]

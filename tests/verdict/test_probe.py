@@ -46,6 +46,16 @@ def test_draws_that_round_onto_a_bound_are_found_and_tiny_values_are_not():
     assert share_beyond_the_floats(dist.LogNormal(-55.0), rng.lognormal(-55, 1, SHAPE)) < 0.005
 
 
+def test_a_simplex_has_a_wall_only_where_breaking_its_stick_has_rounded():
+    shapes = np.array([7.0, 0.3, 2.0, 0.1])
+    prior, exact = dist.Dirichlet(shapes), np.random.default_rng(0).dirichlet(shapes, SHAPE)
+    assert share_beyond_the_floats(prior, exact) < 0.005
+    # The sampler's draws stop where the last element is one rounding error of the last two.
+    rounded = exact[..., 3] < 1.2e-7 * exact[..., 2:].sum(axis=-1)
+    stopped = np.resize(exact[~rounded], exact.shape)
+    assert share_beyond_the_floats(prior, stopped) == pytest.approx(stats.beta(0.1, 2).cdf(1.2e-7), rel=0.4)
+
+
 @pytest.mark.parametrize(
     "kind", [traps.chance_that_rounds_to_one, traps.mode_that_a_fold_opens, traps.ratio_with_no_mean]
 )
@@ -160,6 +170,21 @@ def test_every_data_set_that_opens_a_mode_is_found_wherever_its_weights_rank():
             bise.Run.from_draws(misread, normal_run().draws), datasets=datasets, transport=False
         )
     np.testing.assert_array_equal(diagnostic(study, "reliable"), gaps == 0)
+
+
+def test_a_grid_that_numbers_the_row_to_leave_out_has_no_order():
+    y, rows = np.random.default_rng(0).normal(5, 1, 21), np.arange(21)
+
+    def model(out=-1):
+        mu = numpyro.sample("mu", dist.Normal(0.0, 5.0))
+        numpyro.sample("y", dist.Normal(jnp.where(rows == 9, mu, jnp.abs(mu))).mask(rows != out), obs=y)
+
+    run = bise.Run.from_draws(
+        model, {"mu": np.random.default_rng(1).normal(y.sum() / 21.04, 21.04**-0.5, SHAPE)}
+    )
+    with pytest.warns(bise.UnreliableWarning, match="no draw reached"):
+        study = bise.sweep(run, {"out": rows}, transport=False)
+    np.testing.assert_array_equal(diagnostic(study, "reliable"), rows != 9)
 
 
 def test_a_block_of_fresh_draws_is_scanned_target_by_target():

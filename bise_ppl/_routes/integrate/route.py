@@ -104,7 +104,7 @@ class Integration(Route):
                     continue
                 for outcome in self._weighing.weigh(problem, replace(block, terms=terms)):
                     if isinstance(outcome, WeightedSample):
-                        sample = replace(outcome, route=self.name, mixture=None, log_source=None)
+                        sample = replace(outcome, route=self.name, mixture=None)
                         yield from _with_new_effects(sample, terms) if folds.need_draws else [sample]
 
     def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:

@@ -19,9 +19,9 @@ from bise_ppl._routes.transport.chains import CHAINS
 from bise_ppl._routes.transport.sampler import Sampled, Transported
 from bise_ppl._routes.weights import Weighing
 from bise_ppl._runs.health.symptoms import Symptom
-from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
+from bise_ppl._runs.pooled import PooledDraws, latent_shapes
 from bise_ppl._runs.run import Run
-from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_one_run, of_own_draws
+from bise_ppl._sample import Failed, NoSample, Outcome, WeightedSample, of_last_run, of_own_draws
 from bise_ppl._targets import inherit
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
@@ -113,12 +113,9 @@ def _with_run(problem: Problem, target: int, run: Run) -> Problem:
 
 def _own_sample(problem: Problem, target: int) -> WeightedSample:
     """The draws of the pool's last run, with equal weights."""
-    number = len(problem.pooled.runs) - 1
-    rows, block = problem.pooled.rows_by_batch(number), problem.one(target)
+    block = problem.one(target)
     assert isinstance(block, Block)
-    sample = of_one_run(
-        problem, block, Transport.name, number, take(problem.draws, rows), np.zeros((1, len(rows)))
-    )
+    sample = of_last_run(problem, block, Transport.name)
     # The sample counts as probed, because the sampler has already searched for unseen mass.
     return replace(sample, probed=True)
 
