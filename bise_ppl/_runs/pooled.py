@@ -54,7 +54,8 @@ def has_model_of(run: Run, first: Run) -> bool:
 def _marks(run: Run, dtype: type) -> np.ndarray:
     """A hash of each draw, which is equal for draws that are equal in the precision `dtype`."""
     values = [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)]
-    bits = np.concatenate(values, axis=1, dtype=dtype).view(np.uint32)
+    with np.errstate(over="ignore"):
+        bits = np.concatenate(values, axis=1, dtype=dtype).view(np.uint32)
     return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
 
 

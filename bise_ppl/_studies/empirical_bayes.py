@@ -92,9 +92,9 @@ def empirical_bayes(result: xr.DataTree) -> xr.Dataset:
     -------
     xarray.Dataset
         The best value of each grid dim, under its name, the `log_evidence_ratio` there with its `mcse_`,
-        `at_edge`, `probed` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or outside
-        what the runs reach reliably. Fields such as `scale_lower` and `scale_upper` enclose the targets
-        whose evidence is within Monte Carlo error of the highest.
+        `at_edge`, `probed` and a `message`. `at_edge` is true if the maximum may lie outside the grid, or
+        outside what the runs reach reliably. Fields such as `scale_lower` and `scale_upper` enclose the
+        targets whose evidence is within Monte Carlo error of the highest.
 
     Examples
     --------

@@ -100,6 +100,7 @@ def tree(x, mean=0.0, *, error=0.01, reliable=True, evidence=0.0, run=np.nan, si
         "log_evidence_ratio": evidence,
         "mcse_log_evidence_ratio": error,
         "evidence_key": "",
+        "probed": True,
     }
     diagnostics = xr.Dataset(
         {name: (dim, np.broadcast_to(value, len(x))) for name, value in fields.items()},
