@@ -17,7 +17,7 @@ from bise_ppl._progress import progress
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies import numeric_settings, secants
 from bise_ppl._studies.autodiff import Traced
-from bise_ppl._studies.focus import Focus, check_size
+from bise_ppl._studies.focus import Focus, check_size, question_of
 from bise_ppl._studies.numeric_settings import DENSITY, NoDerivative, NotContinuous, NumericSetting, Slopes
 from bise_ppl._studies.prior_changes import location_sd
 from bise_ppl._targets.change import Change
@@ -241,12 +241,13 @@ def derivatives(
         seed=seed,
         progress_bar=progress_bar,
     )
-    focus = Focus.of(
-        runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
-    )
-    chosen = numeric_settings.chosen(focus, wrt)
+    change = Change.of(settings, priors, model, powers, row_weights)
+    question = question_of(runs, change, options, var_names, dims, coords)
+    named = None if wrt is None else numeric_settings.named(question.request.first, wrt)
+    focus = Focus(question, question.findings())
+    chosen = numeric_settings.by_default(focus) if named is None else named
     size = sum(numeric.value.size for numeric in chosen)
-    check_size(focus.question, size, "settings")
+    check_size(question, size, "settings")
     shape = (size, len(response.STATISTICS))
     arrays = {name: np.full((*shape, values.shape[1]), np.nan) for name, values in focus.values.items()}
     names, troubles = list[str](), dict[str, str]()

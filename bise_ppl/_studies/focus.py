@@ -17,23 +17,34 @@ from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._model import elements
 from bise_ppl._result.labels import legal
 from bise_ppl._runs.pool import Runs, as_pool
-from bise_ppl._studies.arguments import listed
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change
 from bise_ppl._targets.grid import Grid
-from bise_ppl._targets.naming import by_position
 from bise_ppl._types import Dims, Given, Names
 from bise_ppl._verdict import wording
 from bise_ppl.core.summaries import STATISTICS
 
 
 def labelled(dataset: xr.Dataset, coords: Given) -> xr.Dataset:
-    """`dataset` with more coordinates. One whose name is taken gains a trailing underscore."""
+    """`dataset` with more coordinates. A coordinate whose name is taken gains a trailing underscore."""
     for name, values in coords.items():
         while name in dataset.variables:
             name += "_"
         dataset = dataset.assign_coords({name: values})
     return dataset
+
+
+def question_of(
+    runs: Runs,
+    change: Change,
+    options: Options,
+    var_names: Names | None,
+    dims: Dims | None,
+    coords: Given | None,
+) -> Question:
+    """The question about a study's one target. It has checked its arguments, and done no heavy work yet."""
+    request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
+    return Question.of(request, var_names)
 
 
 def check_size(question: Question, count: int, what: str) -> None:
@@ -51,32 +62,16 @@ def check_size(question: Question, count: int, what: str) -> None:
 class Focus:
     """A target's `program`, its `weights` on `draws`, and its quantities' `values` `(draw, element)`."""
 
-    @classmethod
-    def of(
-        cls,
-        runs: Runs,
-        change: Change,
-        options: Options,
-        var_names: Names | None,
-        dims: Dims | None,
-        coords: Given | None,
-    ) -> "Focus":
-        """Weigh and judge a study's one target, by the same routes that `reweight` tries."""
-        request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
-        question = Question.of(request, var_names)
-        return cls(question, question.findings())
-
     def __init__(self, question: Question, findings: Findings[Summaries]) -> None:
-        self.question, self.request = question, question.request
         self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
         self.reason = wording.reason(self._faults, self._remedy)
         if findings.sample is None:
             raise BiseError(f"The target has no weights. {self.reason}")
-        self.sample, self.change = findings.sample, self.request.change
+        self.sample, self.change = findings.sample, question.request.change
         self.program = self.sample.block.program
         self.weights, self.draws = self.sample.weights, self.sample.draws
         self.memory, self.count = self.sample.problem.pooled.memory, len(self.sample.rows)
-        self._summarizer = Summarizer(self.request.options)
+        self._summarizer = Summarizer(question.request.options)
         self.quantities = self.quantities_of(self.sample.block).filled()
         if not self.quantities.names:
             raise BiseError("There is no quantity to study. Name a site in var_names, or leave it out.")
@@ -97,15 +92,6 @@ class Focus:
         own = self.program.spec.powers.get(site, 1.0) if self.program.is_baked(site) else 1.0
         whole = elements.whole(site) if self.program.is_baked(site) else site
         return float(own * self.program.site_powers().get(whole, 1.0))
-
-    def components(self, names: Names, option: str) -> list[str]:
-        """The user's names for some components, with positions where an element has a label."""
-        return [by_position(name, self.program, self.labels) for name in listed(names, option)]
-
-    def terms(self, names: Names, option: str) -> list[str]:
-        """The sites of some components, each a site, the "prior" or the "likelihood"."""
-        sites = [site for name in self.components(names, option) for site in self.program.component(name)]
-        return list(dict.fromkeys(sites))
 
     def dataset(self, arrays: Mapping[str, np.ndarray], leading: Given) -> xr.Dataset:
         """Arrays `(*leading, element)` by quantity, labelled."""

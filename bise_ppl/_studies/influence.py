@@ -9,16 +9,13 @@ from bise_ppl._engine.base import SHIFTS
 from bise_ppl._engine.folds import FullFit, Verdicts, folds_of, is_by_row, rows_of
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
-from bise_ppl._engine.question import Question
-from bise_ppl._engine.request import Request
 from bise_ppl._engine.shifts import ShiftReader, find_shifts
 from bise_ppl._errors import refuses_loose_settings
 from bise_ppl._model.settings import Model
-from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._runs.pool import Runs
 from bise_ppl._sample import WeightedSample
-from bise_ppl._studies.focus import Focus, check_size
+from bise_ppl._studies.focus import Focus, check_size, question_of
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Dims, Names
 from bise_ppl.core import response
 from bise_ppl.core.estimators import Method
@@ -97,15 +94,15 @@ def influence(
         seed=seed,
         progress_bar=progress_bar,
     )
-    target = Grid(Change.of(settings, priors, model, powers, row_weights))
-    request = Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords)
-    question = Question.of(request, var_names)
+    change = Change.of(settings, priors, model, powers, row_weights)
+    question = question_of(runs, change, options, var_names, dims, coords)
+    request = question.request
     rows = rows_of(request, likelihood_sites, option="likelihood_sites", summed=is_by_row(folds))
     targets = folds_of(request, rows, folds)
     dim = "observation" if is_by_row(folds) else "fold"
     check_size(question, targets.size, f"{dim}s")
 
-    fit = FullFit.of(question.request, question.summarizer())
+    fit = FullFit.of(request, question.summarizer())
     focus, without = Focus(question, fit.findings), fit.without(targets)
 
     def values_at(sample: WeightedSample) -> np.ndarray:

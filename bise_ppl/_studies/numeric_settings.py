@@ -1,7 +1,7 @@
 """Which of a model's settings have derivatives."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,16 +74,6 @@ class NumericSetting:
         return value if self.shape else value.item()
 
 
-def _numeric_setting(name: str, given: object, dtype: type) -> NumericSetting | None:
-    try:
-        value = np.asarray(given)
-    except (ValueError, TypeError):
-        return None
-    if value.dtype.kind not in "fiu" or not value.size or not np.isfinite(value).all():
-        return None
-    return NumericSetting(name, given, value.astype(dtype).ravel())
-
-
 def moved(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Program | None:
     """The concrete model with one setting at `value`, if it runs there with the same sites."""
     others = {
@@ -130,7 +120,7 @@ def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
     return any(found.graph.ids.get(key) != graph.ids[key] for key in keys)
 
 
-def prior_constants(program: Program) -> dict[str, np.ndarray]:
+def _prior_constants(program: Program) -> dict[str, np.ndarray]:
     """The inline settings of the top-level priors."""
     parameters = written.of(program)
     return {
@@ -143,17 +133,18 @@ def prior_constants(program: Program) -> dict[str, np.ndarray]:
 def _set_by(focus: Focus, argument: NumericSetting) -> set[str]:
     """The inline settings of the top-level priors that the model computes from one of its arguments."""
     other = moved(focus, argument, argument.nudged)
-    before, after = prior_constants(focus.program), {} if other is None else written.constants(other)
+    before, after = _prior_constants(focus.program), {} if other is None else written.constants(other)
     return {name for name in before.keys() & after.keys() if not np.array_equal(before[name], after[name])}
 
 
-def _by_default(focus: Focus, usable: Mapping[str, NumericSetting]) -> list[NumericSetting]:
+def by_default(focus: Focus) -> list[NumericSetting]:
     """The settings that are differentiated by default.
 
     These are the model's arguments that are not data, and the constants in the top-level priors that do not
     come from any of those arguments.
     """
     program, parameters = focus.program, written.of(focus.program)
+    usable = _numeric(program)
     arguments = [
         numeric
         for name, numeric in usable.items()
@@ -163,7 +154,7 @@ def _by_default(focus: Focus, usable: Mapping[str, NumericSetting]) -> list[Nume
     # and matrices are left out because none of their elements can change by itself.
     constants = [
         name
-        for name in prior_constants(program)
+        for name in _prior_constants(program)
         if name in usable
         and not program.sites[parameters[name].site].flat
         and usable[name].value.size <= LARGEST
@@ -180,32 +171,41 @@ def _as_setting(constant: np.ndarray) -> float | np.ndarray:
     return float(constant.flat[0]) if is_one_number else constant.astype(float)
 
 
-def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
-    """The numeric settings that `wrt` names, or the default settings if it is None.
-
-    The name of a dict or of a site selects all the settings inside it.
-    """
-    program = focus.program
-    dtype = np.float64 if program.graph.x64 else np.float32
-    arguments = dict(settings.leaves(settings.arguments(program.spec.settings)))
-    inline = {
+def _given(program: Program) -> tuple[dict[str, object], dict[str, object]]:
+    """A model's arguments, with nested ones by their dotted names, and its inline settings."""
+    inline: dict[str, object] = {
         name: _as_setting(value)
         for name, value in written.constants(program).items()
         if settings.is_inline(program.spec.settings, name)
     }
-    given = inline | arguments
-    numerics = {name: _numeric_setting(name, value, dtype) for name, value in given.items()}
-    usable = {name: numeric for name, numeric in numerics.items() if numeric is not None}
-    if wrt is None:
-        return _by_default(focus, usable)
+    return dict(settings.leaves(settings.arguments(program.spec.settings))), inline
+
+
+def _numeric(program: Program) -> dict[str, NumericSetting]:
+    """The settings that are made of finite numbers."""
+    arguments, inline = _given(program)
+    dtype, found = np.float64 if program.graph.x64 else np.float32, {}
+    for name, given in (inline | arguments).items():
+        try:
+            value = np.asarray(given)
+        except (ValueError, TypeError):
+            continue
+        if value.dtype.kind in "fiu" and value.size and np.isfinite(value).all():
+            found[name] = NumericSetting(name, given, value.astype(dtype).ravel())
+    return found
+
+
+def named(program: Program, wrt: Names) -> list[NumericSetting]:
+    """The numeric settings that `wrt` names. The name of a dict or a site selects all that are inside it."""
+    (arguments, inline), usable = _given(program), _numeric(program)
     found: dict[str, NumericSetting] = {}
     for wanted in listed(wrt, "wrt"):
         check_unambiguous(program, wanted)
-        names = _named(wanted, arguments) or _named(wanted, inline)
+        names = _matching(wanted, arguments) or _matching(wanted, inline)
         if not names and wanted in written.of(program):
             raise not_constant(wanted, written.of(program)[wanted].site)
         if not names:
-            raise unknown_name("setting", wanted, given)
+            raise unknown_name("setting", wanted, inline | arguments)
         if usable.keys().isdisjoint(names):
             raise BiseError(
                 f"The setting {wanted!r} is not made of finite numbers, so it has no derivative. "
@@ -215,7 +215,7 @@ def chosen(focus: Focus, wrt: Names | None) -> list[NumericSetting]:
     return list(found.values())
 
 
-def _named(wanted: str, known: Collection[str]) -> list[str]:
+def _matching(wanted: str, known: Collection[str]) -> list[str]:
     """The setting `wanted`, or those inside it, or the array of which it is an element."""
     names = [name for name in known if f"{name}.".startswith(f"{wanted}.")]
     return names or [name for name in known if name == elements.whole(wanted)]

@@ -9,13 +9,16 @@ import xarray as xr
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
+from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model.parts import Role
 from bise_ppl._model.pointwise import log_densities
 from bise_ppl._model.settings import Model, show
 from bise_ppl._runs.pool import Runs
-from bise_ppl._studies.focus import Focus, labelled
+from bise_ppl._studies.arguments import listed
+from bise_ppl._studies.focus import Focus, labelled, question_of
 from bise_ppl._targets.change import Change
+from bise_ppl._targets.naming import by_position
 from bise_ppl._types import Dims, Names
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
@@ -25,16 +28,18 @@ _CHUNK_BYTES, _BYTES_FOR_A_VALUE = 2**26, 100
 
 
 def _components(
-    focus: Focus, prior_sites: Names | None, likelihood_sites: Names | None
+    request: Request, prior_sites: Names | None, likelihood_sites: Names | None
 ) -> dict[str, list[str]]:
     """The sites of the prior and of the likelihood.
 
     A site that the user names for one of the two is removed from the default sites of the other.
     """
-    parts, named = focus.program.parts, {}
+    program, parts, named = request.first, request.first.parts, {}
     for component, names in {"prior": prior_sites, "likelihood": likelihood_sites}.items():
         if names is not None:
-            named[component] = focus.terms(names, f"{component}_sites")
+            given = listed(names, f"{component}_sites")
+            by_site = [program.component(by_position(name, program, request.naming.labels)) for name in given]
+            named[component] = list(dict.fromkeys(site for sites in by_site for site in sites))
     taken = [site for sites in named.values() for site in sites]
     twice = [site for site in taken if taken.count(site) > 1]
     if twice:
@@ -177,10 +182,10 @@ def sensitivity(
         seed=seed,
         progress_bar=progress_bar,
     )
-    focus = Focus.of(
-        runs, Change.of(settings, priors, model, powers, row_weights), options, var_names, dims, coords
-    )
-    components = _components(focus, prior_sites, likelihood_sites)
+    change = Change.of(settings, priors, model, powers, row_weights)
+    question = question_of(runs, change, options, var_names, dims, coords)
+    components = _components(question.request, prior_sites, likelihood_sites)
+    focus = Focus(question, question.findings())
     arrays, coarse = _sensitivities(focus, components)
     focus.warn(coarse)
 

@@ -11,17 +11,16 @@ from bise_ppl._engine.folds import folds_of, is_by_row, rows_of
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
 from bise_ppl._engine.question import Question
-from bise_ppl._engine.request import Request
 from bise_ppl._errors import BiseError, refuses_loose_settings, warn_unreliable
 from bise_ppl._model.settings import Model, show
 from bise_ppl._progress import progress
 from bise_ppl._result.quantities import Sites
-from bise_ppl._runs.pool import Runs, as_pool
+from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.arguments import finite_threshold, interval_for, largest_share
+from bise_ppl._studies.focus import question_of
 from bise_ppl._studies.greedy import Position, Search, Statistic, Step, has_crossed, has_weight, side_of
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change
-from bise_ppl._targets.grid import Grid
 from bise_ppl._types import Dims, Names
 from bise_ppl._verdict import wording
 
@@ -122,15 +121,15 @@ def tipping_rows(
         raise BiseError(
             'transport="always" would refit at every step. Use True, or update() for the last one.'
         )
-    target = Grid(Change.of(settings, priors, model, powers, row_weights))
-    request = Request.of(as_pool(runs).pooled, target, options, dims=dims, coords=coords)
-    question = Question.of(request, None if fn else var_name)
+    change = Change.of(settings, priors, model, powers, row_weights)
+    question = question_of(runs, change, options, None if fn else var_name, dims, coords)
+    request = question.request
     rows = rows_of(request, likelihood_sites, option="likelihood_sites")
     units = folds_of(request, rows, folds)
     wanted = Statistic(question.summarizer(), *_element(question, var_name), statistic, ci_prob, threshold)
     # The search shows one progress bar of its own, so the inner bars are off. `fn` is removed because the
     # probe need not check the tails of everything that it returns.
-    quiet = replace(question.request, options=replace(question.request.options, progress_bar=False, fn=None))
+    quiet = replace(request, options=replace(request.options, progress_bar=False, fn=None))
     search = Search(quiet, units, wanted)
 
     unit = "row" if is_by_row(folds) else "group"

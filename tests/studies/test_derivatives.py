@@ -256,6 +256,15 @@ def test_bad_input_is_refused(options, message):
         derivatives(conjugate.run(), **options)
 
 
+@pytest.mark.parametrize(
+    ("study", "options"), [(bise.derivatives, {"wrt": "scal"}), (bise.sensitivity, {"prior_sites": "nu"})]
+)
+def test_an_unknown_name_is_refused_before_the_target_is_weighed(study, options, monkeypatch):
+    monkeypatch.delattr("bise_ppl._engine.request.Request.climb")
+    with pytest.raises(bise.BiseError, match="Unknown"):
+        study(conjugate.run(), **options)
+
+
 def test_a_model_without_continuous_settings_is_refused():
     def model(y, kind="a"):
         numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Uniform(-9, 9))), obs=y)
