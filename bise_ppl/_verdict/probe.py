@@ -168,7 +168,9 @@ class Probe:
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
         """The sample, with a fault for each target under which the quantity's variance is infinite."""
-        passed = np.flatnonzero(sample.reliable)
+        if self.quantity is None or self.is_off:
+            return sample
+        passed = tails.in_order(sample, self.quantity)
         failed = self.have_infinite_variance(len(passed), functools.partial(_one_of, sample, passed))
         return sample.remarked([Failed(sample.index[passed[failed]], Fault.INFINITE_VARIANCE)])
 
@@ -197,8 +199,8 @@ class Probe:
 
         A heavy-tailed prior is common and seldom the cause, so it is followed up only where that is cheap.
         """
-        passed, total = np.flatnonzero(sample.reliable), sample.problem.targets.size
-        if self.is_off or not len(passed):
+        total = sample.problem.targets.size
+        if self.is_off or not sample.reliable.any():
             return {}
         names = tails.doubtful_sites(program, names, total <= FEW and not self._is_costly(sample))
         if not names:
@@ -212,13 +214,15 @@ class Probe:
             columns = [values[key].reshape(-1, shape.size) for key, shape in zip(keys, shapes, strict=True)]
             return np.concatenate(columns, axis=1)
 
+        passed = tails.in_order(sample, quantity)
+
         def failures(position: int) -> np.ndarray:
             reads = frozenset().union(*map(program.graph.reads, keys))
             found = self._infinite_variance(_one_of(sample, passed, position), quantity, reads)
             return np.broadcast_to(found, ends[-1])
 
         failed = np.zeros((len(sample.index), ends[-1]), bool)
-        failed[passed] = tails.by_bisection(len(passed), total, failures)
+        failed[passed] = tails.by_bisection(len(passed), len(passed) if sample.own_draws else total, failures)
         parts = zip(names, shapes, np.split(failed, ends[:-1], axis=1), strict=True)
         return {name: part.reshape(-1, *shape.shape) for name, shape, part in parts}
 

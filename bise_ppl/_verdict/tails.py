@@ -152,6 +152,27 @@ class Tails:
         return ((variance > thresholds.MOST_UNSEEN_VARIANCE) & (mass < thresholds.MOST_TAIL_MASS)).any(axis=1)
 
 
+def in_order(sample: WeightedSample, quantity: Quantity) -> np.ndarray:
+    """The rows of a sample's reliable targets, in an order in which neighbours have similar tails.
+
+    Targets that share their draws are in such an order already. Targets with their own draws may be unrelated
+    data sets, so they are sorted by the quantity's kurtosis, which grows as a pole comes nearer.
+    """
+    rows = np.flatnonzero(sample.reliable)
+    if not sample.own_draws or len(rows) <= _STRETCHES + 1:
+        return rows
+    kurtosis: list[float] = []
+    for row in rows:
+        one = sample.take(slice(row, row + 1))
+        values, weights = quantity(one, one.draws).astype(float), one.weights.values[0]
+        if not kurtosis and are_events(values).all():
+            return rows
+        with np.errstate(all="ignore"):
+            squares = np.square(values - weights @ values)
+            kurtosis.append(np.fmax.reduce(weights @ np.square(squares) / np.square(weights @ squares)))
+    return rows[np.argsort(kurtosis)]
+
+
 def by_bisection(count: int, total: int, failures: Callable[[int], np.ndarray]) -> np.ndarray:
     """The `failures` of `count` consecutive targets of a sweep of `total`, from those of a few.
 

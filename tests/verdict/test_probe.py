@@ -98,6 +98,17 @@ def test_only_the_elements_and_targets_with_a_pole_in_reach_are_heavy_tailed():
     assert ["heavy_tail:ratios" in codes for codes in diagnostic(study, "note_codes")] == [True, True, False]
 
 
+def test_the_data_sets_that_bring_a_pole_in_reach_are_found_among_the_others():
+    def model(y=4.7):
+        mu = numpyro.sample("x", dist.Normal(0.0, 1000.0))
+        numpyro.deterministic("inverse", 1 / mu)
+        numpyro.sample("y", dist.Normal(mu), obs=y)
+
+    y = np.array([12, 4.6, 15, 9, 20, 30, 10, -4.5, 12.5, 13, 14, 16])
+    study = bise.sweep(bise.Run.from_draws(model, normal_run(4.7).draws), datasets={"y": y})
+    np.testing.assert_array_equal(stat(study, "inverse", "heavy_tailed"), np.abs(y) < 5)
+
+
 @pytest.mark.parametrize(("plateau", "is_heavy"), [(-8.0, True), (-30.0, False)])
 def test_a_plateau_leaves_a_latent_site_the_tail_of_its_prior(plateau, is_heavy):
     def model():
