@@ -19,14 +19,14 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from bise_ppl._errors import BiseError, unknown_name
-from bise_ppl._jaxpr.versions import is_traced
+from bise_ppl._jaxpr.versions import enable_x64, is_traced
 from bise_ppl._model import elements
 
 Model = Callable[..., Any]
 Settings = dict[str, Any]
 
 # A model raises these if a setting is in a form that it cannot use, such as a dict that lacks a key, or a
-# pandas column that reaches JAX. Such a setting is worth a second try in another form.
+# pandas column that reaches JAX. The model is then tried again with the `plain_form` of its settings.
 WRONG_FORM = (LookupError, TypeError, AttributeError)
 
 _ARRAYS = (np.ndarray, jax.Array)
@@ -174,6 +174,21 @@ def unlabelled(value: Any, *, frames: bool = True) -> Any:
     return value
 
 
+def plain_form(values: Settings, x64: bool) -> Settings:
+    """Settings for a second try, with columns as plain arrays, and JAX's arrays in the draws' precision.
+
+    The carry of a `scan` must keep its type, so float32 data can fail beside float64 draws.
+    """
+
+    def widened(value: object) -> object:
+        is_narrow = isinstance(value, jax.Array) and value.dtype == np.float32
+        return jax.device_put(np.asarray(value, float)) if is_narrow and not is_traced(value) else value
+
+    values = unlabelled(values, frames=False)
+    with enable_x64(True):
+        return values | {name: widened(value) for name, value in values.items() if x64}
+
+
 def _is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -207,10 +222,11 @@ def same(first: Any, second: Any) -> bool:
         return bool(first.equals(second))
     if isinstance(first, _ARRAYS + _LABELLED) or isinstance(second, _ARRAYS + _LABELLED):
         one, other = np.asarray(first), np.asarray(second)
-        if {one.dtype.kind, other.dtype.kind} <= set("fiub"):
+        if one.shape == other.shape and {one.dtype.kind, other.dtype.kind} <= set("fiub"):
             # The same data may be held in float64 by NumPy and in float32 by JAX. So we compare in float32,
             # unless that rounding would lose too much.
-            if np.float32 in (one.dtype, other.dtype) and _survives_float32(one) and _survives_float32(other):
+            is_mixed = one.dtype != other.dtype and np.float32 in (one.dtype, other.dtype)
+            if is_mixed and _survives_float32(one) and _survives_float32(other):
                 one, other = one.astype(np.float32), other.astype(np.float32)
             return np.array_equal(one, other, equal_nan=True)
         return np.array_equal(one, other)

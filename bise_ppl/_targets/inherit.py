@@ -259,12 +259,12 @@ def emptied(source: Program, change: Change) -> list[str]:
 
 def _check_data_kept(source: Program, change: Change, target: Program) -> None:
     """Refuse settings that turn data into latent values. With `Predictive`, `y=None` asks for predictions."""
-    names, observed = emptied(source, change), source.named("observed")
+    names = emptied(source, change)
     if change.model is not None and not names:
         return
-    lost = [site for site in observed if site in target.named("latent", "enumerated")]
-    if names and not target.named("observed", "factor"):
-        lost = lost or observed
+    lost = [site for site in source.named("observed") if site in target.named("latent", "enumerated")]
+    if names and not target.parts.likelihood:
+        lost = lost or source.parts.likelihood
     if lost:
         given = ", ".join(f"{name!r}: None" for name in names) or "..."
         raise RequestError(
@@ -279,10 +279,10 @@ def program_of(origin: PooledDraws, source: Program, change: Change, traced: Tra
     try:
         target = trace_like(source, spec_of(origin, change), traced)
     except settings.WRONG_FORM:
-        # We try again with a dict's missing keys taken from the runs, and labelled columns as plain arrays.
+        # A dict may have left out keys that the model needs. Those are now taken from the runs.
         spec = spec_of(origin, change, fill=True)
-        unlabelled = settings.unlabelled(spec.settings, frames=False)
-        target = trace_like(source, replace(spec, settings=unlabelled), traced)
+        plain = settings.plain_form(spec.settings, source.graph.x64)
+        target = trace_like(source, replace(spec, settings=plain), traced)
     else:
         _check_whole_dicts(origin, source, change, target, traced)
     _check_data_kept(origin.program, change, target)

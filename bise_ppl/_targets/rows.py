@@ -93,9 +93,7 @@ class SiteRows:
             members,
             is_row,
             axis,
-            _axes_in_words(
-                program, name, shape if site.summed_out else max(site.elements, site.shape, key=len)
-            ),
+            _axes_in_words(program, name, max(site.elements, site.shape, key=len)),
         )
 
     @property
@@ -134,7 +132,7 @@ def _time_axis(
         if site.stacked or not long:
             return 0 if rows else None
         # If a row holds several values, it may be one unit's whole series, with time running within the row.
-        has_one_value = site.summed_out or math.prod(site.shape) <= math.prod(rows)
+        has_one_value = math.prod(site.shape) <= math.prod(rows)
         return long[0] if len(long) == 1 and has_one_value else None
     dims = labels.site_dims(name, len(shape))
     if isinstance(time, str) and time in site.plates[: len(shape)]:
@@ -331,6 +329,9 @@ class Rows:
         return np.concatenate([_labels_of(group, labels) for group in self.groups])
 
     def _aligned(self, labels: object) -> np.ndarray:
+        if isinstance(labels, list) and labels and all(isinstance(label, tuple) for label in labels):
+            # Each tuple is one label, as from `zip(site, year)`.
+            labels = pd.Index(labels, tupleize_cols=False)
         try:
             return alignment.aligned(labels, self.settings, "folds", self.labels.coords)
         except ValueError as error:
@@ -342,9 +343,13 @@ class Rows:
 def as_text(labels: ArrayLike) -> list[str]:
     """Labels as they read in a name. Dates without a time of day are written without one."""
     index = labels if isinstance(labels, pd.Index) else pd.Index(list(np.asarray(labels)))
-    if isinstance(index, pd.MultiIndex):
-        return [", ".join(map(str, label)) for label in index]
-    return list(map(str, index.astype(str) if isinstance(index, pd.DatetimeIndex) else index))
+    return list(map(_label_as_text, index.astype(str) if isinstance(index, pd.DatetimeIndex) else index))
+
+
+def _label_as_text(label: object) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(map(_label_as_text, label))
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
 
 
 def _labels_of(group: SiteRows, labels: np.ndarray) -> np.ndarray:

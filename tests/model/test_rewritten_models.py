@@ -161,9 +161,14 @@ def in_plain_order(model, by_row):
 
 
 @functools.cache
+def run_of(model):
+    return bise.Pool(bise.Run.from_draws(model, draws_for(model)))
+
+
+@functools.cache
 def answers(model):
-    """Every call's numbers for mu and tau, each with its errors if it has any."""
-    run, found = bise.Run.from_draws(model, draws_for(model)), {}
+    """The numbers of the main calls for mu and tau, each with its errors if it has any."""
+    run, found = run_of(model), {}
     names = ["mu", "tau"]
     changes = {
         "setting": {"settings": {"scale": 0.7}},
@@ -195,6 +200,22 @@ def answers(model):
     return found, float(evidence["log_evidence"]), float(evidence["mcse_log_evidence"])
 
 
+@functools.cache
+def more_answers(model):
+    """The numbers of the other calls."""
+    run, unprobed = run_of(model), {"probe": False}
+    chance = bise.expect(run, lambda draw: draw["mu"] > 0.5, {"scale": 0.7}, **unprobed)
+    slope = bise.derivatives(run, wrt="scale", var_names="mu", **unprobed)
+    ahead = bise.cross_validate(run, future=EACH - 1, time=0 if model is transposed else 1, **unprobed)
+    tipping = bise.tipping_rows(run, "mu", Exact().means[0] - 0.03, **unprobed)
+    return {
+        "expect": stat(chance, "value"),
+        "derivatives": slope["mu"].sel(statistic="derivative").values,
+        "future": ahead["elpd_fold"].values,
+        "tipping_rows": tipping["value"].values,
+    }
+
+
 def assert_near(found, truth, within):
     value, error = found
     assert_less(error, within)
@@ -217,7 +238,16 @@ def test_the_plain_form_agrees_with_quadrature():
 
 
 EVERY_TIME = (non_centred_by_hand, imputed, with_a_jacobian)
-IN_THE_STUDIES = (reparameterised, one_event, transposed, padded, priors_as_observed_sites, all_in_factors)
+IN_THE_STUDIES = (
+    reparameterised,
+    one_event,
+    transposed,
+    padded,
+    imputed_by_arithmetic,
+    priors_as_observed_sites,
+    hierarchy_that_observes_zeros,
+    all_in_factors,
+)
 
 
 def assert_same(ours, theirs):
@@ -239,10 +269,15 @@ def test_another_form_gets_the_same_answers(model):
     assert_near(evidence, Exact().log_evidence, 0.05)
 
 
+@pytest.mark.study
+@pytest.mark.parametrize("model", [*EVERY_TIME, *IN_THE_STUDIES])
+def test_another_form_gets_the_same_answers_from_the_other_calls(model):
+    for call, numbers in more_answers(plain).items():
+        np.testing.assert_allclose(more_answers(model)[call], numbers, rtol=1e-3, err_msg=call)
+
+
 def test_a_new_prior_replaces_the_prior_wherever_it_is_written():
-    observed, factors = (
-        bise.Run.from_draws(model, draws_for(model)) for model in (priors_as_observed_sites, all_in_factors)
-    )
+    observed, factors = run_of(priors_as_observed_sites), run_of(all_in_factors)
     change = {"priors": {"mu": dist.Normal(0.0, 0.7)}, "var_names": "mu", "probe": False}
     with pytest.raises(bise.BiseError, match=r"'mu_prior' may hold its real prior.* powers="):
         bise.reweight(factors, **change)
@@ -255,8 +290,7 @@ def test_a_new_prior_replaces_the_prior_wherever_it_is_written():
 
 @pytest.mark.parametrize("model", [imputed, with_a_jacobian])
 def test_the_groups_for_arviz_hold_whole_rows_and_no_imputed_values(model):
-    run = bise.Run.from_draws(model, draws_for(model))
-    result = bise.reweight(run, groups=["log_likelihood", "observed_data"], probe=False)
+    result = bise.reweight(run_of(model), groups=["log_likelihood", "observed_data"], probe=False)
     truth = stats.norm.logpdf(LOG_Y, result["posterior"]["theta"].values[..., None]) - LOG_Y
     found = result["log_likelihood"]["y"].values
     np.testing.assert_allclose(found[..., :EACH], truth, rtol=1e-6, atol=1e-6)
@@ -313,3 +347,11 @@ def test_a_mixture_has_a_row_for_each_person_however_it_is_written(model):
     result = bise.reweight(run, row_weights=by_site[model], probe=False)
     mean = special.softmax(JOINT + ROWS @ (weights - 1)) @ SHARES
     assert_near((stat(result, "share"), stat(result, "share", "mcse_mean")), mean, 0.01)
+
+    result = bise.reweight(run, powers={"likelihood": 0.5}, probe=False)
+    mean = special.softmax(JOINT - ROWS.sum(1) / 2) @ SHARES
+    assert_near((stat(result, "share"), stat(result, "share", "mcse_mean")), mean, 0.01)
+
+    found = bise.sweep(run, folds="rows", probe=False)
+    means = SHARES @ special.softmax(JOINT[:, None] - ROWS, axis=0)
+    assert_near((stat(found, "share"), stat(found, "share", "mcse_mean")), means, 0.01)

@@ -69,3 +69,15 @@ def test_one_element_has_its_own_powers_and_sensitivity():
     assert_matches(study, "x", np.c_[np.ones(3), powers**-0.5], statistic="sd", within=0.03)
     other, own = bise.sensitivity(run, prior_sites="x[1]")["x"].sel(component="prior").values
     assert other < 0.02 < 0.05 < own
+
+
+def test_data_that_a_factor_holds_cannot_be_set_to_none():
+    def optional(y=None):
+        mu = numpyro.sample("mu", dist.Normal())
+        if y is not None:
+            numpyro.factor("fit", dist.Normal(mu).log_prob(y).sum())
+
+    draws = {"mu": np.random.default_rng(0).normal(1.5, 0.5, (4, 250))}
+    run = bise.Run.from_draws(optional, draws, {"y": np.arange(1.0, 4)})
+    with pytest.raises(bise.BiseError, match="'fit' is no longer observed"):
+        bise.reweight(run, {"y": None})

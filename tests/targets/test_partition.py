@@ -217,6 +217,8 @@ def test_rows_and_folds_follow_the_index_of_the_data():
         (Y[0] > 0, [False, True]),
         (pd.period_range("2020-09", periods=2, freq="M").repeat([2, 3]), ["2020-09", "2020-10"]),
         (pd.cut(Y[0], [-10, 0, 10]), ["(-10, 0]", "(0, 10]"]),
+        (list(zip("aabbb", [1, 1, 2, 2, 2], strict=True)), ["a, 1", "b, 2"]),
+        (np.array([b"a", b"a", b"b", b"b", b"b"]), ["a", "b"]),
         (pd.Series([10, 9, 10, 9, 9], dtype=object), [9, 10]),
     ],
 )
