@@ -12,7 +12,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model.settings import leaves
+from bise_ppl._model import observations
+from bise_ppl._model.program import Program
+from bise_ppl._model.settings import leaves, same
 
 
 def _axes(value: object) -> list[pd.Index | None]:
@@ -42,6 +44,26 @@ def data_indexes(settings: Mapping[str, object], size: int) -> list[pd.Index]:
     """The distinct indexes, of length `size`, of the labelled data among a model's settings."""
     values = [*settings.values(), *(value for _, value in leaves(settings))]
     return _distinct([index for value in values for index in _labelled(value) if len(index) == size])
+
+
+def reorders_data(program: Program) -> bool:
+    """Whether a model observes a labelled column in another order than it was given, as after a sort.
+
+    The column's index then does not label the rows.
+    """
+    values = [value for _, value in leaves(program.spec.settings)]
+    columns = [value for value in values if isinstance(value, pd.Series | xr.DataArray) and value.ndim == 1]
+    columns += [column for value in values if isinstance(value, pd.DataFrame) for _, column in value.items()]
+    numeric = [array for array in map(np.asarray, columns) if array.dtype.kind in "fiub"]
+    graph = program.graph
+    for key in graph.keys("observed"):
+        alike = [column for column in numeric if column.shape == graph.shapes[key].shape]
+        if alike and not graph.depends_on(key):
+            observed = observations.value_of(graph, key, {})
+            matches = [column for column in alike if same(np.sort(column), np.sort(observed))]
+            if matches and not any(same(column, observed) for column in matches):
+                return True
+    return False
 
 
 def _is_in_natural_order(index: pd.Index) -> bool:
@@ -78,12 +100,17 @@ def _first(index: pd.Index) -> str:
 
 
 def aligned(
-    given: object, settings: Mapping[str, object], what: str, coords: Mapping[str, ArrayLike] | None = None
+    given: object,
+    settings: Mapping[str, object],
+    what: str,
+    coords: Mapping[str, ArrayLike] | None = None,
+    *,
+    is_reordered: bool = False,
 ) -> np.ndarray:
     """`given` as an array, with each labelled axis in the order of the data's labels.
 
     `what` names it in a refusal. Of a table or a DataArray, only the axes as long as some labelled data are
-    matched, since the others may count replicates.
+    matched, since the others may count replicates. `is_reordered` is what `reorders_data` says of the model.
     """
     values, axes = np.asarray(given), _axes(given)
     for axis, index in enumerate(axes):
@@ -91,6 +118,11 @@ def aligned(
             continue
         labels = [pd.Index(each) for each in (coords or {}).values() if np.shape(each) == (len(index),)]
         known = _distinct([*data_indexes(settings, len(index)), *labels])
+        if known and is_reordered:
+            raise BiseError(
+                f"The index of {what} cannot be aligned with the rows, since the model reorders its data. "
+                "Sort the data before they go to the model, or pass an array in the model's order."
+            )
         if known or len(axes) == 1:
             values = values[(slice(None),) * axis + (_order(index, known, what),)]
     return values

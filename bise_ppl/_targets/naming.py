@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model import settings, written
-from bise_ppl._model.alignment import aligned
+from bise_ppl._model import alignment, settings, written
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Settings
 from bise_ppl._result.elements import Dim, position_of
@@ -18,6 +18,7 @@ from bise_ppl._runs.adapters import intake
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets import inherit
 from bise_ppl._targets.change import Change
+from bise_ppl._types import Shape
 
 T = TypeVar("T")
 
@@ -35,6 +36,39 @@ def site_dims(program: Program, site: str, labels: Labels) -> list[Dim]:
     shape = program.sites[site].shape
     names = replace(labels, plates={site: program.sites[site].plates}).site_dims(site, len(shape))
     return [Dim(name, labels.along(name, size)) for name, size in zip(names, shape, strict=True)]
+
+
+def label_texts(labels: ArrayLike) -> list[str]:
+    """Labels as they read in a name. Dates without a time of day are written without one."""
+    index = labels if isinstance(labels, pd.Index) else pd.Index(list(np.asarray(labels)))
+    return list(map(_label_text, index.astype(str) if isinstance(index, pd.DatetimeIndex) else index))
+
+
+def _label_text(label: object) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(map(_label_text, label))
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def row_dims(site: str, shape: Shape, labels: Labels, data: Settings) -> list[Dim]:
+    """The dims of a site's rows, labelled by `coords`, by the index of the `data`, or by position."""
+    dims = []
+    for name, size in zip(labels.site_dims(site, len(shape)), shape, strict=True):
+        own, indexes = labels.coords.get(name, ()), alignment.data_indexes(data, size)
+        if name not in labels.coords and len(indexes) == 1 and shape.count(size) == 1 and size > 1:
+            name, own = str(indexes[0].name or "index"), indexes[0]
+        texts = label_texts(own)
+        dims.append(Dim(name, np.array(texts) if len(set(texts)) == size else np.arange(size)))
+    return dims
+
+
+def _element_dims(program: Program, site: str, labels: Labels) -> list[Dim]:
+    """The dims by which the user names a site's elements. An element of data has the name of its row."""
+    if program.sites[site].kind != "observed":
+        return site_dims(program, site, labels)
+    data = {} if alignment.reorders_data(program) else program.spec.settings
+    plates = {site: program.sites[site].plates}
+    return row_dims(site, program.sites[site].shape, replace(labels, plates=plates), data)
 
 
 def dims_of_setting(program: Program, name: str, labels: Labels) -> list[Dim]:
@@ -69,7 +103,7 @@ def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool
         if is_setting:
             dims = dims_of_setting(program, array, labels)
         else:
-            dims = site_dims(program, array, labels) if array in program.sites else []
+            dims = _element_dims(program, array, labels) if array in program.sites else []
         if not dims:
             continue
         # The name may give fewer indices than the site has dims, as when it names a row of a multivariate
@@ -126,8 +160,12 @@ class Naming:
     def weights(self, row_weights: Mapping[str, np.ndarray], context: Change) -> dict[str, np.ndarray]:
         """Row weights as plain arrays, in the order of the target's rows."""
         values: Settings = {**self.pooled.program.spec.settings, **context.settings}
+        has_labels = not all(isinstance(weights, np.ndarray) for weights in row_weights.values())
+        is_reordered = has_labels and alignment.reorders_data(self.pooled.program)
         return {
-            site: aligned(weights, values, f"row_weights[{site!r}]", self.labels.coords)
+            site: alignment.aligned(
+                weights, values, f"row_weights[{site!r}]", self.labels.coords, is_reordered=is_reordered
+            )
             for site, weights in row_weights.items()
         }
 

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import show
 from bise_ppl._targets.change import is_count
-from bise_ppl._targets.rows import Rows, as_text
+from bise_ppl._targets.naming import label_texts
+from bise_ppl._targets.rows import Rows
 
 
 def _storable(labels: np.ndarray) -> np.ndarray:
@@ -18,7 +19,7 @@ def _storable(labels: np.ndarray) -> np.ndarray:
     index = pd.Index(labels, tupleize_cols=False).infer_objects()
     if isinstance(index.dtype, np.dtype) and index.dtype != object:
         return index.to_numpy()
-    return np.array(as_text(index))
+    return np.array(label_texts(index))
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from bise_ppl._model import alignment, elements, observations, pointwise
 from bise_ppl._model.density import Draws
 from bise_ppl._model.parts import Parts, Role, rows_key
 from bise_ppl._model.program import Program
-from bise_ppl._model.settings import show
+from bise_ppl._model.settings import Settings, show
 from bise_ppl._result.labels import Labels
-from bise_ppl._targets import scored
+from bise_ppl._targets import naming, scored
 from bise_ppl._targets.change import Change, is_count
 from bise_ppl._types import Shape
 
@@ -161,8 +161,10 @@ class Rows:
     powers: np.ndarray
     parts: Parts = field(repr=False)
     # The model's settings and the labels are kept to name the rows, and to match labelled folds to them.
-    settings: Mapping[str, object] = field(repr=False)
+    settings: Settings = field(repr=False)
     labels: Labels = field(repr=False)
+    # This is true if the model reorders its labelled data, whose index then does not label the rows.
+    is_reordered: bool
 
     @classmethod
     def of(
@@ -189,7 +191,8 @@ class Rows:
             raise scored.too_few_rows(program, names)
         weights = np.concatenate([group.one_for_each(program.row_weights, "row_weights") for group in groups])
         powers = np.concatenate([group.one_for_each(program.site_powers(), "powers") for group in groups])
-        return cls(groups, weights, powers, program.parts, program.spec.settings, labels)
+        is_reordered = alignment.reorders_data(program)
+        return cls(groups, weights, powers, program.parts, program.spec.settings, labels, is_reordered)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -245,24 +248,14 @@ class Rows:
         sums = [tuple(group.terms) for group in self.groups]
         return pointwise.windows(program.graph, sums, draws, memory, cells, width)
 
-    def names(self, labels: Labels | None = None) -> np.ndarray:
-        """A name for each row, such as "y[3]" or "y[Ohio]"."""
-        names = []
+    def names(self) -> np.ndarray:
+        """A name for each row, such as "y[3]", "y[Ohio]" or "y[year=2020]"."""
+        names, data = [], {} if self.is_reordered else self.settings
         for group in self.groups:
-            axes = self._axis_labels(group, labels or self.labels)
+            axes = [dim.words for dim in naming.row_dims(group.name, group.shape, self.labels, data)]
             indexes = compress(product(*axes), group.is_row.ravel())
             names += [f"{group.name}[{', '.join(index)}]" if index else group.name for index in indexes]
         return np.array(names)
-
-    def _axis_labels(self, group: SiteRows, labels: Labels) -> list[list[str]]:
-        """The labels along each axis of a site: the user's `coords`, the data's index, or positions."""
-        axes = []
-        for dim, size in zip(labels.site_dims(group.name, len(group.shape)), group.shape, strict=True):
-            indexes = alignment.data_indexes(self.settings, size)
-            is_its_index = len(indexes) == 1 and group.shape.count(size) == 1 and size > 1
-            own = as_text(labels.coords.get(dim, indexes[0] if is_its_index else ()))
-            axes.append(own if len(set(own)) == size else list(map(str, range(size))))
-        return axes
 
     def notes(self, program: Program, site: object) -> list[str]:
         """What to say of the parts of the likelihood that are not scored. The user may have chosen `site`."""
@@ -333,23 +326,13 @@ class Rows:
             # Each tuple is one label, as from `zip(site, year)`.
             labels = pd.Index(labels, tupleize_cols=False)
         try:
-            return alignment.aligned(labels, self.settings, "folds", self.labels.coords)
+            return alignment.aligned(
+                labels, self.settings, "folds", self.labels.coords, is_reordered=self.is_reordered
+            )
         except ValueError as error:
             if isinstance(error, BiseError):
                 raise
             raise BiseError(f"folds must have one label for each row, not {show(labels)}.") from None
-
-
-def as_text(labels: ArrayLike) -> list[str]:
-    """Labels as they read in a name. Dates without a time of day are written without one."""
-    index = labels if isinstance(labels, pd.Index) else pd.Index(list(np.asarray(labels)))
-    return list(map(_label_as_text, index.astype(str) if isinstance(index, pd.DatetimeIndex) else index))
-
-
-def _label_as_text(label: object) -> str:
-    if isinstance(label, tuple):
-        return ", ".join(map(_label_as_text, label))
-    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
 
 
 def _labels_of(group: SiteRows, labels: np.ndarray) -> np.ndarray:

@@ -16,6 +16,8 @@ import bise_ppl as bise
 from bise_ppl._errors import BiseError
 from bise_ppl._model.alignment import aligned
 from bise_ppl._result.labels import Labels
+from bise_ppl._targets.change import Change
+from bise_ppl._targets.naming import by_position
 from bise_ppl._targets.partition import Partition
 from bise_ppl._targets.rows import Rows
 from bise_ppl._targets.scored import check_constants
@@ -209,6 +211,27 @@ def test_rows_and_folds_follow_the_index_of_the_data():
     assert list(rows.names()[:2]) == ["y[e]", "y[d]"]
     folds = pd.Series({"a": 0, "b": 0, "c": 1, "d": 1, "e": 2})
     assert list(Partition.of(rows, folds, 0).of_row) == [2, 1, 1, 0, 0]
+
+
+def test_a_row_has_one_name_in_results_and_in_changes():
+    program = program_of(series, {"y": pd.Series(Y[0], pd.Index(range(1, 6), name="week"))})
+    name = Rows.of(program).names()[1]
+    assert (name, by_position(name, program, Labels())) == ("y[week=2]", "y[1]")
+    with pytest.raises(BiseError, match="could be a position or a label"):
+        by_position("y[2]", program, Labels())
+
+
+def test_an_index_does_not_label_rows_that_the_model_reorders():
+    rows = rows_of(series, {"y": pd.DataFrame({"y": Y[0, ::-1]}, list("abcde"))})
+    assert rows.names()[0] == "y[0]"
+    with pytest.raises(BiseError, match="the model reorders its data"):
+        Partition.of(rows, pd.Series([0, 0, 1, 1, 2], list("abcde")), 0)
+
+
+def test_a_list_of_series_keeps_its_labels():
+    weights = pd.Series({7: 1.0, 5: 2.0, 6: 3.0})
+    given = Change.of(row_weights={"y": [weights.sort_index(), weights]}).row_weights["y"]
+    assert aligned(given, {"data": DATA}, "weights").tolist() == [[1, 2, 3]] * 2
 
 
 @pytest.mark.parametrize(
