@@ -25,17 +25,10 @@ MOST_PANELS, MOST_FOLDS = 6, 25
 
 
 def _forest(checks: Checks, targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> partial:
-    """How to draw some rows. Where the end of an interval is checked, the whole interval is drawn."""
+    """A function that draws a forest plot. If an interval's end is checked, it draws the whole interval."""
     statistic = "q50" if checks.statistic in targets.interval.ends else checks.statistic
-    threshold = checks.attrs.get("threshold")
-    return partial(
-        forest.draw,
-        targets=targets,
-        quantities=quantities,
-        shown=shown,
-        statistic=statistic,
-        threshold=threshold,
-    )
+    options = {"statistic": statistic, "threshold": checks.attrs.get("threshold")}
+    return partial(forest.draw, targets=targets, quantities=quantities, shown=shown, **options)
 
 
 def _of_fit(checks: Checks) -> Figure:
@@ -85,9 +78,7 @@ def _of_folds(checks: Checks) -> list[Figure]:
     if sweep is None:
         return []
     at, shown = sweep.telling[1], pages.telling_folds(sweep, MOST_FOLDS)
-    values = sweep.values.value[shown, at]
-    order = np.argsort(values, kind="stable")
-    shown = shown[order]
+    shown = shown[np.argsort(sweep.values.value[shown, at], kind="stable")]
     draw = _forest(checks, sweep.targets, [checks.quantities[at]], shown)
     which = f"each {checks.unit}"
     if len(shown) < sweep.targets.size:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Panel:
     """How to `draw` one pair of axes, with a `description` for readers who cannot see it.
 
-    A `small` panel shares its line with another. One of named `rows` is as tall as they need.
+    A `small` panel shares its line with a second panel. A panel of named `rows` is as tall as they need.
     """
 
     draw: Callable[["Axes"], object]

@@ -43,7 +43,7 @@ def of_steps(result: xr.Dataset) -> list[Figure]:
 def _of_quantity(targets: ResultTree, quantity: Quantity) -> Figure:
     """A curve or a map where the grid is of numbers, and else the targets that matter, one under another."""
     ordered = [targets.axes[dim].ordered for dim in targets.varied]
-    if any(ordered) and len(curves.Curves.of(targets).members) <= curves.MOST_CURVES:
+    if any(ordered) and len(curves.Curves.of(targets.axes).members) <= curves.MOST_CURVES:
         caption = f"The posterior mean of {quantity.name} along the sweep."
         return figure(caption, partial(plot_sweep, targets.tree, quantity.name))
     if ordered == [True, True]:

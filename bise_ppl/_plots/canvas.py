@@ -71,7 +71,7 @@ def escaped(words: str) -> str:
 
 
 def legend_label(words: str) -> str:
-    """An artist's label. Matplotlib leaves one that starts with "_" out of legends, so a space goes first."""
+    """An artist's label. A leading "_" would keep it out of the legend, so a space goes before that."""
     return escaped(f" {words}" if words.startswith("_") else words)
 
 
@@ -94,7 +94,7 @@ def threshold_style(threshold: float) -> dict[str, Any]:
 
 
 def clip_unreliable(unreliable: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """Unreliable values clipped near the trusted ones, so that a wild one cannot stretch the axis."""
+    """Unreliable values clipped near the trusted values, so that they cannot stretch the axis."""
     unreliable, trusted = unreliable[np.isfinite(unreliable)], trusted[np.isfinite(trusted)]
     if not trusted.size or not np.ptp(trusted):
         return unreliable

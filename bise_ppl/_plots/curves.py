@@ -11,7 +11,7 @@ from bise_ppl._plots import canvas, legends
 from bise_ppl._plots.estimates import Estimates
 from bise_ppl._plots.scales import Scale
 from bise_ppl._report import text
-from bise_ppl._report.tree import GridDim, ResultTree, reading_order, target_name
+from bise_ppl._report.tree import GridDim, reading_order, target_name
 from bise_ppl.core.curves import crossings, stretches
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Curves:
     members: np.ndarray
 
     @classmethod
-    def along(cls, axes: Sequence[GridDim]) -> "Curves":
+    def of(cls, axes: Sequence[GridDim]) -> "Curves":
         """Curves run along the longest numeric dim, and there is one for each combination of the others."""
         varied = [at for at, axis in enumerate(axes) if len(axis.values) > 1]
         if not varied:
@@ -46,21 +46,21 @@ class Curves:
         others = [at for at in varied if at != along]
         return cls(Scale(axes[along]), [target_name(axes, each[0], others) for each in members], members)
 
-    @classmethod
-    def of(cls, targets: ResultTree) -> "Curves":
-        """The curves of a sweep."""
-        return cls.along(targets.axes)
-
-    def check(self, each: int, remedy: str) -> None:
-        """Refuse more curves than colours can tell apart."""
-        if len(self.members) * each > MOST_CURVES:
-            raise BiseError(
-                f"That would be {len(self.members) * each} curves, and {MOST_CURVES} fit. {remedy}"
-            )
+    def split(
+        self, *estimates: Estimates, remedy: str = "Take a part with result.isel()."
+    ) -> list[Estimates]:
+        """Each curve of each set of `estimates`. More curves than colours can tell apart are refused."""
+        count = len(self.members) * len(estimates)
+        if count > MOST_CURVES:
+            raise BiseError(f"That would be {count} curves, and {MOST_CURVES} fit. {remedy}")
+        return [each.take(members) for each in estimates for members in self.members]
 
 
 class Figure(NamedTuple):
-    """Some `lines` along a `scale`, with their `names`. A line that has no name is called the `statistic`."""
+    """Some `lines` along a `scale`, with their `names`. A line that has no name is called the `statistic`.
+
+    `title` labels the vertical axis, `runs` are the runs' places, and `note` is the legend's title.
+    """
 
     scale: Scale
     lines: list[Estimates]
@@ -69,6 +69,8 @@ class Figure(NamedTuple):
     statistic: str
     runs: np.ndarray = np.empty(0)
     note: str = ""
+    # This is false where a place between two points has no meaning, so that no crossing lies there.
+    interpolates: bool = True
 
 
 def _band(ax: "Axes", x: np.ndarray, ends: np.ndarray, alone: np.ndarray, **options: Any) -> None:
@@ -117,7 +119,7 @@ def draw(
     return color
 
 
-def mark_crossings(
+def _mark_crossings(
     ax: "Axes", scale: Scale, curve: Estimates, threshold: float, color: "ColorType"
 ) -> list[str]:
     """Ring where a curve crosses the threshold between trusted targets, and list them as text."""
@@ -148,8 +150,33 @@ def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
         )
 
 
+def show(
+    ax: "Axes | None",
+    figure: Figure,
+    threshold: float | None = None,
+    label: str | None = None,
+    color: "ColorType | None" = None,
+) -> "Axes":
+    """Draw a whole figure. A threshold gets a line, and a ring wherever a curve crosses it."""
+    ax, crossed = canvas.axes(ax), []
+    figure.scale.apply(ax, "x")
+    for line, name in zip(figure.lines, figure.names, strict=True):
+        drawn = draw(
+            ax, figure.scale, line, ", ".join(filter(None, [label, name])) or figure.statistic, color
+        )
+        if threshold is not None and figure.interpolates:
+            crossed += _mark_crossings(ax, figure.scale, line, threshold, drawn)
+    if threshold is not None:
+        ax.axhline(threshold, **canvas.threshold_style(threshold))
+    if crossed:
+        ring = {"color": canvas.style("text.color"), "fillstyle": "none", "markersize": 8}
+        ax.plot([], [], "o", label=f"crossed at {text.listed(crossed)}", **ring)
+    finish(ax, figure.scale, figure.lines, figure.runs, figure.title, figure.note)
+    return ax
+
+
 def finish(
-    ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str, note: str = ""
+    ax: "Axes", scale: Scale, curves: list[Estimates], runs: np.ndarray, title: str, note: str
 ) -> None:
     """Hatch the stretches where no curve is trusted, mark the runs, and label the axes."""
     trusted, edges = np.array([each.trusted for each in curves]), scale.edges

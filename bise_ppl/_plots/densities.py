@@ -115,7 +115,7 @@ def _discrete_values(samples: list[Sample]) -> np.ndarray | None:
 def _draw(ax: "Axes", sample: Sample, values: np.ndarray | None, color: "ColorType | None") -> float:
     """Draw one posterior, as a density or as the probabilities of `values`, and return its height.
 
-    One that has a `color` from a colour bar needs no entry in the legend.
+    A posterior that has a `color` from a colour bar needs no entry in the legend.
     """
     (line,) = ax.plot([], [], color=color, linestyle="-" if sample.reliable else ":")
     line.set_gid("density" if sample.reliable else "unreliable")

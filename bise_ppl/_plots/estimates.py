@@ -1,7 +1,7 @@
 """The numbers that a figure draws."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ MOMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Estimates:
+class Estimates(NamedTuple):
     """A value for each target, with its verdict, its Monte Carlo band and perhaps a credible interval.
 
     The last axis of `band` and `interval` holds their two ends. `level` is that of the interval.
@@ -43,18 +42,13 @@ class Estimates:
     @classmethod
     def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
         """Several sets of estimates, joined end to end."""
-        arrays = zip(*(part._arrays for part in parts), strict=True)
-        value, trusted, band, interval = map(np.concatenate, arrays)
-        return cls(value, trusted, band, interval, max(part.level for part in parts))
-
-    @property
-    def _arrays(self) -> list[np.ndarray]:
-        return [self.value, self.trusted, self.band, self.interval]
+        *arrays, levels = zip(*parts, strict=True)
+        return cls._make([*map(np.concatenate, arrays), max(levels)])
 
     def take(self, targets: np.ndarray) -> "Estimates":
         """The estimates of some targets."""
-        value, trusted, band, interval = (each[targets] for each in self._arrays)
-        return Estimates(value, trusted, band, interval, self.level)
+        *arrays, level = self
+        return self._make([*(np.asarray(each)[targets] for each in arrays), level])
 
     @property
     def interval_label(self) -> str:
@@ -101,11 +95,11 @@ def _estimates(
     shown = np.c_[estimates.value, statistics["q5"].ravel(), statistics["q95"].ravel()][estimates.trusted]
     within = not ((shown < 0) | (shown > 1)).any()
     if within and (name == "mean" or (event and not name.endswith("shift"))):
-        estimates = replace(estimates, band=np.clip(estimates.band, 0, 1))
+        estimates = estimates._replace(band=np.clip(estimates.band, 0, 1))
     if interval is None or name not in ("mean", "q50") or event:
         return estimates
     ends = np.stack([statistics[end].ravel() for end in interval.ends], axis=-1)
-    return replace(estimates, interval=ends, level=interval.level)
+    return estimates._replace(interval=ends, level=interval.level)
 
 
 def title(statistic: str, name: str) -> str:

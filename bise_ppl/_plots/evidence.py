@@ -43,7 +43,7 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     'log evidence ratio'
     """
     targets = ResultTree(result)
-    layout = curves.Curves.of(targets)
+    layout = curves.Curves.of(targets.axes)
     dims = list(map(str, targets.diagnostics["reliable"].dims))
     notes = [canvas.unprobed(targets.verdicts)]
     if not check_comparable(targets.diagnostics, dims, "plot_evidence"):
@@ -60,13 +60,6 @@ def plot_evidence(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     evidence = Estimates.bare(value, targets.diagnostic(f"mcse_{name}"), trusted & ~np.isnan(value))
     if len(targets.varied) == 2 and len(layout.members) > curves.MOST_CURVES:
         return maps.draw(ax, targets, evidence, f"{title} ({_UNCHECKED})" if _UNCHECKED in notes else title)
-
-    layout.check(1, "Take a part with result.isel().")
-    ax, parts = canvas.axes(ax), [evidence.take(members) for members in layout.members]
-    layout.scale.apply(ax, "x")
-    for part, label in zip(parts, layout.names, strict=True):
-        curves.draw(ax, layout.scale, part, label or against)
-    curves.finish(
-        ax, layout.scale, parts, targets.runs_along(layout.scale.axis), title, ", ".join(filter(None, notes))
-    )
-    return ax
+    runs, note = targets.runs_along(layout.scale.axis), ", ".join(filter(None, notes))
+    figure = curves.Figure(layout.scale, layout.split(evidence), layout.names, title, against, runs, note)
+    return curves.show(ax, figure)

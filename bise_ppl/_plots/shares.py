@@ -35,7 +35,7 @@ def plot_shares(result: xr.DataTree, *, ax: "Axes | None" = None) -> "Axes":
     ['run 0, at 0.5', 'run 1, at 5']
     """
     targets = ResultTree(result)
-    layout = curves.Curves.of(targets)
+    layout = curves.Curves.of(targets.axes)
     if len(layout.members) > 1:
         other = next(targets.axes[at] for at in targets.varied if targets.axes[at] is not layout.scale.axis)
         raise BiseError(f"Shares are drawn along one dim. Take a part, such as result.isel({other.name}=0).")

@@ -1,6 +1,5 @@
 """Figures of the studies that return a Dataset: success rates, rows dropped in turn, and power scaling."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,11 +23,9 @@ def of_rates(result: xr.Dataset) -> curves.Figure:
     rate = result["rate"]
     if rate.size < 2:
         raise BiseError("A curve needs rates along a dim, such as the true effect. For one, use report().")
-    layout = curves.Curves.along([GridDim(str(dim), result[dim].values) for dim in rate.dims])
-    layout.check(1, "Take a part with result.isel().")
+    layout = curves.Curves.of([GridDim(str(dim), result[dim].values) for dim in rate.dims])
     every = Estimates.bare(rate.values, result["mcse_rate"].values, result["reliable"].values.astype(bool))
-    every = replace(every, band=np.clip(every.band, 0, 1))
-    lines = [every.take(members) for members in layout.members]
+    lines = layout.split(every._replace(band=np.clip(every.band, 0, 1)))
     title = f"share in which\n{rates.success(result)}"
     note = canvas.unprobed(text.verdicts_of(result))
     return curves.Figure(layout.scale, lines, layout.names, title, "rate", note=note)
@@ -47,7 +44,7 @@ def of_steps(result: xr.Dataset) -> curves.Figure:
         text.statistic(attrs["statistic"]),
         canvas.unprobed(text.verdicts(True, result["probed"])),
     )
-    return curves.Figure(scale, [line], [""], steps.subject(result), statistic, note=note)
+    return curves.Figure(scale, [line], [""], steps.subject(result), statistic, note=note, interpolates=False)
 
 
 def draw_sensitivities(ax: "Axes", study: Study, quantities: list[Quantity]) -> None:

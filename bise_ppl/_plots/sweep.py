@@ -6,7 +6,7 @@ import xarray as xr
 
 from bise_ppl._errors import BiseError
 from bise_ppl._plots import canvas, curves, estimates, studies
-from bise_ppl._report import kinds, text
+from bise_ppl._report import kinds
 from bise_ppl._report.kinds import Kind
 from bise_ppl._report.tree import ResultTree
 from bise_ppl._studies.arguments import finite_threshold
@@ -23,15 +23,14 @@ def _of_targets(
 
     `named` says whether the user gave a label, which then replaces the statistic's name in the legend.
     """
-    layout, quantities = curves.Curves.of(targets), targets.sites.of_one(var_name)
-    layout.check(len(quantities), "Name one element, take a part with result.isel(), or use plot_map().")
+    layout, quantities = curves.Curves.of(targets.axes), targets.sites.of_one(var_name)
     lone = len(quantities) * len(layout.members) == 1
-    lines, names = [], []
-    for quantity in quantities:
-        every = estimates.of(targets, quantity, statistic, interval and lone)
-        for name, members in zip(layout.names, layout.members, strict=True):
-            lines.append(every.take(members))
-            names.append(", ".join(filter(None, [quantity.name if len(quantities) > 1 else "", name])))
+    lines = layout.split(
+        *(estimates.of(targets, each, statistic, interval and lone) for each in quantities),
+        remedy="Name one element, take a part with result.isel(), or use plot_map().",
+    )
+    elements = [each.name for each in quantities] if len(quantities) > 1 else [""]
+    names = [", ".join(filter(None, [element, name])) for element in elements for name in layout.names]
     subject = quantities[0].name if len(quantities) == 1 else quantities[0].site
     # Where the legend calls a lone line the posterior mean, the axis need not repeat it.
     title = subject if lone and not named and statistic == "mean" else estimates.title(statistic, subject)
@@ -100,20 +99,4 @@ def plot_sweep(
     else:
         figure = _of_targets(ResultTree(result), var_name, statistic, interval, named=bool(label))
     threshold = None if threshold is None else finite_threshold(threshold)
-
-    ax, crossed = canvas.axes(ax), []
-    figure.scale.apply(ax, "x")
-    for line, name in zip(figure.lines, figure.names, strict=True):
-        name = ", ".join(filter(None, [label, name])) or figure.statistic
-        drawn = curves.draw(ax, figure.scale, line, name, color)
-        # `tipping_rows` leaves out whole rows, so it makes no sense to interpolate a crossing between two
-        # steps.
-        if threshold is not None and kind is not Kind.STEPS:
-            crossed += curves.mark_crossings(ax, figure.scale, line, threshold, drawn)
-    if threshold is not None:
-        ax.axhline(threshold, **canvas.threshold_style(threshold))
-    if crossed:
-        ring = {"color": canvas.style("text.color"), "fillstyle": "none", "markersize": 8}
-        ax.plot([], [], "o", label=f"crossed at {text.listed(crossed)}", **ring)
-    curves.finish(ax, figure.scale, figure.lines, figure.runs, figure.title, figure.note)
-    return ax
+    return curves.show(ax, figure, threshold, label, color)

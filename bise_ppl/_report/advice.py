@@ -58,7 +58,7 @@ def _at(targets: ResultTree, members: list[int] | np.ndarray) -> str:
 
 
 def _by_fault(targets: ResultTree) -> list[list[int]]:
-    """Unreliable targets by their first and most basic fault."""
+    """The unreliable targets, grouped by their most basic fault, which is listed first."""
     return list(_holders(codes.split(",")[:1] for codes in targets.texts("faults")).values())
 
 
@@ -115,14 +115,6 @@ def _routes(targets: ResultTree) -> list[str]:
     ]
 
 
-def _unprobed(targets: ResultTree) -> np.ndarray:
-    return np.flatnonzero(targets.verdicts == NOT_PROBED)
-
-
-def _base_fails(targets: ResultTree) -> bool:
-    return targets.has_base and not targets.base_reliable
-
-
 def heavy_tails(heavy: list[str]) -> list[str]:
     """The key to the stars on the quantities that have heavy tails, if there are any."""
     return [f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}."] if heavy else []
@@ -131,10 +123,10 @@ def heavy_tails(heavy: list[str]) -> list[str]:
 def remarks(targets: ResultTree, heavy: list[str]) -> list[str]:
     """All that a reader must know besides the numbers. `heavy` names the quantities with heavy tails."""
     lines = reasons(targets)
-    if _base_fails(targets):
+    if targets.has_base and not targets.base_reliable:
         lines.append("The base target is unreliable, and so is every shift from it.")
     lines += heavy_tails(heavy)
-    unprobed = _unprobed(targets)
+    unprobed = np.flatnonzero(targets.verdicts == NOT_PROBED)
     if len(unprobed):
         lines.append(f"Not probed{_at(targets, unprobed)}: {UNPROBED}.")
     return lines + _routes(targets) + notes(targets)
@@ -148,9 +140,9 @@ def advice(targets: ResultTree, heavy: list[str]) -> str:
         remedy = targets.texts("remedy")[kinds[0][0]] if kinds else ""
         which = f"the {count(failed, 'unreliable target')}" if targets.reliable.any() else "these numbers"
         return f"Do not use {which}: {_lower(remedy) or 'refit instead'}."
-    if _base_fails(targets):
+    if targets.has_base and not targets.base_reliable:
         return "Do not use the shifts: choose a base nearer the runs, or add a run there."
-    if len(_unprobed(targets)):
+    if NOT_PROBED in targets.verdicts:
         was_off = any("probe_off" in codes.split("; ") for codes in targets.texts("note_codes"))
         remedy = "leave out probe=False" if was_off else "set probe= to a larger number of gradients"
         return f"The check for missing mass was not made in full: {remedy}."

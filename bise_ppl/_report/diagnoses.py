@@ -1,5 +1,7 @@
 """Power-scaling sensitivities as a page or a table."""
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
 
@@ -46,12 +48,10 @@ def _advice(names: np.ndarray, diagnoses: np.ndarray, reliable: bool) -> str:
 
 
 def shown(study: Study, quantities: list[Quantity]) -> list[Quantity]:
-    """The quantities to show. Where there are too many, those with a diagnosis go first."""
+    """The quantities to show. Where there are too many, a quantity that is not "ok" is kept first."""
     _, diagnoses = study.sensitivities(quantities)
-    flagged = [each for each, diagnosis in zip(quantities, diagnoses, strict=True) if diagnosis != "ok"]
-    others = [each for each, diagnosis in zip(quantities, diagnoses, strict=True) if diagnosis == "ok"]
-    few = shortlist(flagged, MOST_QUANTITIES)
-    few += shortlist(others, MOST_QUANTITIES - len(few))
+    few = shortlist(list(compress(quantities, diagnoses != "ok")), MOST_QUANTITIES)
+    few += shortlist(list(compress(quantities, diagnoses == "ok")), MOST_QUANTITIES - len(few))
     return [each for each in quantities if each in few]
 
 

@@ -67,12 +67,10 @@ def _effects(study: Study, ranking: Ranking) -> list[Column]:
 
 
 def _heading(study: Study) -> str:
+    by = "setting" if study.kind == "setting" else "observation's weight"
+    what = f"Derivatives of posterior means by each {by}"
     if study.has_shifts:
         what = f"Shifts in posterior means without each {study.kind}"
-    elif study.kind == "setting":
-        what = "Derivatives of posterior means by each setting"
-    else:
-        what = "Derivatives of posterior means by each observation's weight"
     return f"{what}, largest first, ± Monte Carlo errors:"
 
 

@@ -54,7 +54,7 @@ class Study:
 
     @cached_property
     def has_shifts(self) -> bool:
-        """Whether it says what leaving each row out really does. Earlier releases gave only derivatives."""
+        """Whether the result has the shifts without each row. Earlier releases stored only derivatives."""
         return self.kind != "component" and "standardized_shift" in self.data[self.dims[1]].values
 
     @property

@@ -34,9 +34,7 @@ def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> li
     """Such as "[0.15, 7.1]", between the quantiles `ends`, for each entry of `statistics` in C order."""
     values, errors = (np.stack([statistics[kind + end].ravel() for end in ends]) for kind in ("", "mcse_"))
     # Both ends are rounded by the larger of their two errors, as long as each keeps about two digits.
-    other_end, coarsest = errors[::-1], np.abs(values) / 5
-    borrowed = np.minimum(other_end, coarsest)
-    errors = np.fmax(errors, borrowed)
+    errors = np.fmax(errors, np.minimum(errors[::-1], np.abs(values) / 5))
     # The quantiles of a count get no decimals. An error of 2 rounds to whole numbers.
     errors = np.where((values == np.round(values)).all(axis=0), np.fmax(errors, 2), errors)
     low, high = (map(rounded, *each) for each in zip(values, errors, strict=True))
@@ -83,7 +81,7 @@ def verdicts(reliable: ArrayLike, probed: ArrayLike) -> np.ndarray:
 
 
 def verdicts_of(result: pd.DataFrame | xr.Dataset) -> np.ndarray:
-    """The verdicts of a result or of its table. An earlier release did not probe or record all folds."""
+    """The verdicts of a result or its table. Folds from an earlier release lack `probed`, and were not."""
     return verdicts(result["reliable"], result.get("probed", False))
 
 
@@ -122,7 +120,7 @@ def tally(verdicts: np.ndarray) -> str:
 
 
 def names_in(attrs: Mapping[Hashable, object], key: str) -> list[str]:
-    """The names in an attribute that lists them. The comma in an element such as "b[0, 1]" parts nothing."""
+    """The names in an attribute that lists them. An element such as "b[0, 1]" is one name."""
     return list(filter(None, re.split(r", (?![^\[]*\])", str(attrs.get(key, "")))))
 
 

@@ -1,4 +1,4 @@
-"""A result tree. Dims are read by position, since one gains a "_" in a group where its name is taken."""
+"""A result tree. Dims are read by position, since a dim gains a "_" in a group where its name is taken."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -185,7 +185,7 @@ class ResultTree:
         return {str(name): values[..., at, :] for at, name in enumerate(data[dim].values)}
 
     def shifts(self, quantities: list[Quantity]) -> Statistics:
-        """The shifts. At a target that is the base they are zero, whatever rounding has left of them."""
+        """The shifts. At a target that is the base, rounding errors are replaced by zero."""
         statistics = self.statistics(quantities, "shift")
         same = np.hypot(statistics["standardized_shift"], statistics["mcse_standardized_shift"]) < 1e-12
         return {name: np.where(same, 0.0, values) for name, values in statistics.items()}

@@ -50,17 +50,14 @@ def heading(result: xr.Dataset) -> str:
 
 
 def _routes(result: xr.Dataset) -> Table:
-    folds = pd.DataFrame({name: result[name].values for name in ("route", "reliable", "ess")})
-    counts = folds.groupby("route", sort=False).agg(
-        folds=("reliable", "size"), passed=("reliable", "sum"), ess=("ess", "min")
+    folds = pd.DataFrame({name: result[name].values for name in ("route", "ess")})
+    by_route = folds.assign(failed=~result["reliable"].values).groupby("route", sort=False)
+    counts = by_route.agg({"route": "size", "failed": "sum", "ess": "min"})
+    counts = counts.set_axis(["folds", "unreliable", "least ess"], axis=1).sort_values(
+        "folds", ascending=False
     )
-    counts = counts.sort_values("folds", ascending=False)
-    return [
-        columns.words("route", counts.index),
-        columns.numbers("folds", [f"{each:,}" for each in counts["folds"]]),
-        columns.numbers("unreliable", [f"{each:,}" for each in counts["folds"] - counts["passed"]]),
-        columns.numbers("least ess", [f"{each:,.0f}" for each in counts["ess"]]),
-    ]
+    numbers = [columns.numbers(name, [f"{each:,.0f}" for each in counts[name]]) for name in counts]
+    return [columns.words("route", counts.index), *numbers]
 
 
 def _worst(rows: pd.DataFrame, with_folds: bool) -> Table:

@@ -46,7 +46,6 @@ class Traced:
     def _gradient_of(self, keys: list[Key]) -> Graph:
         graph = self.program.graph
         keys = [key for key in keys if not graph.reads(key).isdisjoint(self.inputs)]
-
         powers = {key: self.focus.power_of(key[1]) if key[0] == "term" else 1.0 for key in keys}
 
         def total(settings: Arrays, draw: Arrays) -> Array | float:

@@ -30,7 +30,7 @@ from bise_ppl.core.psis import pareto_k
 
 @dataclass
 class _Attempt:
-    """A setting's `slopes` by one method, `how`, for its natural changes `steps`.
+    """A setting's `slopes` by the method `how`. `steps` holds the size of a natural change in each element.
 
     `refuted` marks the elements of each output at which the model, run at nearby values, contradicts them.
     """
@@ -143,7 +143,7 @@ def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, attempt: 
 def _differentiate(
     focus: Focus, chosen: list[NumericSetting], named: bool, shown: bool
 ) -> Iterator[tuple[NumericSetting, _Attempt]]:
-    """Each setting's slopes, or why it has none. Counts and sizes are passed over unless `named`."""
+    """Each setting's slopes, or why it has none. Counts and sizes are left out unless they were `named`."""
     # All the settings are first traced together. If that fails, the whole numbers are left out of the joint
     # trace, since they are the likeliest to be array shapes.
     shared, together = chosen, Traced.of(focus, chosen)

@@ -1,4 +1,4 @@
-"""Greedy deletion: the search behind `tipping_rows`.
+"""Greedy deletion: the search behind `tipping_rows`. A unit is a row, or a group of rows.
 
 One first-order ranking is not enough, since dropping a row changes what the others do, and outliers mask each
 other. So the search drops the strongest, moves to that posterior, and ranks again (Huang et al., 2024).
@@ -79,6 +79,19 @@ class Statistic:
         values = wanted.at([self.site], sample.draws, sample.problem.pooled.memory, {})[self.site]
         return values.reshape(len(values), -1)[:, [self.position]].astype(float)
 
+    def side(self, value: float) -> float:
+        """1 if a value lies above the threshold, and else -1."""
+        return 1.0 if value > self.threshold else -1.0
+
+    def is_in_doubt(self, value: float, mcse: float) -> bool:
+        """Whether a value is within its Monte Carlo error of the threshold."""
+        return abs(value - self.threshold) <= thresholds.CROSSING * mcse
+
+    def has_crossed(self, start: Estimated, step: "Step") -> bool:
+        """Whether a step is reliably on the other side of the threshold, by more than its error."""
+        clearance = self.side(start.value) * (self.threshold - step.value)
+        return not step.reason and clearance > thresholds.CROSSING * step.mcse
+
     def gains(self, shifts: np.ndarray, now: Estimated) -> np.ndarray:
         """How far the statistic moves, given the `shifts` of the quantity and of its squared deviation.
 
@@ -134,7 +147,7 @@ class _StatisticReader(Reader[PerTarget[Estimated]]):
 
 
 class Step(NamedTuple):
-    """The statistic once `unit` and all before it are gone. The `reason` is empty if that is reliable."""
+    """The statistic once `unit` and all earlier units are gone. `reason` is empty if it is reliable."""
 
     unit: int
     value: float
@@ -166,7 +179,7 @@ class Search:
     statistic: Statistic
 
     def move(self, gone: list[int], last: Position | None, resolution: float) -> Position:
-        """The posterior without the units `gone`, from the runs that served the `last` one."""
+        """The posterior without the units `gone`, from the runs that served the `last` position."""
         rows, deletions = self.units.rows, self.units.deletions
         change, weights = self.request.change, rows.weights.copy()
         if gone:
@@ -186,8 +199,8 @@ class Search:
     ) -> np.ndarray:
         """How far dropping each of the units `left` takes the statistic towards the threshold.
 
-        Weights understate the shifts that they cannot reach, so those units climb the ladder. `by_ladder`
-        keeps what that has found, and only the most promising of those climb again.
+        Weights understate the shift of a unit whose deletion they cannot reach, so such units take the
+        costlier routes. `by_ladder` keeps their earlier gains, and only the largest are computed again.
         """
         now, request = position.now, position.fit.without(position.folds)
         request = replace(request, options=replace(request.options, probe=False))
@@ -207,9 +220,7 @@ class Search:
         if not len(hard) or not (request.options.transport or request.options.moment_match):
             return gains
         earlier = np.array([by_ladder.get(unit, np.inf) for unit in left[hard].tolist()])
-        estimated = gains[hard]
-        larger = np.maximum(estimated, earlier)
-        gains[hard] = larger
+        gains[hard] = np.maximum(gains[hard], earlier)
         again = np.sort(hard[np.argsort(-gains[hard])][: np.count_nonzero(earlier == np.inf) + _RECHECKED])
         gains[again] = climb(request.options, left[again])[0]
         by_ladder.update(zip(left[again].tolist(), gains[again].tolist(), strict=True))
@@ -246,7 +257,7 @@ class Search:
 
     def steps(self, start: Position, most: int) -> Iterator[Step]:
         """Drop units until the statistic has crossed, or `most` are gone, or a posterior is unreliable."""
-        side, position = side_of(start.now, self.statistic), start
+        side, position = self.statistic.side(start.now.value), start
         gone: list[int] = []
         by_ladder: dict[int, float] = {}
         candidates = np.flatnonzero(has_weight(self.units))
@@ -254,9 +265,7 @@ class Search:
             left = np.setdiff1d(candidates, gone)
             gains = self.gains(position, left, by_ladder, side)
             order = np.argsort(-gains, kind="stable")
-            sizes: np.ndarray = np.abs(gains)[order]
-            moved = np.cumsum(sizes)
-            within_an_sd = np.count_nonzero(moved < position.now.sd)
+            within_an_sd = np.count_nonzero(np.cumsum(np.abs(gains[order])) < position.now.sd)
             order = order[: max(1, min(within_an_sd, int(_BATCH_SHARE * len(left)), most - len(gone)))]
             passed = list(self.on_the_way(position, left[order], gains[order], side))
             yield from passed
@@ -264,20 +273,10 @@ class Search:
             position = self.move(gone, position, _RESOLUTION * abs(gains[order[len(passed)]]))
             step = position.step(gone[-1])
             yield step
-            if has_crossed(step, side, self.statistic):
+            if self.statistic.has_crossed(start.now, step):
                 return
-
-
-def side_of(start: Estimated, statistic: Statistic) -> float:
-    """1 if the statistic starts above its threshold, and else -1."""
-    return 1.0 if start.value > statistic.threshold else -1.0
 
 
 def has_weight(units: Folds) -> np.ndarray:
     """Which units have any row that counts."""
     return units.deletions.out.count(units.rows.counts[units.deletions.order] > 0) > 0
-
-
-def has_crossed(step: Step, side: float, statistic: Statistic) -> bool:
-    """Whether a step is reliably on the other side of the threshold, by more than its error."""
-    return not step.reason and side * (statistic.threshold - step.value) > thresholds.CROSSING * step.mcse

@@ -175,7 +175,7 @@ class Line:
         return found
 
     def refuted(self, slopes: Slopes) -> Slopes:
-        """For each output that the concrete model does not confirm, the elements at which it does not."""
+        """The elements of each output whose slopes disagree with finite differences of the concrete model."""
         reach = self.reach(self.along(slopes, self.direction))
         jumped: Slopes = {}
         pending: Slopes | None = None
@@ -211,7 +211,7 @@ class Line:
 
 
 def finite_slopes(focus: Focus, numeric: NumericSetting, steps: np.ndarray) -> Slopes:
-    """What `Traced.slopes` gives, by differences over a shorter step than `Line.refuted` starts with."""
+    """What `Traced.slopes` gives, by finite differences. Their step is shorter than that of the check."""
     found: Slopes = {}
     for element, step in enumerate(steps):
         line = Line(focus, numeric, np.where(np.arange(len(steps)) == element, step, 0.0))

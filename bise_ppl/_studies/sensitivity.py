@@ -23,7 +23,7 @@ from bise_ppl._types import Dims, Names
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
 
-# Quantities are taken a chunk at a time, so that the dozen float64 arrays that each needs stay small.
+# Each value of a quantity needs about a dozen float64 working arrays, so quantities are taken in chunks.
 _CHUNK_BYTES, _BYTES_FOR_A_VALUE = 2**26, 100
 
 
@@ -88,6 +88,7 @@ def _sensitivities(focus: Focus, components: Mapping[str, list[str]]) -> tuple[d
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
     """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
     left = kish_size(scaled).min() / kish_size(weights)
+    # The complaint concerns the power, so it is made only if the power has cost over half of the draws.
     if left > 0.5 or left * ess > thresholds.LEAST_ESS:
         return ""
     return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."

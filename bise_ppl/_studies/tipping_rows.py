@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
-from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine.folds import folds_of, is_by_row, rows_of
 from bise_ppl._engine.options import Options
 from bise_ppl._engine.quantities import Function
@@ -18,7 +17,7 @@ from bise_ppl._result.quantities import Sites
 from bise_ppl._runs.pool import Runs
 from bise_ppl._studies.arguments import finite_threshold, interval_for, largest_share
 from bise_ppl._studies.focus import question_of
-from bise_ppl._studies.greedy import Position, Search, Statistic, Step, has_crossed, has_weight, side_of
+from bise_ppl._studies.greedy import Position, Search, Statistic, Step, has_weight
 from bise_ppl._targets.block import Block
 from bise_ppl._targets.change import Change
 from bise_ppl._types import Dims, Names
@@ -169,18 +168,14 @@ def _dataset(
 ) -> xr.Dataset:
     """The result, with a warning if the search stopped early."""
     statistic, now = search.statistic, start.now
-    crossed = bool(steps) and has_crossed(steps[-1], side_of(now, statistic), statistic)
+    crossed = bool(steps) and statistic.has_crossed(now, steps[-1])
     stopped = not crossed and (len(steps) < most or any(step.reason for step in steps))
     reason = _obstacle(start, steps, str(attrs["unit"])) if stopped else ""
     if stopped:
         warn_unreliable(reason)
-
-    def is_in_doubt(value: float, mcse: float) -> bool:
-        return abs(value - statistic.threshold) <= thresholds.CROSSING * mcse
-
-    if is_in_doubt(now.value, now.mcse):
+    if statistic.is_in_doubt(now.value, now.mcse):
         notes = [*notes, "with all the data the statistic is already within its error of the threshold"]
-    if steps and is_in_doubt(steps[-1].value, steps[-1].mcse):
+    if steps and statistic.is_in_doubt(steps[-1].value, steps[-1].mcse):
         notes = [*notes, "the last step is within its error of the threshold"]
     gone = np.array([step.unit for step in steps], int)
     reasons = np.array([step.reason for step in steps], object)

@@ -32,7 +32,7 @@ def _of_total(shown: int, total: int, noun: str) -> str:
 
 
 def _troubles(targets: ResultTree, known: list[str]) -> list[str]:
-    """Why targets are unreliable, and the notes on them that are not among those `known` from the fit."""
+    """Why targets are unreliable, and their notes, except for the notes `known` from the fit."""
     return [
         *advice.reasons(targets, with_remedies=True),
         *(each for each in advice.notes(targets) if each not in known),
@@ -44,12 +44,11 @@ def _outcome(checks: Checks, outcomes: list[int], verdicts: list[str]) -> Column
     cells = []
     for outcome, verdict in zip(outcomes, verdicts, strict=True):
         word = _OUTCOMES[Outcome(outcome)]
-        if checks.conclusion is None:
-            cells.append(verdict if outcome == Outcome.STAYS else word)
-        else:
-            cells.append(
-                f"{word}, {verdict}" if verdict == text.NOT_PROBED and outcome != Outcome.UNRELIABLE else word
-            )
+        if outcome != Outcome.UNRELIABLE and checks.conclusion is None:
+            word = verdict
+        elif outcome != Outcome.UNRELIABLE and verdict == text.NOT_PROBED:
+            word += f", {verdict}"
+        cells.append(word)
     return columns.words("verdict" if checks.conclusion is None else f"against {checks.threshold}", cells)
 
 
@@ -63,10 +62,7 @@ def fit(checks: Checks) -> Page:
         text.NOT_PROBED: f" It is worth {ess} independent draws. It was not probed: {text.UNPROBED}.",
         text.UNRELIABLE: " It is unreliable.",
     }[targets.verdicts.item()]
-    few, heavy = (
-        shortlist(checks.quantities, printed.MOST_QUANTITIES),
-        targets.heavy_tailed(checks.quantities),
-    )
+    few = shortlist(checks.quantities, printed.MOST_QUANTITIES)
     names, *numbers = printed.by_quantity(targets, few)
     level, (low, high) = targets.interval
     headings = {low: text.statistic(low), "q50": "median", high: text.statistic(high)}
@@ -78,7 +74,7 @@ def fit(checks: Checks) -> Page:
         f"Posterior estimates. The two quantiles bound the {level} credible interval, and mcse is the Monte "
         f"Carlo standard error.{_of_total(len(few), len(checks.quantities), 'quantities')}"
     )
-    remarks = [*_troubles(targets, []), *advice.heavy_tails(heavy)]
+    remarks = [*_troubles(targets, []), *advice.heavy_tails(targets.heavy_tailed(checks.quantities))]
     return Page(heading, [table], remarks, caption=caption)
 
 

@@ -22,6 +22,14 @@ CAVEAT = (
 )
 # These limits keep the opening of the appendix short. Its later sections give the rest.
 MOST_ESTIMATES, MOST_SENTENCES = 3, 5
+_DIAGNOSES = {
+    "prior-data conflict": (
+        FOUND,
+        "Power scaling suggests a conflict between the prior and the data for {}.",
+    ),
+    "weak likelihood": (FOUND, "Power scaling suggests that the data say little about {}, beside the prior."),
+    "undefined": (UNKNOWN, "Power scaling is undefined for {}."),
+}
 
 
 class Finding(NamedTuple):
@@ -34,9 +42,8 @@ class Finding(NamedTuple):
 def _side(checks: Checks) -> str:
     """The conclusion's side of the threshold in words, such as "below 0"."""
     sides = set() if checks.conclusion is None else set(checks.conclusion.side.tolist())
-    return (
-        f"{'on its side of' if len(sides) > 1 else 'above' if sides == {1} else 'below'} {checks.threshold}"
-    )
+    side = "on its side of" if len(sides) > 1 else "above" if sides == {1} else "below"
+    return f"{side} {checks.threshold}"
 
 
 def _all(checks: Checks) -> str:
@@ -127,11 +134,9 @@ def _fold_crossed(sweep: Sweep) -> str:
     )
     crossed = np.flatnonzero((sweep.outcomes == Outcome.CROSSES).any(axis=1))
     others = [sweep.label(int(each)) for each in crossed if each != target]
-    return (
-        f"{sentence} There is a crossing without each of these too: {text.listed(others)}."
-        if others
-        else sentence
-    )
+    if others:
+        sentence += f" There is a crossing without each of these too: {text.listed(others)}."
+    return sentence
 
 
 def _doubts(sweep: Sweep, what: str) -> Iterator[Finding]:
@@ -241,24 +246,12 @@ def _of_powers(checks: Checks) -> Iterator[Finding]:
         return
     _, diagnoses = study.sensitivities(checks.quantities)
     names = np.array([each.name for each in checks.quantities])
-    sentences = {
-        "prior-data conflict": "Power scaling suggests a conflict between the prior and the data for {}.",
-        "weak likelihood": "Power scaling suggests that the data say little about {}, beside the prior.",
-    }
-    flagged = [each for each in sentences if (diagnoses == each).any()]
-    for diagnosis in flagged:
-        sentence = sentences[diagnosis].format(text.listed(names[diagnoses == diagnosis].tolist()))
-        yield Finding(FOUND, sentence)
-    if (diagnoses == "undefined").any():
-        yield Finding(
-            UNKNOWN,
-            f"Power scaling is undefined for {text.listed(names[diagnoses == 'undefined'].tolist())}.",
-        )
-    if not flagged and (diagnoses == "ok").any():
-        yield Finding(
-            FOUND if checks.conclusion is None else HELD,
-            "Power scaling finds no conflict between the prior and the data.",
-        )
+    for diagnosis, (heading, sentence) in _DIAGNOSES.items():
+        if diagnosis in diagnoses:
+            yield Finding(heading, sentence.format(text.listed(names[diagnoses == diagnosis].tolist())))
+    if set(diagnoses) - {"undefined"} == {"ok"}:
+        heading = FOUND if checks.conclusion is None else HELD
+        yield Finding(heading, "Power scaling finds no conflict between the prior and the data.")
 
 
 def _of_heavy_tails(checks: Checks) -> Iterator[Finding]:
