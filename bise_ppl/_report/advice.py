@@ -69,7 +69,7 @@ def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
     lines = []
     for members in kinds[:MOST_REASONS]:
         reason = sentences[members[0]]
-        if members is kinds[0] and not with_remedies:
+        if remedies[members[0]] == remedies[kinds[0][0]] and not with_remedies:
             reason = reason.removesuffix(f" {remedies[members[0]]}.")
         alike = len({sentences[each] for each in members}) == 1
         # In a grid of several dims, `_at` already names the first of these targets, and the reason shown is
