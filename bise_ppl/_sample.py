@@ -130,6 +130,10 @@ class WeightedSample:
             sketch=None if self.sketch is None else self.sketch[rows],
         )
 
+    def one(self, row: int) -> "WeightedSample":
+        """The sample for one of the targets."""
+        return self.take(slice(row, row + 1))
+
     def log_evidence_ratio(self) -> tuple[np.ndarray, np.ndarray]:
         """The log evidence over the first run's, and its error. NaN where no overlap links the two."""
         pooled = self.problem.pooled

@@ -1,11 +1,10 @@
 """Rule 5: looking for target mass that no draw reached, which no function of the weights can show.
 
 A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail. The
-probe also follows quantities beyond the draws (`tails.py`). This file decides how much of each to pay for.
+probe also follows quantities beyond the draws (`tails.py`). `plan.py` decides how large each is.
 """
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,33 +14,19 @@ import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._faults import Fault
-from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._model.density import Draws
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY, Program
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._targets.tracing import FEW
 from bise_ppl._verdict import alone, scan, tails, together, walk
 from bise_ppl._verdict.particles import Particles
-from bise_ppl._verdict.tails import Quantity, Tails
+from bise_ppl._verdict.plan import FEWEST_GRADIENTS, Plan, is_costly, lines_for_many, lines_that_fit
+from bise_ppl._verdict.tails import Quantity, Sites, Tails
 from bise_ppl.core.hmc import LEAPFROG_STEPS
 
-# The budget for probing one target, in the operations that `Slice.work` counts. It amounts to a few tenths of
-# a second. The walk and the scan are each made as large as this budget allows, within the limits below.
-WORK = 1.5e9
-# `benchmarks/unseen_mass.py` shows what the walk finds with each number of particles and steps. The smallest
-# walk takes 1,024 gradients, which is a few percent of the cost of a fit, however costly the model.
-FEWEST_STEPS, MOST_STEPS = 4, 40
-FEWEST_PARTICLES, MOST_PARTICLES = 32, 256
-FEWEST_LINES, MOST_LINES = 16, 256
-# The cost of scanning one line, and the cost of one gradient, both in evaluations of the density.
-_PER_LINE, _PER_GRADIENT = 32, 3
-# The bytes to budget for each latent value at a node of the scan. A value and its copies take 32 bytes, and
-# the factor of 4 keeps the nodes to a quarter of the memory budget.
-_BYTES = 4 * 32
-# A model counts as cheap if one gradient takes less work than `_CHEAP`, and as costly if it takes more than
-# `_COSTLY`, as a regression on 100,000 rows does. Both limits are judgements about running time.
-_CHEAP, _COSTLY = 2e4, 1e7
+# Some scans take the range and the covariance of the particles for those of all the draws. They use this many
+# particles, about half of a usual run.
+_MANY_PARTICLES = 2048
 
 
 class ProbeResult(NamedTuple):
@@ -79,16 +64,6 @@ def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
         yield
 
 
-class _Plan(NamedTuple):
-    """The sizes of the walk and the scan. The ratio gets `screened` lines, and the density `lines`."""
-
-    particles: int
-    steps: int
-    lines: int
-    screened: int
-    is_costly: bool
-
-
 @dataclass(frozen=True)
 class Probe:
     """`budget` is the user's `probe=`: True, False or a number of gradients.
@@ -103,35 +78,7 @@ class Probe:
     @property
     def is_off(self) -> bool:
         """Whether the budget is too small to look at anything."""
-        return self.budget is not True and self.budget < FEWEST_PARTICLES * FEWEST_STEPS * LEAPFROG_STEPS
-
-    def _is_costly(self, sample: WeightedSample) -> bool:
-        return self.budget is True and _gradient_work(sample) > _COSTLY
-
-    def _plan(self, sample: WeightedSample) -> _Plan:
-        """The largest walk and scan that the budget pays for."""
-        work, is_costly = _gradient_work(sample), self._is_costly(sample)
-        gradients = WORK / work if self.budget is True else self.budget
-        particles = MOST_PARTICLES if work < _CHEAP else MOST_PARTICLES // 4
-        if is_costly or (self.budget is not True and gradients < particles * LEAPFROG_STEPS * FEWEST_STEPS):
-            particles = FEWEST_PARTICLES
-        steps = max(int(gradients / (particles * LEAPFROG_STEPS)), FEWEST_STEPS)
-        if self.budget is True:
-            steps = min(steps, MOST_STEPS)
-
-        # Each node of the scan holds a copy of every latent value, so memory limits the number of lines.
-        size = sum(value[0].size for value in sample.draws.values())
-        most = int(
-            np.clip(sample.problem.pooled.memory / (_BYTES * _PER_LINE * size), FEWEST_LINES, MOST_LINES)
-        )
-        # We cannot count the work of a callback into Python, so we assume that it is costly and lay the
-        # fewest lines.
-        if sample.block.program.graph.calls_python:
-            most = FEWEST_LINES
-        lines = int(np.clip(gradients * _PER_GRADIENT / _PER_LINE, FEWEST_LINES, most))
-        ratio_work = sum(term.graph.slice((term.key,)).work for term in alone.changed_terms(sample))
-        screened = int(np.clip(WORK / (_PER_LINE * max(ratio_work, 1)), lines, most))
-        return _Plan(particles, steps, lines, screened, is_costly)
+        return self.budget is not True and self.budget < FEWEST_GRADIENTS
 
     def _particles(self, sample: WeightedSample, count: int, rng: np.random.Generator) -> Particles | str:
         """A resample of the draws, or a sentence that says why the probe cannot use them."""
@@ -144,12 +91,12 @@ class Probe:
 
     def look(self, sample: WeightedSample) -> ProbeResult:
         """Probe the weighted draws of the runs for one target, which is at its own concrete settings."""
+        has_density = sample.problem.pooled.runs[sample.leading_run].graph is not None
         # If the target and the runs have identical terms, the density ratio is constant. No point can then
         # have a larger ratio than the draws have, so there is nothing to search for.
-        has_density = sample.problem.pooled.runs[sample.leading_run].graph is not None
         if has_density and not self.is_off and not alone.changed_terms(sample):
             return ProbeResult()
-        plan, rng = self._plan(sample), np.random.default_rng([self.seed, 2])
+        plan, rng = Plan.of(self.budget, sample), np.random.default_rng([self.seed, 2])
         particles = self._particles(sample, plan.particles, rng)
         if isinstance(particles, str):
             return ProbeResult(obstacle=particles)
@@ -171,7 +118,7 @@ class Probe:
         if self.quantity is None or self.is_off:
             return sample
         passed = tails.in_order(sample, self.quantity)
-        failed = self.have_infinite_variance(len(passed), functools.partial(_one_of, sample, passed))
+        failed = self.have_infinite_variance(len(passed), lambda position: sample.one(passed[position]))
         return sample.remarked([Failed(sample.index[passed[failed]], Fault.INFINITE_VARIANCE)])
 
     def have_infinite_variance(
@@ -195,51 +142,33 @@ class Probe:
     def sites_without_variance(
         self, sample: WeightedSample, program: Program, names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        """For some of `program`'s sites `names`, which elements `(target, ...)` have an infinite variance.
-
-        A heavy-tailed prior is common and seldom the cause, so it is followed up only where that is cheap.
-        """
-        total = sample.problem.targets.size
+        """For some of `program`'s sites `names`, which elements `(target, ...)` have an infinite variance."""
         if self.is_off or not sample.reliable.any():
             return {}
-        names = tails.doubtful_sites(program, names, total <= FEW and not self._is_costly(sample))
-        if not names:
+        # A heavy-tailed prior is common and seldom the cause, so it is followed up only where that is cheap.
+        total = sample.problem.targets.size
+        sites = Sites.doubtful(program, names, total <= FEW and not is_costly(self.budget, sample))
+        if not sites.keys:
             return {}
-        keys = [("value", name) for name in names]
-        shapes = [program.graph.shapes[key] for key in keys]
-        ends = np.cumsum([shape.size for shape in shapes])
-
-        def quantity(one: WeightedSample, draws: Draws) -> np.ndarray:
-            values = evaluate(program.graph, keys, draws, one.problem.pooled.memory, one.block.inputs)
-            columns = [values[key].reshape(-1, shape.size) for key, shape in zip(keys, shapes, strict=True)]
-            return np.concatenate(columns, axis=1)
-
-        passed = tails.in_order(sample, quantity)
+        passed = tails.in_order(sample, sites)
 
         def failures(position: int) -> np.ndarray:
-            reads = frozenset().union(*map(program.graph.reads, keys))
-            found = self._infinite_variance(_one_of(sample, passed, position), quantity, reads)
-            return np.broadcast_to(found, ends[-1])
+            return np.broadcast_to(self._infinite_variance(sample.one(passed[position]), sites), sites.size)
 
-        failed = np.zeros((len(sample.index), ends[-1]), bool)
+        failed = np.zeros((len(sample.index), sites.size), bool)
         failed[passed] = tails.by_bisection(len(passed), len(passed) if sample.own_draws else total, failures)
-        parts = zip(names, shapes, np.split(failed, ends[:-1], axis=1), strict=True)
-        return {name: part.reshape(-1, *shape.shape) for name, shape, part in parts}
+        return sites.by_name(failed)
 
-    def _infinite_variance(
-        self, sample: WeightedSample, quantity: Quantity, reads: Collection[str] | None = None
-    ) -> np.ndarray | bool:
-        """Which elements of a quantity that `reads` some latent sites have no variance under one target."""
+    def _infinite_variance(self, sample: WeightedSample, quantity: Quantity) -> np.ndarray | bool:
+        """Which elements of a quantity have no variance under one target. False if the probe cannot look."""
         rng = np.random.default_rng([self.seed, 3])
-        particles = self._particles(sample, 4 * MOST_PARTICLES, rng)
+        particles = self._particles(sample, _MANY_PARTICLES, rng)
         if not isinstance(particles, str):
             with _far_from_the_draws(sample):
-                found = Tails.of(particles, quantity, at_all_draws=False)
-                # The scan keeps several copies of each element at each node, so it gets fewer lines for many.
-                affordable = max(
-                    int(particles.memory / (_BYTES * 4 * _PER_LINE * len(found.sd))), FEWEST_LINES
-                )
-                return found.infinite_variance(min(self._plan(sample).lines, affordable), rng, reads)
+                found = Tails.of(particles, quantity)
+                # This scan keeps about four times as many copies of each element as of each latent value.
+                most = lines_that_fit(4 * len(found.sd), particles.memory)
+                return found.infinite_variance(min(Plan.of(self.budget, sample).lines, most), rng)
         return False
 
     def look_together(
@@ -256,15 +185,11 @@ class Probe:
         `fixed` marks the elements of latent sites that the targets integrate out, which no line then moves.
         """
         every, rng = np.arange(len(ess)), np.random.default_rng([self.seed, 2])
-        # The scan uses the range of these particles in place of the range of all the draws, so it needs many
-        # particles.
-        particles = self._particles(reference, 8 * MOST_PARTICLES, rng)
+        particles = self._particles(reference, _MANY_PARTICLES, rng)
         if isinstance(particles, str):
             yield every, ProbeResult(obstacle=particles)
             return
-        # The number of lines is chosen so that evaluating the targets at the nodes costs about a quarter as
-        # much as evaluating them at their own 4,000 draws. More lines are laid where that is cheap.
-        most = int(np.clip(WORK / (100 * _PER_LINE * len(ess)), FEWEST_LINES, self._plan(reference).lines))
+        most = min(lines_for_many(len(ess)), Plan.of(self.budget, reference).lines)
         lines = scan.lay_lines(
             particles.space, particles.points[None], most, rng, fixed=fixed, most_repeats=4
         )
@@ -277,17 +202,8 @@ class Probe:
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
 
-def _one_of(sample: WeightedSample, rows: np.ndarray, position: int) -> WeightedSample:
-    return sample.take(slice(rows[position], rows[position] + 1))
-
-
-def _gradient_work(sample: WeightedSample) -> float:
-    keys = tuple(sorted(term.key for term in sample.block.density.values()))
-    return _PER_GRADIENT * max(sample.block.program.graph.slice(keys).work, 1)
-
-
 def _search(
-    particles: Particles, plan: _Plan, quantity: Quantity | None, rng: np.random.Generator
+    particles: Particles, plan: Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
     """Look for unseen mass with the line scan, and then with the walk.
 
@@ -310,6 +226,5 @@ def _search(
     # A single particle beyond the draws is too little evidence about the quantity's values there, so this
     # check needs at least two.
     if fault is None and quantity is not None and walked.beyond.sum() > 1:
-        is_out_of_range = Tails.of(particles, quantity, at_all_draws=True).leaves_its_range(walked)
-        fault = Fault.UNSEEN_MASS if is_out_of_range else None
+        fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
     return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")

@@ -1,4 +1,7 @@
-"""Rule 5 for a sweep: the probe looks at a few targets, and its result holds for those nearer the runs."""
+"""Rule 5 for a sweep: the probe looks at a few targets, and its result holds for those nearer the runs.
+
+A ray is a sequence of targets that leads away from a run. A stretch is a part of a ray with one result.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence

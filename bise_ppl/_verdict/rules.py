@@ -1,4 +1,4 @@
-"""The rules that a weighted sample must pass, apart from the probe."""
+"""The rules that a weighted sample must pass, apart from the probe. `docs/results.md` numbers them."""
 
 from collections.abc import Iterator
 
@@ -71,6 +71,7 @@ def judge_weights(sample: WeightedSample) -> WeightedSample:
     """Rules 1, 2 and 4: the sample with the faults of its weights and of its runs."""
     weights, index = sample.weights, sample.index
     faults = [*judge_tail_and_size(index, weights.pareto_k, weights.ess)]
+    # If the mixture's own weights would pass where the chosen method's fail, the remedy is to use them.
     if faults and sample.mixture is not None and len(sample.mixture.runs) > 1:
         together = sample.mixture.joint_ess(weights.ratios)
         mends = _passes(weights.pareto_k, together) & ~_passes(weights.pareto_k, weights.ess)
@@ -95,6 +96,7 @@ def judge_tail_and_size(index: np.ndarray, pareto_k: np.ndarray, ess: np.ndarray
 
 
 def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
+    """Rule 4: a faulty run fails the targets whose weight it carries, and earns the others a note."""
     pooled, index = sample.problem.pooled, sample.index
     used = [sample.leading_run] if sample.mixture is None else sample.mixture.runs.tolist()
     healths = {number: pooled.runs[number].health for number in used}
@@ -119,6 +121,7 @@ def _judge_divergences(sample: WeightedSample) -> Iterator[Failed]:
     marked = np.flatnonzero(pooled.diverging[sample.rows])
     if not len(marked):
         return
+    # For each target: its weight on divergent draws, their share of its runs' draws, and the user's limit.
     weighted = sample.weights.values[:, marked].sum(axis=1)
     plain = sample.share @ (np.bincount(pooled.owner, pooled.diverging) / np.bincount(pooled.owner))
     accepted = sample.share @ [run.recording.max_divergences for run in pooled.runs]

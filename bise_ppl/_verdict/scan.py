@@ -76,7 +76,8 @@ class Lines:
     def severity(self, nodes: Nodes, unseen: np.ndarray) -> np.ndarray:
         """How far the shares `unseen` would move a probability or a mean, for each direction.
 
-        They fail a target where this is over `1 / √ess`.
+        `unseen` holds each node's share of its line's mass, or 0 where the draws cover the node. A target
+        fails if the result is over `1 / √ess`.
         """
         mass, bias = self.typical(nodes, unseen), self.typical(nodes, unseen * nodes.position)
         return np.maximum(mass / thresholds.MOST_MISSED_MASS, bias / thresholds.MOST_BIAS)
@@ -151,9 +152,10 @@ def component_means(space: Space, target: Program, draws: Draws, memory: float) 
 
 
 def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.ndarray) -> _Course:
-    """Lines whose draws have the values `own` `(target, axis, repeat)`, and the `peaks` `(..., peak)`.
+    """Lines along `axes`, through draws that have the coordinates `own` `(target, axis, repeat)` there.
 
-    A spike is likely at 0 or at a peak, and a mode at the opposite sign.
+    The landmarks are 0 and the prior's `peaks` `(..., peak)`, where a spike is likely, and the draw with its
+    sign flipped, where a mode is.
     """
     direction = np.zeros((len(sd), len(axes), sd.shape[1]))
     direction[:, np.arange(len(axes)), axes] = sd[:, axes]

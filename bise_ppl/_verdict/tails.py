@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError
+from bise_ppl._jaxpr.compiled import evaluate
+from bise_ppl._jaxpr.graph import Graph, Key
 from bise_ppl._jaxpr.poles import Growth, Poles
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import KEY, Program
@@ -23,34 +25,60 @@ from bise_ppl.core import lines as quadrature
 # `(draw, element)`.
 Quantity = Callable[[WeightedSample, Draws], np.ndarray]
 
-# The four constants below are judgements, which trade the time of the check against what it covers.
+# The constants below are judgements, which trade the time of the check against what it covers.
 # A sweep is first checked at the ends of `_STRETCHES` equal stretches. Where two ends disagree, bisection
 # goes on until their gap is the sweep's length divided by `_RESOLUTION`.
 _STRETCHES, _RESOLUTION = 4, 64
-# A site with more elements than this is not followed beyond the draws.
-_MOST_ELEMENTS = 10_000
+# A site with more than `_MOST_ELEMENTS` elements is not followed beyond the draws. The range of the sites
+# that are followed is taken from at most `_MOST_VALUES` values.
+_MOST_ELEMENTS, _MOST_VALUES = 10_000, 10**7
 # Poles are looked for up to this many posterior sds from a draw.
 _FARTHEST_POLE = 20.0
 
 
-def doubtful_sites(program: Program, names: Sequence[str], with_priors: bool) -> list[str]:
-    """Those of the sites `names` that could lack a variance although their draws show no heavy tail.
+@dataclass(frozen=True)
+class Sites:
+    """The outputs `keys` of a model's `graph`, side by side, as one `Quantity`."""
 
-    These are the sites that divide by a latent value. `with_priors` adds those that follow from a prior with
-    a power tail, which stays in the posterior if the likelihood has a plateau.
-    """
-    graph = program.graph
-    heavy = {name for name, site in program.sites.items() if with_priors and site.power_tail}
-    # A site that draws random numbers of its own is not a function of the latent values alone.
-    keys = [("value", name) for name in names if KEY not in graph.reads(("value", name))]
-    keys = [key for key in keys if graph.shapes[key].size <= _MOST_ELEMENTS]
-    growth = {}
-    if not all(map(graph.copied_input, keys)):
-        inputs = {
-            name: Growth.VARIES if name in program.latents else Growth.CONSTANT for name in graph.inputs
-        }
-        growth = graph.follow(Poles(), inputs)
-    return [key[1] for key in keys if growth.get(key) is Growth.POLE or heavy & graph.reads(key)]
+    graph: Graph
+    keys: list[Key]
+
+    @classmethod
+    def doubtful(cls, program: Program, names: Sequence[str], with_priors: bool) -> "Sites":
+        """Those of the sites `names` that could lack a variance although their draws show no heavy tail.
+
+        These are the sites that divide by a latent value. `with_priors` adds those that follow from a prior
+        with a power tail, which stays in the posterior if the likelihood has a plateau.
+        """
+        graph, keys = program.graph, [("value", name) for name in names]
+        heavy = {name for name, site in program.sites.items() if with_priors and site.power_tail}
+        # A site that draws random numbers of its own is not a function of the latent values alone.
+        keys = [
+            key for key in keys if KEY not in graph.reads(key) and graph.shapes[key].size <= _MOST_ELEMENTS
+        ]
+        growth = {}
+        if not all(map(graph.copied_input, keys)):
+            inputs = dict.fromkeys(graph.inputs, Growth.CONSTANT) | dict.fromkeys(
+                program.latents, Growth.VARIES
+            )
+            growth = graph.follow(Poles(), inputs)
+        return cls(graph, [key for key in keys if growth.get(key) is Growth.POLE or heavy & graph.reads(key)])
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return sum(self.graph.shapes[key].size for key in self.keys)
+
+    def __call__(self, sample: WeightedSample, draws: Draws) -> np.ndarray:
+        """The elements at some draws, `(draw, element)`."""
+        values = evaluate(self.graph, self.keys, draws, sample.problem.pooled.memory, sample.block.inputs)
+        return np.hstack([values[key].reshape(-1, self.graph.shapes[key].size) for key in self.keys])
+
+    def by_name(self, table: np.ndarray) -> dict[str, np.ndarray]:
+        """A table `(target, element)` as an array `(target, ...)` for each site."""
+        ends = np.cumsum([self.graph.shapes[key].size for key in self.keys])
+        parts = zip(self.keys, np.split(table, ends[:-1], axis=1), strict=True)
+        return {key[1]: part.reshape(-1, *self.graph.shapes[key].shape) for key, part in parts}
 
 
 def are_events(values: np.ndarray) -> np.ndarray:
@@ -70,15 +98,13 @@ class Tails:
     sd: np.ndarray
 
     @classmethod
-    def of(cls, particles: Particles, quantity: Quantity, *, at_all_draws: bool) -> "Tails":
-        """Evaluate the quantity at all the sample's draws, or more cheaply at the particles alone."""
+    def of(cls, particles: Particles, quantity: Quantity) -> "Tails":
+        """Evaluate the quantity at the sample's draws, or for large sites at a few of the particles."""
         sample = particles.sample
         draws, weights = sample.draws, sample.weights.values[0]
-        if not at_all_draws:
-            draws, weights = (
-                take(draws, particles.rows),
-                np.full(len(particles.rows), 1 / len(particles.rows)),
-            )
+        if isinstance(quantity, Sites) and quantity.size * len(weights) > _MOST_VALUES:
+            rows = particles.rows[:: math.ceil(quantity.size * len(particles.rows) / _MOST_VALUES)]
+            draws, weights = take(draws, rows), np.full(len(rows), 1 / len(rows))
         values = np.nan_to_num(quantity(sample, draws).astype(float))
         # A quantity that is 0 at every draw, or 1 at every draw, may be the indicator of an event whose other
         # outcome no draw saw. Its error bar already allows for that outcome, so its range is taken as 0 to 1.
@@ -105,16 +131,17 @@ class Tails:
         allowed = self.particles.sample.weights.unseen[0] * (self.high - self.low)
         return bool((least_bias(overshoot * walked.beyond[:, None]) > allowed).any())
 
-    def infinite_variance(
-        self, most_lines: int, rng: np.random.Generator, names: Collection[str] | None = None
-    ) -> np.ndarray:
+    def infinite_variance(self, most_lines: int, rng: np.random.Generator) -> np.ndarray:
         """Which elements have nearly all of their variance where no draw lies, as at the pole of a ratio.
 
         The scan integrates the target's density times `1 + z²`, where `z` is how far an element lies outside
-        its range, in sds. The quantity depends on the latent sites `names`, by default on all.
+        its range, in sds.
         """
         particles, none = self.particles, np.zeros(len(self.sd), bool)
         varies = self.sd > 1e-12 * np.abs(self.high)
+        names = None
+        if isinstance(self.quantity, Sites):
+            names = frozenset().union(*map(self.quantity.graph.reads, self.quantity.keys))
         lines = scan.marginal_lines(particles.space, particles.points, most_lines, rng, names)
         if lines is None or not varies.any():
             return none
@@ -155,15 +182,15 @@ class Tails:
 def in_order(sample: WeightedSample, quantity: Quantity) -> np.ndarray:
     """The rows of a sample's reliable targets, in an order in which neighbours have similar tails.
 
-    Targets that share their draws are in such an order already. Targets with their own draws may be unrelated
-    data sets, so they are sorted by the quantity's kurtosis, which grows as a pole comes nearer.
+    Targets that share their draws are alike, or in the order of a grid. Targets with their own draws may be
+    unrelated data sets, so they are sorted by the quantity's kurtosis, which grows as a pole comes nearer.
     """
     rows = np.flatnonzero(sample.reliable)
     if not sample.own_draws or len(rows) <= _STRETCHES + 1:
         return rows
     kurtosis: list[float] = []
     for row in rows:
-        one = sample.take(slice(row, row + 1))
+        one = sample.one(row)
         values, weights = quantity(one, one.draws).astype(float), one.weights.values[0]
         if not kurtosis and are_events(values).all():
             return rows

@@ -31,7 +31,10 @@ _GROUP = 32
 
 @dataclass(frozen=True)
 class _Scan:
-    """Targets along `lines` through the reference target's `particles`, of which some are `compared`."""
+    """Many targets along `lines` through the reference target's `particles`.
+
+    Each target's largest log ratio at the draws is taken from the particles `compared`.
+    """
 
     particles: Particles
     lines: Lines
@@ -50,7 +53,7 @@ class _Scan:
             yield chunk[:, count:] - chunk[:, :count].max(axis=1, keepdims=True)
 
     def severity(self, nodes: Nodes, log_density: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        """Each target's worst `Lines.severity`, of mass outside the draws' range with a large ratio."""
+        """Each target's worst `Lines.severity`. Mass is unseen outside the draws' range, at a large ratio."""
         kept = quadrature.has_mass(nodes, log_density)
         unseen = self.lines.is_outside(nodes)[kept] & (excess[:, kept] > thresholds.SCAN_MARGIN)
         if not unseen.any():

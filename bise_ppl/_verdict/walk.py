@@ -1,7 +1,7 @@
 """The probe's walk, which finds a tail that the draws cut short.
 
 Particles are moved by Hamiltonian Monte Carlo under the target. If the draws cover the target, few of them
-end where the ratio of target to source is larger than at any draw.
+end where the ratio of target to runs is larger than at any draw.
 """
 
 from typing import NamedTuple

@@ -99,7 +99,8 @@ def _own_k(
 def _stretch(weights: Weights, found: Moments) -> np.ndarray:
     """How much the errors of the mean and the variance exceed those that independent draws would give.
 
-    Quantiles borrow the larger factor, as batch sums of their own would cost more than all the rest.
+    The quantiles' errors are multiplied by the larger of the two factors, because batch sums of their own
+    would cost more than the rest of the summary.
     """
     ratio = np.nan_to_num(found.errors / found.independent, nan=1.0, posinf=1.0).max(axis=0)
     least = weights.widening[:, None]
@@ -109,9 +110,9 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
 def _event_error(weights: Weights, columns: AbstractColumns, may_vary: np.ndarray) -> np.ndarray:
     """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
 
-    It is `_EVENT_DRAWS` effective draws. A part of the unseen mass may hold the event too, and all of it
-    where few draws saw the event. A quantity that `may_vary`, yet is always 0 or always 1, is taken for an
-    event that no draw saw.
+    One part is the probability of `_EVENT_DRAWS` effective draws. The other is the share of the unseen mass
+    that may hold the event, which is all of that mass if few draws saw the event. A quantity that `may_vary`,
+    yet is always 0 or always 1, is taken for an event that no draw saw.
     """
     constant = columns.low == columns.high
     step = np.where(columns.few_valued, columns.high - columns.low, 0)
@@ -126,7 +127,8 @@ def _unseen_in_quantiles(
 ) -> np.ndarray:
     """How far the mass beyond the draws may move the quantiles `points`, `(level, target, quantity)`.
 
-    The draws end too soon to show the density in a tail, so it is that of a normal through the median.
+    The draws end too soon to show the density at a tail quantile. So we use the density of the normal that
+    has the same median and the same quantile.
     """
     level = np.reshape(levels, (-1, 1, 1))
     score, median = ndtri(level), points[LEVELS.index(0.5)]

@@ -39,7 +39,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Constants:
-    """Estimated normalising constants, where an error in them is an error in the weights.
+    """The runs' estimated normalising constants, for weights that inherit their errors.
 
     `parts` `(run, draw)` is each run's part of the mixture's density, and `error_terms` is `(batch, run)`.
     """
@@ -50,7 +50,10 @@ class Constants:
 
 @dataclass(frozen=True)
 class ErrorModel:
-    """How draws depend on each other. They are sorted by `batch`, and `r_eff` is ess per draw."""
+    """How draws depend on each other.
+
+    `batch` is each draw's batch, by which the draws are sorted. `r_eff` is their effective size per draw.
+    """
 
     batches: Batches
     batch: np.ndarray
@@ -97,7 +100,7 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 def widening(ess: np.ndarray) -> np.ndarray:
     """The factor for errors that were estimated from few effective draws, and so tend to be too small.
 
-    The 3 is from the calibration study.
+    The factor 3 was set by the coverage in the calibration study.
     """
     return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
 
