@@ -45,7 +45,7 @@ def _at(graph: Graph, key: Key, points: Sequence[Point]) -> np.ndarray:
         )
     at_each = jax.vmap(lambda inputs: graph.call(inputs, [key])[key], axis_size=len(points))
     # A program's parts may first be asked for while JAX is tracing some other function.
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return np.asarray(compiled.call(at_each, stacked, x64=graph.x64))
 
 

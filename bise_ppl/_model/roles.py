@@ -307,6 +307,8 @@ class Reading:
         return has_few_constants and (latents <= self._flat or self._row_count(name) == 1)
 
     def _role_of_observed(self, name: str, roles: Mapping[str, Role]) -> Role:
+        if self._holds_data(name) and not self._may_be_prior(name):
+            return Role.ROWS
         observed, factors = self._of_kind("observed"), self._of_kind("factor")
         if not self._holds_data(name):
             # The observed value seems to be a function of latent values alone, but so does a single datum
@@ -314,8 +316,6 @@ class Reading:
             # latent sites involved already have priors.
             is_prior = factors or any(map(self._holds_data, observed)) or self._in_value(name) & self._flat
             return self._level(name, roles) if is_prior else Role.ROWS
-        if not self._may_be_prior(name):
-            return Role.ROWS
         data = [other for other in observed if self._holds_data(other) and not self._may_be_prior(other)]
         data += [other for other in factors if self.sites[other].members or self._reads_many_constants(other)]
         if not data:
@@ -454,8 +454,8 @@ class Reading:
         if not data:
             return self._by_name(name, roles) if flat else self._as_likelihood(name)
         if observations.is_never_negative(self.graph, name, self.examples):
-            # No prior stays above 1 everywhere. This is the constant of a truncated likelihood.
-            return self._as_likelihood(name)
+            # This may be the constant of a truncated likelihood, or Jeffreys's prior for a probability.
+            return self._by_name(name, roles)
         if self._has_array(flat):
             # An array of constants may hold the prior's scales, or estimates from an earlier study.
             is_prior = not origin.data or not self._favours_a_value(name)
@@ -469,8 +469,8 @@ class Reading:
             # data about that array, the data would be an array too.
             return self._level(name, roles)
         # The factor reads only scalars. It may be the likelihood of summary statistics if it ties together
-        # values on which the other data also depend. It may be a summed Jacobian if those values
-        # transform the data.
+        # values on which the other data also depend. It may be a summed Jacobian if those values transform
+        # the data.
         is_like_data = origin.coupled and any(reads <= self._reads(site) for site in data)
         is_like_jacobian = any(reads <= self._in_value(site) for site in data)
         is_prior = flat and not (is_like_data or is_like_jacobian or self._favours_a_value(name))

@@ -192,7 +192,6 @@ def test_a_summed_constant_of_truncation_is_refused():
         series(mu)
         factor("below", -5 * jax.scipy.special.log_ndtr(3 - mu))
 
-    assert "below" in program_of(truncated).parts.likelihood
     with pytest.raises(BiseError, match="'below' may be the constant of truncation"):
         rows_of(truncated)
 
