@@ -81,7 +81,7 @@ def verdicts(reliable: ArrayLike, probed: ArrayLike) -> np.ndarray:
 
 
 def verdicts_of(result: pd.DataFrame | xr.Dataset) -> np.ndarray:
-    """The verdicts of a result or its table. Folds from an earlier release lack `probed`, and were not."""
+    """The verdicts of a result or its table. If an earlier release stored no `probed`, it counts as false."""
     return verdicts(result["reliable"], result.get("probed", False))
 
 

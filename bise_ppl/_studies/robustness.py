@@ -161,10 +161,8 @@ def robustness(
         evidence=False,
     )
     options = replace(options, ci_prob=_interval(statistic, options.ci_prob))
-    threshold, max_share = (
-        None if threshold is None else finite_threshold(threshold),
-        largest_share(max_share),
-    )
+    threshold = None if threshold is None else finite_threshold(threshold)
+    max_share = largest_share(max_share)
     given = {"var_names": var_names, "prior_sites": prior_sites, "likelihood_sites": likelihood_sites}
     names, priors, likelihood = (None if each is None else listed(each, key) for key, each in given.items())
     pool = as_pool(runs)
