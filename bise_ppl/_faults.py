@@ -71,7 +71,7 @@ class Fault(Enum):
     )
     DIVERGENT = (
         "transport's chains diverged even with short steps, so they miss a part of the target",
-        "Reparameterise the model, as by LocScaleReparam for a centred hierarchy",
+        "Check that the posterior is proper and identified, or reparameterise its funnel, ridge or cliff",
         False,
     )
     NOT_MIXED = (
@@ -87,7 +87,8 @@ class Fault(Enum):
     )
     SPIKE = (
         "the target has a spike too narrow for transport's chains to enter",
-        "Write it as a discrete choice that is summed out, or fit the spike and the rest each by itself",
+        "If a prior has the spike, write it as a discrete choice that is summed out, or fit the spike and "
+        "the rest each by itself. If the likelihood is rugged, as for a chaotic system, allow it more noise",
         False,
     )
     FUNNEL = (

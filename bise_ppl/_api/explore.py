@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import xarray as xr
@@ -16,7 +15,6 @@ from bise_ppl._errors import BiseError, refuses_loose_settings
 from bise_ppl._model import settings as model_settings
 from bise_ppl._model.settings import Model
 from bise_ppl._routes.refit import Fit, Refits
-from bise_ppl._routes.transport.route import run_for_pool
 from bise_ppl._runs.pool import Pool, Runs, as_pool, pool_of
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._store import files
@@ -70,7 +68,8 @@ def explore(
     moment_match
         Whether to try a fitted proposal before paying for a run.
     transport
-        Whether new runs are made by transport, in the place of refits.
+        Whether all new runs are made by transport, in the place of refits. Those for a change of anything but
+        the model's arguments always are.
     mcse
         The largest standard error to accept for a mean: a number, or a dict of them by site.
     fit
@@ -135,7 +134,7 @@ def explore(
             files.save(pool_of(pooled), file)
 
     with Request.of(pool.pooled, targets, options, dims=dims, coords=coords) as request:
-        question, workers = Question.of(request, var_names, base), request.workers
+        question = Question.of(request, var_names, base)
         targets = question.grid
         inline = model_settings.inline(request.first.spec.settings)
         if fit is not None and inline:
@@ -147,9 +146,8 @@ def explore(
             pool = resume.resumed(pool, file, map(targets.change, range(targets.size)))
         else:
             keep(pool.pooled)
-        refits = Refits.like(pool.pooled, targets, fit, workers)
-        run_at = partial(run_for_pool, workers) if transport else refits.run_at
-        explorer = Explorer(question.on(pool.pooled), run_at, max_runs, keep)
+        refits = Refits.like(pool.pooled, targets, fit, bool(transport), request.workers)
+        explorer = Explorer(question.on(pool.pooled), refits, max_runs, keep)
         remarks = []
         try:
             findings = explorer.explore()
@@ -159,6 +157,6 @@ def explore(
             remarks.append("the exploration was interrupted")
             explorer.question = explorer.question.with_options(moment_match=False, transport=False)
             findings = explorer.assess()
-    question = replace(explorer.question, notes=[*question.notes, *refits.notes])
+    question = replace(explorer.question, notes=[*question.notes, *refits.refitter.notes])
     result = question.result(findings, explorer.base, [*remarks, *explorer.remarks(findings)])
     return pool if explorer.pooled is pool.pooled else pool_of(explorer.pooled), result

@@ -16,18 +16,18 @@ from bise_ppl._errors import first_line
 from bise_ppl._faults import Fault
 from bise_ppl._progress import progress
 from bise_ppl._routes import placement
+from bise_ppl._routes.refit import Refits
 from bise_ppl._routes.route import Prospects
 from bise_ppl._runs.pooled import PooledDraws
-from bise_ppl._runs.run import Run
 from bise_ppl._targets.problem import Problem
 
 
 @dataclass
 class Explorer:
-    """Grows the pool of `question` by `run_at(problem, target, sketch, seed)`, and gives each to `keep`."""
+    """Grows the pool of `question` by `refits`, and gives each larger pool to `keep`."""
 
     question: Question
-    run_at: Callable[[Problem, int, np.ndarray, int], Run]
+    refits: Refits
     max_runs: int
     keep: Callable[[PooledDraws], None]
     # What went wrong with each refit that was left out, by its target.
@@ -74,7 +74,7 @@ class Explorer:
         entropy = [request.options.seed, len(self.pooled.runs), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
         try:
-            run = self.run_at(request.problem, target, place.sketches[0], seed)
+            run = self.refits.run_at(request.problem, target, place.sketches[0], seed)
             troubles = [*run.health.clauses(Fault.UNCONVERGED), *run.health.clauses(Fault.MISMATCHED)]
             pooled = self.pooled if troubles else self.pooled.with_runs([run])
         except Exception as error:

@@ -80,11 +80,21 @@ def unmoved(findings: Findings[R]) -> np.ndarray:
     return np.array(sorted(findings.tried[MomentMatching.name] & findings.faults.keys()), int)
 
 
+def _part(findings: Findings[R], targets: np.ndarray, problem: Problem, reader: Reader[R]) -> Findings[R]:
+    """The findings of some targets."""
+    part = Findings.blank(targets, len(problem.pooled.runs), reader)
+    part.take_over(findings, targets)
+    return part
+
+
 def serve_neighbours(
     waiting: Waiting[R], route: Route, reader: Reader[R], read: Callable[[Outcome], Findings[R]]
 ) -> Iterator[Findings[R]]:
     """Make a run by `route` where it helps the most targets, serve those that it reaches, and repeat."""
     failures = idle_runs = 0
+    # A target at the edge of a run's reach is reliable but imprecise. Its findings are held back, and it is
+    # weighed again at the end, when a later run may lie nearer.
+    marginal = Findings.blank(waiting.pending.index, len(waiting.problem.pooled.runs), reader)
     while len(waiting) and idle_runs < MOST_IDLE_RUNS:
         place = waiting.best()
         (outcome,) = route.outcomes(waiting.problem, place)
@@ -97,19 +107,24 @@ def serve_neighbours(
                 detail = f"at {waiting.problem.targets.where(place.index)}, so it was not tried here"
                 faults = tuple(Failed(rest, failed.fault, detail) for failed in outcome.faults)
                 yield read(NoSample(rest, faults))
-                return
+                waiting.drop(rest)
         elif outcome.problem.pooled is waiting.problem.pooled:
             # The pool has not grown, so the route makes no reusable runs for targets of this kind.
             break
         elif len(waiting):
             found, settled = waiting.serve(outcome.problem)
-            served = Findings.blank(settled, len(outcome.problem.pooled.runs), reader)
-            served.take_over(found, settled)
-            yield served
+            is_marginal = found.diagnostics.ess[found.rows(settled)] < placement.GOAL
+            marginal.take_over(found, settled[is_marginal])
+            yield _part(found, settled[~is_marginal], waiting.problem, reader)
             idle_runs = 0 if len(settled) else idle_runs + 1
             # Meeting a precision takes long runs, which would soon fill the memory. So we stop adding
             # runs once the pool holds more draws than `most_ess`.
             if waiting.needs_precision and outcome.problem.pooled.num_draws > reader.most_ess:
                 break
+    held = marginal.index[marginal.served]
+    if len(held):
+        again = waiting.reuse(waiting.problem, held)
+        marginal.take_over(again, held[again.reliable])
+        yield _part(marginal, held, waiting.problem, reader)
     if len(waiting):
         yield from map(read, route.outcomes(waiting.problem, waiting.pending))

@@ -1,5 +1,6 @@
 """A run's continuous sites as one unconstrained vector, and any log density as a function of that vector."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -77,6 +78,17 @@ class Space:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each free site's unconstrained shape."""
         return {name: self._inverse.shapes["free", name].shape for name in self.free}
+
+    @cached_property
+    def coordinates(self) -> dict[str, np.ndarray]:
+        """The numbers of each free site's coordinates, in the site's unconstrained shape."""
+        edges = np.cumsum([0, *map(math.prod, self.shapes.values())])
+        spans = zip(self.shapes.items(), itertools.pairwise(edges), strict=True)
+        return {name: np.arange(*span).reshape(shape) for (name, shape), span in spans}
+
+    def site_at(self, coordinate: int) -> str:
+        """The site to which a coordinate belongs."""
+        return next(name for name, own in self.coordinates.items() if coordinate in own)
 
     @property
     def size(self) -> int:

@@ -18,6 +18,7 @@ from bise_ppl._routes.transport import blocks, necks, search
 from bise_ppl._routes.transport.blocks import FarBlock
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._sample import Failed, Outcome, WeightedSample, of_own_draws
+from bise_ppl._targets.folds import Folds
 from bise_ppl._targets.problem import LARGEST_BLOCK, Problem
 from bise_ppl._verdict import rules
 from bise_ppl.core import fisher, hmc
@@ -42,8 +43,6 @@ MOST_VARIANCE, LEAST_EFFICIENCY = 1.5, 0.25
 MOST_COORDINATES, CROWD = 100, 128
 # A draw whose log weight is this far below the largest log weight is too light to affect any sum.
 _WEIGHTLESS = 60.0
-# The search for unseen mass starts from this many resampled draws.
-_SEARCHED = 256
 # With its gradient and the copies that are made of it, each coordinate of a draw takes this many bytes.
 _BYTES_PER_VALUE = 96
 
@@ -155,7 +154,8 @@ class MomentMatching(Route):
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
         """The targets in `index`, less any large group of neighbours if transport can follow."""
-        if not self.a_step:
+        # A block of folds makes no run that could serve the neighbours.
+        if not self.a_step or isinstance(problem.targets, Folds):
             return index
         few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
         return np.sort(np.concatenate([index[:0], *few]))
@@ -241,7 +241,7 @@ class MomentMatching(Route):
         faults = [*rules.judge_tail_and_size(sample.index, sample.weights.pareto_k, sample.weights.ess)]
         faults += far.failed(far.posteriors.beyond_floats(draws, weights, sample.weights.ess))
         if not self.probe.is_off:
-            chosen = np.arange(len(rows))[:, None], _resampled(weights, _SEARCHED)
+            chosen = np.arange(len(rows))[:, None], _resampled(weights, search.POINTS)
             level = log_density[rows][chosen]
             found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
             # A Student-t proposal does not reach into the neck of a funnel, so a target with a funnel is also

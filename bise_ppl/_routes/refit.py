@@ -1,4 +1,4 @@
-"""New runs of a pool's model, made the way the user made theirs."""
+"""New runs for `explore`: by the user's own sampler or function, or by transport."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -13,14 +13,14 @@ from numpyro import infer
 
 from bise_ppl._dask import Workers
 from bise_ppl._errors import BiseError
+from bise_ppl._faults import describe
 from bise_ppl._jaxpr.compiled import DEFAULT_MEMORY
 from bise_ppl._jaxpr.versions import enable_x64
-from bise_ppl._model import program, settings
+from bise_ppl._model import settings
 from bise_ppl._model.execute import Spec
-from bise_ppl._model.program import ABSENT
 from bise_ppl._model.settings import Settings
-from bise_ppl._model.space import POINT, Space
 from bise_ppl._routes import placement
+from bise_ppl._routes.transport.route import can_join, draw_at
 from bise_ppl._runs.adapters.recording import LastState, Recording
 from bise_ppl._runs.pool import check_same_model
 from bise_ppl._runs.pooled import PooledDraws, latent_shapes, take
@@ -72,12 +72,7 @@ def start_from(run: Run, chains: int, seed: int) -> dict[str, np.ndarray]:
     """Some of a run's draws in unconstrained space, one for each chain."""
     rows = np.random.default_rng(seed).choice(run.size, chains)
     points = np.nan_to_num(run.space.unconstrain(take(run.flat, rows), DEFAULT_MEMORY))
-    ends = np.cumsum([np.prod(shape, dtype=int) for shape in run.space.shapes.values()])
-    parts = np.split(points, ends[:-1], axis=1)
-    return {
-        name: part.reshape(chains, *shape)
-        for (name, shape), part in zip(run.space.shapes.items(), parts, strict=True)
-    }
+    return {name: points[:, own] for name, own in run.space.coordinates.items()}
 
 
 @dataclass
@@ -99,11 +94,12 @@ class Refitter:
     def __reduce__(self) -> tuple[type["Refitter"], tuple[Sampler, tuple[str, ...], bool]]:
         return Refitter, (self.sampler, self.traced, self.x64)
 
-    def fit(self, spec: Spec, start: Mapping[str, np.ndarray], seed: int) -> Run:
-        """A run at `spec`, whose chains begin at `start`."""
+    def fit(self, spec: Spec, nearest: Run, seed: int) -> Run:
+        """A run at `spec`, whose chains begin at draws of the `nearest` run."""
+        start = start_from(nearest, self.sampler.options["num_chains"], seed)
         takes_a_start = isinstance(self.sampler.kernel, _MOVE_EVERY_SITE)
         with enable_x64(self.x64):
-            begin = jax.tree.map(jax.numpy.asarray, dict(start)) if takes_a_start else None
+            begin = jax.tree.map(jnp.asarray, start) if takes_a_start else None
             if takes_a_start and self.traced:
                 # A model may raise any exception when its settings are JAX tracers. If it does, we fall back
                 # to fitting it with concrete settings.
@@ -177,36 +173,14 @@ def _fit_with(fit: Fit, spec: Spec) -> Run:
     return made if isinstance(made, Run) else Run.from_mcmc(made)
 
 
-def _fit_density(refitter: Refitter, spec: Spec, start: Run, seed: int) -> Run:
-    """NUTS on a target's own log density, for a change that cannot be passed to the user's kernel."""
-    target = program.trace(spec, start.program.latents, refitter.x64, source=start.program)
-    space, terms = Space(target), list(target.density().values())
-    if space.held or target.resized:
-        raise BiseError("NUTS cannot make draws like the runs' at this target")
-
-    def potential(point: jax.Array) -> jax.Array:
-        forward = space.forward.call({POINT: point}, space.forward.ids)
-        draw = {name: forward["value", name] for name in space.free} | {ABSENT: np.array(False)}
-        values = target.graph.call(draw, [term.key for term in terms])
-        return -forward["extra", "(Jacobian)"] - sum(term.power * values[term.key].sum() for term in terms)
-
-    options = {**refitter.sampler.options, "chain_method": "vectorized"}
-    rows = np.random.default_rng(seed).choice(start.size, options["num_chains"])
-    points = np.nan_to_num(space.unconstrain(take(start.flat, rows), DEFAULT_MEMORY))
-    mcmc = infer.MCMC(
-        infer.NUTS(potential_fn=potential, target_accept_prob=0.9), progress_bar=False, **options
-    )
-    with enable_x64(refitter.x64):
-        mcmc.run(jax.random.key(seed), init_params=jnp.asarray(points if len(rows) > 1 else points[0]))
-    flat = space.constrain(np.asarray(mcmc.get_samples()), {}, DEFAULT_MEMORY)[0]
-    draws = {name: value.reshape(len(rows), -1, *value.shape[1:]) for name, value in flat.items()}
-    return Run(Recording(spec, draws, "NUTS", diverging=np.asarray(mcmc.get_extra_fields(True)["diverging"])))
-
-
-def _refit(refitter: Refitter, spec: Spec, start: Run, seed: int, by_density: bool) -> Run:
-    if by_density:
-        return _fit_density(refitter, spec, start, seed)
-    return refitter.fit(spec, start_from(start, refitter.sampler.options["num_chains"], seed), seed)
+def _transported(problem: Problem, target: int, seed: int) -> Run:
+    """A run by transport, which compiles once for all targets that differ only in numbers."""
+    made = draw_at(problem, target, seed, as_refit=True)
+    if made.faults or made.run is None:
+        raise BiseError(describe(made.faults))
+    if not can_join(problem, target, made.run):
+        raise BiseError("its latent sites are not the runs'")
+    return made.run
 
 
 @dataclass(frozen=True)
@@ -215,20 +189,29 @@ class Refits:
 
     refitter: Refitter
     fit: Fit | None
+    transport: bool
     workers: Workers | None
 
     @classmethod
-    def like(cls, pooled: PooledDraws, grid: Grid, fit: Fit | None, workers: Workers | None) -> "Refits":
+    def like(
+        cls, pooled: PooledDraws, grid: Grid, fit: Fit | None, transport: bool, workers: Workers | None
+    ) -> "Refits":
         """Refits made as the pool's runs were, which compile once for all of a grid's real settings."""
         traced = tuple(
             axis.key for axis in grid.axes if axis.kind == "setting" and axis.labels.dtype.kind == "f"
         )
-        return cls(Refitter(Sampler.like(pooled.runs), traced, pooled.program.graph.x64), fit, workers)
+        return cls(
+            Refitter(Sampler.like(pooled.runs), traced, pooled.program.graph.x64), fit, transport, workers
+        )
 
-    @property
-    def notes(self) -> list[str]:
-        """What a result should say of how the refits were made."""
-        return self.refitter.notes
+    def _run(self, function: Callable[..., Run], spec: Spec, shared: object, *arguments: object) -> Run:
+        """The run at `spec` that `function(shared, *arguments)` makes, on a worker if there are any."""
+        if self.workers is None:
+            return function(shared, *arguments)
+        (made,) = self.workers.map(function, shared, [arguments])
+        # The run from the worker holds a copy of the model. The pool recognises its model by object identity,
+        # so the original is put back.
+        return Run(replace(made.recording, spec=replace(spec, params=made.recording.spec.params)))
 
     def run_at(self, problem: Problem, target: int, sketch: np.ndarray | None, seed: int) -> Run:
         """A run at a target, which can join the problem's pool."""
@@ -237,18 +220,15 @@ class Refits:
             raise block.error
         spec = block.program.spec
         other_model = spec.model != pooled.runs[0].model
-        inline = settings.inline(spec.settings)
-        by_density = bool(other_model or inline or spec.priors or spec.powers or spec.row_weights)
-        task = spec, pooled.runs[placement.nearest_run(pooled, sketch)], seed, by_density
+        # The user's kernel holds the runs' model, and can be given nothing but that model's arguments.
+        beyond_arguments = settings.inline(spec.settings) or spec.priors or spec.powers or spec.row_weights
         if self.fit is not None:
             run = _fit_with(self.fit, spec)
-        elif self.workers is None:
-            run = _refit(self.refitter, *task)
+        elif self.transport or other_model or beyond_arguments:
+            return self._run(_transported, spec, problem, target, seed)
         else:
-            (made,) = self.workers.map(_refit, self.refitter, [task])
-            # The run from the worker holds a copy of the model. The pool recognises its model by object
-            # identity, so the original is put back.
-            run = Run(replace(made.recording, spec=replace(spec, params=made.recording.spec.params)))
+            nearest = pooled.runs[placement.nearest_run(pooled, sketch)]
+            run = self._run(Refitter.fit, spec, self.refitter, spec, nearest, seed)
         if not other_model or latent_shapes(run) != latent_shapes(pooled.runs[0]):
             check_same_model([pooled.runs[0], run])
         return run

@@ -88,13 +88,6 @@ class Lines:
         return (nodes.position < first - 1) | (nodes.position > last + 1)
 
 
-def _coordinates(space: Space) -> dict[str, np.ndarray]:
-    """The numbers of each free site's coordinates, in the site's unconstrained shape."""
-    edges = np.cumsum([0, *map(math.prod, space.shapes.values())])
-    pairs = zip(space.shapes.items(), itertools.pairwise(edges), strict=True)
-    return {name: np.arange(*span).reshape(shape) for (name, shape), span in pairs}
-
-
 def _axes(
     space: Space, names: Collection[str] | None, movable: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
@@ -103,7 +96,7 @@ def _axes(
     The sites take turns, so that a large site does not crowd out a small one.
     """
     turn = np.full(len(movable), np.inf)
-    for name, site in _coordinates(space).items():
+    for name, site in space.coordinates.items():
         if names is None or name in names:
             own = site.ravel()[movable[site.ravel()]]
             turn[own] = rng.permutation(len(own))
@@ -141,7 +134,7 @@ def component_means(space: Space, target: Program, draws: Draws, memory: float) 
     if not keys:
         return None
     means = {name: value for (_, name), value in evaluate(target.graph, keys, draws, memory).items()}
-    mixed, places = np.concatenate([_coordinates(space)[name].ravel() for name in means]), []
+    mixed, places = np.concatenate([space.coordinates[name].ravel() for name in means]), []
     for at in range(min(max(value.shape[-1] for value in means.values()), MOST_COMPONENTS)):
         moved = {name: value[..., at % value.shape[-1]] for name, value in means.items()}
         points = space.unconstrain({**draws, **moved}, memory)
@@ -178,14 +171,14 @@ def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[
 def _reach(space: Space, direction: np.ndarray) -> np.ndarray:
     """How far each direction may go before it moves a bounded site by `MOST_LOG_STEP`."""
     is_logarithm = np.zeros(direction.shape[-1], bool)
-    for name, site in _coordinates(space).items():
+    for name, site in space.coordinates.items():
         is_logarithm[site] = floats.is_bounded(space.program, name)
     return MOST_LOG_STEP / np.abs(direction[..., is_logarithm]).max(axis=-1, initial=_TINY)
 
 
 def _movable(space: Space, points: np.ndarray, fixed: Mapping[str, np.ndarray]) -> np.ndarray:
     """Which coordinates lines may move: those that vary among the `points`, and are not angles or `fixed`."""
-    movable, coordinates = (np.ptp(points, axis=1) > 0).any(axis=0), _coordinates(space)
+    movable, coordinates = (np.ptp(points, axis=1) > 0).any(axis=0), space.coordinates
     for name, marked in {**fixed, **dict.fromkeys(space.program.angles, np.array(True))}.items():
         site = coordinates[name]
         movable[site[np.broadcast_to(marked, site.shape)]] = False
@@ -225,7 +218,7 @@ def lay_lines(
     targets, draws, size = points.shape
     mean, sd, movable = points.mean(axis=1), points.std(axis=1), _movable(space, points, fixed or {})
     count = min(most, MOST_DIRECTIONS)
-    whole_sites = [site for site in _coordinates(space).values() if site.size and movable[site].all()]
+    whole_sites = [site for site in space.coordinates.values() if site.size and movable[site].all()]
     # At most a quarter of the directions lead to mirror images, and the rest follow axes.
     mirrored = itertools.islice(_mirror_images(whole_sites, mean), count // 4)
     images = np.reshape(list(mirrored), (-1, *mean.shape))

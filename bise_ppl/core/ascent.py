@@ -18,7 +18,11 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def climb(
-    target: hmc.Hamiltonian, metric: fisher.Normal, starts: np.ndarray, across: np.ndarray | None = None
+    target: hmc.Hamiltonian,
+    metric: fisher.Normal,
+    starts: np.ndarray,
+    across: np.ndarray | None = None,
+    steps: int = STEPS,
 ) -> hmc.State:
     """Gradient ascent from each start, in the metric's units, with the steps of Barzilai and Borwein (1988).
 
@@ -31,7 +35,7 @@ def climb(
 
     state = hmc.state_at(target, starts)
     white, force, rate = metric.whiten(starts), force_at(state), np.ones(starts.shape[:2])
-    for _ in range(STEPS):
+    for _ in range(steps):
         # A step is limited to about half of the distance to the metric's centre, so that it does not jump
         # over a mode.
         rate = np.fmin(rate, np.sqrt((1 + _dot(white, white) / 4) / _dot(force, force)))
@@ -71,10 +75,9 @@ def has_valley(
     if size == 1 or not dips.any():
         return dips
     # The density along a straight line also dips where the line leaves a curved ridge, as in a hierarchical
-    # model. Climbing at right angles to the line from its lowest point finds such a ridge again.
-    lowest = np.take_along_axis(lines, 1 + heights[..., 1:-1].argmin(axis=-1)[..., None, None], axis=2)[
-        :, :, 0
-    ]
+    # model. Climbing at right angles to the line finds such a ridge again. Every point of the line climbs,
+    # because the ridge may be lowest at another place than the line is.
     direction = metric.whiten(second) - metric.whiten(first)
-    across = direction / np.sqrt(_dot(direction, direction))[..., None]
-    return dips & (climb(target, metric, lowest, across).log_density <= floor)
+    across = np.repeat(direction / np.sqrt(_dot(direction, direction))[..., None], 6, axis=1)
+    ridge = climb(target, metric, lines[:, :, 1:-1].reshape(targets, -1, size), across).log_density
+    return ridge.reshape(targets, pairs, -1).min(axis=-1) <= floor

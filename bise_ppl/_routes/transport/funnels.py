@@ -16,7 +16,7 @@ from bise_ppl._model import recentred
 from bise_ppl._model.potential import Potential
 from bise_ppl._model.recentred import PSEUDO_DATA, Priors, Recentred, Taper, Widened
 from bise_ppl._model.space import Space
-from bise_ppl._routes.transport import search, starting, warmup
+from bise_ppl._routes.transport import search, warmup
 from bise_ppl._routes.transport.chains import Chains, History
 from bise_ppl._routes.transport.necks import Funnel
 from bise_ppl._routes.transport.posteriors import Posteriors
@@ -83,13 +83,13 @@ def recentre(posteriors: Posteriors, chains: Chains, history: History) -> tuple[
     points, gradients = (cloud.astype(float) for cloud in history.cloud())
     priors = recentred.priors_at(space, points, posteriors.memory)
     pseudo_data = _pseudo_data(points, gradients, priors)
-    changed = np.flatnonzero(pseudo_data[..., 0].any(axis=0))
-    if not len(changed):
+    is_changed = pseudo_data[..., 0].any(axis=0)
+    changed = {name: own[is_changed[own]] for name, own in space.coordinates.items() if is_changed[own].any()}
+    if not changed:
         return space, None
-    sites = np.array([starting.site_at(space, int(coordinate)) for coordinate in changed])
-    new_space = Recentred(space, sites.tolist())
+    new_space = Recentred(space, list(changed))
     potential = chains.potential.over(new_space, {PSEUDO_DATA: pseudo_data})
-    scales = _scales(points, priors, [changed[sites == site] for site in np.unique(sites)])
+    scales = _scales(points, priors, [changed[name] for name in sorted(changed)])
     new_points = recentred.recentre(points, priors, pseudo_data[:, None])
     moved = _restarted(posteriors, chains, potential, new_points, scales)
     return space if moved is None else new_space, moved

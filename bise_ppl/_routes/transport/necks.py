@@ -230,7 +230,7 @@ def find(
     movable = np.flatnonzero(posteriors.moving & ~posteriors.angles)
     if len(movable) < 2:
         return
-    sizes = [int(np.prod(shape)) for shape in posteriors.space.shapes.values()]
+    sizes = [own.size for own in posteriors.space.coordinates.values()]
     tried = movable[np.argsort(np.repeat(sizes, sizes)[movable], kind="stable")[:_MOST_TRIED]]
     metric = replace(metric, mean=points.mean(axis=1, dtype=float))
     growth, response = _stiffening(potential, metric, tried, sd)

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bise_ppl._dask import Workers
-from bise_ppl._errors import BiseError
-from bise_ppl._faults import Fault, Faults, describe
+from bise_ppl._faults import Fault, Faults
 from bise_ppl._routes import placement
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport import blocks, sampler, together
@@ -36,11 +34,14 @@ _USUAL_GRADIENTS = 15_000
 _OF_DIVERGENCES = {Symptom.MANY_DIVERGENCES, Symptom.HIGH_RHAT, Symptom.STUCK_CHAIN}
 
 
-def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_draws: int = 0) -> Transported:
+def draw_at(
+    problem: Problem, target: int, seed: int, *, goal: float = 0, num_draws: int = 0, as_refit: bool = False
+) -> Transported:
     """Fresh draws at a target, from chains that start at the draws that serve it best.
 
     `goal` is the effective size to reach, and `num_draws` the number to keep, rounded up to whole transitions
-    of all the chains. With 0, the sampler chooses.
+    of all the chains. With 0, the sampler chooses. `as_refit` lets the chains start from a faulty run, as the
+    refits of `explore` do.
     """
     pooled, block = problem.pooled, problem.one(target)
     weighed = next(Weighing(Probe(False, seed), "mixture", a_step=True).weigh(problem, block))
@@ -59,7 +60,7 @@ def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_dr
     # model may be the cure. Its high R-hat and stuck chains are excused too, because chains stick where they
     # diverge and so disagree. The new chains start from all the old chains, and must then agree.
     excused = _OF_DIVERGENCES if Symptom.MANY_DIVERGENCES in start.health.symptoms else set()
-    if any(each.fault and each not in excused for each in start.health.symptoms):
+    if not as_refit and any(each.fault and each not in excused for each in start.health.symptoms):
         return Transported(None, dict(start.health.faults(f"run {number}")))
     if isinstance(block, Block):
         spec = block.program.spec
@@ -78,7 +79,7 @@ def draw_at(problem: Problem, target: int, seed: int, *, goal: float = 0, num_dr
     )
 
 
-def _can_join(problem: Problem, target: int, run: Run) -> bool:
+def can_join(problem: Problem, target: int, run: Run) -> bool:
     """Whether a run at a target has its density over the same values, and the same measure, as the pool's."""
     first = problem.pooled.runs[0]
     return (
@@ -88,25 +89,8 @@ def _can_join(problem: Problem, target: int, run: Run) -> bool:
     )
 
 
-def run_for_pool(workers: Workers | None, problem: Problem, target: int, _: object, seed: int) -> Run:
-    """A sound run at a target, for `explore` to add to its pool in the place of a refit."""
-    (made,) = (
-        [draw_at(problem, target, seed)]
-        if workers is None
-        else workers.map(draw_at, problem, [(target, seed)])
-    )
-    if made.faults or made.run is None:
-        raise BiseError(describe(made.faults))
-    block = problem.one(target)
-    if not isinstance(block, Block) or not _can_join(problem, target, made.run):
-        raise BiseError("its latent sites are not the runs'")
-    # A run from a worker holds a copy of the model. The pool recognises its model by object identity, so the
-    # original is put back.
-    return made.run if workers is None else Run(replace(made.run.recording, spec=block.program.spec))
-
-
 def _with_run(problem: Problem, target: int, run: Run) -> Problem:
-    if _can_join(problem, target, run):
+    if can_join(problem, target, run):
         return replace(problem, pooled=problem.pooled.with_runs([run]))
     return replace(problem, pooled=PooledDraws([run], problem.pooled.memory))
 

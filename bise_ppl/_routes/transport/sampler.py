@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bise_ppl import _progress
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._errors import BiseError
 from bise_ppl._faults import Fault
@@ -25,9 +24,6 @@ from bise_ppl._runs.run import Run
 # Unless more draws are asked for, each chain keeps between `FEWEST_KEPT` and `MOST_KEPT` draws, as memory
 # allows. Each coordinate of a draw takes `BYTES_PER_VALUE` bytes, counting its gradient and its copies.
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
-# The search for unseen mass starts from this many of the chains' latest points. A sample of this size extends
-# to about 3 sds from the mean.
-_SEARCHED = 256
 # At most this many funnels of a target are widened, since each takes a compilation and a new warm-up.
 _MOST_WIDENED = 3
 # Such a target is sampled to this effective size. A neck with 0.5% of the mass can hold a third of the
@@ -103,7 +99,7 @@ def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> I
 def _look(
     posteriors: Posteriors, chains: Chains, history: History, goal: Goal, rng: np.random.Generator
 ) -> search.Found:
-    last = history.during(slice(-_SEARCHED // CHAINS, None))
+    last = history.during(slice(-search.POINTS // CHAINS, None))
     log_density, ess = (
         last.log_density.reshape(len(chains.rows), -1),
         np.full(len(chains.rows), goal.ess * goal.parts**2),
@@ -125,7 +121,7 @@ def _sample_settled(
     spiked, groups = found.spike >= 0, []
     complete, partial = ~spiked & ~found.unseen, ~spiked & found.unseen
     if spiked.any():
-        sites = [starting.site_at(space, coordinate) for coordinate in found.spike[spiked]]
+        sites = [space.site_at(coordinate) for coordinate in found.spike[spiked]]
         yield _failed(chains.rows[spiked], [{Fault.SPIKE: f"in {site!r}"} for site in sites])
     if complete.any():
         groups.append((chains.take(complete), history.take(complete)))
@@ -166,8 +162,7 @@ def _sample_funnels(
                 yield from _sample_funnels(posteriors, wide, *settled, goal, rng, (*widened, funnel.scale))
             elif errors[at] > thresholds.MOST_BIAS:
                 plain[row] = False
-                site = starting.site_at(space, funnel.scale)
-                yield _failed(chains.rows[row], [{Fault.FUNNEL: f"along {site!r}"}])
+                yield _failed(chains.rows[row], [{Fault.FUNNEL: f"along {space.site_at(funnel.scale)!r}"}])
         if not plain.any():
             return
     if widened:
@@ -176,7 +171,6 @@ def _sample_funnels(
 
 
 def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> Iterator[Sampled]:
-    _progress.report(None, "warming up")
     begun = warmup.begin(posteriors, rng)
     impossible = np.setdiff1d(np.arange(posteriors.potential.count), [] if begun is None else begun.rows)
     if len(impossible):

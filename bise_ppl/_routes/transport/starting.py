@@ -68,12 +68,6 @@ def logarithms(space: Space) -> np.ndarray:
     return _coordinates(space, {name: floats.is_bounded(space.program, name) for name in space.free}, False)
 
 
-def site_at(space: Space, coordinate: int) -> str:
-    """The site to which a coordinate belongs."""
-    ends = np.cumsum([np.prod(shape) for shape in space.shapes.values()])
-    return space.free[np.searchsorted(ends, coordinate, side="right")]
-
-
 def _nearest_old(source: np.ndarray) -> np.ndarray:
     """For each place along an axis, its own old index, or else that of the nearest place which has one."""
     kept = np.flatnonzero(source >= 0)

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from bise_ppl import _progress
 from bise_ppl._model.potential import Potential
 from bise_ppl._routes.transport import modes, search
-from bise_ppl._routes.transport.chains import CHAINS, Chains, History, advance, wrapped
+from bise_ppl._routes.transport.chains import CHAINS, WINDOW, Chains, History, advance, wrapped
 from bise_ppl._routes.transport.modes import Modes
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._routes.transport.search import repeated
@@ -181,6 +182,9 @@ def settle(
     before = np.full(chains.step_sizes.shape, -np.inf)
     explorers = np.arange(CHAINS) >= CHAINS - num_explorers
     for number in range(1, MOST_WINDOWS + 1):
+        _progress.report(
+            None, f"warm-up, {(number - 1) * WINDOW} of at most {MOST_WINDOWS * WINDOW} transitions"
+        )
         # Trajectories are kept short in the early windows, while the metric is still poor. The metric is
         # learned from the later half of the windows so far, and from four windows at most.
         most_steps = min(4 * 2**number, MOST_STEPS // 4)
