@@ -43,7 +43,7 @@ def trusting(trusted: bool = True) -> AbstractContextManager[None]:
 
 
 def is_trusted(equation: JaxprEqn, outside: bool) -> bool:
-    """What the innermost `trusting` around an equation says, or else `outside`."""
+    """Whether the innermost `trusting` around an equation trusts it. With no such context, `outside`."""
     scopes = [scope for scope in str(equation.source_info.name_stack).split("/") if scope in _TRUST.values()]
     return scopes[-1] == _TRUST[True] if scopes else outside
 

@@ -1,7 +1,7 @@
 """A traced function whose outputs can be compared, and computed, one by one.
 
-Every output has an id that stands for the whole computation behind it, data included. Two outputs with one
-id are equal at every draw, even in different graphs. That is how a change of prior is known to leave the
+Every output has an id that stands for the whole computation behind it, data included. Outputs with equal
+ids are equal at every draw, even in different graphs. That is how a change of prior is known to leave the
 likelihood alone, without evaluating either.
 """
 
@@ -130,7 +130,7 @@ class Graph:
         return self._read_by(self._outputs[key])
 
     def depends_on(self, key: Key) -> frozenset[str]:
-        """The inputs that can change an output: those of `reads` that reach it inside calls and loops too."""
+        """The inputs that can change an output. Unlike `reads`, this looks inside calls and loops."""
         return self._dependence[key]
 
     @cached_property
@@ -138,7 +138,7 @@ class Graph:
         return self.follow(Dependence(), {name: frozenset([name]) for name in self.inputs})
 
     def follow(self, analysis: Analysis[Fact], inputs: Mapping[str, Fact]) -> dict[Key, Fact]:
-        """What an analysis finds of each output, from what it is told of the inputs."""
+        """The fact that an analysis finds about each output, given a fact about each of the `inputs`."""
         constants = [self._constants[id(var)] for var in self._body.constvars]
         facts = analysis.follow(self._body, [inputs[name] for name in self.inputs], constants)
         return dict(zip(self._outputs, facts, strict=True))
@@ -221,7 +221,7 @@ class Graph:
         return dict(zip(keys, part.function(part.constants, cast), strict=True))
 
     def slice(self, keys: tuple[Key, ...]) -> Slice:
-        """What it takes to compute `keys`, with every number that a setting could change made an argument."""
+        """The part of the graph that computes `keys`. Numbers that a setting may change become arguments."""
         if keys not in self._slices:
             self._slices.setdefault(keys, self._slice([self._outputs[key] for key in keys]))
         return self._slices[keys]

@@ -140,7 +140,7 @@ class _Comparison:
     def _roomier(self, key: Key, lifted: np.ndarray) -> np.ndarray:
         """Which targets loosen a bound that the data put on the latent sites, as `Uniform(0, theta)` does.
 
-        Those that give the data a power of 0 have `lifted` it.
+        `lifted` marks the targets that remove the bound altogether, by giving the data a power of 0.
         """
         had = self._rows(self.bounds, key, {})
         if not np.isfinite(had).all() or had.min() >= _TOUCHING * had.std():

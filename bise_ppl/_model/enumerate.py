@@ -23,7 +23,8 @@ _DENSITIES = ("term", "elements", "counted")
 def _row_mask(name: str, site: Message, spec: Spec, is_whole_row: bool) -> Array | None:
     """The rows that `row_weights` keep, or None.
 
-    No other weight than 0 or 1 can be moved inside a sum. One that `is_whole_row` is applied after the sum.
+    Only weights of 0 and 1 can be applied inside the sum over discrete values. If `is_whole_row`, the weights
+    are applied after the sum, and so may have any value.
     """
     if messages.FIXED in site or elements.of(name, spec.powers):
         raise BiseError(f"discrete sites are summed out of {name!r}, so one element of it cannot be changed")
@@ -58,9 +59,9 @@ def _row_shape(hidden: Sequence[Site], observed: Sequence[Site]) -> Shape:
 
 @dataclass(frozen=True)
 class Joint:
-    """One term, `name`, that stands for those of the sites `joined` once `hidden` are summed out.
+    """One term, `name`, that replaces the terms of the sites `joined` once `hidden` are summed out.
 
-    Its `members` are the observed sites and factors among those. It has a value for each row if each row has
+    Its `members` are the observed sites and factors in `joined`. It has a value for each row if each row has
     hidden values of its own, and then `shape` is that of the rows.
     """
 

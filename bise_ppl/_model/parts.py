@@ -25,8 +25,7 @@ class Role(Enum):
     # The site is a density of latent values given other latent values, in centred or non-centred form.
     HIERARCHY = "hierarchy"
     ROWS = "rows"
-    # The site is a `factor` that belongs to another site's rows, such as a Jacobian or the term of a censored
-    # row.
+    # The site is a `factor` that belongs to another site's rows, such as a Jacobian or a censored row's term.
     ROW_TERM = "row term"
     # The site is a likelihood that cannot be split into rows: a summed `factor`, a constant, or a chain of
     # summed-out sites.
@@ -60,8 +59,6 @@ class Parts:
         For each observed site that has imputed elements, a mask of those elements.
     improper
         The sites whose priors need not integrate to one, whatever powers they are given.
-    unobserved
-        The latent sites on which no observed site or `factor` depends.
     """
 
     roles: Mapping[str, Role]
@@ -70,7 +67,6 @@ class Parts:
     subjects: Mapping[str, str]
     imputed: Mapping[str, np.ndarray] = field(compare=False)
     improper: tuple[str, ...]
-    unobserved: tuple[str, ...]
 
     def named(self, *roles: Role) -> list[str]:
         """The sites that have one of `roles`."""
@@ -83,7 +79,7 @@ class Parts:
 
     @property
     def likelihood(self) -> list[str]:
-        """The sites that hold data, or may."""
+        """The sites that hold data, with the ambiguous sites, which may."""
         return self.named(Role.ROWS, Role.ROW_TERM, Role.SUMMED, Role.AMBIGUOUS)
 
     def row_terms(self, site: str) -> list[str]:

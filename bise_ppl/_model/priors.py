@@ -1,4 +1,4 @@
-"""A new prior for a site or for one of its elements. A `Delta` fixes what it is given to."""
+"""A new prior for a site or for one of its elements. A `Delta` prior fixes the value."""
 
 import jax
 import jax.numpy as jnp

@@ -19,7 +19,7 @@ from bise_ppl._types import Array
 
 @dataclass
 class Originals:
-    """Watches one pass of a model, and notes for which site each added one stands."""
+    """Watches one pass of a model, and notes which site each site of a reparameteriser replaces."""
 
     # We keep the replaced site's message and not its name, because the name is complete only after the
     # message has passed through every `scope`.
@@ -62,7 +62,7 @@ class Originals:
 
 
 class _Steps(numpyro.distributions.Distribution):
-    """The distributions of a `scan`'s steps, whose parameters it has stacked, as one."""
+    """One distribution for all the steps of a `scan`, from the parameters that the `scan` has stacked."""
 
     support = numpyro.distributions.constraints.real
 

@@ -63,9 +63,8 @@ class Reading:
             if roles[name] is Role.HIERARCHY and not self._has_prior(name):
                 flat = [site for site in self._subjects(name) & self._flat if self._size(site) > 1]
                 roles |= dict.fromkeys(flat, Role.HIERARCHY)
-        unobserved = self._unobserved()
         if any(role in (Role.ROWS, Role.SUMMED) for role in roles.values()):
-            roles |= {name: Role.PREDICTION for name in unobserved if roles.get(name) is Role.HIERARCHY}
+            roles |= {name: Role.PREDICTION for name in self._unobserved() if roles[name] is Role.HIERARCHY}
         roles = {name: roles[name] for name in self._terms}
         imputed = {name: np.any(list(cells.values()), axis=0) for name, cells in self._imputed.items()}
         subjects = {
@@ -75,7 +74,7 @@ class Reading:
             and not self._has_prior(name)
             and len(self._subjects(name)) == 1
         }
-        return Parts(roles, hosts, lookalikes, subjects, imputed, self._improper(roles), unobserved)
+        return Parts(roles, hosts, lookalikes, subjects, imputed, self._improper(roles))
 
     # The methods below look up facts in the traced graph.
 
@@ -197,6 +196,7 @@ class Reading:
         return bool(reads & {*self._latents, KEY} - {name, *self._stand_ins(name)})
 
     def _stand_ins(self, name: str) -> list[str]:
+        """The sites that a reparameteriser added in place of the site `name`."""
         return [added for added, site in self.sites.items() if site.stands_for == name]
 
     def _is_non_centred(self, name: str) -> bool:
@@ -233,19 +233,18 @@ class Reading:
         flat = (name for name in self._latents if self.sites[name].flat and not self.sites[name].stands_for)
         return frozenset(flat).difference(*self._imputed.values())
 
-    def _unobserved(self) -> tuple[str, ...]:
+    def _unobserved(self) -> list[str]:
+        """The latent sites on which no observed site or `factor` depends, even through other latent sites."""
         needed: set[str] = set()
         found = {site for name in self._terms if not self._has_prior(name) for site in self._reads(name)}
         while found:
             needed |= found
             found = {parent for name in found if name in self._terms for parent in self._reads(name)} - needed
-        return tuple(
-            name
-            for name in self._terms
-            if self._has_prior(name) and needed.isdisjoint([name, *self._stand_ins(name)])
-        )
+        latent = filter(self._has_prior, self._terms)
+        return [name for name in latent if needed.isdisjoint([name, *self._stand_ins(name)])]
 
     def _improper(self, roles: Mapping[str, Role]) -> tuple[str, ...]:
+        """The sites whose priors need not integrate to one."""
         priors = [name for name, role in roles.items() if role in (Role.PRIOR, Role.HIERARCHY)]
         supplied = [name for name in priors if not self._has_prior(name)]
         improper = [
@@ -387,6 +386,8 @@ class Reading:
         def has_data() -> bool:
             return any(role in (Role.ROWS, Role.SUMMED) for role in roles.values())
 
+        # The factors that plainly hold data are decided first, since the rules for the rest ask whether the
+        # model has other data. Constants come last, so that they can join the rows of any other factor.
         constants = [name for name in factors if not self._origin(name).latents]
         undecided = [name for name in factors if name not in constants]
         for name in undecided:

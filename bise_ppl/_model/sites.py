@@ -68,7 +68,7 @@ class Site:
     stands_for
         For a site that a reparameteriser added, the site that it made deterministic.
     masked, scaled
-        Whether a mask or a `scale` acts on the density, and whether a `scale` does.
+        `masked` is true if a mask or a `scale` acts on the density, and `scaled` only if a `scale` does.
     flat
         Whether the density is a constant: `ImproperUniform`, or any under `mask(False)`.
     constrained
@@ -84,8 +84,8 @@ class Site:
     bundled, joint_axes
         How many of the elements' last axes lie within one row, and how many axes of values make one element.
     summed_out, members
-        For the term that stands for all which summed-out sites reach: those sites, and the observed sites and
-        factors that it holds.
+        Where discrete sites are summed out, one joint term replaces every site that depends on them. For that
+        term, these are the discrete sites, and the observed sites and factors that it replaces.
     """
 
     kind: str
@@ -181,7 +181,7 @@ def _is_masked(site: Message) -> bool:
 
 
 def describe(trace: Trace, stand_ins: Mapping[str, str] | None = None) -> dict[str, Site]:
-    """The model's own sites, in order. `stand_ins` gives what some of them stand for."""
+    """The model's own sites, in order. `stand_ins` maps a reparameteriser's sites to the originals."""
     trace = {name: site for name, site in trace.items() if messages.MARK not in name}
     sites, replays = {}, private.replays(trace)
     for name, site in trace.items():

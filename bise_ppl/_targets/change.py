@@ -48,7 +48,7 @@ def as_python(value: Any) -> Any:
 
 
 def _as_weights(site: str, given: Any) -> Any:
-    """The user's weights as floats. Labelled ones keep their labels until `Naming` aligns them."""
+    """The user's weights as floats. Labelled weights keep their labels until `Naming` aligns them."""
     try:
         if isinstance(given, list | tuple) and given and all(isinstance(each, pd.Series) for each in given):
             given = pd.DataFrame(list(given)).reset_index(drop=True)

@@ -229,13 +229,10 @@ class Grid(Targets):
                 # A target's distance from its run is counted in steps of the grid. Adding 0.5 keeps the
                 # offset from being zero, so that every target lies on one side of its run.
                 values = np.sort(axis.labels)
-                along = positions[:, at]
-                labels = axis.labels[along]
-                rank = np.searchsorted(values, labels)
-                offset = rank - np.searchsorted(values, origins)[served_by] + 0.5
+                labels = axis.labels[positions[:, at]]
+                offset = np.searchsorted(values, labels) - np.searchsorted(values, origins)[served_by] + 0.5
                 sides[:, at], steps[:, at] = offset > 0, np.abs(offset) + 0.5
-                own = axis.labels[positions[:, at]]
-                between &= (own >= origins.min()) & (own <= origins.max()) & ~np.isnan(places).any()
+                between &= (labels >= origins.min()) & (labels <= origins.max()) & ~np.isnan(places).any()
         cell = np.unique(np.c_[served_by, sides], axis=0, return_inverse=True)[1].ravel()
         has_replicates = any(axis.exchangeable for axis in self.axes)
         for members in np.split(np.lexsort((steps.sum(axis=1), cell)), np.cumsum(np.bincount(cell))[:-1]):

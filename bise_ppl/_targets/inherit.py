@@ -75,7 +75,7 @@ def unknown_setting(source: Program, name: str, values: Settings) -> BiseError:
 
 
 def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Settings:
-    """The settings with an inline one set, or one element of it. None goes back to what the model writes."""
+    """The settings with an inline setting, or its element, changed. None restores the model's own value."""
     values, whole = spec.settings, elements.whole(name)
     if value is None:
         return {other: each for other, each in values.items() if other != name}

@@ -46,8 +46,8 @@ class SiteRows:
     Attributes
     ----------
     terms
-        The graph's outputs that add up to the rows' log likelihoods, with their shapes. The site's own is the
-        first. One with more axes than that has several elements in each row.
+        The graph's outputs that add up to the rows' log likelihoods, with their shapes. The site's own term
+        comes first. A factor with more axes than that term has several elements in each row.
     members
         The sites that take a row's weight, and how many axes each one's weights need.
     is_row
