@@ -126,7 +126,9 @@ class Columns(AbstractColumns):
         self, weights: Weights, levels: tuple[float, ...], stretch: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         factored = weights.factored if self.size >= _WORTH_FACTORING else weights.unfactored
-        return quantiles.quantiles(self.ranked, weights.by_draw, factored, levels, stretch)
+        return quantiles.quantiles(
+            self.ranked, weights.by_draw, factored, levels, stretch, weights.error_model
+        )
 
     def undefined_under(self, weights: Weights) -> np.ndarray | None:
         return None if self._undefined is None else weights.values @ self._undefined > 0

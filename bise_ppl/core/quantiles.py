@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from bise_ppl.core.low_rank import Factored
+from bise_ppl.core.weights import ErrorModel
 
 
 def _block_width(count: int) -> int:
@@ -69,12 +70,36 @@ def _locate(mass: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return block, np.clip((level - low) / np.maximum(high - low, 1e-300), 0, 1)
 
 
+def _read_off(mass: np.ndarray, table: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """A `table` of values at the edges, interpolated at where the cumulative `mass` reaches each `level`."""
+    block, part = _locate(mass, level)
+    return (1 - part) * _at(table, block) + part * _at(table, block + 1)
+
+
+def _through_constants(
+    ranked: Ranked, weights: np.ndarray, model: ErrorModel, mass: np.ndarray, level: np.ndarray
+) -> np.ndarray | float:
+    """The error that the runs' estimated constants give the distribution function at each `level`.
+
+    It can be large in a tail that one run covers and the others do not, even where the mean hardly feels it.
+    """
+    if model.constants is None:
+        return 0.0
+    slopes = []
+    # The first run's constant is held fixed, so it has no error.
+    for part in model.constants.parts[1:]:
+        cumulative = ranked.cumulative(np.multiply(weights, part[:, None], dtype=np.float32))
+        slopes.append(_read_off(mass, cumulative, level) - level * cumulative[-1])
+    return model.batches.error(np.tensordot(model.constants.error_terms[:, 1:], slopes, 1))
+
+
 def quantiles(
     ranked: Ranked,
     weights: np.ndarray,
     factored: tuple[Factored, Factored],
     levels: tuple[float, ...],
     stretch: np.ndarray,
+    model: ErrorModel,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Quantiles `(level, row, quantity)` under `weights` `(draw, row)`, and their standard errors.
 
@@ -96,7 +121,8 @@ def quantiles(
     points = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
 
     squares = factored[1].through(ranked.cumulative)
-    return points.swapaxes(1, 2), _errors(mass, squares, ranked.edges.T[..., None], level, stretch)
+    inherited = _through_constants(ranked, weights, model, mass, level)
+    return points.swapaxes(1, 2), _errors(mass, squares, ranked.edges.T[..., None], level, stretch, inherited)
 
 
 def sorted_quantiles(
@@ -126,25 +152,27 @@ def sorted_quantiles(
 
 
 def _errors(
-    mass: np.ndarray, squares: np.ndarray, edges: np.ndarray, level: np.ndarray, stretch: np.ndarray
+    mass: np.ndarray,
+    squares: np.ndarray,
+    edges: np.ndarray,
+    level: np.ndarray,
+    stretch: np.ndarray,
+    inherited: np.ndarray | float = 0.0,
 ) -> np.ndarray:
     """The standard errors `(level, row, quantity)` of quantiles.
 
     Each is the error of the distribution function there, times the slope of the quantile function over two
     such errors to either side. `mass` and `squares` sum the weights and their squares under each of the
     blocks' `edges`, and all three are `(edge, quantity, row)`. Shared draws have one row of edges.
+    `inherited` is a further error of the distribution function.
     """
-
-    def read_off(table: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        block, part = _locate(mass, levels)
-        return (1 - part) * _at(table, block) + part * _at(table, block + 1)
-
-    below = read_off(squares, level)
+    below = _read_off(mass, squares, level)
     above = squares[-1] - below
     spread = stretch.T * np.sqrt((1 - level) ** 2 * np.abs(below) + level**2 * np.abs(above))
+    spread = np.hypot(spread, inherited)
     # The slope is taken between two levels. They stop short of 0 and 1 by a quarter of the quantile's own
     # distance from those ends, so that there are still draws to show the slope.
     lower = np.maximum(level - 2 * spread, level / 4)
     upper = np.minimum(level + 2 * spread, (3 + level) / 4)
-    low, high = read_off(edges, np.stack([lower, upper]))
+    low, high = _read_off(mass, edges, np.stack([lower, upper]))
     return (spread * (high - low) / np.maximum(upper - lower, 1e-300)).swapaxes(1, 2)

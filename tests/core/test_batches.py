@@ -2,12 +2,20 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from bise_ppl.core import chains
 from bise_ppl.core.batches import Batches, Layout
+from bise_ppl.core.columns import Columns
 from bise_ppl.core.low_rank import Factored
+from bise_ppl.core.mixture import Mixture
 from bise_ppl.core.quantiles import Ranked, quantiles
+from bise_ppl.core.summaries import STATISTICS, summarize
+from bise_ppl.core.weights import ErrorModel
 from problems import ar1
+
+BATCHES = Batches([Layout(4, 250, 1.0, False)] * 2)
+ONE_RUN = ErrorModel(BATCHES, BATCHES.of_draw, 1.0)
 
 
 @pytest.mark.parametrize("rho", [-0.3, 0.0, 0.5, 0.9])
@@ -33,7 +41,12 @@ def test_quantiles_are_numpys_weighted_ones():
     weights = rng.gamma(0.3, size=(1001, 5)) * (rng.uniform(size=(1001, 5)) < 0.7)
     weights /= weights.sum(axis=0)
     found, _ = quantiles(
-        Ranked(values), weights, (Factored(weights), Factored(weights**2)), (0.05, 0.5, 0.95), np.ones((5, 2))
+        Ranked(values),
+        weights,
+        (Factored(weights), Factored(weights**2)),
+        (0.05, 0.5, 0.95),
+        np.ones((5, 2)),
+        ONE_RUN,
     )
     for row in range(5):
         exact = np.quantile(values, (0.05, 0.5, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
@@ -46,7 +59,21 @@ def test_the_weights_of_a_fine_grid_factor_without_changing_a_quantile():
     weights /= weights.sum(axis=0)
     factored = Factored.of(weights, np.float64), Factored.of(weights**2, np.float32)
     assert factored[0].basis.shape[1] <= 10
-    points, _ = quantiles(Ranked(values), weights, factored, (0.05, 0.95), np.ones((64, 3)))
+    points, _ = quantiles(Ranked(values), weights, factored, (0.05, 0.95), np.ones((64, 3)), ONE_RUN)
     for row in range(1, 64, 7):
         exact = np.quantile(values, (0.05, 0.95), axis=0, weights=weights[:, row], method="inverted_cdf")
         np.testing.assert_array_equal(points[:, row], exact)
+
+
+def test_a_tail_quantile_of_the_mixture_inherits_the_error_of_the_constants():
+    """A narrow run covers the lowest few percent of a wide one. Ignoring its constant gives an RMS of 2."""
+    runs, scores = [stats.expon(), stats.expon(scale=0.02)], []
+    for seed in range(150):
+        x = np.random.default_rng(seed).exponential([[1], [0.02]], (2, 1000)).ravel()
+        log_density, owner = np.stack([run.logpdf(x) for run in runs]), np.repeat([0, 1], 1000)
+        mixture = Mixture(np.arange(2), np.arange(2000), log_density, owner, np.ones(2), BATCHES, np.zeros(2))
+        weights = mixture.weigh(mixture.reach(log_density[:1], np.ones((1, 2), bool)), "mixture")
+        summary = summarize(weights, Columns(x[mixture.index, None]), np.zeros(1), np.zeros(1, bool))
+        found = dict(zip(STATISTICS, summary.statistics.ravel(), strict=True))
+        scores.append((found["q5"] - runs[0].ppf(0.05)) / found["mcse_q5"])
+    assert 0.75 < np.sqrt(np.mean(np.square(scores))) < 1.25
