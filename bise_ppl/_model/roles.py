@@ -458,17 +458,20 @@ class Reading:
             # This may be the constant of a truncated likelihood, or Jeffreys's prior for a probability.
             return self._by_name(name, roles)
         if self._has_array(flat):
-            # An array of constants may hold the prior's scales, or estimates from an earlier study.
-            is_prior = not origin.data or not self._favours_a_value(name)
+            # With no array of constants, a factor that ties sites together or uses a table of neighbours is
+            # hierarchy. Any other may be a prior, or hold estimates from an earlier study.
+            is_structure = not origin.data and (origin.coupled or origin.tables)
+            is_prior = is_structure or not self._favours_a_value(name)
             return self._level(name, roles) if is_prior else self._by_name(name, roles)
         if self._row_count(name) > self._values_in(reads):
             return self._as_likelihood(name)
         if origin.data or origin.tables:
             return Role.ROWS if origin.data and self._row_count(name) > 1 else self._by_name(name, roles)
         if self._has_array(reads):
-            # A factor that reads a latent array and no data is a penalty or a soft constraint. If it held
-            # data about that array, the data would be an array too.
-            return self._level(name, roles)
+            # A factor that reads a latent array and no data is a penalty or a soft constraint, unless it may
+            # be a statistic about one element or a sum.
+            is_prior = origin.coupled or not self._favours_a_value(name)
+            return self._level(name, roles) if is_prior else self._by_name(name, roles)
         # The factor reads only scalars. It may be the likelihood of summary statistics if it ties together
         # values on which the other data also depend. It may be a summed Jacobian if those values transform
         # the data.
@@ -478,10 +481,10 @@ class Reading:
         return self._level(name, roles) if is_prior else self._by_name(name, roles)
 
     def _favours_a_value(self, name: str) -> bool:
-        """Whether a factor peaks at some value of a flat site, other than 0 or a bound.
+        """Whether a factor peaks at some value of a latent site, other than 0 or a bound.
 
         The likelihood of a summary statistic does, and so does an informative prior. They are the same
         function, so only a factor with no such peak is sure to be a prior.
         """
-        flat = sorted(self._reads(name) & self._flat)
-        return any(observations.has_peak(self.graph, name, site, self.examples) for site in flat)
+        sites = sorted(self._reads(name) & self._flat or self._reads(name))
+        return any(observations.has_peak(self.graph, name, site, self.examples) for site in sites)

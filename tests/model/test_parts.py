@@ -270,6 +270,15 @@ def summed_factor_with_a_factor_for_its_prior():
     factor("fit", dist.Normal(mu).log_prob(Y).sum())
 
 
+@roles(controls="ambiguous", y="rows")
+def summary_statistic_of_one_element():
+    b = normal("b", 3)
+    factor("controls", dist.Binomial(40, logits=b[0]).log_prob(9))
+    factor("centre", dist.Normal(0.0, 0.01).log_prob(b.sum()))
+    factor("smooth", -(jnp.diff(b) ** 2).sum())
+    observe(X @ b)
+
+
 @roles(fit="summed")
 def sufficient_statistics_alone():
     factor("fit", -6 * (normal("mu") - Y.mean()) ** 2)
