@@ -1,7 +1,6 @@
 """Which sites have rows to leave out, and the refusals where the model does not show that."""
 
 from collections.abc import Sequence
-from itertools import product
 
 from bise_ppl._errors import BiseError, unknown_name
 from bise_ppl._model import observations
@@ -70,14 +69,18 @@ def check_constants(program: Program) -> None:
 def _check_summed_factors(program: Program, option: str) -> None:
     """Refuse a factor that may be a part of each row of some site, summed over those rows."""
     parts, graph = program.parts, program.graph
-    for factor, name in product(parts.named(Role.SUMMED, Role.AMBIGUOUS), parts.named(Role.ROWS)):
+    observed = [name for name in parts.named(Role.ROWS) if ("observed", name) in graph.ids]
+    for factor in parts.named(Role.SUMMED, Role.AMBIGUOUS):
         reads = graph.depends_on(("term", factor))
-        if not reads or ("log factor", factor) not in graph.ids or ("observed", name) not in graph.ids:
+        if not reads or ("log factor", factor) not in graph.ids:
             continue
-        if name not in parts.imputed and reads <= graph.depends_on(("observed", name)):
-            part = "Jacobian"
-        elif reads <= graph.depends_on(("term", name)) and observations.is_never_negative(graph, factor, {}):
-            part = "constant of truncation"
+        alike = [name for name in observed if reads <= graph.depends_on(("term", name))]
+        transformed = [name for name in alike if reads <= graph.depends_on(("observed", name))]
+        transformed = [name for name in transformed if name not in parts.imputed]
+        if transformed:
+            part, name = "Jacobian", transformed[0]
+        elif alike and observations.is_never_negative(graph, factor, {}):
+            part, name = "constant of truncation", alike[0]
         else:
             continue
         raise BiseError(
