@@ -28,7 +28,8 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
         of `cross_validate`, which becomes an `ELPDData` that `arviz.compare` takes beside ArviZ's own. There,
         an unreliable fold has a Pareto k of infinity, and the comparison warns of it. With a `horizon` over
         1, a comparison of our results alone widens their differences until `dse` allows for the overlap of
-        the origins. That also draws the stacking weights towards equal ones.
+        the origins. That also draws the stacking weights towards equal ones. Beside a score of ArviZ's own,
+        it cannot allow for the overlap, and warns.
     joint
         For a cross-validation: whether the observations are the folds, each scored by the joint density of
         its rows. That asks how well a whole new group is predicted.

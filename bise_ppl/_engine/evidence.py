@@ -1,7 +1,8 @@
 """The evidence of targets: by itself, against the first run's, and against the base's.
 
-Weights give a target's constant as a multiple of that of the run on which it leans. Where two targets lean on
-runs that no overlap links, or on none, bridge sampling finds the constants themselves.
+Weights give a target's normalising constant as a multiple of that of its leading run, which supplies most of
+its weight. Where no overlap links the leading runs of two targets, or a target has fresh draws, bridge
+sampling finds the constants themselves.
 """
 
 import math
@@ -184,8 +185,8 @@ class Reference:
 class Comparisons:
     """For each target, its `comparable` key, and its log evidence over the base's and the first run's.
 
-    The latter is here only where it is not the sample's own, since it took a bridge or counts labellings.
-    What is not known is NaN.
+    `has_ratio` marks the targets whose ratio to the first run replaces the one that their weights give, since
+    it took bridge sampling or counts labellings. What is not known is NaN.
     """
 
     key: np.ndarray

@@ -130,7 +130,7 @@ class Posterior:
     def other_labellings(self) -> Labellings:
         """What the labellings that the draws never took add to the log evidence."""
         relabellings, log_factor, uncounted = count.unvisited(self.program, self.draws, self.memory)
-        names = ", ".join(map(repr, dict.fromkeys(uncounted or count.sites_of(relabellings))))
+        names = ", ".join(map(repr, dict.fromkeys(uncounted) or count.sites_of(relabellings)))
         unknown = {Fault.UNKNOWN_LABELLINGS: names}
         peak = float(log_factor.max())
         found = Evidence(peak, 0.0, unknown if uncounted else {})

@@ -51,7 +51,7 @@ def has_model_of(run: Run, first: Run) -> bool:
     return density.of(twin.graph).keys() == density.of(run.program.graph).keys()
 
 
-def _marks(run: Run, dtype: type) -> np.ndarray:
+def _hashes(run: Run, dtype: type) -> np.ndarray:
     """A hash of each draw, which is equal for draws that are equal in the precision `dtype`."""
     values = [run.flat[name].reshape(run.size, -1)[:, :8] for name in sorted(run.flat)]
     with np.errstate(over="ignore"):
@@ -59,23 +59,24 @@ def _marks(run: Run, dtype: type) -> np.ndarray:
     return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
 
 
-def _share_found(marks: np.ndarray, among_sorted: np.ndarray) -> float:
-    some = marks[:: max(1, len(marks) // 200)]
+def _share_found(hashes: np.ndarray, among_sorted: np.ndarray) -> float:
+    """About what share of the `hashes` occur among others, from 200 of them."""
+    some = hashes[:: max(1, len(hashes) // 200)]
     return float(np.mean(among_sorted.take(np.searchsorted(among_sorted, some), mode="clip") == some))
 
 
 def _twins(runs: Sequence[Run]) -> np.ndarray:
-    """For each run, the longest one whose draws it repeats, or itself. A repeat must not count twice."""
+    """For each run, the longest run whose draws it repeats, or itself. Copied draws must not count twice."""
     twins = np.arange(len(runs))
     # Draws are also compared in float32, since a copy may have been rounded to it. But draws coincide by
     # chance where they are discrete, or where float32 rounds them coarsely at a large offset. Comparing a
     # run's two halves shows how often that happens.
     precisions: list[type] = [np.float32, np.float64]
-    marks = [{dtype: _marks(run, dtype) for dtype in precisions} for run in runs]
+    hashes = [{dtype: _hashes(run, dtype) for dtype in precisions} for run in runs]
     # For each run, this holds the sorted hashes of its draws, in the coarsest precision at which its draws
     # seldom coincide.
     identifying: list[dict[type, np.ndarray]] = [{} for _ in runs]
-    for own, kept in zip(marks, identifying, strict=True):
+    for own, kept in zip(hashes, identifying, strict=True):
         for dtype, values in own.items():
             early, late = np.array_split(values, 2)
             if not kept and _share_found(early, np.sort(late)) < _BY_CHANCE:
@@ -83,9 +84,9 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
 
     def repeats(number: int, other: int) -> bool:
         for dtype, ordered in identifying[other].items():
-            if _share_found(marks[number][dtype], ordered) > _REPEATED and identifying[number]:
+            if _share_found(hashes[number][dtype], ordered) > _REPEATED and identifying[number]:
                 return True
-        return np.array_equal(marks[number][np.float64], marks[other][np.float64])
+        return np.array_equal(hashes[number][np.float64], hashes[other][np.float64])
 
     distinct: list[int] = []
     for number in sorted(range(len(runs)), key=lambda number: -runs[number].size):
@@ -98,8 +99,8 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
 class PooledDraws:
     """The draws of `runs` end to end. Densities here leave out `common`, the terms that every run has.
 
-    `known` holds terms by id, at all the draws or at the first of them. None is evaluated twice. Several
-    threads may use one instance: `known` grows under a lock, and an entry of `columns` is replaced whole.
+    `known` holds the values of terms by id, so that no term is evaluated twice at a draw. Several threads may
+    use one instance: `known` grows under a lock, and an entry of `columns` is replaced whole.
     """
 
     def __init__(

@@ -128,7 +128,8 @@ def _factor(wall: Wall, program: Program, draws: Draws, memory: float) -> np.nda
     """What each draw's weight is multiplied by, so that the draws outside a wall stand for all the mass.
 
     In `t = log distance` the density is `f(t) = f(t0) exp(a (t - t0))` behind the wall at `t0`, so the mass
-    there is `f(t0) / a`. The nearer half of the draws carry it, each in proportion to `1 / f(t)`.
+    there is `f(t0) / a`. That mass is added to the half of the draws that lie nearest the wall, each in
+    proportion to `1 / f(t)`.
     """
     distance = wall.distance(draws)
     reach = np.median(distance)

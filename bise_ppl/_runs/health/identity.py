@@ -57,7 +57,7 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
     """Whether the score at `points`, `rows` of a run with `layout`, shows that they are not the model's.
 
     Under the posterior the gradient `g` has mean 0, and `(u - E u) g` has mean -1. That fails for a density
-    with a jump or a hidden bound, so the worst statistic is confirmed by one that holds for any density: a
+    with a jump or a hidden bound. So a failure must be confirmed by a test that holds for any density: a
     Metropolis move and its inverse are accepted equally often.
     """
     log_p, gradient = log_density(points, rows)
@@ -86,9 +86,7 @@ def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_dens
         moved = points + metric.step(shift[None])[0]
         with np.errstate(invalid="ignore"):
             gain = log_density(moved, rows)[0] - log_p + scaled * step.sum() / 2
-        log_chance = np.minimum(gain, 0)
-        chance = np.exp(log_chance)
-        accepted.append(np.nan_to_num(chance))
+        accepted.append(np.nan_to_num(np.exp(np.minimum(gain, 0))))
     return bool(
         np.abs(_deviation((accepted[0] - accepted[1])[:, None], batches)) > thresholds.SCORE_CONFIRMED
     )

@@ -81,7 +81,7 @@ def _exchanges(program: Program, draws: Draws, names: Sequence[str]) -> Iterator
 
 
 def _best(trials: Trials, names: Sequence[str]) -> Relabelling | None:
-    """The relabelling of some of `names` that best fits the density, of those left unvisited."""
+    """Of the unvisited relabellings of the sites `names`, the one that best preserves the density."""
     exchanges, few = list(_exchanges(trials.program, trials.draws, names)), trials.few
     if not exchanges:
         return None

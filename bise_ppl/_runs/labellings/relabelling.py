@@ -22,6 +22,9 @@ NEGLIGIBLE_DROP = 8.0
 # Relabelling changes the order of floating-point operations. So two log densities count as equal if they
 # differ by at most `SLACK` nats plus `LAST_PLACES` times their own rounding error.
 SLACK, LAST_PLACES = 1e-3, 32
+# With a million rows that is several nats, and changing the sign of a small coefficient would pass for a
+# symmetry. So beyond `SMALL_CHANGE` nats, the allowance is only `_FEW_PLACES` times the rounding error.
+SMALL_CHANGE, _FEW_PLACES = 0.1, 4
 # The mean of this many draws is within a quarter of an sd, which is enough to tell one mode from another.
 _MEAN_DRAWS = 16
 
@@ -136,7 +139,9 @@ class Trials:
         epsilon = np.finfo(np.float64 if self.program.graph.x64 else np.float32).eps
         with np.errstate(invalid="ignore"):
             gains = np.nan_to_num(levels[1:] - levels[0], nan=-np.inf, neginf=-np.inf)
-        return np.where(np.abs(gains) <= SLACK + LAST_PLACES * epsilon * np.abs(levels[0]), 0.0, gains)
+        rounding = epsilon * np.abs(levels[0])
+        allowed = SLACK + np.clip(SMALL_CHANGE, _FEW_PLACES * rounding, LAST_PLACES * rounding)
+        return np.where(np.abs(gains) <= allowed, 0.0, gains)
 
     def columns(self, draws: Draws, names: Sequence[str]) -> np.ndarray:
         """The continuous sites among `names` as a matrix `(draw, element)`, with each angle on its circle."""

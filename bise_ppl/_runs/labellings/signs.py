@@ -15,7 +15,15 @@ import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._model.program import Program
-from bise_ppl._runs.labellings.relabelling import SIDE_DRAWS, Move, Relabelling, Trials, centre_of, spaced
+from bise_ppl._runs.labellings.relabelling import (
+    SIDE_DRAWS,
+    SMALL_CHANGE,
+    Move,
+    Relabelling,
+    Trials,
+    centre_of,
+    spaced,
+)
 
 # Changing the sign of one factor changes those of its row and its column in a matrix with such a support.
 _MATRICES = ("CorrCholesky", "CorrMatrix", "LowerCholesky", "PositiveDefinite", "SoftplusLowerCholesky")
@@ -232,7 +240,7 @@ def _can_rotate(trials: Trials, flips: Sequence[Relabelling]) -> bool:
         return True
     pairs = itertools.combinations(range(len(flips)), 2)
     rotated = (_rotated(trials, flips[i], flips[j]) for i, j in pairs if not (mixed[i] and mixed[j]))
-    return not trials.gains(rotated).any(axis=1).all()
+    return bool((np.abs(trials.gains(rotated)) < SMALL_CHANGE).all(axis=1).any())
 
 
 def _rotating_sites(trials: Trials, exact: Collection[Relabelling]) -> Iterator[str]:
