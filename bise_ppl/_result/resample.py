@@ -7,10 +7,8 @@ doubled the spread of its Pareto k, and at 4% they gave -1.2 where 0.44 is right
 import numpy as np
 import xarray as xr
 
-# Where the weights are equal, up to this share of draws may repeat the draw before them. Such repeats are put
-# down to rejected MCMC proposals, and not to resampling. The value is a judgement: NUTS repeats far fewer of
-# its draws, and resampling for a target that cuts off part of the support repeats more.
-_MOST_REPEATS = 0.25
+# A target is a run's own posterior if its log κ against that run is 0, up to this rounding error.
+_SAME_POSTERIOR = 1e-6
 
 
 def _has_resampled_repeats(result: xr.DataTree) -> bool:
@@ -20,9 +18,15 @@ def _has_resampled_repeats(result: xr.DataTree) -> bool:
         own_dims = values.dims[values.dims.index("draw") + 1 :]
         is_same = values.variable.isel(draw=slice(1, None)) == values.variable.isel(draw=slice(-1))
         is_repeat = is_repeat & is_same.all(own_dims)
-    share = is_repeat.mean("draw")
-    has_equal_weights = "diagnostics" in result and result["diagnostics"].get("pareto_k") == -np.inf
-    return bool((share > xr.where(has_equal_weights, _MOST_REPEATS, 0.0)).any())
+    has_repeats = is_repeat.any("draw")
+    if "diagnostics" in result:
+        # A run's own posterior is not resampled, so its repeats are the proposals that its sampler rejected.
+        diagnostics = result["diagnostics"]
+        log_kappa = diagnostics["log_kappa"]
+        is_a_run = (log_kappa < _SAME_POSTERIOR).any(log_kappa.dims[-1]) & (diagnostics["route"] == "weights")
+        has_equal_weights = diagnostics["pareto_k"] == -np.inf
+        has_repeats = has_repeats & ~(is_a_run & has_equal_weights)
+    return bool(has_repeats.any())
 
 
 def guarded(result: xr.DataTree) -> xr.DataTree:
@@ -30,10 +34,9 @@ def guarded(result: xr.DataTree) -> xr.DataTree:
 
     The values can be read as before, but ArviZ finds no draws there, and raises.
     """
-    if "log_likelihood" not in result.children or "draw" not in result["log_likelihood"].dims:
-        return result
-    if not _has_resampled_repeats(result):
+    group = result.children.get("log_likelihood")
+    if group is None or not group.data_vars or "draw" not in group.dims or not _has_resampled_repeats(result):
         return result
     renamed = result.copy()
-    renamed["log_likelihood"] = result["log_likelihood"].to_dataset().rename(draw="resampled_draw")
+    renamed["log_likelihood"] = group.to_dataset().rename(draw="resampled_draw")
     return renamed

@@ -119,9 +119,16 @@ def test_a_resample_with_repeats_is_not_offered_to_loo():
     np.testing.assert_allclose(result["log_likelihood"]["y"], expected, rtol=1e-5)
     as_released = result.copy()
     as_released["log_likelihood"] = result["log_likelihood"].to_dataset().rename(resampled_draw="draw")
-    for data in (result, bise.to_arviz(result), bise.to_arviz(as_released)):
+    # Only ArviZ 1.x reads a raw result.
+    for data in [bise.to_arviz(result), bise.to_arviz(as_released)] + ([] if IS_OLD else [result]):
         with pytest.raises((KeyError, ValueError, AttributeError), match="draw"):
             az.loo(data)
+
+
+def test_the_repeats_of_a_sampler_that_rejects_often_are_offered_to_loo():
+    sticky = np.repeat(run_of(Y).draws["mu"][:, :250], 2, axis=1)
+    run = bise.Run.from_draws(model, {"mu": sticky}, {"y": Y})
+    assert "draw" in bise.reweight(run, groups="log_likelihood", probe=False)["log_likelihood"].dims
 
 
 def test_a_run_stands_for_its_own_posterior():
