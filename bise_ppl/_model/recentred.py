@@ -139,6 +139,8 @@ class Recentred(Space):
 class Taper(NamedTuple):
     """How a funnel's section changes along its scale, at evenly spaced values from `first` to `last`.
 
+    A *section* is the posterior of the other coordinates, given the coordinate `scale`.
+
     The rows of `axes` are directions in the coordinates `fitted`. At each value of the scale, the section has
     a row of `means`, and a row of `log_widths` along the `axes`. `origin` is the mean where those are 0.
     """
@@ -173,13 +175,11 @@ class Widened(Space):
             shares = jnp.maximum(1 - jnp.abs(position * (count - 1) - jnp.arange(count)), 0)
             log_widths = dot(shares, taper.log_widths)
             along_axes = dot(point[taper.fitted] - taper.origin, np.linalg.inv(taper.axes))
+            scaled = dot(along_axes * jnp.exp(log_widths), taper.axes)
             # The means are interpolated as offsets from the last, so that float32 does not blur the neck.
-            offset = dot(shares, taper.means - taper.means[-1]) + dot(
-                along_axes * jnp.exp(log_widths), taper.axes
-            )
-            values = inner.call(
-                {**inputs, POINT: point.at[taper.fitted].set(taper.means[-1] + offset)}, inner.ids
-            )
+            offset = dot(shares, taper.means - taper.means[-1]) + scaled
+            point = point.at[taper.fitted].set(taper.means[-1] + offset)
+            values = inner.call({**inputs, POINT: point}, inner.ids)
             return values | {JACOBIAN: values[JACOBIAN] + jnp.sum(log_widths)}
 
         return Graph(outputs, inner.inputs, inner.x64)

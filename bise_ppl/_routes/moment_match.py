@@ -136,7 +136,7 @@ def _resampled(weights: np.ndarray, count: int) -> np.ndarray:
 class MomentMatching(Route):
     """For a posterior that is not far from a normal, in the coordinates in which NumPyro samples.
 
-    If it is only `a_step` on the way to transport, it leaves to that what would be slow or poor here.
+    With `a_step`, transport follows this route, and gets the targets that would be slow or poor here.
     """
 
     a_step: bool = False
@@ -148,7 +148,7 @@ class MomentMatching(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Targets that lie too far from the draws. A quantity's heavy tail may be due to that alone."""
+        """Whether the target only lies too far away. A quantity's heavy tail may be due to that alone."""
         others = faults.keys() - {Fault.HEAVY_QUANTITY}
         return bool(others) and others <= TOO_FAR
 

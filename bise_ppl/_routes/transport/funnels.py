@@ -3,7 +3,7 @@
 Chains seldom enter a funnel's neck, and need not diverge at its mouth, so they can miss mass and show no sign
 of it. Whether a neck may hold mass is therefore read from the model, and not from how the chains fare.
 `recentre` reads it from the distributions of scalar hierarchies, and serves any number of scales and targets
-at once. `widen` serves a funnel that `necks` then still finds in the log density, one at a time.
+at once. `widen` serves any other funnel, which `necks` finds in the log density, one scale at a time.
 """
 
 from dataclasses import replace

@@ -18,10 +18,10 @@ from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl.core import fisher, hmc
 
-# These limits bound the cost. Scales are looked for among `_MOST_TRIED` coordinates, those of the smallest
-# sites first, and at most `_MOST_SCALES` are followed for a target. A section spans the `_MOST_FITTED`
-# coordinates that respond most to the scale.
-_MOST_TRIED, _MOST_SCALES, _MOST_FITTED = 32, 3, 512
+# These limits bound the cost. Scales are looked for among `_MOST_TRIED` coordinates of the sites that have at
+# most `_LONGEST_SCALE` elements, or else of the smallest site. At most `_MOST_SCALES` are followed for a
+# target. A section spans the `_MOST_FITTED` coordinates that respond most to the scale.
+_MOST_TRIED, _LONGEST_SCALE, _MOST_SCALES, _MOST_FITTED = 32, 6, 3, 512
 # A coordinate is followed if a move of `_SHIFT` sds multiplies the curvature in other coordinates by over
 # `_STIFFER`. In a normal hierarchy of 2 to 500 groups, the factor is over 4 unless a scale of 0 is 10 nats
 # less likely than the best scale.
@@ -89,29 +89,34 @@ def _fit(
 
     A section whose log mass is bound to stay under `floor` is not worth improving.
     """
-    bound, rate = np.full(potential.count, -np.inf), np.ones(potential.count)
+    rows, floor = np.arange(potential.count), np.broadcast_to(floor, potential.count)
+    bound, rate = np.full(len(rows), -np.inf), np.ones(len(rows))
     trial, best = start, Section(start.mean.copy(), start.root.copy(), bound.copy())
-    force = np.tile(-white, (potential.count, 1, 1))
+    force = np.tile(-white, (len(rows), 1, 1))
     for _ in range(_MOST_ROUNDS):
         points = np.repeat(trial.mean[:, None], len(white), axis=1)
         points[..., fitted] += white @ trial.root
-        state = hmc.state_at(potential, points)
+        state = hmc.state_at(potential.take(rows), points)
         log_ratio = state.log_density + np.square(white).sum(axis=1) / 2
         log_ratio += np.linalg.slogdet(trial.root).logabsdet[:, None]
-        gain = log_ratio.mean(axis=1) - bound
-        better = gain > 0
-        bound[better], best.log_mass[better] = (
+        gain = log_ratio.mean(axis=1) - bound[rows]
+        better, kept = gain > 0, rows[gain > 0]
+        bound[kept], best.log_mass[kept] = (
             log_ratio[better].mean(axis=1),
-            logsumexp(log_ratio[better], axis=1),
+            logsumexp(log_ratio, axis=1)[better],
         )
-        best.mean[better], best.root[better] = trial.mean[better], trial.root[better]
-        force[better] = state.gradients[better][..., fitted] @ trial.root[better].mT
+        best.mean[kept], best.root[kept] = trial.mean[better], trial.root[better]
+        force[kept] = state.gradients[better][..., fitted] @ trial.root[better].mT
+        # A step that lowered the bound is tried again, shorter.
+        rate[rows] = np.where(better, np.minimum(2 * rate[rows], 1), rate[rows] / 3)
         # Half the variance of the log ratios is about the most that the bound could still gain.
         room = log_ratio.var(axis=1) / 2
-        if not ((np.minimum(np.abs(gain), room) > _SMALL_GAIN) & (best.log_mass + room > floor)).any():
+        rows = rows[
+            (np.minimum(np.abs(gain), room) > _SMALL_GAIN) & (best.log_mass[rows] + room > floor[rows])
+        ]
+        if not len(rows):
             break
-        rate = np.where(better, np.minimum(2 * rate, 1), rate / 3)
-        trial = _newton_step(best, fitted, white, force, rate)
+        trial = _newton_step(best.take(rows), fitted, white, force[rows], rate[rows])
     return best
 
 
@@ -203,17 +208,16 @@ def _stiffening(
     across = across - np.sum(across * along, axis=-1, keepdims=True) * along
     shifts = (_SHIFT * sd[:, tried, None] / unit * np.array([0, -1, 1]))[..., None, None] * along
     white = np.stack([shifts - across, shifts + across], axis=1)
-    forces = metric.force(potential.at(metric.colour(white.reshape(targets, -1, size)))[1]).reshape(
-        white.shape
-    )
+    _, gradients = potential.at(metric.colour(white.reshape(targets, -1, size)))
+    forces = metric.force(gradients).reshape(white.shape)
     # This is the curvature times `across`, with the axes (target, tried, shift, direction, coordinate).
     bend = (forces[:, 0] - forces[:, 1]) / 2
     growth = bend[:, :, 1:] - bend[:, :, :1]
     growth = growth - np.sum(growth * along, axis=-1, keepdims=True) * along
     # If the curvature grows by a factor of 1 + g in n directions, the trace is n g and the square is n g².
     trace, squares = np.sum(growth * across, axis=-1).mean(axis=-1), np.square(growth).mean(axis=-2)
-    # Where that gives an n far under 1, the directions have only turned, and are no stiffer.
     factor = 1 + squares.sum(axis=-1) / trace
+    # Where that gives an n far under 1, the directions have only turned, and are no stiffer.
     is_stiffer = (factor > _STIFFER) & (trace / (factor - 1) > 0.4)
     return np.where(is_stiffer, np.nan_to_num(trace), 0), squares
 
@@ -231,10 +235,12 @@ def find(
     if len(movable) < 2:
         return
     sizes = [own.size for own in posteriors.space.coordinates.values()]
-    tried = movable[np.argsort(np.repeat(sizes, sizes)[movable], kind="stable")[:_MOST_TRIED]]
+    site_size = np.repeat(sizes, sizes)[movable]
+    count = np.sum(site_size <= max(_LONGEST_SCALE, site_size.min()))
+    tried = movable[np.argsort(site_size, kind="stable")[: min(count, _MOST_TRIED)]]
     metric = replace(metric, mean=points.mean(axis=1, dtype=float))
     growth, response = _stiffening(potential, metric, tried, sd)
-    least = np.sort(growth.reshape(len(sd), -1), axis=1)[:, -_MOST_SCALES]
+    least = np.sort(growth.reshape(len(sd), -1), axis=1)[:, -_MOST_SCALES:].min(axis=1)
     followed = (growth > 0) & (growth >= least[:, None, None])
     pairs = np.argwhere(followed.any(axis=0))
     for at, side in sorted(pairs, key=lambda pair: -growth[:, *pair].max()):

@@ -137,7 +137,7 @@ class Transport(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Targets whose faults fresh draws could mend. A quantity's heavy tail may be due to the weights."""
+        """Whether fresh draws could mend the faults. A quantity's heavy tail may be due to the weights."""
         mendable = all(fault.mendable or fault is Fault.HEAVY_QUANTITY for fault in faults)
         return mendable and (bool(faults) or self.always)
 

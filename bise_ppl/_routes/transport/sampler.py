@@ -116,7 +116,7 @@ def _sample_settled(
     goal: Goal,
     rng: np.random.Generator,
 ) -> Iterator[Sampled]:
-    """The draws of chains that have settled in `space`. Some first visit the mass that they have missed."""
+    """The draws of chains that have settled in `space`. Where the search finds more mass, chains go there first."""
     found = _look(posteriors, chains, history, goal, rng)
     spiked, groups = found.spike >= 0, []
     complete, partial = ~spiked & ~found.unseen, ~spiked & found.unseen
@@ -144,7 +144,7 @@ def _sample_funnels(
     rng: np.random.Generator,
     widened: tuple[int, ...] = (),
 ) -> Iterator[Sampled]:
-    """As `_sample_settled`, but a target with a funnel first goes on by itself in a space that widens it.
+    """The draws of settled chains. A target with a funnel goes on alone, in a space that widens it.
 
     The target fails if much of its mass stays in a neck. `widened` holds the scales that `space` has mended.
     """
