@@ -31,17 +31,21 @@ Quantity = Callable[[WeightedSample, Draws], np.ndarray]
 _STRETCHES, _RESOLUTION = 4, 64
 # A site with more than `_MOST_ELEMENTS` elements is not followed beyond the draws. The range of the sites
 # that are followed is taken from at most `_MOST_VALUES` values.
-_MOST_ELEMENTS, _MOST_VALUES = 10_000, 10**7
+_MOST_ELEMENTS, _MOST_VALUES = 10_000, 4_000_000
 # Poles are looked for up to this many posterior sds from a draw.
 _FARTHEST_POLE = 20.0
 
 
 @dataclass(frozen=True)
 class Sites:
-    """The outputs `keys` of a model's `graph`, side by side, as one `Quantity`."""
+    """The outputs `keys` of a model's `graph`, side by side, as one `Quantity`.
+
+    `causes` are the latent sites in whose tails the outputs may grow without limit.
+    """
 
     graph: Graph
     keys: list[Key]
+    causes: frozenset[str]
 
     @classmethod
     def doubtful(cls, program: Program, names: Sequence[str], with_priors: bool) -> "Sites":
@@ -56,13 +60,15 @@ class Sites:
         keys = [
             key for key in keys if KEY not in graph.reads(key) and graph.shapes[key].size <= _MOST_ELEMENTS
         ]
-        growth = {}
+        growth: dict[Key, Growth] = {}
         if not all(map(graph.copied_input, keys)):
-            inputs = dict.fromkeys(graph.inputs, Growth.CONSTANT) | dict.fromkeys(
-                program.latents, Growth.VARIES
-            )
-            growth = graph.follow(Poles(), inputs)
-        return cls(graph, [key for key in keys if growth.get(key) is Growth.POLE or heavy & graph.reads(key)])
+            latents = dict.fromkeys(program.latents, Growth.VARIES)
+            growth = graph.follow(Poles(), dict.fromkeys(graph.inputs, Growth.CONSTANT) | latents)
+        causes = {
+            key: graph.reads(key) if growth.get(key) is Growth.POLE else graph.reads(key) & heavy
+            for key in keys
+        }
+        return cls(graph, [key for key in keys if causes[key]], frozenset().union(*causes.values()))
 
     @property
     def size(self) -> int:
@@ -139,9 +145,7 @@ class Tails:
         """
         particles, none = self.particles, np.zeros(len(self.sd), bool)
         varies = self.sd > 1e-12 * np.abs(self.high)
-        names = None
-        if isinstance(self.quantity, Sites):
-            names = frozenset().union(*map(self.quantity.graph.reads, self.quantity.keys))
+        names = self.quantity.causes if isinstance(self.quantity, Sites) else None
         lines = scan.marginal_lines(particles.space, particles.points, most_lines, rng, names)
         if lines is None or not varies.any():
             return none
