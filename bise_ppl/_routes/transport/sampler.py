@@ -116,7 +116,7 @@ def _sample_settled(
     goal: Goal,
     rng: np.random.Generator,
 ) -> Iterator[Sampled]:
-    """The draws of chains that have settled in `space`. Where the search finds more mass, chains go there first."""
+    """The draws of chains that have settled in `space`. Chains first visit any mass that they missed."""
     found = _look(posteriors, chains, history, goal, rng)
     spiked, groups = found.spike >= 0, []
     complete, partial = ~spiked & ~found.unseen, ~spiked & found.unseen
