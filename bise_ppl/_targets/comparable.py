@@ -3,6 +3,7 @@
 A ratio of two normalising constants is a Bayes factor only if both targets
 
 - observe the same values, or supply a Jacobian for their transform of those values;
+- agree on which values are discrete, since a probability does not compare with a density;
 - give each value the same power, scale, mask and weight;
 - have priors that are proper, or the very same;
 - and have the very same likelihood `factor`s, since nothing shows that a factor is normalised.
@@ -45,6 +46,7 @@ class EvidenceKey(NamedTuple):
 
     size: str
     data: str
+    discrete: str
     weights: str
     layout: str
     order: str
@@ -67,6 +69,8 @@ def obstacle(keys: Iterable[str]) -> str:
         orders[key.layout].add(key.order)
     if differ("size") or differ("data"):
         return "observe different data"
+    if differ("discrete"):
+        return "give their data a probability in one case and a density in another"
     if differ("weights"):
         return "give their data different powers, scales or weights, so they are not normalised alike"
     if any(len(each) > 1 for each in orders.values()):
@@ -257,6 +261,7 @@ class _Keys:
         """The fields of one target's key that describe its data."""
         powers = self._powers(row)
         data, counts, in_place, layout = [], [], [], []
+        discrete = 0
         for name, term in self._observed.items():
             values, weight = self._cells(name, row, powers.get(term, 1.0))
             counted = weight != 0
@@ -265,12 +270,15 @@ class _Keys:
                 own = _untransformed(values, counted, self._arrays_given(row))
             data.append(own)
             counts.append(weight[counted])
+            if self._program.sites[name].support in ("integer", "multinomial"):
+                discrete += np.count_nonzero(counted)
             in_place.append(weight.ravel())
             layout.append((name, values.shape, own is None))
         shown = _joined(each for each in data if each is not None)
         return (
             str(sum(map(len, counts))),
             _ANY if any(each is None for each in data) else _digest(np.sort(shown)),
+            str(discrete),
             _digest(np.sort(_joined(counts))),
             _digest(layout),
             _digest(shown, _joined(in_place)),

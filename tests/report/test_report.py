@@ -248,7 +248,7 @@ def test_a_notebook_gets_an_html_table_in_which_labels_stay_text(monkeypatch):
 
 def test_a_thousand_targets_stay_short(printed):
     lines = printed(results.plane()).splitlines()
-    assert len(lines) < 30
+    assert len(lines) < 27
     assert max(map(len, lines)) <= 110
 
 

@@ -162,6 +162,24 @@ def test_other_data_do_not_compare_however_they_are_given(pool):
         assert obstacle(diagnostic(bise.sweep(pool, **options, **OPTIONS), "evidence_key")), options
 
 
+def test_a_probability_compares_with_a_probability_and_not_with_a_density():
+    def model(family="poisson"):
+        rate = numpyro.sample("rate", dist.Gamma(4.0, 1.0))
+        families = {
+            "poisson": dist.Poisson(rate),
+            "inflated": dist.ZeroInflatedPoisson(0.1, rate),
+            "normal": dist.Normal(rate, 2.0),
+        }
+        numpyro.sample("y", families[family], obs=np.array([3, 5, 4]))
+
+    run = bise.Run.from_draws(model, {"rate": np.random.default_rng(0).gamma(16, 1 / 4, (4, 500))})
+    result = bise.sweep(run, {"family": ["inflated", "normal"]}, base={}, **OPTIONS)
+    inflated, normal = diagnostic(result, "log_bayes_factor")
+    np.testing.assert_allclose(inflated, 3 * np.log(0.9), atol=1e-4)
+    assert np.isnan(normal)
+    assert "density" in diagnostic(result, "note")[1]
+
+
 def test_the_rule_is_applied_along_the_dim_in_question_and_survives_a_file(pool, tmp_path):
     bise.save(bise.sweep(pool, {"scale": [1.0, 2.0]}, powers={"y": [0.9, 1.0]}, **OPTIONS), tmp_path / "a.nc")
     result = bise.load(tmp_path / "a.nc")

@@ -192,9 +192,9 @@ def test_a_target_that_weights_cannot_reach(run):
     assert set(result["route"].values) == {"weights"}
 
 
-def test_a_changed_target(run):
-    changed = Regression(EASY.settings["x"], EASY.y, scale=0.3)
-    assert_exact(bise.cross_validate(run, {"scale": 0.3}), *by_folds(changed, ROWS), within=0.08)
+def test_a_changed_target():
+    run, changed = EASY.run(shape=(4, 2000)), Regression(EASY.settings["x"], EASY.y, scale=0.3)
+    assert_exact(bise.cross_validate(run, {"scale": 0.3}), *by_folds(changed, ROWS), within=0.05)
 
 
 def test_two_runs_serve_together(run):
