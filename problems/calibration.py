@@ -49,8 +49,7 @@ def make_run(family, size, kind, rng, settings):
     )
     if kind != "NUTS":
         return run
-    start = refit.start_from(run, SHAPE[0], 0)
-    return _nuts(family, size).fit(Spec(family.model, run.settings), start, int(rng.integers(2**31)))
+    return _nuts(family, size).fit(Spec(family.model, run.settings), run, int(rng.integers(2**31)))
 
 
 def true_size(family, pool, target):

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import bise_ppl as bise
 from problems import CONFLICT, conflict_run, diagnostic, stat
@@ -171,6 +171,47 @@ def main_mode_far_from_the_run(rng, trap):
     return _scored(result, "mu", (mass * mu).sum())
 
 
+def tight_regression(x, y, scale):
+    b = numpyro.sample("b", dist.Normal(0.0, scale).expand([x.shape[1]]))
+    numpyro.sample("y", dist.Normal(x @ b, numpyro.sample("sigma", dist.LogNormal(0.0, 2.0))), obs=y)
+
+
+def _conflict(rng, rows, columns, run_share, target_share):
+    """A regression whose prior conflicts with its data has two modes: a close fit, and a large noise.
+
+    The prior's scale is set so that the close fit has the given shares of the run's mass and the target's.
+    """
+    x, grid = rng.normal(size=(rows, columns)), np.linspace(-3, 4, 1401)
+    y = x @ rng.choice([-4.0, 4.0], columns) + rng.normal(0, 0.5, rows)
+    variances, axes = np.linalg.eigh(x @ x.T)
+
+    def log_density(scale):
+        sd = np.sqrt(np.exp(2 * grid)[:, None] + scale**2 * variances)
+        return stats.norm.logpdf(y @ axes, 0, sd).sum(axis=1) + stats.norm.logpdf(grid, 0, 2)
+
+    def scale_with(share):
+        return optimize.brentq(lambda at: special.softmax(log_density(at))[grid < 0.3].sum() - share, 0.1, 3)
+
+    source, scale = scale_with(run_share), scale_with(target_share)
+    sigma = np.exp(_grid_draws(rng, grid, log_density(source)))[..., None]
+    root = np.linalg.cholesky(np.linalg.inv(x.T @ x / sigma[..., None] ** 2 + np.eye(columns) / source**2))
+    b = root @ (root.mT @ (x.T @ y / sigma**2)[..., None] + rng.normal(size=(*SHAPE, columns, 1)))
+    draws = {"b": b[..., 0], "sigma": sigma[..., 0]}
+    run = bise.Run.from_draws(tight_regression, draws, {"x": x, "y": y, "scale": source})
+    result = bise.reweight(run, {"scale": scale}, seed=_seed(rng))
+    return _scored(result, "sigma", special.softmax(log_density(scale)) @ np.exp(grid))
+
+
+def close_fit_behind_a_conflict(rng, trap):
+    """A slightly wider prior opens a narrow mode, far from the run in every coordinate."""
+    return _conflict(rng, 40, 5, 1e-6, 0.2) if trap else _conflict(rng, 40, 5, 1e-12, 1e-9)
+
+
+def large_noise_behind_a_conflict(rng, trap):
+    """A slightly tighter prior opens a mode that is far lower than the run's, and far wider."""
+    return _conflict(rng, 150, 15, 1 - 1e-6, 0.8) if trap else _conflict(rng, 150, 15, 1 - 1e-13, 1 - 1e-11)
+
+
 KINDS = {
     "a rate below the least float": rate_below_the_floats,
     "a chance that rounds to 1": chance_that_rounds_to_one,
@@ -181,6 +222,8 @@ KINDS = {
     "the neck of a funnel": neck_of_a_funnel,
     "a funnel written as a factor": neck_written_as_a_factor,
     "a main mode far from the run": main_mode_far_from_the_run,
+    "a close fit behind a conflict of prior and data": close_fit_behind_a_conflict,
+    "a large noise behind such a conflict": large_noise_behind_a_conflict,
 }
 
 

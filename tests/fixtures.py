@@ -8,8 +8,8 @@ import time
 import matplotlib.pyplot as plt
 import numpy as np
 
-# With ArviZ 1.3, `import arviz` and then `import numpyro.distributions` breaks `numpyro.factor`, unless NumPyro
-# itself was imported before them.
+# With ArviZ 1.3, `import arviz` and then `import numpyro.distributions` breaks `numpyro.factor`, unless
+# NumPyro itself was imported before them.
 import numpyro  # noqa: F401
 import pytest
 

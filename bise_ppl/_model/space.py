@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import jax
@@ -13,7 +13,7 @@ from numpyro.distributions import biject_to
 
 from bise_ppl._jaxpr.compiled import evaluate
 from bise_ppl._jaxpr.graph import Graph, Outputs
-from bise_ppl._model import execute, supports
+from bise_ppl._model import coverage, execute, floats, supports
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Message
 from bise_ppl._model.program import Program
@@ -21,6 +21,13 @@ from bise_ppl._types import Array, Arrays
 
 POINT = "\0point"
 JACOBIAN = ("extra", "(Jacobian)")
+
+
+def _by_coordinate(events: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask that is constant over each of a site's events, in the site's unconstrained `shape`."""
+    while events.shape != shape[: events.ndim]:
+        events = events.any(axis=-1)
+    return np.broadcast_to(events[(..., *[None] * (len(shape) - events.ndim))], shape)
 
 
 class Space:
@@ -85,6 +92,29 @@ class Space:
         edges = np.cumsum([0, *map(math.prod, self.shapes.values())])
         spans = zip(self.shapes.items(), itertools.pairwise(edges), strict=True)
         return {name: np.arange(*span).reshape(shape) for (name, shape), span in spans}
+
+    def _marked(self, masks: Mapping[str, np.ndarray | bool], default: bool) -> np.ndarray:
+        """The `masks` of some sites, and `default` for the rest, as one mask of the coordinates."""
+        parts = {
+            name: _by_coordinate(np.asarray(masks.get(name, default)), shape)[None]
+            for name, shape in self.shapes.items()
+        }
+        return self.flatten(parts)[0] > 0
+
+    @cached_property
+    def moving(self) -> np.ndarray:
+        """The coordinates that have a posterior. The rest are placeholders, as `obs_mask` makes."""
+        return self._marked(coverage.used_values(self.program), True)
+
+    @cached_property
+    def angles(self) -> np.ndarray:
+        """The coordinates that are angles, so that adding 2π to them changes nothing."""
+        return self._marked(dict.fromkeys(self.program.angles, True), False)
+
+    @cached_property
+    def logarithms(self) -> np.ndarray:
+        """The coordinates of bounded sites, which are logarithms or logits."""
+        return self._marked({name: floats.is_bounded(self.program, name) for name in self.free}, False)
 
     def site_at(self, coordinate: int) -> str:
         """The site to which a coordinate belongs."""

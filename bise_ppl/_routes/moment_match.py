@@ -54,7 +54,7 @@ def _with_a_gradient(far: FarBlock) -> FarBlock:
         return far
     # The differences use steps of a tenth of a posterior sd. Much longer steps would be biased by the log
     # density's curvature, and much shorter ones would be swamped by its rounding error.
-    steps = 0.1 * np.where(posteriors.moving, posteriors.old.std(axis=0), 1.0)
+    steps = 0.1 * np.where(posteriors.space.moving, posteriors.old.std(axis=0), 1.0)
     return replace(
         far, posteriors=replace(posteriors, potential=replace(posteriors.potential, differences=steps))
     )
@@ -170,12 +170,12 @@ class MomentMatching(Route):
     def _can_fit(self, posteriors: Posteriors) -> bool:
         # The density of an angle repeats with every turn, so it has no finite integral over the line, and no
         # proposal can match it.
-        if posteriors.angles.any():
+        if posteriors.space.angles.any():
             return False
         # The fit could never widen a coordinate in which the run's draws do not vary.
         weighted = posteriors.old[posteriors.weights > 0]
         is_constant = np.ptp(weighted, axis=0) == 0
-        if is_constant[posteriors.moving].any():
+        if is_constant[posteriors.space.moving].any():
             return False
         is_small = posteriors.potential.size <= MOST_COORDINATES
         return is_small or (posteriors.potential.has_gradient and not self.a_step)

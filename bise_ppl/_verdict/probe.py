@@ -1,7 +1,8 @@
 """Rule 5: looking for target mass that no draw reached, which no function of the weights can show.
 
-A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail. The
-probe also follows quantities beyond the draws (`tails.py`). `plan.py` decides how large each is.
+A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail, and
+uphill climbs (`modes.py`) for a mode off the lines. The probe also follows quantities beyond the draws
+(`tails.py`). `plan.py` decides how large each is.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from bise_ppl._model.potential import Potential
 from bise_ppl._model.program import KEY, Program
 from bise_ppl._sample import Failed, Note, WeightedSample
 from bise_ppl._targets.tracing import FEW
-from bise_ppl._verdict import alone, scan, tails, together, walk
+from bise_ppl._verdict import alone, modes, scan, tails, together, walk
 from bise_ppl._verdict.particles import Particles
 from bise_ppl._verdict.plan import FEWEST_GRADIENTS, Plan, is_costly, lines_for_many, lines_that_fit
 from bise_ppl._verdict.tails import Quantity, Sites, Tails
@@ -107,11 +108,7 @@ class Probe:
             result = _search(particles, plan, self.quantity, rng)
         if not result.complete or result.fault:
             return result
-        if particles.space.held:
-            return _DISCRETE
-        if any(KEY in term.graph.reads(term.key) for term in sample.block.density.values()):
-            return ProbeResult(obstacle="it cannot move the target's new latent values")
-        return result
+        return ProbeResult(obstacle=_immovable(particles))
 
     def judge_quantity(self, sample: WeightedSample) -> WeightedSample:
         """The sample, with a fault for each target under which the quantity's variance is infinite."""
@@ -202,10 +199,19 @@ class Probe:
         yield every[unseen], ProbeResult(Fault.UNSEEN_MASS)
 
 
+def _immovable(particles: Particles) -> str:
+    """Which of the target's latent values the probe cannot move, in words, or "" if it can move them all."""
+    if particles.space.held:
+        return _DISCRETE.obstacle
+    if any(KEY in term.graph.reads(term.key) for term in particles.sample.block.density.values()):
+        return "it cannot move the target's new latent values"
+    return ""
+
+
 def _search(
     particles: Particles, plan: Plan, quantity: Quantity | None, rng: np.random.Generator
 ) -> ProbeResult:
-    """Look for unseen mass with the line scan, and then with the walk.
+    """Look for unseen mass with the line scan, then with the walk, and then with uphill climbs.
 
     A costly model's shared likelihood is evaluated only where the ratio of target to runs is large enough to
     matter: by the scan on the lines where it is, and by the walk if its particles could get there.
@@ -227,4 +233,6 @@ def _search(
     # check needs at least two.
     if fault is None and quantity is not None and walked.beyond.sum() > 1:
         fault = Fault.UNSEEN_MASS if Tails.of(particles, quantity).leaves_its_range(walked) else None
+    if fault is None and suspects is not None and not _immovable(particles):
+        fault = Fault.UNSEEN_MASS if modes.has_unseen_mode(particles, spread, potential, rng) else None
     return ProbeResult(fault, "" if walked.moved > 0.5 else "most of its particles could not move")

@@ -14,7 +14,6 @@ import numpy as np
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._jaxpr.compiled import evaluate
-from bise_ppl._model import floats
 from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._model.space import Space
@@ -170,17 +169,14 @@ def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[
 
 def _reach(space: Space, direction: np.ndarray) -> np.ndarray:
     """How far each direction may go before it moves a bounded site by `MOST_LOG_STEP`."""
-    is_logarithm = np.zeros(direction.shape[-1], bool)
-    for name, site in space.coordinates.items():
-        is_logarithm[site] = floats.is_bounded(space.program, name)
-    return MOST_LOG_STEP / np.abs(direction[..., is_logarithm]).max(axis=-1, initial=_TINY)
+    return MOST_LOG_STEP / np.abs(direction[..., space.logarithms]).max(axis=-1, initial=_TINY)
 
 
 def _movable(space: Space, points: np.ndarray, fixed: Mapping[str, np.ndarray]) -> np.ndarray:
     """Which coordinates lines may move: those that vary among the `points`, and are not angles or `fixed`."""
-    movable, coordinates = (np.ptp(points, axis=1) > 0).any(axis=0), space.coordinates
-    for name, marked in {**fixed, **dict.fromkeys(space.program.angles, np.array(True))}.items():
-        site = coordinates[name]
+    movable = (np.ptp(points, axis=1) > 0).any(axis=0) & ~space.angles
+    for name, marked in fixed.items():
+        site = space.coordinates[name]
         movable[site[np.broadcast_to(marked, site.shape)]] = False
     return movable
 

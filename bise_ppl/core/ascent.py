@@ -52,6 +52,23 @@ def climb(
     return state
 
 
+def log_volume(
+    target: hmc.Hamiltonian, metric: fisher.Normal, summits: hmc.State, rng: np.random.Generator
+) -> np.ndarray:
+    """Roughly the log of each summit's volume over the metric's, or `-inf` where a climb is not at a summit.
+
+    The curvature in each coordinate is the change in its gradient over one random step of the metric's size.
+    """
+    step = rng.choice([-1.0, 1.0], summits.points.shape) * metric.moving
+    force = metric.force(summits.gradients)[..., metric.moving]
+    moved = hmc.state_at(target, summits.points + metric.step(step))
+    with np.errstate(all="ignore"):
+        curvature = np.abs(metric.force(moved.gradients)[..., metric.moving] - force)
+        # A Newton step from a point inside a mode is under one of the mode's sds in the average coordinate.
+        is_summit = np.mean(force**2 / curvature, axis=-1) < 1
+        return np.where(is_summit, -np.log(curvature).sum(axis=-1) / 2, -np.inf)
+
+
 def is_smooth(target: hmc.Hamiltonian, points: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """Whether the log density at each point is more than rounding noise, given each coordinate's `sd`.
 

@@ -56,6 +56,13 @@ def test_a_simplex_has_a_wall_only_where_breaking_its_stick_has_rounded():
     assert share_beyond_the_floats(prior, stopped) == pytest.approx(stats.beta(0.1, 2).cdf(1.2e-7), rel=0.4)
 
 
+@pytest.mark.parametrize("kind", [traps.close_fit_behind_a_conflict, traps.large_noise_behind_a_conflict])
+def test_a_mode_that_differs_in_every_value_gets_its_share(kind):
+    reliable, errors = kind(np.random.default_rng(0), True)
+    assert reliable
+    assert abs(errors) < 4
+
+
 @pytest.mark.parametrize(
     "kind", [traps.chance_that_rounds_to_one, traps.mode_that_a_fold_opens, traps.ratio_with_no_mean]
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.transport.modes import Modes
-from bise_ppl._routes.transport.posteriors import MOST_LOG_STEP
+from bise_ppl._verdict.modes import MOST_LOG_STEP
 from bise_ppl.core import fisher, hmc
 
 # With 32 chains, the spread of the chains' means estimates a standard error to within about 13%, and needs no

@@ -231,7 +231,7 @@ def find(
     its neck would move the scale's variance, at an effective size of `ess`. That number is over 1.
     """
     potential, sd = posteriors.potential, points.std(axis=1, dtype=float)
-    movable = np.flatnonzero(posteriors.moving & ~posteriors.angles)
+    movable = np.flatnonzero(posteriors.space.moving & ~posteriors.space.angles)
     if len(movable) < 2:
         return
     sizes = [own.size for own in posteriors.space.coordinates.values()]

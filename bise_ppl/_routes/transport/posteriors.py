@@ -20,9 +20,6 @@ MOST_OLD_DRAWS = 4096
 # This many old draws are chosen to lie far apart, so that they represent all the modes, even rare ones. The
 # number is a judgement: each of these draws takes up one of the 32 chains.
 OUTLYING = 6
-# No far start or jump changes a logarithm by more than this, a factor of 22,000. Much farther out, float32
-# turns many densities into noise. The chains themselves may go anywhere.
-MOST_LOG_STEP = 10.0
 
 
 def _outlying(points: np.ndarray, count: int) -> np.ndarray:
@@ -45,12 +42,6 @@ class Posteriors:
         How well each old draw suits the targets.
     outlying
         The rows of a few old draws that lie far apart.
-    moving
-        The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`.
-    angles
-        The coordinates in which a whole turn changes nothing.
-    logarithms
-        The coordinates of bounded sites.
     """
 
     space: Space
@@ -58,9 +49,6 @@ class Posteriors:
     old: np.ndarray
     weights: np.ndarray
     outlying: np.ndarray
-    moving: np.ndarray
-    angles: np.ndarray
-    logarithms: np.ndarray
     memory: float
 
     @classmethod
@@ -86,20 +74,11 @@ class Posteriors:
         old = starting.old_points(
             space, start, {name: value[rows] for name, value in draws.items()}, memory, rng
         )
-        moving, angles = starting.moving(space), starting.angles(space)
-        outlying = _outlying(old * ~angles, OUTLYING)
-        return cls(
-            space, potential, old, weights[rows], outlying, moving, angles, starting.logarithms(space), memory
-        )
+        return cls(space, potential, old, weights[rows], _outlying(old * ~space.angles, OUTLYING), memory)
 
     def take(self, rows: np.ndarray) -> "Posteriors":
         """The posteriors of the targets at `rows`."""
         return replace(self, potential=self.potential.take(rows))
-
-    def within_reach(self, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
-        """Clip far starts so that no bounded site's coordinate is over `MOST_LOG_STEP` from `centre`."""
-        reach = np.where(self.logarithms, MOST_LOG_STEP, np.inf)
-        return np.clip(points, centre - reach, centre + reach)
 
     def constrain(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """Points `(target, ..., coordinate)` as values of the sites, with the same leading axes."""

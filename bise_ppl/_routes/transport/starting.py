@@ -1,12 +1,10 @@
 """The target on its own latent sites, and old draws as points of its space."""
 
-from collections.abc import Mapping
-
 import jax
 import numpy as np
 
 from bise_ppl._errors import BiseError
-from bise_ppl._model import coverage, floats, program
+from bise_ppl._model import coverage, program
 from bise_ppl._model.density import Draws
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
@@ -35,37 +33,6 @@ def trace_target(spec: Spec, start: Run) -> Program:
         if not site.enumerable or name in start.space.held
     }
     return program.trace(draft.spec, latents, draft.graph.x64)
-
-
-def _by_coordinate(events: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A mask that is constant over each of a site's events, in the site's unconstrained `shape`."""
-    while events.shape != shape[: events.ndim]:
-        events = events.any(axis=-1)
-    return np.broadcast_to(events[(..., *[None] * (len(shape) - events.ndim))], shape)
-
-
-def _coordinates(space: Space, masks: Mapping[str, np.ndarray | bool], default: bool) -> np.ndarray:
-    """The `masks` of some sites, and `default` for the rest, as one mask of the coordinates."""
-    parts = {
-        name: _by_coordinate(np.asarray(masks.get(name, default)), shape)[None]
-        for name, shape in space.shapes.items()
-    }
-    return space.flatten(parts)[0] > 0
-
-
-def moving(space: Space) -> np.ndarray:
-    """The coordinates that have a posterior. The rest are placeholders, as for the observed in `obs_mask`."""
-    return _coordinates(space, coverage.used_values(space.program), True)
-
-
-def angles(space: Space) -> np.ndarray:
-    """The coordinates that are angles, so that adding 2π to them changes nothing."""
-    return _coordinates(space, dict.fromkeys(space.program.angles, True), False)
-
-
-def logarithms(space: Space) -> np.ndarray:
-    """The coordinates of bounded sites, which are logarithms or logits."""
-    return _coordinates(space, {name: floats.is_bounded(space.program, name) for name in space.free}, False)
 
 
 def _nearest_old(source: np.ndarray) -> np.ndarray:
@@ -104,7 +71,7 @@ def _old_values(
 def old_points(space: Space, start: Run, draws: Draws, memory: float, rng: np.random.Generator) -> np.ndarray:
     """`draws` of `start` as points of `space`. Values that are new, or outside the support, are made up."""
     count = len(next(iter(draws.values())))
-    made_up = rng.normal(0.0, _NEW_SPREAD, (count, space.size)) * moving(space)
+    made_up = rng.normal(0.0, _NEW_SPREAD, (count, space.size)) * space.moving
     values = space.constrain(made_up, {}, memory)[0]
     for name in space.free:
         old = _old_values(name, space.program, start, draws, rng)
@@ -112,4 +79,4 @@ def old_points(space: Space, start: Run, draws: Draws, memory: float, rng: np.ra
             values[name] = np.where(np.isnan(old), values[name], old)
     with np.errstate(all="ignore"):
         points = space.unconstrain(values, memory)
-    return np.where(np.isfinite(points) & moving(space), points, made_up)
+    return np.where(np.isfinite(points) & space.moving, points, made_up)

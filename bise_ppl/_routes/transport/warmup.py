@@ -11,11 +11,12 @@ import numpy as np
 
 from bise_ppl import _progress
 from bise_ppl._model.potential import Potential
-from bise_ppl._routes.transport import modes, search
+from bise_ppl._routes.transport import modes
 from bise_ppl._routes.transport.chains import CHAINS, WINDOW, Chains, History, advance, wrapped
 from bise_ppl._routes.transport.modes import Modes
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._routes.transport.search import repeated
+from bise_ppl._verdict.modes import NEGLIGIBLE, within_reach
 from bise_ppl.core import ascent, fisher, hmc
 from bise_ppl.core.summaries import resample
 
@@ -42,13 +43,15 @@ def at_first_of(
 ) -> Chains:
     """Chains at the first of `starts`, with a metric that is fitted to the points `fitted`."""
     state = hmc.State(*(field[:, :CHAINS] for field in starts))
-    metric = fisher.fit(fitted.points, fitted.gradients, np.tile(posteriors.moving * 1.0, (len(rows), 1)))
+    metric = fisher.fit(
+        fitted.points, fitted.gradients, np.tile(posteriors.space.moving * 1.0, (len(rows), 1))
+    )
     # A chain that starts on a steep slope gets a shorter first step size, so that it does not overshoot.
     slope = np.linalg.norm(metric.force(state.gradients), axis=-1) / np.sqrt(potential.size)
     return Chains(
         rows=rows,
         potential=potential,
-        angles=posteriors.angles,
+        angles=posteriors.space.angles,
         state=state,
         metric=metric,
         step_sizes=potential.size**-0.25 / np.sqrt(np.maximum(slope / 4, 1)),
@@ -63,7 +66,7 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
 
     Targets that are impossible at every start are left out, and if all are, the result is None.
     """
-    potential, angles, moving = posteriors.potential, posteriors.angles, posteriors.moving
+    potential, angles, moving = posteriors.potential, posteriors.space.angles, posteriors.space.moving
     targets, size = potential.count, potential.size
     centre = np.angle(np.exp(1j * posteriors.old * angles).sum(axis=0, keepdims=True))
     old = wrapped(posteriors.old[None], angles, centre)[0]
@@ -76,7 +79,10 @@ def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
     # The first few chains start at the most outlying old draws, so that a mode with few draws still gets a
     # chain.
     rows[:, : len(posteriors.outlying)] = posteriors.outlying
-    far = posteriors.within_reach(_explorers(old, (targets, 4 * EXPLORERS), rng), old.mean(axis=0)) * moving
+    far = (
+        within_reach(posteriors.space, _explorers(old, (targets, 4 * EXPLORERS), rng), old.mean(axis=0))
+        * moving
+    )
     tried = hmc.state_at(potential, np.concatenate([old[rows], far], axis=1))
 
     usable, is_far = tried.log_density > -np.inf, np.arange(tried.points.shape[1]) >= rows.shape[1]
@@ -118,8 +124,8 @@ def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.n
     # behind a stuck chain.
     lively = (np.diff(history.log_density, axis=1) != 0).mean(axis=1) > 0.3
     by_chance = 3 * np.sqrt(history.points.shape[-1])
-    lag = np.where(lively[:, None], ahead, 0).max(axis=-1) - search.NEGLIGIBLE - by_chance
-    behind_most = fisher.median(mass[:, ~explorers]) - mass - search.NEGLIGIBLE
+    lag = np.where(lively[:, None], ahead, 0).max(axis=-1) - NEGLIGIBLE - by_chance
+    behind_most = fisher.median(mass[:, ~explorers]) - mass - NEGLIGIBLE
     return np.where(explorers, np.maximum(lag, behind_most), lag)
 
 

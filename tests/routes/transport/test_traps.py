@@ -5,7 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 import bise_ppl as bise
 import problems
@@ -32,29 +32,6 @@ def test_a_spike_is_flagged(place):
 @pytest.mark.parametrize(("powers", "truth"), [({"prior": 1.25}, 8.921), ({"likelihood": 0.8}, 8.179)])
 def test_a_second_mode_that_opens_nearby_is_found(powers, truth):
     assert_mean(passed(transport(problems.conflict_run(0), powers=powers))["mu"], truth, within=0.1)
-
-
-def test_a_close_fit_with_small_noise_is_found_from_the_mode_that_blames_the_noise():
-    rng, grid = np.random.default_rng(0), np.linspace(-3, 4, 701)
-    x = rng.normal(size=(40, 5))
-    y = x @ np.array([4.0, -3, 5, 2, -4]) + rng.normal(0, 0.5, 40)
-    variances, axes = np.linalg.eigh(x @ x.T)
-
-    def model(scale):
-        b, noise = numpyro.sample("b", dist.Normal(0, scale).expand([5])), dist.LogNormal(0, 2)
-        numpyro.sample("y", dist.Normal(x @ b, numpyro.sample("sigma", noise)), obs=y)
-
-    def mass(scale):
-        sd = np.sqrt(np.exp(2 * grid)[:, None] + scale**2 * variances)
-        return special.softmax(stats.norm.logpdf(y @ axes, 0, sd).sum(axis=1) + stats.norm.logpdf(grid, 0, 2))
-
-    sigma = np.exp(rng.choice(grid, (4, 500, 1), p=mass(0.3)))
-    root = np.linalg.cholesky(np.linalg.inv(x.T @ x / sigma[..., None] ** 2 + np.eye(5) / 0.3**2))
-    b = root @ (root.mT @ (x.T @ y / sigma**2)[..., None] + rng.normal(size=(4, 500, 5, 1)))
-    run = bise.Run.from_draws(model, {"b": b[..., 0], "sigma": sigma[..., 0]}, {"scale": 0.3}, check=False)
-    assert 0.2 < mass(0.63)[grid < 0.5].sum() < 0.99
-    result = bise.reweight(run, {"scale": 0.63})
-    problems.assert_matches(result, "sigma", mass(0.63) @ np.exp(grid), within=0.15)
 
 
 def test_more_modes_than_chains_can_find_are_flagged():

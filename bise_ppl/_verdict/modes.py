@@ -1,0 +1,180 @@
+"""The search for a mode that lies on none of the scan's lines, by starting far away and going uphill.
+
+It serves the probe of the runs' weighted draws, and that of fresh draws.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit, logsumexp
+
+from bise_ppl import _thresholds as thresholds
+from bise_ppl._model.potential import Potential
+from bise_ppl._model.space import Space
+from bise_ppl._verdict.particles import Particles
+from bise_ppl.core import ascent, fisher, hmc
+
+# No far start or jump changes a logarithm by more than this, a factor of 22,000. Much farther out, float32
+# turns many densities into noise. Chains themselves may go anywhere.
+MOST_LOG_STEP = 10.0
+# A climb with one coordinate held takes this many steps, which is enough for a regression's coefficients.
+HELD_STEPS = 6
+# A mode is ignored if its log density is this many nats below another mode's. At equal widths it would have
+# 0.005% of the mass.
+NEGLIGIBLE = 10.0
+# A summit is another mode only if it is this many sds from the draws' mean in some coordinate.
+FAR = 4.0
+# The search follows up this many summits for each target, in each of its two rankings.
+PLACES = 4
+# A normal is fitted to a mode in this many rounds of this many points. Two rounds bring it to the mode's
+# width, and the last round's points weigh the mode.
+_ROUNDS, _ROUND_POINTS = 3, 64
+
+
+def within_reach(space: Space, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Clip far starts so that no bounded site's coordinate is over `MOST_LOG_STEP` from `centre`."""
+    reach = np.where(space.logarithms, MOST_LOG_STEP, np.inf)
+    return np.clip(points, centre - reach, centre + reach)
+
+
+def _axes(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` coordinates, one from each site in turn, so that a large site does not crowd out a scale."""
+    movable = space.moving & ~space.angles
+    sites = [own[movable[own]] for own in space.coordinates.values()]
+    sites = sorted((own for own in sites if len(own)), key=len) or [np.zeros(1, int)]
+    return np.array([rng.choice(sites[at % len(sites)]) for at in range(count)])
+
+
+@dataclass(frozen=True)
+class Search:
+    """The `potential` of some targets, with each one's `metric` and its equally weighted `points`.
+
+    Points are `(target, point, coordinate)`.
+    """
+
+    space: Space
+    potential: Potential
+    metric: fisher.Normal
+    points: np.ndarray
+
+    @property
+    def _mean_and_sd(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.points.mean(axis=1, keepdims=True), self.points.std(axis=1, keepdims=True)
+
+    def _along_axes(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Starts for a mode that opens only where one coordinate is far out, `count` on each side.
+
+        Take a regression whose prior conflicts with its data. One mode blames a large noise, and the other
+        has a small noise and a close fit. To reach the second, the noise is held small while the coefficients
+        adapt, and is then set to the best value along its axis.
+        """
+        (targets, _, size), (mean, sd) = self.points.shape, self._mean_and_sd
+        held = np.arange(size) == np.repeat(_axes(self.space, count, rng), 2)[None, :, None]
+        # A logarithm is moved by 3 to 7, and any other coordinate by 20 to 200 sds.
+        level = rng.uniform(size=(targets, 2 * count, 1))
+        length = np.where(self.space.logarithms, 3 + 4 * level, sd * 20 * 10**level)
+        offsets = held * length * np.resize([-1, 1], (2 * count, 1))
+        across = self.metric.force(1.0 * held)
+        across /= np.linalg.norm(across, axis=-1, keepdims=True)
+        adapted = ascent.climb(self.potential, self.metric, mean + offsets, across, HELD_STEPS).points
+        lines = adapted[:, :, None] + np.linspace(-0.9, 0.2, 16)[:, None] * offsets[:, :, None]
+        heights = hmc.state_at(self.potential, lines.reshape(targets, -1, size)).log_density
+        best = heights.reshape(lines.shape[:3]).argmax(axis=-1)
+        return np.take_along_axis(lines, best[..., None, None], axis=2)[:, :, 0]
+
+    def _far_starts(self, outlying: np.ndarray, climbs: int, rng: np.random.Generator) -> np.ndarray:
+        """Starts far out in all coordinates or in one, with signs flipped, near 0, and at `outlying`."""
+        (targets, _, size), (mean, sd), count = self.points.shape, self._mean_and_sd, climbs // 8
+        # The first starts lie 5 to 150 sds away.
+        lengths = 5 * 30 ** rng.uniform(size=(targets, 3 * count, 1))
+        starts = [
+            mean + sd * lengths * rng.standard_normal((targets, 3 * count, size)),
+            self._along_axes(count, rng),
+            mean * rng.choice([-1, 1], (targets, count, size)),
+            rng.uniform(-2, 2, (targets, count, size)),
+            np.broadcast_to(np.resize(outlying, (count, size)), (targets, count, size)),
+        ]
+        near = within_reach(self.space, np.concatenate(starts, axis=1), mean)
+        return np.where(self.space.moving & ~self.space.angles, near, mean)
+
+    def other_modes(
+        self, log_density: np.ndarray, outlying: np.ndarray, climbs: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The chief summits far from the points, and which of them are separated from those by a valley.
+
+        `log_density` is that at the points. Some of the `climbs` start at the old draws `outlying`.
+        """
+        summits = ascent.climb(self.potential, self.metric, self._far_starts(outlying, climbs, rng))
+        mean, sd = self._mean_and_sd
+        is_far = (np.abs(summits.points - mean) > FAR * sd)[..., self.space.moving].any(axis=-1)
+        height = np.where(is_far, summits.log_density, -np.inf)
+        # A mode that is wider than the draws' in many coordinates may be far lower and still hold the mass.
+        # So the summits are ranked by their height, and again with their volume added.
+        with_volume = height + ascent.log_volume(self.potential, self.metric, summits, rng)
+        ranked = [(each, np.argsort(-each, axis=1)[:, :PLACES]) for each in (height, with_volume)]
+        places = summits.of_chains(np.concatenate([best for _, best in ranked], axis=1)).points
+        levels = np.concatenate([np.take_along_axis(each, best, axis=1) for each, best in ranked], axis=1)
+        high = levels > log_density.mean(axis=1, keepdims=True) - NEGLIGIBLE
+        rows = np.flatnonzero(high.any(axis=1))
+        if len(rows):
+            # We look for a valley between each summit and the highest of the points. The points' mean would
+            # not do, because it may itself lie in a valley if the points cover several modes.
+            highest = self.points[rows, log_density[rows].argmax(axis=1)]
+            centre = np.broadcast_to(highest[:, None], places[rows].shape)
+            potential, metric = self.potential.take(rows), self.metric.take(rows)
+            high[rows] &= ascent.has_valley(potential, metric, places[rows], centre)
+        return places, high
+
+
+def _log_ratios(state: hmc.State, normal: fisher.Normal) -> np.ndarray:
+    """One target's log density over the normal's at the points of `state`, up to a factor of 2π."""
+    squares = np.square(normal.whiten(state.points)).sum(axis=-1)
+    return (state.log_density + squares / 2)[0] + normal.log_volume[0]
+
+
+def _around(
+    summit: np.ndarray, potential: Potential, metric: fisher.Normal, rng: np.random.Generator
+) -> tuple[hmc.State, fisher.Normal]:
+    """Draws from a normal that is fitted to one target's mode at `summit`, and that normal."""
+
+    def draws_from(normal: fisher.Normal) -> hmc.State:
+        white = rng.standard_normal((1, _ROUND_POINTS, len(summit)))
+        return hmc.state_at(potential, normal.colour(white))
+
+    # The fit starts narrow, so that its first points stay inside a mode that is narrower than the draws'.
+    normal = replace(metric, mean=summit[None], scale=metric.scale / 10)
+    for _ in range(_ROUNDS - 1):
+        state = draws_from(normal)
+        if not np.isfinite(state.log_density).all():
+            break
+        normal = replace(fisher.fit(state.points, state.gradients, normal.scale), mean=summit[None])
+    return draws_from(normal), normal
+
+
+def has_unseen_mode(
+    particles: Particles, spread: np.ndarray, potential: Potential, rng: np.random.Generator
+) -> bool:
+    """Whether another mode of one weighted target holds enough mass to move a mean or a probability.
+
+    Only mass where the ratio of target to runs passes the draws' largest counts, as in the line scan. So a
+    mirror image that the runs have too, and the change does not favour, is no fault.
+    """
+    metric, points = fisher.of_points(spread[None]), particles.points[None]
+    own = hmc.state_at(potential, points)
+    search = Search(particles.space, potential, metric, points)
+    (places,), (found,) = search.other_modes(own.log_density, points[0], len(points[0]), rng)
+    if not found.any():
+        return False
+    found &= ascent.is_smooth(potential, places[None], metric.scale)[0]
+    # The draws' own mass is estimated from above, and a mode's from below, so chance seldom fails a target.
+    log_own_mass = _log_ratios(own, metric).mean()
+    for summit in places[found]:
+        state, normal = _around(summit, potential, metric, rng)
+        is_unseen = particles.excess(state.points[0], np.zeros(_ROUND_POINTS, int)) > thresholds.SCAN_MARGIN
+        log_mass = logsumexp(np.where(is_unseen, _log_ratios(state, normal), -np.inf)) - np.log(_ROUND_POINTS)
+        share = expit(log_mass - log_own_mass)
+        distance = np.nanmax(np.abs(summit - metric.mean[0]) / metric.scale[0])
+        severity = max(share / thresholds.MOST_MISSED_MASS, share * distance / thresholds.MOST_BIAS)
+        if severity * np.sqrt(particles.sample.weights.ess[0]) > 1:
+            return True
+    return False
