@@ -8,6 +8,8 @@ from jax.extend.core import JaxprEqn
 
 # A context in which JAX computes in 64 bits, or in 32. It leaves the global configuration alone.
 enable_x64 = (jax if jax.__version_info__ >= (0, 8) else jax.experimental).enable_x64
+# A context in which JAX gives numbers, even while it is tracing some other function.
+outside_traces = jax.core.eval_context
 
 
 def is_traced(value: object) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from bise_ppl._jaxpr import compiled
 from bise_ppl._jaxpr.graph import Graph, Key
+from bise_ppl._jaxpr.versions import outside_traces
 from bise_ppl._model.sites import Site
 
 # Made-up latent values have about these sizes. The first two lie inside most supports.
@@ -45,7 +46,7 @@ def _at(graph: Graph, key: Key, points: Sequence[Point]) -> np.ndarray:
         )
     at_each = jax.vmap(lambda inputs: graph.call(inputs, [key])[key], axis_size=len(points))
     # A program's parts may first be asked for while JAX is tracing some other function.
-    with jax.core.eval_context():
+    with outside_traces():
         return np.asarray(compiled.call(at_each, stacked, x64=graph.x64))
 
 

@@ -83,7 +83,7 @@ def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     if quarter >= SHORTEST_UPPER_TAIL and len(doubtful):
         top = tail[doubtful, -quarter - 1 :]
         upper = _shape_of(top[:, 1:] - top[:, :1], np.full(len(top), quarter))
-        has_step = (upper < FINITE_K) & (shape[doubtful] - upper > STEP_IN_TAIL)
+        has_step = (upper < FINITE_K) & (upper + STEP_IN_TAIL < shape[doubtful])
         shape[doubtful[has_step]] = upper[has_step]
     return shape
 

@@ -248,7 +248,8 @@ def test_a_notebook_gets_an_html_table_in_which_labels_stay_text(monkeypatch):
 
 def test_a_thousand_targets_stay_short(printed):
     lines = printed(results.plane()).splitlines()
-    assert len(lines) < 27
+    # Nine targets, and a sentence for each of three faults and for the targets that were not probed.
+    assert len(lines) < 28
     assert max(map(len, lines)) <= 110
 
 
