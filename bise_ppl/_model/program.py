@@ -63,6 +63,11 @@ class Program:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
     @property
+    def observed(self) -> list[str]:
+        """The sites that observe values, including those that summing out discrete sites made factors."""
+        return [name for name in self.sites if ("observed", name) in self.graph.ids]
+
+    @property
     def quantities(self) -> list[str]:
         """The sites that have a posterior."""
         return [name for name in self.sites if ("value", name) in self.graph.ids]

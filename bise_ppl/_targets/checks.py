@@ -61,7 +61,7 @@ def check_unambiguous(source: Program, name: str) -> None:
 def _check_axes_of_data(grid: Grid, source: Program) -> None:
     """Refuse single numbers in place of an observed site's data. Powers of the site were likely meant."""
     for axis in grid.axes:
-        if axis.kind == "setting" and axis.numeric and axis.key in source.named("observed"):
+        if axis.kind == "setting" and axis.numeric and axis.key in source.observed:
             shape = getattr(source.spec.settings.get(axis.key), "shape", ())
             if math.prod(shape) > 1:
                 raise BiseError(

@@ -137,7 +137,7 @@ def _by_setting(given: Settings, program: Program, fixed: Mapping[str, object]) 
         kind = program.sites[name].kind if name in program.sites else None
         if name in known or (kind is None and "." in name):
             named[name] = stack
-        elif kind == "observed" and _is_simulated(program, name, stack):
+        elif name in program.observed and _is_simulated(program, name, stack):
             named.setdefault(_observed_setting(program, name), stack)
         elif kind is None:
             raise unknown_name("setting", name, known)

@@ -262,7 +262,7 @@ def _check_data_kept(source: Program, change: Change, target: Program) -> None:
     names = emptied(source, change)
     if change.model is not None and not names:
         return
-    lost = [site for site in source.named("observed") if site in target.named("latent", "enumerated")]
+    lost = [site for site in source.observed if site in target.named("latent", "enumerated")]
     if names and not target.parts.likelihood:
         lost = lost or source.parts.likelihood
     if lost:

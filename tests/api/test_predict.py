@@ -275,3 +275,21 @@ def test_a_site_that_broadcasts_against_its_data_is_predicted_in_their_shape():
     result = bise.reweight(run, predict={"y": None}, probe=False)
     assert result["predictions"]["y"].shape == (4, 1000, 2, 3)
     assert_matches(result, "y", np.sqrt(1.25), statistic="sd", within=0.03)
+
+
+def test_the_data_of_an_enumerated_mixture_are_known_by_their_site():
+    """The components lie so far apart that the share's posterior is Beta(4, 2)."""
+    pytest.importorskip("funsor")
+
+    def model(y):
+        share = numpyro.sample("share", dist.Beta(1.0, 1.0))
+        with numpyro.plate("row", 4):
+            label = numpyro.sample("label", dist.Bernoulli(share), infer={"enumerate": "parallel"})
+            numpyro.sample("obs", dist.Normal(20.0 * label), obs=y)
+
+    y = np.array([20.0, 0.0, 20.0, 20.0])
+    run = bise.Run.from_draws(model, {"share": np.random.default_rng(0).beta(4, 2, (4, 1000))}, {"y": y})
+    for name in ("y", "obs"):
+        assert_matches(bise.reweight(run, predict={name: None}, probe=False), "obs", 40 / 3, within=0.2)
+    study = bise.sweep(run, datasets={"obs": np.stack([y[::-1]])}, probe=False)
+    assert_matches(study, "share", 2 / 3, within=0.01)

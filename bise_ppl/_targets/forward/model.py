@@ -59,7 +59,7 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
         except settings.WRONG_FORM:
             # Pandas data may have reached JAX. Or the model needs its data even to predict them, as in
             # `len(y)`: it then keeps them, and the site of that name is drawn afresh.
-            site_names |= {name for name in fitted.named("observed") if predict.get(name, 0) is None}
+            site_names |= {name for name in fitted.observed if predict.get(name, 0) is None}
             return _trace(fitted, settings.unlabelled(dict(predict), frames=False), site_names)
     except Exception as error:
         cause = f"The model cannot be run forward: {program.explain(error)}."
@@ -75,7 +75,7 @@ def _has_arrays(given: Mapping[str, object]) -> bool:
 
 def _advice(fitted: Program, predict: Mapping[str, object]) -> str:
     """The usual mistake: new covariates, with the old data left in place."""
-    observed = fitted.named("observed")
+    observed = fitted.observed
     if not observed or any(value is None for value in predict.values()):
         return ""
     return f" To predict {observed[0]!r}, set its data to None."
@@ -100,7 +100,7 @@ def _redrawn(fitted: Program, of_sites: Mapping[str, object]) -> set[str]:
     stand_ins = {name: site.stands_for for name, site in fitted.sites.items() if site.stands_for in names}
     for name in sorted(names - set(stand_ins.values())):
         kind = fitted.sites[name].kind
-        if kind not in ("latent", "observed", "enumerated"):
+        if kind not in ("latent", "enumerated") and name not in fitted.observed:
             raise BiseError(f"predict[{name!r}] is None, but a {kind} site has no distribution to draw from.")
     return names | stand_ins.keys()
 
@@ -226,7 +226,7 @@ class _Tracer:
         name, known = site["name"], self.fitted.sites
         if name in self.redrawn or name not in known or known[name].kind != "enumerated":
             return
-        rows = [set(filter(None, other.plates)) for other in known.values() if other.kind == "observed"]
+        rows = [set(filter(None, known[other].plates)) for other in self.fitted.observed]
         plates = set(filter(None, known[name].plates))
         is_by_row = plates and plates in rows and not any(plates < each for each in rows)
         if messages.is_stacked(site) or not is_by_row:
