@@ -11,6 +11,7 @@ from bise_ppl._model import coverage, elements, execute, inline, program, settin
 from bise_ppl._model.execute import Spec
 from bise_ppl._model.program import Program
 from bise_ppl._model.settings import Model, Settings
+from bise_ppl._runs.adapters import intake
 from bise_ppl._runs.pooled import PooledDraws
 from bise_ppl._targets.change import Change
 
@@ -278,6 +279,12 @@ def program_of(origin: PooledDraws, source: Program, change: Change, traced: Tra
     """A change to the runs `origin`, traced for the draws of `source`. The model's errors pass through."""
     try:
         target = trace_like(source, spec_of(origin, change), traced)
+    except NeedsFreshDraws:
+        # Fresh draws must not serve a target that has lost its data, either.
+        if emptied(origin.program, change):
+            draft = intake.trace_sites(spec_of(origin, change, fill=True), origin.draws)
+            _check_data_kept(origin.program, change, draft)
+        raise
     except settings.WRONG_FORM:
         # A dict may have left out keys that the model needs. Those are now taken from the runs.
         spec = spec_of(origin, change, fill=True)

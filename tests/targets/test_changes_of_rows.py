@@ -81,3 +81,14 @@ def test_data_that_a_factor_holds_cannot_be_set_to_none():
     run = bise.Run.from_draws(optional, draws, {"y": np.arange(1.0, 4)})
     with pytest.raises(bise.BiseError, match="'fit' is no longer observed"):
         bise.reweight(run, {"y": None})
+
+
+def test_data_cannot_be_set_to_none_in_a_target_that_needs_fresh_draws():
+    def model(y, size=2):
+        share = numpyro.sample("share", dist.Dirichlet(np.ones(size)))
+        numpyro.sample("y", dist.Normal(share[0]), obs=y)
+
+    draws = {"share": np.random.default_rng(0).dirichlet([1, 1], (4, 250))}
+    run = bise.Run.from_draws(model, draws, {"y": 0.5}, check=False)
+    with pytest.raises(bise.BiseError, match="'y' is no longer observed"):
+        bise.reweight(run, {"y": None, "size": 3})
