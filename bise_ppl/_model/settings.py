@@ -174,19 +174,21 @@ def unlabelled(value: Any, *, frames: bool = True) -> Any:
     return value
 
 
-def plain_form(values: Settings, x64: bool) -> Settings:
-    """Settings for a second try, with columns as plain arrays, and JAX's arrays in the draws' precision.
+def widened(values: Settings, x64: bool) -> Settings:
+    """Settings with JAX's arrays in the draws' precision.
 
     The carry of a `scan` must keep its type, so float32 data can fail beside float64 draws.
     """
-
-    def widened(value: object) -> object:
-        is_narrow = isinstance(value, jax.Array) and value.dtype == np.float32
-        return jax.device_put(np.asarray(value, float)) if is_narrow and not is_traced(value) else value
-
-    values = unlabelled(values, frames=False)
     with enable_x64(True):
-        return values | {name: widened(value) for name, value in values.items() if x64}
+        for name, value in leaves(values):
+            if x64 and isinstance(value, jax.Array) and value.dtype == np.float32 and not is_traced(value):
+                values = assign(values, name, jax.device_put(np.asarray(value, float)))
+    return values
+
+
+def plain_form(values: Settings, x64: bool) -> Settings:
+    """Settings for a second try, with columns as plain arrays, and JAX's arrays in the draws' precision."""
+    return widened(unlabelled(values, frames=False), x64)
 
 
 def _is_key(value: object) -> bool:

@@ -189,7 +189,8 @@ def test_noise_of_the_model_is_fresh_unless_the_density_depends_on_it():
     assert stat(result, "feature") == pytest.approx(float(jax.random.normal(jax.random.key(0))))
 
 
-def test_a_scan_that_runs_past_its_data_leaves_the_posterior_alone():
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_a_scan_that_runs_past_its_data_leaves_the_posterior_alone(precision):
     """The variance has an inverse gamma posterior. The model also reads its data past their end."""
     y = np.cumsum(np.random.default_rng(0).normal(size=12))
 
@@ -205,7 +206,7 @@ def test_a_scan_that_runs_past_its_data_leaves_the_posterior_alone():
         numpyro.deterministic("last", path[-1])
 
     shape, rate = 3 + 11 / 2, 2 + np.sum(np.diff(y) ** 2) / 2
-    draws = {"variance": np.float32(rate / np.random.default_rng(1).gamma(shape, size=(4, 1000)))}
+    draws = {"variance": precision(rate / np.random.default_rng(1).gamma(shape, size=(4, 1000)))}
     run, mean = bise.Run.from_draws(model, draws, {"y": jnp.asarray(y)}), rate / (shape - 1)
     for options in ({"predict": {"future": 4}}, {"settings": {"future": 1}}):
         result, (future,) = bise.reweight(run, **options), next(iter(options.values())).values()

@@ -57,10 +57,13 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
         try:
             return _trace(fitted, predict, site_names)
         except settings.WRONG_FORM:
-            # Pandas data may have reached JAX. Or the model needs its data even to predict them, as in
-            # `len(y)`: it then keeps them, and the site of that name is drawn afresh.
+            # Pandas data may have reached JAX, or float32 data may have met float64 draws in a `scan`. Or the
+            # model needs its data even to predict them, as in `len(y)`: it then keeps them, and the site of
+            # that name is drawn afresh.
             site_names |= {name for name in fitted.observed if predict.get(name, 0) is None}
-            return _trace(fitted, settings.unlabelled(dict(predict), frames=False), site_names)
+            x64 = fitted.graph.x64
+            wide = replace(fitted.spec, settings=settings.widened(fitted.spec.settings, x64))
+            return _trace(replace(fitted, spec=wide), settings.plain_form(dict(predict), x64), site_names)
     except Exception as error:
         cause = f"The model cannot be run forward: {program.explain(error)}."
         is_ours, has_new_rows = isinstance(error, BiseError), _has_arrays(predict)
