@@ -137,7 +137,10 @@ def psis(log_weights: ArrayLike, r_eff: float = 1.0) -> tuple[np.ndarray, np.nda
     >>> print(f"{k:.2f} {np.exp(log_weights).sum():.2f}")
     0.50 1.00
     """
-    values = np.asarray(log_weights)
+    try:
+        values = np.asarray(log_weights)
+    except ValueError as error:
+        raise BiseError("log_weights must be an array, with the same number of draws in each row.") from error
     if values.dtype.kind not in "fiu":
         raise BiseError(f"log_weights must be an array of real numbers, not of type {values.dtype}.")
     values = values.astype(float)

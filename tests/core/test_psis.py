@@ -57,7 +57,13 @@ def test_rows_are_smoothed_one_by_one_and_the_input_is_kept():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(([0, np.nan],), "NaN"), (([-np.inf] * 9,), "-inf"), (([],), "shape"), ((z(99), 0), "r_eff")],
+    [
+        (([0, np.nan],), "NaN"),
+        (([-np.inf] * 9,), "-inf"),
+        (([],), "shape"),
+        (([[1, 2], [3]],), "same number of draws"),
+        ((z(99), 0), "r_eff"),
+    ],
 )
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
