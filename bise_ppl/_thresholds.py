@@ -71,8 +71,8 @@ MOST_MISSED_MASS = 1.5
 # only excludes rounding error. The others let a few particles that went far weigh more than many that barely
 # passed. `benchmarks/unseen_mass.py` checks the margins.
 WALK_MARGINS = (0.05, 1.0, 3.0, 8.0)
-# The chance that the count at any single one of the WALK_MARGINS fails a sound target. Together the four
-# counts fail about 0.1% of the sound targets of the calibration study's families.
+# The nominal rate of false alarms in the test of the count at each of the WALK_MARGINS. The real rate is
+# lower: the four tests together fail about 0.1% of the sound targets in the calibration study.
 WALK_FALSE_ALARM = 0.004
 # The walk also fails a target if its particles show, at the level WALK_SIGNIFICANCE, that the mass beyond the
 # draws is over MOST_OVER_ALLOWED times what the error bars allow for. Both values come from the calibration

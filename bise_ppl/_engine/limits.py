@@ -158,7 +158,8 @@ def _largest_targets(grid: Grid) -> set[int]:
         counts = [int(value) if isinstance(value, Integral) else 0 for value in axis.values]
         position = counts.index(max(counts)) if axis.kind == "setting" else 0
         largest = largest * len(counts) + position
-    # Alternatives are the last axis, so they follow one another. Each may have sites of its own.
+    # A sweep's `alternatives` are the grid's last axis, so their targets have consecutive numbers. Each
+    # may have sites of its own, so all of them are checked at the largest settings.
     return {0, grid.size - 1, *range(largest, largest + max(len(grid.alternatives), 1))}
 
 

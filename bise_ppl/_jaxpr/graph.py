@@ -176,9 +176,10 @@ class Graph:
         return reduce(or_, marks.values(), Mark.NONE)
 
     def is_exact_in(self, names: Collection[str]) -> bool:
-        """Whether the inputs `names`, with constants alone, meet no comparison, rounding or integer step.
+        """Whether no comparison, rounding or integer step depends on the inputs `names` and on constants alone.
 
-        Given as numbers, they would meet those in Python or NumPy, whose float64 may fall on the other side.
+        If `names` were plain numbers, Python or NumPy would do such a step in float64, and might get another
+        result than the traced graph does.
         """
         return Mark.INEXACT not in self._marks(names)
 

@@ -148,8 +148,8 @@ class Program:
                 continue
             site, shape = self.sites[host], self.sites[name].elements
             own = weights.of_rows(host, site.elements, site.bundled, by_site[members[0]])
-            # The factor may have a term for each row of its host site, or for each value in those rows. So
-            # the host's weights are reshaped, or averaged within rows, to fit the factor.
+            # `host` is the site to whose rows this factor belongs. The factor may have one term for each row
+            # or one for each value, so the host's weights are reshaped, or averaged within rows, to fit it.
             own = np.broadcast_to(own, site.elements)
             own = own.reshape(own.shape + (1,) * (len(shape) - own.ndim))
             by_site[name] = own.mean(axis=tuple(range(len(shape), own.ndim)))

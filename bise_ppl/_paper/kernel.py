@@ -149,7 +149,10 @@ def _log_mixture(policy: Policy, samples: Samples) -> Array:
 def _seen_size(
     size: Array, policy: Policy, theta: PyTree, samples: Samples, weights: Array, log_balance: Array
 ) -> Array:
-    """The effective `size`, capped at Kish's size of the weights, since κ is approximate with feedback."""
+    """The effective `size` for a policy whose actions depend on the state, where κ is only approximate.
+
+    It is capped at Kish's size of the weights, and is 0 if κ is infinite along a trajectory that is used.
+    """
     past = (_by_sample(samples.thetas, samples), samples.states)
     diverges = in_blocks(lambda sample: policy.log_kappa(theta, *sample), past) == jnp.inf
     seen = estimators.kish_size(weights)

@@ -138,7 +138,11 @@ class Line:
         return ~(central <= 2 * steepest + 30 * self._rounding(name))
 
     def compare(self, predicted: Slopes, sides: list[Slopes]) -> tuple[Slopes, Slopes]:
-        """Which elements of each output jump at some draw, and which differ from `predicted` on the whole."""
+        """Compare the changes that autodiff `predicted` with the finite differences to both `sides`.
+
+        Returns two masks for each output: the elements that jump at some draw, and those whose error,
+        averaged over the weighted draws, is too large.
+        """
         jumps, differs = {}, {}
         for name in set(predicted).union(*sides):
             errors, rounding = self._errors(name, predicted, sides), self._rounding(name)

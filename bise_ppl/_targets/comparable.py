@@ -115,7 +115,10 @@ def unnormalised_priors(program: Program, powers: Mapping[str, float | np.ndarra
 
 
 def _untransformed(values: np.ndarray, counted: np.ndarray, given: Iterable[np.ndarray]) -> np.ndarray | None:
-    """The setting of which the observed `values` are a monotone transform, at the `counted` cells."""
+    """The observed `values` before the model transformed them, at the `counted` cells.
+
+    They come from the first array in `given` of which `values` is a monotone function. None means no match.
+    """
     order = np.argsort(values[counted], kind="stable")
     rises = np.diff(values[counted][order]) > 0
     for setting in given:
@@ -203,7 +206,7 @@ class _Keys:
 
     @cached_property
     def _outputs(self) -> dict[Key, np.ndarray]:
-        """The observed values and their multipliers."""
+        """Each observed site's values, and the factors by which its masks and `scale` multiply its terms."""
         keys = self._program.graph.keys("observed", "multiplier")
         return {key: self._output(key) for key in keys if key[1] in self._observed}
 

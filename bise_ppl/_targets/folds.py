@@ -92,7 +92,7 @@ class FullData:
     pooled: PooledDraws
 
     def terms(self, deletions: Deletions, draws: Draws) -> PlainTerms:
-        """The terms of some folds' rows at any draws. None is evaluated until it is read."""
+        """The log likelihoods at `draws` of the rows that some folds leave out, evaluated only when read."""
         memory, positions = self.pooled.memory, deletions.out.covered
         # Each tile width needs its own compilation, so we use only two widths: one for evaluating all the
         # rows, and one for evaluating a few.

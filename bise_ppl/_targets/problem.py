@@ -97,7 +97,8 @@ class Cache:
     # These are the values, at every draw, of the last block's terms that depend on no traced setting. They
     # are kept because the next block often has the same terms.
     terms: dict[str, np.ndarray] = field(default_factory=dict)
-    # These interpolate the current program's costly terms, as functions of its traced settings.
+    # These interpolate the last block's costly log density terms over the settings that vary between
+    # its targets, so that those terms need not be evaluated in full at every target.
     interpolants: dict[str, Interpolant] = field(default_factory=dict)
     # These are the pool's draws with their random keys, as `Problem.draws` returns them.
     draws: dict[str, np.ndarray] = field(default_factory=dict)

@@ -188,7 +188,10 @@ class Combination:
     def summarize(
         self, parts: Mapping[str, np.ndarray], draws: np.ndarray, levels: Mapping[str, float]
     ) -> dict[str, float]:
-        """One quantity's statistics, from those of the `parts` and the resampled `draws` `(row, draw)`."""
+        """The mixture's statistics for one quantity.
+
+        `parts` holds each component's own statistics, and `draws` has one target's resample in each row.
+        """
         shares, weights = self.shares, self.shares.weights
         mean = weights @ parts["mean"]
         offset = parts["mean"] - mean

@@ -12,8 +12,9 @@ from scipy.optimize import brentq
 from scipy.sparse import csgraph
 from scipy.special import expit
 
-# The variance of the log ratio of two runs' constants is about 1 / overlap. With less overlap than this, the
-# ratio is taken to be unknown, and the two runs are not linked directly.
+# The overlap of two runs is Σ p (1 - p) over their draws, where p is the chance that a draw came from the
+# second run. The variance of the log ratio of their constants is about 1 / overlap. With less overlap than
+# this, the ratio is taken to be unknown, and the two runs are not linked directly.
 LEAST_OVERLAP = 5.0
 # The search for Bennett's root extends this far beyond the extreme log ratios, where the logistic function is
 # 0 or 1 to double precision.

@@ -65,7 +65,10 @@ class ErrorModel:
         return np.pad(self.batches.sum(terms, self.batch), [(0, 1), (0, 0)])
 
     def dot(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The error terms `(batch, row, column)` of `weights @ values`."""
+        """`weights @ values` summed within each batch of draws, as error terms `(batch, row, column)`.
+
+        One more term follows the batches. It is for unseen mass, and is 0 here.
+        """
         sums = np.empty((self.batches.count + 1, len(weights), values.shape[1]))
         self.batches.dot(weights, values, self.batch, out=sums[:-1])
         sums[-1] = 0.0

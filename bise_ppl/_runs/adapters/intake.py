@@ -189,8 +189,8 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
     if not all(traced.graph.reads(key) <= draws.keys() for key in keys):
         return values
     flat = {other: each.reshape(math.prod(each.shape[:2]), *each.shape[2:]) for other, each in draws.items()}
-    # The draws go on the last axis, so that a bound broadcasts against the site's shape and `site.reorder`
-    # acts on the site's own first axis.
+    # The draws go on the last axis, so that a bound broadcasts against the site's shape. The site's own
+    # first axis then leads, as `site.reorder` needs in order to flip the steps of a reverse scan.
     moved = np.asarray(site.reorder(np.moveaxis(flat[name], 0, -1)))
     bounds = {
         side: np.moveaxis(each, 0, -1) for (side, _), each in evaluate(traced.graph, keys, flat).items()

@@ -218,7 +218,8 @@ def _keep_their_handedness(trials: Trials, flips: Sequence[Relabelling]) -> bool
     frames = _frames(trials, flips)
     if frames.shape[1] < frames.shape[2]:
         return False
-    # Draws this far apart are nearly independent, and yet most such pairs lie in one chain.
+    # Each draw is paired with the one a sixteenth of the sample away. The two are nearly independent, and
+    # with a few chains most pairs lie in one chain. A positive determinant means the same handedness.
     later = np.roll(frames, len(frames) // 16, axis=0)
     return np.mean(np.linalg.det(frames.swapaxes(1, 2) @ later) > 0) > thresholds.LABELS_MIXED
 
