@@ -282,15 +282,21 @@ def test_the_data_of_an_enumerated_mixture_are_known_by_their_site():
     """The components lie so far apart that the share's posterior is Beta(4, 2)."""
     pytest.importorskip("funsor")
 
-    def model(y):
+    def model(y, again=None):
         share = numpyro.sample("share", dist.Beta(1.0, 1.0))
         with numpyro.plate("row", 4):
             label = numpyro.sample("label", dist.Bernoulli(share), infer={"enumerate": "parallel"})
             numpyro.sample("obs", dist.Normal(20.0 * label), obs=y)
+            if again is not None:
+                numpyro.sample("repeat", dist.Normal(20.0 * label), obs=again)
 
-    y = np.array([20.0, 0.0, 20.0, 20.0])
-    run = bise.Run.from_draws(model, {"share": np.random.default_rng(0).beta(4, 2, (4, 1000))}, {"y": y})
+    y, draws = np.array([20.0, 0.0, 20.0, 20.0]), {"share": np.random.default_rng(0).beta(4, 2, (4, 1000))}
+    run = bise.Run.from_draws(model, draws, {"y": y})
     for name in ("y", "obs"):
         assert_matches(bise.reweight(run, predict={name: None}, probe=False), "obs", 40 / 3, within=0.2)
     study = bise.sweep(run, datasets={"obs": np.stack([y[::-1]])}, probe=False)
     assert_matches(study, "share", 2 / 3, within=0.01)
+    # A row that keeps one of its two measurements says more of its label than the prior does.
+    twice = bise.Run.from_draws(model, draws, {"y": y, "again": y}, check=False)
+    with pytest.raises(bise.BiseError, match="'label' is summed out"):
+        bise.reweight(twice, predict={"repeat": None})

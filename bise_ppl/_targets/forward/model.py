@@ -171,6 +171,7 @@ class _Tracer:
         )
         self._check_forecast(trace)
         self.sites = sites.describe(trace)
+        self._check_summed_out()
         outputs: Outputs = {}
         for name, site in self.sites.items():
             if name in self.kept and not site.fixed:
@@ -197,7 +198,6 @@ class _Tracer:
         """A latent site's value: the draw's where there is one, and otherwise a new one."""
         name = site["name"]
         if name not in draw:
-            self._check_summed_out(site)
             return self._new(site, key)
         steps = site[messages.FLOW] if messages.is_stacked(site) else ""
         shape = (*([site[messages.STEPS]] if steps else []), *messages.shape_of(site))
@@ -216,27 +216,31 @@ class _Tracer:
         """New values for a site. That is refused if a `factor` or an observed site adds to its prior."""
         fitted, name = self.fitted, site["name"]
         for other in fitted.named("factor", "observed"):
-            if other not in fitted.parts.likelihood and name in fitted.graph.reads(("term", other)):
+            is_prior = other in fitted.terms and other not in fitted.parts.likelihood
+            if is_prior and name in fitted.graph.reads(("term", other)):
                 raise BiseError(f"{name!r} needs new values, and {other!r} is a part of its prior")
         return old_values.draw(site, key)
 
-    def _check_summed_out(self, site: Message) -> None:
-        """Refuse to draw a summed-out discrete site from its prior, unless it has a value for each row.
+    def _check_summed_out(self) -> None:
+        """Refuse to draw a summed-out discrete site from its prior, unless it has a value for each new row.
 
-        A new row has a new value of such a site. But the data hold information on any other discrete site,
-        and the draws do not.
+        A new row has a new value of such a site. But the data hold information on the value of a row that is
+        still observed, and on any other discrete site, and the draws do not.
         """
-        name, known = site["name"], self.fitted.sites
-        if name in self.redrawn or name not in known or known[name].kind != "enumerated":
-            return
-        rows = [set(filter(None, known[other].plates)) for other in self.fitted.observed]
-        plates = set(filter(None, known[name].plates))
-        is_by_row = plates and plates in rows and not any(plates < each for each in rows)
-        if messages.is_stacked(site) or not is_by_row:
-            raise BiseError(
-                f"the discrete site {name!r} is summed out, so the draws do not hold what the data say of "
-                f"it. Sample it with DiscreteHMCGibbs, or add {name!r}: None to draw it from its prior"
-            )
+        known = self.fitted.sites
+        rows = [set(filter(None, known[name].plates)) for name in self.fitted.observed]
+        members = {member for site in known.values() for member in site.members}
+        keeps_data = any(site.kind == "observed" for name, site in self.sites.items() if name in members)
+        for name in (name for site in known.values() for name in site.summed_out):
+            if name in self.redrawn or name in self.fixed or name not in self.sites:
+                continue
+            plates = set(filter(None, known[name].plates))
+            is_by_row = plates and plates in rows and not any(plates < each for each in rows)
+            if keeps_data or known[name].stacked or not is_by_row:
+                raise BiseError(
+                    f"the discrete site {name!r} is summed out, so the draws do not hold what the data say "
+                    f"of it. Sample it with DiscreteHMCGibbs, or add {name!r}: None to draw it from its prior"
+                )
 
     def _check_forecast(self, trace: Trace) -> None:
         """Refuse a forecast that keeps latent steps which the change, and not `predict`, has added.
