@@ -1,1 +1,1 @@
-"""What a sensitivity study reads off runs and sweeps."""
+"""Sensitivity studies of a run, and calls that answer a question from a finished sweep."""

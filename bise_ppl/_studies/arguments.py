@@ -13,7 +13,7 @@ from bise_ppl.core import summaries
 
 
 def listed(names: Names, option: str) -> list[str]:
-    """One name, or several, as a list. There must be some."""
+    """One name, or several, as a list. An empty list is refused."""
     given = as_names(names, option)
     if not given:
         raise BiseError(f"{option} must be a name or a list of names, not {show(names)}.")
@@ -21,7 +21,10 @@ def listed(names: Names, option: str) -> list[str]:
 
 
 def finite_threshold(threshold: object) -> float:
-    """The user's threshold as the number that it prints as, so that 0.975 in float32 is 0.975."""
+    """The user's threshold as a finite float.
+
+    It goes through its printed form, so that a float32 0.975 becomes 0.975 and not 0.97500002.
+    """
     number = as_python(threshold)
     if not is_number(number) or not np.isfinite(float(number)):
         raise BiseError(f"threshold must be one finite number, not {show(threshold)}.")
@@ -37,7 +40,10 @@ def largest_share(max_share: object) -> float:
 
 
 def interval_for(statistic: object) -> float | None:
-    """The `ci_prob` whose interval ends at a statistic. None if every result holds that statistic."""
+    """The `ci_prob` whose interval has the quantile `statistic` as one end, such as 0.95 for "q2.5".
+
+    None means that every result holds this statistic anyway. An unknown statistic is refused.
+    """
     if not isinstance(statistic, str):
         raise BiseError(f'statistic must be a name, such as "mean" or "q2.5", not {show(statistic)}.')
     known = ["mean", "sd", *map(summaries.quantile_name, summaries.LEVELS)]

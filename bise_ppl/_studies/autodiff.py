@@ -1,4 +1,4 @@
-"""Slopes of the log density and of the quantities at every draw, from the model with its settings traced."""
+"""Derivatives by the settings, from JAX, of the log density and the quantities at every draw."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -82,7 +82,7 @@ class Traced:
         return self._at_draws(self._gradient)
 
     def size(self, numeric: NumericSetting) -> int:
-        """The number of slopes that a setting has at one draw."""
+        """How many numbers `slopes` gives for this setting at each draw."""
         return numeric.value.size + sum(
             each.size for each in self._jacobians[setting_input(numeric.name)].shapes.values()
         )
@@ -102,9 +102,9 @@ class Traced:
         return self._gradient_of([key for key in terms if key[1] in self.program.latents])
 
     def widths(self, numeric: NumericSetting) -> np.ndarray:
-        """For each element that is a prior's location, the width that the prior's curvature implies.
+        """The sd of the prior that each element of the setting is the location of, or NaN if there is none.
 
-        The other elements are NaN.
+        The sd is one over the square root of minus the second derivative of the log prior in that element.
         """
         name, graph = setting_input(numeric.name), self._prior_gradient
         widths = np.full(numeric.value.size, np.nan)
@@ -127,9 +127,9 @@ class Traced:
                 step = abs(value) / 2 or 0.01 / max(1.0, np.abs(middle).mean())
                 curvatures = np.r_[middle - score(element, step), score(element, -step) - middle] / step
                 typical = np.median(curvatures)
-                # Only the mean of a normal gives a log density with the same curvature at every draw and
-                # every value, so a constant curvature marks a location. A setting at 0 has no magnitude to
-                # set its step, so for it any positive curvature is turned into a width.
+                # An element counts as a location if the curvature is the same at every draw and value, as it
+                # is only for the mean of a normal. For an element at 0, any positive curvature is accepted,
+                # because its own size cannot serve as the unit of a change.
                 if typical > 0 and (value == 0 or np.allclose(curvatures, typical, rtol=0.02, atol=0)):
                     widths[element] = typical**-0.5
         return widths

@@ -1,4 +1,4 @@
-"""The checks of `robustness`. Each is a public call, or the same request, on one pool."""
+"""The checks of `robustness`. Each runs a public call, or its equivalent, on the same pool."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -88,7 +88,7 @@ class Checker:
     def _settled(
         self, sweep: Callable[["Checker"], xr.DataTree], conclusion: Conclusion | None
     ) -> xr.DataTree:
-        """A sweep's result. It is repeated with more draws if only noise leaves the conclusion open."""
+        """Run `sweep`, and repeat it with more draws if only Monte Carlo noise leaves the conclusion open."""
         result = _attempt(partial(sweep, self))
         if conclusion is None or not was_made(result) or not conclusion.survives(conclusion.fit):
             return result
@@ -114,7 +114,10 @@ class Checker:
         return replace(self, options=replace(self.options, mcse=mcse))
 
     def _sweep_prior(self, change: PriorChange) -> xr.DataTree:
-        """A sweep of one prior, along its setting if that is one number, and else along the amount."""
+        """A sweep of one prior's scale or location.
+
+        Its axis is the setting that changes, if that is one number. Otherwise it is the factor or the shift.
+        """
         amounts, pooled = AMOUNTS[change.kind], self.pool.pooled
         values = [change.settings(amount) for amount in amounts]
         if change.setting is not None:
@@ -131,7 +134,7 @@ class Checker:
         )
 
     def priors(self, conclusion: Conclusion | None) -> xr.DataTree:
-        """A child for each prior's scale, for its location, and for each prior that has neither."""
+        """A tree with a sweep of each prior's scale and location, and a skipped check if it has neither."""
         changes, skipped = prior_changes(self.pool[0].program)
         if self.prior_sites is not None and "prior" not in self.prior_sites:
             named = [elements.whole(name) for name in self.prior_sites]
@@ -178,7 +181,7 @@ class Checker:
     def tipping(
         self, priors: xr.DataTree, deletions: xr.DataTree, conclusion: Conclusion, max_share: float
     ) -> xr.DataTree:
-        """Where each sweep of the `priors` crosses the threshold, and how few rows cross it."""
+        """Tipping points in the `priors` and in the rows, for the quantity nearest the threshold."""
         name, threshold, statistic = (
             conclusion.most_fragile().name,
             conclusion.threshold,

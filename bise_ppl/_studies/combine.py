@@ -1,4 +1,7 @@
-"""`combine`: one posterior from the targets along a dim of a sweep."""
+"""`combine`: one posterior from the targets along a dim of a sweep.
+
+In this file a "part" is one of those targets, as a component of the mixture.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,11 +26,11 @@ from bise_ppl.core.combination import Combination, Shares, interleave
 # A part whose weight is below this changes no digit of the result, so its draws are not read.
 _NO_WEIGHT = 1e-12
 _NEEDED = ("summary", "diagnostics", "posterior", shared_draws.GROUP)
-# These groups hold resampled draws. A summarised quantity's draws come from the first group that has its
-# name.
+# The groups of a result that hold resampled draws. If several have a quantity, its summary uses the draws in
+# the first.
 _RESAMPLES = ("predictions", "posterior", "posterior_predictive")
 
-# One group's arrays by name.
+# The arrays of one group of a result, such as `summary`, by name.
 Group = dict[str, np.ndarray]
 
 
@@ -70,15 +73,15 @@ class _Mixture:
 
     @cached_property
     def shares(self) -> Shares:
-        """The parts' weights, which are NaN if any part's evidence is."""
+        """The parts' weights. When weighting by evidence, they are all NaN if any part's evidence is NaN."""
         parts = self._parts
         if not self.by_evidence:
             counted = np.ones(len(self.labels), bool)
             counted[self._failed] = not self._ignores_failures
             return Shares.equal(counted)
         possible = parts["faults"] != Fault.IMPOSSIBLE.code
-        # A part may have no evidence ratio to the first run, because no overlap links them, and still have a
-        # Bayes factor against the base. The Bayes factors then give the weights.
+        # A part may be too far from the first run to have an evidence ratio to it, and still have a Bayes
+        # factor against the sweep's base. The Bayes factors then give the weights.
         is_unlinked = np.isnan(parts["log_evidence_ratio"][possible]).any()
         name = "log_bayes_factor" if is_unlinked and "log_bayes_factor" in parts else "log_evidence_ratio"
         error_terms = self.groups[shared_draws.GROUP]["log_evidence_error"]
@@ -93,7 +96,7 @@ class _Mixture:
         return np.isnan(weights) | (weights >= thresholds.NEGLIGIBLE_PARTS / len(weights))
 
     def verdict(self, more_notes: Sequence[str]) -> Group:
-        """The mixture has the faults of its parts, and their notes."""
+        """The mixture's verdict, which inherits the faults and notes of its parts, and adds `more_notes`."""
         parts, failed = self._parts, self._failed
         notes: dict[str, str] = {}
         for texts, codes in zip(parts["note"][self._matter], parts["note_codes"][self._matter], strict=True):
@@ -124,7 +127,8 @@ class _Mixture:
     def diagnostics(self) -> Group:
         """The mixture's numeric diagnostics.
 
-        Its `ess` and distances are the worst values that are consistent with those of its parts.
+        Its `ess`, `pareto_k` and `log_kappa` are the worst values that are consistent with those of its
+        parts.
         """
         parts, weights, matter = self._parts, self.shares.weights, self._matter
         with np.errstate(all="ignore"):
@@ -176,7 +180,7 @@ class _Mixture:
         return summary
 
     def loses(self, site: str, summary: np.ndarray) -> bool:
-        """Whether the mixture has no mean of an element for which one of its parts has one."""
+        """Whether some element of `site` has a mean in one of the parts, but none in the mixture."""
         mean = self.statistics.index("mean")
         has_mean = ~np.isnan(self.groups["summary"][site][self.shares.weights > _NO_WEIGHT, mean])
         return bool(np.any(np.isnan(summary[mean]) & has_mean.any(axis=0)))
@@ -195,7 +199,7 @@ class _Mixture:
 
 
 def _parts_of_each(result: xr.DataTree, axis: int, shape: tuple[int, ...]) -> Iterator[dict[str, Group]]:
-    """For each place on the other dims of the grid, every group's arrays with the parts first."""
+    """For each combination of the grid's dims other than `axis`, every group's arrays as `(part, ...)`."""
     for place in np.ndindex(shape):
         index = (*place[:axis], slice(None), *place[axis:])
         yield {
@@ -206,7 +210,7 @@ def _parts_of_each(result: xr.DataTree, axis: int, shape: tuple[int, ...]) -> It
 
 
 def _undefined_sites(mixtures: Sequence[_Mixture], summaries: Sequence[Group]) -> list[str]:
-    """The sites that have no value in mixtures that are otherwise reliable, since some parts lack them."""
+    """The sites that some parts lack, so that an otherwise reliable mixture has no value for them."""
     pairs = zip(mixtures, summaries, strict=True)
     sound = [(mixture, summary) for mixture, summary in pairs if mixture.verdict(())["reliable"]]
     if not sound:
@@ -221,7 +225,7 @@ def _undefined_sites(mixtures: Sequence[_Mixture], summaries: Sequence[Group]) -
 
 
 def _labelled(like: xr.Dataset, mixtures: Sequence[Group], dim: str, shape: tuple[int, ...]) -> xr.Dataset:
-    """The `mixtures`' arrays with the labels of the group that they came from, less the combined `dim`."""
+    """Stack one group's arrays from all the `mixtures`, and label them as in `like`, but without `dim`."""
     like = like.isel({dim: 0}, drop=True)
     variables = {}
     for name, first in mixtures[0].items():

@@ -21,7 +21,7 @@ class Outcome(IntEnum):
 
 @dataclass(frozen=True)
 class Values:
-    """One statistic `(target, quantity)`, with its Monte Carlo `error`, and where it can be `trusted`."""
+    """One statistic's `value`, Monte Carlo `error` and mask `trusted`, each `(target, quantity)`."""
 
     value: np.ndarray
     error: np.ndarray
@@ -42,7 +42,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Conclusion:
-    """That the `statistic` of each quantity lies on the side of `threshold` where it lies in the `fit`."""
+    """The claim that each quantity's `statistic` stays on the same side of `threshold` as in the `fit`."""
 
     fit: xr.DataTree
     quantities: list[Quantity]
@@ -71,29 +71,29 @@ class Conclusion:
         return bool((self.outcomes(result) == Outcome.STAYS).all())
 
     def most_fragile(self) -> Quantity:
-        """The quantity that lies nearest the threshold, in posterior sds. A constant cannot move."""
+        """The quantity whose statistic is fewest posterior sds from the threshold. Constants come last."""
         sd = Values.of(self.fit, self.quantities, "sd").value[0]
         distance = np.abs(self.fitted.value[0] - self.threshold) / np.where(sd > 0, sd, np.nan)
         return self.quantities[int(np.argmin(np.nan_to_num(distance, nan=np.inf)))]
 
 
 def quantities_of(fit: xr.DataTree, var_names: list[str] | None) -> list[Quantity]:
-    """The quantities that `var_names` names in a result of one target, or else all that have a posterior."""
+    """The quantities of `fit` that `var_names` selects. The default is all that have a posterior."""
     named = Sites(fit["summary"].to_dataset(), 1).pick(var_names)
     if var_names is not None:
         return named
-    # The elements of an imputed site that stand in for observed values are NaN, so they are left out.
+    # A partly observed site is NaN at the elements that were observed, so those elements are left out.
     medians = Values.of(fit, named, "q50").value[0]
     return [each for each, median in zip(named, medians, strict=True) if not np.isnan(median)] or named
 
 
 def was_made(check: xr.DataTree) -> bool:
-    """Whether a node of `robustness` holds a result, and not the reason why it has none."""
+    """Whether a check of `robustness` gave a result, and so was neither skipped nor failed."""
     return not {"skipped", "failed"} & check.attrs.keys()
 
 
 def changes_in(checks: xr.DataTree) -> list[xr.DataTree]:
-    """The nodes of `robustness` that change the prior or the data, whether or not they could be made."""
+    """The checks of `robustness` that change a prior or the data, including any that gave no result."""
     priors, folds = checks.children["priors"], checks.children["folds"]
     return [*(priors.children.values() if was_made(priors) else [priors]), folds]
 

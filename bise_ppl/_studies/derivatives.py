@@ -30,9 +30,10 @@ from bise_ppl.core.psis import pareto_k
 
 @dataclass
 class _Attempt:
-    """A setting's `slopes` by the method `how`. `steps` holds the size of a natural change in each element.
+    """One attempt at a setting's `slopes`, by the method `how`.
 
-    `refuted` marks the elements of each output at which the model, run at nearby values, contradicts them.
+    `steps` holds each element's natural change: its prior's sd if it is a location, and else its own size.
+    `refuted` marks, for the log density and each quantity, the elements that finite differences contradict.
     """
 
     how: str
@@ -51,7 +52,7 @@ def _own_size(numeric: NumericSetting) -> np.ndarray:
 
 
 def _prior_sds(focus: Focus, numeric: NumericSetting) -> np.ndarray | None:
-    """For each element of an inline location, its prior's sd. None for any other setting."""
+    """The prior's sd for each element of a location such as "mu.loc". None for any other setting."""
     values = focus.program.spec.settings
     sd = location_sd(focus.program, numeric.name) if is_inline(values, numeric.name) else None
     if sd is None:
@@ -143,7 +144,10 @@ def _fill(focus: Focus, arrays: Mapping[str, np.ndarray], rows: slice, attempt: 
 def _differentiate(
     focus: Focus, chosen: list[NumericSetting], named: bool, shown: bool
 ) -> Iterator[tuple[NumericSetting, _Attempt]]:
-    """Each setting's slopes, or why it has none. Counts and sizes are left out unless they were `named`."""
+    """Each setting's slopes, or why it has none.
+
+    A setting that turns out to be a count or a size is skipped, unless the user `named` the settings.
+    """
     # All the settings are first traced together. If that fails, the whole numbers are left out of the joint
     # trace, since they are the likeliest to be array shapes.
     shared, together = chosen, Traced.of(focus, chosen)

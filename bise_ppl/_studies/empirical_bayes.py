@@ -17,13 +17,17 @@ Place = tuple[int, ...]
 
 
 def _evidence(diagnostics: xr.Dataset, grid: xr.DataArray) -> str:
-    """The field to maximise. Bayes factors serve where no overlap links the targets to the first run."""
+    """The name of the diagnostic to maximise: whichever of two is finite at more reliable targets.
+
+    The evidence ratio to the first run is unknown for targets too far from it. The Bayes factor against the
+    sweep's base may then still be known.
+    """
     names = [name for name in ("log_evidence_ratio", "log_bayes_factor") if name in diagnostics]
     return max(names, key=lambda name: int((np.isfinite(diagnostics[name]) & grid).sum()))
 
 
 def _window(usable: np.ndarray, best: Place, numeric: list[int]) -> tuple[slice, ...]:
-    """The usable block around `best`, of up to five points along each numeric axis."""
+    """Slices for a box of `usable` targets around `best`, up to five wide along each numeric axis."""
     window = [slice(at, at + 1) for at in best]
     for reach in (1, 2):
         for axis in numeric:
@@ -36,9 +40,9 @@ def _window(usable: np.ndarray, best: Place, numeric: list[int]) -> tuple[slice,
 
 
 def _edges(usable: np.ndarray, axis: int) -> dict[str, np.ndarray]:
-    """Masks of the usable targets that border the grid's end or an unusable target along `axis`.
+    """Two masks of usable targets: those at an end of `axis`, and those next to an unusable target on it.
 
-    Each key is the part of a message that says which of the two it is.
+    Each mask's key is the end of a sentence that describes that kind of edge.
     """
     rows = np.moveaxis(usable, axis, 0)
     ends, brinks = np.zeros_like(rows), np.zeros_like(rows)
@@ -52,7 +56,11 @@ def _edges(usable: np.ndarray, axis: int) -> dict[str, np.ndarray]:
 def _doubts(
     values: np.ndarray, usable: np.ndarray, close: np.ndarray, best: Place, dims: dict[int, str]
 ) -> list[str]:
-    """Why the maximum may lie elsewhere. `dims` are the numeric axes that have more than one value."""
+    """Sentences on why the maximum may lie elsewhere than at `best`.
+
+    `close` marks the targets whose evidence is within error of the highest. `dims` names the numeric axes
+    that have more than one value.
+    """
     edges = {
         text.format(dim): mask for axis, dim in dims.items() for text, mask in _edges(usable, axis).items()
     }
@@ -71,7 +79,7 @@ def _doubts(
 
 
 def _bounds(scale: Scale, close: np.ndarray, axis: int) -> tuple[float, float]:
-    """The grid's values on either side of all the `close` targets. Beyond its ends they are infinite."""
+    """The nearest grid values below and above all the `close` targets, or infinity where the grid ends."""
     at, padded = np.nonzero(close)[axis], np.r_[-np.inf, scale.values, np.inf]
     return float(padded[at.min()]), float(padded[at.max() + 2])
 

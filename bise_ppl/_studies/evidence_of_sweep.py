@@ -1,4 +1,4 @@
-"""The evidence in a finished sweep, for the calls that compare its targets."""
+"""The check that the targets of a finished sweep have evidences that can be compared."""
 
 import numpy as np
 import xarray as xr
@@ -13,10 +13,10 @@ UNRECORDED = (
 
 
 def _is_reweighted(diagnostics: xr.Dataset, dim: str) -> bool:
-    """Whether a dim varies row weights or powers.
+    """Whether a dim of the sweep varies the weights of the rows, or a power on some density.
 
-    An ordinary setting's name may also end in "_power", so a dim counts as a power only if a run lies at 1 on
-    it.
+    An ordinary setting's name may also end in "_power". So such a dim counts as a power only if some run has
+    the value 1 on it.
     """
     is_power = dim.endswith("_power") and np.any(diagnostics.get(f"run_{dim}", np.nan) == 1)
     return dim == "replicate" or bool(is_power)
@@ -25,7 +25,8 @@ def _is_reweighted(diagnostics: xr.Dataset, dim: str) -> bool:
 def check_comparable(diagnostics: xr.Dataset, dims: list[str], caller: str) -> bool:
     """Refuse a sweep whose targets' evidence cannot be compared along `dims`.
 
-    Returns whether the result recorded what this check needs, which older results did not.
+    Returns False for an older result that did not record what this check needs. Only the names of its dims
+    can then be checked.
     """
     is_recorded = comparable.FIELD in diagnostics.data_vars
     if is_recorded:

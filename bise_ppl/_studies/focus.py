@@ -1,4 +1,4 @@
-"""One target, judged as `reweight` judges it, with its weights kept for a closer look."""
+"""The one target of a study, with its verdict, its weighted draws and its quantities at those draws."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def question_of(
     dims: Dims | None,
     coords: Given | None,
 ) -> Question:
-    """The question about a study's one target. It has checked its arguments, and done no heavy work yet."""
+    """Check a study's arguments, and return the `Question` for its one target. No heavy work is done yet."""
     request = Request.of(as_pool(runs).pooled, Grid(change), options, dims=dims, coords=coords)
     return Question.of(request, var_names)
 
@@ -60,7 +60,10 @@ def check_size(question: Question, count: int, what: str) -> None:
 
 
 class Focus:
-    """A target's `program`, its `weights` on `draws`, and its quantities' `values` `(draw, element)`."""
+    """The one target of a study: its `program`, its `draws` and their `weights`.
+
+    `values` holds each quantity at the draws, `(draw, element)`. `reason` is empty if the target is reliable.
+    """
 
     def __init__(self, question: Question, findings: Findings[Summaries]) -> None:
         self._faults, self._remedy = findings.faults.get(0, {}), findings.remedy(0)
@@ -88,13 +91,13 @@ class Focus:
         return self._summarizer.quantities(self.sample.problem, block)
 
     def power_of(self, site: str) -> float:
-        """The power to which the target raises a site's term, or an element's density."""
+        """The power to which the target raises the density of `site`, which may be one element of a site."""
         own = self.program.spec.powers.get(site, 1.0) if self.program.is_baked(site) else 1.0
         whole = elements.whole(site) if self.program.is_baked(site) else site
         return float(own * self.program.site_powers().get(whole, 1.0))
 
     def dataset(self, arrays: Mapping[str, np.ndarray], leading: Given) -> xr.Dataset:
-        """Arrays `(*leading, element)` by quantity, labelled."""
+        """A Dataset of one array `(*leading, element)` for each quantity. `leading` labels the first dims."""
         shaped = {
             name: array.reshape(1, *array.shape[:-1], *self.quantities.shapes[name])
             for name, array in arrays.items()
@@ -113,10 +116,11 @@ class Focus:
         by: str,
         coords: Given,
     ) -> xr.Dataset:
-        """Arrays `(change, statistic, element)` by quantity, labelled, with the changes along `dim`.
+        """A Dataset of one array `(change, statistic, element)` for each quantity, sorted by importance.
 
-        The change whose statistic `by` is largest for any quantity comes first. Each of `coords` is one
-        value, or has a value for each change.
+        The changes, which are settings or folds, have the labels `names` along `dim`. They are sorted by the
+        largest absolute value of the statistic `by` over all quantities. Each of `coords` is one value, or
+        has a value for each change.
         """
         sizes = np.hstack([np.abs(array[:, statistics.index(by)]) for array in arrays.values()])
         order = np.argsort(-np.fmax.reduce(sizes, axis=1), kind="stable")

@@ -29,9 +29,10 @@ from bise_ppl.core import summaries
 from bise_ppl.core.columns import Columns
 
 # The constants below trade time against the number of rows that the search needs. They are judgements, which
-# `benchmarks/deletion.py` compares with exact greedy deletion. None of them can cause a false crossing. With
-# fewer effective draws than `_RANKING_ESS`, the shifts are too noisy to rank, so the posterior gets fresh
-# draws.
+# `benchmarks/deletion.py` compares with exact greedy deletion. None of them can make the search report that
+# the statistic crossed its threshold when it did not.
+# A posterior with fewer effective draws than this gets fresh draws, since the rows' effects would be too
+# noisy to rank.
 _RANKING_ESS = 800
 # The rows are dropped in batches, one for each ranking. A batch holds at most this share of the rows, and
 # moves the statistic by at most about one sd.
@@ -39,8 +40,8 @@ _BATCH_SHARE = 0.01
 # A batch ends early where the statistic's move differs from its first-order prediction by more than this
 # share of the prediction.
 _STRAY = 0.25
-# Rows whose deletion weights cannot handle need a costlier route. At each ranking, this many of them are
-# computed again, in addition to any that are new.
+# A row is hard if importance weights cannot reach the posterior without it, so that its effect needs a
+# costlier route. Each ranking computes the newly hard rows that way, and recomputes this many older ones.
 _RECHECKED = 4
 # Near the threshold, the Monte Carlo error is brought under this share of one row's effect, so that doubt
 # about a crossing costs at most one more row.
@@ -48,8 +49,8 @@ _RESOLUTION = 0.25
 # To reach that error, the search uses at most `_MOST_ESS` effective draws, and fewer where the number of
 # draws times the number of rows would exceed `_MOST_TERMS`.
 _MOST_ESS, _MOST_TERMS = 50_000, 1e8
-# New draws replace the old draws and do not add to them. So they are made only if the error is more than this
-# many times the error that is wanted.
+# Fresh draws replace the old draws and do not add to them. So they are made only if the Monte Carlo error is
+# more than this many times the error that is wanted.
 _SLACK = 1.5
 
 
@@ -88,15 +89,16 @@ class Statistic:
         return abs(value - self.threshold) <= thresholds.CROSSING * mcse
 
     def has_crossed(self, start: Estimated, step: "Step") -> bool:
-        """Whether a step is reliably on the other side of the threshold, by more than its error."""
+        """Whether `step` is reliable, and across the threshold from `start` by more than its error."""
         clearance = self.side(start.value) * (self.threshold - step.value)
         return not step.reason and clearance > thresholds.CROSSING * step.mcse
 
     def gains(self, shifts: np.ndarray, now: Estimated) -> np.ndarray:
-        """How far the statistic moves, given the `shifts` of the quantity and of its squared deviation.
+        """How far the statistic moves from `now` when each unit is dropped.
 
-        A quantile is taken to keep its distance from the mean in sds. That is far less noisy than its own
-        estimate would be, and it serves only to rank.
+        `shifts` is `(unit, 2)`: the changes in the means of `x` and of `(x - now.mean)**2`, for the quantity
+        `x`. A quantile is assumed to stay the same number of sds from the mean. That is far less noisy than
+        estimating it directly, and it serves only to rank.
         """
         mean, squares = shifts.T
         sd = np.sqrt(np.maximum(now.sd**2 + squares - mean**2, 0.0)) - now.sd
@@ -157,7 +159,10 @@ class Step(NamedTuple):
 
 
 class Position(NamedTuple):
-    """The posterior without some units, and the statistic there."""
+    """Where the search stands: the `fit` without the dropped units, and the statistic's value `now`.
+
+    `folds` leaves out each unit in turn from that fit.
+    """
 
     fit: FullFit
     folds: Folds
@@ -172,14 +177,17 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """The search among the `units`, which are the folds of the request's one target."""
+    """A search for `units` to drop from the request's one target, to take `statistic` over its threshold."""
 
     request: Request
     units: Folds
     statistic: Statistic
 
     def move(self, gone: list[int], last: Position | None, resolution: float) -> Position:
-        """The posterior without the units `gone`, from the runs that served the `last` position."""
+        """The posterior without the units `gone`, starting from the draws that the `last` position used.
+
+        `resolution` is the Monte Carlo error that is wanted if the statistic lies near the threshold.
+        """
         rows, deletions = self.units.rows, self.units.deletions
         change, weights = self.request.change, rows.weights.copy()
         if gone:
@@ -197,10 +205,11 @@ class Search:
     def gains(
         self, position: Position, left: np.ndarray, by_ladder: dict[int, float], side: float
     ) -> np.ndarray:
-        """How far dropping each of the units `left` takes the statistic towards the threshold.
+        """The gain of each unit in `left`: how far dropping it moves the statistic towards the threshold.
 
-        Weights understate the shift of a unit whose deletion they cannot reach, so such units take the
-        costlier routes. `by_ladder` keeps their earlier gains, and only the largest are computed again.
+        Where importance weights are unreliable they understate a gain, so those units take the costlier
+        routes. `by_ladder` caches these gains from one call to the next, and only the largest are computed
+        again.
         """
         now, request = position.now, position.fit.without(position.folds)
         request = replace(request, options=replace(request.options, probe=False))
@@ -229,10 +238,10 @@ class Search:
     def on_the_way(
         self, position: Position, batch: np.ndarray, gains: np.ndarray, side: float
     ) -> Iterator[Step]:
-        """The steps of a batch, all but the last.
+        """Drop the units of `batch` one after another, all but the last, by importance weights alone.
 
-        They stop early where the weights become unreliable, the statistic strays from its prediction, or it
-        may have crossed the threshold.
+        It stops early if the weights become unreliable, if the statistic strays from the move that `gains`
+        predicts, or if it may have crossed the threshold.
         """
         if len(batch) < 2:
             return
@@ -278,5 +287,5 @@ class Search:
 
 
 def has_weight(units: Folds) -> np.ndarray:
-    """Which units have any row that counts."""
+    """A mask of the units that hold at least one row that counts in the likelihood."""
     return units.deletions.out.count(units.rows.counts[units.deletions.order] > 0) > 0

@@ -11,12 +11,12 @@ from bise_ppl._errors import BiseError
 from bise_ppl._result.quantities import Sites, unknown_statistic
 from bise_ppl.core.curves import is_geometric
 
-# A reading's message ends with this sentence if it rests on targets that were not probed.
+# The messages of `tipping_point` and `empirical_bayes` end with this if they use unprobed targets.
 NOT_PROBED = "Not probed: the probe did not look for mass that no draw reached."
 
 
 def grid_of(result: object, caller: str) -> xr.DataArray:
-    """A sweep's verdicts, whose dims and labels are its grid."""
+    """A sweep's array `reliable`, whose dims and labels give its grid. Any other result is refused."""
     if not isinstance(result, xr.DataTree) or not {"summary", "diagnostics"} <= set(result.children):
         raise BiseError(
             f"{caller} takes the whole result of sweep() or expect(), not a {type(result).__name__}."
@@ -28,13 +28,13 @@ def grid_of(result: object, caller: str) -> xr.DataArray:
 
 
 def is_numeric(labels: xr.DataArray) -> bool:
-    """Whether a grid dim's labels are its values."""
+    """Whether a grid dim's labels are numbers."""
     return labels.dtype.kind in "fiu"
 
 
 @dataclass(frozen=True)
 class Scale:
-    """A numeric dim's distinct finite `values`, rising, and their positions `index` in the result."""
+    """A numeric dim's distinct finite `values` in ascending order, and their positions `index` on the dim."""
 
     values: np.ndarray
     index: np.ndarray
@@ -49,11 +49,11 @@ class Scale:
 
     @property
     def points(self) -> np.ndarray:
-        """The values on that scale, where curves are interpolated."""
+        """The values, or their logs if the scale is logarithmic. Curves are interpolated in these."""
         return np.log(self.values) if self.logarithmic else self.values
 
     def value(self, point: float) -> float:
-        """A point of that scale in the setting's own units."""
+        """Convert a point back to the setting's own units. This is the inverse of `points`."""
         return float(np.exp(point) if self.logarithmic else point)
 
 
@@ -69,7 +69,7 @@ class SweptStatistic:
     errors: np.ndarray
     # A heavy tail invalidates the error of a mean or an sd, but not the error of a quantile.
     heavy_tailed: np.ndarray
-    # This is false for a shift from an unreliable base.
+    # This is false if the statistic is a shift from the sweep's base target, and that base is unreliable.
     base_reliable: bool
 
     @classmethod
@@ -95,9 +95,10 @@ class SweptStatistic:
         return np.broadcast_to(by_target.reshape(by_target.shape + own_axes), self.values.shape)
 
     def reduce(self, axes: Sequence[int], read: Callable[..., NamedTuple], *arrays: np.ndarray) -> xr.Dataset:
-        """A Dataset over the dims other than `axes`, with a variable for each field that `read` returns.
+        """Apply `read` along `axes`, once for each combination of the other dims.
 
-        At each of its points, `read` gets the entries of each of `arrays` along `axes`, as one vector.
+        `read` gets one vector from each of `arrays`. Each field that it returns becomes a variable of the
+        Dataset.
         """
         rest = self.values.isel({self.values.dims[axis]: 0 for axis in axes}, drop=True)
         vectors = [np.moveaxis(each, axes, range(-len(axes), 0)).reshape(rest.size, -1) for each in arrays]

@@ -17,8 +17,8 @@ from bise_ppl._targets.checks import check_unambiguous
 from bise_ppl._targets.naming import dims_of_setting
 from bise_ppl._types import Names
 
-# By default, an array with more elements than this is taken for data. This is a judgement: it holds the prior
-# scales of most regressions, and each element adds a row to the result.
+# By default, an array with more elements than this is taken for data. The limit is a judgement: it is enough
+# for the prior scales of most regressions, and each element adds a line to the result.
 LARGEST = 64
 # In a dict of slopes by quantity, this is the key for the slopes of the log density.
 DENSITY = "\0density"
@@ -26,7 +26,7 @@ Slopes = dict[str, np.ndarray]
 
 
 class NoDerivative(Exception):
-    """Why a setting has no derivative to give."""
+    """Raised for a setting that has no derivative. The message says why."""
 
 
 class NotContinuous(NoDerivative):
@@ -75,7 +75,10 @@ class NumericSetting:
 
 
 def moved(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Program | None:
-    """The concrete model with one setting at `value`, if it runs there with the same sites."""
+    """The target's model with one setting changed to `value`, as an ordinary untraced number.
+
+    None means that the model raises an error there, or that its sites or their shapes change.
+    """
     others = {
         name: each for name, each in focus.change.settings.items() if elements.whole(name) != numeric.name
     }
@@ -89,9 +92,9 @@ def moved(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Program |
 
 
 def is_size(focus: Focus, numeric: NumericSetting) -> bool:
-    """Whether a setting holds a whole number that the model's shapes rest on.
+    """Whether a setting is a size: it has a whole element that `moved` can neither raise nor lower by 1.
 
-    A small step cannot tell: NumPyro takes a plate of 7.99 as 8 elements, with their densities scaled.
+    A smaller step would not show this. NumPyro takes a plate of 7.99 as 8 elements, with scaled densities.
     """
     units = np.eye(numeric.value.size, dtype=numeric.value.dtype)[numeric.value == np.round(numeric.value)]
     return any(
@@ -100,7 +103,10 @@ def is_size(focus: Focus, numeric: NumericSetting) -> bool:
 
 
 def _is_data(focus: Focus, numeric: NumericSetting) -> bool:
-    """Whether a setting is observed, or is large, or has a row for each row of a likelihood that reads it."""
+    """Whether an argument of the model looks like data.
+
+    It does if it is large, if a site observes it, or if the likelihood uses it and it has one entry per row.
+    """
     if numeric.value.size > LARGEST:
         return True
     program, graph = focus.program, focus.program.graph
@@ -166,7 +172,7 @@ def by_default(focus: Focus) -> list[NumericSetting]:
 
 
 def _as_setting(constant: np.ndarray) -> float | np.ndarray:
-    """An inline constant in floats. A large array that repeats one number is varied as that number."""
+    """A constant from a prior, as floats. A large array that repeats one number becomes that number."""
     is_one_number = not constant.ndim or (constant.size > LARGEST and len(np.unique(constant)) == 1)
     return float(constant.flat[0]) if is_one_number else constant.astype(float)
 

@@ -1,4 +1,7 @@
-"""How to widen or move each top-level prior, in terms of its inline settings."""
+"""How to widen or move each top-level prior.
+
+A prior is changed through its inline settings: the constants written in it, such as "tau.scale".
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,7 +23,7 @@ _SPREAD = {"scale": 1, "scale_tril": 1, "covariance_matrix": 2, "precision_matri
 # The variance of these families is about inversely proportional to their concentration. So they are widened
 # by scaling the concentration, which leaves the mean alone.
 _CONCENTRATED = (dist.Beta, dist.Dirichlet, dist.LKJ, dist.LKJCholesky, dist.VonMises)
-# A family's sd at a scale of 1. A family without an entry, or without an sd, is given 1.
+# The sd of each family at a scale of 1. For any other family, `_sd` uses a factor of 1.
 _SD = {dist.Laplace: math.sqrt(2), dist.Logistic: math.pi / math.sqrt(3), dist.Gumbel: math.pi / math.sqrt(6)}
 # A uniform prior between these bounds is flat over all the values of a probability, a correlation or an
 # angle. A wider prior would have no meaning, and a narrower one would rule values out.
@@ -29,10 +32,10 @@ _WHOLE_RANGES = [(0, 1), (-1, 1), (-math.pi, math.pi), (0, 2 * math.pi)]
 
 @dataclass(frozen=True)
 class PriorChange:
-    """A way to change the prior of a `site`, which is written as `family`, by one number.
+    """A way to change the prior of `site` by a single amount. `family` is that prior as text.
 
-    For the `kind` "scale" that amount is a factor on the prior's spread, and 1 changes nothing. For
-    "location" it is a shift in prior sds, and 0 changes nothing.
+    If `kind` is "scale", the amount is a factor on the prior's spread, and 1 changes nothing. If it is
+    "location", the amount is a shift in prior sds, and 0 changes nothing.
     """
 
     site: str
@@ -48,7 +51,7 @@ class PriorChange:
 
     @property
     def setting(self) -> str | None:
-        """The setting that changes, if that is one number, which can then be the axis of a sweep."""
+        """The name of the setting that changes, for a sweep's axis. None if it is an array, or several."""
         (name, value), *others = self._values(1.0).items()
         return None if others or np.ndim(value) else name
 
@@ -59,7 +62,10 @@ def _single(value: np.ndarray) -> np.ndarray:
 
 
 def _scaling(own: Mapping[str, InlineSetting], values: Values) -> Callable[[float], Values] | None:
-    """The settings at which a prior's spread is some factor times its own."""
+    """A function from a factor to the settings that multiply a prior's spread by that factor.
+
+    `own` holds the prior's inline settings, and `values` their values. None means that none sets the spread.
+    """
     names = {each.parameter: name for name, each in own.items()}
     family = next(iter(own.values())).family
     if family is dist.Uniform:
@@ -137,7 +143,7 @@ def location_sd(program: Program, name: str) -> np.ndarray | None:
 
 
 def prior_changes(program: Program) -> tuple[list[PriorChange], dict[str, str]]:
-    """The ways to change each top-level prior, and by site the reason for each prior that has none."""
+    """The ways to change the top-level priors, and a dict of why each other site's prior cannot change."""
     changes, skipped = [], {}
     for site in program.parts.prior:
         own = {name: each for name, each in written.of(program).items() if each.site == site}

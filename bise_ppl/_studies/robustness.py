@@ -22,7 +22,7 @@ _PACKAGES = ("bise_ppl", "numpyro", "jax", "numpy")
 
 
 def _interval(statistic: str, ci_prob: float | None) -> float | None:
-    """The `ci_prob` under which results hold the statistic. `"q2.5"` needs 0.95."""
+    """The `ci_prob` to use so that the results include `statistic`. For example, "q2.5" needs 0.95."""
     needed = interval_for(statistic)
     if needed is not None and ci_prob not in (None, needed):
         raise BiseError(f"statistic={statistic!r} needs ci_prob={needed:g}. Leave ci_prob out.")
@@ -30,7 +30,7 @@ def _interval(statistic: str, ci_prob: float | None) -> float | None:
 
 
 def _described(run: Run) -> str:
-    """A run's draws and its signs of convergence, as a clause."""
+    """A phrase for the report: a run's number of draws, and for MCMC its chains, R-hat and divergences."""
     chains, length = run.shape
     clause = f"{chains * length:,} draws (source: {run.source})"
     if run.recording.proposal is not None:

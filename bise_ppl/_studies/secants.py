@@ -1,7 +1,10 @@
-"""Slopes checked against finite differences of the concrete model.
+"""Checks of autodiff's slopes against finite differences of the model, run with plain numbers.
 
-Autodiff is blind to a jump, and a traced setting may take another branch than a plain number does. Neither
-raises an error, so no slope is used until the model as the user wrote it has confirmed it, draw by draw.
+Autodiff does not see a jump, and a traced setting may take another branch than a plain number does. Neither
+raises an error, so no slope is used until finite differences have confirmed it, draw by draw.
+
+An "output" is the log density or a quantity. A setting's "natural change" is the unit in which `derivatives`
+measures it: the prior's sd for a location, and otherwise the setting's own size.
 """
 
 from dataclasses import dataclass
@@ -25,9 +28,10 @@ REACH = 0.03
 # A kink or a sharp bend spoils only a long step, so these fractions of the first step are tried in turn. The
 # last is about as short as float32 allows.
 SHORTER = (1, 1 / 5, 1 / 25, 1 / 125)
-# A jump in a tail of the posterior may be crossed by no draw in the first step, so a step that is this many
-# times as long looks for jumps alone. It moves the draws by about 0.3 sd either way. A jump that it misses
-# has hardly a draw near it, and so adds about as much to the derivative as one draw adds to its error.
+# The first step may take no draw across a jump that lies in a tail of the posterior. So a step this many
+# times as long, which moves the draws by about 0.3 sd either way, is checked for jumps only. A jump that even
+# this step misses has hardly a draw near it, and so adds about as much to the derivative as one draw adds to
+# its error.
 LONGER = 10
 
 
@@ -41,7 +45,10 @@ def _check_support(focus: Focus, other: Program) -> None:
 
 
 def _difference(focus: Focus, numeric: NumericSetting, value: np.ndarray) -> Slopes | None:
-    """What changes at each draw when a setting goes to `value`. None where the model is invalid."""
+    """The change in each output at each draw when the setting moves to `value`.
+
+    Quantities that do not depend on the setting are left out. None means that the model is invalid there.
+    """
     other, memory = numeric_settings.moved(focus, numeric, value), focus.memory
     if other is None:
         return None
@@ -80,18 +87,24 @@ class Line:
         self._weights = weights[self._rows] / weights[self._rows].sum()
 
     def _kept(self, name: str, slopes: Slopes) -> np.ndarray:
-        """One output's slopes at the draws that count. A constant in the log density changes nothing."""
+        """One output's entry in `slopes`, at the draws with appreciable weight. A missing entry is zero.
+
+        The log density's entry is centred on its median, since adding a constant to it changes nothing.
+        """
         if name not in slopes:
             return np.zeros((len(self._rows), 1))
         kept = slopes[name][self._rows].astype(float)
         return kept - np.median(kept) if name == DENSITY else kept
 
     def along(self, slopes: Slopes, offset: np.ndarray) -> Slopes:
-        """The changes that slopes by element predict for an offset of the setting."""
+        """The change in each output that `slopes` predict when the setting moves by `offset`."""
         return {name: np.einsum("deq,e->dq", each, offset) for name, each in slopes.items()}
 
     def reach(self, changes: Slopes) -> float:
-        """The share of `direction` to step by, given the predicted `changes` for the whole of it."""
+        """The length of the first step, as a fraction of `direction`. See `REACH`.
+
+        `changes` are the changes that the slopes predict for a step of the whole `direction`.
+        """
         rates = [0.0]
         for name in changes:
             rate = self._weights @ np.abs(self._kept(name, changes))
@@ -104,7 +117,11 @@ class Line:
         return REACH / max(1.0, *rates) if any(rates) else 0.5
 
     def sides(self, step: float) -> tuple[np.ndarray, list[Slopes]]:
-        """The offset that `step` rounds to, and the change for it on each side where the model runs."""
+        """Move the setting by `step * direction` both ways, and return that offset and the outputs' changes.
+
+        The backward change is negated, to compare with the forward one. A side where the model fails is left
+        out.
+        """
         value, sides = self.numeric.value, []
         # The offset is rounded so that adding it to the setting's magnitude is exact. Subtracting it is then
         # exact too, so the steps to both sides are equally long.
@@ -116,7 +133,7 @@ class Line:
         return offset.astype(float), sides
 
     def _rounding(self, name: str) -> np.ndarray | float:
-        """What rounding alone can do to a change: a few last digits of a quantity, or of a sum of terms."""
+        """How large a change in one output could be from floating-point rounding alone."""
         grain = float(np.finfo(self.numeric.value.dtype).eps)
         if name == DENSITY:
             return 100 * grain
@@ -128,7 +145,7 @@ class Line:
         return np.stack(np.broadcast_arrays(*(self._kept(name, side) - expected for side in sides)))
 
     def _jumps(self, name: str, predicted: Slopes, sides: list[Slopes]) -> np.ndarray:
-        """Where one output jumps, `(draw, element)`."""
+        """A mask `(draw, element)` of where one output jumps within the step."""
         steepest = np.abs(self._kept(name, predicted)).max(axis=0)
         if name == DENSITY and not steepest.any():
             steepest = np.abs(predicted[name][self._rows]).max(axis=0)
@@ -162,7 +179,7 @@ class Line:
         return jumps, differs
 
     def _jumps_in_a_tail(self, slopes: Slopes, step: float) -> Slopes:
-        """Which elements of each output jump at a few draws within a long step."""
+        """For each output, a mask of the elements that jump at only a few draws within a long `step`."""
         try:
             offset, sides = self.sides(step)
         except NoDerivative:
@@ -179,7 +196,7 @@ class Line:
         return found
 
     def refuted(self, slopes: Slopes) -> Slopes:
-        """The elements of each output whose slopes disagree with finite differences of the concrete model."""
+        """For each output that fails the check, a mask of the elements whose `slopes` are contradicted."""
         reach = self.reach(self.along(slopes, self.direction))
         jumped: Slopes = {}
         pending: Slopes | None = None
@@ -204,7 +221,10 @@ class Line:
         return {name: where for name, where in failed.items() if where.any()}
 
     def secant(self, step: float) -> Slopes:
-        """Slopes `(draw, element)` by a finite difference, where `direction` moves one element."""
+        """Each output's slopes `(draw, element)` by a finite difference.
+
+        `direction` must move only one element of the setting.
+        """
         offset, sides = self.sides(step)
         if not sides:
             raise NotContinuous("the model does not run at nearby values")
@@ -215,7 +235,10 @@ class Line:
 
 
 def finite_slopes(focus: Focus, numeric: NumericSetting, steps: np.ndarray) -> Slopes:
-    """What `Traced.slopes` gives, by finite differences. Their step is shorter than that of the check."""
+    """The same slopes as `Traced.slopes`, by finite differences. `steps` are the natural changes.
+
+    The differences use a shorter step than the one with which `Line.refuted` then checks them.
+    """
     found: Slopes = {}
     for element, step in enumerate(steps):
         line = Line(focus, numeric, np.where(np.arange(len(steps)) == element, step, 0.0))

@@ -23,7 +23,8 @@ from bise_ppl._types import Dims, Names
 from bise_ppl.core import power_scaling
 from bise_ppl.core.estimators import Method, kish_size
 
-# Each value of a quantity needs about a dozen float64 working arrays, so quantities are taken in chunks.
+# Each draw of a quantity takes about a dozen float64 numbers of working memory, so quantities are processed
+# in chunks.
 _CHUNK_BYTES, _BYTES_FOR_A_VALUE = 2**26, 100
 
 
@@ -65,7 +66,7 @@ def _log_density(focus: Focus, sites: list[str]) -> np.ndarray:
 
 
 def _sensitivities(focus: Focus, components: Mapping[str, list[str]]) -> tuple[dict[str, np.ndarray], str]:
-    """Each quantity's sensitivities `(component, element)`, and a complaint if those cannot be trusted."""
+    """Each quantity's sensitivities `(component, element)`, and a warning that is empty if all is well."""
     # The draws with weight, in the order in which they were drawn.
     kept = np.argsort(focus.sample.rows)
     kept = kept[focus.weights.values[0, kept] > 0]
@@ -86,16 +87,20 @@ def _sensitivities(focus: Focus, components: Mapping[str, list[str]]) -> tuple[d
 
 
 def _too_coarse(weights: np.ndarray, scaled: np.ndarray, ess: float) -> str:
-    """A complaint if even so small a power uses up the draws, as it can with very many latent values."""
+    """A warning if the `scaled` weights leave too few effective draws, and otherwise "".
+
+    Even a power of 1.01 can do that when there are very many latent values.
+    """
     left = kish_size(scaled).min() / kish_size(weights)
-    # The complaint concerns the power, so it is made only if the power has cost over half of the draws.
+    # The warning blames the power, so it is given only if the power has cost over half of the effective
+    # draws.
     if left > 0.5 or left * ess > thresholds.LEAST_ESS:
         return ""
     return "A power of 1.01 leaves too few effective draws. Name fewer prior_sites or likelihood_sites."
 
 
 def _account(focus: Focus, components: Mapping[str, list[str]]) -> dict[str, str]:
-    """What was taken for prior, likelihood and hierarchy, as text."""
+    """The result's attributes that list the sites of the prior, the likelihood and the hierarchy."""
     scaled = [site for sites in components.values() for site in sites]
     hierarchy = [site for site in focus.program.parts.named(Role.HIERARCHY) if site not in scaled]
     return {

@@ -17,7 +17,7 @@ from bise_ppl.core import rates
 
 
 class _Cell(NamedTuple):
-    """The result's variables, at one point of its dims."""
+    """One success rate with its bounds and verdict. Each field becomes a variable of the result."""
 
     rate: float
     mcse_rate: float
@@ -111,8 +111,8 @@ def success_rate(
     usable = swept.spread(has_error) & swept.base_reliable & ~swept.heavy_tailed
     usable &= np.isfinite(margins + swept.errors)
     has_own_draws = np.isin(diagnostics["route"].values, [MomentMatching.name, Transport.name])
-    # Predictions use the same simulation noise at all targets, so their errors are treated as shared even
-    # where a target has its own draws.
+    # The Monte Carlo errors of targets that reweight the same draws are correlated. Predictions use the same
+    # simulation noise at all targets, so they count as sharing draws even where a target has its own.
     share_draws = swept.spread(~has_own_draws | ("predict" in result.attrs))
     probed = swept.spread(diagnostics["probed"].values)
 

@@ -21,7 +21,7 @@ _VERBS = {1: "rises above", -1: "falls below", 0: "touches"}
 
 
 class _Point(NamedTuple):
-    """The result's variables, for one curve."""
+    """The tipping point of one curve. Each field becomes a variable of the result."""
 
     value: float
     lower: float
@@ -46,7 +46,7 @@ class _Finder:
     prob: float
 
     def _error(self, crossing: Crossing) -> float:
-        """The standard error that a crossing's interval implies, by its nearer end. NaN if it has none."""
+        """A crossing's standard error, implied by the nearer end of its interval. NaN without a root."""
         root, *ends = map(self.scale.value, (crossing.root, crossing.lower, crossing.upper))
         return float(np.abs(np.subtract(ends, root)).min() / ndtri((1 + self.prob) / 2))
 
@@ -91,7 +91,11 @@ class _Finder:
         return min(found, key=distance) if np.isfinite(self.home) else found[0]
 
     def point(self, *by_label: np.ndarray) -> _Point:
-        """The tipping point of one curve, whose arrays are in the order of the sweep's labels."""
+        """The tipping point of one curve.
+
+        `by_label` is its values, errors, and flags for reliable, heavy-tailed and probed, in the sweep's
+        order.
+        """
         values, errors, reliable, heavy, probed = (each[self.scale.index] for each in by_label)
         excess, margin = values.astype(float) - self.threshold, ndtri((1 + self.prob) / 2) * errors
         usable = reliable & np.isfinite(excess + margin)

@@ -146,7 +146,7 @@ def tipping_rows(
 
 
 def _obstacle(start: Position, steps: list[Step], unit: str) -> str:
-    """Why a search that has not crossed stopped before its limit."""
+    """Why the search stopped before its limit without crossing the threshold."""
     if start.fit.faults:
         return wording.warning(start.fit.faults, start.fit.remedy)
     gone = f"{len(steps)} {unit}{'' if len(steps) == 1 else 's'}"
