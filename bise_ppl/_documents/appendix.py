@@ -25,7 +25,10 @@ MOST_PANELS, MOST_FOLDS = 6, 25
 
 
 def _forest(checks: Checks, targets: ResultTree, quantities: list[Quantity], shown: np.ndarray) -> partial:
-    """A function that draws a forest plot. If an interval's end is checked, it draws the whole interval."""
+    """A function that draws a forest plot.
+
+    If the checked statistic is an end of the credible interval, it draws the median with the whole interval.
+    """
     statistic = "q50" if checks.statistic in targets.interval.ends else checks.statistic
     options = {"statistic": statistic, "threshold": checks.attrs.get("threshold")}
     return partial(forest.draw, targets=targets, quantities=quantities, shown=shown, **options)
@@ -38,7 +41,7 @@ def _of_fit(checks: Checks) -> Figure:
 
 
 def _draw_prior(sweep: Sweep, ax: "Axes") -> None:
-    """One sweep with no legend, since the caption serves all the panels."""
+    """Draw one prior's sweep. Its legend is removed, since one caption explains all the panels."""
     checks = sweep.checks
     name, threshold = checks.quantities[sweep.telling[1]].name, checks.attrs.get("threshold")
     plot_sweep(sweep.tree, name, statistic=checks.statistic, threshold=threshold, ax=ax)

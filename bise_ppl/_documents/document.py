@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Panel:
-    """How to `draw` one pair of axes, with a `description` for readers who cannot see it.
+    """How to `draw` one plot, with a `description` for readers who cannot see it.
 
-    A `small` panel shares its line with a second panel. A panel of named `rows` is as tall as they need.
+    Two `small` panels fit side by side. `rows`, if not 0, is the number of labelled lines, and sets the
+    height.
     """
 
     draw: Callable[["Axes"], object]
@@ -44,7 +45,7 @@ class Section:
 class Document:
     """A title, a `summary` of a few sentences, `findings` under their headings, a `caveat`, and sections.
 
-    `closing` holds paragraphs by their titles, which only a file has room for.
+    `closing` holds the final paragraphs by their titles. They are written to files, but not printed.
     """
 
     title: str

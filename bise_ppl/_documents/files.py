@@ -61,7 +61,7 @@ def _image(panel: Panel, image_format: str) -> bytes:
 
 
 def _folder_name(file: Path) -> str:
-    """The name of the folder for a file's figures, in letters that LaTeX and Markdown take as they are."""
+    """The name of the folder for a file's figures, in characters that are safe in LaTeX and Markdown."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "", file.stem)
     if plain != file.stem:
         # Two file names may be equal once their other characters are removed. A hash of the full name keeps

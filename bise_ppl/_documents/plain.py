@@ -41,7 +41,7 @@ def of_steps(result: xr.Dataset) -> list[Figure]:
 
 
 def _of_quantity(targets: ResultTree, quantity: Quantity) -> Figure:
-    """A curve or a map where the grid is of numbers, and else the targets that matter, one under another."""
+    """A quantity's figure: a curve or a map over a numeric grid, and else a forest plot of some targets."""
     ordered = [targets.axes[dim].ordered for dim in targets.varied]
     if any(ordered) and len(curves.Curves.of(targets.axes).members) <= curves.MOST_CURVES:
         caption = f"The posterior mean of {quantity.name} along the sweep."

@@ -38,7 +38,7 @@ def _latex_for(character: str) -> str:
 
 
 def _latex_declarations(body: str) -> Markup:
-    """Lines for the preamble, without which one foreign letter in a label would stop pdflatex."""
+    """Preamble lines that define each non-ASCII character in `body`, which could otherwise stop pdflatex."""
     return Markup(
         "\n".join(
             rf"\ifcsname u8:\detokenize{{{each}}}\endcsname\else"
@@ -55,7 +55,7 @@ def _rows(table: Table) -> list[tuple[str, ...]]:
 
 @cache
 def _environment(suffix: str) -> jinja2.Environment:
-    """Jinja escapes HTML itself. For the other formats, every value passes through our escape."""
+    """The Jinja environment for a format. Jinja escapes HTML itself, and we escape Markdown and LaTeX."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bise_ppl._documents"),
         undefined=jinja2.StrictUndefined,

@@ -26,7 +26,7 @@ MONTE_CARLO = f"± {ERRORS} Monte Carlo errors"
 
 
 def style(name: Any) -> Any:
-    """A value from the user's style."""
+    """A value from Matplotlib's current `rcParams`."""
     import matplotlib
 
     return matplotlib.rcParams[name]
@@ -40,7 +40,7 @@ def points(size: str | float) -> float:
 
 
 def size_for(rows: Sequence[str]) -> tuple[float, float]:
-    """The style's size in inches, or as large as a figure of named `rows` needs."""
+    """A figure's size in inches: the default, or enough for the labels `rows`, one under another."""
     width, height = style("figure.figsize")
     if not rows:
         return width, height
@@ -51,7 +51,7 @@ def size_for(rows: Sequence[str]) -> tuple[float, float]:
 
 
 def axes(ax: "Axes | None", rows: Sequence[str] = ()) -> "Axes":
-    """The user's axes, or new ones that have room for some named `rows`."""
+    """The user's axes, or else new axes with room for the labels `rows`, one under another."""
     from matplotlib.axes import Axes
 
     if ax is None:
@@ -76,7 +76,7 @@ def legend_label(words: str) -> str:
 
 
 def unprobed(verdicts: np.ndarray) -> str:
-    """A legend's title, where any of the targets that are drawn as sound were not probed."""
+    """A legend's title that says how many reliable targets were not probed, or "" if all were."""
     number = np.sum(verdicts == text.NOT_PROBED)
     if number == np.sum(verdicts != text.UNRELIABLE):
         return text.NOT_PROBED if number else ""

@@ -27,7 +27,7 @@ FEW_TARGETS = 12
 
 @dataclass(frozen=True)
 class Curves:
-    """A grid as curves: the `scale` that they run along, and each one's name and targets."""
+    """A grid split into curves along one `scale`. `members` holds their targets, `(curve, point)`."""
 
     scale: Scale
     names: list[str]
@@ -49,7 +49,7 @@ class Curves:
     def split(
         self, *estimates: Estimates, remedy: str = "Take a part with result.isel()."
     ) -> list[Estimates]:
-        """Each curve of each set of `estimates`. More curves than colours can tell apart are refused."""
+        """Split each set of `estimates` into its curves. More than `MOST_CURVES` in all are refused."""
         count = len(self.members) * len(estimates)
         if count > MOST_CURVES:
             raise BiseError(f"That would be {count} curves, and {MOST_CURVES} fit. {remedy}")
@@ -57,9 +57,10 @@ class Curves:
 
 
 class Figure(NamedTuple):
-    """Some `lines` along a `scale`, with their `names`. A line that has no name is called the `statistic`.
+    """What a figure of curves shows: its `lines` along a `scale`, and their `names` for the legend.
 
-    `title` labels the vertical axis, `runs` are the runs' places, and `note` is the legend's title.
+    A line with no name is labelled `statistic`. `title` labels the vertical axis, `runs` are the runs'
+    positions on the horizontal axis, and `note` is the legend's title.
     """
 
     scale: Scale
@@ -69,12 +70,13 @@ class Figure(NamedTuple):
     statistic: str
     runs: np.ndarray = np.empty(0)
     note: str = ""
-    # This is false where a place between two points has no meaning, so that no crossing lies there.
+    # This is false if positions between two points have no meaning. Crossings of a threshold are then not
+    # marked.
     interpolates: bool = True
 
 
 def _band(ax: "Axes", x: np.ndarray, ends: np.ndarray, alone: np.ndarray, **options: Any) -> None:
-    """A band where targets have neighbours to join, and a bar at each that stands `alone`."""
+    """Shade between the two `ends`. A target that is `alone`, with no neighbour to join, gets a bar."""
     low, high = ends.T
     known = np.isfinite(low) & np.isfinite(high)
     if (known & ~alone).any():
@@ -122,7 +124,7 @@ def draw(
 def _mark_crossings(
     ax: "Axes", scale: Scale, curve: Estimates, threshold: float, color: "ColorType"
 ) -> list[str]:
-    """Ring where a curve crosses the threshold between trusted targets, and list them as text."""
+    """Circle each crossing of the threshold between trusted targets, and return their places as text."""
     if not scale.continuous:
         return []
     places, first = np.unique(scale.places, return_index=True)
@@ -140,7 +142,7 @@ def _mark_crossings(
 
 
 def mark_runs(ax: "Axes", places: np.ndarray, **options: Any) -> None:
-    """Triangles that stand on the foot of the axes, clear of the ticks' labels."""
+    """Mark the runs' `places` with triangles just above the horizontal axis."""
     from matplotlib.transforms import offset_copy
 
     if len(places):

@@ -106,7 +106,7 @@ def _masses(sample: Sample, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _discrete_values(samples: list[Sample]) -> np.ndarray | None:
-    """The values of a quantity that is whole or constant, if they are few enough to draw one by one."""
+    """The distinct values of a constant or whole-number quantity, if they are few. Otherwise None."""
     values = np.unique(np.concatenate([each.draws for each in samples]))
     constant = all(each.reliable and not np.ptp(each.draws) for each in samples if len(each.draws))
     return values if len(values) <= MOST_VALUES and (constant or (values % 1 == 0).all()) else None

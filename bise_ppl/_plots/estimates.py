@@ -11,7 +11,7 @@ from bise_ppl._report import text
 from bise_ppl._report.tree import Interval, ResultTree, Statistics, is_event
 from bise_ppl._result.quantities import Quantity, unknown_statistic
 
-# For each statistic that is not a quantile: its group, and its name on an axis.
+# For each statistic that is not a quantile: the group of the result that holds it, and its name on an axis.
 MOMENTS = {
     "mean": ("summary", "posterior mean"),
     "sd": ("summary", "posterior sd"),
@@ -34,7 +34,7 @@ class Estimates(NamedTuple):
 
     @classmethod
     def bare(cls, value: np.ndarray, error: np.ndarray | float, trusted: np.ndarray) -> "Estimates":
-        """Estimates with no credible interval. Their targets are numbered in C order."""
+        """Estimates with no credible interval. The arrays are flattened."""
         margin = canvas.ERRORS * np.broadcast_to(error, value.shape).reshape(-1, 1) * [-1, 1]
         value = value.ravel()
         return cls(value, trusted.ravel(), value[:, None] + margin, np.full(margin.shape, np.nan))
@@ -56,7 +56,7 @@ class Estimates(NamedTuple):
         return canvas.escaped(f"{self.level} posterior interval")
 
     def unreliable_in_view(self) -> np.ndarray:
-        """The unreliable values, as they may count towards an axis's limits."""
+        """The unreliable values, clipped near the trusted ones, for setting an axis's limits."""
         trusted = np.c_[self.value, self.interval][self.trusted]
         return canvas.clip_unreliable(self.value[~self.trusted], trusted)
 
@@ -86,7 +86,10 @@ def of_base(targets: ResultTree, quantity: Quantity, statistic: str, interval: b
 def _estimates(
     statistics: Statistics, name: str, reliable: np.ndarray, interval: Interval | None
 ) -> Estimates:
-    """The statistic `name`. A mean or a median gets the credible `interval`, unless it is of an event."""
+    """Estimates of the statistic `name`.
+
+    A mean or a median also gets the credible `interval`, unless the quantity is an event, which is 0 or 1.
+    """
     trusted = reliable[..., None] & (name not in MOMENTS or statistics["heavy_tailed"] != 1)
     estimates = Estimates.bare(statistics[name], statistics[f"mcse_{name}"], trusted)
     event = is_event(statistics).all()

@@ -38,7 +38,7 @@ def _names_folds(result: xr.Dataset) -> bool:
 
 
 def _label_rows(ax: "Axes", result: xr.Dataset) -> None:
-    """Name each fold under its stretch of rows, with a line between stretches, or else number the rows."""
+    """Label the horizontal axis: with the folds' names if they are few, and else with row numbers."""
     if not _names_folds(result):
         ax.locator_params(axis="x", integer=True)
         ax.set_xlabel("first step predicted" if result.attrs["kind"] == "future" else "observation")
@@ -55,7 +55,10 @@ def _label_rows(ax: "Axes", result: xr.Dataset) -> None:
 
 
 def _draw_points(ax: "Axes", rows: pd.DataFrame, total: int, marker: str, colour: str, label: str) -> None:
-    """Some of `total` rows, each with a bar for its Monte Carlo error, or as a cross if it is unreliable."""
+    """Draw each of `rows` as a point with its Monte Carlo error, or as a cross if it is unreliable.
+
+    `total` is the number of points in the whole figure, which sets their size.
+    """
     size, as_image = np.clip(40 / np.sqrt(total), 1.5, 5), total > MOST_VECTOR_POINTS
     good, failed = rows[rows["reliable"]], rows[~rows["reliable"]]
     if len(good):
@@ -114,7 +117,7 @@ def _check_comparable(results: Mapping[str, xr.Dataset]) -> None:
 
 
 def _several_models(ax: "Axes", results: Mapping[str, xr.Dataset], reference: pd.DataFrame) -> None:
-    """Each later model's scores minus the first one's, which are the `reference`."""
+    """Draw each later model's scores minus those of the first model, whose table is `reference`."""
     (first_name, first), *others = results.items()
     order = np.argsort(validation.fold_places(first), kind="stable") if _names_folds(first) else slice(None)
     for number, (name, result) in enumerate(others):

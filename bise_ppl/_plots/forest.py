@@ -1,4 +1,4 @@
-"""Alternatives side by side."""
+"""Forest plots: a line of the figure for each target, with its estimate and intervals."""
 
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ MOST_ROWS = 100
 
 
 def _draw_base(ax: "Axes", base: Estimates, rows_of_quantity: range) -> None:
-    """A line through one quantity's rows at the base's value, in a strip for its posterior interval."""
+    """Draw a vertical line at the base's value, and shade its posterior interval, for one quantity."""
     if not np.isfinite(base.value[0]):
         return
     ends = [rows_of_quantity.start - 0.5, rows_of_quantity.stop - 0.5]

@@ -1,4 +1,4 @@
-"""A legend that hides nothing: outside the axes where the figure makes room, and else in a clear space."""
+"""Placing a legend clear of the data: outside the axes if the figure's layout allows, and else inside."""
 
 import math
 import re
@@ -45,7 +45,8 @@ def _outside(ax: "Axes", entries: Entries, title: str) -> None:
     # The gap under the axes leaves room for the tick labels and the axis label. Matplotlib takes it in units
     # of the legend's font size.
     gap = (1.2 * (ticks + label * (1 + ax.get_xlabel().count("\n"))) + 12) / canvas.points("small")
-    # The layout has not run yet. It will take the room for long labels of rows out of the axes' width.
+    # The legend must fit the axes' final width. The layout has not run yet, and will narrow the axes to make
+    # room for long labels on the vertical axis, so those are allowed for here.
     labels = max((label.get_window_extent().width for label in ax.get_yticklabels()), default=0.0)
     width = min(ax.bbox.width, 1.2 * ax.bbox.width - labels)
     place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": gap}
@@ -89,7 +90,7 @@ def _inside(ax: "Axes", entries: Entries, title: str) -> None:
 
 
 def place(ax: "Axes", title: str = "") -> None:
-    """One entry for each label on the axes, those of earlier calls included, with the curves first."""
+    """Draw a legend with each label on the axes once, even from earlier calls. Curves go first."""
     from matplotlib.layout_engine import ConstrainedLayoutEngine, TightLayoutEngine
 
     handles: Entries = {}

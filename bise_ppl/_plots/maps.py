@@ -45,7 +45,7 @@ def draw(
     title: str,
     threshold: float | None = None,
 ) -> "Axes":
-    """Colour each trusted target's cell. The hatching underneath shows through the rest."""
+    """Colour each trusted target's cell. The other cells are left clear, and show the hatching behind."""
     from matplotlib.patches import Rectangle
 
     ax, (x, y) = canvas.axes(ax), (Scale(targets.axes[at]) for at in targets.varied)

@@ -21,7 +21,7 @@ MOST_FANS, FEW_FANS = 5, 3
 
 
 def _along(targets: ResultTree, quantities: list[Quantity], x: ArrayLike | None) -> GridDim:
-    """The horizontal axis: `x`, or else the labels of the site's one long dim."""
+    """The horizontal axis: `x`, or else the labels of the site's only dim that is longer than 1."""
     name = quantities[0].site
     site = targets.tree["summary"].dataset[name]
     dims = [str(dim) for dim in site.dims[len(targets.shape) + 1 :] if site.sizes[dim] > 1]
@@ -49,8 +49,8 @@ def _along(targets: ResultTree, quantities: list[Quantity], x: ArrayLike | None)
 def _chosen(targets: ResultTree, quantities: list[Quantity]) -> np.ndarray:
     """The targets to draw, which are all of them if they are few.
 
-    Of many along one ordered dim, these are the two ends and the base or the middle. Otherwise they are the
-    targets that move most.
+    A long sweep along one ordered dim shows its two ends, and its base or else its middle. Any other long
+    sweep shows the targets that move most.
     """
     if targets.size <= MOST_FANS:
         return targets.order
@@ -62,7 +62,7 @@ def _chosen(targets: ResultTree, quantities: list[Quantity]) -> np.ndarray:
 
 
 def _intervals(targets: ResultTree, statistics: Statistics, lone: bool) -> dict[str, np.ndarray]:
-    """The two ends of each band, by its name. A lone fan shows every interval that the result holds."""
+    """The two ends of each band, by its name. A `lone` target also gets the 90% interval."""
     level, ends = targets.interval
     named = {level: ends, "90%": ("q5", "q95")} if lone else {level: ends}
     return {f"{level} interval": np.stack([statistics[end] for end in ends]) for level, ends in named.items()}

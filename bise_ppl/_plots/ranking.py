@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def draw(ax: "Axes | None", study: Study, quantities: list[Quantity], top: int) -> "Axes":
-    """The `top` rows, each with its effect on the quantity that it moves most."""
+    """Draw the `top` settings or observations, each with its effect on the quantity that it moves most."""
     order, moved, statistics = study.ranking(quantities)
     value = statistics[study.effect]
     trusted = study.reliable[order] & np.isfinite(value) & ~study.heavy_tailed(moved)

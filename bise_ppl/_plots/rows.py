@@ -1,4 +1,4 @@
-"""Estimates one under another, each with its name. What is unreliable is a grey cross, and is called so."""
+"""Named estimates, one under another. An unreliable one is a grey cross, and its label says so."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def draw(ax: "Axes", names: list[str], estimates: Estimates, label: str) -> None:
-    """A point, a thick bar for its Monte Carlo error, and a thin one for its posterior interval if any."""
+    """Draw each estimate as a point, with a thick Monte Carlo bar and a thin credible interval, if any."""
     from matplotlib.lines import Line2D
 
     rows, good = np.arange(len(names)), estimates.trusted

@@ -19,7 +19,7 @@ MOST_NAMES = 30
 
 @dataclass(frozen=True)
 class Scale:
-    """Where the values of `axis` lie. Names, and numbers with an infinity among them, are evenly spaced."""
+    """Where the values of `axis` are drawn. Names, or numbers that include infinity, are evenly spaced."""
 
     axis: GridDim
 
@@ -49,7 +49,7 @@ class Scale:
         return np.exp(edges) if self.log else edges
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        """Which of some values of the setting lie on the axis."""
+        """A mask of the `values` of the setting that lie within the axis's range."""
         return self.continuous & (values >= self.edges[0]) & (values <= self.edges[-1])
 
     def apply(self, ax: "Axes", which: Literal["x", "y"]) -> None:

@@ -1,4 +1,4 @@
-"""Which runs serve which targets."""
+"""A figure of how much of each target's weight comes from each run."""
 
 from typing import TYPE_CHECKING
 

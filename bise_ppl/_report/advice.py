@@ -1,4 +1,4 @@
-"""What the verdicts of a result come to, in words."""
+"""A result's verdicts in words: which targets failed and why, other remarks, and what to do."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from bise_ppl._report.text import MOST_REASONS, NOT_PROBED, UNPROBED, count, lis
 from bise_ppl._report.tree import ResultTree
 from bise_ppl.core.curves import stretches
 
-# The codes of the notes that a report leaves out. The report has its own marks for heavy tails and unprobed
-# targets, and it shows no Bayes factor for the other two notes to qualify.
+# The codes of the notes that a report leaves out. The first two are redundant, since the report marks heavy
+# tails and unprobed targets itself. The other two concern Bayes factors, which it does not show.
 SILENT_NOTES = ("heavy_tail", "probe_off", "not_comparable", "no_evidence")
 ROUTES = {
     "weights": "Weights on the runs' draws served",
@@ -58,12 +58,15 @@ def _at(targets: ResultTree, members: list[int] | np.ndarray) -> str:
 
 
 def _by_fault(targets: ResultTree) -> list[list[int]]:
-    """The unreliable targets, grouped by their most basic fault, which is listed first."""
+    """The unreliable targets, grouped by their first fault, which is the most basic one."""
     return list(_holders(codes.split(",")[:1] for codes in targets.texts("faults")).values())
 
 
 def reasons(targets: ResultTree, with_remedies: bool = False) -> list[str]:
-    """Which targets are unreliable, and why. The commonest remedy may be left for `advice` to give."""
+    """Sentences on which targets are unreliable, and why.
+
+    Unless `with_remedies`, the remedy for the commonest fault is left out, because `advice` gives it.
+    """
     sentences, remedies = targets.texts("reason"), targets.texts("remedy")
     kinds = _by_fault(targets)
     lines = []
@@ -116,7 +119,7 @@ def _routes(targets: ResultTree) -> list[str]:
 
 
 def heavy_tails(heavy: list[str]) -> list[str]:
-    """The key to the stars on the quantities that have heavy tails, if there are any."""
+    """A footnote that explains the star on the `heavy`-tailed quantities, if there are any."""
     return [f"* Heavy tail, so the mean and sd have no valid error bar: {listed(heavy)}."] if heavy else []
 
 

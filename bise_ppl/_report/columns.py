@@ -12,7 +12,7 @@ LONGEST_LABEL = 40
 
 @dataclass(frozen=True)
 class Column:
-    """A heading and its cells. Words are set left, intervals right, and numbers by their decimal points."""
+    """A heading and its cells. Words align left, intervals right, and numbers on their decimal points."""
 
     heading: str
     cells: Sequence[str]
@@ -20,7 +20,7 @@ class Column:
 
     @property
     def numeric(self) -> bool:
-        """Whether the column is set to the right."""
+        """Whether the column holds numbers or intervals, and so is right-aligned."""
         return self.holds != "words"
 
     def padded(self) -> list[str]:
@@ -60,7 +60,7 @@ def words(heading: str, cells: Iterable[object]) -> Column:
 
 
 def numbers(heading: str, cells: Iterable[str]) -> Column:
-    """A column of numbers that are written already."""
+    """A column of numbers that are already formatted as text."""
     return Column(heading, list(cells), "numbers")
 
 
@@ -75,7 +75,7 @@ def estimates(heading: str, values: Iterable[float], errors: Iterable[float]) ->
 
 
 def verdicts(cells: Iterable[str]) -> Column:
-    """A column of `text.verdicts`, in which a failure stands out."""
+    """A column of verdicts, with "unreliable" in capitals so that it stands out."""
     return words("verdict", (cell.upper() if cell == text.UNRELIABLE else cell for cell in cells))
 
 

@@ -48,7 +48,7 @@ def _advice(names: np.ndarray, diagnoses: np.ndarray, reliable: bool) -> str:
 
 
 def shown(study: Study, quantities: list[Quantity]) -> list[Quantity]:
-    """The quantities to show. Where there are too many, a quantity that is not "ok" is kept first."""
+    """At most `MOST_QUANTITIES` quantities to show. Those whose diagnosis is not "ok" have priority."""
     _, diagnoses = study.sensitivities(quantities)
     few = shortlist(list(compress(quantities, diagnoses != "ok")), MOST_QUANTITIES)
     few += shortlist(list(compress(quantities, diagnoses == "ok")), MOST_QUANTITIES - len(few))

@@ -1,4 +1,4 @@
-"""Text that stays as it is written, in formats that would otherwise act on some of its characters."""
+"""Escaping of text for LaTeX, Markdown and spreadsheets, which would otherwise act on some characters."""
 
 import re
 
@@ -38,7 +38,8 @@ def latex(words: str) -> str:
 def latex_cell(words: str) -> str:
     """Escape text for a cell of a LaTeX table.
 
-    A leading bracket or star is guarded, since LaTeX would read it as an option of the previous row's end.
+    A leading bracket or star gets `{}` before it, or LaTeX would read it as an option of the line break
+    above.
     """
     return ("{}" if words.lstrip().startswith(("[", "*")) else "") + latex(words)
 

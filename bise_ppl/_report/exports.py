@@ -12,14 +12,14 @@ _NUMBERS = re.compile(r"[-+\d.e\[\], ]*|-?inf")
 
 
 class Frame(pd.DataFrame):
-    """A data frame whose text stays as it is written, in a spreadsheet, LaTeX, Markdown and HTML."""
+    """A data frame that escapes its text on export, so that labels appear as they were written."""
 
     @property
     def _constructor(self) -> type["Frame"]:
         return type(self)
 
     def _escaped(self, escape: Callable[[str], str], columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """Some `columns`, or all, with `escape` applied to every cell, heading and label that is text."""
+        """A copy with `escape` applied to all its text. It has only `columns`, if those are given."""
 
         def of(value: object) -> object:
             return escape(value) if isinstance(value, str) else value
@@ -58,7 +58,7 @@ class Frame(pd.DataFrame):
         return self._escaped(escaping.markdown).to_markdown(buf, **options)
 
     def to_html(self, buf: object = None, **options: object) -> str | None:
-        """As `pandas.DataFrame.to_html`, with dollar signs kept from a notebook's typesetting."""
+        """As `pandas.DataFrame.to_html`, marked so that notebooks do not read dollar signs as maths."""
         return pd.DataFrame(self).to_html(buf, **{"classes": escaping.NO_MATHS, **options})
 
     def _repr_html_(self) -> str | None:
@@ -67,7 +67,7 @@ class Frame(pd.DataFrame):
 
 
 class TextFrame(Frame):
-    """A formatted table. Its exports set numbers to the right, and leave out an index that has no name."""
+    """A table of formatted text. Its exports right-align numbers, and leave out an index with no name."""
 
     def _has_named_index(self) -> bool:
         return any(name is not None for name in self.index.names)

@@ -1,4 +1,4 @@
-"""Tidy tables: the parts that all kinds of result share, and the tables of a result tree."""
+"""Tidy tables: helpers for every kind of result, and the tables of `reweight` and `sweep`."""
 
 from collections.abc import Iterable, Mapping
 
@@ -36,7 +36,7 @@ def rounded(values: np.ndarray | pd.Series, errors: np.ndarray | pd.Series | flo
 
 
 def one_estimate(labels: Mapping[str, Iterable[str]], rows: pd.DataFrame, name: str) -> pd.DataFrame:
-    """The printed form of `rows` that each hold one estimate, `name`, with its error and its verdict."""
+    """A table of text from `rows`: the `labels`, the estimate in the column `name`, its MCSE and verdict."""
     errors = rows[f"mcse_{name}"]
     numbers = {name: rounded(rows[name], errors), "MCSE": rounded(errors, errors)}
     return pd.DataFrame({**labels, **numbers, "verdict": text.verdicts_of(rows)})

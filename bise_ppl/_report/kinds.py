@@ -1,4 +1,4 @@
-"""Which call made a result. Results are plain xarray objects, so that is read from what they hold."""
+"""Which call made a result. Results are plain xarray objects, so this is inferred from their contents."""
 
 from enum import Enum, auto
 from typing import TypeAlias
@@ -43,8 +43,8 @@ def _holds_text(result: xr.Dataset, name: str) -> bool:
 def kind_of(result: Result) -> Kind:
     """The kind of a result.
 
-    Anything unrecognised counts as targets or as a study, whose readers then raise an error that says what
-    they expected.
+    Anything unrecognised counts as `TARGETS` or `STUDY`. `ResultTree` or `Study` then raises an error that
+    says what it expected.
     """
     if not isinstance(result, xr.Dataset):
         is_checks = isinstance(result, xr.DataTree) and result.attrs.get("kind") == "robustness"

@@ -1,4 +1,4 @@
-"""The parts of a report, and their form as plain text."""
+"""One page of a report, and its layout as plain text."""
 
 import textwrap
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Page:
         return " ".join(f"({note})" for note in self.footnotes)
 
     def as_text(self) -> str:
-        """The page within `text.WIDTH` characters."""
+        """The page as plain text, with its sentences wrapped at `text.WIDTH` characters."""
         tables = "\n\n".join("\n".join(columns.lines(table)) for table in self.tables)
         parts = [
             textwrap.fill(self.heading, text.WIDTH),

@@ -1,4 +1,4 @@
-"""A result tree as a page."""
+"""A result of `reweight`, `sweep` or `expect` as a page."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -54,7 +54,7 @@ def by_quantity(targets: ResultTree, quantities: list[Quantity]) -> Table:
 
 
 def _estimates(targets: ResultTree, quantity: Quantity, statistics: Statistics) -> list[Column]:
-    """A quantity's mean, its credible interval unless it is an event, and the mean's error."""
+    """Columns for a quantity's mean, its credible interval unless it is 0 or 1, and the mean's MCSE."""
     every = targets.statistics([quantity])
     table = [_rounded(_starred(quantity, every["heavy_tailed"]), statistics, "mean")]
     if not is_event(every).all():
@@ -112,9 +112,9 @@ def _one_target(targets: ResultTree, quantities: list[Quantity]) -> Page:
 
 
 def _widest(targets: ResultTree, choices: Iterable[list[Quantity]], shown: np.ndarray) -> tuple[Table, int]:
-    """The table for the first of the `choices` of quantities that fits the page, and their number.
+    """The table for the first list of quantities in `choices` that fits the page, and that list's length.
 
-    If none fits, the last choice is used.
+    If none fits, the last list is used.
     """
     for chosen in choices:
         table = _by_target(targets, chosen, shown)

@@ -13,7 +13,7 @@ MOST_ROWS = 10
 
 
 def frame(study: Study, var_names: Names | None) -> pd.DataFrame:
-    """The statistics, and all that is known about each row."""
+    """A table of the statistics and the verdict, for each setting or fold and each quantity."""
     quantities = study.sites.pick(var_names)
     values = study.statistics(quantities) | {name: each[:, None] for name, each in study.columns.items()}
     return frames.tidy({study.kind: study.names}, [each.name for each in quantities], values)
@@ -49,8 +49,8 @@ def _advice(study: Study, ranking: Ranking) -> str:
         size = text.rounded(abs(effect), error)
         verb = "raises" if effect > 0 else "lowers"
         return f"Check {name} first: leaving it out {verb} {quantity} by {size} posterior sds."
-    # A derivative predicts the effect of a whole step only roughly, so that effect is shown to one or two
-    # digits.
+    # A derivative only roughly predicts the effect of a finite change in a setting, or of leaving out an
+    # observation. So that effect is shown to one or two digits.
     size = f"{quantity} by about {text.rounded(abs(effect), max(error, abs(effect) / 5))} posterior sds"
     if study.kind == "setting":
         return f"Sweep {name} first: one step up would {'raise' if effect > 0 else 'lower'} {size}."
@@ -75,7 +75,7 @@ def _heading(study: Study) -> str:
 
 
 def page(study: Study, var_names: Names | None) -> Page:
-    """The rows that move the chosen quantities most."""
+    """The settings, observations or folds that move the chosen quantities most."""
     ranking = study.ranking(study.sites.pick(var_names))
     top, about = ranking.order[:MOST_ROWS], study.columns
     table = [columns.words(study.kind, study.names[top])]

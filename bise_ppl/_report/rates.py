@@ -30,7 +30,7 @@ def for_print(result: xr.Dataset) -> pd.DataFrame:
 
 
 def page(result: xr.Dataset) -> Page:
-    """The rates with their errors. Of a long list, the unreliable ones are shown first."""
+    """The rates with their errors. If there are too many to show, the unreliable ones have priority."""
     rows = frame(result)
     verdicts = text.verdicts_of(rows)
     shown = np.sort(np.argsort(rows["reliable"].to_numpy(), kind="stable")[:MOST_ROWS])

@@ -1,4 +1,4 @@
-"""What `tipping_point` or `empirical_bayes` read off a sweep, as a page or a table."""
+"""A "reading", which is a result of `tipping_point` or `empirical_bayes`, as a page or a table."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _FLAGS = {"heavy_tailed": False, "probed": True}
 
 
 def frame(result: xr.Dataset, like: str = "message") -> pd.DataFrame:
-    """A row for each entry of the variable `like`, after the labels that tell it from the others."""
+    """A table with a row for each entry of the variable `like`. Its labels are the first columns."""
     if result.dims:
         return result.to_dataframe(result[like].dims).reset_index()
     return pd.DataFrame({name: [result[name].item()] for name in result.variables})
@@ -46,7 +46,7 @@ def _rounded(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _of_crossings(cells: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
-    """What crosses which threshold, and where."""
+    """The formatted table for `tipping_point`: the quantity, the threshold, and where it is crossed."""
     attrs, interval = result.attrs, "[" + cells["lower"] + ", " + cells["upper"] + "]"
     places = cells.iloc[:, : list(cells).index("value")].rename(columns=lambda name: f"at {name}")
     return pd.DataFrame(

@@ -7,9 +7,9 @@ from bise_ppl._result.quantities import Quantity
 
 
 def _standardized(targets: ResultTree, quantities: list[Quantity]) -> np.ndarray:
-    """How far each target lies from the base, or else from the median target, in posterior sds.
+    """Each target's mean minus that of the base, in posterior sds, `(target, quantity)`.
 
-    The shape is `(target, quantity)`. It is zero where the target is unreliable or has no value.
+    Without a base, the median over the targets is used. An unreliable or missing value gives zero.
     """
     shape = (targets.size, len(quantities))
     reliable = targets.reliable.reshape(-1, 1)
@@ -24,7 +24,7 @@ def _standardized(targets: ResultTree, quantities: list[Quantity]) -> np.ndarray
 
 
 def _ends(targets: ResultTree) -> list[int]:
-    """The corners of the grid's ordered dims, at the first label of any other dim."""
+    """The targets at the ends of every ordered dim, and at the first label of every other dim."""
     if not any(targets.axes[dim].ordered for dim in targets.varied):
         return []
     places = [[0, -1] if axis.ordered else [0] for axis in targets.axes]
@@ -57,7 +57,7 @@ def _spread(distance: np.ndarray, chosen: list[int], usable: np.ndarray, most: i
 
 
 def that_matter(targets: ResultTree, quantities: list[Quantity], most: int) -> np.ndarray:
-    """About `most` targets, in reading order: the ends, the base, the largest shifts and unreliable ones."""
+    """Choose about `most` targets to show: the grid's ends, the base, large shifts and unreliable ones."""
     if targets.size <= most:
         return targets.order
     distance, reliable = _standardized(targets, quantities), targets.reliable.ravel()
@@ -67,8 +67,8 @@ def that_matter(targets: ResultTree, quantities: list[Quantity], most: int) -> n
     chosen = [*ends, *targets.at_base(quantities)[:1].tolist(), *largest[:1], *unreliable[: most // 3]]
     if ends and largest:
         # Along a curve, the next largest shifts are the neighbours of the largest, and would add nothing. So
-        # the remaining rows are the curve's peak and trough, and then the targets that differ most from those
-        # already chosen.
+        # take the peak and the trough of the quantity that moves most, and then the targets that differ most
+        # from those already chosen.
         leading = np.where(reliable, distance[:, np.abs(distance).max(axis=0).argmax()], np.nan)
         chosen += [int(np.nanargmax(leading)), int(np.nanargmin(leading))]
         chosen = _spread(distance, list(dict.fromkeys(chosen)), reliable, most)

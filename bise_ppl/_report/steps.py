@@ -18,7 +18,7 @@ def subject(result: xr.Dataset) -> str:
 
 
 def _share(result: xr.Dataset) -> str:
-    """All that the search left out, such as "5 of 170 rows (2.9%)"."""
+    """How much of the data the search left out, such as "5 of 170 rows (2.9%)"."""
     attrs = result.attrs
     share = text.percent(attrs["share_of_rows"]) + ("" if attrs["unit"] == "row" else " of the rows")
     return f"{result.sizes['step']:,} of {text.count(int(attrs['units']), attrs['unit'])} ({share})"
@@ -64,7 +64,7 @@ def for_print(result: xr.Dataset) -> pd.DataFrame:
 
 
 def page(result: xr.Dataset) -> Page:
-    """The finding, and the steps. Of a long search, the first and the last are shown."""
+    """The finding, and a table of the steps. A long search shows only its first and last steps."""
     rows = frame(result)
     remarks = [*text.unprobed(text.verdicts_of(rows)), *text.parts(result.attrs), *text.notes(result.attrs)]
     if rows.empty:

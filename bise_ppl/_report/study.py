@@ -1,4 +1,8 @@
-"""A Dataset from `sensitivity`, `derivatives` or `influence`, read by position."""
+"""A Dataset from `sensitivity`, `derivatives` or `influence`.
+
+Its dims are found by position, since their names may have gained a "_". In this file a "row" is an entry
+along the first dim: the prior or the likelihood, a setting, an observation or a fold.
+"""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +20,10 @@ _LEADING = {"component": 1, "setting": 2, "observation": 2, "fold": 2}
 
 
 class Ranking(NamedTuple):
-    """The rows in `order` of importance, the quantity that each has `moved` most, and its `statistics`."""
+    """The rows in `order` of importance.
+
+    In that order, `moved` is the quantity that each row moves most, and `statistics` describe that effect.
+    """
 
     order: np.ndarray
     moved: list[Quantity]
@@ -24,7 +31,7 @@ class Ranking(NamedTuple):
 
 
 class Study:
-    """Rows of one `kind`: components, settings, observations or folds."""
+    """A study's result. `kind` says what its rows are: "component", "setting", "observation" or "fold"."""
 
     def __init__(self, result: object) -> None:
         variables = list(result.data_vars.values()) if isinstance(result, xr.Dataset) else []
@@ -43,7 +50,7 @@ class Study:
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
-        """The coordinates that describe rows, by their plain names."""
+        """The coordinates that have a value for each row, such as `reliable`, named without a final "_"."""
         return {
             str(name).rstrip("_"): np.broadcast_to(coordinate.values, len(self.names))
             for name, coordinate in self.data.coords.items()
@@ -54,7 +61,7 @@ class Study:
 
     @cached_property
     def has_shifts(self) -> bool:
-        """Whether the result has the shifts without each row. Earlier releases stored only derivatives."""
+        """Whether the result has leave-one-out shifts. Earlier releases stored only derivatives."""
         return self.kind != "component" and "standardized_shift" in self.data[self.dims[1]].values
 
     @property
@@ -86,7 +93,7 @@ class Study:
 
     @property
     def remarks(self) -> list[str]:
-        """What is worth knowing about the target, whatever its verdict."""
+        """The target's notes, and a remark if anything was not probed."""
         probed = self.columns.get("probed", True) & (self.columns.get("shift_probed", True) | ~self.reliable)
         return [*text.notes(self.data.attrs), *text.unprobed(text.verdicts(True, probed))]
 
@@ -107,7 +114,7 @@ class Study:
         return {str(name): values[:, at] for at, name in enumerate(self.data[self.dims[1]].values)}
 
     def ranking(self, quantities: list[Quantity]) -> Ranking:
-        """The rows by their largest effect on any of the quantities."""
+        """The rows, sorted by their largest effect on any of the `quantities`."""
         statistics = self.statistics(quantities)
         size = np.nan_to_num(np.abs(statistics[self.effect]), nan=-1.0)
         order = np.argsort(-size.max(axis=1), kind="stable")

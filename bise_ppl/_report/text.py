@@ -31,11 +31,12 @@ def with_error(value: float, error: float) -> str:
 
 
 def intervals(statistics: Mapping[str, np.ndarray], ends: tuple[str, str]) -> list[str]:
-    """Such as "[0.15, 7.1]", between the quantiles `ends`, for each entry of `statistics` in C order."""
+    """Intervals as text, such as "[0.15, 7.1]". `ends` names two quantiles, whose arrays are flattened."""
     values, errors = (np.stack([statistics[kind + end].ravel() for end in ends]) for kind in ("", "mcse_"))
     # Both ends are rounded by the larger of their two errors, as long as each keeps about two digits.
     errors = np.fmax(errors, np.minimum(errors[::-1], np.abs(values) / 5))
-    # The quantiles of a count get no decimals. An error of 2 rounds to whole numbers.
+    # If both ends are whole numbers, as for a count, the error is raised to 2 so that no decimals are
+    # printed.
     errors = np.where((values == np.round(values)).all(axis=0), np.fmax(errors, 2), errors)
     low, high = (map(rounded, *each) for each in zip(values, errors, strict=True))
     return [MISSING if MISSING in pair else f"[{', '.join(pair)}]" for pair in zip(low, high, strict=True)]
@@ -53,7 +54,7 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def capitalized(sentence: str) -> str:
-    """With a capital first letter. Unlike `str.capitalize`, this leaves the others alone."""
+    """Capitalise the first letter. Unlike `str.capitalize`, this leaves the other letters alone."""
     return sentence[:1].upper() + sentence[1:]
 
 
@@ -86,12 +87,16 @@ def verdicts_of(result: pd.DataFrame | xr.Dataset) -> np.ndarray:
 
 
 def unprobed(verdicts: np.ndarray) -> list[str]:
-    """A remark, if any of some verdicts is that the target was not probed."""
+    """A list of one remark if any of the `verdicts` is "not probed", and otherwise an empty list."""
     return [f"Not probed: {UNPROBED}."] if NOT_PROBED in verdicts else []
 
 
 def reasons(names: np.ndarray, kinds: np.ndarray, sentences: np.ndarray) -> list[str]:
-    """Which of some named rows are unreliable, and why. Rows with the same `kinds` share one sentence."""
+    """Sentences on which of the `names` are unreliable, and why.
+
+    `kinds` is each one's kind of failure, or "". Each kind is explained once, by the first of its
+    `sentences`.
+    """
     commonest = [kind for kind, _ in Counter(kinds[kinds != ""]).most_common()]
     lines = [
         f"Unreliable for {listed(names[kinds == kind].tolist())}. {sentences[kinds == kind][0]}"
@@ -103,7 +108,7 @@ def reasons(names: np.ndarray, kinds: np.ndarray, sentences: np.ndarray) -> list
 
 
 def left_out(**counts: tuple[int, int]) -> list[str]:
-    """A footnote if a table is cut short, from how many of each thing are shown and how many there are."""
+    """A footnote if a table is cut short. Each keyword is a plural noun, and gives `(shown, total)`."""
     parts = [f"{shown} of {total:,} {noun}" for noun, (shown, total) in counts.items() if shown < total]
     return [f"{' and '.join(parts)}; table() has them all"] if parts else []
 
@@ -130,7 +135,7 @@ def _sites_by_part(attrs: Mapping[Hashable, object]) -> dict[str, list[str]]:
 
 
 def parts(attrs: Mapping[Hashable, object]) -> list[str]:
-    """A sentence on what was taken for the prior and for the rows, if a result's attributes say so."""
+    """A sentence on which sites were taken for prior, hierarchy and data, if `attrs` record that."""
     clauses = [f"for the {words}: {listed(sites, 8)}" for words, sites in _sites_by_part(attrs).items()]
     return [f"Taken {'; '.join(clauses)}."] if clauses else []
 

@@ -1,4 +1,8 @@
-"""A result tree. Dims are read by position, since a dim gains a "_" in a group where its name is taken."""
+"""Reading the `DataTree` that `reweight`, `sweep` or `expect` returns.
+
+Dims are found by position, since a dim gains a "_" in a group where a variable has its name. The "base" is
+the target from which shifts are measured. "Reading order" has numbers ascending, and names as given.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,7 +44,7 @@ def names(values: np.ndarray) -> list[str]:
 
 
 def is_event(statistics: Statistics) -> np.ndarray:
-    """Which quantities are 0 or 1 at every target. Their quantiles say nothing."""
+    """A mask of the events: quantities that take only the values 0 and 1, so quantiles say nothing."""
     quantiles = np.stack([values for name, values in statistics.items() if name.startswith("q")])
     quantiles = quantiles.reshape(-1, quantiles.shape[-1])
     binary = np.isin(quantiles, (0, 1))
@@ -95,13 +99,13 @@ class GridDim:
 
 
 def reading_order(axes: Sequence[GridDim]) -> np.ndarray:
-    """The numbers of a grid's targets, in its shape, with each dim in reading order."""
+    """An array of the grid's shape that holds each target's flat index, with each dim in reading order."""
     shape = [len(axis.values) for axis in axes]
     return np.arange(np.prod(shape, dtype=int)).reshape(shape)[np.ix_(*(axis.order for axis in axes))]
 
 
 def target_name(axes: Sequence[GridDim], target: int, dims: Iterable[int]) -> str:
-    """A target, numbered in C order, by its place along some of the grid's dims."""
+    """The name of the target at a flat index, such as "tau_scale = 2", from its labels along `dims`."""
     places = np.unravel_index(target, [len(axis.values) for axis in axes]) if axes else ()
     return ", ".join(axes[dim].prefix + axes[dim].labels[places[dim]] for dim in dims)
 
@@ -147,7 +151,7 @@ class ResultTree:
 
     @property
     def base_reliable(self) -> bool:
-        """The verdict on the base, of a result that has one."""
+        """Whether the base is reliable. The result must have a base."""
         return bool(self.diagnostic("base_reliable").all())
 
     @cached_property
@@ -156,11 +160,11 @@ class ResultTree:
         return text.verdicts(self.reliable, self.diagnostic("probed"))
 
     def diagnostic(self, name: str) -> np.ndarray:
-        """One diagnostic."""
+        """The values of the diagnostic `name`."""
         return self.diagnostics[name].values
 
     def texts(self, name: str) -> list[str]:
-        """A diagnostic in words or codes, for each target in C order."""
+        """A diagnostic that holds text, as a flat list with an entry for each target."""
         return list(map(str, np.ravel(self.diagnostic(name))))
 
     @cached_property
@@ -172,7 +176,7 @@ class ResultTree:
         return Interval(f"{100 * prob:.6g}%", interval_names(prob))
 
     def trusted(self, group: str) -> np.ndarray:
-        """Which targets have a reliable entry in `group`. A shift also rests on the base."""
+        """Which targets have a reliable entry in `group`. A shift needs a reliable base too."""
         if group == "shift":
             return self.reliable & self.diagnostic("base_reliable").astype(bool)
         return self.reliable
@@ -191,7 +195,7 @@ class ResultTree:
         return {name: np.where(same, 0.0, values) for name, values in statistics.items()}
 
     def at_base(self, quantities: list[Quantity]) -> np.ndarray:
-        """The targets that are the base itself, numbered in C order."""
+        """The flat indices of the targets that equal the base, judged by their shifts being zero."""
         if not self.has_base:
             return np.zeros(0, int)
         shifts = self.shifts(quantities)
@@ -201,7 +205,11 @@ class ResultTree:
         return np.flatnonzero(same.all(axis=-1) & ~np.isnan(size).all(axis=-1))
 
     def base(self, quantities: list[Quantity]) -> Statistics:
-        """The base's statistics, `(quantity,)`. An old result tells only its mean, through the shifts."""
+        """The base's statistics, `(quantity,)`.
+
+        An older result did not store them. Its base's mean is recovered from the shifts, and the rest are
+        NaN.
+        """
         if "base" in self.tree.children and all(each.site in self.tree["base"] for each in quantities):
             return self.statistics(quantities, "base")
         means = self.statistics(quantities)["mean"] - self.shifts(quantities)["shift"]
@@ -214,13 +222,13 @@ class ResultTree:
         return [each.name for each, flag in zip(quantities, heavy.any(axis=0), strict=True) if flag]
 
     def runs_along(self, axis: GridDim) -> np.ndarray:
-        """Where each run lies on an axis. NaN for a run that lies nowhere on it."""
+        """Each run's value of the setting on `axis`, or NaN if it has none."""
         name = f"run_{axis.name}"
         known = name in self.diagnostics.coords and axis.numeric
         return self.diagnostic(name) if known else np.full(self.diagnostics["share"].shape[-1], np.nan)
 
     def name(self, target: int) -> str:
-        """A target, numbered in C order, by its place in the grid."""
+        """The name of the target at a flat index, such as "tau_scale = 2, mu_scale = 5"."""
         return target_name(self.axes, target, range(len(self.shape)))
 
     @property

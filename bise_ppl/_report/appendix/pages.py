@@ -149,7 +149,7 @@ def priors(checks: Checks) -> Page:
 
 
 def telling_folds(sweep: Sweep, most: int) -> np.ndarray:
-    """The folds that matter most, in that order: by their worst outcome, and then by their largest move.
+    """Up to `most` folds, sorted by their worst outcome and then by how far they move the statistic.
 
     Unreliable folds take at most a third of the places, unless there are too few others.
     """
@@ -160,7 +160,7 @@ def telling_folds(sweep: Sweep, most: int) -> np.ndarray:
 
 
 def _fold_columns(checks: Checks, sweep: Sweep, places: list[tuple[int, int]]) -> list[Column]:
-    """The statistic and the credible interval at some places."""
+    """Columns for the statistic and the credible interval at each `(target, quantity)` in `places`."""
     statistic = columns.estimates(
         f"{text.statistic(checks.statistic)} ± mcse",
         [sweep.values.value[place] for place in places],
@@ -226,7 +226,7 @@ def _tipping_points(checks: Checks) -> str:
 
 
 def tipping(checks: Checks) -> Page:
-    """Which settings, and how few rows, cross the threshold."""
+    """The page on where the priors take the statistic across the threshold, and how few rows do so."""
     if checks.conclusion is None:
         return _not_made("tipping", checks)
     node, unit = checks.tipping_rows, checks.unit

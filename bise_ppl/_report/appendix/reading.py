@@ -21,7 +21,10 @@ def why_not(check: xr.DataTree) -> str:
 
 
 class Checks:
-    """The whole result. It has a `conclusion` if it was made with a threshold."""
+    """A result of `robustness`. `conclusion` is None unless it was made with a threshold.
+
+    `own` is the unchanged fit, as a sweep of one target. `priors` and `folds` are the sweeps that were made.
+    """
 
     def __init__(self, result: xr.DataTree, var_names: Names | None) -> None:
         if not set(CHECKS) <= result.children.keys():
@@ -42,7 +45,7 @@ class Checks:
 
     @property
     def tipping_rows(self) -> xr.DataTree:
-        """The search for a few rows that cross the threshold. Only a result with a `conclusion` has it."""
+        """The result of `tipping_rows`, which exists only if there is a `conclusion`."""
         return self.nodes["tipping"].children["rows"]
 
     @property
@@ -79,7 +82,7 @@ class Checks:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """One check's targets. Arrays are `(target, quantity)`, and a place is a pair of such indices."""
+    """One check's targets. Arrays are `(target, quantity)`, and a "place" is an index into them."""
 
     checks: Checks
     tree: xr.DataTree
@@ -109,7 +112,7 @@ class Sweep:
         return np.where(self.values.trusted & np.isfinite(moved), moved, -1.0)
 
     def farthest(self, among: np.ndarray | bool = True) -> tuple[int, int]:
-        """The place at which the statistic moved most, `among` some."""
+        """The place at which the statistic moved most, among those in the mask `among`."""
         target, quantity = np.unravel_index(
             np.argmax(np.where(among, self.distance, -2.0)), self.distance.shape
         )
@@ -119,8 +122,8 @@ class Sweep:
     def telling(self) -> tuple[int, int]:
         """The `(target, quantity)` that the report describes.
 
-        It has the largest move among the crossings, or if there are none among the near misses, or else
-        overall.
+        It is the largest move that crosses the threshold. Failing that it is the largest that is too close to
+        call, and failing that the largest of all.
         """
         for outcome in (Outcome.CROSSES, Outcome.TOO_CLOSE):
             if (self.outcomes == outcome).any():

@@ -66,7 +66,7 @@ def _estimate(checks: Checks, at: int) -> str:
 
 
 def opening(checks: Checks) -> str:
-    """The estimates, and with a threshold what the checks come to."""
+    """The opening paragraph: the estimates, and with a threshold whether the conclusion held."""
     count = len(checks.quantities)
     sentences = [f"The checks cover {count:,} quantities."]
     if count <= MOST_ESTIMATES:
@@ -140,7 +140,10 @@ def _fold_crossed(sweep: Sweep) -> str:
 
 
 def _doubts(sweep: Sweep, what: str) -> Iterator[Finding]:
-    """What a sweep left unsettled, unless it found a crossing anyway. `what` names its targets."""
+    """Findings for a sweep's unreliable targets, and for a close call if no target clearly crossed.
+
+    `what` is a plural phrase for the sweep's targets.
+    """
     checks, outcomes = sweep.checks, sweep.outcomes
     if outcomes.max() != Outcome.CROSSES and (outcomes == Outcome.TOO_CLOSE).any():
         target, at = sweep.telling
