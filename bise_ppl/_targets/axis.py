@@ -16,7 +16,10 @@ Kind = Literal["setting", "power", "prior", "replicate", "dataset", "alternative
 
 
 def _labels(values: list[object]) -> Sequence[object]:
-    """Numbers, strings or bools label themselves. Anything else is described, and numbered if need be."""
+    """The labels of an axis's values. Numbers, strings or bools are their own labels.
+
+    Other values are described in words, and numbered if two descriptions are the same.
+    """
     if all(map(is_number, values)) or any(all(isinstance(v, kind) for v in values) for kind in (str, bool)):
         return values
     labels = [value if isinstance(value, str) else show(value) for value in values]
@@ -29,15 +32,16 @@ def _labels(values: list[object]) -> Sequence[object]:
 class Axis:
     """One dim of a grid.
 
-    Its `values` are those of the setting, power or prior `key`, or row weights, or whole changes. A dim of
-    the grid's data sets has only their positions.
+    By its `kind`, `values` holds the values of the setting, power or prior named `key`, or sets of row
+    weights, or whole changes. On an axis of data sets it holds only their positions.
     """
 
     kind: Kind
     key: str
     values: Sequence[Any]
     labels: np.ndarray
-    # If the user named an element by its label, this is the name that they wrote, and `key` has the position.
+    # If the user named an element by its label, `alias` is the name as they wrote it, and `key` is the same
+    # name with the element's position in place of the label.
     alias: str = ""
 
     @classmethod
@@ -74,7 +78,7 @@ class Axis:
         return self.kind == "power" and elements.whole(self.key) == self.key
 
     def place_of(self, run: Program) -> float:
-        """Where a run lies on a numeric axis. NaN unless its setting is one number, or repeats one."""
+        """A run's own value on a numeric axis. NaN unless that is a number, or an array of equal numbers."""
         own = run.spec.powers.get(self.key, 1.0) if self.kind == "power" else written.look_up(run, self.key)
         values = np.ravel(np.asarray(own))
         return float(values[0]) if values.dtype.kind in "fiub" and len(np.unique(values)) == 1 else np.nan

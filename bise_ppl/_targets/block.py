@@ -14,8 +14,9 @@ from bise_ppl._model.program import Program
 class Block:
     """The targets `index`, which share a program, with each one's traced settings and powers.
 
-    `notes` are what a result should say of how they were evaluated. `extra_weights` are by site: each row's
-    weight less the 1 that the program gives it, as a dense or sparse matrix `(target, row)`.
+    `inputs` holds the traced settings. `notes` tell the user how the targets were evaluated. `extra_weights`
+    gives, by site, each row's weight minus 1, since the program already counts each row once. It is a dense
+    or sparse matrix `(target, row)`.
     """
 
     index: np.ndarray
@@ -41,7 +42,7 @@ class Block:
         )
 
     def weighted_rows(self) -> np.ndarray | None:
-        """What `extra_weights` add at the pool's draws, where the block has a quick way to find that."""
+        """What `extra_weights` add to the log density at the pool's draws. None if there is no shortcut."""
         return None
 
     @property

@@ -16,7 +16,7 @@ _PARTS = ("settings", "priors", "model", "powers", "row_weights")
 
 
 def as_dict(value: object, name: str, example: str) -> dict[str, Any]:
-    """A copy of the user's argument `name`, which must be a dict by name, or None."""
+    """A copy of the user's argument `name`, which must be a dict with string keys. None gives `{}`."""
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -104,7 +104,8 @@ class Change:
     def read(cls, change: object, own_names: Sequence[str]) -> "Change":
         """Read a dict that holds settings, arguments of `reweight`, or both.
 
-        A key among the model's `own_names` is read as a setting, unless the dict has a "settings" entry.
+        `own_names` are the model's arguments. A key such as "priors" that is also one of them is read as a
+        setting, unless the dict has a "settings" entry.
         """
         change = as_dict(change, "A change", '{"scale": 2.0} or {"priors": {"tau": dist.HalfNormal(3)}}')
         explicit = "settings" in change and "settings" not in own_names

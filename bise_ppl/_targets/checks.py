@@ -23,7 +23,7 @@ _MOST_TRIED = 200
 def first_program(problem: Problem, grid: Grid, *, fresh_draws: bool = False) -> Program:
     """Refuse what is wrong with the grid as a whole, and give the first program that runs.
 
-    Where the ladder may make `fresh_draws`, a target need not fit the runs' own.
+    If `fresh_draws` are allowed, a target is accepted even if it cannot be evaluated at the runs' draws.
     """
     source = problem.origin.program
     _check_axes_of_data(grid, source)
@@ -96,7 +96,7 @@ def _first_that_runs(problem: Problem, grid: Grid, fresh_draws: bool) -> Program
 
 
 def _advice(pooled: PooledDraws, change: Change) -> str:
-    """The likely cause where a model fails: data that are None, or arrays that kept their old length."""
+    """Advice for a model that fails, if data were set to None or some arrays kept their old length."""
     emptied = inherit.emptied(pooled.program, change)
     if emptied:
         return f" For predictions from the posterior, use predict={{{emptied[0]!r}: None}}."

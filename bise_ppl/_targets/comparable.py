@@ -1,4 +1,4 @@
-"""Where evidence compares. This one rule serves Bayes factors, empirical Bayes, averaging and the figure.
+"""When targets' evidence can be compared: one rule for Bayes factors, empirical Bayes, averaging and plots.
 
 A ratio of two normalising constants is a Bayes factor only if both targets
 
@@ -40,8 +40,9 @@ _ANY = "*"
 class EvidenceKey(NamedTuple):
     """Digests of what a target's evidence is the probability of.
 
-    `data` and `weights` ignore the order of the values, so a model may pad, split or transpose them. Where
-    two targets have one `layout` of observed sites, the `order` counts too, since a shuffle is other data.
+    `data` and `weights` ignore the order of the values, so a model may pad, split or transpose them. `layout`
+    covers the observed sites' names and shapes. If two targets have the same `layout`, they must have the
+    same `order` of values too, since shuffled data are different data.
     """
 
     size: str
@@ -55,7 +56,7 @@ class EvidenceKey(NamedTuple):
 
 
 def obstacle(keys: Iterable[str]) -> str:
-    """Why the evidence of targets with these keys does not compare, or "" if it does.
+    """Why the evidence of targets with these keys cannot be compared, or "" if it can.
 
     The words complete the sentence "The targets ...". A target that has no sample has an empty key.
     """
@@ -148,7 +149,7 @@ class _Keys:
         return self._program.sites[term].kind == "factor" and not self._latents_of(("term", term))
 
     def _shows_data(self, site: str) -> bool:
-        """Whether a site's observed values and their multipliers are data, and not functions of latents."""
+        """Whether a site's observed values, masks and scale are all data, and not functions of latents."""
         program = self._program
         if ("observed", site) not in program.graph.ids:
             return False
@@ -188,8 +189,7 @@ class _Keys:
         if copied is not None and copied in inputs:
             return inputs[copied]
         traced = {name: inputs[name] for name in graph.reads(key) & inputs.keys()}
-        # The latent inputs can be set to zero. They affect only the imputed cells, and those have a
-        # multiplier of 0.
+        # The latent inputs can be set to zero. They affect only the imputed cells, which count for nothing.
         latent = {
             name: np.zeros(graph.inputs[name].shape, graph.inputs[name].dtype)
             for name in graph.reads(key) - inputs.keys()
@@ -211,7 +211,7 @@ class _Keys:
         return {key: self._output(key) for key in keys if key[1] in self._observed}
 
     def _arrays_given(self, row: int) -> Iterator[np.ndarray]:
-        """The numeric arrays among one target's settings, the traced ones first."""
+        """The numeric arrays among the settings of the block's target number `row`, the traced ones first."""
         yield from (values[row] for values in self.block.inputs.values() if values.ndim > 1)
         for _, value in settings.leaves(settings.unlabelled(self._program.spec.settings)):
             if getattr(value, "ndim", 0) and np.asarray(value).dtype.kind in "fiu":
@@ -296,7 +296,7 @@ class _Keys:
         return self._very_same(self._priors(row), row, powers), self._very_same(self.opaque, row, powers)
 
     def _each(self, fields: Callable[[int], tuple[str, ...]], read: Iterable[Key]) -> list[tuple[str, ...]]:
-        """`fields` for every target, computed once unless powers or the outputs `read` vary by target."""
+        """`fields` of each target. It is computed just once if no power, and no output in `read`, varies."""
         block, graph = self.block, self._program.graph
         if block.powers or any(graph.reads(key) & block.inputs.keys() for key in read):
             return list(map(fields, range(len(block.index))))
@@ -316,7 +316,10 @@ def unnormalised_likelihoods(block: Block) -> list[str]:
 
 
 def _with_extra_weights(key: EvidenceKey, extra: Mapping[str, sparse.csr_array], row: int) -> EvidenceKey:
-    """A replicate's or a fold's key. Only the rows that it changes are read, since there may be very many."""
+    """`key` with the extra weights of target number `row`, which is a replicate or a fold.
+
+    Only the weights that differ from 1 are read, since the data may have very many rows.
+    """
     changes: list[object] = []
     for site, matrix in extra.items():
         own = slice(matrix.indptr[row], matrix.indptr[row + 1])

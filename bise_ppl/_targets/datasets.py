@@ -21,10 +21,11 @@ REPLICATE = "replicate"
 
 @dataclass(frozen=True)
 class Datasets:
-    """Some settings' `stacks`, whose leading axes are the dims of `labels`.
+    """Many data sets. `stacks` has an array for each setting, whose leading axes run over the data sets.
 
-    A stack has length 1 along a dim in which it does not vary. It holds numbers, or one table in each cell.
-    `examples` are the settings as the model has them.
+    `labels` names and labels those axes. A stack has length 1 along an axis in which it does not vary. It
+    holds numbers, or one table in each cell. `examples` has each setting's value for a single data set, as
+    the model takes it.
     """
 
     labels: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -130,7 +131,11 @@ def _tables(name: str, stack: Sequence[object], example: object) -> xr.DataArray
 
 
 def _by_setting(given: Settings, program: Program, fixed: Mapping[str, object]) -> Settings:
-    """The stacks by setting. `Predictive` names them by site, and returns the latent sites as well."""
+    """The `given` stacks, keyed by the setting that each replaces.
+
+    The output of `Predictive` is keyed by site, so an observed site is renamed to the setting that holds its
+    data. Stacks of latent sites are dropped.
+    """
     known = {*program.spec.settings, *dict(settings.leaves(program.spec.settings)), *fixed}
     named = {}
     for name, stack in given.items():
@@ -228,7 +233,7 @@ def _leading_dims(name: str, array: xr.DataArray, example: object) -> list[str]:
 
 
 def _check_shapes(shapes: Mapping[str, Shape], examples: Settings, fixed: Mapping[str, object]) -> None:
-    """Refuse data sets of another shape than the runs', unless other settings go with the new lengths."""
+    """Refuse data sets whose shape differs from the runs', unless another setting has each new length too."""
     old = {name: _shape(example) or shapes[name] for name, example in examples.items()}
     resized = {name: set(zip(old[name], shape, strict=True)) for name, shape in shapes.items()}
     lengths = {length for value in fixed.values() for length in _shape(value) or ()}

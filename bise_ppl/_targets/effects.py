@@ -98,7 +98,7 @@ def _remote_values(value: object) -> list[object]:
 
 
 def _overridden(name: str, target: Spec, run: Spec) -> str:
-    """The complaint about a setting that would have an effect with the model's own priors."""
+    """The error message for a setting that has no effect only because a new prior replaces what it sets."""
     culprits = [f"priors[{each!r}]" for each in target.priors] + list(
         map(repr, settings.inline(target.settings))
     )
@@ -117,8 +117,9 @@ def _why_idle(trial: _Trial, name: str, value: object, old: object) -> str | Non
     that keeps the same rows.
     """
     if settings.is_inline(trial.target.spec.settings, name):
-        # An inline parameter always changes its site's density, so it lacks an effect only if the site is
-        # flat or has a power of 0. Even then it may set a bound, or be used by a prediction.
+        # An inline setting, such as "tau.scale", always changes its site's density, so it lacks an effect
+        # only if the site is flat or has a power of 0. Even then it may set a bound, or be used by a
+        # prediction.
         sites = [site for site in trial.silenced if name.startswith(f"{site}.")]
         is_bound = elements.whole(name).endswith((".low", ".high"))
         if not sites or is_bound or trial.problem.predict:
@@ -164,7 +165,7 @@ def _claims(grid: Grid) -> Iterator[tuple[str, list[int]]]:
 
 
 def _complaint(problem: Problem, name: str, targets: Iterable[int]) -> str | None:
-    """Why a setting has no effect on any of `targets` that changes it, or None."""
+    """Why the setting `name` has no effect at the `targets` that change it. None if it may have one."""
     complaint = None
     before = [settings.look_up(run.settings, name) for run in problem.origin.runs]
     for target in targets:
@@ -192,7 +193,7 @@ def check_settings(problem: Problem, grid: Grid) -> None:
 
 
 def check_model(source: Program, change: Change, spec: Spec) -> None:
-    """Refuse another model if a prior that the run remembers would hide a new one that it writes."""
+    """Refuse a new model that rewrites a prior, if a change inherited from the run would override it."""
     remembered = {
         elements.whole(name): f"priors={{{name!r}: None}}"
         for name in source.spec.priors.keys() & spec.priors.keys() - change.priors.keys()

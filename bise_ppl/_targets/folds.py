@@ -1,7 +1,8 @@
 """Folds: the targets of a grid, each without some of its rows.
 
 A fold's log density is the full-data one less the log likelihoods of its rows. So one matrix of pointwise log
-likelihoods serves all the folds, and no fold is traced by itself unless its rows bound the posterior.
+likelihoods serves all the folds. Only a few folds need their own trace of the model, such as one whose rows
+limit the posterior's support.
 """
 
 import math
@@ -29,17 +30,21 @@ from bise_ppl._targets.rows import Rows
 
 # These two thresholds affect only speed. They decide when one new run is tried for all the failing folds of a
 # target. With more than `_MANY_FOLDS` folds, each holds under 3% of the rows, so a run at one fold serves
-# most others. `_NEARLY_ALL` is the share of folds that must be out of reach. It is below 1 because a few
-# folds may be in reach by chance when their full-data target is not.
+# most others. `_NEARLY_ALL` is the share of folds that must have failed. It is below 1 because a few folds
+# may pass by chance when their full-data target does not.
 _MANY_FOLDS, _NEARLY_ALL = 32, 0.9
-# A small tile has this many rows. At a few thousand draws, evaluating them takes about as long as the
-# overhead of the call, so a narrower tile would save little.
+# Log likelihoods are evaluated a tile of rows at a time, and a small tile has this many rows. At a few
+# thousand draws, evaluating them takes about as long as the overhead of the call, so a narrower tile would
+# save little.
 _NARROW_TILE = 512
 
 
 @dataclass(frozen=True)
 class Deletions:
-    """Each fold leaves `out` a span of the rows `order`, and may put a part of it `back` as plain data."""
+    """The rows that each fold leaves out, as a span of positions `out` in the list of rows `order`.
+
+    A fold may put the span `back` of those rows in again, each counted once, without its weight or power.
+    """
 
     order: np.ndarray
     out: Spans
@@ -73,7 +78,7 @@ class Deletions:
         return log_ratios
 
     def as_matrix(self, count: int) -> sparse.csr_array:
-        """`(fold, row)` for `count` rows in all: -1 where a fold leaves a row out, and else 0."""
+        """A matrix `(fold, row)` over `count` rows: -1 where a fold leaves a row out, and else 0."""
 
         def marks(spans: Spans) -> sparse.csr_array:
             rows, ends = self.order[spans.positions], np.r_[0, np.cumsum(spans.sizes)]
@@ -181,12 +186,13 @@ class Folds(Grid):
     Attributes
     ----------
     partition
-        A partition of the rows of which every fold leaves out whole parts, if there is one. The effects of
-        those parts can then be integrated out.
+        If every fold leaves out whole groups of rows, the partition into those groups. Latent effects that
+        belong to one group can then be integrated out.
     full_is_judged
         Whether the full-data target has already climbed the ladder, and the pool is the one that served it.
     need_draws
-        Whether the reader needs new draws of the effects that a fold frees. Scores do not.
+        Whether the reader needs new draws of the latent effects whose rows a fold leaves out. Predictive
+        scores do not.
     """
 
     full: Grid
@@ -255,8 +261,9 @@ class Folds(Grid):
         """`index` in sets of folds, such that a run at one fold may serve the others in its set.
 
         This matters only for a model whose folds cannot be sampled in blocks, so that each needs a run.
-        Nested folds are neighbours. So are many small folds that are all out of reach because their
-        full-data target is. Any other fold is nearer to the full-data runs than to a run at another fold.
+        Nested folds make one set. So do many small folds that all fail because their full-data target is far
+        from the runs. Any other fold is alone, as it is nearer to the full-data runs than to a run at another
+        fold.
         """
         sets = []
         for targets in self.cells(index):

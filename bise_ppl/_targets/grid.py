@@ -45,10 +45,10 @@ def _is_several(prior: object) -> bool:
 
 @dataclass(frozen=True)
 class Grid(Targets):
-    """`fixed`, with every combination of `axes` applied to it. Targets are numbered in C order.
+    """The change `fixed`, with each combination of values on `axes`. Targets are numbered in C order.
 
-    The axes of the kind "dataset" are the dims of `datasets`. The settings that are `checked` are known to
-    have an effect in the request that this grid is a part of.
+    The axes of the kind "dataset" are the dims of `datasets`. The settings in `checked` are already known to
+    have an effect elsewhere in the request, so they are not tested for one again.
     """
 
     fixed: Change
@@ -141,7 +141,7 @@ class Grid(Targets):
         return dict(zip(map(str, self.axes[-1].labels), self.axes[-1].values, strict=True))
 
     def by_position(self, naming: Naming) -> "Grid":
-        """The grid with positions for the labels of elements, and its row weights in the rows' order."""
+        """The grid with elements named by position and not by label, and row weights in the rows' order."""
         first, axes = self.change(0), []
         for axis in self.axes:
             if axis.kind == "alternative":
@@ -216,7 +216,11 @@ class Grid(Targets):
         return tracing.blocks(problem, self.axes, self.datasets, index)
 
     def rays(self, index: np.ndarray, served_by: np.ndarray, runs: Sequence[Run]) -> Iterator[Ray]:
-        """Group targets into rays, one for each side of each run on numeric axes and each label on others."""
+        """Group the targets into rays. `served_by` gives the run that carries most of each target's weight.
+
+        The targets of a ray share that run, and lie on the same side of it along every numeric axis. They
+        agree on all other axes, except those of replicates and data sets.
+        """
         positions = positions_of(self.axes, index)
         sides, steps = positions.copy(), np.zeros_like(positions)
         between = np.full(len(index), all(axis.numeric for axis in self.axes))

@@ -59,7 +59,7 @@ def _check_params(pooled: PooledDraws) -> None:
 
 
 def unknown_setting(source: Program, name: str, values: Settings) -> BiseError:
-    """The error for a name that is no setting. The name of a site gets a hint of what sites can be given."""
+    """The error for a name that is not a setting. If it names a site, the error says how to change a site."""
     parameters = written.of(source)
     constants = [
         each for each in written.constants(source) if parameters[each].site in source.named("latent")
@@ -76,7 +76,10 @@ def unknown_setting(source: Program, name: str, values: Settings) -> BiseError:
 
 
 def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Settings:
-    """The settings with an inline setting, or its element, changed. None restores the model's own value."""
+    """The settings after changing a constant in a prior, such as "tau.scale", or one element of it.
+
+    A `value` of None restores the model's own.
+    """
     values, whole = spec.settings, elements.whole(name)
     if value is None:
         return {other: each for other, each in values.items() if other != name}
@@ -97,7 +100,7 @@ def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Setti
 def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, fill: bool = False) -> Spec:
     """`spec` with some settings changed. With `fill`, a dict inherits the keys that it leaves out.
 
-    `source` is the runs' program. The name of an inline setting is checked when the model is traced.
+    `source` is the runs' program. The name of a constant in a prior is checked when the model is traced.
     """
     # Settings are applied shortest name first. A whole dict or array then comes before its parts, and does
     # not overwrite them.
@@ -149,7 +152,7 @@ def _check_settled(pooled: PooledDraws, change: Change, values: Settings) -> Non
 def _with_priors(spec: Spec, source: Program, given: Mapping[str, object]) -> Spec:
     """`spec` with new priors, where None is the model's own.
 
-    A prior for a whole site also ends what earlier changes did to its elements and to its parameters.
+    A prior for a whole site also cancels earlier changes to that site's elements and parameters.
     """
     earlier = settings.inline(spec.settings) if given else {}
     ended = [
@@ -167,9 +170,10 @@ def _with_priors(spec: Spec, source: Program, given: Mapping[str, object]) -> Sp
 
 
 def _without_supplied_priors(spec: Spec, source: Program, change: Change) -> Spec:
-    """`spec` without the `obs=` statements that gave a flat site the prior which `change` replaces.
+    """`spec` with the old prior of a flat site switched off, where `change` gives that site a new prior.
 
-    If a new prior is undone with None, they count again.
+    A model may declare a site flat, and give its prior in another statement, with `obs=` the site's value.
+    That statement gets a power of 0. If the new prior is undone with None, the statement counts again.
     """
     powers = dict(spec.powers)
     for name, prior in change.priors.items():
@@ -276,7 +280,10 @@ def _check_data_kept(source: Program, change: Change, target: Program) -> None:
 
 
 def program_of(origin: PooledDraws, source: Program, change: Change, traced: Traced = None) -> Program:
-    """A change to the runs `origin`, traced for the draws of `source`. The model's errors pass through."""
+    """The model of the runs `origin` with `change` applied, traced for the draws of `source`.
+
+    Errors that the model raises are not caught.
+    """
     try:
         target = trace_like(source, spec_of(origin, change), traced)
     except NeedsFreshDraws:

@@ -1,8 +1,9 @@
 """A costly term of the log density across a fine grid, from its values at a few nodes.
 
 Where the graph shows that the term is smooth in the traced settings, each draw's value is interpolated. Every
-target is still evaluated exactly at a few draws, those hardest to interpolate among them. That checks it, and
-sets its constant, which float32 can round differently from one target to the next.
+target is still evaluated exactly at a few draws, including the hardest to interpolate. This checks the
+interpolation. It also corrects each target's additive constant, which float32 can round differently from one
+target to the next.
 """
 
 import functools
@@ -52,7 +53,7 @@ class _Fit:
 
 @dataclass
 class Interpolant:
-    """`term` at `draws`, for targets whose traced inputs take the sorted values in `ranges`."""
+    """Interpolates `term` at `draws`. `ranges` has the sorted values that the grid gives each setting."""
 
     term: Term
     ranges: Mapping[str, np.ndarray]
@@ -64,7 +65,7 @@ class Interpolant:
         return evaluate(self.term.graph, [self.term.key], draws, self.memory, inputs)[self.term.key]
 
     def _agrees(self, values: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
-        """Whether they differ by no more than a constant for each target, `tolerance` and rounding."""
+        """Whether `values` match `exact` within `tolerance` and rounding, up to each target's constant."""
         output, gap = self.term.graph.shapes[self.term.key], exact - values
         # The rounding error of a sum grows as the square root of the number of elements. The factor 30 leaves
         # ample room above that estimate.

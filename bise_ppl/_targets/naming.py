@@ -1,4 +1,4 @@
-"""A change that is written with labels, rewritten with the positions by which a model knows its arrays."""
+"""Rewrites names that use labels, such as "theta[Ohio]", with the positions that index the model's arrays."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -72,7 +72,10 @@ def _element_dims(program: Program, site: str, labels: Labels) -> list[Dim]:
 
 
 def dims_of_setting(program: Program, name: str, labels: Labels) -> list[Dim]:
-    """The labelled dims of a setting. A Series has its index, and data or parameters have their site's."""
+    """The labelled dims of a setting, or [] if none are known.
+
+    A Series has its index. A site's data, or a constant in its prior, has the dims of the site.
+    """
     values = program.spec.settings
     value = dict(settings.leaves(values)).get(name)
     if settings.is_inline(values, name):
@@ -92,7 +95,7 @@ def dims_of_setting(program: Program, name: str, labels: Labels) -> list[Dim]:
 
 
 def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool = False) -> str:
-    """The name of an element of a site, or of a setting, with positions only.
+    """`name` with its labels replaced by positions, if it names an element of a site or of a setting.
 
     Any other name stays as it is, and is checked when the model is traced.
     """
@@ -118,7 +121,7 @@ def by_position(name: str, program: Program, labels: Labels, *, is_setting: bool
 
 @dataclass(frozen=True)
 class Naming:
-    """Reads changes to the runs `pooled` in the light of `labels`, which include those that the runs have."""
+    """Turns labels into positions in changes to the runs `pooled`. `labels` include the runs' own."""
 
     pooled: PooledDraws
     labels: Labels
@@ -143,7 +146,7 @@ class Naming:
             return self.pooled.program
 
     def element(self, name: str, context: Change, *, is_setting: bool = False) -> str:
-        """A name with positions only, in a target that makes the change `context`."""
+        """`name` with positions in place of labels, for the target that the change `context` makes."""
         if not _is_element(name):
             return name
         return by_position(name, self._program(context), self.labels, is_setting=is_setting)
@@ -170,7 +173,7 @@ class Naming:
         }
 
     def change(self, change: Change, context: Change) -> Change:
-        """`change` with positions only, where it is a part of the change `context`."""
+        """`change` with positions in place of labels. `context` is the whole change that it belongs to."""
         change = replace(change, row_weights=self.weights(change.row_weights, context))
         if not any(map(_is_element, [*change.settings, *change.priors, *change.powers])):
             return change

@@ -24,7 +24,7 @@ def _storable(labels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Partition:
-    """A partition of the rows. `of_row` numbers each row's part, in the order of the sorted `labels`."""
+    """A partition of the rows into groups, with sorted `labels`. `of_row` is each row's index in `labels`."""
 
     labels: np.ndarray
     of_row: np.ndarray
@@ -62,7 +62,7 @@ class Partition:
 
     @classmethod
     def in_time(cls, rows: Rows, future: int, horizon: int) -> "Partition":
-        """The steps of a time series, up to the last that has data. An earlier one may have no rows."""
+        """The rows grouped by step of time, up to the last step with data. Earlier steps may be empty."""
         step_of_row = _steps(rows)
         steps = int(step_of_row.max()) + 1
         if not is_count(horizon) or not 1 <= horizon < steps:
@@ -79,16 +79,16 @@ class Partition:
 
     @cached_property
     def order(self) -> np.ndarray:
-        """The rows, part by part."""
+        """The rows, group by group."""
         return np.argsort(self.of_row, kind="stable")
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Where each part starts in `order`, and where the last ends."""
+        """Where each group starts in `order`, and where the last ends."""
         return np.r_[0, np.cumsum(np.bincount(self.of_row, minlength=len(self)))]
 
     def rows(self, parts: ArrayLike) -> np.ndarray:
-        """The rows of some parts, in the parts' own order."""
+        """The rows of the groups numbered `parts`, in rising order of group."""
         parts = np.unique(np.asarray(parts, int))
         starts, sizes = self.edges[parts], self.edges[parts + 1] - self.edges[parts]
         offsets = starts - (np.cumsum(sizes) - sizes)

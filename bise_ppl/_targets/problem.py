@@ -34,11 +34,12 @@ _MOST_PROGRAMS = 16
 
 
 class Ray(NamedTuple):
-    """Targets in a row, nearest the runs first, so that a probe of a far one covers those before it.
+    """Targets that lie in one direction from the runs, nearest first.
 
-    `steps` `(target, axis)` are their distances from the runs. Targets that are `exchangeable` have no order
-    of their own, and the one with the lower effective size counts as the farther. A ray `between_runs` has
-    runs on both sides of it.
+    If the probe finds nothing at a far target, that holds for the nearer ones too. `steps` `(target, axis)`
+    are their distances from the runs, in steps of the grid. Targets that are `exchangeable` have no order of
+    their own, and the one with the lower effective size counts as the farther. A ray `between_runs` has runs
+    on both sides of it.
     """
 
     targets: np.ndarray
@@ -133,7 +134,7 @@ class Problem:
 
     @property
     def holds_origin(self) -> bool:
-        """Whether the pool begins with the user's runs. A pool of runs with other latent sites does not."""
+        """Whether the pool begins with the user's runs. It does not if its runs have other latent sites."""
         return self.pooled.runs[0] is self.origin.runs[0]
 
     @property
@@ -159,7 +160,7 @@ class Problem:
         return known[program.graph]
 
     def one(self, target: int) -> Block | Invalid:
-        """One target at its own concrete settings."""
+        """A block of one target, traced with its settings as constants, or `Invalid` if the model fails."""
         key, change = self.targets.model_key(target), self.targets.change(target)
         index = np.array([target])
         if key not in self.cache.programs:

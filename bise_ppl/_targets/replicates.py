@@ -16,7 +16,8 @@ def split_replicates(
 ) -> tuple[dict[str, np.ndarray], list[dict[str, np.ndarray]] | None]:
     """Split `row_weights` into those that all targets share, and those of each replicate.
 
-    Weights are taken for replicates if they have one more axis than the site's rows.
+    A site's weights hold replicates if they have one more axis than its rows. The second result is None if no
+    site's do.
     """
 
     def has_replicates(site: str, weights: np.ndarray) -> bool:
@@ -39,7 +40,10 @@ def split_replicates(
 
 
 def is_linear(program: Program, row_weights: Mapping[str, np.ndarray]) -> bool:
-    """Whether these weights only scale terms of `program`. Dropping a row that sets a bound does more."""
+    """Whether these weights do nothing but multiply terms of the log density of `program`.
+
+    They do more if, for example, a row limits a latent site's support, since dropping that row widens it.
+    """
     graph = program.graph
     bounding = {
         key[1] for key in graph.keys("room below", "room above") if graph.reads(key) & program.latents.keys()
@@ -54,7 +58,7 @@ def is_linear(program: Program, row_weights: Mapping[str, np.ndarray]) -> bool:
 
 
 def weighted_change(block: Block, draws: Draws, memory: float) -> np.ndarray:
-    """What a block's row weights add to its log density, `(target, draw)`: one product for each window."""
+    """What a block's `extra_weights` add to its log density, `(target, draw)`."""
     program, total = block.program, np.zeros((len(block.index), len(next(iter(draws.values())))))
     powers = program.site_powers(block.powers)
     for site, extra in block.extra_weights.items():

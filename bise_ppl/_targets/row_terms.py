@@ -1,7 +1,7 @@
 """What each row adds to a log density at some draws, and sums of that over the rows of folds.
 
-The rows are put in an order in which every fold is one span. The matrix of all rows at all draws may not fit
-in memory, so it is evaluated a tile of rows at a time.
+The rows are put in an order in which every fold is one *span* of consecutive positions. The matrix of all
+rows at all draws may not fit in memory, so it is evaluated for some rows at a time, called a *tile*.
 """
 
 from abc import ABC, abstractmethod
@@ -71,17 +71,19 @@ class Spans:
 
 
 class Terms(NamedTuple):
-    """Log likelihoods `(row, draw)`. Over all the rows of a fold, the first two add up to the fold's own.
+    """The rows' log likelihoods `(row, draw)`, in three forms.
+
+    Summed over a fold's rows, `fitted` and `joint` each give the log likelihood of those rows together.
 
     Attributes
     ----------
     fitted
         As the full-data target counts them, with their weights and powers.
     joint
-        As plain data.
+        With a weight and a power of 1.
     alone
-        As plain data, where the row is the only one of its fold that is observed. This differs from `joint`
-        only where the rows share an effect that has been integrated out.
+        Like `joint`, but as if no other row of the fold were observed. The two differ only where the rows
+        share an effect that has been integrated out.
     """
 
     fitted: np.ndarray
@@ -90,10 +92,11 @@ class Terms(NamedTuple):
 
 
 class Tiles:
-    """The columns of a matrix `(draw, row)` for the rows of `order` at the sorted `positions`.
+    """The columns of a matrix `(draw, row)` for the rows `order[positions]`, loaded a tile at a time.
 
-    `load` gives the columns of as many of some rows as fit the memory budget, from the first on. The last two
-    tiles are kept, so that spans on both sides of an edge do not evaluate them again and again.
+    `positions` is sorted. `load` takes some rows, and returns the columns of as many of the first ones as fit
+    the memory budget. The last two tiles are kept, so that spans that cross from one tile to the next do not
+    evaluate them again and again.
     """
 
     def __init__(
@@ -173,10 +176,10 @@ class RowTerms(ABC):
         return total
 
     def _last_total(self, start: int, stop: int, kind: str) -> np.ndarray:
-        """The sum over the last piece of some spans, which is kept.
+        """Like `_total`, but it remembers its result, and builds on it if the next call has the same `stop`.
 
-        Forecast origins leave out all rows to the end, and come in blocks from the last to the first. So each
-        block adds only the rows before the piece that the previous block kept.
+        The folds of a forecast leave out all rows to the end, and come in blocks from the last to the first.
+        So each block adds only the rows before the `start` of the previous one.
         """
         kept_start, kept_stop, kept = self._last_totals.get(kind, (0, 0, np.zeros(0)))
         if kept_stop == stop and kept_start >= start:
@@ -188,7 +191,7 @@ class RowTerms(ABC):
 
 
 class PlainTerms(RowTerms):
-    """Rows whose plain log likelihoods are in `tiles`, and which count `counts` times, by position."""
+    """Terms from the unweighted log likelihoods in `tiles`. `counts` is each row's weight times its power."""
 
     def __init__(self, tiles: Tiles, counts: np.ndarray, count: int, memory: float) -> None:
         super().__init__(count, memory)

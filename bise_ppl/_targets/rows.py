@@ -55,7 +55,7 @@ class SiteRows:
     time_axis
         The axis along which time runs, if that is known.
     axes
-        The site's axes in words, for a refusal.
+        The site's axes in words, for an error message.
     """
 
     name: str
@@ -102,7 +102,10 @@ class SiteRows:
         return self.is_row.shape
 
     def one_for_each(self, by_site: Mapping[str, ArrayLike], what: str) -> np.ndarray:
-        """Each row's weight or power, from those of the sites, which must agree on it."""
+        """Each row's weight or power, from the values `by_site`. `what` names them in an error message.
+
+        All the sites that make up a row must give it the same value.
+        """
         found = []
         for member in self.members:
             given = np.asarray(by_site.get(member, by_site.get(self.name, 1.0)), float)
@@ -177,9 +180,10 @@ class Rows:
         option: str = "site",
         summed: bool = False,
     ) -> "Rows":
-        """The rows of `site`, or of every site that has some. The user knows `site` by the name `option`.
+        """The rows of `site`, or of every site that has some.
 
-        With `summed`, a likelihood that is one number counts as a row, and one row is enough.
+        `option` is the name of the user's argument for `site`, for error messages. With `summed`, a
+        likelihood that is one number counts as a row, and one row is enough.
         """
         labels = labels or Labels()
         if site is None:
@@ -239,10 +243,11 @@ class Rows:
         *,
         width: int | None = None,
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Windows `(draw, row)` of the rows `order`, or of all, each with its place among those.
+        """The log likelihoods of the rows `order`, or of all the rows, a few rows at a time.
 
-        `program` is any whose sites have these shapes. Its row weights count, and its powers do not. A window
-        has at most `width` rows, and takes at most an eighth of `memory`.
+        Each item is a slice of those rows and their values `(draw, row)`. It has at most `width` rows, and
+        takes at most an eighth of `memory`. `program` may be any whose sites have these shapes. Its row
+        weights count, and its powers do not.
         """
         cells = self._cells if order is None else self._cells[order]
         sums = [tuple(group.terms) for group in self.groups]
@@ -258,7 +263,7 @@ class Rows:
         return np.array(names)
 
     def notes(self, program: Program, site: object) -> list[str]:
-        """What to say of the parts of the likelihood that are not scored. The user may have chosen `site`."""
+        """Notes on what in the likelihood is not scored. `site` is the user's choice of sites, or None."""
         passed_over = program.parts.named(Role.SUMMED, Role.AMBIGUOUS) if site is None else []
         notes = [
             f"{name!r} is one number, so it is not scored, and stays in every fold"
@@ -274,7 +279,7 @@ class Rows:
         return notes
 
     def attrs(self) -> dict[str, str]:
-        """What was taken for prior and for rows, as text for a result to carry."""
+        """Which sites were treated as prior and which as rows, as text for a result's attributes."""
         return self.parts.attrs() | {"row_sites": ", ".join(self.sites)}
 
     def plain(self, change: Change) -> Change:
@@ -286,7 +291,7 @@ class Rows:
         return replace(change, row_weights={**change.row_weights, **self.by_site(weights)})
 
     def by_site(self, values: np.ndarray, fill: float = 1.0) -> dict[str, np.ndarray]:
-        """A value for each row, laid out for each site that takes their weights. Other cells get `fill`."""
+        """`values`, one for each row, as an array for each site in the rows. Other cells get `fill`."""
         return {
             member: _with_axes(cells, rank)
             for group, cells in zip(self.groups, self._in_cells(values, fill), strict=True)

@@ -1,4 +1,4 @@
-"""Which sites have rows to leave out, and the refusals where the model does not show that."""
+"""Which sites have rows to leave out, and the errors to raise where the model leaves that unclear."""
 
 from collections.abc import Sequence
 

@@ -1,10 +1,10 @@
 """One program for many targets of a grid, with the settings that vary as its inputs.
 
-Tracing a setting lets one compiled function serve a whole grid, but it can change what the model computes. A
-comparison or a division of whole numbers may come out otherwise than on plain numbers, and the graph shows if
-there is any. A model may also branch on a setting's type, which leaves no mark in the graph, so the traced
-model is held against the concrete one too. Where either check fails, or tracing does, each target is traced
-by itself.
+Tracing a setting lets one compiled function serve a whole grid, but it can change what the model computes. So
+there are two checks. A comparison or a division of whole numbers may give another result on traced values
+than on plain numbers, so the graph is searched for those. A model may also branch on a setting's type, which
+leaves no mark in the graph, so the traced model is compared with the *concrete* one, whose settings are plain
+numbers. Where either check fails, or tracing does, each target is traced by itself.
 """
 
 import math
@@ -61,7 +61,10 @@ class _Layout:
         return [at for at, axis in enumerate(self.axes) if axis.kind == "dataset"]
 
     def _cells(self, index: np.ndarray, free: Sequence[int]) -> dict[tuple[int, ...], list[int]]:
-        """The targets `index` by their positions along the axes that need a trace for each value."""
+        """Group the targets `index` by their positions on the axes that need a trace for each value.
+
+        Those are all the axes except the `free` ones and the powers of whole sites.
+        """
         fixed = [at for at, axis in enumerate(self.axes) if at not in free and not axis.scales_terms]
         cells = defaultdict(list)
         for target, cell in zip(
@@ -71,7 +74,7 @@ class _Layout:
         return cells
 
     def replicate_blocks(self, index: np.ndarray) -> Iterator[Block | Invalid]:
-        """Replicates share the program in which every weight is 1, where weights only scale its terms."""
+        """Blocks of replicates. If weights only scale terms, they share the program with all weights 1."""
         problem = self.problem
         at = next(at for at, axis in enumerate(self.axes) if axis.kind == "replicate")
         weights = self.axes[at].values
@@ -141,7 +144,11 @@ class _Layout:
         return Block(index, program, inputs, powers, of_data_sets=of_data_sets)
 
     def _checked_targets(self, member: int, traced: tuple[int, ...]) -> tuple[list[int], list[int]]:
-        """Targets like `member` at which to check a traced program: the extreme data sets, and others."""
+        """Two lists of targets at which to check a traced program.
+
+        The first has the data sets with the extreme integers, and the second is spread along the `traced`
+        axes. All agree with the target `member` on the other axes.
+        """
         sizes = [len(axis.values) for axis in self.axes]
         position = positions_of(self.axes, np.array([member]))[0]
         spread: list[int] = []
@@ -157,7 +164,7 @@ class _Layout:
         return extreme, spread
 
     def _trace(self, member: int, traced: tuple[int, ...]) -> Program | None:
-        """The program with the `traced` axes as inputs, if it agrees with the concrete one across them."""
+        """The program with the `traced` axes as inputs. None if it fails or differs from the concrete one."""
         problem = self.problem
         examples = {
             name: as_python(values[0]) for name, values in self._values(np.array([member]), traced).items()

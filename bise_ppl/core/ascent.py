@@ -1,4 +1,4 @@
-"""Going uphill on a log density: to find its modes, and to tell whether a valley parts two points.
+"""Going uphill on a log density: to find its modes, and to tell whether a valley separates two points.
 
 Arrays are `(target, point, coordinate)`, as in `hmc`.
 """
@@ -26,7 +26,8 @@ def climb(
 ) -> hmc.State:
     """Gradient ascent from each start, in the metric's units, with the steps of Barzilai and Borwein (1988).
 
-    If whitened unit vectors are given as `across`, each climb stays at right angles to its own.
+    `across` may give a unit vector for each start, in whitened coordinates. Each climb then moves only at
+    right angles to its vector.
     """
 
     def force_at(state: hmc.State) -> np.ndarray:
@@ -55,16 +56,18 @@ def climb(
 def log_volume(
     target: hmc.Hamiltonian, metric: fisher.Normal, summits: hmc.State, rng: np.random.Generator
 ) -> np.ndarray:
-    """Roughly the log of each summit's volume over the metric's, or `-inf` where a climb is not at a summit.
+    """Roughly the log ratio of each mode's volume to that of the normal `metric`.
 
-    The curvature in each coordinate is the change in its gradient over one random step of the metric's size.
+    `summits` are where some climbs ended, and one that is not inside a mode gets `-inf`. The curvature in
+    each coordinate is the change in its gradient over one random step of the metric's size.
     """
     step = rng.choice([-1.0, 1.0], summits.points.shape) * metric.moving
     force = metric.force(summits.gradients)[..., metric.moving]
     moved = hmc.state_at(target, summits.points + metric.step(step))
     with np.errstate(all="ignore"):
         curvature = np.abs(metric.force(moved.gradients)[..., metric.moving] - force)
-        # A Newton step from a point inside a mode is under one of the mode's sds in the average coordinate.
+        # A point counts as inside a mode if its Newton step is under one of the mode's sds, as a root mean
+        # square over the coordinates.
         is_summit = np.mean(force**2 / curvature, axis=-1) < 1
         return np.where(is_summit, -np.log(curvature).sum(axis=-1) / 2, -np.inf)
 
@@ -73,7 +76,8 @@ def is_smooth(target: hmc.Hamiltonian, points: np.ndarray, sd: np.ndarray) -> np
     """Whether the log density at each point is more than rounding noise, given each coordinate's `sd`.
 
     Far out, a density may be a difference of huge numbers, as a beta's is at a huge concentration. Its noise
-    can then be far higher than any true mode. A true log density is a parabola within 2% of an sd.
+    can then be far higher than any true mode. The test is that the log density is close to a parabola within
+    2% of an sd of the point, as a true one is.
     """
     stencils = points[:, :, None] + np.array([-0.02, -0.01, 0.0, 0.01, 0.02])[:, None] * sd[:, None, None]
     heights = hmc.state_at(target, stencils.reshape(len(points), -1, points.shape[-1])).log_density

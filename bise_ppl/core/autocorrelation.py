@@ -1,7 +1,7 @@
 """How many draws of a Markov chain are worth one independent draw.
 
-NumPyro's `effective_sample_size` is the same estimator. Before 0.22 it is NaN if one chain stands still, as a
-stuck chain does, or the label of a mode that a chain never leaves. That is where it is needed most.
+NumPyro's `effective_sample_size` is the same estimator, but before 0.22 it is NaN if one chain is constant.
+We need it most in that case: for a stuck chain, or for the label of a mode that a chain never leaves.
 """
 
 import numpy as np

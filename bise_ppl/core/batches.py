@@ -1,8 +1,8 @@
 """Standard errors of sums over autocorrelated draws, by batch means.
 
 To first order, an estimate's error is a sum with one term for each draw. Added up within batches of
-consecutive draws, these are its *error terms*, and their spread gives the standard error. All is linear up to
-that last step, so the error terms of a difference between two estimates are the difference of theirs.
+consecutive draws, these are its *error terms*, and their spread gives the standard error. Error terms are
+linear in the estimate, so to get those of a difference between two estimates, subtract them.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,9 +19,10 @@ FEWEST_BATCHES = 12
 
 
 class Layout(NamedTuple):
-    """A run's shape, its longest autocorrelation time, and whether its chains depend on each other.
+    """A run's shape, its longest autocorrelation `time`, and whether its chains depend on each other.
 
-    `position` is where each draw would lie if resampling had left its copies side by side, or None.
+    If resampling scattered copies of draws through the run, `position` is each draw's place in an order that
+    puts the copies side by side. Otherwise it is None.
     """
 
     chains: int
@@ -37,11 +38,11 @@ class _Lane(NamedTuple):
     Attributes
     ----------
     span
-        Where they are among all the batches.
+        Where these batches lie in the list of all batches.
     fraction
-        Each one's part of the draws.
+        The fraction of a run's draws in each batch.
     follows
-        For each but the first, whether it is correlated with the one before it.
+        For each batch but the first, whether it is correlated with the batch before it.
     factor
         What turns the sum of squares and products of the batches' sums into the variance of their total.
     """
@@ -55,8 +56,8 @@ class _Lane(NamedTuple):
 class Batches:
     """The batches of runs whose draws are laid end to end, chain after chain.
 
-    Runs of one shape share their batches, in a *lane*. Users often fit them with one seed, which correlates
-    their draws step by step, and a shared batch takes that in.
+    Runs of one shape share a set of batches, called a *lane*. Users often fit such runs with one seed, which
+    correlates their draws step by step. Summing those draws in the same batch accounts for the correlation.
     """
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
@@ -119,7 +120,11 @@ class Batches:
         return np.sqrt(np.sum(variances, axis=0))
 
     def error_of_combinations(self, sums: np.ndarray, mixing: np.ndarray) -> np.ndarray:
-        """The `error` of each mix of `sums` `(batch, set, part)`, by `mixing` `(set, part, mix)`."""
+        """The standard errors `(set, mix)` of linear combinations of some totals, without forming their sums.
+
+        `sums` `(batch, set, part)` are the totals' batch sums, and `mixing` `(set, part, mix)` the
+        coefficients.
+        """
 
         def products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             gram = left.transpose(1, 2, 0) @ right.swapaxes(0, 1)

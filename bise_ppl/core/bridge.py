@@ -1,8 +1,9 @@
 """A density's normalising constant from its draws, by bridge sampling (Meng and Wong, 1996).
 
-That is the pool's own equations for two members, one of which is a proposal with a known constant. The
-proposal is fitted to one half of the draws, and the other half is scored. The halves do not then swap
-roles: the two estimates would share most of their error, and their mean would look better than it is.
+This solves the equations of `normalizers` for two densities, one of which is a proposal with a known
+constant. The proposal is fitted to one half of the draws, and the other half is scored: it enters the
+estimate. The halves do not then swap roles: the two estimates would share most of their error, and their mean
+would look better than it is.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,11 @@ from bise_ppl.core.normalizers import bennett
 from bise_ppl.core.proposal import Frequencies, WarpedNormal
 
 # Points are drawn from the proposal in rounds, each as large as the scored half of the posterior draws, until
-# the overlap reaches `AMPLE_OVERLAP`. Further rounds help less and less, because the number of posterior
-# draws stays fixed.
+# the estimate rests on `AMPLE_OVERLAP` effective draws. Further rounds help less and less, because the number
+# of posterior draws stays fixed.
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 16
-# An overlap of this many effective draws gives the log constant an error of about 0.1 nats, which is small
-# beside any decisive Bayes factor.
+# With this many effective draws, the log constant has an error of about 0.1 nats, which is small beside any
+# decisive Bayes factor.
 AMPLE_OVERLAP = 200.0
 # The proposal is fitted to at least this many draws, because its fit holds out a quarter of them and must
 # estimate a spread from the rest.
@@ -32,7 +33,7 @@ LogDensity = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Bridge(NamedTuple):
-    """A log constant, its standard error, and the effective number of draws on which those rest."""
+    """A log constant, its standard error, and the effective number of draws behind them (`overlap`)."""
 
     value: float
     mcse: float
@@ -40,7 +41,10 @@ class Bridge(NamedTuple):
 
 
 def solve(at_draws: np.ndarray, at_proposals: np.ndarray, layout: Layout, r_eff: float) -> Bridge:
-    """The optimal bridge, from `log(density / proposal)` at draws laid out as `layout` and at proposals."""
+    """The optimal bridge estimate, from `log(density / proposal)` at posterior draws and proposal points.
+
+    `layout` and `r_eff` describe the posterior draws.
+    """
     # The posterior draws are autocorrelated, so each is weighted by `r_eff`, the effective size per draw.
     root = bennett(at_proposals, at_draws, second_weights=r_eff)
     if np.isnan(root):

@@ -22,7 +22,7 @@ FEWEST_RANKED, MOST_RANKED = 3, 16
 class Mixing:
     """R-hat with the limit that it must stay under, and the typical and longest autocorrelation times.
 
-    `period` is the number of chains that take turns within what was given as one chain, or 1.
+    `period` is the number of chains whose draws were interleaved and given as one chain. It is normally 1.
     """
 
     rhat: float = 1.0
@@ -52,10 +52,10 @@ def _chosen_columns(draws: np.ndarray) -> np.ndarray:
 
 
 def _period(scores: np.ndarray) -> int:
-    """The number of chains that take turns along the draws of `scores`, or 1.
+    """How many chains were interleaved to make each chain of `scores`, or 1 if there is no sign of that.
 
-    No reversible chain is more autocorrelated at a long lag than at lag 2. Interleaved chains are, at the lag
-    that is their number. Two show only where they disagree, as autocorrelations that alternate for ever.
+    No reversible chain is more autocorrelated at a long lag than at lag 2, but n interleaved chains are, at
+    lag n. Two interleaved chains show only if they disagree: the autocorrelations then alternate at all lags.
     """
     chains, length = scores.shape[:2]
     # Columns that take one value in three quarters of the draws or more are dropped, because the
@@ -106,9 +106,10 @@ def mixing(arrays: Iterable[np.ndarray], *, find_period: bool = False) -> Mixing
 
 
 def least_ess(draws: np.ndarray) -> np.ndarray:
-    """Each target's least rank-normalised effective size, for `draws` `(target, draw, chain, column)`.
+    """For each target, the smallest rank-normalised effective sample size of any column.
 
-    Each chain is split in two, so that a drift which all of them share counts against it.
+    `draws` is `(target, draw, chain, column)`. Each chain is split in two, so that a drift which all the
+    chains share lowers the effective size.
     """
     targets, length, chains, size = draws.shape
     half = length // 2

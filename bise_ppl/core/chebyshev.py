@@ -50,6 +50,9 @@ class Nodes:
         return self._polynomials(values) @ np.linalg.inv(self._polynomials(self.values))
 
     def last_terms(self, at_nodes: np.ndarray, axis: int) -> np.ndarray:
-        """The two highest coefficients along an axis of nodes. They are about the size of the error."""
+        """The two highest Chebyshev coefficients of a function, which are about the size of its error.
+
+        `at_nodes` holds the function's values, with the nodes along `axis`.
+        """
         rows = np.linalg.inv(self._polynomials(self.values))[-2:]
         return np.tensordot(rows, at_nodes, (1, axis))

@@ -1,4 +1,4 @@
-"""Quantities at draws, sorted once: at draws that all targets share, or at each target's own."""
+"""The values of quantities at draws, sorted once. Targets may share the draws, or each have their own."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -23,14 +23,15 @@ class AbstractColumns(ABC):
     """Some quantities, with the work that does not depend on the weights done once.
 
     The attributes are `(quantity,)` where the targets share their draws, and else `(target, quantity)`. A
-    value that is not finite is held as 0, and `undefined_under` says whose summaries it spoils.
+    value that is not finite is held as 0, and `undefined_under` says which summaries it makes undefined.
 
     Attributes
     ----------
     low, centre, high
         The least value, the unweighted median and the greatest value.
     rarest
-        For a quantity that takes only a few values, how many draws hold the rarer of its two ends. Else 0.
+        For a quantity that takes only a few values, the number of draws at its least value or at its
+        greatest, whichever is fewer. For other quantities it is 0.
     """
 
     low: np.ndarray
@@ -51,7 +52,7 @@ class AbstractColumns(ABC):
     @property
     @abstractmethod
     def own_k(self) -> np.ndarray:
-        """Each quantity's tail shape without weights."""
+        """The Pareto k of each quantity's distance from its median, ignoring the weights."""
 
     @abstractmethod
     def at(self, draws: np.ndarray) -> np.ndarray:
@@ -73,11 +74,11 @@ class AbstractColumns(ABC):
 
     @abstractmethod
     def undefined_under(self, weights: Weights) -> np.ndarray | None:
-        """Where `(target, quantity)` a value that is not finite has weight. None if all are finite."""
+        """A mask `(target, quantity)`: whether a non-finite value has any weight. None if all are finite."""
 
 
 def _zeroed(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """`values` with 0 for those that are not finite, and where those are."""
+    """`values` with 0 for any that are not finite, and a mask of those places, or None if there are none."""
     finite = np.isfinite(values)
     return (values, None) if finite.all() else (np.where(finite, values, 0), ~finite)
 

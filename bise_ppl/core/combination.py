@@ -1,7 +1,8 @@
 """A mixture of targets whose estimates rest on the same draws: its mean, sd and quantiles, with their errors.
 
-The mean and the sd follow exactly from those of the parts, and quantiles come from their resamples. An error
-is a sum over parts of error terms by batch, so what the parts have in common does not average away.
+In this file a *part* is one target in the mixture. The mean and the sd follow exactly from those of the
+parts, and quantiles come from the parts' resampled draws. The parts' error terms are added up batch by batch,
+so an error that they have in common does not average away.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -40,9 +41,10 @@ def error_of(terms: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Shares:
-    """The parts' weights, which sum to one, and the error terms `(part, batch)` of their unnormalised logs.
+    """The parts' weights in the mixture, which sum to one, and their errors.
 
-    `unshared` is the standard error of each log that the batches do not explain. It is added at its worst.
+    `error_terms` `(part, batch)` are those of the log weights before normalising. `unshared` is the rest of
+    each log weight's standard error. Those rests are combined as if perfectly correlated, the worst case.
     """
 
     weights: np.ndarray
@@ -56,7 +58,11 @@ class Shares:
 
     @classmethod
     def by_evidence(cls, log_evidence: np.ndarray, mcse: np.ndarray, error_terms: np.ndarray) -> "Shares":
-        """Weights in proportion to the evidence. An `mcse` may exceed what its terms give."""
+        """Weights in proportion to the evidence.
+
+        Where `mcse` exceeds the error that `error_terms` give, the terms are scaled up, by at most
+        `_MOST_SCALING`. Any error that is still left over becomes `unshared`.
+        """
         weights = softmax(log_evidence)
         mcse, error_terms = np.where(weights > 0, mcse, 0.0), np.nan_to_num(error_terms)
         own = error_of(error_terms)
@@ -70,7 +76,10 @@ class Shares:
         return Shares(self.weights[parts], self.error_terms[parts], self.unshared[parts])
 
     def error(self, slopes: np.ndarray, terms: np.ndarray | float = 0.0) -> float:
-        """The error of a total with these `slopes` in the parts' log weights, and `terms` of its own."""
+        """The standard error of an estimate that depends on the weights.
+
+        `slopes` are its derivatives in the parts' log weights, and `terms` its error terms at fixed weights.
+        """
         shared = error_of(terms + slopes @ self.error_terms)
         return float(np.hypot(shared, np.abs(slopes) @ self.unshared))
 
@@ -82,7 +91,10 @@ class Shares:
         return weights * np.hypot(error_of(terms - weights @ terms), unshared)
 
     def error_of_average(self, values: np.ndarray, terms: np.ndarray | float = 0.0) -> float:
-        """The error of the parts' average of `values`, which at fixed weights has these `terms`."""
+        """The standard error of the weighted average of `values`, which has one value for each part.
+
+        `terms` are the error terms that the average would have if the weights were exact.
+        """
         return self.error(self.weights * (values - self.weights @ values), terms)
 
 
@@ -103,10 +115,10 @@ def _means(values: np.ndarray, batch: np.ndarray) -> _Means:
 
 
 def _quantile_error(ordered: np.ndarray, level: float, spread: np.ndarray, count: int) -> np.ndarray:
-    """The error of a quantile of each row of `ordered`, from the `spread` of its distribution function there.
+    """The standard error of the quantile at `level` of each sorted sample in `ordered`.
 
-    That is the spread times the slope of the quantile function, which is taken over two spreads on each side.
-    It cannot be under that of one draw in `count`.
+    `spread` is the standard error of the distribution function there, and counts as at least `1 / count`. It
+    is multiplied by the slope of the quantile function, which is taken over two spreads on each side.
     """
     spread = np.maximum(spread, 1 / count)
     low = np.maximum(level - 2 * spread, level / 4)
@@ -118,7 +130,11 @@ def _quantile_error(ordered: np.ndarray, level: float, spread: np.ndarray, count
 
 @dataclass(frozen=True)
 class Combination:
-    """The parts at `rows` of some arrays, with their `shares`. `batch` `(row, draw)` is that of each draw."""
+    """A mixture of some targets, with the weights in `shares`.
+
+    Arrays of resampled draws are `(target, draw)`, and `rows` are the targets that are in the mixture.
+    `batch` has that shape too, and gives each draw's batch.
+    """
 
     shares: Shares
     rows: np.ndarray
@@ -138,7 +154,7 @@ class Combination:
 
     @cached_property
     def _pooled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and the draws of an equally weighted sample of the mixture, by systematic resampling."""
+        """Indices `(target, draw)` of an equally weighted sample of the mixture, by systematic resampling."""
         weights, count = self.shares.weights, self.batch.shape[1]
         size = min(_MOST_POOLED, 4 * len(weights) * count + 1)
         edges = np.concatenate([[0.0], np.cumsum(weights)])

@@ -14,7 +14,12 @@ _PARTS = 32
 
 
 class Crossing(NamedTuple):
-    """A root, NaN if it lies in a gap, and its interval. A bound that nothing sets is infinite."""
+    """Where a curve crosses zero, with an interval.
+
+    `root` is NaN if the crossing lies in a gap between usable points. A bound is infinite if the interval
+    runs off the end of the curve. `direction` is 1 if the curve rises, -1 if it falls, and 0 if it crosses
+    back.
+    """
 
     root: float
     lower: float
@@ -58,7 +63,8 @@ def _zero(x: np.ndarray, y: np.ndarray, at: int) -> float:
 def crossings(x: np.ndarray, y: np.ndarray, margin: np.ndarray, usable: np.ndarray) -> list[Crossing]:
     """The crossings of zero along a rising `x`. Each interval is where `y ± margin` may hold zero.
 
-    Changes of sign within one such interval are one crossing, since noise alone could make them many.
+    Changes of sign within one such interval are one crossing, since noise alone could make them many. Points
+    that are not `usable` leave gaps in the curve.
     """
     pieces = [_refined(x[part], y[part], margin[part]) for part in stretches(usable)]
     if not pieces:

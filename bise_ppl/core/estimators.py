@@ -1,8 +1,9 @@
 """The estimators of Wawrzyński and Pacut, as weights on the samples.
 
-Every estimate is `c + Σ w_i (d_i - c)`. The methods differ only in `log w`, which they build from the
-log ratios `log r` and the log balance `log q`, with samples on the last axis. The formulas use the array's
-own namespace, so they run on NumPy in float64 and pass through `jax.grad`.
+Every estimate is `c + Σ w_i (d_i - c)`, for sampled values `d` and a baseline `c`. The methods differ only in
+`log w`, which they build from the log importance ratios `log r` and the log balance `log q`, a factor for how
+much each sample counts. Samples are on the last axis. The formulas use the array's own namespace, so they run
+on NumPy in float64 and pass through `jax.grad`.
 """
 
 from typing import Any, Literal, get_args
@@ -75,7 +76,10 @@ def kish_size(weights: Array, r_eff: Array = 1.0) -> Array:
 
 
 def log_effective_size(log_kappa: Array, log_balance: Array, log_count: Array = 0.0) -> Array:
-    """Proposition 1's `(Σ n q)² / Σ n κ q²`, for sources of `n` samples each. At `q = 1/κ` it is `Σ n/κ`."""
+    """The log of Proposition 1's effective size, `(Σ n q)² / Σ n κ q²`, for sources of `n` samples each.
+
+    At `q = 1/κ` that size is `Σ n/κ`.
+    """
     xp = log_kappa.__array_namespace__()
     used = log_balance > -xp.inf
     mass = log_sum(log_count + log_balance)[..., 0]

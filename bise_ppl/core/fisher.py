@@ -1,8 +1,8 @@
 """The normal distribution whose scores best match a cloud of points and their gradients.
 
 Its covariance is the geometric mean of the points' covariance and the inverse of the gradients' (nutpie's
-metric, which minimises a Fisher divergence). For a normal target that is exact wherever the points lie, so
-the draws of another posterior already give this one's metric.
+metric, which minimises a Fisher divergence). For a normal target that is exact wherever the points lie. So
+the draws of another posterior, with the target's gradients at them, already give the target's metric.
 
 Clouds are `(target, point, coordinate)`, and each target gets a normal of its own.
 """
@@ -23,9 +23,10 @@ _FOR_MEDIANS = 64
 
 @dataclass(frozen=True)
 class Normal:
-    """For each target, a normal of root `diag(scale)`, times `widths` along the columns of `basis`.
+    """A normal distribution for each target.
 
-    Those columns are orthonormal. A coordinate whose `scale` is 0 never moves.
+    A standard normal vector is stretched by `widths` along the orthonormal columns of `basis`, multiplied by
+    `scale` and added to `mean`. A coordinate whose `scale` is 0 never moves.
     """
 
     mean: np.ndarray
@@ -41,12 +42,12 @@ class Normal:
         return vectors + vectors @ self.basis @ (self.basis * (widths - 1)[:, None]).mT
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
-        """Points as standard normal ones."""
+        """`points` in whitened coordinates, in which this distribution is a standard normal."""
         unit = np.where(self.scale > 0, self.scale, np.inf)
         return self._stretched((points - self.mean[:, None]) / unit[:, None], 1 / self.widths)
 
     def step(self, white: np.ndarray) -> np.ndarray:
-        """A step in the whitened coordinates as a step among the points."""
+        """Convert a step from whitened coordinates to the original ones."""
         return self.scale[:, None] * self._stretched(white, self.widths)
 
     def colour(self, white: np.ndarray) -> np.ndarray:
@@ -64,7 +65,7 @@ class Normal:
 
     @property
     def log_volume(self) -> np.ndarray:
-        """The log determinant of each root."""
+        """The log determinant of the square root of each target's covariance, over the moving coordinates."""
         return np.log(np.where(self.scale > 0, self.scale, 1.0)).sum(axis=1) + np.log(self.widths).sum(axis=1)
 
 
@@ -90,9 +91,9 @@ def median(values: np.ndarray) -> np.ndarray:
 
 
 def tamed(*clouds: np.ndarray) -> list[np.ndarray]:
-    """Clouds, centred, with the points that are outliers in any of them drawn in.
+    """The clouds, centred, with each point that is an outlier in any of them pulled towards the centre.
 
-    All are treated alike, so a linear relation between them survives.
+    A point shrinks by the same factor in every cloud, so a linear relation between the clouds survives.
     """
     weights = np.ones(clouds[0].shape[:2])
     for cloud in clouds:

@@ -21,7 +21,7 @@ ACCEPTANCE, DIVERGENT = 0.8, 1000.0
 # The number of leapfrog steps in each trajectory of `move`. `benchmarks.unseen_mass` measures how often the
 # probe finds missed mass with trajectories of this length.
 LEAPFROG_STEPS = 8
-# A low-rank root is applied in blocks of this many directions, so that unused directions cost nothing.
+# A `LowRank` matrix is applied in blocks of this many directions, so that unused directions cost nothing.
 _BLOCK = 32
 # Products ask for the highest precision, because a GPU would otherwise round them to about three digits.
 _dot = partial(jnp.matmul, precision="highest")
@@ -62,7 +62,7 @@ class State(NamedTuple):
 
 
 class Info(NamedTuple):
-    """For each chain: the chance that its proposal had, whether it was accepted, and whether it diverged."""
+    """For each chain: its proposal's acceptance probability, and whether that was accepted, or diverged."""
 
     acceptance: np.ndarray
     accepted: np.ndarray
@@ -82,7 +82,7 @@ class Hamiltonian(Protocol):
 
 
 def root_of(metric: Normal) -> Root:
-    """The root of each target's covariance. Its shape depends on the number of coordinates alone."""
+    """A square root of each target's covariance. Its shape depends only on the number of coordinates."""
     (targets, size, rank), stretch = metric.basis.shape, metric.widths - 1
     if size <= FULL_METRIC:
         bend = np.eye(size) + metric.basis * stretch[:, None] @ metric.basis.mT
@@ -121,8 +121,9 @@ def leapfrog(
 ) -> tuple[Array, Array, Array, Array]:
     """The points, momenta, gradients and log densities of one target's chains, after some leapfrog steps.
 
-    `differentiate` gives the last two of those. It appears once, since XLA would compile every copy. One step
-    of size 0 evaluates it at the points of `start`.
+    `differentiate` gives the gradients and log densities at some points. It is called in only one place,
+    since XLA would compile every call separately. To evaluate it at the points of `start`, take one step of
+    size 0.
     """
     step = step_sizes[:, None]
 
@@ -171,7 +172,7 @@ def transition(
 def move(
     target: Hamiltonian, metric: Normal, points: np.ndarray, transitions: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`points` after some `transitions` with no warm-up, and each target's share of them that moved."""
+    """`points` after some `transitions` with no warm-up, and each target's share of chains that moved."""
     targets, count, size = points.shape
     start = state = state_at(target, points)
     root, num_steps = root_of(metric), np.full(targets, LEAPFROG_STEPS)

@@ -66,9 +66,10 @@ class Nodes(NamedTuple):
 
 
 def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generator) -> Nodes:
-    """Nodes out to each line's `reach`, and at its row of `landmarks`, where a peak is likely.
+    """The starting nodes: out to `reach` on both sides of each line's draw, and at its `landmarks`.
 
-    Each line's nodes are shifted by a random part of their spacing, so that lines cover each other's gaps.
+    `landmarks` `(line, landmark)` are positions where a peak is likely. Each line's regular nodes are shifted
+    by a random fraction of their spacing, so that lines cover each other's gaps.
     """
     steps = np.arange(-NODES_PER_SIDE, NODES_PER_SIDE) + rng.uniform(size=(len(reach), 1))
     regular = np.clip(np.sinh(SPACING * steps), -reach[:, None], reach[:, None])
@@ -85,9 +86,10 @@ def first_nodes(reach: np.ndarray, landmarks: np.ndarray, rng: np.random.Generat
 def unresolved_peaks(
     nodes: Nodes, values: np.ndarray, limit: float = RESOLVED
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The local maxima of log densities `(row, node)` that are too sharp for their neighbours, as indices.
+    """The indices `(density, node)` of the local maxima in the log densities `values` that need more nodes.
 
-    Those that cannot hold any mass are left out.
+    A maximum needs more if it is over `limit` nats above a neighbouring node, unless its mass must be
+    negligible.
     """
     before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
     on_one_line = nodes.line[:-2] == nodes.line[2:]

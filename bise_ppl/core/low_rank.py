@@ -31,7 +31,10 @@ class Factored:
         return cls((matrix @ kept).astype(dtype), kept.T.astype(dtype))
 
     def through(self, linear: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """`linear(matrix)`, for a function that treats each column alike and keeps them on its last axis."""
+        """Apply `linear` to the whole matrix, by applying it to `basis` and mixing the results.
+
+        `linear` must apply one linear map to each column, and keep the columns on its last axis.
+        """
         image = linear(self.basis)
         if self.mixing is None:
             return image

@@ -1,7 +1,8 @@
-"""Connected runs as one mixture, and the weights that carry its draws to a target.
+"""Runs whose draws overlap, as one mixture, and the importance weights of its draws for a target.
 
-The paper takes each density `φ_i` and each `κ_i` as known. Here the mixture supplies both: its constants
-turn `p_i` into `φ_i`, and its weights estimate `κ_i = E_target[φ_target / φ_i]` from every run's draws.
+The paper takes each run's normalised density `φ_i` and each `κ_i` as known. Here the mixture supplies both:
+its estimated constants normalise each run's density `p_i`, and its weights estimate `κ_i = E_target[φ_target
+/ φ_i]` from every run's draws.
 """
 
 from dataclasses import replace
@@ -23,9 +24,10 @@ _LOG_INFINITE = LOG_HUGE - 100
 
 
 class Mixture:
-    """The draws of `runs`, which are `index` in the pool, sorted by batch.
+    """The mixture of some `runs` of a pool. `index` gives their draws' places in the pool, sorted by batch.
 
-    `log_density` `(run, draw)` and `owner` cover these runs and draws alone, and `r_eff` these runs.
+    `log_density` `(run, draw)`, `owner` (the run that made each draw) and `r_eff` cover only these runs and
+    their draws. `guess` is a first guess at the runs' log normalising constants.
     """
 
     def __init__(
@@ -57,13 +59,14 @@ class Mixture:
         self.log_z_error_terms[:, 1:] = self.error_model.sum(self.parts[1:]) @ inverse
 
     def at(self, log_density: np.ndarray) -> np.ndarray:
-        """The mixture's log density at new points, from its runs' `(run, point)`."""
+        """The mixture's log density at new points, from its runs' log densities `(run, point)` there."""
         return estimators.log_sum(log_density.T + np.log(self.counts) - self.log_z)[:, 0]
 
     def reach(self, log_target: np.ndarray, covers: np.ndarray) -> "Reach":
-        """How well the mixture reaches each row of `log_target`, `(target, pooled draw)`.
+        """Each target's importance ratios, log constant and κ, from `log_target` `(target, pooled draw)`.
 
-        `covers` `(target, pooled run)` is false where the target's support is the wider, so κ is infinite.
+        `covers` `(target, pooled run)` is false where the target's support is wider than the run's. That
+        run's κ is then infinite.
         """
         log_ratio = log_target.take(self.index, axis=1)
         log_ratio -= self.log_density
@@ -86,7 +89,7 @@ class Mixture:
         return estimators.kish_size(ratios, self.r_eff[self.owner])
 
     def share(self, weights: np.ndarray) -> np.ndarray:
-        """The part of `weights` `(target, draw)` that each run's draws carry, `(target, run)`."""
+        """The total of `weights` `(target, draw)` on each run's draws, `(target, run)`."""
         return weights @ self._members
 
     def log_evidence(self, reach: "Reach", weights: Weights) -> Estimate:
@@ -124,7 +127,11 @@ class Mixture:
         return Weights(values, ratios, ess, shape, widening(ess), self.error_model, total)
 
     def _total(self, reach: "Reach", weights: np.ndarray, log_total: np.ndarray) -> Estimate:
-        """The sum of the paper's weights, which divide by the target's constant and by the runs'."""
+        """The sum of the paper's weights before normalising.
+
+        They divide by the estimated constants of the target and of the runs, so the error terms include
+        those.
+        """
         relative = self.error_model.sum(weights) + self.log_z_error_terms @ self.share(weights).T
         total = np.exp(log_total)
         return Estimate(
@@ -133,7 +140,10 @@ class Mixture:
 
 
 class Reach(NamedTuple):
-    """Targets over a mixture: their ratios `(target, draw)`, log constants, and `log κ` `(target, run)`."""
+    """What a mixture's draws say of some targets: their importance ratios, log constants and `log κ`.
+
+    `log_ratio` and the normalised `ratios` are `(target, draw)`, and `log_kappa` is `(target, run)`.
+    """
 
     log_ratio: np.ndarray
     ratios: np.ndarray

@@ -12,10 +12,11 @@ _TOLERANCE = 1e-3
 
 
 class Moments(NamedTuple):
-    """Arrays `(target, quantity)`. The last three have a leading axis, for the mean and the variance.
+    """Means and variances `(target, quantity)`, with three measures of their error.
 
-    `errors` are those that the batches show, `independent` those that independent draws would have, and
-    `unseen` how far the mass beyond the draws may move each.
+    Each measure has a leading axis of two, for the mean and the variance. `errors` are the standard errors by
+    batch means, and `independent` those that independent draws would have. `unseen` is how far the target's
+    mass beyond the draws may move the estimate.
     """
 
     means: Estimate
@@ -74,9 +75,10 @@ def own_moments(weights: Weights, values: np.ndarray) -> Moments:
 
 
 def factored_moments(weights: Weights, powers: np.ndarray) -> Moments | None:
-    """Like `moments`, from batch sums under a few basis weights. It is None where those do not serve.
+    """Like `moments`, but from a low-rank form of the weights, which is far quicker for many targets.
 
-    It is far quicker for many targets, as it never forms their error terms. The means keep only the last.
+    Each target's error terms are never formed, so the means have only the last one, for unseen mass. The
+    result is None if the weights have no accurate low-rank form, or inherit errors from the runs' constants.
     """
     factored, model, size = weights.factored[0], weights.error_model, powers.shape[1] // 4
     if factored.mixing is None or model.constants is not None:

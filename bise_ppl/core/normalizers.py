@@ -61,7 +61,7 @@ def _link(at_first: np.ndarray, at_second: np.ndarray) -> tuple[float, float]:
 
 
 def connect(log_density: np.ndarray, owner: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each group of runs that overlap links, with a first guess at their log constants."""
+    """Each group of runs that are linked by overlapping pairs, with a first guess at their log constants."""
     count = len(log_density)
     own = [np.flatnonzero(owner == run) for run in range(count)]
     step, overlap = np.zeros((2, count, count))
@@ -82,7 +82,7 @@ def connect(log_density: np.ndarray, owner: np.ndarray) -> Iterator[tuple[np.nda
 
 
 def mix(log_density: np.ndarray, counts: np.ndarray, log_z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`log Σ_i n_i p_i / Z_i` at each draw, and each run's part of that sum."""
+    """`log Σ_i n_i p_i / Z_i` at each draw, and each run's share of that sum, `(run, draw)`."""
     parts = log_density + (np.log(counts) - log_z)[:, None]
     peak = parts.max(axis=0)
     parts -= peak

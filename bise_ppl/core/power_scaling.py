@@ -23,7 +23,10 @@ def _tail_efficiency(values: np.ndarray) -> float:
 
 
 def scaled_weights(weights: np.ndarray, log_component: np.ndarray) -> np.ndarray:
-    """Positive `weights` with one component of the density raised to each of `POWERS`, `(power, draw)`."""
+    """The draws' weights `(power, draw)` after one component of the density is raised to each of `POWERS`.
+
+    `weights` are the positive weights before that, and `log_component` is the component's log at each draw.
+    """
     changes = np.subtract(POWERS, 1)
     log_ratios = np.multiply.outer(changes, log_component)
     # Pareto smoothing is used only if the draws start with equal weights, because it treats all draws alike.
@@ -42,10 +45,11 @@ def _distance(first: np.ndarray, second: np.ndarray, gaps: np.ndarray) -> np.nda
 
 
 def sensitivities(weights: np.ndarray, scaled: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
-    """The distance that each quantity `(draw, quantity)` moves for a unit of `log2 power`.
+    """How far each quantity's distribution moves for a unit of `log2 power`, `(component, quantity)`.
 
-    `scaled` is `(component, power, draw)`. The distance's bound grows with the range of the draws, so the
-    range is cut to what `size` plain draws would span. Without that, a wide run would hide any sensitivity.
+    `values` is `(draw, quantity)`, and `scaled` `(component, power, draw)` holds the power-scaled `weights`.
+    The distance is divided by a bound that grows with the range of the draws, so the range is cut to what
+    `size` unweighted draws would span. Without that, a wide run would hide any sensitivity.
     """
     order = np.argsort(values, axis=0)
     gaps = np.diff(np.take_along_axis(values, order, axis=0).astype(float), axis=0)

@@ -67,8 +67,9 @@ class _Margins:
 class WarpedNormal:
     """A normal whose whitened coordinates are each bent to follow their draws' skew and tails.
 
-    Of all the ways to whiten, the symmetric `root` of the correlations mixes the coordinates least, and so
-    best keeps the skew that each has by itself. It is None where correlations are left out.
+    `root` is the symmetric square root of the correlation matrix, or None where correlations are left out. Of
+    all the ways to whiten, it mixes the coordinates least, and so best keeps the skew that each has by
+    itself.
     """
 
     mean: np.ndarray
@@ -78,7 +79,7 @@ class WarpedNormal:
 
     @classmethod
     def fit(cls, points: np.ndarray) -> "WarpedNormal":
-        """The density that follows `points`, `(draw, coordinate)`."""
+        """The density fitted to `points`, `(draw, coordinate)`."""
         mean, scale, root = points.mean(axis=0), points.std(axis=0), None
         white = (points - mean) / scale
         if 1 < points.shape[1] <= MOST_CORRELATED:

@@ -25,9 +25,10 @@ def tail_length(count: int, r_eff: float) -> int:
 
 
 def fit_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Shape and scale of sorted rows, by Zhang and Stephens (2009), with a weak prior on the shape.
+    """The generalised Pareto shape and scale of each sorted row of `excess`, by Zhang and Stephens (2009).
 
-    Only the last `counts` values of each row are fitted, and those before them must be 0.
+    The shape has a weak prior. Only the last `counts` values of each row are fitted, and those before them
+    must be 0.
     """
     length, points = excess.shape[1], 30 + math.isqrt(excess.shape[1])
     quartile = excess[np.arange(len(excess)), length - counts + (counts + 2) // 4 - 1, None]
@@ -51,8 +52,9 @@ def fit_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.n
 def pareto_k(values: np.ndarray, r_eff: float = 1.0) -> np.ndarray:
     """The tail shape of each row of non-negative `values`.
 
-    Where much of a tail is tied with its cutoff, as with discrete or nearly constant weights, only what
-    stands above the tie is fitted. A tail of a few values has `k = -inf`, unless a lone draw dominates it.
+    Where much of a tail is tied with its cutoff, as with discrete or nearly constant weights, only the values
+    above the tie are fitted. A tail with few distinct values has `k = -inf`, unless a lone draw dominates it.
+    A tail that is too short to fit has `k = inf`.
     """
     length = tail_length(values.shape[1], r_eff)
     if length < SHORTEST_TAIL:

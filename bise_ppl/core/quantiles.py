@@ -1,7 +1,8 @@
-"""Weighted quantiles for many rows of weights, from one sort of each quantity.
+"""Weighted quantiles under many sets of weights, from one sort of each quantity.
 
-The sorted draws are cut into blocks. One sparse product gives every block's weight under every row, and
-only the block that holds a quantile is summed draw by draw.
+In this file a *row* is one set of weights, a *block* is a stretch of consecutive sorted draws, and an *edge*
+is a boundary of a block. One sparse product gives every block's weight under every row, and only the block
+that holds a quantile is summed draw by draw.
 """
 
 import math
@@ -54,7 +55,7 @@ class Ranked:
 
 
 def _at(cumulative: np.ndarray, edge: np.ndarray) -> np.ndarray:
-    """`cumulative` `(edge, quantity, row)` at edges `(level, quantity, row)`. One row may serve all."""
+    """`cumulative` `(edge, quantity, row)` at the indices `edge` `(level, quantity, row)`. Rows broadcast."""
     cumulative = np.ascontiguousarray(cumulative)
     cells = np.arange(cumulative[0].size).reshape(cumulative.shape[1:])
     return cumulative.take(edge * cells.size + cells)
@@ -103,8 +104,8 @@ def quantiles(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Quantiles `(level, row, quantity)` under `weights` `(draw, row)`, and their standard errors.
 
-    `factored` holds the weights and their squares. `stretch` `(row, quantity)` is the error of a sum over
-    these draws against one over independent draws.
+    `factored` holds the weights and their squares. `stretch` `(row, quantity)` is the factor by which
+    standard errors exceed those of independent draws.
     """
     (size, count), rows = ranked.order.shape, weights.shape[1]
     level, quantity = np.reshape(levels, (-1, 1, 1)), np.arange(size)[:, None]
@@ -130,7 +131,7 @@ def sorted_quantiles(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Like `quantiles`, for unshared draws: sorted `values` and their `weights`, `(row, quantity, draw)`.
 
-    One order of the weights may serve all the quantities.
+    `weights` may have length 1 along the quantities, if they are in the same order for all of them.
     """
     count, level = values.shape[2], np.reshape(levels, (-1, 1, 1))
     running = np.cumsum(weights, axis=2)

@@ -5,9 +5,10 @@ from scipy.special import ndtri
 
 
 def normal_scores(draws: np.ndarray) -> np.ndarray:
-    """The scores of each column of `draws` `(..., column)`. Ties share their mean rank.
+    """The normal quantile of each draw's rank in its column of `draws` `(..., column)`.
 
-    SciPy's `rankdata` sorts stably, which takes several times as long.
+    Ties share their mean rank. SciPy's `rankdata` is not used, because its stable sort takes several times as
+    long.
     """
     columns = np.ascontiguousarray(draws.reshape(-1, draws.shape[-1]).T)
     count, scores = columns.shape[1], np.empty(columns.shape)

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 
 class Rate(NamedTuple):
-    """A share, with the two parts of its standard error: from the `sampling` of cases, and their `noise`."""
+    """A share, with its standard errors from the `sampling` of cases and from their Monte Carlo `noise`."""
 
     value: float
     sampling: float
@@ -29,9 +29,9 @@ def _variance_in_step(chances: np.ndarray, groups: np.ndarray) -> float:
 def rate(margins: np.ndarray, errors: np.ndarray, share_draws: np.ndarray) -> Rate:
     """The share of independent cases whose estimated `margins` over the threshold are positive.
 
-    Each margin has a Monte Carlo error, and noise of that size may have turned the decision. Cases that
-    `share_draws` are taken to share all their noise, and so are cases with equal margins and errors, which
-    are one case that came up several times.
+    Each margin has a Monte Carlo standard error in `errors`, so noise may have flipped its sign. The cases
+    marked in `share_draws` are taken to share all their noise. So are cases with equal margins and errors,
+    which are one case that came up several times.
     """
     count, successes = len(margins), int(np.count_nonzero(margins > 0))
     # Adding two successes and two failures (Agresti and Coull, 1998) keeps the error sound near 0 and 1.

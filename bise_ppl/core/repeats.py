@@ -47,7 +47,10 @@ def _equal_by_rounding(column: np.ndarray) -> float:
 
 
 def _is_piled_up(column: np.ndarray) -> np.ndarray:
-    """Which draws crowd far closer than the rest, as at a pole of the density, where rounding merges them."""
+    """Which draws lie far closer to their neighbours than is usual.
+
+    This happens at a pole of the density, where rounding can make distinct draws equal.
+    """
     values, which = np.unique(column, return_inverse=True)
     padded = np.r_[[-np.inf] * 3, values, [np.inf] * 3]
     span = np.minimum(padded[6:] - values, values - padded[:-6])
@@ -59,8 +62,8 @@ def _is_piled_up(column: np.ndarray) -> np.ndarray:
 def find(draws: np.ndarray, in_sequence: bool) -> Repeats | None:
     """The scattered copies among continuous `draws` `(draw, column)`, or None if there are too few to matter.
 
-    Draws that are `in_sequence` are autocorrelated, so the order keeps them as they first appear. Others are
-    shuffled, since a draw with many copies tends to appear early.
+    If the draws are `in_sequence`, and so autocorrelated, `order` keeps the distinct draws in the order of
+    their first appearance. Otherwise it shuffles them, since a draw with many copies tends to appear early.
     """
     moving = np.flatnonzero((draws != draws[0]).any(axis=0))
     if not len(moving):

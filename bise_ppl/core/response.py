@@ -44,10 +44,11 @@ def _respond(
 def responses(
     weights: Weights, scores: np.ndarray, values: np.ndarray, direct: np.ndarray | None, memory: float
 ) -> np.ndarray:
-    """`STATISTICS` as `(change, statistic, quantity)` under one target, for a unit of each change.
+    """The derivatives of one target's means with respect to each change, as `(change, statistic, quantity)`.
 
-    `scores` `(draw, change)` are the slopes of the log density, and `direct` `(draw, change, quantity)` those
-    of the quantities `values` `(draw, quantity)`, where they have any.
+    The statistics are `STATISTICS`. `scores` `(draw, change)` are the derivatives of the log density.
+    `direct` `(draw, change, quantity)` are those of the quantities' `values` `(draw, quantity)`, or None if
+    the changes do not affect the values themselves.
     """
     (draws, changes), size = scores.shape, values.shape[1]
     cells = min(_CHUNK_BYTES, memory / 8) / 32

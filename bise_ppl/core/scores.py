@@ -1,7 +1,7 @@
 """Log predictive densities with their errors. Each is a log ratio of two targets' normalising constants.
 
-Most scores rest on the draws of the full-data posterior. So their errors are correlated, and the error of
-their sum must count that.
+We call them *scores*. Most rest on the draws of the full-data posterior. So their errors are correlated, and
+the error of their sum must count that.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -20,19 +20,20 @@ Index = np.ndarray | slice | list[int]
 
 @dataclass(frozen=True)
 class Scores:
-    """Estimates, kept so that the error of their sum can be found, whichever routes made them.
+    """Estimated scores, with what is needed to find the error of their sum, whichever routes made them.
 
     Attributes
     ----------
     shared
         `(score, batch)`: the error terms on the batches of the full-data draws.
     variance, variance_in_sum
-        The rest of a score's variance, and what that adds to the variance of the sum.
+        The variance of a score beyond what `shared` gives, and how much that adds to the variance of the sum.
     ess
         The effective draws behind the score.
     evidence
-        The multiple of the full-data log evidence that `value` still lacks. It is 0 unless the score compares
-        two targets that overlap too little for a bridge, so that each one's evidence is estimated by itself.
+        The multiple of the full-data log evidence that must still be added to `value`. It is 0 unless the
+        score compares two targets that are too far apart for bridge sampling, so that each one's evidence is
+        estimated by itself.
     """
 
     value: np.ndarray
@@ -44,7 +45,7 @@ class Scores:
 
     @classmethod
     def blank(cls, count: int, batches: Batches) -> "Scores":
-        """Scores that no draws have reached."""
+        """`count` scores that are not yet estimated, with the value NaN."""
         return cls(
             np.full(count, np.nan), np.zeros((count, batches.count), np.float32), *np.zeros((4, count))
         )
@@ -73,7 +74,7 @@ class Scores:
         return replace(self, value=-self.value, shared=-self.shared, evidence=-self.evidence)
 
     def rest_on(self, draws: float) -> np.ndarray:
-        """Which scores are numbers that rest on more than so many effective draws."""
+        """Which scores are not NaN, and have an effective sample size above `draws`."""
         return (self.ess > draws) & ~np.isnan(self.value)
 
     def sum(self) -> "Scores":
@@ -98,7 +99,8 @@ class Scores:
 class Scorer:
     """Makes scores from the `weights` of some targets.
 
-    `batches` are those of the full-data draws, and `shares` says whether the weights are on those batches.
+    `batches` are those of the full-data draws. `shares` is true if the weights are on those draws, and false
+    if they are on fresh ones.
     """
 
     weights: Weights
@@ -116,7 +118,7 @@ class Scorer:
 
     @cached_property
     def unseen(self) -> np.ndarray:
-        """About how much of each target's mass is missing from its constant.
+        """Roughly the share of each target's mass that the estimate of its normalising constant misses.
 
         Under a Pareto tail of shape k, the weights account for a share `1 - k` of the mass beyond the draws.
         """
@@ -131,7 +133,7 @@ class Scorer:
         return terms[:-1].T
 
     def _tilted(self, log_values: np.ndarray, targets: Index) -> tuple[np.ndarray, np.ndarray]:
-        """The weights times the exponential of `log_values`, over their sum, and the log of that sum."""
+        """The weights of `targets` times `exp(log_values)`, normalised, and the log of their raw sum."""
         log_ratios = self._log_ratios[targets]
         with np.errstate(invalid="ignore"):
             log_products = log_values + log_ratios
@@ -149,9 +151,10 @@ class Scorer:
         return self._tilted(log_values, slice(1))[1]
 
     def log_means(self, log_values: np.ndarray, targets: Index, sharing: np.ndarray | int = 1) -> Scores:
-        """The log of the weighted mean of `exp(log_values)`, row by row. `targets` gives each row's weights.
+        """The log of the weighted mean of `exp(log_values)` `(score, draw)`, as one score for each row.
 
-        The error that a target's unseen mass causes is divided among the `sharing` scores of its rows.
+        `targets` says which target's weights each score uses. `sharing` is the number of scores that use that
+        target. The variance from its mass beyond the draws is divided among them.
         """
         tilted, value = self._tilted(log_values, targets)
         tilted_ess = np.where(value > -np.inf, self.weights.error_model.r_eff * kish_size(tilted), 0.0)
@@ -162,7 +165,10 @@ class Scorer:
         return self._scores(value, error_terms, ess, variance)
 
     def of_estimate(self, estimate: Estimate, other_ess: float) -> Scores:
-        """Each target's log constant over that of another target, which has the same draws."""
+        """Scores from an `estimate` of the log ratio of each target's constant to that of one other target.
+
+        The other target is weighed on the same draws, and has the effective size `other_ess`.
+        """
         ess = np.minimum(self.weights.ess, other_ess)
         error_terms = estimate.error_terms[:-1].T * widening(ess)[:, None]
         scores = self._scores(estimate.value, error_terms, ess, estimate.error_terms[-1] ** 2)
@@ -189,7 +195,7 @@ class Scorer:
 
 
 def bridged(full: Scorer, at_full: np.ndarray, fold: Scorer, at_fold: np.ndarray) -> Scores:
-    """A fold's log constant over the full-data one, by bridge sampling between samples of the two.
+    """The log ratio of a fold's constant to the full-data one, by bridge sampling between their samples.
 
     `at_full` and `at_fold` `(1, draw)` are the fold's log density less the full-data one, at each sample.
     """
@@ -206,7 +212,8 @@ def sampling_error(scores: np.ndarray, horizon: int = 1) -> float:
     """The standard error of the scores' sum, over the data sets that might have been seen.
 
     Scores less than `horizon` apart predict some of the same steps, so their covariances count too (Diebold
-    and Mariano, 1995). A negative total of those is left out, since overlap cannot make a sum more certain.
+    and Mariano, 1995). If the covariances add up to less than 0 they are left out, since predicting the same
+    steps cannot make a sum more certain.
     """
     count = len(scores)
     centred = scores - scores.mean()

@@ -65,7 +65,11 @@ def statistic_names(ci_prob: float | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Summary:
-    """`statistic_names` as `(target, statistic, quantity)`, the means, and each quantity's k."""
+    """Summaries of some quantities under some targets.
+
+    `statistics` is `(target, statistic, quantity)`, in the order of `statistic_names`. `means` has the means'
+    error terms, and `pareto_k` `(target, quantity)` is the tail shape of the terms of each weighted mean.
+    """
 
     statistics: np.ndarray
     means: Estimate
@@ -75,9 +79,10 @@ class Summary:
 def _own_k(
     weights: Weights, columns: AbstractColumns, points: np.ndarray, sd: np.ndarray, every: bool
 ) -> np.ndarray:
-    """The tail shape of `w |d|` `(target, quantity)`, given the quantiles `points` of `d`.
+    """The Pareto k `(target, quantity)` of each weight times the quantity's distance from its median.
 
-    Unless `every`, it is fitted only where the quantity's own tail could make it heavy.
+    `points` are the quantities' quantiles at `LEVELS`. Unless `every`, k is fitted only where the quantity's
+    own tail could make the product's heavy. Where it is not fitted it is `-inf`.
     """
     shapes = np.full(sd.shape, -np.inf)
     together = columns.own_k + np.maximum(weights.pareto_k, 0)[:, None]
@@ -99,8 +104,8 @@ def _own_k(
 def _stretch(weights: Weights, found: Moments) -> np.ndarray:
     """How much the errors of the mean and the variance exceed those that independent draws would give.
 
-    The quantiles' errors are multiplied by the larger of the two factors, because batch sums of their own
-    would cost more than the rest of the summary.
+    The result is the larger of the two factors, and at least the weights' `widening`. The quantiles' errors
+    are multiplied by it, because batch sums of their own would cost more than the rest of the summary.
     """
     ratio = np.nan_to_num(found.errors / found.independent, nan=1.0, posinf=1.0).max(axis=0)
     least = weights.widening[:, None]
@@ -108,7 +113,7 @@ def _stretch(weights: Weights, found: Moments) -> np.ndarray:
 
 
 def _event_error(weights: Weights, columns: AbstractColumns, may_vary: np.ndarray) -> np.ndarray:
-    """The error of the mean of an event, or another quantity of few values, that its batches cannot show.
+    """The error that batch means miss in the mean of an event, or of another quantity with few values.
 
     One part is the probability of `_EVENT_DRAWS` effective draws. The other is the share of the unseen mass
     that may hold the event, which is all of that mass if few draws saw the event. A quantity that `may_vary`,
@@ -155,10 +160,11 @@ def summarize(
     ci_prob: float | None = None,
     keep_terms: bool = True,
 ) -> Summary:
-    """Every statistic of every quantity under every row of `weights`.
+    """Every statistic of every quantity under each target of `weights`.
 
-    Quantities that the user `asked` for by a function each get their own k. Unless `keep_terms`, the means
-    may come without their batches' error terms.
+    `baseline` is the paper's `c`, for the estimators that do not normalise. `may_vary` marks quantities that
+    could vary even if they are constant in the draws. `asked` means that the user gave the quantities as
+    functions, and each then gets its own k. Unless `keep_terms`, the means may lack their error terms.
     """
     levels = LEVELS + extra_levels(ci_prob)
     with np.errstate(all="ignore"):

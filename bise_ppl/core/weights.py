@@ -20,7 +20,7 @@ HEAVIEST = 10
 
 @dataclass(frozen=True)
 class Estimate:
-    """Values `(target, ...)`, with each batch's first-order part in their error, `(batch, target, ...)`.
+    """Estimated values `(target, ...)`, with their error terms `(batch, target, ...)`.
 
     After the batches comes one more term: how far the target's mass beyond the draws may move the value.
     """
@@ -41,7 +41,8 @@ class Estimate:
 class Constants:
     """The runs' estimated normalising constants, for weights that inherit their errors.
 
-    `parts` `(run, draw)` is each run's part of the mixture's density, and `error_terms` is `(batch, run)`.
+    `parts` `(run, draw)` is each run's share of the mixture's density. `error_terms` `(batch, run)` are those
+    of the runs' log constants.
     """
 
     parts: np.ndarray
@@ -61,7 +62,7 @@ class ErrorModel:
     constants: Constants | None = None
 
     def sum(self, terms: np.ndarray) -> np.ndarray:
-        """`terms` `(row, draw)` as error terms `(batch, row)`. The last, for unseen mass, is 0."""
+        """`terms` `(row, draw)` summed by batch, `(batch, row)`, with a last term of 0 for unseen mass."""
         return np.pad(self.batches.sum(terms, self.batch), [(0, 1), (0, 0)])
 
     def dot(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -113,7 +114,7 @@ def _tail_shape(pareto_k: np.ndarray) -> np.ndarray:
 
 
 def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.ndarray:
-    """The part of each target that may lie past the largest of its `weights`, `(target, draw)`.
+    """The share of each target's mass that may lie past the largest of its `weights`, `(target, draw)`.
 
     For a Pareto tail that is about the largest weight over `1 - k`. But when the draws miss much of the tail,
     the largest weight and the fitted k are both too small. So the largest weight is predicted from the fourth
@@ -126,18 +127,22 @@ def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.n
 
 
 def missed_evidence(unseen: np.ndarray, pareto_k: np.ndarray) -> np.ndarray:
-    """How far the log of the ratios' sum may fall short, given `unseen_mass`.
+    """How far the estimate of a log constant may fall short, where `unseen` is from `unseen_mass`.
 
-    If k were known, the draws would stand for `1 - k` of the unseen mass, and miss `k` of it. But a target
-    whose true k is 0.8 passes the verdict just when its draws missed its tail, and then shows a k of 0.4 to
-    0.6. The factor `14 k²` allows for that. It was set on hierarchies that lose one group of five rows, and
-    covers 95% or more of those that pass without a probe, for true k up to 0.83.
+    If k were known, the draws would account for a share `1 - k` of the unseen mass, and miss a share `k`. But
+    a target whose true k is 0.8 passes the verdict only when its draws missed its tail, and then shows a k of
+    0.4 to 0.6. The factor `14 k²` allows for that. It was set on hierarchical models with one group of five
+    rows left out. For true k up to 0.83, it covers the error in 95% or more of the cases that pass without a
+    probe.
     """
     return unseen * 14 * np.square(_tail_shape(pareto_k))
 
 
 def _by_run(rows: np.ndarray, parts: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """`(rows * part) @ values` for each run's part, `(run, row, quantity)`, with the narrower side scaled."""
+    """`(rows * part) @ values` for each run's `part` in `parts`, as `(run, row, quantity)`.
+
+    To save work, `part` multiplies whichever of `rows` and `values` is smaller.
+    """
     together = len(rows) // max(values.shape[1], 1)
     if not together:
         return np.stack([(rows * part) @ values for part in parts])
@@ -193,7 +198,7 @@ class Weights:
 
     @cached_property
     def unfactored(self) -> tuple[Factored, Factored]:
-        """The weights and their squares. The squares only give error bars, so they are in float32."""
+        """The weights and their squares as whole matrices. Squares only give error bars, so are float32."""
         return Factored(self.by_draw), Factored(np.square(self.by_draw, dtype=np.float32))
 
     @cached_property
@@ -213,7 +218,7 @@ class Weights:
 
     @cached_property
     def unseen(self) -> np.ndarray:
-        """The part of each target that may lie beyond the draws."""
+        """The share of each target's mass that may lie beyond the draws."""
         top = np.take_along_axis(self.values, self.heaviest, axis=1)
         return unseen_mass(top, self.pareto_k, self.error_model.r_eff)
 
@@ -227,7 +232,8 @@ class Weights:
     def means(self, values: np.ndarray, factors: np.ndarray | None = None) -> Estimate:
         """Self-normalised means of `values` `(draw, quantity)`, for each target.
 
-        With `factors` `(factor, draw)` there is one target, and each factor multiplies each value.
+        With `factors` `(factor, draw)` there must be one target. The result is then the mean of each factor
+        times each quantity, `(factor, quantity)`.
         """
         model = self.error_model
         rows = self.values if factors is None else self.values * factors
@@ -245,7 +251,10 @@ class Weights:
         return Estimate(mean, error_terms)
 
     def about(self, means: Estimate, baseline: np.ndarray) -> Estimate:
-        """Eqs. 4 and 11, `c + Σ w (d - c)`, for the estimators that do not normalise."""
+        """Turn self-normalised `means` into `c + Σ w (d - c)`, where `c` is `baseline` (eqs. 4 and 11).
+
+        For an estimator that normalises its weights, `means` is returned as it is.
+        """
         if self.total is None:
             return means
         total, excess = self.total.value[:, None], means.value - baseline
@@ -253,7 +262,7 @@ class Weights:
         return Estimate(baseline + total * excess, error_terms)
 
     def batch_error(self, error_terms: np.ndarray) -> np.ndarray:
-        """The part of `error` that the draws themselves show."""
+        """The standard error by batch means, widened. Unlike `error`, it leaves out the unseen mass."""
         return (self.error_model.batches.error(error_terms).T * self.widening).T
 
     def error(self, error_terms: np.ndarray) -> np.ndarray:

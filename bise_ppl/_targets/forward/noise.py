@@ -24,12 +24,12 @@ def for_site(draw_key: Array, site: Message) -> Array:
 
 
 def _is_outside_scan(message: Message) -> bool:
-    """Inside `scan`, NumPyro puts the step's own key in the message."""
+    """Whether this is a call of `prng_key()` outside `scan`. Inside, the message has the step's key."""
     return message["type"] == "prng_key" and message["kwargs"]["rng_key"] is None
 
 
 def fitted_calls(fitted: Program) -> set[int]:
-    """The calls of `prng_key()` on which the density depends, such as one that makes random features.
+    """The numbers of the calls of `prng_key()` that the density depends on, as with random features.
 
     The posterior holds only for the keys that the sampler gave there, so a prediction must keep them.
     """

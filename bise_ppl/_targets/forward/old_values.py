@@ -34,8 +34,9 @@ def match(
 ) -> Resize:
     """Where the values of a site of shape `had` belong in the shape `has`.
 
-    `outcomes` are the settings that hold observed data. `steps` is the kind of `scan` that the site is in, if
-    any. The first axis is then the scan's.
+    `old` and `new` are the settings of the fit and of the prediction, and `outcomes` names those that hold
+    observed data. `steps` is the kind of `scan` that the site is in, if any. The first axis is then the
+    scan's.
     """
     # A prediction may give dummy outcomes, just for their length. They identify rows only as a last resort.
     covariates = {key: value for key, value in settings.leaves(old) if key not in outcomes}
@@ -62,17 +63,22 @@ def _by_position(had: int, has: int, offset: int = 0) -> np.ndarray:
 
 
 def _by_data(name: str, old: Sequence[Hashable], new: Sequence[Hashable], had: int, has: int) -> np.ndarray:
-    """For each new row of data, the old row that it is, or `NEW`. Rows without data go by position."""
+    """For each new row of data, the index of the old row that it matches, or `NEW`.
+
+    If there are no data to compare, rows are matched by position.
+    """
     if new[:had] == old:
         return _by_position(had, has)
     places = defaultdict(list)
     for place, row in enumerate(old):
         places[row].append(place)
     source = np.array([places[row][0] if len(places.get(row, ())) == 1 else NEW for row in new], int)
-    # Data such as a treatment's 0 or 1 recur in every set of rows, so they do not identify any.
+    # The matches are trusted if the old rows are all distinct, or if nothing matched. A value that repeats
+    # among the old rows, such as a treatment's 0 or 1, identifies no row.
     if len(places) == had or (source == NEW).all():
         return source
-    # Some data recur and some do not. A match is then no accident only if whole stretches agree.
+    # Some old rows repeat and some do not, so a single match may be an accident. Matches are accepted only if
+    # one shift lines up the old rows with the new wherever both exist.
     first = int(np.argmax(source != NEW))
     shifted = _by_position(had, has, source[first] - first)
     pairs = [(old[place], row) for place, row in zip(shifted, new, strict=True) if place != NEW]
@@ -115,7 +121,8 @@ def complete(site: Message, plan: Resize, old: Array, fresh: Array) -> Array:
         raise BiseError(f"{joint}. Only a GaussianRandomWalk or a MultivariateNormal can gain values")
     if not is_extended(plan):
         raise BiseError(f"{joint}. Give all the old rows, followed by the new")
-    # Matheron's rule: add to the joint draw the regression of its new values on the gap in its old ones.
+    # Matheron's rule conditions the fresh draw on the old values. Take the gap between the old values and the
+    # fresh ones in their places, and move the new values by their regression on that gap.
     gap = jnp.where(is_new, 0.0, old - fresh)[..., :count]
     if isinstance(fn, dist.GaussianRandomWalk):
         move = gap[..., -1:]
