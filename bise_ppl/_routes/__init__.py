@@ -1,1 +1,1 @@
-"""The ways from runs to a weighted sample for a target, and refits with where to place them."""
+"""The routes from runs to a weighted sample for a target. Also refits, and the choice of where to refit."""

@@ -29,7 +29,7 @@ def spread(length: int, most: int) -> np.ndarray:
 
 
 def _log_kappa(log_ratio: np.ndarray) -> np.ndarray:
-    """The variance over the last axis, plus the cost of losing the draws that are not finite."""
+    """Approximate log κ: the variance of the finite log ratios, minus the log of the share that is finite."""
     finite = np.isfinite(log_ratio)
     count = np.maximum(finite.sum(axis=-1), 1e-9)
     values = np.where(finite, log_ratio, 0)
@@ -68,7 +68,7 @@ def best_target(
 ) -> int:
     """The target of `prospects` at which a run would bring most of them up to their `goal` in effective size.
 
-    If some are `urgent`, it is the best of those that would mend one of these.
+    If some targets are `urgent`, each candidate's score is scaled by how well it mends one of them.
     """
     count = len(prospects.index)
     if count == 1:

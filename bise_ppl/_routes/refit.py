@@ -185,7 +185,7 @@ def _transported(problem: Problem, target: int, seed: int) -> Run:
 
 @dataclass(frozen=True)
 class Refits:
-    """New runs for a pool: from the user's `fit` if there is one, and else here or on the `workers`."""
+    """Makes new runs for a pool, by the user's `fit` if given, or else by the `refitter` or by transport."""
 
     refitter: Refitter
     fit: Fit | None
@@ -196,7 +196,7 @@ class Refits:
     def like(
         cls, pooled: PooledDraws, grid: Grid, fit: Fit | None, transport: bool, workers: Workers | None
     ) -> "Refits":
-        """Refits made as the pool's runs were, which compile once for all of a grid's real settings."""
+        """Refits that copy the runs' sampler, and compile it once for the grid's float-valued settings."""
         traced = tuple(
             axis.key for axis in grid.axes if axis.kind == "setting" and axis.labels.dtype.kind == "f"
         )

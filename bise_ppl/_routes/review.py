@@ -1,6 +1,6 @@
 """The probe for targets that share the runs' draws.
 
-It waits until all of them are weighed, so that it can choose the few whose results hold for the others.
+It runs after all the targets are weighed, so that it can probe a few and apply their results to the rest.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +28,7 @@ Fixed = Callable[[int], Mapping[str, np.ndarray]]
 def _has_an_index(targets: Targets) -> bool:
     """Whether a grid runs over consecutive integers, which may number the rows or groups to leave out.
 
-    A far target along such an axis says nothing of the targets before it.
+    Such an axis has no real order, so probing a far target says nothing about the targets before it.
     """
     labels = [axis.labels for axis in targets.axes if axis.numeric] if isinstance(targets, Grid) else []
     return any(each.dtype.kind == "i" and np.ptp(each) + 1 == len(each) > 2 for each in labels)
@@ -36,7 +36,7 @@ def _has_an_index(targets: Targets) -> bool:
 
 @dataclass(frozen=True)
 class Review:
-    """The `probe` for the targets of `problem` that have `passed` the other rules, as `weigh` weighs them."""
+    """Runs the `probe` on the targets that `passed` the other rules. `weigh` makes their samples again."""
 
     probe: Probe
     weigh: Callable[[Problem, Block | Invalid], Iterator[Outcome]]
@@ -44,7 +44,7 @@ class Review:
     passed: Prospects
 
     def results(self, fixed: Fixed = lambda target: {}) -> Stretches:
-        """The targets in sets, each with what the probe found for it."""
+        """Yield pairs of some targets and the probe's result for them."""
         index, targets = self.passed.index, self.problem.targets
         if not len(index):
             return
@@ -74,7 +74,10 @@ class Review:
         return self.probe.look(sample)
 
     def _of_rays(self) -> Stretches:
-        """Probe a few targets of each ray. Where a ray's targets have no order, scan them all first."""
+        """Probe a few targets of each ray, which is a sequence of targets that leads away from a run.
+
+        If a ray's targets have no natural order, all of them first go through one shared line scan.
+        """
         problem, rays, has_index = self.problem, [], _has_an_index(self.problem.targets)
         for ray in problem.targets.rays(self.passed.index, self.passed.served_by, problem.pooled.runs):
             has_no_order = ray.exchangeable or has_index
@@ -87,7 +90,7 @@ class Review:
         yield from probe_rays(rays, self._ess, self._look)
 
     def _fail_the_scan(self, targets: np.ndarray) -> np.ndarray:
-        """The sorted `targets` in which one shared scan through their run's draws finds unseen mass."""
+        """Scan the sorted `targets` together, through their run's draws. Return those with unseen mass."""
         problem, pooled, ess = self.problem, self.problem.pooled, self._ess(targets)
         program = pooled.runs[self.passed.of(targets[:1]).served_by[0]].program
         run = self._sample(Block(targets[:1], program)) if len(targets) > 1 else None
@@ -109,7 +112,7 @@ class Review:
         return np.concatenate([targets[:0], *(targets[places] for places, result in scanned if result.fault)])
 
     def _of_folds(self, folds: Folds, fixed: Fixed) -> Stretches:
-        """Probe the full-data targets as for a grid, and then scan all the folds of each together."""
+        """Probe the full-data targets as in a sweep. Then scan the folds of each in one shared scan."""
         cells, count = folds.cells(self.passed.index), len(folds.deletions)
         of_full: dict[int, ProbeResult] = {}
         if not folds.full_is_judged:

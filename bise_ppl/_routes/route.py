@@ -22,7 +22,8 @@ class Prospects:
     served_by
         The run that carries most of each target's weight.
     sketches
-        As for `NoSample`. They are NaN for a target that no run could be weighed for.
+        `(target, run, draw)`: each target's log density ratio to each run, at a few of that run's draws. NaN
+        for a target whose ratios could not be computed.
     goal
         The effective size that each target needs for the precision asked of it, or 0 if the usual will do.
     attempt
@@ -53,7 +54,7 @@ class Prospects:
 
 @dataclass(frozen=True)
 class Route(ABC):
-    """A route holds options alone, so it can be sent to a worker."""
+    """One way to get weighted samples. It holds only options, so that it can be sent to a worker."""
 
     probe: Probe
 
@@ -76,24 +77,25 @@ class Route(ABC):
 
     @abstractmethod
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
-        """Judged samples for the targets of `prospects`. One that it cannot serve may be passed over."""
+        """Samples for the targets of `prospects`, with their faults. A route may skip targets."""
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
         """The targets in `index` that this route should try, and not leave to a later route."""
         return index
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
-        """The targets `index` in parts that workers can do apart."""
+        """Split the targets `index` into tasks that workers can do independently."""
         return [index[start : start + self.task_size] for start in range(0, len(index), self.task_size)]
 
     def reused_by(self) -> Sequence["Route"]:
-        """The routes by which a run that this one makes may serve other targets. Most make no runs.
+        """The routes that may reweight this route's new runs for other targets. Empty if it makes no runs.
 
-        If there are any, the ladder asks for one of several neighbours at a time. The route must then yield
-        exactly one outcome, and a sample's `problem` has the pool that holds the new run.
+        If it is not empty, the ladder hands this route one target at a time from a set of neighbours. The
+        route must then yield exactly one outcome, and a sample's `problem` has the pool that holds the new
+        run.
         """
         return ()
 
     def review(self, problem: Problem, passed: Prospects) -> Iterator[tuple[np.ndarray, ProbeResult]]:
-        """What the probe finds for the targets that `passed`, if that is left until all are weighed."""
+        """Probe the targets that `passed` the other rules. Only routes that put off their probe need this."""
         return iter(())

@@ -28,9 +28,10 @@ MOST_NEW_VALUES = 4
 
 
 def _is_better_transported(problem: Problem, block: Block) -> bool:
-    """Whether data bear on a new site, or on many new values, of one of a few targets.
+    """Whether to skip weights, because the data depend on a new latent site or on many new latent values.
 
-    Draws from the prior seldom fit such data, and compiling their sampler takes longer than transport.
+    Weights would draw those values from their prior. Such draws seldom fit the data, and compiling their
+    sampler takes longer than transport does. With more than a few targets, weights are never skipped.
     """
     program = block.program
     count = sum(np.inf if plan is None else plan.fresh.sum() for plan in program.resized.values())
@@ -42,7 +43,8 @@ def _is_better_transported(problem: Problem, block: Block) -> bool:
 class Weighing(Route):
     """Importance weights on the runs' own draws, which all the targets share.
 
-    If `a_step` is true, transport follows, and targets that would be slow or hopeless here are left to it.
+    `a_step` says that transport comes later on the ladder. Targets that would be slow or hopeless to weigh
+    are then left to it.
     """
 
     method: str
@@ -62,7 +64,10 @@ class Weighing(Route):
             yield from self.weigh(problem, block)
 
     def weigh(self, problem: Problem, block: Block | Invalid) -> Iterator[Outcome]:
-        """A sample for each set of a block's targets that one group of linked runs serves best."""
+        """Weigh a block's targets. Yield a sample for each group of runs that is the best for some targets.
+
+        A group holds runs whose posteriors overlap. Targets that cannot be weighed come as a `NoSample`.
+        """
         pooled, index = problem.pooled, block.index
         if isinstance(block, Invalid):
             fault = Fault.OTHER_SITES if isinstance(block.error, NeedsFreshDraws) else Fault.INVALID
@@ -86,9 +91,9 @@ class Weighing(Route):
         ess = np.stack([_best_ess(*pair) for pair in zip(pooled.mixtures, reaches, strict=True)])
         possible = ess.max(axis=0) >= 0
         faults += rules.judge_possible(index, values, possible)
-        # A guide whose density is known only at its own draws cannot be linked to any run, even if they
-        # overlap. So such a guide is not counted when we check whether unlinked groups of runs compete for a
-        # target.
+        # A target fails if two groups of runs that do not overlap both give it a fair effective size. A guide
+        # whose density is known only at its own draws is not counted, because it forms a group of its own
+        # even where it overlaps a run.
         linkable = [pooled.runs[mixture.runs[0]].graph is not None for mixture in pooled.mixtures]
         faults.append(Failed(index[(ess[linkable] > thresholds.RIVAL_ESS).sum(axis=0) > 1], Fault.SPLIT))
         notes = [Note(index, text) for text in block.notes]
@@ -129,7 +134,7 @@ class Weighing(Route):
 
 @dataclass(frozen=True)
 class MixtureWeighing(Weighing):
-    """The same draws under the mixture's weights, which let runs cover for each other's tails."""
+    """The same draws, weighted against the mixture of all the runs, so one run can fill another's tails."""
 
     method: str = "mixture"
 
@@ -141,5 +146,5 @@ class MixtureWeighing(Weighing):
 
 
 def _best_ess(mixture: Mixture, reach: Reach) -> np.ndarray:
-    """The effective size at the best balance, or -1 for a target under which all the draws are impossible."""
+    """Each target's effective size with runs weighted by 1 / κ, or -1 if the target rules out every draw."""
     return np.where(reach.log_evidence > -np.inf, mixture.ess(reach.log_kappa, -reach.log_kappa), -1)

@@ -21,7 +21,7 @@ Values = TypeVar("Values", np.ndarray, jax.Array)
 
 
 def to_line(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """Values between bounds, which may be infinite, as points on the whole line."""
+    """Map `values` from between their bounds, which may be infinite, to the real line by a log or a logit."""
     tiny = np.finfo(np.float32).tiny
     to_lower, to_upper = np.maximum(values - lower, tiny), np.maximum(upper - values, tiny)
     above = np.where(lower > -np.inf, np.log(to_lower), 0.0)
@@ -57,8 +57,8 @@ def _has_fixed_bounds(program: Program, name: str) -> bool:
 class Coordinates:
     """A model's latent values as one flat vector, and the elements of its log density as another.
 
-    The latent values are those that can each move alone, between fixed bounds, so a simplex is left out.
-    `terms` are the graph's outputs that make up the log density.
+    The vector holds only the latent values that can vary one at a time between fixed bounds, so a simplex is
+    left out. `terms` are the graph's outputs that make up the log density.
     """
 
     program: Program
@@ -105,7 +105,7 @@ class Coordinates:
         return Graph(function, {**graph.inputs, **more_inputs}, graph.x64)
 
     def join(self, draws: Draws) -> np.ndarray:
-        """The values `(draw, value)` of some draws."""
+        """The draws as flat vectors, `(draw, value)`."""
         return np.concatenate([draws[name].reshape(len(draws[name]), -1) for name in self.shapes], axis=1)
 
     def split(self, values: Values) -> dict[str, Values]:

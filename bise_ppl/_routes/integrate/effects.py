@@ -1,8 +1,8 @@
-"""Finding the latent values that a fold frees, from which elements of the log density each one moves.
+"""Finding the latent values that a fold frees, by testing which elements of the log density depend on each.
 
-A fold frees a value if it holds all the data that the value bears on. Freed values that meet in a row or
-in an element of a prior, such as a group's intercept and slope, are one *effect*, and are integrated
-together.
+A fold *frees* a latent value if it leaves out all the data that depend on that value. An *element* is one
+entry of a site's log density. Freed values that share a row or an element of a prior, such as a group's
+intercept and slope, form one *effect*, and are integrated together.
 """
 
 from dataclasses import dataclass
@@ -36,8 +36,8 @@ _ELEMENTS = ("elements", "")
 class Effects:
     """Effects that share no element, and so are independent given all the other latent values.
 
-    `values` `(effect, slot)` numbers each one's values, with -1 in unused slots. `of_element` is the effect
-    that moves each element, or -1.
+    `values` `(effect, slot)` holds the positions of each effect's values in the flat latent vector, padded
+    with -1. `of_element` gives, for each element, the effect that it depends on, or -1.
     """
 
     values: np.ndarray
@@ -45,7 +45,7 @@ class Effects:
 
 
 def _moved(values: np.ndarray, step: float, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """Other values inside the bounds."""
+    """`values` moved in the direction of `step`: halfway to the bound on that side, if there is one."""
     bound = upper if step > 0 else lower
     return np.where(np.isfinite(bound), (values + bound) / 2, values + step * (1 + np.abs(values)))
 
@@ -53,7 +53,7 @@ def _moved(values: np.ndarray, step: float, lower: np.ndarray, upper: np.ndarray
 def _freed(
     coordinates: Coordinates, fold_of: np.ndarray, draws: Draws, memory: float
 ) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
-    """The freed values, the fold of each, and the elements that each moves."""
+    """The positions of the freed values, the fold that frees each, and the elements that depend on each."""
     graph = coordinates.graph(lambda draw: {_ELEMENTS: jnp.concatenate(coordinates.elements(draw))}, {})
     elements, total = Compiled(graph, [_ELEMENTS], memory), len(next(iter(draws.values())))
     probes = {name: draws[name][np.linspace(0, total - 1, len(_STEPS)).astype(int)] for name in draws}
@@ -90,7 +90,11 @@ def _freed(
 
 
 def _members(fold: np.ndarray, pattern: sparse.csr_array) -> sparse.csr_array:
-    """`(effect, freed value)`. Values of one `fold` that move a common element belong to one effect."""
+    """Group the freed values into effects, as a boolean matrix `(effect, freed value)`.
+
+    Values of one `fold` that move a common element belong to one effect. Effects with more than
+    `LARGEST_EFFECT` values are dropped.
+    """
     count = len(fold)
     one, other = (pattern @ pattern.T).nonzero()
     together = fold[one] == fold[other]
@@ -101,7 +105,7 @@ def _members(fold: np.ndarray, pattern: sparse.csr_array) -> sparse.csr_array:
 
 
 def _turns(meets: sparse.csr_array) -> np.ndarray:
-    """A turn for each effect, such that effects that meet have different turns (a greedy colouring)."""
+    """A turn for each effect, by greedy colouring: effects that share an element get different turns."""
     turns = np.full(meets.shape[0], -1)
     for effect in range(len(turns)):
         taken = set(turns[meets.indices[meets.indptr[effect] : meets.indptr[effect + 1]]].tolist())
@@ -124,7 +128,7 @@ def _with_whole_rows(pattern: sparse.csr_array, row_of: np.ndarray) -> sparse.cs
 def find(
     coordinates: Coordinates, fold_of: np.ndarray, row_of: np.ndarray, draws: Draws, memory: float
 ) -> list[Effects]:
-    """The effects that folds free, turn by turn.
+    """The effects that folds free, as one `Effects` for each turn. Empty if none can be integrated out.
 
     For each element of the log density, `fold_of` gives its fold, `KEPT` or `PRIOR`, and `row_of` its row or
     -1.

@@ -1,4 +1,7 @@
-"""The terms of folds' rows, with the effects that the folds free integrated out, for all folds at once."""
+"""The log likelihoods of left-out rows, with the effects that their folds free integrated out.
+
+`effects.py` defines an effect, an element and a turn. A row's *position* is its place in `Deletions.order`.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,13 +21,16 @@ from bise_ppl._routes.integrate.quadrature import Quadrature
 from bise_ppl._targets.folds import Deletions, Folds, FullData
 from bise_ppl._targets.row_terms import RowTerms, Terms, Tiles
 
-# How the effects are distributed in some weighted draws: given their "data", as in the full-data posterior,
-# or as their "prior" has it, as in a fold's posterior.
+# Which distribution the effects follow in some weighted draws: "data" for the full-data posterior, or "prior"
+# for a fold's posterior, which lacks their data.
 Follow = Literal["data", "prior"]
 
 
 def _by_element(program: Program, key: Key) -> Key:
-    """A term's elements if it has them, so that a prior under `to_event` does not tie its values together."""
+    """The key of a term's separate elements if the graph has them, and otherwise `key`.
+
+    A prior under `to_event` is summed into one term, which would make all its values look like one effect.
+    """
     role, site = key
     has_elements = ("elements", site) in program.graph.ids and not program.sites[site].summed_out
     return ("elements", site) if role == "term" and has_elements else key
@@ -32,14 +38,14 @@ def _by_element(program: Program, key: Key) -> Key:
 
 @dataclass(frozen=True)
 class FreedEffects:
-    """The effects that the parts of a partition free, in `turns` of effects that share no element.
+    """The effects that a set of folds frees, split into `turns` of effects that share no element.
 
     Attributes
     ----------
     row_of
         For each element of the log density, the row that it belongs to, or -1.
     powers
-        Each element's power. It is used only for elements that belong to no row.
+        The power on each element's density. It is used only for elements that belong to no row.
     draws
         The full-data draws. The search for each effect's mode starts from their mean.
     """
@@ -64,30 +70,29 @@ class FreedEffects:
 
         row_of = np.full(sum(coordinates.sizes), -1)
         row_of[: len(rows.of_element)] = rows.of_element
-        # An element of a scored site that belongs to no row is masked. It is not data, so it is marked
-        # `PRIOR`.
+        # An element of a site that has rows, but which belongs to no row itself, is masked. It is not data,
+        # so it is marked `PRIOR`.
         data = {("term", site) for site in program.parts.likelihood}
         kinds = [effects.PRIOR] * len(of_rows)
         kinds += [effects.KEPT if term.key in data else effects.PRIOR for term in others]
         part_of = np.where(row_of >= 0, folds.partition.of_row[row_of], np.repeat(kinds, coordinates.sizes))
         turns = effects.find(coordinates, part_of, row_of, draws, full.pooled.memory)
         # Effects in different turns depend on each other, so they cannot be integrated out together. Nested
-        # folds leave out several parts of the partition at once, so they can be served only if there is one
-        # turn.
+        # folds leave out several groups of rows at once, so they can be served only if there is one turn.
         if not turns or (len(turns) > 1 and folds.deletions.are_nested):
             return None
         powers = np.repeat([term.power for term in [*of_rows, *others]], coordinates.sizes)
         return cls(full, coordinates, row_of, powers, turns, draws)
 
     def of_row(self, turn: Effects) -> np.ndarray:
-        """Each row's effect in one turn, or -1."""
+        """For each row, the effect in `turn` that it depends on, or -1."""
         effect, is_row = np.full(len(self.full.rows), -1), self.row_of >= 0
         np.maximum.at(effect, self.row_of[is_row], turn.of_element[is_row])
         return effect
 
     @cached_property
     def has_effect(self) -> np.ndarray:
-        """Which rows have an effect."""
+        """Which rows depend on an effect."""
         return np.any([self.of_row(turn) >= 0 for turn in self.turns], axis=0)
 
     @property
@@ -107,7 +112,7 @@ class FreedEffects:
         ]
 
     def element_powers(self, counts: np.ndarray) -> np.ndarray:
-        """The power of each element, where each row counts `counts` times."""
+        """The power on each element's density, if the likelihood of row `i` has the power `counts[i]`."""
         return np.where(self.row_of >= 0, counts[self.row_of], self.powers)
 
     def terms(self, deletions: Deletions, draws: Draws, seed: int, *, follow: Follow) -> "IntegratedTerms":
@@ -159,7 +164,7 @@ class _Turn:
     alone
         The log likelihood of each row by itself.
     picked
-        `(draw, effect, slot)`: values from each effect's distribution without its rows.
+        `(draw, effect, slot)`: a random value of each effect, from its distribution with its rows left out.
     """
 
     effects: Effects
@@ -178,7 +183,11 @@ class _Turn:
         return first[effect] == np.arange(len(effect)), sizes[effect] > 1
 
     def put_in(self, terms: Terms, start: int, stop: int) -> None:
-        """Replace the terms of the rows that have an effect. Its first row gets the term of all its rows."""
+        """Write the integrated terms into `terms`, which covers the positions from `start` to `stop`.
+
+        An effect's first row gets the joint term of all its rows, and the others get 0, so that sums are
+        right.
+        """
         at = np.flatnonzero(self.effect_at[start:stop] >= 0)
         effect = self.effect_at[start + at]
         is_first, has_others = (flags[start + at] for flags in self._places)
@@ -199,14 +208,17 @@ class IntegratedTerms(RowTerms):
         self._coordinates, self._plain, self._turns = freed.coordinates, plain, turns
 
     def read(self, start: int, stop: int) -> Terms:
-        """The terms of some positions."""
+        """The terms of the rows at the positions from `start` to `stop`."""
         terms = Terms(*map(np.copy, self._plain.read(start, stop)))
         for turn in self._turns:
             turn.put_in(terms, start, stop)
         return terms
 
     def redrawn(self, draws: Draws, rows: np.ndarray, span: slice) -> Draws:
-        """`draws`, with new values for the effects of a span's rows. `rows` gives each draw's index."""
+        """`draws`, with new values for the effects of the rows of data at the positions `span`.
+
+        `rows` holds the index of each draw among the draws at which the integrals were computed.
+        """
         places, values = [], []
         for turn in self._turns:
             freed = np.setdiff1d(turn.effect_at[span], [-1])
@@ -219,9 +231,10 @@ class IntegratedTerms(RowTerms):
 
 
 class _Redrawn(Mapping[str, np.ndarray]):
-    """`draws` with new `values` `(draw, place)` at some `places` among the sites' values end to end.
+    """`draws`, with new `values` `(draw, place)` at some `places` of the flat vector of latent values.
 
-    A site is copied only when it is read, since one with an effect for each row is large and seldom wanted.
+    A site is copied only when it is read, because a site with an effect for each row is large and seldom
+    wanted.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ _MOST_STEPS, _NEAR = 20, 0.01
 class Mode(NamedTuple):
     """Each effect's best point so far, with its log density, gradient and curvature there.
 
-    `length` is the part of a full Newton step that is to be tried next.
+    `length` is the fraction of a full Newton step that is to be tried next.
     """
 
     point: jax.Array
@@ -63,8 +63,8 @@ def find_modes(
 ) -> Mode:
     """Each effect's mode, where `log_density` maps points `(effect, slot)` to one number for each effect.
 
-    Only the `used` slots hold values. Where the log density is not concave, the sds `spread` stand in for its
-    curvature.
+    A slot is one coordinate of an effect. `used` marks the real slots, and the rest are padding. Where the
+    log density is not concave, the precision is taken to be `1 / spread²`.
     """
     count, size = start.shape
     identity = np.eye(size)[None]

@@ -1,12 +1,13 @@
-"""Each effect's integral at each draw of the other latent values, all effects at once.
+"""Integrating out every effect at once, at each draw of the other latent values.
 
 Newton's method finds an effect's conditional mode and curvature, however sharp its likelihood. A lattice of
 nodes is laid around that mode, through the quantiles of a Cauchy, so that no tail is missed.
 
-A weight divides one such integral by another, and is unbiased however poor the nodes are. In the numerator
-the lattice is shifted at random. In the denominator it is shifted to pass through the draw's own value, which
-makes the reciprocal of the sum unbiased. So an error of quadrature is noise in the weights, where the verdict
-sees it. For that to hold, Newton must not start from the draw's own value.
+An importance weight is a ratio of two such integrals, and is unbiased however poor the nodes are. In the
+numerator the lattice is shifted at random. In the denominator it is shifted to pass through the draw's own
+value, which makes the reciprocal of the sum unbiased. Quadrature error therefore only adds noise to the
+weights, which the verdict can detect. This holds only if Newton's method does not start from the draw's own
+value.
 """
 
 import copy
@@ -48,9 +49,9 @@ class Integrals(NamedTuple):
     log_integral
         The log of each effect's integral.
     picked
-        For each effect, the values of one node, picked in proportion to its part of the integral.
+        For each effect, the values of one node, picked in proportion to its share of the integral.
     log_mean
-        For each of some rows, the log of its mean likelihood under the integrand.
+        For each row that was asked for, the log of its likelihood averaged over its effect's integrand.
     """
 
     log_integral: np.ndarray
@@ -62,7 +63,7 @@ _KEYS = [(name, "") for name in Integrals._fields]
 
 
 def _elements_of_rows(row_of: np.ndarray) -> np.ndarray:
-    """`(row, member)`: the elements of each row, padded with -1, given the row of each element or -1."""
+    """Invert `row_of`, the row of each element or -1, into a table of each row's elements, padded with -1."""
     elements = np.flatnonzero(row_of >= 0)
     elements = elements[np.argsort(row_of[elements], kind="stable")]
     sizes = np.bincount(row_of[elements])
@@ -72,10 +73,10 @@ def _elements_of_rows(row_of: np.ndarray) -> np.ndarray:
 
 
 class Quadrature:
-    """Integrals over `effects` at `draws`, of the exponential of `Σ powers · elements`.
+    """Integrates `exp(Σ powers · elements)` over each of the `effects`, at each of the `draws`.
 
-    `row_of` gives each element's row, or -1. An integral that `divides` is the denominator of a weight. Its
-    nodes pass through each draw's own value, so the draws must follow its integrand.
+    `row_of` gives each element's row, or -1. A call with `divides=True` computes the denominator of a weight.
+    Its nodes pass through each draw's own value, so the draws must be distributed as that integrand.
     """
 
     def __init__(
@@ -113,7 +114,7 @@ class Quadrature:
     def __call__(
         self, powers: np.ndarray, seed: Sequence[int], *, divides: bool, rows: np.ndarray = _FIRST_ROW
     ) -> Integrals:
-        """The integrals, with the means of as many of `rows` as the memory budget allows."""
+        """The integrals. Their `log_mean` covers as many of `rows`, from the first, as memory allows."""
         rng = np.random.default_rng(seed)
         shift, pick = rng.random(self._own.shape, np.float32), rng.random(self._own.shape[:2], np.float32)
         draws = {**self._draws, _OWN: self._own, _SHIFT: shift, _PICK: pick}
@@ -124,7 +125,7 @@ class Quadrature:
         return Integrals(log_integral, picked, log_mean[:, : len(rows)])
 
     def _at(self, inputs: Mapping[str, jax.Array], points: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each effect's log density at `points` on the line, and the elements there."""
+        """Each effect's log density at unconstrained `points`, and all the log density's elements there."""
         coordinates, effects, used = self._coordinates, self._effects, self._used
         values, log_jacobian = from_line(points, *self._bounds)
         held = jnp.concatenate([jnp.ravel(inputs[name]) for name in coordinates.shapes])
@@ -178,10 +179,10 @@ class Quadrature:
 
 
 def _overflow_as_impossible(term: jax.Array) -> jax.Array:
-    """A term's elements, with those that overflow at a far node taken to be impossible.
+    """A term's elements, with any that overflowed at a far node set to -inf.
 
-    One parameter out of range can make a whole site NaN. That NaN stays, since the site's other effects are
-    not impossible.
+    A term that is NaN throughout stays NaN. One parameter out of range can do that to a whole site, and -inf
+    would wrongly rule out the site's other effects.
     """
     is_spoilt = jnp.isnan(term).all() & (term.size > 1)
     return jnp.where(jnp.isfinite(term) | is_spoilt, term, -jnp.inf)

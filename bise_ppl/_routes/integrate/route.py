@@ -1,7 +1,8 @@
 """The route for folds that leave out all the data of some latent values, such as a group's effect.
 
-Those values go back to their prior, which is far wider than their draws, so plain weights fail. Here each
-draw is weighed with those values integrated out, and is then given new values from their prior.
+Without their data those values follow their prior, which is far wider than their draws, so plain weights
+fail. We say that the fold *frees* them. Here each draw is weighed with the freed values integrated out, and
+is then given new values from their prior.
 
 One quadrature serves all the folds, which is why the route pays. For a lone target it took 2 to 5 times as
 long as fresh draws did, on hierarchies of 40 to 600 groups, so other kinds of targets skip it.
@@ -23,7 +24,7 @@ from bise_ppl._verdict.probe import ProbeResult
 
 
 def freed_effects(problem: Problem, folds: Folds, target: int) -> FreedEffects | None:
-    """The effects that the folds of one full-data target free, given any one of those folds."""
+    """The effects freed by the fold `target` and by the other folds of its full-data target, or None."""
     full = folds.full_data(problem, target)
     if not isinstance(full, FullData):
         return None
@@ -53,9 +54,10 @@ class Integration(Route):
         return bool(faults) and faults.keys() <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
-        """The targets to try. If integration mends some folds, it takes all folds that free an effect.
+        """Every fold that frees an effect, if integration would mend some fold in `index`.
 
-        Plain weights pass for such a fold only if the draws happen to miss its tail, so they would be biased.
+        That includes folds that have already passed. Their plain weights pass only if the draws happen to
+        miss the tail, so their answers would be biased.
         """
         folds = problem.targets
         if not isinstance(folds, Folds):
@@ -119,7 +121,7 @@ class Integration(Route):
 
 
 def _with_new_effects(sample: WeightedSample, terms: IntegratedTerms) -> Iterator[WeightedSample]:
-    """Each fold's own sample, in which the effects that it frees are those of groups that have no data."""
+    """One sample for each fold, in which the effects that it frees are drawn again without their data."""
     for row in range(len(sample.index)):
         one = sample.take(slice(row, row + 1))
         assert isinstance(one.block, FoldBlock)

@@ -1,4 +1,4 @@
-"""Blocks of far targets that one compiled program serves, and the weighted sample of their fresh draws."""
+"""Grouping the targets that are too far for weights into blocks that share one compiled program."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class FarBlock:
         return replace(self, block=self.block.take(rows), posteriors=self.posteriors.take(rows))
 
     def parts(self, bytes_each: float, most: int) -> Iterator["FarBlock"]:
-        """The block in even parts of at most `most` targets, which keep to half of the memory budget."""
+        """Split the block into even pieces of at most `most` targets and half the memory budget."""
         count = len(self.block.index)
         most = int(np.clip(self.posteriors.memory / 2 / bytes_each, 1, most))
         return map(self.take, np.array_split(np.arange(count), -(-count // most)))
@@ -54,7 +54,7 @@ class FarBlock:
         return self.take(first), self.take(np.setdiff1d(rows, first))
 
     def expecting(self, gradients: float) -> "FarBlock":
-        """The block, with its potential told to expect `gradients` for each target of the problem."""
+        """The block, set to compile for a job of about `gradients` gradients per target of the problem."""
         potential = self.posteriors.potential.expecting(gradients * self.problem.targets.size)
         return replace(self, posteriors=replace(self.posteriors, potential=potential))
 
@@ -63,14 +63,15 @@ class FarBlock:
         return np.random.default_rng([self.problem.seed, int(self.block.index[0]), attempt])
 
     def failed(self, faults: Sequence[Faults]) -> tuple[Failed, ...]:
-        """Each target's `faults`, as a sample holds them."""
+        """Convert one dict of faults per target into the `Failed` records that a sample holds."""
         pairs = zip(self.block.index[:, None], faults, strict=True)
         return tuple(Failed(index, fault, detail) for index, own in pairs for fault, detail in own.items())
 
     def log_constants(self, absolute: np.ndarray) -> np.ndarray:
-        """The targets' log constants over the run's, and the error of the run's. NaN if that is unknown.
+        """The targets' `absolute` log normalising constants minus the run's, and the run's standard error.
 
-        The evidences of data sets cannot be compared, so the run's is not estimated for them.
+        The result is `(2, target)`. It is NaN if the run's constant is unreliable, and for targets that are
+        other data sets, whose evidences cannot be compared.
         """
         unknown, pooled = np.full((2, len(absolute)), np.nan), self.problem.pooled
         if self.block.of_data_sets:
@@ -86,7 +87,10 @@ def _form(program: Program) -> object:
 
 
 def _space_of(problem: Problem, block: Block, start: Run) -> Space | None:
-    """The one space of a block's targets. None if they differ in it, or have other sites than the runs."""
+    """The unconstrained space that a block's targets share.
+
+    None if their spaces differ, or if their latent sites are not the runs'.
+    """
     program, graph = block.program, block.program.graph
     lacks_a_site = program.latents.keys() - set(program.named("latent"))
     draws_values = any(KEY in graph.reads(term.key) for term in block.density.values())
@@ -129,7 +133,7 @@ def _potential_of(
 def far_blocks(
     problem: Problem, prospects: Prospects, *, needs_gradient: bool
 ) -> Iterator[FarBlock | np.ndarray]:
-    """The targets in blocks that one compiled program serves. Those that fit in none come as an index."""
+    """Yield blocks of targets that share a compiled program, and an index array for targets that cannot."""
     pooled, nearest = problem.pooled, np.zeros(len(prospects.index), int)
     if len(pooled.runs) > 1:
         nearest[:] = [placement.nearest_run(pooled, sketch) for sketch in prospects.sketches]
@@ -146,9 +150,10 @@ def far_blocks(
 
 
 def needs_no_weights(problem: Problem, block: Block) -> bool:
-    """Whether a block is of data sets that can have fresh draws.
+    """Whether to skip weights, because the block's targets are other data sets that can get fresh draws.
 
-    Weights need the likelihood of each data set at every old draw, which costs more than a proposal's draws.
-    And their errors would be shared between the data sets, so that no average over those would shrink them.
+    Weights need each data set's likelihood at every old draw, which costs more than drawing from a fitted
+    proposal. The data sets would also share their Monte Carlo errors, so averaging over them would not shrink
+    those errors.
     """
     return block.of_data_sets and _potential_of(problem, block, problem.pooled.runs[0], True) is not None

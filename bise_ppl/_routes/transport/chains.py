@@ -24,7 +24,7 @@ _MEAN_JITTER = 0.75
 
 
 class History(NamedTuple):
-    """Arrays `(target, transition, chain, ...)`."""
+    """The states that the chains have visited, as arrays `(target, transition, chain, ...)`."""
 
     points: np.ndarray
     log_density: np.ndarray
@@ -33,7 +33,7 @@ class History(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "list[History]") -> "History":
-        """One history after another."""
+        """Join histories end to end in time."""
         return cls(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))
 
     @property
@@ -69,7 +69,7 @@ class Chains:
     rows
         The targets' positions in their block.
     angles
-        The coordinates in which a whole turn changes nothing. They are kept within half a turn of the mean.
+        A mask of the coordinates that have a period of 2π. They are kept within π of the mean.
     duration
         A trajectory's typical length in time, for each target.
     gradients
@@ -77,7 +77,7 @@ class Chains:
     scales
         The coordinates `(target, scale)` that set the scales of funnels. The chains also jump along them.
     modes
-        The separate modes between which the chains jump. A target that has any goes on by itself.
+        The separate modes between which the chains jump, or None. If it is set, there is only one target.
     """
 
     rows: np.ndarray
@@ -102,15 +102,16 @@ class Chains:
         return replace(self, potential=potential, state=state, metric=metric, **by_target)
 
     def reordered(self, chains: np.ndarray) -> "Chains":
-        """Each target's `chains` `(target, chain)`, which may repeat."""
+        """Keep the chains with the indices `chains` `(target, chain)`, in that order. An index may repeat."""
         step_sizes = np.take_along_axis(self.step_sizes, chains, axis=1)
         return replace(self, state=self.state.of_chains(chains), step_sizes=step_sizes)
 
 
 def _scale_jump(chains: Chains, state: hmc.State, rng: np.random.Generator) -> hmc.State:
-    """Offer each chain a new value of one of the `scales`, from a Cauchy, under a Metropolis test.
+    """Propose a Cauchy draw for one of the `scales` of each chain, with a Metropolis test.
 
-    A scale's logarithm often has a long, flat tail, which trajectories that suit its bulk enter too seldom.
+    The posterior of a log scale often has a long, flat tail. Trajectories that are tuned for the bulk enter
+    that tail too seldom.
     """
     targets, chain = np.indices(state.log_density.shape)
     along = chains.scales[targets, rng.integers(chains.scales.shape[1], size=chain.shape)]
@@ -129,7 +130,8 @@ def advance(
 ) -> tuple[Chains, History]:
     """Make one window of transitions.
 
-    At a positive `rate`, each chain adapts its own step size. Otherwise the chains also make jumps.
+    At a positive `rate`, each chain adapts its own step size. At 0 the step sizes are fixed, and each
+    transition is followed by a jump between `modes` or along `scales`, if the chains have any.
     """
     potential, state, step_sizes = chains.potential, chains.state, chains.step_sizes
     typical = np.minimum(chains.duration / (_MEAN_JITTER * np.median(step_sizes, axis=1)), most_steps)

@@ -33,8 +33,9 @@ MOST_HALVINGS, STRAY = 2, 0.001
 class Goal:
     """What is wanted of each target: an effective size, and at least `num_draws` in each chain.
 
-    A chain keeps at most `most_kept` draws. `max_divergences` is the share that the user accepts. If the
-    target is a mixture of several `parts`, the search for unseen mass is that many times finer.
+    A chain keeps at most `most_kept` draws. `max_divergences` is the share of divergent transitions that the
+    user accepts. If the target is a mixture of folds' posteriors, `parts` is their number, and the search for
+    unseen mass tolerates that many times less.
     """
 
     ess: float
@@ -51,10 +52,11 @@ class Goal:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Transitions that were all made with one tuning, of which every `thin`-th is in the `history`.
+    """`length` consecutive transitions with one tuning. Every `thin`-th is kept in the `history`.
 
-    `burnt` transitions came before them, and took `spent_before` gradients. `bulk_ess` is the least effective
-    size of the coordinates, and `ess` also covers their spreads, the log density and the modes' shares.
+    `burnt` transitions of warm-up came before them, and took `spent_before` gradients. `halvings` counts how
+    often the step size was halved. `bulk_ess` is the least effective size of any coordinate, and `ess` also
+    covers the coordinates' spreads, the log density and the modes' shares.
     """
 
     chains: Chains
@@ -144,7 +146,7 @@ def _wanted(stretch: Stretch, goal: Goal) -> np.ndarray:
 
 
 def _affordable(stretch: Stretch, goal: Goal) -> np.ndarray:
-    """The length at which each target's budget runs out."""
+    """How many transitions the stretch can have before each target's budget runs out."""
     by_gradients = (MOST_GRADIENTS * goal.effort - stretch.spent_before) / stretch.cost
     return np.minimum(MOST_TRANSITIONS * goal.effort - stretch.burnt, by_gradients)
 
@@ -175,10 +177,11 @@ def _retuned(stretch: Stretch, halve: np.ndarray, goal: Goal, rng: np.random.Gen
 
 
 def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[Stretch]:
-    """Sample until each target's draws are worth enough, or that is plainly out of reach.
+    """Sample until each target has the effective size that it needs, or plainly cannot reach it.
 
-    Draws that came too early for how slowly the chains mix, or with too long a step, become warm-up. The
-    targets are yielded in groups as they finish, so that none waits for a slower one.
+    A stretch of draws is discarded as warm-up if the warm-up before it was short for how slowly the chains
+    mix, or if too many transitions diverged. The targets are yielded in groups as they finish, so that none
+    waits for a slower one.
     """
     # The warm-up so far counts as three windows at the target. With several modes it counts as one window,
     # because the chains have jumped between the modes for only that long.
@@ -208,7 +211,7 @@ def collect(chains: Chains, goal: Goal, rng: np.random.Generator) -> Iterator[St
 
 
 def judge(stretch: Stretch, row: int, max_divergences: float) -> dict[Fault, str]:
-    """The rules that one target's draws fail."""
+    """The faults of the target at `row`: divergences, poor mixing, or unknown shares of modes."""
     faults, finders, modes = {}, np.zeros(0, int), stretch.chains.modes
     share = stretch.divergent_share[row]
     if share > max_divergences:

@@ -1,4 +1,4 @@
-"""Separate modes among one target's chains, and jumps between them that give each its share."""
+"""Finding separate modes among one target's chains, and jumping between them so each gets its true share."""
 
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,10 @@ def are_apart(points: np.ndarray) -> np.ndarray:
 
 
 def _separate(potential: Potential, metric: fisher.Normal, points: np.ndarray) -> np.ndarray:
-    """Label the chains by mode. Labels differ only across a valley, so a chain in a tail is no new mode."""
+    """Label the chains by mode. All get 0 if they form one group, or too many.
+
+    Two groups are different modes only if the density dips between them, so a chain in a tail is no new mode.
+    """
     low, high = _extents(points)
     overlap = (low[:, None] <= high).all(axis=-1)
     count, labels = connected_components(overlap & overlap.T, directed=False)
@@ -57,7 +60,7 @@ def _fit(points: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> fis
 
 @dataclass(frozen=True)
 class Modes:
-    """A normal for each mode of one target, and how many chains found it by themselves."""
+    """A normal approximation to each mode of one target. `finders` counts the chains that found each."""
 
     normals: list[fisher.Normal]
     finders: np.ndarray
@@ -85,7 +88,7 @@ class Modes:
         return np.argmin(costs, axis=0).reshape(points.shape[:-1])
 
     def refitted(self, points: np.ndarray, gradients: np.ndarray) -> "Modes":
-        """The same modes, each fitted anew if enough of a cloud lies in it."""
+        """The same modes, each refitted to those of `points` that lie in it, if there are enough."""
         labels, normals = self.label(points), []
         for label, normal in enumerate(self.normals):
             own = labels == label
@@ -98,10 +101,10 @@ class Modes:
         return points - np.concatenate([normal.mean for normal in self.normals])[self.label(points)]
 
     def jump(self, potential: Potential, state: hmc.State, rng: np.random.Generator) -> hmc.State:
-        """Offer each chain the matching point of another mode, under a Metropolis test.
+        """Propose a jump of each chain to the same standardised point in another mode (Metropolis).
 
         The map from one mode to another is affine, and the map back is its inverse. So the move leaves the
-        target as it is however poorly the normals fit, and a poor fit only makes jumps rare.
+        target invariant however poorly the normals fit, and a poor fit only makes jumps rare.
         """
         count, here = len(self.normals), self.label(state.points)
         there = (here + rng.integers(1, count, here.shape)) % count

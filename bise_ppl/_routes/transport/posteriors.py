@@ -1,4 +1,4 @@
-"""Far targets as densities on one unconstrained space, which both routes to fresh draws start from."""
+"""Far targets as densities on one unconstrained space. Moment matching and transport both start here."""
 
 from dataclasses import dataclass, replace
 
@@ -23,7 +23,7 @@ OUTLYING = 6
 
 
 def _outlying(points: np.ndarray, count: int) -> np.ndarray:
-    """The rows of `count` points, each chosen as far as possible from the centre and from earlier choices."""
+    """The indices of `count` points, each as far as possible from the centre and from earlier choices."""
     standard = ((points - points.mean(axis=0)) / (points.std(axis=0) + 1e-30)).astype(np.float32)
     distance, rows = np.abs(standard).max(axis=1), []
     for _ in range(count):
@@ -34,14 +34,14 @@ def _outlying(points: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Posteriors:
-    """The `potential` of some targets over `space`, with some `old` draws as points of it.
+    """Some targets' log densities (`potential`) on the unconstrained `space`, with `old` draws mapped to it.
 
     Attributes
     ----------
     weights
-        How well each old draw suits the targets.
+        Each old draw's weight for the targets. They are used to choose starting points.
     outlying
-        The rows of a few old draws that lie far apart.
+        The indices of a few old draws that lie far apart.
     """
 
     space: Space
@@ -62,7 +62,7 @@ class Posteriors:
         memory: float,
         rng: np.random.Generator,
     ) -> "Posteriors":
-        """Build from a subset of the flat `draws` of `start`, which includes some picked by `log_weights`."""
+        """Pick old draws from the flat `draws` of `start`: most at random, and a few by `log_weights`."""
         count = len(next(iter(draws.values())))
         weights = np.full(count, 1 / count)
         if log_weights is not None and np.isfinite(log_weights).any():
@@ -94,7 +94,10 @@ class Posteriors:
         }
 
     def beyond_floats(self, draws: Draws, weights: np.ndarray, ess: np.ndarray) -> list[dict[Fault, str]]:
-        """A fault for each target whose `draws` `(target, draw, ...)` miss mass past an end of the floats."""
+        """Each target's faults for mass where a site's value rounds onto its bound, or overflows.
+
+        `draws` are `(target, draw, ...)`. A target with too little such mass to matter gets an empty dict.
+        """
 
         def shares(rows: slice) -> dict[str, np.ndarray]:
             own = weights[rows].reshape(1, -1)

@@ -26,7 +26,7 @@ MOST_LINES = 8
 class Found(NamedTuple):
     """Whether each target has `unseen` mass, and if so some `places` `(target, place, coordinate)` in it.
 
-    `spike` is the coordinate of a spike that no chain could enter, or -1.
+    `spike` is the coordinate along which the density has a peak too narrow for the chains to enter, or -1.
     """
 
     unseen: np.ndarray
@@ -35,7 +35,7 @@ class Found(NamedTuple):
 
 
 def repeated(chosen: np.ndarray, count: int) -> np.ndarray:
-    """For each row, the first `count` columns that are `chosen`, repeated in turn if they are too few."""
+    """For each row of the mask `chosen`, the indices of its first `count` true entries, cycled if too few."""
     turn = np.arange(count) % np.maximum(chosen.sum(axis=1, keepdims=True), 1)
     return np.take_along_axis(np.argsort(~chosen, axis=1, kind="stable"), turn, axis=1)
 
@@ -51,8 +51,9 @@ def look(
 ) -> Found:
     """Search beyond each target's equally weighted `points` `(target, point, coordinate)`.
 
-    `log_density` is that at the points. What counts as too much mass depends on `ess`, the effective size.
-    The scan stays near the points in the coordinates `scales` `(target, scale)`, along which the chains jump.
+    `log_density` holds the log density at the points. The larger the effective size `ess`, the less missed
+    mass is tolerated. `scales` `(target, scale)` are coordinates that the chains already explore by jumps, so
+    the scan goes only a few sds along them.
     """
     potential = posteriors.potential
     mean, reach = points.mean(axis=1, keepdims=True), np.full((len(points), 1, potential.size), np.inf)

@@ -1,4 +1,4 @@
-"""The target on its own latent sites, and old draws as points of its space."""
+"""Tracing a target with its own latent sites, and mapping old draws into its space as starting points."""
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ _NEW_SPREAD = 0.5
 
 
 def trace_target(spec: Spec, start: Run) -> Program:
-    """`spec` traced for draws of its own. As in NUTS, discrete sites that `start` lacks are summed out."""
+    """Trace `spec` with its own latents. As in NUTS, discrete sites that `start` lacks are summed out."""
     draft = intake.trace_sites(spec, start.draws)
     random = program.random_params(draft.spec, draft.graph.x64) if draft.named("param") else []
     unknown = [name for name in random if name not in spec.params]
@@ -36,7 +36,7 @@ def trace_target(spec: Spec, start: Run) -> Program:
 
 
 def _nearest_old(source: np.ndarray) -> np.ndarray:
-    """For each place along an axis, its own old index, or else that of the nearest place which has one."""
+    """Fill each -1 in `source`, the old index of each place along an axis, from the nearest old place."""
     kept = np.flatnonzero(source >= 0)
     if not len(kept):
         return np.zeros_like(source)
@@ -46,9 +46,10 @@ def _nearest_old(source: np.ndarray) -> np.ndarray:
 def _old_values(
     name: str, target: Program, start: Run, draws: Draws, rng: np.random.Generator
 ) -> np.ndarray | None:
-    """A site's old draws in its new shape, NaN where they say nothing, or None if they say nothing at all.
+    """A site's old draws in its new shape, or None if they give no starting values.
 
-    A new element borrows its nearest neighbour's draws. That suits one more day and one more group alike.
+    Elements that the old model did not use are NaN. A new element borrows its nearest neighbour's draws,
+    which suits both a new day in a series and a new group.
     """
     site, before = target.sites[name], start.program.sites.get(name)
     if name not in draws or before is None or before.discrete or not np.prod(before.shape):

@@ -1,7 +1,7 @@
 """One set of chains for many folds that lie near each other.
 
-The chains sample the mixture of the folds' posteriors. A fold's weights are then its share of the mixture's
-density, which is bounded, however heavy their tail was at the runs' own draws.
+The chains sample the mixture of the folds' posteriors. A fold's weight at a draw is then its share of the
+mixture's density there. So its weights are bounded, even if they were heavy-tailed at the runs' own draws.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ _LOG_RATIOS, _MIXTURE = ("log ratios", ""), ("extra", "(mixture)")
 
 
 def _graph(block: Block, log_constants: np.ndarray) -> Graph:
-    """A graph of the full-data terms, and of the log ratio to them of each fold and of the folds' mixture."""
+    """The full-data graph with two more outputs: each fold's log ratio to it, and that of their mixture."""
     graph, extra = block.program.graph, dict(block.extra_weights)
     keys = [term.key for term in block.density.values()]
     rows = [
@@ -71,7 +71,7 @@ def _graph(block: Block, log_constants: np.ndarray) -> Graph:
 
 
 def near_folds(far: FarBlock, prospects: Prospects) -> np.ndarray:
-    """The rows of a block that are worth sampling together. There are none, or several."""
+    """The positions in the block of the folds that should share chains: none, or at least `FEWEST_FOLDS`."""
     block, own = far.block, prospects.of(far.block.index)
     weights = list(block.extra_weights.values())
     are_folds = bool(weights) and all(map(sparse.issparse, weights)) and not block.powers
@@ -82,7 +82,7 @@ def near_folds(far: FarBlock, prospects: Prospects) -> np.ndarray:
 
 
 def samples(far: FarBlock, route: str, attempt: int) -> Iterator[WeightedSample]:
-    """A sample for each fold of `far` that the mixture's draws serve well. None if its chains fail."""
+    """Yield a sample for each fold that the mixture's draws serve well, and nothing if the chains fail."""
     block, posteriors, pooled = far.block, far.posteriors, far.problem.pooled
     memory, folds = posteriors.memory, len(far.block.index)
     # Rough estimates of the folds' normalising constants are enough, because they only set each fold's share

@@ -1,7 +1,8 @@
-"""From old draws to chains that are at their targets and tuned for them.
+"""Transport's warm-up: chains start at old draws, move to their targets, and are tuned there.
 
-The constants here are judgements, tried on `benchmarks.transport`. They trade the length of the warm-up for
-its quality. A poor warm-up costs time or fails the verdict, which judges only the draws that follow it.
+It runs in windows of `WINDOW` transitions. The constants here are judgements, tried on
+`benchmarks.transport`. They trade the length of the warm-up for its quality. A poor warm-up costs time or
+fails the verdict, which judges only the draws that follow it.
 """
 
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ def _explorers(points: np.ndarray, shape: tuple[int, int], rng: np.random.Genera
 def at_first_of(
     starts: hmc.State, fitted: hmc.State, rows: np.ndarray, potential: Potential, posteriors: Posteriors
 ) -> Chains:
-    """Chains at the first of `starts`, with a metric that is fitted to the points `fitted`."""
+    """Chains that start at the first `CHAINS` of `starts`, with a metric fitted to the points `fitted`."""
     state = hmc.State(*(field[:, :CHAINS] for field in starts))
     metric = fisher.fit(
         fitted.points, fitted.gradients, np.tile(posteriors.space.moving * 1.0, (len(rows), 1))
@@ -62,7 +63,7 @@ def at_first_of(
 
 
 def begin(posteriors: Posteriors, rng: np.random.Generator) -> Chains | None:
-    """Chains at some of the old draws, with the metric that those give.
+    """Start chains at some of the old draws, with a metric fitted to those draws.
 
     Targets that are impossible at every start are left out, and if all are, the result is None.
     """
@@ -115,7 +116,8 @@ def _log_mass(history: History, metric: fisher.Normal) -> np.ndarray:
 def _lag(history: History, metric: fisher.Normal, explorers: np.ndarray) -> np.ndarray:
     """How many nats each chain lags behind the others, beyond chance. Negative if it does not lag.
 
-    A chain is behind another only if it is so in both density and mass, since a wide mode has a low density.
+    A chain lags behind another only if both its log density and its `_log_mass` are lower. Density alone
+    would not do, since a wide mode has a low density.
     """
     density, mass = history.log_density.mean(axis=1), _log_mass(history, metric)
     in_density, in_mass = density[:, None] - density[..., None], mass[:, None] - mass[..., None]
@@ -135,7 +137,7 @@ def _centred(chains: Chains, history: History) -> np.ndarray:
 
 
 def _duration(chains: Chains, history: History) -> np.ndarray:
-    """A quarter of the Hamiltonian period along the direction that is widest after whitening."""
+    """The trajectories' duration: a quarter of the period along the widest direction after whitening."""
     raw = chains.metric.whiten(_centred(chains, history))
     (white,) = fisher.tamed(raw)
     count, size = white.shape[1:]
@@ -182,7 +184,8 @@ def settle(
 ) -> Iterator[tuple[Chains, History]]:
     """Adapt for at least `fewest` windows, and until the chains stop climbing.
 
-    Yields the targets in groups as they settle, each group with its last few windows.
+    The last `num_explorers` chains are explorers. Yields the targets in groups as they settle, each group
+    with the history of its last few windows.
     """
     windows: list[History] = []
     before = np.full(chains.step_sizes.shape, -np.inf)
@@ -229,9 +232,9 @@ def settle(
 def explore(
     chains: Chains, history: History, points: np.ndarray, rng: np.random.Generator
 ) -> Iterator[tuple[Chains, History]]:
-    """Send a chain to each of `points` `(target, point, coordinate)`, and settle again.
+    """Move one chain to each of `points` `(target, point, coordinate)`, and warm up again.
 
-    The chains that go are those nearest the centre, whose places the others can best spare.
+    The chains nearest the centre are the ones moved, because the other chains cover that region best.
     """
     distance = np.abs(chains.metric.whiten(history.points.mean(axis=1))).max(axis=-1)
     chains = chains.reordered(np.argsort(-distance, axis=1))
