@@ -1,7 +1,8 @@
 """The line scan for one target by itself.
 
-The runs have covered their own posteriors, so the target can have unseen mass only where its ratio to them is
-larger than at any draw. Its whole density is evaluated only along the lines on which that happens.
+The runs' draws cover their own posteriors. So the target can have unseen mass only where *the ratio*, its
+density over the runs', is larger than at any draw. The target's whole density is evaluated only along the
+lines on which that happens.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,10 @@ from bise_ppl.core import lines as quadrature
 
 
 class Suspects(NamedTuple):
-    """Some `lines` on which the ratio is large, their first `nodes`, and the `nearest` such place, in sds."""
+    """The scan's `lines`, and the first `nodes` of the directions in which the ratio gets large.
+
+    `nearest` is the least distance, in sds, from a line's draw to a node with a large ratio.
+    """
 
     lines: scan.Lines
     nodes: quadrature.Nodes
@@ -36,10 +40,11 @@ def changed_terms(sample: WeightedSample) -> list[Term]:
 
 
 def harmless_excess(sample: WeightedSample) -> float:
-    """How far the log ratio may pass the draws' largest before the mass there could fail the target.
+    """By how much the log ratio may exceed its largest value at the draws, without failing the target.
 
-    By the rule of three, the runs have at most three effective draws' worth of mass where no draw landed. The
-    target's mass there is at most that many of the largest weights, times the exponential of the excess.
+    By the rule of three, a region where no draw landed holds at most `3 / n` of the runs' mass, for `n`
+    effective draws. The target's mass there is then at most the largest weight, times three, times
+    `exp(excess)`, with an allowance for autocorrelation.
     """
     weights = sample.weights
     at_largest_ratio = 3 * weights.ratios.max() / weights.error_model.r_eff
@@ -50,9 +55,10 @@ def harmless_excess(sample: WeightedSample) -> float:
 def suspect_lines(
     particles: Particles, most: int, screened: int, margin: float, rng: np.random.Generator
 ) -> Suspects | None:
-    """Up to `most` lines along which the log ratio passes the draws' largest by `margin`, if there are any.
+    """Up to `most` lines on which the log ratio exceeds its largest at the draws by `margin`, or None.
 
-    The ratio is cheap where only a prior or a few rows change, so it is evaluated on `screened` lines.
+    They are chosen from up to `screened` lines. That can be many more, because the ratio is cheap where only
+    a prior or a few rows change.
     """
     sample, space = particles.sample, particles.space
     names = {name for term in changed_terms(sample) for name in term.graph.reads(term.key)}
@@ -78,7 +84,7 @@ def suspect_lines(
 
 
 def judge(particles: Particles, suspects: Suspects) -> Fault | None:
-    """The fault, if too much mass along the lines lies where the ratio passes the draws' largest."""
+    """A fault if too much mass on the lines lies where the ratio is larger than at any draw, or else None."""
     lines = suspects.lines
 
     def log_density(line: np.ndarray, position: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The search for a mode that lies on none of the scan's lines, by starting far away and going uphill.
 
-It serves the probe of the runs' weighted draws, and that of fresh draws.
+The point where a climb ends is called a *summit*. The search is used both for the runs' weighted draws and
+for fresh draws.
 """
 
 from dataclasses import dataclass, replace
@@ -14,8 +15,8 @@ from bise_ppl._model.space import Space
 from bise_ppl._verdict.particles import Particles
 from bise_ppl.core import ascent, fisher, hmc
 
-# No far start or jump changes a logarithm by more than this, a factor of 22,000. Much farther out, float32
-# turns many densities into noise. Chains themselves may go anywhere.
+# No far start or jump moves the log or logit of a bounded site by more than this, a factor of 22,000. Much
+# farther out, float32 turns many densities into noise. Chains themselves may go anywhere.
 MOST_LOG_STEP = 10.0
 # A climb with one coordinate held takes this many steps, which is enough for a regression's coefficients.
 HELD_STEPS = 6
@@ -24,10 +25,11 @@ HELD_STEPS = 6
 NEGLIGIBLE = 10.0
 # A summit is another mode only if it is this many sds from the draws' mean in some coordinate.
 FAR = 4.0
-# The search follows up this many summits for each target, in each of its two rankings.
+# For each target, the search follows up this many of the highest summits, and as many of those with the most
+# estimated mass.
 PLACES = 4
 # A normal is fitted to a mode in this many rounds of this many points. Two rounds bring it to the mode's
-# width, and the last round's points weigh the mode.
+# width, and the last round's points estimate the mode's mass.
 _ROUNDS, _ROUND_POINTS = 3, 64
 
 
@@ -47,9 +49,10 @@ def _axes(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Search:
-    """The `potential` of some targets, with each one's `metric` and its equally weighted `points`.
+    """A search for other modes of some targets' log densities (`potential`), beyond their `points`.
 
-    Points are `(target, point, coordinate)`.
+    The points are equally weighted draws, `(target, point, coordinate)`. `metric` sets the scale of the
+    climbs.
     """
 
     space: Space
@@ -62,7 +65,7 @@ class Search:
         return self.points.mean(axis=1, keepdims=True), self.points.std(axis=1, keepdims=True)
 
     def _along_axes(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Starts for a mode that opens only where one coordinate is far out, `count` on each side.
+        """`2 * count` starts, for a mode that can be reached only by first moving one coordinate far out.
 
         Take a regression whose prior conflicts with its data. One mode blames a large noise, and the other
         has a small noise and a close fit. To reach the second, the noise is held small while the coefficients
@@ -100,9 +103,10 @@ class Search:
     def other_modes(
         self, log_density: np.ndarray, outlying: np.ndarray, climbs: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The chief summits far from the points, and which of them are separated from those by a valley.
+        """The best summits, and a mask of those that are other modes: far, high enough, and across a valley.
 
-        `log_density` is that at the points. Some of the `climbs` start at the old draws `outlying`.
+        `log_density` holds the log density at the points. Of the `climbs` climbs, some start at the old draws
+        `outlying`.
         """
         summits = ascent.climb(self.potential, self.metric, self._far_starts(outlying, climbs, rng))
         mean, sd = self._mean_and_sd
@@ -156,8 +160,8 @@ def has_unseen_mode(
 ) -> bool:
     """Whether another mode of one weighted target holds enough mass to move a mean or a probability.
 
-    Only mass where the ratio of target to runs passes the draws' largest counts, as in the line scan. So a
-    mirror image that the runs have too, and the change does not favour, is no fault.
+    As in the line scan, mass counts only where the ratio of target to runs is larger than at any draw. So a
+    mirror-image mode that the runs' posterior also has is no fault, unless the change favours it.
     """
     metric, points = fisher.of_points(spread[None]), particles.points[None]
     own = hmc.state_at(potential, points)
@@ -166,7 +170,8 @@ def has_unseen_mode(
     if not found.any():
         return False
     found &= ascent.is_smooth(potential, places[None], metric.scale)[0]
-    # The draws' own mass is estimated from above, and a mode's from below, so chance seldom fails a target.
+    # The estimate of the mass around the draws tends to be too high, and that of another mode too low, so
+    # chance seldom fails a target.
     log_own_mass = _log_ratios(own, metric).mean()
     for summit in places[found]:
         state, normal = _around(summit, potential, metric, rng)

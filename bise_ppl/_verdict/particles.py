@@ -16,7 +16,10 @@ from bise_ppl.core.summaries import resample
 
 
 def log_densities(block: Block, own: Density, minus: Density, draws: Draws, memory: float) -> np.ndarray:
-    """A block's `own` terms and its weighted rows, less the terms `minus`, at any draws, `(target, draw)`."""
+    """The sum of the log density terms `own` minus the terms `minus`, at any `draws`, as `(target, draw)`.
+
+    It includes the change from any rows that the block's targets leave out or weight differently.
+    """
     terms, count = density.difference(own, minus), len(next(iter(draws.values())))
     values = density.term_values(terms, draws, memory, block.inputs)
     total = density.add_up(terms, values, own, (len(block.index), count)).log_density
@@ -29,7 +32,7 @@ def log_densities(block: Block, own: Density, minus: Density, draws: Draws, memo
 
 @dataclass(frozen=True)
 class Particles:
-    """The draws `rows` of a `sample` of one target, which lie at the `points` of `space`."""
+    """Some draws of a one-target `sample`: their indices `rows`, and their `points` in `space`."""
 
     sample: WeightedSample
     space: Space
@@ -53,7 +56,7 @@ class Particles:
         return self.sample.problem.pooled.memory
 
     def held(self, which: np.ndarray | slice = slice(None)) -> Draws:
-        """What the particles `which` keep as they move: discrete sites, and random keys."""
+        """The values that stay fixed as the particles `which` move: discrete sites and random keys."""
         rows = self.rows[which]
         return {name: value[rows] for name, value in self.sample.draws.items() if name not in self.space.free}
 

@@ -33,26 +33,32 @@ def _gradient_work(sample: WeightedSample) -> float:
 
 
 def is_costly(budget: bool | int, sample: WeightedSample) -> bool:
-    """Whether to spare the model's likelihood where possible. A number of gradients is spent regardless."""
+    """Whether the model is so costly that the probe should avoid its likelihood where it can.
+
+    This is never so if the user's `budget` is a number of gradients.
+    """
     return budget is True and _gradient_work(sample) > _COSTLY
 
 
 def lines_that_fit(values: int, memory: float) -> int:
-    """How many lines the `memory` holds, if the scan keeps so many `values` at each node."""
+    """How many lines fit in `memory`, if the scan stores `values` numbers at each node."""
     return int(np.clip(memory / (_BYTES * _PER_LINE * values), FEWEST_LINES, MOST_LINES))
 
 
 def lines_for_many(targets: int) -> int:
-    """How many lines a scan may lay that evaluates so many `targets` at each of its nodes.
+    """How many lines a scan can afford, if it evaluates `targets` targets at each node.
 
-    A target is taken to cost 100 operations at a node. Even the fewest lines have only an eighth as many
-    nodes as a usual run has draws.
+    A target is taken to cost 100 operations at a node. `FEWEST_LINES` are always allowed, since they have
+    only an eighth as many nodes as a usual run has draws.
     """
     return max(int(WORK / (100 * _PER_LINE * targets)), FEWEST_LINES)
 
 
 class Plan(NamedTuple):
-    """The sizes of the walk and the scan. The ratio gets `screened` lines, and the density `lines`."""
+    """The size of the probe: the walk's `particles` and `steps`, and the scan's numbers of lines.
+
+    The ratio of target to runs is evaluated on `screened` lines, and the whole density on at most `lines`.
+    """
 
     particles: int
     steps: int

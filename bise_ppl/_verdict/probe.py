@@ -1,8 +1,8 @@
 """Rule 5: looking for target mass that no draw reached, which no function of the weights can show.
 
 A line scan (`scan.py`) looks for modes, spikes and plateaus. A walk (`walk.py`) looks for a longer tail, and
-uphill climbs (`modes.py`) for a mode off the lines. The probe also follows quantities beyond the draws
-(`tails.py`). `plan.py` decides how large each is.
+uphill climbs (`modes.py`) for a mode off the lines. The probe also checks the values that quantities take
+beyond the draws (`tails.py`). `plan.py` decides how large each search is.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,8 +25,8 @@ from bise_ppl._verdict.plan import FEWEST_GRADIENTS, Plan, is_costly, lines_for_
 from bise_ppl._verdict.tails import Quantity, Sites, Tails
 from bise_ppl.core.hmc import LEAPFROG_STEPS
 
-# Some scans take the range and the covariance of the particles for those of all the draws. They use this many
-# particles, about half of a usual run.
+# Some scans estimate the range and the covariance of the draws from a resample of them, the particles. They
+# use this many particles, about half of a usual run.
 _MANY_PARTICLES = 2048
 
 
@@ -67,9 +67,12 @@ def _far_from_the_draws(sample: WeightedSample) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Probe:
-    """`budget` is the user's `probe=`: True, False or a number of gradients.
+    """The search for mass that the draws missed.
 
-    Where the mean of a `quantity` is the whole answer, as in `expect`, it is followed beyond the draws.
+    `budget` is the user's `probe=`: True, False or a number of gradients.
+
+    `quantity` is a function whose mean is the whole answer, as in `expect`. If it is given, its values beyond
+    the draws are checked too.
     """
 
     budget: bool | int
@@ -91,7 +94,7 @@ class Probe:
         return particles if len(particles.rows) >= count / 2 else "the runs' supports differ"
 
     def look(self, sample: WeightedSample) -> ProbeResult:
-        """Probe the weighted draws of the runs for one target, which is at its own concrete settings."""
+        """Probe one target's sample of the runs' own draws. The target must have no traced settings."""
         has_density = sample.problem.pooled.runs[sample.leading_run].graph is not None
         # If the target and the runs have identical terms, the density ratio is constant. No point can then
         # have a larger ratio than the draws have, so there is nothing to search for.
@@ -121,7 +124,10 @@ class Probe:
     def have_infinite_variance(
         self, count: int, sample_at: Callable[[int], WeightedSample | None]
     ) -> np.ndarray:
-        """Under which of `count` consecutive targets the quantity's variance is infinite."""
+        """Under which of `count` consecutive targets the quantity's variance is infinite.
+
+        `sample_at(position)` gives a target's sample, or None. It is called for only a few targets.
+        """
         quantity = self.quantity
         if quantity is None or self.is_off or not count:
             return np.zeros(count, bool)
@@ -139,10 +145,14 @@ class Probe:
     def sites_without_variance(
         self, sample: WeightedSample, program: Program, names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        """For some of `program`'s sites `names`, which elements `(target, ...)` have an infinite variance."""
+        """Masks `(target, ...)` of the elements with an infinite variance, by site.
+
+        Of `program`'s sites `names`, only those that `Sites.doubtful` picks are checked and returned.
+        """
         if self.is_off or not sample.reliable.any():
             return {}
-        # A heavy-tailed prior is common and seldom the cause, so it is followed up only where that is cheap.
+        # A heavy-tailed prior is common and seldom makes a posterior variance infinite. So the sites under
+        # such a prior are checked only for a few targets and a model that is not costly.
         total = sample.problem.targets.size
         sites = Sites.doubtful(program, names, total <= FEW and not is_costly(self.budget, sample))
         if not sites.keys:
@@ -213,8 +223,9 @@ def _search(
 ) -> ProbeResult:
     """Look for unseen mass with the line scan, then with the walk, and then with uphill climbs.
 
-    A costly model's shared likelihood is evaluated only where the ratio of target to runs is large enough to
-    matter: by the scan on the lines where it is, and by the walk if its particles could get there.
+    For a costly model, the whole density is evaluated only where the ratio of target to runs is large enough
+    to matter. The scan follows only the lines with such a ratio, and the walk runs only if its particles
+    could get that far.
     """
     margin = alone.harmless_excess(particles.sample) if plan.is_costly else thresholds.SCAN_MARGIN
     suspects = alone.suspect_lines(particles, plan.lines, plan.screened, margin, rng.spawn(1)[0])

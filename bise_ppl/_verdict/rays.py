@@ -1,6 +1,7 @@
 """Rule 5 for a sweep: the probe looks at a few targets, and its result holds for those nearer the runs.
 
-A ray is a sequence of targets that leads away from a run. A stretch is a part of a ray with one result.
+A *ray* is a sequence of targets that leads away from a run. A *stretch* is some consecutive targets of a ray
+that share one result of the probe.
 """
 
 import functools
@@ -25,8 +26,8 @@ Stretches = Iterator[tuple[np.ndarray, ProbeResult]]
 def probe_rays(rays: Sequence[Ray], ess_of: Callable[[np.ndarray], np.ndarray], look: Look) -> Stretches:
     """The targets of some rays in stretches, each with the result of the probe that covers it.
 
-    A ray between two runs has been explored from both ends. So of such rays, those with the least effective
-    size are probed first, and if they pass the others are taken to pass too.
+    A ray between two runs has draws at both its ends. So among such rays, only those with the least effective
+    size are probed at first. If they pass, the others are taken to pass too.
     """
     look = functools.cache(look)
     inner = sorted((ray for ray in rays if ray.between_runs), key=lambda ray: ess_of(ray.targets).min())

@@ -44,14 +44,14 @@ def judge_density(index: np.ndarray, values: Values) -> Iterator[Failed]:
 
 
 def judge_possible(index: np.ndarray, values: Values, possible: np.ndarray) -> Iterator[Failed]:
-    """The targets under which no draw is `possible`, with any site that alone rules them all out."""
+    """Fail the targets that rule out every draw, and name any site that does so by itself."""
     for row in np.flatnonzero(~possible):
         sites = ", ".join(repr(site) for site, always in values.impossible.items() if always[row])
         yield Failed(index[[row]], Fault.IMPOSSIBLE, f"at {sites}" if sites else "")
 
 
 def judge_support(problem: Problem, block: Block) -> tuple[np.ndarray, Failed]:
-    """Rule 3: whether each run's support covers each target's, `(target, run)`, and which none covers."""
+    """Rule 3: whether each run's support covers each target's, `(target, run)`, and a fault if none does."""
     pooled = problem.pooled
     draws = take(problem.draws, pooled.sampled.ravel())
     covers, sites = np.ones((len(block.index), len(pooled.runs)), bool), set()
@@ -96,7 +96,7 @@ def judge_tail_and_size(index: np.ndarray, pareto_k: np.ndarray, ess: np.ndarray
 
 
 def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
-    """Rule 4: a faulty run fails the targets whose weight it carries, and earns the others a note."""
+    """Rule 4: fail the targets that put weight on a faulty run, and give the other targets a note."""
     pooled, index = sample.problem.pooled, sample.index
     used = [sample.leading_run] if sample.mixture is None else sample.mixture.runs.tolist()
     healths = {number: pooled.runs[number].health for number in used}
@@ -116,12 +116,13 @@ def _judge_runs(sample: WeightedSample) -> Iterator[Failed | Note]:
 
 
 def _judge_divergences(sample: WeightedSample) -> Iterator[Failed]:
-    """Divergences mark a region that a run explored poorly, so they count by the target's weight on them."""
+    """Fail the targets that put too much weight on divergent draws, which mark a poorly explored region."""
     pooled = sample.problem.pooled
     marked = np.flatnonzero(pooled.diverging[sample.rows])
     if not len(marked):
         return
-    # For each target: its weight on divergent draws, their share of its runs' draws, and the user's limit.
+    # For each target: its weight on divergent draws, the share of its runs' draws that diverged, and the
+    # share that the user accepts.
     weighted = sample.weights.values[:, marked].sum(axis=1)
     plain = sample.share @ (np.bincount(pooled.owner, pooled.diverging) / np.bincount(pooled.owner))
     accepted = sample.share @ [run.recording.max_divergences for run in pooled.runs]
@@ -152,7 +153,10 @@ def judge_site(index: np.ndarray, name: str, is_heavy: np.ndarray) -> Note:
 
 
 def judge_expectation(index: np.ndarray, name: str, own_k: np.ndarray, mean: np.ndarray) -> Iterator[Failed]:
-    """The mean of the user's function is the whole answer, so a tail that spoils it fails the target."""
+    """Fail the targets under which the user's function is heavy-tailed or has a NaN mean.
+
+    A site would get only a note, but this function's mean is the whole answer.
+    """
     yield Failed(index[own_k > HEAVY_K], Fault.HEAVY_QUANTITY, repr(name))
     undefined = np.isnan(mean).reshape(len(index), -1).any(axis=1)
     yield Failed(index[undefined], Fault.HEAVY_QUANTITY, f"{name!r} is NaN or infinite at some draws")

@@ -27,7 +27,7 @@ MOST_DIRECTIONS, MOST_COMPONENTS = 64, 4
 # A bounded site's coordinate is a logarithm or a logit. A line moves it by at most this much, a factor of
 # 160,000 in the value, since much farther out float32 turns many densities into noise.
 MOST_LOG_STEP = 12.0
-# Sites with at most this many rows may hold a mixture's components, whose labels could be swapped.
+# A site whose first axis is at most this long may hold a mixture's components, whose labels could be swapped.
 FEW_COMPONENTS = 4
 # This number replaces an sd or a length of 0, to avoid dividing by zero.
 _TINY = 1e-100
@@ -41,9 +41,10 @@ _Course = tuple[np.ndarray, np.ndarray]
 class Lines:
     """Lines laid out as `shape`, `(target, direction, repeat)`, and numbered in that order.
 
-    Line `i` passes through the draw `start[i]` of its target, which is at `origin[i]`. Its `direction` is one
-    posterior sd long. `reach` and `landmarks` are as for `first_nodes`. `span` `(2, line)` holds the
-    least and the greatest position of the draws along each line.
+    Each direction has several parallel lines, its repeats. Line `i` passes through the draw `start[i]` of its
+    target, which is at `origin[i]`. Positions on it are in posterior sds from that draw, so `direction` is
+    one sd long. `reach` is how far the line may go, and `landmarks` are positions where a peak is likely.
+    `span` `(2, line)` holds the least and the greatest position of the draws along each line.
     """
 
     shape: Shape
@@ -63,7 +64,7 @@ class Lines:
         return quadrature.first_nodes(self.reach, self.landmarks, rng)
 
     def typical(self, nodes: Nodes, values: np.ndarray) -> np.ndarray:
-        """The sum of `values` `(..., node)` along each line, in size and averaged over its direction's lines.
+        """Sum `values` `(..., node)` along each line, and average the absolute sums within each direction.
 
         The largest of three or more lines is left out, so that no single draw decides. The result is
         `(..., direction)`, for the directions that have nodes.
@@ -146,8 +147,8 @@ def component_means(space: Space, target: Program, draws: Draws, memory: float) 
 def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.ndarray) -> _Course:
     """Lines along `axes`, through draws that have the coordinates `own` `(target, axis, repeat)` there.
 
-    The landmarks are 0 and the prior's `peaks` `(..., peak)`, where a spike is likely, and the draw with its
-    sign flipped, where a mode is.
+    The landmarks are 0 and the prior's `peaks` `(..., peak)`, where a spike is likely, and `-own`, where a
+    mirror-image mode is likely.
     """
     direction = np.zeros((len(sd), len(axes), sd.shape[1]))
     direction[:, np.arange(len(axes)), axes] = sd[:, axes]
@@ -159,7 +160,10 @@ def _along_axes(axes: np.ndarray, sd: np.ndarray, own: np.ndarray, peaks: np.nda
 
 
 def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[int, ...]) -> _Course:
-    """Lines from the mean towards its `images` `(target, image, coordinate)`, with `shape` landmarks each."""
+    """The directions from the mean to its mirror `images` `(target, image, coordinate)`.
+
+    All the landmarks lie at the distance of the image. `shape` is their `(repeat, landmark)` shape.
+    """
     mean, sd = mean[:, None], sd[:, None]
     step = np.where(sd > 0, images - mean, 0.0)
     in_sds = step / np.maximum(sd, _TINY)
@@ -182,7 +186,10 @@ def _movable(space: Space, points: np.ndarray, fixed: Mapping[str, np.ndarray]) 
 
 
 def _through(space: Space, points: np.ndarray, start: np.ndarray, course: _Course) -> Lines:
-    """Lines through the `points` `(target, draw, coordinate)` at `start` `(target, direction, repeat)`."""
+    """Lines along `course`, through the draws with the indices `start` `(target, direction, repeat)`.
+
+    `points` `(target, draw, coordinate)` holds all the draws.
+    """
     direction, landmarks = course
     origin = points[np.arange(len(points))[:, None, None], start]
     # A point's position along a line is its projection onto it, with every coordinate in sds.
@@ -208,8 +215,9 @@ def lay_lines(
 ) -> Lines | None:
     """Up to `most` lines for each target through its `points` `(target, draw, coordinate)`, or None.
 
-    The axes are those of the sites `names`, by default all. No line moves an angle, or an element that
-    `fixed` marks. `peaks` is from `component_means`, at the same draws.
+    The lines follow the axes of the sites `names`, by default all, or lead to mirror images of the mean. Each
+    direction gets at most `most_repeats` lines. No line moves an angle, or an element that `fixed` marks.
+    `peaks` is from `component_means`, at the same draws. None means that no coordinate can move.
     """
     targets, draws, size = points.shape
     mean, sd, movable = points.mean(axis=1), points.std(axis=1), _movable(space, points, fixed or {})
@@ -274,7 +282,7 @@ class Found(NamedTuple):
 
 
 def _by_target(log_density: BlockDensity, lines: Lines, width: int) -> quadrature.LogDensity:
-    """`log_density` for nodes, which are packed into calls of `width` points for every target."""
+    """Adapt `log_density` to take flat arrays of nodes, by calling it with `width` points per target."""
     targets, per_target = lines.shape[0], math.prod(lines.shape[1:])
 
     def at_nodes(line: np.ndarray, position: np.ndarray) -> np.ndarray:

@@ -25,14 +25,14 @@ from bise_ppl.core import lines as quadrature
 # `(draw, element)`.
 Quantity = Callable[[WeightedSample, Draws], np.ndarray]
 
-# The constants below are judgements, which trade the time of the check against what it covers.
-# A sweep is first checked at the ends of `_STRETCHES` equal stretches. Where two ends disagree, bisection
-# goes on until their gap is the sweep's length divided by `_RESOLUTION`.
+# A sweep is first checked at the ends of `_STRETCHES` equal intervals. An interval whose two ends disagree is
+# bisected, until it is no longer than the sweep's length divided by `_RESOLUTION`.
 _STRETCHES, _RESOLUTION = 4, 64
-# A site with more than `_MOST_ELEMENTS` elements is not followed beyond the draws. The range of the sites
-# that are followed is taken from at most `_MOST_VALUES` values.
+# A site with more than `_MOST_ELEMENTS` elements is not checked beyond the draws. The range of the checked
+# sites is estimated from at most `_MOST_VALUES` values.
 _MOST_ELEMENTS, _MOST_VALUES = 10_000, 4_000_000
-# Poles are looked for up to this many posterior sds from a draw.
+# A pole is a point where the quantity is infinite, as when a denominator is 0. Poles are looked for up to
+# this many posterior sds from a draw.
 _FARTHEST_POLE = 20.0
 
 
@@ -51,8 +51,8 @@ class Sites:
     def doubtful(cls, program: Program, names: Sequence[str], with_priors: bool) -> "Sites":
         """Those of the sites `names` that could lack a variance although their draws show no heavy tail.
 
-        These are the sites that divide by a latent value. `with_priors` adds those that follow from a prior
-        with a power tail, which stays in the posterior if the likelihood has a plateau.
+        These are the sites that divide by a latent value. `with_priors` adds the sites that depend on a prior
+        with a power-law tail, because the posterior keeps that tail if the likelihood levels off.
         """
         graph, keys = program.graph, [("value", name) for name in names]
         heavy = {name for name, site in program.sites.items() if with_priors and site.power_tail}
@@ -120,7 +120,7 @@ class Tails:
         return cls(particles, quantity, low, high, np.median(values, axis=0), sd)
 
     def _values(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """The quantity at the particles `which`, moved to `points`. A NaN is put inside the draws' range."""
+        """The quantity at the particles `which`, moved to `points`. A NaN is replaced by `low`."""
         try:
             values = self.quantity(self.particles.sample, self.particles.draws_at(points, which))
         except BiseError:
@@ -132,7 +132,7 @@ class Tails:
         return values - np.clip(values, self.low, self.high)
 
     def leaves_its_range(self, walked: Walk) -> bool:
-        """Whether the particles that walked beyond the draws have values that no error bar allows for."""
+        """Whether the walk found values further outside the quantity's range than its error bar allows."""
         overshoot = self._overshoot(self._values(walked.points, np.arange(len(walked.points))))
         allowed = self.particles.sample.weights.unseen[0] * (self.high - self.low)
         return bool((least_bias(overshoot * walked.beyond[:, None]) > allowed).any())
@@ -159,8 +159,9 @@ class Tails:
 
         def log_size(line: np.ndarray, position: np.ndarray) -> np.ndarray:
             near = values_at(line, np.clip(position, -_FARTHEST_POLE, _FARTHEST_POLE))
-            # The fourth power makes a simple pole sharp enough to be refined wherever it falls between nodes.
-            # The scale is a tenth of the sd, which a single draw near the pole may have swollen.
+            # This is about the log of the quantity's fourth power, which makes a simple pole sharp enough to
+            # be refined wherever it falls between nodes. The unit is a tenth of the sd, because a single draw
+            # near the pole may have inflated the sd.
             return 2 * np.log1p(squares(10 * (near - self.median))).T
 
         def log_tilted(line: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -184,10 +185,11 @@ class Tails:
 
 
 def in_order(sample: WeightedSample, quantity: Quantity) -> np.ndarray:
-    """The rows of a sample's reliable targets, in an order in which neighbours have similar tails.
+    """The positions of a sample's reliable targets, ordered so that neighbours have similar tails.
 
-    Targets that share their draws are alike, or in the order of a grid. Targets with their own draws may be
-    unrelated data sets, so they are sorted by the quantity's kurtosis, which grows as a pole comes nearer.
+    Targets that share their draws keep their order, since they are alike or lie along a grid. Targets with
+    their own draws may be unrelated data sets, so they are sorted by the quantity's kurtosis, which grows as
+    a pole comes nearer.
     """
     rows = np.flatnonzero(sample.reliable)
     if not sample.own_draws or len(rows) <= _STRETCHES + 1:
@@ -205,9 +207,9 @@ def in_order(sample: WeightedSample, quantity: Quantity) -> np.ndarray:
 
 
 def by_bisection(count: int, total: int, failures: Callable[[int], np.ndarray]) -> np.ndarray:
-    """The `failures` of `count` consecutive targets of a sweep of `total`, from those of a few.
+    """`failures(position)` for `count` consecutive targets of a sweep of `total`, calling it for only a few.
 
-    The targets between two that were checked get the failures of both.
+    An unchecked target gets the failures of the nearest checked target on each side.
     """
     picks = np.linspace(0, count - 1, math.ceil(_STRETCHES * count / total) + 1).round().astype(int)
     known = {pick: failures(pick) for pick in np.unique(picks).tolist()}

@@ -1,8 +1,8 @@
 """One line scan for many targets that share their draws and have no order: folds, replicates or data sets.
 
-A fold's density at any point is that of the model with all its rows, less the fold's rows. So one set of
-nodes, with their pointwise log likelihoods, looks for every fold's unseen modes at once. Only a target that
-has a peak of its own between those nodes needs more of them.
+A fold's log density is the full-data log density minus the log likelihoods of the fold's rows. So the rows'
+log likelihoods at one set of nodes serve to look for every fold's unseen modes at once. More nodes are needed
+only for a target that has a peak of its own between them.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +17,8 @@ from bise_ppl._verdict.scan import Lines
 from bise_ppl.core import lines as quadrature
 from bise_ppl.core.lines import Nodes
 
-# The log densities of the targets at some positions, less that of a reference target, at some draws. They
-# come as `(target, draw)`, in consecutive chunks of targets.
+# A callable that takes the positions of some targets, and some draws. It yields their log densities minus
+# that of a reference target, as arrays `(target, draw)` for consecutive chunks of targets.
 LogRatios = Callable[[np.ndarray, Draws], Iterable[np.ndarray]]
 # A target's log ratios at the nodes are compared with its largest log ratio at this many draws. Few draws are
 # enough, because the comparison only has to tell a new mode from a mode that the reference target also has,
@@ -45,7 +45,7 @@ class _Scan:
         return self.particles.log_density(self.lines.points(line, position), self.lines.start[line])
 
     def excesses(self, targets: np.ndarray, nodes: Nodes) -> Iterator[np.ndarray]:
-        """How far the log ratios at the nodes pass the largest at the draws, in chunks `(target, node)`."""
+        """Each log ratio at the nodes, minus its largest at the draws, in chunks `(target, node)`."""
         particles, count = self.particles, len(self.compared)
         points = np.concatenate([particles.points[self.compared], self.lines.points(*nodes)])
         draws = particles.draws_at(points, np.r_[self.compared, self.lines.start[nodes.line]])
@@ -53,7 +53,10 @@ class _Scan:
             yield chunk[:, count:] - chunk[:, :count].max(axis=1, keepdims=True)
 
     def severity(self, nodes: Nodes, log_density: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        """Each target's worst `Lines.severity`. Mass is unseen outside the draws' range, at a large ratio."""
+        """Each target's largest `Lines.severity` over the directions.
+
+        Mass counts as unseen if it is outside the draws' range, and its ratio is larger than at the draws.
+        """
         kept = quadrature.has_mass(nodes, log_density)
         unseen = self.lines.is_outside(nodes)[kept] & (excess[:, kept] > thresholds.SCAN_MARGIN)
         if not unseen.any():

@@ -1,7 +1,8 @@
 """The probe's walk, which finds a tail that the draws cut short.
 
-Particles are moved by Hamiltonian Monte Carlo under the target. If the draws cover the target, few of them
-end where the ratio of target to runs is larger than at any draw.
+Particles, which are resampled draws, are moved by Hamiltonian Monte Carlo under the target. If the draws
+cover the target, few particles end *beyond the draws*: where the ratio of target to runs is larger than at
+any draw.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,10 @@ _METRIC_DRAWS, _UNWEIGHTED = 2048, 0.3
 
 
 class Walk(NamedTuple):
-    """Where the particles ended, their `excess` log ratio there, and the share of them that `moved`."""
+    """The `points` where the particles ended, and the share of the particles that `moved`.
+
+    `excess` is how far the log ratio at each point exceeds its largest value at the draws.
+    """
 
     points: np.ndarray
     excess: np.ndarray
@@ -55,8 +59,9 @@ def walk(
 def _is_more_than_chance(excess: np.ndarray, weights: Weights) -> bool:
     """Whether more particles passed the draws' largest log ratio than a Pareto tail would send there.
 
-    For Pareto weights, the target's mass past the largest is that weight over `1 - k`, times an exponential
-    variable. So the count of particles there is geometric. A margin `m` thins it by `exp(-m (1 - k) / k)`.
+    For Pareto weights, the target's mass beyond the draws is the largest weight divided by `1 - k`, times an
+    exponential variable. So the count of particles there is geometric. Counting only those that exceed the
+    largest log ratio by a margin `m` multiplies its mean by `exp(-m (1 - k) / k)`.
     """
     # The fitted Pareto k is too low exactly when much of the mass is unseen, so we raise it by about its own
     # standard error.
@@ -80,7 +85,10 @@ def _is_more_than_allowed(beyond: np.ndarray, weights: Weights) -> bool:
 
 
 def least_bias(shifts: np.ndarray) -> np.ndarray:
-    """The size of the mean of each column of `shifts`, less its standard error. One row alone gives 0."""
+    """The absolute mean of each column of `shifts`, minus its standard error.
+
+    A column with a single nonzero entry gives 0.
+    """
     return (np.abs(shifts.sum(axis=0)) - np.linalg.norm(shifts, axis=0)) / len(shifts)
 
 

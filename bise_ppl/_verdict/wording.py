@@ -10,7 +10,10 @@ from bise_ppl._targets.problem import Targets
 
 
 def root_causes(faults: Faults) -> Faults:
-    """The faults worth telling. A target that is invalid or impossible has poor weights only as a result."""
+    """The faults to report. If a target is invalid or impossible, its other faults follow and are dropped.
+
+    A target whose support is wider than the runs' keeps all its faults.
+    """
     for fault in (Fault.INVALID, Fault.IMPOSSIBLE):
         if fault in faults and Fault.SUPPORT not in faults:
             return {fault: faults[fault]}
@@ -31,7 +34,8 @@ def remedy(faults: Faults, tried: Collection[str]) -> str:
         return "Refit there"
     if "refit" in tried:
         return "Allow more runs, with max_runs="
-    # A fitted Student-t has one mode, so it seldom covers mass that only the probe saw.
+    # Moment matching fits a Student-t, which has one mode, so it is not advised for mass that only the probe
+    # saw.
     if "moment_match" in tried or first is Fault.UNSEEN_MASS:
         return first.remedy
     return f"{first.remedy}, or try moment_match=True"
