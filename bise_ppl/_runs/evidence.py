@@ -49,14 +49,20 @@ class Evidence:
 
 
 class Labellings(NamedTuple):
-    """What unvisited labellings `add` to a log evidence, and the `relabellings` that lead to them."""
+    """The amount to `add` to a log evidence for modes that differ from the visited ones by a relabelling.
+
+    `relabellings` are the exchanges of components and changes of sign that lead to those modes.
+    """
 
     add: Evidence = Evidence()
     relabellings: Sequence[Relabelling] = ()
 
 
 def _log_mean(factors: np.ndarray, time: float, fault: Faults) -> Evidence:
-    """The log of the mean of a chain of `factors`, with `fault` if a few factors dominate that mean."""
+    """The log of the mean of `factors`, which form a chain with the autocorrelation `time`.
+
+    The result carries `fault` if a few factors dominate the mean.
+    """
     batches = Batches([Layout(1, len(factors), time, False)])
     shares = factors / factors.sum()
     error = batches.error(np.bincount(batches.of_draw, shares))
@@ -85,7 +91,7 @@ class Posterior:
         return len(next(iter(self.draws.values())))
 
     def _within_one_turn(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The draws with each drifting angle within half a turn of its circular mean, and those means."""
+        """The draws with each angle wrapped to within π of its circular mean, and those means by site."""
         draws, centres = dict(self.draws), {}
         for name in self.program.angles:
             centres[name] = np.angle(np.exp(1j * draws[name].astype(float)).mean(axis=0))
@@ -93,7 +99,11 @@ class Posterior:
         return draws, centres
 
     def bridged(self, space: Space, seed: int) -> Evidence:
-        """The log constant of the density as the sampler saw it, over the modes that the draws visited."""
+        """The log normalising constant by bridge sampling, over the modes that the draws visited.
+
+        Mass that rounds onto a bound counts only as much as the sampler drew it. `behind_walls` corrects
+        that.
+        """
         program, memory, size = self.program, self.memory, self.size
         draws, centres = self._within_one_turn()
         barriers = walls.find(program, draws, memory)
@@ -128,7 +138,7 @@ class Posterior:
         return Evidence(float(found.value), math.hypot(found.mcse, rounding), faults)
 
     def other_labellings(self) -> Labellings:
-        """What the labellings that the draws never took add to the log evidence."""
+        """What to add to the log evidence for orders of components, and signs, that no draw took."""
         relabellings, log_factor, uncounted = count.unvisited(self.program, self.draws, self.memory)
         names = ", ".join(map(repr, dict.fromkeys(uncounted) or count.sites_of(relabellings)))
         unknown = {Fault.UNKNOWN_LABELLINGS: names}
@@ -161,17 +171,17 @@ class Posterior:
 
 
 def _unpacked(columns: np.ndarray, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray]:
-    """Sites of these `shapes`, from their elements side by side."""
+    """Split a matrix `(draw, element)` into one array for each site, with the given `shapes`."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
     parts = zip(shapes.items(), np.split(columns, ends, axis=1), strict=False)
     return {name: part.reshape(len(part), *shape) for (name, shape), part in parts}
 
 
 def with_aligned_chains(run: Run, memory: float) -> tuple[Run, list[str]]:
-    """A run with all its chains in one labelling, and the sites that were relabelled to put them there.
+    """The run with its chains relabelled to agree with the first, and the sites that were relabelled.
 
     Chains that settled on different labellings of equal density fail R-hat, and yet have the same evidence.
-    It is the run itself unless relabelling mends that.
+    Unless relabelling makes the run pass its checks, the run is returned unchanged, with no sites.
     """
     if Symptom.HIGH_RHAT not in run.health.symptoms or run.shape[0] == 1:
         return run, []

@@ -7,14 +7,17 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # of file address".
 _OFFSETS = {0: (20, 40), 1: (20, 44)}
 _LATER_OFFSETS = (11, 28)
-# The flags that HDF5 sets while a file is open for writing, alone or beside readers.
+# The values of the flags while a file is open for writing: without readers, or with readers allowed.
 _WRITING = (0b001, 0b101)
 
 HELD_OPEN = "is open for writing in another program, or was when that program stopped. Close it there first."
 
 
 class Header(NamedTuple):
-    """The file `size` that the header states, and the offset of the open-for-writing flag if it is set."""
+    """The file `size` that the header states, and the byte offset `writer_flag` of its flags.
+
+    `writer_flag` is None unless the flags say that the file is open for writing.
+    """
 
     size: int
     writer_flag: int | None

@@ -37,7 +37,7 @@ def _as_runs(runs: Runs) -> list[Run]:
 
 
 def _check_size(runs: Sequence[Run], memory: float) -> None:
-    """Refuse a pool in which every run's density at every draw would not fit."""
+    """Refuse a pool if the table of every run's density at every draw would not fit in memory."""
     size = 8 * len(runs) * sum(run.size for run in runs)
     if size > max(memory, LARGEST_RUN):
         raise BiseError(
@@ -47,7 +47,7 @@ def _check_size(runs: Sequence[Run], memory: float) -> None:
 
 
 def check_same_model(runs: Sequence[Run]) -> None:
-    """Refuse runs that are not all of the first one's model."""
+    """Refuse the runs unless they all have the first run's model."""
     had = latent_shapes(runs[0])
     for number, run in enumerate(runs):
         has = latent_shapes(run)
@@ -110,13 +110,16 @@ class Pool:
 
     @property
     def log_evidence_ratio(self) -> np.ndarray:
-        """Each run's log normalising constant against the first run's. NaN where no overlap links the two."""
+        """Each run's log normalising constant minus the first run's.
+
+        It is NaN for a run whose posterior does not overlap the first run's, directly or through other runs.
+        """
         log_z = np.concatenate([self.pooled.log_constant(number).value for number in range(len(self))])
         linked = [self.pooled.are_linked(0, number) for number in range(len(self))]
         return np.where(linked, log_z - log_z[0], np.nan)
 
     def add(self, runs: Runs) -> "Pool":
-        """A new pool with more runs. The old runs are not evaluated on each other again."""
+        """A new pool with more runs. The old runs' densities at each other's draws are reused."""
         more = _as_runs(runs)
         _check_size([*self.runs, *more], self.memory)
         check_same_model([*self.runs, *more])

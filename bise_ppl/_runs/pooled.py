@@ -22,14 +22,14 @@ from bise_ppl.core.weights import Estimate
 # is a judgement, which trades memory against the accuracy of that choice and nothing else.
 SAMPLED = 64
 # A run counts as a copy of another if more than the share `_REPEATED` of its draws occur in the other. The
-# test is not used where draws often coincide by chance, that is, where more than `_BY_CHANCE` of a run's
+# test is skipped for a run whose draws often coincide by chance: more than the share `_BY_CHANCE` of its
 # first half recurs in its second half. Both shares are judgements: independent runs have next to no draws in
 # common, and a copy that was thinned or cut short has nearly all.
 _REPEATED, _BY_CHANCE = 0.1, 0.01
 
 
 def take(draws: Draws, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Some rows of every site. Asking for all of them in order copies nothing."""
+    """The draws at the indices `rows`, for every site. Asking for all of them in order copies nothing."""
     whole = np.array_equal(rows, np.arange(len(next(iter(draws.values())))))
     return {name: value if whole else value[rows] for name, value in draws.items()}
 
@@ -40,7 +40,7 @@ def latent_shapes(run: Run) -> dict[str, tuple[int, ...]]:
 
 
 def has_model_of(run: Run, first: Run) -> bool:
-    """Whether a run's model is the `first`'s, or computes the same, as one redefined in a notebook may."""
+    """Whether two runs' models are equal or give the same density, as after a notebook cell is run again."""
     if run.model == first.model:
         return True
     spec = replace(run.program.spec, model=first.model)
@@ -60,13 +60,16 @@ def _hashes(run: Run, dtype: type) -> np.ndarray:
 
 
 def _share_found(hashes: np.ndarray, among_sorted: np.ndarray) -> float:
-    """About what share of the `hashes` occur among others, from 200 of them."""
+    """The share of `hashes` that occur in `among_sorted`, estimated from about 200 of them."""
     some = hashes[:: max(1, len(hashes) // 200)]
     return float(np.mean(among_sorted.take(np.searchsorted(among_sorted, some), mode="clip") == some))
 
 
 def _twins(runs: Sequence[Run]) -> np.ndarray:
-    """For each run, the longest run whose draws it repeats, or itself. Copied draws must not count twice."""
+    """For each run, the number of the longest run whose draws it copies, or its own number if it is no copy.
+
+    This keeps copied draws from counting twice.
+    """
     twins = np.arange(len(runs))
     # Draws are also compared in float32, since a copy may have been rounded to it. But draws coincide by
     # chance where they are discrete, or where float32 rounds them coarsely at a large offset. Comparing a
@@ -97,10 +100,11 @@ def _twins(runs: Sequence[Run]) -> np.ndarray:
 
 
 class PooledDraws:
-    """The draws of `runs` end to end. Densities here leave out `common`, the terms that every run has.
+    """The draws of `runs`, laid end to end, and the runs' densities at them.
 
-    `known` holds the values of terms by id, so that no term is evaluated twice at a draw. Several threads may
-    use one instance: `known` grows under a lock, and an entry of `columns` is replaced whole.
+    The log densities leave out `common`, the terms that every run has. `known` holds the values of terms by
+    id, so that no term is evaluated twice at a draw. Several threads may use one instance: `known` grows
+    under a lock, and an entry of `columns` is replaced whole.
     """
 
     def __init__(
@@ -137,17 +141,17 @@ class PooledDraws:
         self.columns: dict[Mixture | None, tuple[object, list[Columns]]] = {}
 
     def rows(self, number: int) -> np.ndarray:
-        """The rows of the pooled draws that belong to run `number`."""
+        """The indices of the pooled draws that belong to run `number`."""
         return np.flatnonzero(self.owner == number)
 
     def rows_by_batch(self, number: int) -> np.ndarray:
-        """Where a run's usable draws are, in the order of their batches."""
+        """The indices of run `number`'s draws that have a finite log density, sorted by batch."""
         rows = np.flatnonzero((self.owner == number) & self.usable)
         return rows[np.argsort(self.batches.of_draw[rows], kind="stable")]
 
     @cached_property
     def sampled(self) -> np.ndarray:
-        """A few rows of each run, `(run, SAMPLED)`."""
+        """The indices `(run, SAMPLED)` of a few evenly spaced draws of each run."""
         return np.stack(
             [
                 self.rows(number)[np.linspace(0, run.size - 1, SAMPLED).astype(int)]
@@ -176,7 +180,7 @@ class PooledDraws:
         return PooledDraws([*self.runs, *runs], self.memory, self.known)
 
     def term_values(self, terms: Density) -> dict[str, np.ndarray]:
-        """Some of the runs' own terms at every draw."""
+        """The values of `terms`, which belong to the runs' densities, at every draw. They are cached."""
         with self._lock:
             done = {name: len(self.known.get(name, ())) for name in terms}
             for start in set(done.values()) - {self.num_draws}:
@@ -213,7 +217,11 @@ class PooledDraws:
         ]
 
     def _part(self, log_density: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The usable rows of `runs`, those runs' densities there, and the rows' owners among `runs`."""
+        """The arrays that a mixture of only these `runs` needs.
+
+        They are the indices of the runs' usable draws, the runs' log densities at those draws, and for each
+        draw the position in `runs` of the run that made it.
+        """
         index = np.flatnonzero(np.isin(self.owner, runs) & self.usable)
         whole = len(runs) == len(log_density) and len(index) == self.num_draws
         return (
@@ -229,12 +237,12 @@ class PooledDraws:
         return mixture, int(np.searchsorted(mixture.runs, twin))
 
     def log_constant(self, number: int) -> Estimate:
-        """A run's log normalising constant, on the scale of its mixture."""
+        """A run's log normalising constant. It can be compared only with those of runs in its mixture."""
         mixture, position = self.place(number)
         return Estimate(mixture.log_z[position, None], mixture.log_z_error_terms[:, position, None])
 
     def are_linked(self, one: int, other: int) -> bool:
-        """Whether overlap links two runs, so that their constants are on one scale."""
+        """Whether two runs are in the same mixture, so that their normalising constants can be compared."""
         return self.place(one)[0] is self.place(other)[0]
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -23,7 +23,7 @@ def _has_gradient(space: Space) -> bool:
 
 
 def _fits_float32(draws: np.ndarray) -> bool:
-    """Whether rounding would move the draws by under 1% of their spread. For dates it would not."""
+    """Whether rounding to float32 moves the draws by under 1% of their sd. Dates, for example, move more."""
     with np.errstate(over="ignore"):
         error, spread = np.abs(draws.astype(np.float32) - draws).max(axis=0), draws.std(axis=0)
     return bool(np.all((error <= 0.01 * spread) | (np.ptp(draws, axis=0) == 0)))

@@ -71,7 +71,8 @@ class Run:
             self.space = precision.with_gradient(self.space, self.flat)
             self.program = self.space.program
         self.serial_number = next(_serial_numbers)
-        # The density that the draws follow, or None if it is known at those draws alone.
+        # The graph of the density that the draws follow: the model's, or that of a proposal such as a guide.
+        # It is None if that density is known only at these draws.
         self.graph: Graph | None = self.program.graph if recording.proposal is None else None
         if callable(recording.proposal):
             self.graph = Graph(recording.proposal, self.program.graph.inputs, self.program.graph.x64)
@@ -275,7 +276,8 @@ class Run:
         """The number of draws in all chains."""
         return self.shape[0] * self.shape[1]
 
-    # What is cached below is a pure function of the run, so threads that race to compute it agree.
+    # The cached properties below depend only on the run, so threads that compute one at once get equal
+    # values.
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
@@ -292,7 +294,7 @@ class Run:
 
     @cached_property
     def density(self) -> density.Density:
-        """The terms of `graph`. There are none if the density is known at the draws alone."""
+        """The terms of the log density that the draws follow. It is empty if `graph` is None."""
         if self.recording.proposal is None:
             return self.program.density()
         return {} if self.graph is None else density.of(self.graph)
@@ -328,21 +330,25 @@ class Run:
 
     @cached_property
     def mixing(self) -> chains.Mixing:
-        """R-hat and autocorrelation times. Draws from a proposal are independent."""
+        """R-hat and autocorrelation times. Draws from a prior or a guide are taken to be independent."""
         if self.recording.proposal is not None:
             return chains.Mixing()
         given = self._mixing_as_given
         if self._repeats is None:
             return replace(given, typical_time=given.typical_time * self.shape[0] / self._distinct_chains)
-        # Once the copies of each draw are put side by side, they show as autocorrelation. The autocorrelation
-        # time is taken to be at least the inflation that the number of copies implies.
+        # The draws are reordered so that the copies of each are neighbours, which makes the copies show as
+        # autocorrelation. The autocorrelation time is at least the factor by which the copies raise the
+        # variance of a mean.
         together, least = self._mixing_in(self._repeats.order), self._repeats.inflation
         typical, longest = max(together.typical_time, least), max(together.longest_time, least)
         return replace(given, typical_time=typical, longest_time=longest)
 
     @cached_property
     def layout(self) -> Layout:
-        """How the draws depend on each other. Each short chain of `Recording.islands` is one batch."""
+        """The chains and their autocorrelation time, which decide the batches for standard errors.
+
+        If the draws are many short chains that never mix (`Recording.islands`), each chain is one batch.
+        """
         coupled = self.recording.coupled or self._distinct_chains < self.shape[0]
         time = self.shape[1] if self.recording.islands else self.mixing.longest_time
         position = None if self._repeats is None else np.argsort(self._repeats.order)
@@ -362,7 +368,7 @@ class Run:
         return [snapshot.Snapshot.of(graph, self.flat) for graph in self._graphs]
 
     def check_unchanged(self) -> None:
-        """Refuse the run if its model, traced again now, gives another density than when the run was made."""
+        """Trace the model again, and refuse the run if the density has changed since the run was made."""
         then, name = self.program, model_settings.show(self.model)
         try:
             now = programs.trace(then.spec, then.latents, then.graph.x64).graph

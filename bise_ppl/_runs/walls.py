@@ -1,8 +1,10 @@
 """The evidence that lies so near a bound that floats cannot tell it from the bound.
 
-Under Beta(10.05, 0.05), nearly half of the mass rounds to 1 in float32. Draws that near a bound say nothing
-of the density, so a wall is put a safe distance before it. Bridge sampling uses only the draws outside the
-walls. Inside one, the density is a power of the distance to the bound, whose integral is known.
+Under Beta(10.05, 0.05), nearly half of the mass rounds to 1 in float32. Draws so near a bound say nothing of
+the density, so the support is cut a safe distance before the bound. We call that cut a wall. The gap between
+wall and bound is "behind" the wall, and the rest of the support is "outside" it. Bridge sampling uses only
+the draws outside the walls. Behind a wall, the density is a power of the distance to the bound, so its
+integral is known.
 """
 
 from collections.abc import Sequence
@@ -29,7 +31,10 @@ _NEGLIGIBLE = 3e-4
 
 
 class Wall(NamedTuple):
-    """A wall that stands `gap` from the `bound` of one element of a site. `inward` is 1 or -1."""
+    """A cut at the distance `gap` from the `bound` of one element of a site.
+
+    `inward` is 1 for a lower bound, and -1 for an upper bound.
+    """
 
     site: str
     element: tuple[int, ...]
@@ -58,7 +63,10 @@ class Wall(NamedTuple):
         return {**draws, self.site: values}
 
     def log_jacobian(self, draws: Draws) -> np.ndarray:
-        """What turns the log density into that of the log distance, and of a simplex's other proportions."""
+        """The log Jacobian for changing this element's coordinate to its log distance from the bound.
+
+        In a simplex, the other elements are also changed, to their shares of what this element leaves.
+        """
         distance = self.distance(draws)
         if not self.in_simplex:
             return np.log(distance)
@@ -66,9 +74,10 @@ class Wall(NamedTuple):
 
 
 def _of_a_simplex(name: str, values: np.ndarray, epsilon: float) -> list[Wall]:
-    """The walls that the draws `values` of a simplex need.
+    """A wall for each element of a simplex that is often lost to rounding in the draws `values`.
 
-    Samplers find its last element by subtracting the others from 1, so that element is lost under `epsilon`.
+    Samplers find the last element by subtracting the others from 1, so it is lost once it is about as small
+    as the machine `epsilon`.
     """
     walls = []
     for element in np.ndindex(values.shape[1:]):
@@ -80,9 +89,9 @@ def _of_a_simplex(name: str, values: np.ndarray, epsilon: float) -> list[Wall]:
 
 
 def find(program: Program, draws: Draws, memory: float) -> list[Wall]:
-    """The walls that equally weighted `draws` need.
+    """A wall at each bound where the equally weighted `draws` lose mass to rounding.
 
-    There are none if some of the mass that is lost to rounding cannot be put behind a wall.
+    The list is empty if no mass is lost, and also if some of the lost mass cannot be put behind a wall.
     """
     size = len(next(iter(draws.values())))
     walls = []
@@ -125,11 +134,11 @@ def _in_float64(program: Program) -> Program:
 
 
 def _factor(wall: Wall, program: Program, draws: Draws, memory: float) -> np.ndarray | None:
-    """What each draw's weight is multiplied by, so that the draws outside a wall stand for all the mass.
+    """For each draw outside a wall, a factor on its weight that adds the mass behind the wall.
 
     In `t = log distance` the density is `f(t) = f(t0) exp(a (t - t0))` behind the wall at `t0`, so the mass
     there is `f(t0) / a`. That mass is added to the half of the draws that lie nearest the wall, each in
-    proportion to `1 / f(t)`.
+    proportion to `1 / f(t)`. None means that the density does not have this form.
     """
     distance = wall.distance(draws)
     reach = np.median(distance)
@@ -153,9 +162,10 @@ def _factor(wall: Wall, program: Program, draws: Draws, memory: float) -> np.nda
 
 
 def factors(walls: Sequence[Wall], program: Program, draws: Draws, memory: float) -> np.ndarray | None:
-    """For each draw, a factor whose mean is the true evidence over the one that the sampler saw.
+    """A factor for each draw. Multiplying bridge sampling's evidence by their mean gives the true evidence.
 
-    It is None if the density is not a power of the distance behind some wall.
+    It is None if too few draws lie outside the walls, if the model cannot run in float64, or if the density
+    behind some wall is not a power of the distance.
     """
     clear = outside(walls, draws)
     if clear.sum() < thresholds.LEAST_BRIDGE_OVERLAP:

@@ -43,7 +43,10 @@ def _is_pair(label: Hashable) -> bool:
 
 
 def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
-    """A site's columns as one array. They count from 1, as Stan's do, or from 0, as ArviZ's do."""
+    """A site's columns joined in one array, or None if it has none.
+
+    The indices in the columns' names may start at 1, as Stan's do, or at 0, as ArviZ's do.
+    """
     pattern, by_index = re.compile(re.escape(name) + _INDICES), {}
     for label, column in columns.items():
         match = pattern.fullmatch(label)
@@ -69,7 +72,10 @@ def _join_site(name: str, shape: tuple[int, ...], columns: Mapping[str, np.ndarr
 
 
 def gather(traced: Program, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """`columns` with those of each latent site joined. A site that has none is reported later."""
+    """Each latent site's columns joined in one array. Sites with no columns are left out.
+
+    If no latent site has any, `columns` come back unchanged, so that the later error can list their names.
+    """
     sites = {name: _join_site(name, traced.sites[name].shape, columns) for name in traced.named("latent")}
     return {name: value for name, value in sites.items() if value is not None} or dict(columns)
 
@@ -81,7 +87,7 @@ def _named_column(
 
 
 def _rows(frame: pd.DataFrame, chain: np.ndarray | None, draw: np.ndarray | None) -> np.ndarray:
-    """Row numbers `(chain, draw)`. With no column for the order of the draws, the frame's index gives it."""
+    """The frame's row numbers as an array `(chain, draw)`. If `draw` is None, the index gives the order."""
     if draw is None:
         numbered = frame.index.is_unique and pd.api.types.is_integer_dtype(frame.index)
         draw = frame.index.to_numpy() if numbered else np.arange(len(frame))

@@ -1,4 +1,4 @@
-"""A fitted guide as a density that can be evaluated at any draw, where it has one."""
+"""The density of a fitted guide, as a function that can be evaluated at any draw. Some guides have none."""
 
 import copy
 import inspect
@@ -36,7 +36,10 @@ def _call_as_model(guide: Guide, model: settings.Model, values: settings.Setting
 
 
 def spec_of(guide: Guide, model: Spec, params: Mapping[str, object]) -> Spec:
-    """The guide at the model's settings. SVI calls both alike: by name, or else by position."""
+    """The guide with the model's settings as its arguments.
+
+    SVI passes the same arguments to both, so they are matched by name, or else by position.
+    """
     if not callable(guide):
         raise BiseError(f"The guide must be a function or an AutoGuide, not a {type(guide).__name__}.")
     of_guide, of_model = (inspect.signature(each).parameters for each in (guide, model.model))
@@ -93,7 +96,7 @@ def trace_of(spec: Spec) -> Trace:
 
 
 def fitted_supports(guide: autoguide.AutoGuide) -> dict[str, dist.constraints.Constraint]:
-    """The supports that an automatic guide took from its model, once and for all."""
+    """Each site's support, as an automatic guide recorded it when it first ran the model."""
     return {name: site["fn"].support for name, site in proposals.latent(guide.prototype_trace).items()}
 
 
@@ -173,7 +176,10 @@ def _parts(guide: Guide, traced: Program, params: Mapping[str, object]) -> list[
 
 
 def prepare(guide: Guide, traced: Program, params: Mapping[str, object]) -> tuple[Guide, Proposal | None]:
-    """The guide ready for use, and its density, or None if it can score only the draws that it makes."""
+    """The guide ready for use, and its density.
+
+    The density is None if it can be computed only for draws that the guide itself makes (`pushforward.py`).
+    """
     with enable_x64(traced.graph.x64):
         guide = _set_up(guide, traced.spec)
         parts = _parts(guide, traced, params)

@@ -34,7 +34,7 @@ def check_mapping(name: str, value: object) -> None:
 
 
 def check_size(count: int, numbers: int) -> None:
-    """Refuse `count` draws of so many `numbers` each, if they are too large to work with."""
+    """Refuse `count` draws, each of which holds `numbers` values, if they would take too much memory."""
     size = count * (8 * numbers + BYTES_BESIDE_A_DRAW)
     if size > LARGEST_RUN:
         raise BiseError(
@@ -65,9 +65,10 @@ def spec_of(
 
 
 def _attempts(spec: Spec, draws: Mapping[str, ArrayLike]) -> Iterator[tuple[Spec, bool]]:
-    """The `(spec, x64)` pairs with which to try running the model.
+    """The `(spec, x64)` pairs with which to try running the model, in order of preference.
 
-    The first choice is the draws' own precision, and the data as the user gave them.
+    The first has the draws' own precision, and the data as the user gave them. Later ones turn labelled data
+    into plain arrays, or lower the precision.
     """
     ambient = bool(jax.config.read("jax_enable_x64"))
     double = any(getattr(value, "dtype", np.float64) == np.float64 for value in draws.values())
@@ -102,7 +103,10 @@ def _with_params(traced: Program, sampler_params: Callable[[], Mapping[str, obje
 
 
 def missing_data(traced: Program) -> str:
-    """A hint for a site with no draws: with `y=None`, what was observed in the fit looks latent."""
+    """A hint for the error about a site with no draws, or "" if no setting is None.
+
+    A site that was observed in the fit looks latent if its data are left out, as with `y=None`.
+    """
     empty = [name for name, value in traced.spec.settings.items() if value is None]
     hint = f" If it was observed, give its data in settings, where these are None: {', '.join(empty)}."
     return hint if empty else ""
@@ -182,7 +186,8 @@ def _check_axes(draws: Mapping[str, np.ndarray]) -> None:
 def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) -> np.ndarray:
     """A site's draws, with those that rounding left just outside a bound reflected back inside it.
 
-    In float32 a draw can lie on a bound such as 0.1, which in float64 it then passes.
+    For example, a float32 draw that equals a bound of 0.1 lies slightly beyond the float64 value of that
+    bound.
     """
     values, site = draws[name], traced.sites[name]
     keys = [("lower", name), ("upper", name)]
@@ -211,7 +216,7 @@ def _inside_bounds(traced: Program, name: str, draws: Mapping[str, np.ndarray]) 
 
 
 def _copied_draws(traced: Program, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-    """A copy of the latent draws, checked for their values."""
+    """A copy of the latent draws. Values must be finite, and whole numbers at a discrete site."""
     draws = {
         name: np.array(value, None if value.dtype.kind == "f" or traced.sites[name].discrete else float)
         for name, value in latent_draws(traced, given).items()

@@ -76,7 +76,7 @@ def _groups(data: object) -> Mapping[str, xr.Dataset]:
 def _statistics(
     groups: Mapping[str, xr.Dataset], posterior: xr.Dataset, sites: set[Hashable]
 ) -> dict[str, np.ndarray]:
-    """What the sampler recorded of each of the posterior's draws, `(chain, draw)`."""
+    """The sampler's statistics, such as divergences and weights, by name. Each is `(chain, draw)`."""
     columns = {}
     for title in groups:
         if title not in ("posterior", "sample_stats") and not statistics.is_weight(title):
@@ -107,7 +107,7 @@ def _statistics(
 
 
 def _axis_number(dim: str) -> int | None:
-    """The axis in a name that ArviZ made up, such as `theta_dim_0`."""
+    """The number that ends a dim name which ArviZ made up, such as `theta_dim_0`. None for other names."""
     match = re.fullmatch(r".*_dim_(\d+)", dim)
     return int(match[1]) if match else None
 
@@ -125,9 +125,10 @@ def _numbered(order: Sequence[str]) -> dict[int, int]:
 
 
 def _fits_numbers(order: Sequence[str], old_arviz: bool) -> bool:
-    """Whether made-up names could have been given in this order.
+    """Whether ArviZ could have made up names such as `theta_dim_0` for dims in this `order`.
 
-    ArviZ 0.x numbers them by their axis, with or without the chain and the draw. ArviZ 1.x counts them.
+    In ArviZ 0.x the number is the dim's axis, counted with or without the chain and the draw. ArviZ 1.x may
+    instead number only the unnamed dims, from 0.
     """
     numbered = _numbered(order)
     numbers = list(numbered.values())
@@ -183,7 +184,10 @@ def _order(
 
 
 def _variables(traced: Program, posterior: xr.Dataset, names: Mapping[str, str]) -> dict[str, xr.DataArray]:
-    """Each site's draws, under its own name, the name that a tree allows, or the one in `names`."""
+    """Each site's variable in `posterior`.
+
+    It is looked up by the name that `names` gives, or else by the site's name, in which "." may replace "/".
+    """
     known, stored = traced.named("latent", "deterministic"), [str(name) for name in posterior.data_vars]
     for site, variable in names.items():
         if site not in known and site in stored:

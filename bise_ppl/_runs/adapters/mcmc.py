@@ -18,7 +18,7 @@ _WAY_OUT = "write the density as a NumPyro model and pass the draws to Run.from_
 def _last_state(mcmc: infer.MCMC) -> LastState | None:
     """The sampler's last state, or None where it cannot be used to check the model.
 
-    Only a kernel that moves every site by itself stores the energy of the whole model.
+    The check needs the energy of the whole model, which a kernel stores only if it updates all the sites.
     """
     state = mcmc.last_state
     # A user's own `postprocess_fn` may have made draws that have nothing to do with the sampler's state, so
@@ -43,7 +43,7 @@ def _only_warmed_up(mcmc: infer.MCMC) -> bool:
 
 
 def _diverging(mcmc: infer.MCMC) -> np.ndarray | None:
-    """Which draws diverged. None for a kernel that can diverge, and was not asked to record it."""
+    """Which draws diverged, or None if the kernel can diverge but was not asked to record that."""
     states = jax.tree.leaves(mcmc.last_state, is_leaf=lambda state: hasattr(state, "diverging"))
     # The SA kernel calls a poor proposal "diverging". It rejects such proposals, so they do no harm and are
     # not counted.
@@ -56,7 +56,7 @@ def _diverging(mcmc: infer.MCMC) -> np.ndarray | None:
 
 
 def _sampler_params(mcmc: infer.MCMC) -> dict[str, object]:
-    """The `param` values that a step of the kernel passes to the model, less any that vary."""
+    """The `param` values that a step of the kernel passes to the model. Those that vary are left out."""
     seen: dict[str, list[object]] = {}
 
     def watch(site: Message) -> None:

@@ -14,13 +14,13 @@ from bise_ppl._types import Array, Arrays
 
 
 def proposal(traced: Program) -> Proposal:
-    """The density of drawing a model's latent sites in turn."""
+    """The model's prior as a `Proposal`: each latent site is drawn given the sites before it."""
     flipped = tuple(name for name, site in traced.sites.items() if site.flipped)
     return Proposal((traced.spec,), coverage.used_values(traced), flipped=flipped)
 
 
 def _marked_for_enumeration(traced: Program) -> list[str]:
-    """The sites that NUTS would be told to sum out."""
+    """The sites marked `infer={"enumerate": "parallel"}`, which NUTS sums out."""
     marked = []
 
     def choose(site: Message) -> Array:

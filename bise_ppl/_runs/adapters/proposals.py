@@ -27,7 +27,7 @@ _BATCH = 256
 
 
 def independent(distributions: Mapping[str, Distribution]) -> None:
-    """A model of sites that do not depend on each other. Its one setting is data, so a file can hold it."""
+    """A model with one independent site for each distribution. A file can store it as its `distributions`."""
     for name, fn in distributions.items():
         numpyro.sample(name, fn)
 
@@ -82,11 +82,12 @@ class Joint:
 
 @dataclass(frozen=True)
 class Proposal:
-    """Independent `parts`: joint distributions, and models whose latent sites are drawn in turn.
+    """The density of a prior or a guide, as a product of independent `parts`.
 
-    `used` marks the values of `obs_mask` sites that stand for missing data. The rest have no density.
-    `flipped` are the sites of a reverse `scan` whose draws run the other way from their trace.
-    `params` are those of the guide that the parts were made from, if any.
+    Each of those is a `Joint`, or a model whose latent sites are drawn in turn. `used` marks the values of
+    `obs_mask` sites that stand for missing data, and their other values have no density. `flipped` are the
+    sites of a reverse `scan` whose steps are in opposite orders in the draws and in the trace. `params` are
+    the fitted guide's, if there is a guide.
     """
 
     parts: tuple[Spec | Joint, ...]
@@ -131,9 +132,9 @@ def _outputs(spec: Spec, draw: Arrays) -> Outputs:
 
 
 def distributions(spec: Spec, graph: Graph) -> dict[str, Distribution] | None:
-    """The distributions that make `independent` equal to the model in `spec`.
+    """The distribution of each latent site of `spec`, in the form that `independent` takes.
 
-    It is None if `graph` shows that the model's sites depend on each other.
+    It is None if `graph` shows that the sites depend on each other, or if a site is inside control flow.
     """
     with enable_x64(graph.x64):
         drawn = latent(execute.execute(spec, execute.any_value))

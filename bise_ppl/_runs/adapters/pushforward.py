@@ -1,4 +1,7 @@
-"""Guides that draw auxiliary values and map them to the model's sites. They score only their own draws."""
+"""Guides that draw auxiliary values and map them to the model's sites.
+
+The density of such a guide is known only at the draws that it makes.
+"""
 
 from collections.abc import Mapping
 
@@ -50,7 +53,10 @@ class _Map:
         )
 
     def __call__(self, point: jax.Array) -> tuple[Array, Array]:
-        """The values, and the log Jacobian of this map that the `log_density` of each `Delta` implies."""
+        """The sites' unconstrained values at the auxiliary values `point`, and this map's log Jacobian.
+
+        The Jacobian is the one that the guide states, through the `log_density` of each `Delta`.
+        """
         trace = _at(self.guide, self.held | self.unravel(point), proposals.sampler(jax.random.key(0)))
         model = _at(self.model.spec, _values(trace), execute.any_value)
         free, stated = [], jnp.asarray(0.0)

@@ -25,9 +25,10 @@ class LastState:
 class Recording:
     """Draws `(chain, draw, ...)` by site, and all that is known of how they were made.
 
-    Draws are from the posterior of `spec` unless there is a `proposal`. That is either a function, which JAX
-    can trace, from one draw to the outputs of `sites.outputs` (at least one "term"), or the log density at
-    each draw `(chain, draw)`, where it cannot be evaluated anywhere else.
+    The draws are from the posterior of `spec` unless `proposal` gives another density, such as a prior or a
+    guide. `proposal` is usually a function that JAX can trace, from one draw to outputs like those of
+    `sites.outputs`, with at least one "term". If the density is known only at these draws, `proposal` is
+    instead an array `(chain, draw)` of its logs.
     """
 
     spec: Spec
@@ -57,5 +58,5 @@ class Recording:
 
     @property
     def imported(self) -> bool:
-        """Whether the user brought the draws as numbers, so that anything may have been done to them."""
+        """Whether the draws came as arrays or files, and so may have been rounded, reordered or resampled."""
         return self.source in ("draws", "ArviZ")

@@ -46,7 +46,7 @@ def _numbers(values: np.ndarray) -> np.ndarray:
 
 
 def _flags(name: str, values: np.ndarray) -> np.ndarray | None:
-    """A column of true and false, however it is spelled, or None if it is empty."""
+    """A column of true and false, however they are spelled, as booleans. None if every cell is blank."""
     cells = pd.Series(values.ravel(), dtype=object)
     words = cells.astype(str).str.strip().str.lower()
     if (cells.isna() | words.isin(["", "na", "nan"])).all():

@@ -20,8 +20,8 @@ from bise_ppl.core.repeats import Repeats
 # Rounding spoils a draw's unconstrained coordinate if the draw is nearer its upper bound than this share of
 # the support's width. It is about a hundred times the rounding error of a float32 sum near 1.
 LEAST_ROOM = 1e-5
-# If more than this share of a site's draws lie that near the bound, their spoilt coordinates can move the
-# score test's means past its limit. The share is a judgement.
+# If more than this share of a site's draws are within `LEAST_ROOM` of the bound, their spoilt coordinates can
+# make the score test (`identity.score_differs`) fail. The share is a judgement.
 MOST_CROWDED = 0.002
 # The score test may use `SCORE_WORK` operations, which is about a second's work. The number of draws that
 # this pays for is kept between `FEWEST_SCORED` and `MOST_SCORED`.
@@ -29,7 +29,10 @@ SCORE_WORK, FEWEST_SCORED, MOST_SCORED = 1e9, 200, 8000
 
 
 def _last_points(state: LastState, space: Space) -> np.ndarray:
-    """Where the chains ended, with the placeholders of `obs_mask`, which drift without bound, set to 0."""
+    """The unconstrained point at which each chain ended.
+
+    The placeholders that `obs_mask` adds for observed rows drift without bound, so they are set to 0.
+    """
     position = dict(state.position)
     for name, used in coverage.used_values(space.program).items():
         position[name] = position[name] * used[tuple(map(slice, space.shapes[name]))]
@@ -37,9 +40,10 @@ def _last_points(state: LastState, space: Space) -> np.ndarray:
 
 
 def _ends_elsewhere(points: np.ndarray, space: Space, draws: Draws, length: int) -> bool:
-    """Whether the last draws are not where the sampler was. NumPyro can constrain with stale bounds.
+    """Whether some chain's last draw disagrees with the sampler's last unconstrained state, `points`.
 
-    A gap counts against the spread of the draws, since their size may be an offset such as a date.
+    That happens when NumPyro constrains the draws with stale bounds. A difference is compared with the draws'
+    sd, and not with their size, which may be a large offset such as a date.
     """
     last = {name: value[length - 1 :: length] for name, value in draws.items()}
     # The effect of rounding is measured by moving each point a few units in its last floating-point place.

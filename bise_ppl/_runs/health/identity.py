@@ -10,8 +10,8 @@ from bise_ppl._runs.adapters.recording import LastState
 from bise_ppl.core import fisher
 from bise_ppl.core.batches import Batches, Layout
 
-# A function that takes unconstrained points and the rows of the run that they stand for, and returns the log
-# densities and their gradients.
+# A function from unconstrained points to their log densities and gradients. Its second argument gives, for
+# each point, the index of the draw that supplies the sites which are held fixed, such as discrete ones.
 LogDensity = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 # The log density is evaluated at this many slightly moved copies of a point. Its range over them measures the
@@ -26,9 +26,11 @@ def energy_differs(
     scale: np.ndarray,
     log_density: LogDensity,
 ) -> bool:
-    """Whether the model, where the chains ended, now gives another energy or gradient than the sampler found.
+    """Whether the model now gives another energy or gradient at the chains' ends than the sampler recorded.
 
-    What rounding can do is measured, by moving each point a few units in its last place.
+    At least half of the chains must differ. The allowance for rounding is measured by moving each `position`
+    a few units in its last floating-point place. Gradients are compared after multiplying by `scale`, the sd
+    of each coordinate.
     """
     epsilon = float(np.finfo(state.energy.dtype).eps)
     jitter = np.random.default_rng(0).integers(-2, 3, (_JITTERS, *position.shape)) * epsilon
@@ -54,11 +56,12 @@ def _deviation(terms: np.ndarray, batches: Batches) -> np.ndarray:
 
 
 def score_differs(points: np.ndarray, rows: np.ndarray, layout: Layout, log_density: LogDensity) -> bool:
-    """Whether the score at `points`, `rows` of a run with `layout`, shows that they are not the model's.
+    """The score test: whether the log density's gradient shows that `points` are not from the posterior.
 
-    Under the posterior the gradient `g` has mean 0, and `(u - E u) g` has mean -1. That fails for a density
-    with a jump or a hidden bound. So a failure must be confirmed by a test that holds for any density: a
-    Metropolis move and its inverse are accepted equally often.
+    `points` are the unconstrained draws at the indices `rows` of a run, and `layout` gives their chains.
+    Under the posterior the gradient `g` at a point `u` has mean 0, and `(u - E u) g` has mean -1. Those
+    identities do not hold for a density with a jump or a hidden bound. So a failure must be confirmed by a
+    test that holds for any density: a Metropolis move and its inverse are accepted equally often.
     """
     log_p, gradient = log_density(points, rows)
     if np.mean(~(log_p > -np.inf)) > 0.01:

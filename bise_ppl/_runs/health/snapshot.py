@@ -38,13 +38,13 @@ class Snapshot:
 
     @classmethod
     def of(cls, graph: Graph, draws: Draws) -> "Snapshot":
-        """The snapshot of `graph`, at rows spread evenly over `draws`."""
+        """The snapshot of `graph`, at evenly spaced `draws`."""
         rows = np.linspace(0, len(next(iter(draws.values()))) - 1, DRAWS).astype(int)
         some = {name: value[rows] for name, value in draws.items()}
         return cls(ids(graph), evaluate(graph, term_keys(graph), some), graph.x64)
 
     def changed_sites(self, graph: Graph, draws: Draws) -> list[str]:
-        """The sites at which `graph` gives another density."""
+        """The sites whose log density in `graph` differs from this snapshot's by more than rounding."""
         if ids(graph) == self.ids:
             return []
         now = Snapshot.of(graph, draws).values

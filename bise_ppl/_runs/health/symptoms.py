@@ -71,7 +71,7 @@ class Health:
         return not self.unconverged and not self.mismatched
 
     def clauses(self, fault: Fault | None) -> list[str]:
-        """The symptoms of one fault in words, or with None those that are only worth a note."""
+        """The words for each symptom of this `fault`. None selects the symptoms that are only notes."""
         return [
             symptom.words.format(particulars)
             for symptom, particulars in self.symptoms.items()
@@ -93,7 +93,10 @@ def _sentence(numbers: Sequence[int], clause: str) -> str:
 
 
 def notes_on(healths: Mapping[int, Health]) -> Iterator[tuple[list[int], str]]:
-    """Each note on some numbered runs, with the runs that it is about. Runs with the same note share it."""
+    """Pairs of run numbers and a sentence about those runs, for each symptom that is only a note.
+
+    `healths` is keyed by run number. Runs with the same note share one sentence.
+    """
     holders: dict[str, list[int]] = {}
     for number, health in healths.items():
         for clause in health.clauses(None):

@@ -27,16 +27,17 @@ from bise_ppl._runs.labellings.relabelling import (
     spaced,
 )
 
-# Labellings of unequal mass must be summed one by one. That is done for up to `_MOST_SUMMED` of them, as five
-# components or seven signs have, with the density evaluated at no more than `_SUMMED_POINTS` points in all.
+# Labellings of unequal mass must be summed one by one. That is done for up to `_MOST_SUMMED` labellings,
+# which is enough for five components or seven signs. The density is evaluated at no more than
+# `_SUMMED_POINTS` points in all.
 _MOST_SUMMED, _SUMMED_POINTS = 128, 32768
 
 
 class Unvisited(NamedTuple):
-    """The evidence of all labellings over that of the visited ones, which is the mean of `exp(log_factor)`.
+    """The factor by which the unvisited labellings multiply the evidence: the mean of `exp(log_factor)`.
 
     `log_factor` has one entry if it is known exactly, and else one for each of some evenly spaced draws.
-    `uncounted` are the sites whose labellings it could not include.
+    `uncounted` are the sites whose labellings the factor leaves out.
     """
 
     relabellings: Sequence[Relabelling]
@@ -54,7 +55,11 @@ def _log_orders(count: int, pairs: Sequence[Pair]) -> float:
 
 
 def _log_count(trials: Trials, relabelling: Relabelling, exchangeable: Sequence[Pair]) -> float:
-    """The log of the number of equal modes over the number visited, or NaN if labels switch now and then."""
+    """The log of the ratio of the number of equal modes to the number that the chains visited.
+
+    `exchangeable` are the pairs of labels whose exchange leaves the density unchanged. The result is NaN if
+    the chains exchange some pair only now and then, so that it is neither mixed nor kept apart.
+    """
     shares = np.array([trials.one_sidedness(relabelling, pair) for pair in exchangeable])
     mixed = shares < thresholds.LABELS_MIXED
     if np.any(~mixed & (shares < thresholds.LABELS_APART)):
@@ -97,7 +102,7 @@ def _is_a_permutation(trials: Trials, flip: Relabelling, permutation: Relabellin
 
 
 def _search(trials: Trials) -> tuple[list[Relabelling], list[str]]:
-    """The permutations and flips of sign that lead to unvisited modes, and the sites that can rotate."""
+    """The permutations and sign flips that lead to unvisited modes, and the sites of factors that rotate."""
     program, draws = trials.program, trials.draws
     # The placeholders of `obs_mask` and of fixed elements are no part of the integral.
     placeholders = coverage.used_values(program)
@@ -114,7 +119,10 @@ def _search(trials: Trials) -> tuple[list[Relabelling], list[str]]:
 
 
 def aligned(program: Program, chains: Sequence[Draws], memory: float) -> tuple[list[Draws], list[str]]:
-    """Chains relabelled to match the first, with no change in their density, and the sites concerned."""
+    """The chains relabelled to match the first, and the sites that the relabellings involve.
+
+    Only exchanges of labels that leave the density unchanged are used.
+    """
     trials = Trials(program, chains[0], memory)
     relabellings, _ = _search(trials)
     exchanges = [(each, pair) for each in relabellings for pair in each.pairs]
@@ -171,7 +179,10 @@ def may_have_labellings(program: Program) -> bool:
 def are_invariant(
     log_ratio: Callable[[Draws], np.ndarray], relabellings: Sequence[Relabelling], draws: Draws
 ) -> np.ndarray:
-    """For each row of `log_ratio(draws)`, whether no exchange of labels changes it."""
+    """For each target, whether its log density ratio stays the same when labels are exchanged.
+
+    `log_ratio` maps draws to an array `(target, draw)`. It is tried at a few of the `draws`.
+    """
     few = spaced(draws, TRIAL_DRAWS)
     variants = [few, *(each.swap(few, (0, label)) for each in relabellings for label in range(1, each.count))]
     levels = log_ratio({name: np.concatenate([each[name] for each in variants]) for name in few})

@@ -11,9 +11,10 @@ from bise_ppl._model.density import Draws
 from bise_ppl._model.program import Program
 from bise_ppl._runs.labellings.relabelling import NEGLIGIBLE_DROP, Move, Pair, Relabelling, Trials, centre_of
 
-# These limits bound the cost of the search, at the price of missing some rarer ways to write a mixture. For
-# each number of components, the density is evaluated at no more points than one round of bridge sampling
-# takes.
+# The search tries at most `_MOST_COMPONENTS` components, and `_MOST_EXCHANGES` exchanges for each number of
+# components, which takes no more density evaluations than one round of bridge sampling. The best
+# `_MOST_PURSUED` exchanges are then checked against the draws. These limits bound the cost, at the price of
+# missing some rarer ways to write a mixture.
 _MOST_COMPONENTS, _MOST_EXCHANGES, _MOST_PURSUED = 64, 512, 64
 
 
@@ -37,7 +38,10 @@ def _moves_of_site(program: Program, draws: Draws, name: str, count: int) -> lis
 
 
 def _families(program: Program, names: Sequence[str]) -> list[tuple[str, ...]]:
-    """Sites that are alike but for a number in their names or a last word, such as `mu_a` and `mu_b`."""
+    """Groups of sites whose names differ only in a number or a last word, such as `mu_a` and `mu_b`.
+
+    The sites of a group also have the same shape and support.
+    """
     families = defaultdict(list)
     for name in names:
         site, stem = program.sites[name], re.sub(r"\d+|(?<=_)[^\W_]+$", "#", name)
@@ -102,7 +106,7 @@ def _best(trials: Trials, names: Sequence[str]) -> Relabelling | None:
 
 
 def find(trials: Trials, names: Sequence[str]) -> Iterator[Relabelling]:
-    """For each set of components in the sites `names`, their relabelling, if some order is unvisited."""
+    """Yield a relabelling for each set of components in the sites `names` that has an unvisited order."""
     while (relabelling := _best(trials, names)) is not None:
         yield relabelling
         names = [name for name in names if name not in relabelling.sites]

@@ -1,4 +1,4 @@
-"""A relabelling of draws, and what the density and the draws say about it."""
+"""Relabellings of draws, and tests of whether one keeps the density and whether the chains have made it."""
 
 import functools
 import itertools
@@ -22,20 +22,23 @@ NEGLIGIBLE_DROP = 8.0
 # Relabelling changes the order of floating-point operations. So two log densities count as equal if they
 # differ by at most `SLACK` nats plus `LAST_PLACES` times their own rounding error.
 SLACK, LAST_PLACES = 1e-3, 32
-# With a million rows that is several nats, and changing the sign of a small coefficient would pass for a
-# symmetry. So beyond `SMALL_CHANGE` nats, the allowance is only `_FEW_PLACES` times the rounding error.
+# With a million rows of data, `LAST_PLACES` rounding errors come to several nats, and changing the sign of a
+# small coefficient would pass for a symmetry. So that allowance is capped at `SMALL_CHANGE` nats, or at
+# `_FEW_PLACES` rounding errors if that is more.
 SMALL_CHANGE, _FEW_PLACES = 0.1, 4
-# The mean of this many draws is within a quarter of an sd, which is enough to tell one mode from another.
+# A mode is located by the mean of this many draws. That mean has an error of a quarter of an sd, which is
+# small enough to tell one mode from another.
 _MEAN_DRAWS = 16
 
 Pair = tuple[int, int]
 
 
 class Move(NamedTuple):
-    """What a relabelling does to one site, or to sites such as `mu1` and `mu2` that are one for each label.
+    """What a relabelling does to one site, or to a group of sites such as `mu1` and `mu2`.
 
-    It permutes the site's `axes`, or the `sites` themselves, or the values of a site that holds labels. Or it
-    reflects the elements `where` about `centre`, as a loading changes sign or a weight `p` becomes `1 - p`.
+    By its `kind`, a move permutes the site's `axes`, or the `sites` themselves, or the values of a site that
+    holds labels. Or it reflects the elements `where` about `centre`, as a loading changes sign or a weight
+    `p` becomes `1 - p`.
     """
 
     kind: Literal["axes", "sites", "values", "reflect"]
@@ -45,7 +48,7 @@ class Move(NamedTuple):
     where: np.ndarray | bool = True
 
     def apply(self, draws: Draws, order: np.ndarray) -> dict[str, np.ndarray]:
-        """The sites that change when label `i` is given to the component that had label `order[i]`."""
+        """The new draws of this move's sites, when label `i` goes to the component that had `order[i]`."""
         if self.kind == "sites":
             return {name: draws[self.sites[source]] for name, source in zip(self.sites, order, strict=True)}
         (name,) = self.sites
@@ -61,7 +64,7 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class Relabelling:
-    """The `moves` that together relabel `count` components. A change of sign has two labels."""
+    """The `moves` that together relabel `count` components. A change of sign is a swap of two labels."""
 
     count: int
     moves: tuple[Move, ...]
@@ -120,11 +123,11 @@ class Trials:
 
     @property
     def few(self) -> dict[str, np.ndarray]:
-        """The draws at which the density judges a relabelling."""
+        """The few draws at which the density is evaluated to test a relabelling."""
         return spaced(self.draws, TRIAL_DRAWS)
 
     def log_density(self, variants: Iterable[Draws], size: int) -> np.ndarray:
-        """The log density `(variant, draw)` at many variants of the same `size` draws."""
+        """The log density `(variant, draw)` at `variants`, each a relabelled copy of `size` draws."""
         draw_bytes = sum(values[0].nbytes for values in self.draws.values())
         at_once = max(1, int(self.memory / 16 / (size * draw_bytes)))
         remaining, levels = iter(variants), []
@@ -134,7 +137,10 @@ class Trials:
         return np.concatenate(levels).reshape(-1, size)
 
     def gains(self, variants: Iterable[Draws]) -> np.ndarray:
-        """What each variant of the `few` draws adds to their log density. Mere rounding counts as 0."""
+        """The change in log density `(variant, draw)` from the `few` draws to each relabelled copy of them.
+
+        A change that rounding could explain is returned as exactly 0.
+        """
         levels = self.log_density(itertools.chain([self.few], variants), min(TRIAL_DRAWS, self.size))
         epsilon = np.finfo(np.float64 if self.program.graph.x64 else np.float32).eps
         with np.errstate(invalid="ignore"):
@@ -144,7 +150,7 @@ class Trials:
         return np.where(np.abs(gains) <= allowed, 0.0, gains)
 
     def columns(self, draws: Draws, names: Sequence[str]) -> np.ndarray:
-        """The continuous sites among `names` as a matrix `(draw, element)`, with each angle on its circle."""
+        """The continuous sites in `names` as a matrix `(draw, element)`. Angles give a sine and a cosine."""
         columns = [np.zeros((len(draws[names[0]]), 0))]
         for name in (name for name in names if not self.program.sites[name].discrete):
             values = draws[name].reshape(len(draws[name]), -1)
@@ -173,10 +179,11 @@ class Trials:
         return draws
 
     def share_apart(self, draws: Draws, moved: Draws, names: Sequence[str]) -> float:
-        """How well `draws` are told from the same draws once `moved`: a half if not at all, and 1 if always.
+        """How well `draws` can be told from their relabelled copy `moved`: 0.5 if not at all, 1 if always.
 
-        They are told apart by the direction in which each draw was moved. Half of the draws give the usual
-        direction, and the other half are counted, since with many coordinates any draws seem to share one.
+        It is the share of draws that moved along the mean direction of movement, in the sites `names`. Each
+        half of the draws is compared with the other half's mean direction, because in many dimensions any set
+        of draws seems to follow its own mean.
         """
         before, after = self.columns(draws, names), self.columns(moved, names)
         steps = (before - after) / np.maximum(np.hypot(before.std(axis=0), after.std(axis=0)), 1e-300)
@@ -184,7 +191,10 @@ class Trials:
         return float(np.mean(np.concatenate([own @ other.mean(axis=0) > 0 for own, other in halves])))
 
     def one_sidedness(self, relabelling: Relabelling, pair: Pair = (0, 1), count: int = SIDE_DRAWS) -> float:
-        """The share of draws on one side of an exchange: a half if chains make it freely, and 1 if never."""
+        """The share of draws that have the labels `pair` in their more common order.
+
+        It is about 0.5 if the chains exchange the two labels freely, and 1 if they never do.
+        """
         some = spaced({name: self.draws[name] for name in relabelling.sites}, count)
         return self.share_apart(some, relabelling.swap(some, pair), relabelling.sites)
 

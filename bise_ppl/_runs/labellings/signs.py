@@ -1,8 +1,9 @@
-"""The search for values whose signs can change together, as a factor's can with its loadings'.
+"""The search for values whose signs can change together, such as a factor and its loadings.
 
-There are too many sets of values to try them all. So a set is grown from one piece of a site, such as a
-column: the piece that best restores the density is added, until the density is as it was. A flip is written
-as a boolean vector over the elements of all the sites, so that one flip after another is their exclusive or.
+A "flip" is a set of elements whose signs change. It is a boolean vector over the elements of all the sites,
+so that one flip after another is their exclusive or. There are too many flips to try them all. So a flip is
+grown from one "piece", such as a whole site or a column of one: the piece that best restores the density is
+added, until the density is as it was.
 """
 
 import itertools
@@ -25,14 +26,15 @@ from bise_ppl._runs.labellings.relabelling import (
     spaced,
 )
 
-# Changing the sign of one factor changes those of its row and its column in a matrix with such a support.
+# In a matrix with one of these supports, changing a factor's sign changes the signs of its row and column.
 _MATRICES = ("CorrCholesky", "CorrMatrix", "LowerCholesky", "PositiveDefinite", "SoftplusLowerCholesky")
-# These limits only bound the cost. Every model gets a coarse search, among whole sites and the columns of
-# narrow matrices. Only where that finds a flip does a fine search split it by factor, down to single values.
+# These limits only bound the cost. Every model gets a coarse search, whose pieces are whole sites and the
+# columns of narrow matrices. If that finds a flip, a fine search splits it into one flip for each factor,
+# with pieces as small as single values. `_Growth` explains detours.
 _COARSE_COLUMNS, _COARSE_PIECES, _COARSE_DETOURS = 8, 32, 4
 _FINE_COLUMNS, _FINE_DETOURS = 64, 64
-# A piece counts as a repair if it removes a tenth of what is wrong with the density. Smaller gains are mostly
-# chance, from values near zero that have no part in the flip.
+# A piece "repairs" a flip if adding it shrinks the flip's change in log density to this share or less.
+# Smaller improvements are mostly chance, from values near zero that do not belong in the flip.
 _REPAIR = 0.9
 # An impossible point is given this loss of log density, so that differences stay finite.
 _IMPOSSIBLE = -1e12
@@ -46,7 +48,7 @@ class _Elements:
     names: Sequence[str]
 
     def split(self, flip: np.ndarray) -> dict[str, np.ndarray]:
-        """The part of a flip in each site that it changes, in that site's shape."""
+        """A flip as one mask for each site that it changes, in that site's shape."""
         masks, start = {}, 0
         for name in self.names:
             shape = self.program.sites[name].shape
@@ -62,9 +64,10 @@ class _Elements:
         )
 
     def columns(self, name: str, most: int, together: Collection[str] = ()) -> list[np.ndarray]:
-        """The flips of each slice along a site's axis of factors, if that has up to `most` slices.
+        """One flip for each slice along the axis of site `name` that seems to index the factors.
 
-        That axis is taken to have the size that most of the sites `together` share, and else the smallest.
+        Only axes of length 2 to `most` are considered. The length that most of the sites `together` share is
+        chosen, and ties go to the shortest.
         """
         site = self.program.sites[name]
 
@@ -98,11 +101,12 @@ def _is_made_of(flip: np.ndarray, others: list[np.ndarray]) -> bool:
 
 @dataclass(frozen=True)
 class _Growth:
-    """Grows flips from `pieces` `(piece, element)`.
+    """Grows flips by adding one of the `pieces` `(piece, element)` at a time.
 
-    Where no piece repairs the density, the piece is added whose harm the others have most reduced. Loadings
-    need such a detour when their factors are integrated out, as the density is lowest with half of them
-    flipped. A flip is given up after `most_detours`.
+    If no piece repairs the density, the search takes a detour: it adds the piece whose cost in log density
+    has fallen most, compared with flipping that piece alone. Loadings need detours when their factors are
+    integrated out, as the density is lowest with half of them flipped. A flip is given up after
+    `most_detours`.
     """
 
     trials: Trials
@@ -117,7 +121,11 @@ class _Growth:
         return np.where(np.any(flips, axis=1)[:, None], np.maximum(gains, _IMPOSSIBLE), _IMPOSSIBLE)
 
     def from_seeds(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """For each seed, the flip on its way that least changed the density, and all the elements tried."""
+        """Grow a flip from each of the pieces whose indices are `seeds`.
+
+        Returns two arrays `(seed, element)`: the flip that changed the density least during the growth, and
+        every element that was flipped at some step.
+        """
         alone = self.gains(self.pieces)
         flips, gains = self.pieces[seeds], alone[seeds]
         kept = np.eye(len(self.pieces), dtype=bool)[seeds]
@@ -146,9 +154,9 @@ class _Growth:
         return best, tried
 
     def independent(self, flips: Sequence[np.ndarray]) -> list[tuple[np.ndarray, bool]]:
-        """The smallest flips that make up all the symmetries and unvisited modes among `flips`.
+        """A basis of small flips for those `flips` that keep the density or lead to an unvisited mode.
 
-        Each comes with whether it leaves the density exactly as it was.
+        Each is paired with a flag that says whether it leaves the density exactly as it was.
         """
         candidates = list({flip.tobytes(): flip for flip in flips}.values())
         ranked = sorted(
@@ -159,7 +167,8 @@ class _Growth:
         for candidate, gains in ranked:
             if not self._matters(candidate, gains) or _is_made_of(candidate, [flip for flip, _ in found]):
                 continue
-            # What earlier flips already do is taken out, so that each flip is that of a single factor.
+            # An earlier flip is cancelled out of this one wherever that makes it smaller, so that each flip
+            # changes a single factor.
             flip = candidate
             for earlier, _ in found * 2:
                 flip = min(flip, flip ^ earlier, key=np.sum)
@@ -173,7 +182,7 @@ class _Growth:
 
 
 def _coarse(trials: Trials, elements: _Elements) -> list[np.ndarray]:
-    """The flips that whole sites and the columns of narrow matrices make up."""
+    """The flips that are found when the pieces are whole sites and the columns of narrow matrices."""
     sites = {name: trials.program.sites[name] for name in elements.names}
     pieces = [elements.piece(name, True) for name, site in sites.items() if site.support not in _MATRICES]
     for name, site in sites.items():
@@ -189,12 +198,12 @@ def _coarse(trials: Trials, elements: _Elements) -> list[np.ndarray]:
 def _by_factor(
     trials: Trials, elements: _Elements, coarse: list[np.ndarray]
 ) -> list[tuple[np.ndarray, bool]]:
-    """The `coarse` flips split into those of single factors, each with whether it is exact."""
+    """The `coarse` flips split into one for each factor, with a flag for whether it keeps the density."""
     pending = np.any(coarse, axis=0)
     flipped, pieces = elements.split(pending), []
     for name in elements.names:
-        # A site that the flip of all the factors leaves alone, such as their correlations, may still change
-        # with one of them.
+        # Sites that the coarse flips leave alone get pieces too. The factors' correlations, for example, do
+        # not change when all the factors flip, but do when only one does.
         most = _FINE_COLUMNS if name in flipped else _COARSE_COLUMNS
         pieces += elements.columns(name, most, flipped) or [elements.piece(name, True)]
     growth, flips = _Growth(trials, elements, np.array(pieces), _FINE_DETOURS), []
@@ -207,14 +216,17 @@ def _by_factor(
 
 
 def _frames(trials: Trials, flips: Sequence[Relabelling]) -> np.ndarray:
-    """The values that each of several like `flips` changes, `(draw, value, flip)`."""
+    """The values that each flip changes, `(draw, value, flip)`. The flips must match in sites and size."""
     some = spaced({name: trials.draws[name] for name in flips[0].sites}, SIDE_DRAWS)
     by_flip = [[some[move.sites[0]][:, move.where] for move in flip.moves] for flip in flips]
     return np.stack([np.concatenate(values, axis=1, dtype=float) for values in by_flip], axis=-1)
 
 
 def _keep_their_handedness(trials: Trials, flips: Sequence[Relabelling]) -> bool:
-    """Whether factors that each change sign freely never reach their mirror image, so do so by rotating."""
+    """Whether the draws of some factors seldom or never reach their mirror image.
+
+    If each factor still takes both signs freely, the factors must be changing sign by rotating together.
+    """
     frames = _frames(trials, flips)
     if frames.shape[1] < frames.shape[2]:
         return False
@@ -225,7 +237,7 @@ def _keep_their_handedness(trials: Trials, flips: Sequence[Relabelling]) -> bool
 
 
 def _rotated(trials: Trials, first: Relabelling, second: Relabelling) -> dict[str, np.ndarray]:
-    """A few draws, with the values of two like flips rotated into each other by one radian."""
+    """A few draws, with the two factors that `first` and `second` flip rotated together by one radian."""
     draws = trials.few
     for one, other in zip(first.moves, second.moves, strict=True):
         values = draws[one.sites[0]]
@@ -235,7 +247,10 @@ def _rotated(trials: Trials, first: Relabelling, second: Relabelling) -> dict[st
 
 
 def _can_rotate(trials: Trials, flips: Sequence[Relabelling]) -> bool:
-    """Whether the factors of like exact `flips` can be rotated, in a way that the draws do not cover."""
+    """Whether some factors can be rotated, with no change in density, to where the draws do not go.
+
+    `flips` has one flip for each factor. They match in sites and size, and each keeps the density.
+    """
     mixed = [trials.one_sidedness(flip) < thresholds.LABELS_MIXED for flip in flips]
     if sum(mixed) > 1 and _keep_their_handedness(trials, list(itertools.compress(flips, mixed))):
         return True
@@ -245,7 +260,11 @@ def _can_rotate(trials: Trials, flips: Sequence[Relabelling]) -> bool:
 
 
 def _rotating_sites(trials: Trials, exact: Collection[Relabelling]) -> Iterator[str]:
-    """The sites with a continuous symmetry. It shows in flips of as many values of the same sites."""
+    """The sites of factors that can be rotated with no change in density.
+
+    `exact` are flips that keep the density. The candidates are groups of them that change equally many values
+    of the same sites.
+    """
     alike = defaultdict(list)
     for flip in exact:
         alike[tuple((move.sites, np.sum(move.where)) for move in flip.moves)].append(flip)
