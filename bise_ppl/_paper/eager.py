@@ -1,4 +1,7 @@
-"""Run the kernel on concrete arrays: in float64, once for each distinct θ_i, and on any Python function."""
+"""Run `kernel.evaluate` on concrete arrays, in float64.
+
+Repeated θ_i are merged to save work, and functions that JAX cannot trace are replaced by tables of values.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -84,7 +87,10 @@ def _traces(function: Callable[..., object], *arguments: PyTree) -> bool:
 
 
 def _in_safe_precision(family: Family, *example: PyTree) -> Family:
-    """`family` itself, unless float64 changes its meaning, as it does a seeded draw or a float32 carry."""
+    """`family`, or a version that runs in float32 if float64 would break it or change its parameters.
+
+    That happens if it makes a seeded random draw, or has a loop that carries a float32 value.
+    """
     if jax.config.jax_enable_x64:
         return family
 
@@ -120,7 +126,10 @@ def _in_safe_precision(family: Family, *example: PyTree) -> Family:
 def _tabulate_family(
     family: Family, balance: Balance | None, targets: PyTree, samples: Samples
 ) -> tuple[Family, Balance | None, PyTree, Samples]:
-    """Call a family that JAX cannot trace once for each θ, and attach the parameters to that θ."""
+    """Replace a `family` that JAX cannot trace by a table of its distribution's parameters at each θ.
+
+    Each θ in the returned targets and samples is a pair `(θ, parameters)`, which the returned functions take.
+    """
     rows = _rows(targets)
     flattened = [jax.tree.flatten(family(theta)) for theta in rows + _rows(samples.thetas)]
     leaves, structures = zip(*flattened, strict=True)
@@ -139,7 +148,11 @@ def _tabulate_family(
 def _tabulate_balance(
     family: Family, balance: Balance, targets: PyTree, samples: Samples
 ) -> tuple[Family, Balance, PyTree, Samples]:
-    """Call a balance that JAX cannot trace once for each pair, and attach each target's values to it."""
+    """Replace a `balance` that JAX cannot trace by a table of its values at each target and θ_i.
+
+    Each target becomes `(θ, its values)`, and each θ_i becomes `(θ_i, its index)`. The returned functions
+    take these pairs.
+    """
     sources = _rows(samples.thetas)
     table = np.array([[balance(theta, theta_i) for theta_i in sources] for theta in _rows(targets)], float)
     return (

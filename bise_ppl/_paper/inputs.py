@@ -18,7 +18,7 @@ PyTree = Any
 
 
 class Samples(NamedTuple):
-    """Past experience, with the samples on the first axis."""
+    """Each sample's θ_i, its action and the payment that it earned, with the samples on the first axis."""
 
     thetas: PyTree
     actions: Array
@@ -79,7 +79,7 @@ def read_targets(theta: PyTree, thetas: PyTree) -> tuple[PyTree, bool]:
 def read_constants(
     baseline: ArrayLike, payment_bound: ArrayLike | None, payments: Array
 ) -> tuple[Array, Array | None]:
-    """The baseline, which must fit one payment, and the bound, which must be one number."""
+    """The baseline and the bound as arrays. Each is one number, or the baseline has one payment's shape."""
     baseline = as_array(baseline, "baseline")
     if baseline.shape not in ((), payments.shape[1:]):
         raise BiseError(
@@ -103,7 +103,7 @@ def named_leaves(**trees: PyTree) -> list[tuple[str, Array]]:
 
 
 def as_array(value: object, name: str) -> Array:
-    """A NumPy array, which keeps float64, unless the value is traced."""
+    """`value` as a NumPy array, so that float64 is kept. A traced value becomes a JAX array instead."""
     if np.ma.is_masked(value):
         raise BiseError(f"`{name}` has masked entries. Leave those samples out of every argument.")
     traced = any(is_traced(leaf) for leaf in jax.tree.leaves(value))
@@ -117,7 +117,10 @@ def as_array(value: object, name: str) -> Array:
 
 
 def _as_tree(tree: PyTree, name: str, count: int) -> PyTree:
-    """A pytree of arrays. A list with an entry for each sample is stacked, and other lists are branches."""
+    """`tree` as a pytree of arrays.
+
+    A list of numbers, or with one entry for each of the `count` samples, is stacked. Other lists stay lists.
+    """
 
     def is_history(node: PyTree) -> bool:
         if is_numbers(node) or (type(node) is tuple and is_numbers(list(node))):

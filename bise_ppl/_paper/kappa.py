@@ -1,4 +1,7 @@
-"""Eq. 9 for two NumPyro distributions: take off what they share, then use a formula or integrate."""
+"""κ (eq. 9) for two NumPyro distributions.
+
+Wrappers and transforms that both share are removed, and κ then comes from a formula or by integration.
+"""
 
 import weakref
 
@@ -109,14 +112,14 @@ def _batch_shape(target: Distribution, source: Distribution) -> tuple[int, ...]:
 
 
 def _factor(distribution: Distribution) -> Distribution:
-    """The distribution of the independent factors."""
+    """`distribution` without its `to_event` and `expand` wrappers, which leaves its independent factors."""
     while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
         distribution = distribution.base_dist
     return distribution
 
 
 def _as_joint(distribution: Distribution) -> Distribution:
-    """The distribution of a whole event, as a multivariate normal if it is one."""
+    """The distribution of a whole event. A vector of independent normals becomes a `MultivariateNormal`."""
     factor = _factor(distribution)
     if has_density_of(factor, dist.Normal) and distribution.event_dim == 1:
         loc, scale = (jnp.broadcast_to(x, distribution.shape()) for x in (factor.loc, factor.scale))

@@ -53,7 +53,10 @@ def multivariate_normal(target: Parameters, source: Parameters) -> Array:
 
 
 def exponential_family(log_partition: Callable[[Array], Array], eta: Array, eta_i: Array) -> Array:
-    """`A(2η - η_i) - 2 A(η) + A(η_i)`, for parameters on the last axis that must all be positive."""
+    """`log κ = A(2η - η_i) - 2 A(η) + A(η_i)`, where `A` is the `log_partition`.
+
+    The parameters are on the last axis. κ is infinite unless every element of `2η - η_i` is positive.
+    """
     beyond = 2 * eta - eta_i
     finite = jnp.all(beyond > 0, axis=-1)
     beyond = jnp.where(finite[..., None], beyond, 1.0)

@@ -36,7 +36,10 @@ MASS_TOLERANCE = 0.02
 
 
 class Substitution(NamedTuple):
-    """The map from `u` to the support: a logistic, an exponential or a sinh, by which bounds are finite."""
+    """The change of variable `x(u)` from the real line to the support.
+
+    It is a logistic if both bounds are finite, an exponential if one is, and a sinh if neither is.
+    """
 
     low: Array
     high: Array
@@ -60,7 +63,7 @@ class Substitution(NamedTuple):
         return self.choose(inside, u, -u, jnp.log(self.spread / 2) + jnp.logaddexp(u, -u))
 
     def coordinate(self, above_low: Array, below_high: Array, x: Array) -> Array:
-        """`u(x)`. The distances to the bounds are given too, as `x` rounds them away."""
+        """`u(x)`. It takes the distances to the bounds too, since computing them from `x` loses precision."""
         left, right = jnp.log(above_low), jnp.log(below_high)
         return self.choose(left - right, left, -right, jnp.arcsinh((x - self.centre) / self.spread))
 
@@ -131,7 +134,11 @@ def _middle_and_spread(draws: Array, least: float) -> tuple[Array, Array]:
 
 @partial(jax.jit, static_argnames="discrete")
 def _first_grid(draws: Array, low: Array, high: Array, discrete: bool) -> tuple[Substitution, Array]:
-    """Cells that widen from the target's middle to the limits of the number format, cut at its draws."""
+    """The change of variable, and the edges in `u` of the first grid of cells.
+
+    The cells widen from the middle of the target out to the limits of floating point. Each of the target's
+    `draws` adds an edge.
+    """
     eps, tiny = float(jnp.finfo(draws.dtype).eps), float(jnp.finfo(draws.dtype).tiny) ** 0.4
     centre, spread = _middle_and_spread(draws, 1.0 if discrete else tiny)
     reach = spread * eps**-0.6
@@ -160,7 +167,11 @@ def _locate(mapping: Substitution, u: Array, discrete: bool) -> tuple[Array, Arr
 
 @partial(jax.jit, static_argnames="discrete")
 def _rule(mapping: Substitution, edges: Array, discrete: bool) -> tuple[Array, Array]:
-    """Nodes and log weights: Gauss and Legendre's, or trapezoids, which sum consecutive integers exactly."""
+    """The nodes `x` and their log weights, for the cells between `edges`.
+
+    A continuous target gets Gauss-Legendre nodes. A discrete one gets the trapezoid rule, which is an exact
+    sum where the nodes are consecutive integers.
+    """
     shape = edges.shape[1:]
     start, width = edges[:-1, None], jnp.diff(edges, axis=0)[:, None]
 
@@ -193,7 +204,11 @@ def _refine(edges: Array, log_heights: Array) -> Array:
 
 @partial(jax.jit, static_argnames="discrete")
 def _tails(edges: Array, log_target: Array, low: Array, high: Array, discrete: bool) -> tuple[Array, ...]:
-    """The outermost edges with mass, points a step inside them, and whether the support goes on beyond."""
+    """Where to measure the integrand's slope at the two ends of the grid.
+
+    Returns the two outermost edges at which the target has mass followed by two points a step inside them,
+    then that step, and then whether the support goes on beyond each end.
+    """
     seen = log_target > -jnp.inf
     index = jnp.stack([jnp.argmax(seen, axis=0), CELLS - jnp.argmax(seen[::-1], axis=0)])
     ends, heights = (jnp.take_along_axis(values, index, axis=0) for values in (edges, log_target))
@@ -208,7 +223,7 @@ def _tails(edges: Array, log_target: Array, low: Array, high: Array, discrete: b
 
 @jax.jit
 def _beyond(log_heights: Array, step: Array, is_tail: Array) -> Array:
-    """The log integral past each end, of an integrand that goes on at its last slope."""
+    """The log integral past each end of the grid, if the log integrand goes on at its last slope."""
     outer, inner = log_heights[:2], log_heights[2:]
     decay = (inner - outer) / step
     return jnp.where(is_tail, jnp.where(decay > MIN_DECAY, outer - jnp.log(decay), jnp.inf), -jnp.inf)

@@ -21,7 +21,7 @@ RAYS = 256
 
 
 def draw(distribution: Distribution, count: int) -> Array:
-    """The same draws at every call, which makes κ a function of the two distributions alone."""
+    """`count` draws with a fixed seed, so that κ depends only on the two distributions."""
     try:
         return jnp.asarray(distribution.sample(jax.random.key(0), (count,)))
     except NotImplementedError:

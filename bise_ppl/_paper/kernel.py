@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 class Status(IntEnum):
-    """Whether a target has numbers, or which input makes them NaN."""
+    """Whether a target's results are valid, or else which input makes them NaN."""
 
     OK = 0
     BAD_SAMPLE = 1
@@ -88,14 +88,20 @@ def evaluate(
 
 
 def mse_bound(radius: Array, size: Array) -> Array:
-    """Proposition 1: `(‖c‖ + sup‖d‖)²` over the effective size."""
+    """Proposition 1's bound on the mean squared error: `radius² / size`.
+
+    `radius` is `‖c‖ + sup‖d‖` for the baseline `c` and the payments `d`, and `size` is the effective size.
+    """
     return jnp.where(size > 0, radius**2 / jnp.where(size > 0, size, 1.0), jnp.inf)
 
 
 def _mean_and_error(
     method: str, weights: Array, log_balance: Array, payments: Array, baseline: Array
 ) -> tuple[Array, Array]:
-    """`c + Σ w (d - c)`, and the root of the summed squares of its terms about their expectations."""
+    """The estimate `c + Σ w (d - c)`, for the baseline `c` and the payments `d`, and its standard error.
+
+    The error is the root of the sum of squared differences between the terms and their expectations.
+    """
     if method in estimators.USES_BASELINE:
         terms = weights * (payments - baseline[:, None])
         gain = terms.sum(-1)
@@ -121,7 +127,7 @@ def _log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array:
 
 
 def _log_balance(method: str, balance: Balance | None, theta: PyTree, samples: Samples) -> Array | None:
-    """`log q`: NaN outside [0, 1], and None for the best balance, `1 / κ`."""
+    """Each sample's log balance `log q`, or NaN where `q` is outside [0, 1]. None means to use `1 / κ`."""
     if method in estimators.IGNORES_BALANCE:
         return jnp.zeros(len(samples.actions))
     if balance is None or method == "mixture":
@@ -135,7 +141,11 @@ def _log_balance(method: str, balance: Balance | None, theta: PyTree, samples: S
 
 
 def _log_mixture(policy: Policy, samples: Samples) -> Array:
-    """`log mean_j φ(a_i; θ_j)`. The dynamics are the same under every θ_j, so they cancel from the ratio."""
+    """Each action's log density under the mixture of all the sources: `log mean_j φ(a_i; θ_j)`.
+
+    The states' transition densities are left out. They are the same under every θ, so they cancel in a
+    weight.
+    """
     count, sources = len(samples.actions), len(jax.tree.leaves(samples.thetas)[0])
     uses = 1.0 if samples.source is None else jnp.bincount(samples.source, length=sources)
 

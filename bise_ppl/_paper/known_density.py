@@ -10,7 +10,7 @@ from bise_ppl.core.estimators import Array
 
 
 def has_density_of(distribution: Distribution, kind: type[Distribution]) -> bool:
-    """Whether the density is `kind`'s own. A subclass with another `log_prob` is another distribution."""
+    """Whether `distribution` uses the `log_prob` of the class `kind`, and has not overridden it."""
     return type(distribution).log_prob is kind.log_prob
 
 

@@ -20,15 +20,18 @@ from bise_ppl.core.estimators import Array
 # An intermediate array of `in_blocks` may hold at most this many numbers. That is 16 MB, which stays near a
 # CPU's cache.
 BLOCK = 2**21
-# With feedback, κ for each half of the samples is computed along this many trajectories of the other half.
-# The number is a judgement: the cost of κ grows in proportion to it, and noise in κ only makes the balance
-# less than optimal.
+# Where actions depend on states, κ for each half of the samples is computed along this many trajectories of
+# the other half. The number is a judgement: the cost of κ grows in proportion to it, and noise in κ only
+# makes the balance less than optimal.
 REFERENCES = 32
 
 
 @dataclass(frozen=True)
 class Policy:
-    """`φ(·; θ)` for one sample. `states` is that sample's trajectory, or None without feedback."""
+    """The density `φ(·; θ)` of one sample's action.
+
+    In the methods, `states` is that sample's trajectory, or None if actions do not depend on a state.
+    """
 
     family: Callable[..., Distribution]
     step_shape: tuple[int, ...]
@@ -49,7 +52,7 @@ class Policy:
         return step(action) if states is None else jax.vmap(step)(action, states).sum()
 
     def log_kappa(self, theta: PyTree, theta_i: PyTree, states: PyTree | None) -> Array:
-        """Eq. 9. With feedback, the product of the steps' κ as if the given states were fixed in advance."""
+        """`log κ` (eq. 9). With `states`, it is the sum over the steps, as if the states were fixed."""
 
         def step(*state: PyTree) -> Array:
             # The family's constants are kept concrete, so that `log_kappa` can recognise a transform that the
@@ -81,11 +84,12 @@ class Policy:
 
 
 def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array:
-    """A stand-in for each trajectory's `log κ` that does not depend on its own states.
+    """An approximate `log κ` for each trajectory, where actions depend on states.
 
-    The true κ depends on the dynamics, which are unknown. The product of the steps' κ along the trajectory
-    itself would favour some of a policy's trajectories over others, which is a bias. So even samples take
-    it along odd samples' trajectories and the reverse, mostly along those whose policy is near θ.
+    The true κ depends on how states follow from actions, which is unknown. Multiplying the steps' κ along a
+    sample's own trajectory would favour some of a policy's trajectories over others, which is a bias. So
+    even-numbered samples use the trajectories of odd-numbered samples, and the reverse. Trajectories whose
+    policy is near θ count most.
     """
     count = len(samples.actions)
     source = jnp.arange(count) if samples.source is None else samples.source
@@ -112,7 +116,7 @@ def feedback_log_kappa(policy: Policy, theta: PyTree, samples: Samples) -> Array
 
 
 def in_blocks(function: Callable[[PyTree], Array], items: PyTree) -> Array:
-    """`vmap`, a block at a time where all at once would take too much memory."""
+    """`vmap(function)(items)`, computed in chunks if all at once would take too much memory."""
     # With `jit`, the function is traced only once for both the estimate of its size and the result.
     function = jax.jit(function)
     block = max(1, BLOCK // largest_array(function, jax.tree.map(lambda leaf: leaf[0], items)))

@@ -1,4 +1,4 @@
-"""Arrays of any type as netCDF variables, with a description from which each comes back as it was."""
+"""Arrays of any dtype as netCDF variables, each with a JSON entry from which it can be restored exactly."""
 
 from collections.abc import Hashable
 from typing import NotRequired, TypedDict
@@ -31,7 +31,7 @@ def _is_native(dtype: np.dtype) -> bool:
 
 
 class Arrays:
-    """The arrays of one file. Equal ones, such as the data of a pool's runs, are held once.
+    """The arrays of one file. Equal arrays, such as the data that a pool's runs share, are held once.
 
     `version` is the oldest format that can hold all that has been encoded, so that as many releases as
     possible can read the file.
@@ -43,7 +43,7 @@ class Arrays:
         self.version = 2
 
     def put(self, array: np.ndarray) -> Entry:
-        """Keep an array that holds no objects, and describe it."""
+        """Store an array, which must not hold Python objects, and return its entry for the file's JSON."""
         if array.dtype.names or not array.dtype.itemsize:
             raise Unstorable(f"an array of {array.dtype}")
         # NumPy knows JAX's own types, such as bfloat16, only by name.

@@ -1,6 +1,6 @@
-"""A checksum of a whole file, since HDF5 can hang on damaged bytes.
+"""A checksum of a whole file, which is verified first because HDF5 can hang on damaged bytes.
 
-It follows the end of the HDF5 data, where netCDF readers do not look.
+The checksum is written after the end of the HDF5 data, where netCDF readers do not look.
 """
 
 import hashlib
@@ -20,9 +20,10 @@ def trailer(contents: memoryview) -> bytes:
 
 
 def verify(file: BinaryIO) -> bool:
-    """Whether a file has a checksum. It raises `ValueError` if that is wrong, or is itself damaged.
+    """Check a file's checksum. Returns True if it matches, and False if the file has none.
 
-    The file's length says whether it has one, so damage to the marker cannot switch the check off.
+    A damaged file raises `ValueError`. The file's length shows whether it has a checksum, so damage to the
+    marker before the checksum cannot switch the check off.
     """
     header = hdf5.read_header(file)
     if header is None:

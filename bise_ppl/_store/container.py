@@ -37,7 +37,7 @@ def _replace(path: Path, contents: memoryview) -> None:
 
 
 def write(path: Path, kind: str, groups: Mapping[str, xr.Dataset], version: int) -> None:
-    """Write groups, by their paths, as a file that holds a `kind` of object in a `version` of the format."""
+    """Write a file of `groups`, which are keyed by path, and mark it with its `kind` and format `version`."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
     tree = xr.DataTree.from_dict(dict(groups))

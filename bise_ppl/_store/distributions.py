@@ -1,6 +1,7 @@
-"""NumPyro's distributions, transforms and constraints as calls of their constructors.
+"""NumPyro's distributions, transforms and constraints, stored as calls of their constructors.
 
-A constructor's arguments are public, and outlast a release. The attributes that it sets do not.
+A constructor's arguments are public, so they stay valid in later releases of NumPyro. An object's attributes
+may not.
 """
 
 import inspect
@@ -99,9 +100,9 @@ def build(name: str, arguments: dict[str, object], x64: bool) -> Constructed:
 
 
 def describe(instance: Constructed) -> tuple[str, dict[str, object], bool]:
-    """The constructor's name and arguments, and whether it ran in 64 bits.
+    """The name and arguments of the constructor that rebuilds `instance`, and whether it needs float64.
 
-    The call is tried, so that no file holds one which would give something else.
+    The call is tried here. If it does not give an equal object, `Unstorable` is raised.
     """
     name = next((name for name, kind in _constructors().items() if kind is type(instance)), None)
     leaves = jax.tree.leaves(instance) if name else []
@@ -120,7 +121,7 @@ def describe(instance: Constructed) -> tuple[str, dict[str, object], bool]:
 
 
 def from_attributes(name: str, attributes: dict[str, object]) -> Constructed:
-    """An object of format 1, which stored the attributes that NumPyro 0.22 gave it."""
+    """Rebuild an object from a file of format 1, which stored the attributes that NumPyro 0.22 gave it."""
     kind = _look_up(name, _classes())
     instance = kind.__new__(kind)
     # A constraint such as `real` has one instance for the whole process, which a file must not alter.

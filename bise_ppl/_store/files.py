@@ -112,7 +112,10 @@ def _per_run(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
 
 
 def _given_back(kind: str, given: GivenBack, absent: set[str], count: int) -> list[Mapping[str, object]]:
-    """The `settings` or the `priors` for each run. They may name only what is `absent` from the file."""
+    """The `settings` or `priors` that the user passed to `load`, as one mapping for each of `count` runs.
+
+    `kind` says which of the two they are. They may name only what is `absent` from the file.
+    """
     mappings = [{} if each is None else each for each in _per_run(kind, given, count)]
     if not all(isinstance(each, Mapping) for each in mappings):
         raise BiseError(f"{kind} must map names to values, or be a list with such a mapping for each run.")

@@ -1,6 +1,7 @@
-"""The values of `param` sites. Those of a neural network may be a tree of its library's own classes.
+"""The values of `param` sites. A neural network's params may be a pytree of its library's own classes.
 
-A file holds such a tree's leaves alone. The classes come back from the code that declares the param.
+A file holds only the leaves of such a tree. On loading, its structure is taken from the model or guide that
+declares the param.
 """
 
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ def _leaves(tree: object) -> dict[str, object]:
 
 
 def describe(params: Mapping[str, object]) -> Stored:
-    """The params that a file can hold as they are, and the leaves of the others by their paths."""
+    """The params in two groups: those that a file can hold whole, and the others as leaves keyed by path."""
     plain = {name: value for name, value in params.items() if is_storable(value)}
     return {
         "params": plain,

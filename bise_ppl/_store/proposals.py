@@ -1,4 +1,8 @@
-"""The density of a prior or a guide: as distributions where it can be, and otherwise at its own draws."""
+"""Storing the density of a run that was drawn from a prior or a guide.
+
+A prior is rebuilt from the model. A guide is stored as distributions if possible, and otherwise as its log
+density at the run's draws.
+"""
 
 from dataclasses import replace
 
@@ -78,7 +82,8 @@ def restore(stored: Stored, run: Run, guide: Model | None, pooled: bool) -> Run:
         return _attach(run, Proposal(tuple(parts), coverage.used_values(run.program)))
     if stored["kind"] == "guide" and guide is not None:
         return _with_guide(stored, run, guide)
-    # Stored log densities cannot score another run's draws, nor show where the guide's support is too small.
+    # Without its guide, the run has only the log densities at its own draws. They are not enough in a pool,
+    # which needs the density at other runs' draws, or if the guide misses some of the model's support.
     if stored["kind"] == "guide" and (pooled or not stored["covers"]):
         raise BiseError(
             f"No file can hold the run's guide ({run.source}). Give it back with load(..., guide=)."

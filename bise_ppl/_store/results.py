@@ -1,4 +1,4 @@
-"""Results as groups that any netCDF reader opens, with what netCDF cannot hold put into one attribute."""
+"""Results as groups that any netCDF reader opens. What netCDF cannot hold goes into a JSON attribute."""
 
 import json
 from collections.abc import Hashable, Mapping
@@ -17,7 +17,7 @@ _EXACT = "bise_exact"
 
 
 def _escaped(name: Hashable, also: str = "") -> str:
-    """A name that netCDF takes: one with no "/", nor any letter of `also`."""
+    """`name` with "/", "%" and each character of `also` percent-encoded, so that netCDF accepts it."""
     return "".join(quote(letter, safe="") if letter in f"/%{also}" else letter for letter in str(name))
 
 
@@ -31,7 +31,10 @@ def _exact(attrs: Mapping[Hashable, str], arrays: Arrays) -> dict[str, Any]:
 
 
 def _plain_variable(variable: xr.Variable, arrays: Arrays) -> xr.Variable:
-    """A variable in a type that netCDF has. Other values show as text, and are kept exactly beside it."""
+    """A variable converted to a type that netCDF has.
+
+    Values of other types are written as text, and their exact form is kept in an attribute.
+    """
     extra: dict[str, object] = {}
     if variable.ndim == 1 and not isinstance(variable.dtype, np.dtype):
         # The variable has one of pandas' own types, such as periods, categories or times in a zone, which

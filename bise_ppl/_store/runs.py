@@ -1,4 +1,7 @@
-"""A run as plain values, and back. The model is not stored, but a few log densities are, to check it."""
+"""Converting a run to plain values, and back.
+
+The model is not stored. Its log densities at a few draws are, to check the model that `load` is given.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -36,7 +39,10 @@ def _log_densities(run: Run, rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def storable_settings(run: Run) -> tuple[Settings, list[str]]:
-    """The settings with None for those that no file can hold, and the dotted names of those."""
+    """A run's settings as a file holds them, and the dotted names of those that no file can hold.
+
+    Such a setting becomes None. If it is just the model's default, it is dropped instead, and is not named.
+    """
     parameters, kept, absent = inspect.signature(run.model).parameters, dict(run.settings), []
     for name, value in settings.leaves(run.settings):
         if is_storable(value):
@@ -55,7 +61,11 @@ def absent_priors(run: Run) -> dict[str, object]:
 
 
 def _is_changed(spec: Spec) -> bool:
-    """Whether a run has inline settings, or powers or row weights, whose meaning differed in format 2."""
+    """Whether a run needs format 3.
+
+    It does if it sets a constant in a prior, such as "tau.scale", or if it has powers or row weights, whose
+    meaning was different in format 2.
+    """
     has_inline = any(settings.is_inline(spec.settings, name) for name in spec.settings)
     return bool(spec.powers or spec.row_weights or has_inline)
 
@@ -141,7 +151,10 @@ def _changed_sites(run: Run, stored: Stored) -> list[str]:
 def restore(
     stored: Stored, model: Model, given_settings: Mapping[str, object], given_priors: Mapping[str, object]
 ) -> Run:
-    """The run that `describe` was given, without its proposal, if `model` is still its model."""
+    """Rebuild the run that `describe` stored, and refuse a `model` that does not give its log densities.
+
+    The density of a prior or a guide is attached afterwards, by `proposals.restore`.
+    """
     values, priors = _settings(stored, given_settings), _priors(stored, given_priors)
     changes = {name: stored.get(name, {}) for name in ("powers", "row_weights")}
     mismatch = f"The model does not match the one that was saved ({stored['model']})"

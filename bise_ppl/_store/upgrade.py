@@ -1,6 +1,6 @@
-"""What earlier releases stored, put in today's terms: the fields of results, and the changes of runs.
+"""Upgrades for files of earlier releases: fields that results lack, and runs' powers and row weights.
 
-This is the only code that reads our own sentences. Those of past releases can no longer change.
+This is the only code that parses our own messages. That is safe because past releases' wording is fixed.
 """
 
 import re
@@ -68,7 +68,7 @@ def _with_note_codes(diagnostics: xr.Dataset) -> xr.Dataset:
 
 
 def upgraded(group: xr.Dataset) -> xr.Dataset:
-    """One group of a stored tree, with today's fields. It loses none of its own."""
+    """One group of a stored result, with any fields added that its release did not write. None is removed."""
     # The fields, and not the file's format version, show what needs upgrading, since an old result may have
     # been opened and saved again by a later release.
     if not {"reason", "note", "moment_matched"} <= group.data_vars.keys():
@@ -81,7 +81,10 @@ def upgraded(group: xr.Dataset) -> xr.Dataset:
 
 
 def _sites_as_meant(program: Program, name: str) -> list[str]:
-    """The sites on which a power called `name` fell in format 2, which went by NumPyro's kinds alone."""
+    """The sites to which format 2 applied a power called `name`.
+
+    That format told "prior" from "likelihood" by each site's kind in NumPyro, and not by the model's parts.
+    """
     if name not in ("prior", "likelihood") or name in program.terms:
         return [name]
     own = [site for site in program.terms if not program.sites[site].stands_for]
@@ -98,10 +101,11 @@ def _sites_as_meant(program: Program, name: str) -> list[str]:
 
 
 def spec_as_meant(program: Program) -> Spec:
-    """The spec of a run of format 1 or 2, with powers and weights that still give the density of its draws.
+    """The spec of a run of format 1 or 2, with its powers and row weights restated to give the same density.
 
-    Since then, "prior" and "likelihood" have followed the model's parts, and a row's factors have taken the
-    power and the weight of its site. It is the program's own spec where that changes nothing.
+    Two rules have changed since those formats. "prior" and "likelihood" now follow the model's parts, and a
+    `factor` that belongs to a site's rows now inherits that site's power and weights. If neither rule affects
+    the run, `program.spec` itself is returned.
     """
     spec, parts = program.spec, program.parts
     powers: dict[str, float] = {}

@@ -69,7 +69,7 @@ def _pandas_parts(value: object) -> Parts | None:
 
 
 def _label_parts(value: object) -> Parts | None:
-    """The single values that label rows in pandas."""
+    """The `Parts` of a scalar that pandas may use as a label, such as a date. None for other values."""
     if value is pd.NA or value is pd.NaT:
         return "missing", str(value)
     if isinstance(value, pd.Timestamp):
@@ -113,7 +113,10 @@ def _table(library: str, parquet: np.ndarray, is_column: bool) -> Any:
 
 
 def _table_parts(value: Any) -> Parts | None:
-    """A table or a column of Polars or Arrow as Parquet, if that keeps its types."""
+    """The `Parts` of a Polars or Arrow table or column, stored as Parquet.
+
+    It is None for any other value, and if Parquet would change the columns' types.
+    """
     table = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
     if not isinstance(table, nw.DataFrame | nw.Series) or table.implementation.value not in _PARQUET_READERS:
         return None
@@ -189,7 +192,10 @@ _BUILDERS: dict[str, Callable[..., object]] = {
 
 
 def encode(value: Any, arrays: Arrays) -> object:
-    """`value` as what JSON can hold, with its larger arrays put in `arrays`. It may be `Unstorable`."""
+    """`value` in a form that JSON can hold, with its larger arrays put in `arrays`.
+
+    It raises `Unstorable` if no file can hold the value.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in _CONTAINERS.values():
