@@ -25,9 +25,9 @@ from bise_ppl._types import Array, Arrays
 
 @dataclass(frozen=True)
 class Forward:
-    """A forward run. Its `program` takes the fitted one's inputs, and has only the sites' values as outputs.
+    """A model run forward. Its `program` takes the fitted program's inputs, and gives the sites' values.
 
-    `predicted` are the sites that it makes or changes. `notes` say which values were kept from the draws.
+    `predicted` are the sites that it adds or changes. `notes` say which values were kept from the draws.
     """
 
     program: Program
@@ -35,7 +35,7 @@ class Forward:
     notes: tuple[str, ...] = ()
 
     def check_predicts(self) -> None:
-        """Refuse a run that gives nothing but the posterior again."""
+        """Refuse a `predict` that changes no site, and so would only give the posterior again."""
         if not self.predicted:
             raise BiseError(f"predict changes no site of the model.{_advice(self.program, {})}")
 
@@ -44,22 +44,23 @@ def run(fitted: Program, predict: Mapping[str, object] | None) -> Forward:
     """The forward run of `fitted` at `predict`.
 
     `predict` holds settings. Where it names a site, None draws the site afresh, and a value fixes it. Without
-    `predict`, a model is run forward only if its sites may hold noise of its own, which must be fresh.
+    `predict`, a model is run forward only if it makes its own random numbers and has deterministic sites,
+    since those sites then need fresh random numbers.
     """
     if not predict and not (fitted.has_noise and fitted.named("deterministic")):
         return Forward(fitted)
     predict = predict or {}
     known = dict(settings.leaves(fitted.spec.settings)) | fitted.spec.settings
     site_names = (predict.keys() & fitted.sites.keys()) - known.keys()
-    # An unknown name is refused here, and not put down to the model.
+    # This call refuses unknown names. Inside the `try` below, they would be blamed on the model.
     inherit.with_settings(fitted.spec, fitted, {name: predict[name] for name in predict.keys() - site_names})
     try:
         try:
             return _trace(fitted, predict, site_names)
         except settings.WRONG_FORM:
-            # Pandas data may have reached JAX, or float32 data may have met float64 draws in a `scan`. Or the
-            # model needs its data even to predict them, as in `len(y)`: it then keeps them, and the site of
-            # that name is drawn afresh.
+            # The trace is tried again, with remedies for three causes. Pandas data may have reached JAX.
+            # Float32 data may have met float64 draws in a `scan`. Or the model needs its data even to predict
+            # them, as in `len(y)`: it then keeps them, and the site of that name is drawn afresh.
             site_names |= {name for name in fitted.observed if predict.get(name, 0) is None}
             x64 = fitted.graph.x64
             wide = replace(fitted.spec, settings=settings.widened(fitted.spec.settings, x64))
@@ -77,7 +78,7 @@ def _has_arrays(given: Mapping[str, object]) -> bool:
 
 
 def _advice(fitted: Program, predict: Mapping[str, object]) -> str:
-    """The usual mistake: new covariates, with the old data left in place."""
+    """Advice for the usual mistake, which is to give new covariates and leave the old data in place."""
     observed = fitted.observed
     if not observed or any(value is None for value in predict.values()):
         return ""
@@ -187,8 +188,9 @@ class _Tracer:
         """Make an observed site that is to be drawn afresh a latent one, in the shape of its data."""
         if site["is_observed"] and site["name"] in self.redrawn:
             fn = site["fn"]
-            # A distribution may only broadcast against its data. Their shape is kept, unless `predict` brings
-            # new rows, to which the old data do not apply.
+            # A distribution's shape may be smaller than that of its data, so it is expanded to theirs. A
+            # batched distribution is not expanded if `predict` brings new rows, to which the old shape does
+            # not apply.
             if not fn.batch_shape or not _has_arrays(self.given):
                 of_data = jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim]
                 site["fn"] = fn.expand(jnp.broadcast_shapes(fn.batch_shape, of_data))
@@ -243,7 +245,7 @@ class _Tracer:
                 )
 
     def _check_forecast(self, trace: Trace) -> None:
-        """Refuse a forecast that keeps latent steps which the change, and not `predict`, has added.
+        """Refuse a forecast if the target's change, and not `predict`, has added latent steps to a `scan`.
 
         Those steps were drawn with the fitted model's fixed noise, so they do not follow the fresh noise.
         """
@@ -254,10 +256,10 @@ class _Tracer:
                     raise BiseError(f"the change runs {name!r} on past the data. Ask for that with predict=")
 
     def _check_gaussian_process(self, graph: Graph, new_settings: Settings) -> None:
-        """Refuse other inputs for values that a covariance ties together, unless they follow the old inputs.
+        """Refuse new inputs to a Gaussian process, unless they are appended to the old inputs.
 
-        The draws of such values belong to the old inputs. A Cholesky factor keeps that meaning only if the
-        new rows are appended, since its leading block then stays the same.
+        The draws of values that a covariance ties together belong to the old inputs. They stay valid only if
+        the new rows come last, since the leading block of the Cholesky factor then stays the same.
         """
         old_factors = self.fitted.graph.cholesky_factors
         sizes = {size for name, size in graph.cholesky_factors.items() if name not in old_factors}
