@@ -1,7 +1,8 @@
 """A function compiled by XLA with none, some or all of its optimisations. Compiling is most of a short job.
 
-The builds round differently, and Markov chains magnify that. So a build is chosen from the size of the job
-alone, never from a clock or from what is compiled already, and one seed always gives one result.
+Each such version is a *build*. The builds round differently, and Markov chains magnify that. So a build is
+chosen from the size of the job alone, never from a clock or from what is compiled already, and one seed
+always gives one result.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ _LEVEL = "xla_backend_optimization_level"
 _UNOPTIMIZED: dict[str, int | bool] = {_LEVEL: 0}
 # These limits were measured on a CPU, on the models of `benchmarks.blocks`. XLA's optimisation level 1 takes
 # twice as long to compile as level 0, and runs ten times faster. The full build takes three times as long as
-# level 0, and runs up to 13% faster still. Level 1 repays its compilation from about the first amount of
-# work, and the full build from about the second, in the units of `Slice.work`.
+# level 0, and runs up to 13% faster still. Level 1 repays its compilation from about
+# `WORK_WORTH_OPTIMIZING` operations, and the full build from about `WORK_WORTH_ALL`, as `Slice.work` counts.
 WORK_WORTH_OPTIMIZING, WORK_WORTH_ALL = 3e8, 3e10
 if jax.__version_info__ < (0, 11):
     # Before JAX 0.11, XLA has an older code generator that compiles faster still. The unoptimised build uses
@@ -39,7 +40,7 @@ class Builds(Generic[Function]):
     def for_work(self, work: float, *, in_a_loop: bool = False) -> Function:
         """The build that would finish this much `work` soonest, counting the time to compile it.
 
-        Small arrays `in_a_loop` gain nothing from the full build.
+        `in_a_loop` says that the function loops over small arrays, which the full build does not speed up.
         """
         if work < WORK_WORTH_OPTIMIZING:
             return self._unoptimized

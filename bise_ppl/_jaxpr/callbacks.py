@@ -1,4 +1,4 @@
-"""Calls back into Python, made fit to run at many draws at once, which a sampler never asks of them."""
+"""Adapts a model's Python callbacks to run at many draws at once, which a sampler never needs."""
 
 from typing import Any
 
@@ -25,14 +25,19 @@ def _batchable_step(equation: JaxprEqn) -> JaxprEqn | None:
 
 
 def batchable(closed: Body) -> Any:
-    """A traced function with no printing, which `vmap` would unroll, and a `vmap_method` on each callback."""
+    """A traced function made ready for `vmap`.
+
+    Printing is dropped, because `vmap` would repeat it for each draw. A `pure_callback` that has no
+    `vmap_method` is set to run at one draw after another.
+    """
     return map_equations(closed, _batchable_step, batchable)
 
 
 def with_batchable_gradient(function: Function) -> Function:
     """`function(constants, inputs)`, with `batchable` applied to its gradient in `inputs` too.
 
-    A callback's rule for derivatives is Python, and is traced only once a gradient is asked for.
+    A callback's derivative rule is traced only when a gradient is asked for, so `batchable` has not yet seen
+    the callbacks inside that rule.
     """
 
     def pull_back(constants: list[Array], inputs: Arrays, slopes: list[Array]) -> Arrays:

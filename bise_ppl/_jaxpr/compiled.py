@@ -45,7 +45,7 @@ _executables_lock = threading.Lock()
 
 
 def cached(key: Hashable, build: Callable[[], T]) -> T:
-    """What `build` gives, made once for each `key` among those in recent use."""
+    """The result of `build()`, cached under `key`. A full cache drops its least recently used entry."""
     with _executables_lock:
         if key in _executables:
             _executables.move_to_end(key)
@@ -71,7 +71,7 @@ def call(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
 
 
 def partial_sums(values: Array) -> jax.Array:
-    """A few sums that add up to that of `values`, each short enough to be accurate in float32."""
+    """The sums of `values` over consecutive chunks, each short enough to be summed accurately in float32."""
     flat = jnp.ravel(jnp.asarray(values) * 1.0)
     if len(flat) <= _PARTIAL:
         return flat.sum(keepdims=True)
@@ -108,7 +108,7 @@ def _executable(
 
 
 class Compiled:
-    """Some outputs of a graph as a function of draws and, if it reads any of them, of traced `settings`."""
+    """The outputs `keys` of a graph, compiled as a function of draws and of any traced `settings`."""
 
     def __init__(
         self,
@@ -177,7 +177,11 @@ def evaluate(
     memory: float = DEFAULT_MEMORY,
     settings: Mapping[str, np.ndarray] | None = None,
 ) -> Outputs:
-    """`keys` at every draw: `(target, draw, ...)` if they read traced `settings`, and else `(draw, ...)`."""
+    """The outputs `keys` of a graph at every draw.
+
+    `settings` holds each traced setting's value for every target. An output that reads one of them is
+    `(target, draw, ...)`, and any other is `(draw, ...)`.
+    """
     settings, count = settings or {}, len(next(iter(draws.values())))
     results: Outputs = {}
     pending: dict[bool, list[Key]] = {}

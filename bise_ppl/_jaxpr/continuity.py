@@ -1,6 +1,7 @@
 """Whether some inputs of a traced function pass through a step at which a small change can make a jump.
 
-Marks flow forward from the inputs, so a step whose result no output uses counts for nothing.
+Each value gets a `Mark`, which is passed forward from the inputs. So a step whose result no output uses is
+ignored.
 """
 
 from collections.abc import Sequence
@@ -39,8 +40,8 @@ class Mark(Flag):
     # ASKED marks a value that depends on an input whose continuity is being checked. OTHER marks a value that
     # depends on any other continuous input.
     ASKED, OTHER = auto(), auto()
-    # A checked input met a jump with no other input involved. Given as a plain number, it would have met that
-    # jump in Python, whose float64 may fall on the other side.
+    # A checked input went through a jump that involves no other continuous input. If the input were a plain
+    # number, Python would compute that step in float64, and might land on the other side of the jump.
     INEXACT = auto()
     # A checked input met a jump or a kink.
     ROUGH = auto()
@@ -68,7 +69,7 @@ def _jumps(equation: JaxprEqn, marks: Sequence[Mark]) -> bool:
 
 @dataclass(frozen=True)
 class Continuity(Analysis[Mark]):
-    """Follows `Mark`s. Steps that are `trusted` are known to be smooth, whatever they look like."""
+    """Finds each value's `Mark`. If `trusted`, the steps are known to be smooth, and add no jump or kink."""
 
     trusted: bool = False
 

@@ -1,4 +1,4 @@
-"""One equation of a traced function: what it holds, what it gives and what it costs."""
+"""Helpers to inspect, rewrite, evaluate and cost the equations (steps) of a traced function."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def trusting(trusted: bool = True) -> AbstractContextManager[None]:
 
 
 def is_trusted(equation: JaxprEqn, outside: bool) -> bool:
-    """Whether the innermost `trusting` around an equation trusts it. With no such context, `outside`."""
+    """Whether the innermost `trusting` context marks an equation as trusted. Without one, `outside`."""
     scopes = [scope for scope in str(equation.source_info.name_stack).split("/") if scope in _TRUST.values()]
     return scopes[-1] == _TRUST[True] if scopes else outside
 
@@ -172,7 +172,7 @@ def cost(equation: JaxprEqn) -> tuple[int, float]:
 
 
 def largest_array(function: Callable[..., object], *arguments: object) -> int:
-    """How many elements the largest array has that `function` makes along the way."""
+    """The number of elements in the largest array that `function` computes, intermediate ones included."""
 
     def largest(body: Body) -> int:
         return max([1, *(max([1, *_sizes(step), *map(largest, bodies(step))]) for step in body.eqns)])

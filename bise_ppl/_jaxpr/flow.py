@@ -33,11 +33,14 @@ class Analysis(ABC, Generic[Fact]):
         """The fact about the results of a step that is no call, `scan` or `cond`."""
 
     def inside(self, equation: JaxprEqn) -> "Analysis[Fact]":
-        """The rules that hold at a step, and in the functions that it calls."""
+        """The analysis to apply to `equation`, and to the functions that it calls."""
         return self
 
     def follow(self, closed: Body, inputs: Sequence[Fact], constants: Sequence[object] = ()) -> list[Fact]:
-        """The facts about a function's outputs. `constants` are for a function that does not hold its own."""
+        """The facts about a function's outputs, given the facts about its `inputs`.
+
+        Pass `constants` if `closed` is a bare `Jaxpr`, which does not hold their values.
+        """
         body = getattr(closed, "jaxpr", closed)
         known = dict(zip(body.invars, inputs, strict=True))
         held = constants or getattr(closed, "consts", ())

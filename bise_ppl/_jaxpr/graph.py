@@ -25,7 +25,7 @@ from bise_ppl._jaxpr.flow import Analysis, Dependence, Fact
 from bise_ppl._jaxpr.versions import enable_x64
 from bise_ppl._types import Array, Arrays
 
-# An output's role and its name.
+# A key identifies an output by its role and its name, as in `("term", "tau")`.
 Key = tuple[str, str]
 Outputs = dict[Key, Any]
 
@@ -41,9 +41,10 @@ _LARGE_ARRAY = 10_000
 class Slice:
     """The part of a graph that some outputs need.
 
-    `function(constants, inputs)` gives those outputs. Slices with one `structure` differ only in their
+    `function(constants, inputs)` gives those outputs. Slices with the same `structure` differ only in their
     constants, so they can share compiled code. `size` and `work` are rough bytes and operations for one draw.
-    `inlined` gives the same outputs and is sooner traced, but loses the names that an analysis would read.
+    `inlined` is `function` with its short jitted calls written out. JAX traces it faster, but it loses the
+    names of calls and scopes, which an `Analysis` may need.
     """
 
     function: Function
@@ -56,7 +57,7 @@ class Slice:
 
 
 def _known_name(value: Array) -> str:
-    """The name of a large array that some graph already holds, or "".
+    """The fingerprint of `value` if it is a large array that some graph already stores, or else "".
 
     A graph that calls another meets the other's data again, and finding those is quicker than hashing them.
     """
@@ -111,7 +112,7 @@ class Graph:
         self._ids = ids
 
     def _keep(self, var: Atom, value: Array) -> str:
-        """Copy a constant, so that the user's later changes to it do not reach the graph."""
+        """Store a copy of a constant, safe from the user's later changes, and return its fingerprint."""
         if not isinstance(value, jax.Array):
             value = np.asarray(value, dtype_of(var))
         name = _known_name(value) or fingerprint.of_array(value)
@@ -176,7 +177,7 @@ class Graph:
         return reduce(or_, marks.values(), Mark.NONE)
 
     def is_exact_in(self, names: Collection[str]) -> bool:
-        """Whether no comparison, rounding or integer step depends on the inputs `names` and on constants alone.
+        """Whether no comparison, rounding or integer step depends only on the inputs `names` and constants.
 
         If `names` were plain numbers, Python or NumPy would do such a step in float64, and might get another
         result than the traced graph does.
@@ -184,12 +185,15 @@ class Graph:
         return Mark.INEXACT not in self._marks(names)
 
     def is_smooth_in(self, names: Collection[str]) -> bool:
-        """Whether the inputs `names` meet no jump, even with other inputs, and no kink as in `abs`."""
+        """Whether the outputs have no jump, and no kink as in `abs`, as functions of the inputs `names`."""
         return Mark.ROUGH not in self._marks(names)
 
     @cached_property
     def overruns(self) -> "Graph | None":
-        """Whether each constant index passes the end of its array, as outputs named by the array's shape."""
+        """A graph that checks this graph's constant indices, or None if there is no indexing to check.
+
+        Each output says whether one index is out of bounds. Its key holds the shape of the indexed array.
+        """
 
         def outputs(_: Arrays) -> Outputs:
             constants = [self._constants[id(var)] for var in self._body.constvars]
@@ -228,10 +232,10 @@ class Graph:
         return self._slices[keys]
 
     def cut(self, key: Key, name: str) -> tuple[str, "Graph"]:
-        """An output, cut where the values that follow from the input `name` alone meet other inputs.
+        """Split the computation of an output into the steps that read only the input `name`, and the rest.
 
-        Returns an id for what follows the cut, and the graph from `name` to the values at it. Two outputs
-        with one such id are equal wherever those values are.
+        Returns an id for the rest, and a graph from `name` to the values that the rest takes from the first
+        steps. Two outputs with the same id are equal wherever those values are equal.
         """
         at_cut: dict[Var, str] = {}
         after: dict[Var, str] = {}
@@ -255,7 +259,10 @@ class Graph:
         return formula, Graph(outputs, {name: self.inputs[name]}, self.x64)
 
     def _steps(self, outputs: list[Atom]) -> tuple[list[tuple[JaxprEqn, str]], set[int]]:
-        """The equations that `outputs` need, in order and with their operations, and the variables' `id`s."""
+        """The equations that `outputs` need, in order, and the Python `id`s of the variables needed.
+
+        Each equation comes with the fingerprint of its operation.
+        """
         needed, steps = {id(var) for var in outputs}, []
         for equation, operation in zip(self._body.eqns[::-1], self._operations[::-1], strict=True):
             if any(id(var) in needed for var in equation.outvars):

@@ -1,6 +1,7 @@
-"""Indices that pass the end of their array. JAX takes the nearest element, or drops the update, in silence.
+"""Finds indices that are out of bounds, where JAX silently takes the nearest element or drops the update.
 
-Only an index that follows from constants is checked, and not one inside a `cond`, which may guard it.
+Only indices computed from constants are checked. Those inside a `cond` are not, since its condition may keep
+them from being used.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,10 @@ Check = tuple[Shape, Array]
 
 
 def _is_unchecked(equation: JaxprEqn) -> bool:
-    """Whether a step indexes with no `mode` that says what happens out of bounds, or shows it as NaN."""
+    """Whether a step indexes in a way that would hide an index out of bounds.
+
+    A step does not count if its `mode` asks for clipping, or if it reads such an index as NaN.
+    """
     name, mode = equation.primitive.name, equation.params.get("mode")
     if name.startswith("scatter"):
         return mode != GatherScatterMode.CLIP
@@ -36,7 +40,7 @@ def has_indexing(body: Body) -> bool:
 def _starts_and_limits(
     equation: JaxprEqn, values: Sequence[Array | None]
 ) -> Iterator[tuple[Array | None, np.ndarray]]:
-    """Each index of a step, or None if it is not known, and the largest that would fit."""
+    """Pairs of a step's index (None if its value is unknown) and the largest index that is in bounds."""
     name, params = equation.primitive.name, equation.params
     shape = np.array(shape_of(equation.invars[0]), int)
     if name == "dynamic_slice":
@@ -68,7 +72,7 @@ def _inside(equation: JaxprEqn, arguments: Sequence[Array | None]) -> list[Check
 
 
 def overruns(body: Body, constants: Sequence[Array], arguments: Sequence[Array | None]) -> list[Check]:
-    """For each known index, its array's shape and whether it passes the end. Unknown `arguments` are None."""
+    """A `Check` for each index in `body` whose value is known. Pass None for the unknown `arguments`."""
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
     checks: list[Check] = []
     for equation in (equation for equation in body.eqns if not is_trusted(equation, False)):

@@ -41,7 +41,9 @@ _VALUES = {
 
 @dataclass(frozen=True)
 class Origin:
-    """What lies behind a value.
+    """What a value is computed from, and how.
+
+    *Standard draws* are latent inputs that may be the `z` of a non-centred `mu + tau * z`.
 
     Attributes
     ----------
@@ -50,15 +52,15 @@ class Origin:
     data
         The size of the largest array of unequal constants that enters it element by element, or 0.
     tables
-        Whether such an array serves as indices, as a condition, or as a matrix that multiplies latent values.
+        Whether unequal constants enter it as indices, a condition, or a matrix that multiplies latent values.
     zero
         Whether it is 0 whatever the inputs.
     varies
         Whether latent inputs reach it other than through comparisons and integers.
     coupled
-        Whether it is more than a sum of functions of one latent input each.
+        Whether latent inputs interact in it, so that it is not a sum of functions of one input each.
     fillers
-        The latent inputs whose values were put in among data, by a step that picks or joins values.
+        The latent inputs whose values were placed among data by a `where`, a scatter or the like.
     summed
         Whether latent values were added up along an axis.
     unscaled
@@ -82,14 +84,18 @@ class Origin:
     scale_size: float = math.inf
 
     def as_table(self) -> "Origin":
-        """What this value passes on to a step that takes it for indices, a condition or a matrix."""
+        """The origin that this value contributes when it is used as indices, a condition or a matrix."""
         tables = self.tables or self.data > 0
         return Origin(self.latents, tables=tables, zero=True, used=self.used | self.unscaled)
 
 
 @dataclass(frozen=True)
 class Origins(Analysis[Origin]):
-    """Follows `Origin`s. For each input of standard draws, `largest_scale` limits the size of a scale."""
+    """Finds each value's `Origin`.
+
+    For each input of standard draws, `largest_scale` is the most values that a latent multiplier may have and
+    still count as the scale of those draws.
+    """
 
     largest_scale: Mapping[str, int]
 
@@ -103,7 +109,7 @@ class Origins(Analysis[Origin]):
         return Origin(zero=not flat.any())
 
     def either(self, one: Origin, other: Origin) -> Origin:
-        """All that lies behind either value."""
+        """The origin of a value that may be either of two values."""
         return Origin(
             latents=one.latents | other.latents,
             data=max(one.data, other.data),
@@ -119,7 +125,7 @@ class Origins(Analysis[Origin]):
         )
 
     def step(self, equation: JaxprEqn, operands: list[Origin]) -> Origin:
-        """What lies behind the results of one step."""
+        """The origin of a step's results."""
         name, shape = equation.primitive.name, shape_of(equation.outvars[0])
         if not operands:
             return Origin()
@@ -150,8 +156,8 @@ class Origins(Analysis[Origin]):
         indices = [operand.as_table() for at, operand in enumerate(operands) if at not in positions]
         origin = reduce(self.either, [*values, *indices])
         if any(value.data and not value.latents for value in values):
-            # A value that has data of its own, such as `y - b`, is transformed data and fills nothing. Nor
-            # does a value that is added to the data.
+            # Latent values fill gaps in the data only if they are not themselves computed from data, as `y -
+            # b` is, and are not added to the data by a scatter.
             fills = [value.latents for value in values if not value.data and name != "scatter-add"]
             fillers = origin.fillers.union(*fills)
             return replace(origin, fillers=fillers, scale_size=math.inf)

@@ -1,7 +1,8 @@
 """Some elements of a traced function's result, at a cost that does not grow with the rest of it.
 
-The positions are pushed back through the steps that treat rows one by one. At any other step the whole array
-is computed and indexed, which is always right.
+Where a step acts on each element or row separately, it is applied to just the wanted parts of its operands.
+At any other step the whole array is computed and indexed, which is always right. A row here is a slice along
+an array's first axis.
 """
 
 from collections.abc import Callable, Sequence
@@ -87,7 +88,10 @@ class _Value:
         return jnp.broadcast_to(self.at((first, *np.ix_(*map(np.arange, shape)))), (len(positions), *shape))
 
     def _from_rows(self, sliced: Sequence[bool], index: Index) -> Array:
-        """The elements at `index`, found by applying the step to just those rows of the `sliced` operands."""
+        """The elements at `index`, from applying the step to only the rows that `index` names.
+
+        `sliced` says which operands are cut down to those rows. The others are used whole.
+        """
         positions, shape = jnp.ravel(index[0]), jnp.shape(index[0])
         pairs = zip(self.operands, sliced, strict=True)
         (rows,) = apply(self.equation, [each._rows(positions) if cut else each.whole for each, cut in pairs])
@@ -95,7 +99,7 @@ class _Value:
 
 
 def _has_rows(equation: JaxprEqn) -> tuple[bool, bool]:
-    """Which operands of a product or a lookup have the first axis of its result as their own first."""
+    """For each operand of a `dot_general` or a `gather`, whether its rows match the result's rows."""
     numbers = equation.params["dimension_numbers"]
     first_rank, second_rank = (len(shape_of(operand)) for operand in equation.invars)
     if equation.primitive.name == "dot_general":
@@ -130,6 +134,9 @@ def _values(closed: Body, arguments: Sequence[_Value]) -> list[_Value]:
 
 
 def pick(function: Callable[[], object], positions: Array) -> Array:
-    """The one array that `function` gives, at flat `positions`. A `Graph` drops the steps left unused."""
+    """The elements at flat `positions` of the single array that `function` returns.
+
+    The whole array is traced too, so this saves work only inside a `Graph`, which drops unused steps.
+    """
     (result,) = _values(jax.make_jaxpr(function)(), [])
     return jnp.broadcast_to(result.at(jnp.unravel_index(positions, jnp.shape(result.whole))), positions.shape)

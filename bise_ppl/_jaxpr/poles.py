@@ -12,24 +12,24 @@ _POLE_IN = {"div": 1, "rsqrt": 0, "tan": 0, "pow": 0, "integer_pow": 0, "triangu
 
 
 class Growth(IntEnum):
-    """A value is constant, or varies with the inputs, or also may have a pole in them."""
+    """How a value depends on the inputs: not at all, without a pole, or possibly with a pole."""
 
     CONSTANT, VARIES, POLE = range(3)
 
 
 class Poles(Analysis[Growth]):
-    """Follows `Growth`. A `POLE` is only possible: the analysis does not know which values can be 0."""
+    """Finds each value's `Growth`. `POLE` means only that a pole is possible: a divisor may never be 0."""
 
     def constant(self, value: object) -> Growth:
         """No input lies behind a constant."""
         return Growth.CONSTANT
 
     def either(self, one: Growth, other: Growth) -> Growth:
-        """The faster of the two."""
+        """The higher of the two, in the order `CONSTANT`, `VARIES`, `POLE`."""
         return max(one, other)
 
     def step(self, equation: JaxprEqn, operands: list[Growth]) -> Growth:
-        """A pole if the step divides by a value that varies, and else the fastest of its operands."""
+        """`POLE` if the step divides by a value that varies, and else its operands' highest `Growth`."""
         position = _POLE_IN.get(equation.primitive.name)
         if position is not None and operands[position] and equation.params.get("y", -1) < 0:
             return Growth.POLE

@@ -28,7 +28,7 @@ class _Signs(Analysis[_Sign]):
         name, sign = equation.primitive.name, max(operands, default=_Sign.NONE)
         if name in ("mul", "dot_general") and all(operands):
             return _Sign.PRODUCT
-        # These functions are positive, as where a scale is written by its logarithm.
+        # `exp` and `logistic` are always positive, so they lose an input's sign, as in `exp(log_scale)`.
         return _Sign.NONE if sign is _Sign.SINGLE and name in ("exp", "logistic") else sign
 
 

@@ -1,7 +1,8 @@
-"""Tracing a function so that nothing of the trace reaches the user's later work with JAX.
+"""Traces a function without affecting the user's later work with JAX.
 
-While a trace holds a NumPy array that a function closed over, JAX hands the array out again as it first
-converted it: with its old contents, and in float64 even where float32 is asked for, which crashes.
+JAX caches its conversion of a NumPy array for as long as some trace holds the result. The user's later calls
+would get that cached array, with its old contents, and in float64 even where they ask for float32, which
+crashes. So our traces hold copies.
 """
 
 import gc
