@@ -6,8 +6,9 @@ from jax.extend.core import JaxprEqn
 
 from bise_ppl._jaxpr.flow import Analysis
 
-# These steps have a pole in the operand at the given position. A power has one only if its exponent is
-# negative, and the two steps of linear algebra have one where the matrix is singular.
+# These steps have a pole in the operand at the given position. An `integer_pow` has one only if its exponent
+# is negative, and a `pow` is assumed to have one. The two steps of linear algebra have one where the matrix
+# is singular.
 _POLE_IN = {"div": 1, "rsqrt": 0, "tan": 0, "pow": 0, "integer_pow": 0, "triangular_solve": 0, "lu": 0}
 
 

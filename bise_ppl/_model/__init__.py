@@ -1,1 +1,1 @@
-"""A NumPyro model at its settings as a graph of terms, with its sites, their supports and its space."""
+"""Traces a NumPyro model into a graph of log-density terms, and describes its sites and their supports."""

@@ -1,7 +1,8 @@
 """Labelled values for a model's rows, such as a pandas Series of weights or folds, put in the rows' order.
 
 A model sees its data by position. The labels of those positions are known from the pandas or xarray objects
-among its settings, or from the user's `coords`. A Series is never matched by position against its own index.
+among its settings, or from the user's `coords`. A Series is never matched by position where its index says
+otherwise.
 """
 
 from collections.abc import Iterator, Mapping
@@ -73,7 +74,10 @@ def _is_in_natural_order(index: pd.Index) -> bool:
 
 
 def _order(index: pd.Index, known: list[pd.Index], what: str) -> np.ndarray | slice:
-    """The position in `index` of each row's label. `known` are the labellings that the rows may have."""
+    """The position in `index` of each row's label, or `slice(None)` to keep the given order.
+
+    `known` are the indexes that may label the rows. `what` names the owner of `index` in an error.
+    """
     comparable = [other for other in known if other.isin(index).all() and index.isin(other).all()]
     if len(comparable) == 1 and comparable[0].equals(index):
         return slice(None)
@@ -109,8 +113,8 @@ def aligned(
 ) -> np.ndarray:
     """`given` as an array, with each labelled axis in the order of the data's labels.
 
-    `what` names it in a refusal. Of a table or a DataArray, only the axes as long as some labelled data are
-    matched, since the others may count replicates. `is_reordered` is what `reorders_data` says of the model.
+    `what` names `given` in an error. An axis of a table or a DataArray is matched only if some labelled data
+    have its length, since other axes may count replicates. `is_reordered` is the result of `reorders_data`.
     """
     values, axes = np.asarray(given), _axes(given)
     for axis, index in enumerate(axes):

@@ -73,17 +73,17 @@ class _Comparison:
                 yield key[1], self._roomier(key, lifted)
 
     def _reads_dropped(self, key: Key) -> bool:
-        """Whether a bound of the run's depends on a site that the target fixes or lacks.
+        """Whether the run's bound `key` depends on a latent site that the target fixes or lacks.
 
-        The target gives that site's draws their prior, which reaches values that the bound kept out of the
-        run.
+        Under the target, that site's draws follow their prior alone. The prior reaches values that the bound
+        kept out of the run.
         """
         kept = [name for name in self.target.named("latent") if not self.target.sites[name].fixed]
         free = {name for name in self.run.latents if not self.run.sites[name].fixed}
         return bool(self._source(key).reads(key) & free - {*kept, key[1]})
 
     def _moves_out(self, key: Key, sign: int) -> np.ndarray:
-        """Which targets move a latent site's bound outwards, which is the direction of `sign`."""
+        """Which targets move a latent site's bound outwards. `sign` is -1 for a lower bound, else 1."""
         had, has = self._on_shared_values(key[1], *self._both(key))
         spread = np.min(np.std(self.draws[key[1]], axis=0, dtype=float), initial=np.inf)
         slack = np.minimum(_ROUNDING * np.abs(had), _NEGLIGIBLE * spread)
@@ -97,7 +97,7 @@ class _Comparison:
         return key in ids and ids[key] != self.target.graph.ids.get(key)
 
     def _rows(self, graph: Graph, key: Key, settings: Mapping[str, np.ndarray]) -> np.ndarray:
-        """An output as `(target or 1, draw, ...)`."""
+        """An output at every draw, as `(target, draw, ...)`, or `(1, draw, ...)` if it reads no setting."""
         value = evaluate(graph, [key], self.draws, self.memory, settings)[key].astype(float)
         return value[None] if graph.reads(key).isdisjoint(settings) else value
 
@@ -159,9 +159,10 @@ def widened(
     settings: Mapping[str, np.ndarray],
     powers: Mapping[str, float | np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
-    """The sites where some target's support exceeds the run's `bounds` at a draw, with a flag per target.
+    """The sites at which some target's support is wider than the run's, each with a flag per target.
 
-    `settings` and `powers` hold a value for each target, the latter as for `Program.density`.
+    `bounds` is the graph that gives the bounds which the run's draws obey. `settings` and `powers` hold a
+    value for each target. `powers` are named as for `Program.density`.
     """
     flags: dict[str, np.ndarray] = {}
     for name, wider in _Comparison(
@@ -172,7 +173,10 @@ def widened(
 
 
 def used_values(program: Program) -> dict[str, np.ndarray]:
-    """For each `obs_mask` site whose mask is fixed, which values stand for missing data, in its shape."""
+    """For each `obs_mask` site with a constant mask, which of its latent values stand for missing data.
+
+    The other latent values are placeholders at the observed positions, which the model does not use.
+    """
     used, graph = {}, program.graph
     for key in graph.keys("used"):
         if graph.reads(key) <= {*program.latents, ABSENT, KEY}:

@@ -1,7 +1,7 @@
 """Log densities as sums of terms, in which equal terms cancel before anything is evaluated.
 
-In float32 the log joint of a large data set rounds a change of prior away. Left out of both sides, the
-likelihood neither rounds nor costs.
+In float32, the log joint of a large data set is so large that rounding would hide a change of prior. A
+likelihood that cancels is never evaluated, so it adds no rounding error and takes no time.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,10 @@ class Term:
 
     @property
     def is_off(self) -> np.ndarray:
-        """Whether a power of 0 removes the term, bounds and all. A latent site keeps its support."""
+        """Whether a power of 0 removes the term, even where it is -inf.
+
+        That is never so for a latent site, which keeps its support at any power.
+        """
         return np.asarray(np.equal(self.power, 0)) & (("lower", self.key[1]) not in self.graph.ids)
 
 
@@ -111,7 +114,8 @@ def _rounding(term: Term, value: np.ndarray) -> np.ndarray:
 def add_up(terms: Density, values: Mapping[str, np.ndarray], own: Density, shape: tuple[int, int]) -> Values:
     """The sum of `terms`, from their `values`.
 
-    `own` are the terms of the target itself. Where one of those is -inf so is the sum, whatever the rest.
+    `shape` is `(target, draw)`. `own` is the target's own density. Where one of its terms is -inf, the sum is
+    -inf whatever the other terms are.
     """
     result, impossible = Values(np.zeros(shape)), np.zeros((1, 1), bool)
     with np.errstate(all="ignore"):

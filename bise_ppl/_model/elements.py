@@ -37,7 +37,7 @@ def position(name: str, array: Array) -> tuple[int, ...]:
 
 
 def replaced(name: str, array: Any, value: Any) -> object:
-    """A copy of `array`, and of its kind, with `value` for the element `name`."""
+    """A copy of `array` with the element `name` set to `value`. A list or a tuple keeps its type."""
     index = position(name, array)
     if isinstance(array, list | tuple):
         items = np.array(array, object)

@@ -21,7 +21,7 @@ _DENSITIES = ("term", "elements", "counted")
 
 
 def _row_mask(name: str, site: Message, spec: Spec, is_whole_row: bool) -> Array | None:
-    """The rows that `row_weights` keep, or None.
+    """A mask of the site's rows whose `row_weights` are above 0, or None if it has no `row_weights`.
 
     Only weights of 0 and 1 can be applied inside the sum over discrete values. If `is_whole_row`, the weights
     are applied after the sum, and so may have any value.
@@ -42,7 +42,7 @@ def _row_mask(name: str, site: Message, spec: Spec, is_whole_row: bool) -> Array
 
 
 def _row_shape(hidden: Sequence[Site], observed: Sequence[Site]) -> Shape:
-    """The shape of the rows in which `hidden` can be summed out one row at a time, or () if there are none.
+    """The shape of the rows, if the discrete sites `hidden` can be summed out row by row, and else ().
 
     The hidden sites must all be in the same plates, and the observed sites in those and maybe more.
     """
@@ -61,8 +61,9 @@ def _row_shape(hidden: Sequence[Site], observed: Sequence[Site]) -> Shape:
 class Joint:
     """One term, `name`, that replaces the terms of the sites `joined` once `hidden` are summed out.
 
-    Its `members` are the observed sites and factors in `joined`. It has a value for each row if each row has
-    hidden values of its own, and then `shape` is that of the rows.
+    `hidden` are the discrete sites, and `members` are the observed sites and factors in `joined`. If each row
+    has hidden values of its own, the term has a value for each row and `shape` is the rows' shape. Otherwise
+    `shape` is ().
     """
 
     name: str
@@ -106,8 +107,8 @@ class Joint:
 
     def put_in(self, outputs: Outputs, spec: Spec, trace: Trace, choose: Chooser) -> Outputs:
         """`outputs`, with the joint term in place of the terms of the sites that it joins."""
-        # The sites of a `scan` are summed out step by step, so none of them can be kept apart from the joint
-        # term.
+        # The sites `apart` keep their own terms. A site in a `scan` never can, because a `scan` is summed out
+        # step by step.
         apart = {
             name
             for name, site in trace.items()
@@ -166,7 +167,11 @@ class Joint:
         return total
 
     def _by_row(self, trace: Trace, nesting: int) -> Array:
-        """Each row's log density. The hidden values lie along the axes before the `nesting` of the plates."""
+        """Each row's log density, with the hidden values summed out.
+
+        The last `nesting` axes belong to the plates. The hidden sites' possible values lie along the axes
+        before those.
+        """
         shape = (1,) * (nesting - len(self.shape)) + self.shape
         within_rows = tuple(axis for axis in range(-nesting, 0) if shape[axis] == 1)
         by_site = []

@@ -74,7 +74,10 @@ def sampler_key(_: Message) -> jax.Array:
 
 
 class _Context(Messenger):
-    """Hands out random keys, notes the control flow that runs, and shows the model fixed elements."""
+    """A handler that supplies random keys, and notes which `scan` or `cond` is running.
+
+    Where a `Delta` prior fixes single elements of a site, it also gives the model their fixed values.
+    """
 
     def __init__(self, fn: settings.Model, keys: Keys) -> None:
         self.keys, self.flow, self.steps = keys, "", 0
@@ -96,7 +99,7 @@ class _Context(Messenger):
             msg["kwargs"]["rng_key"] = self.keys(msg) if self.short_data else sampler_key(msg)
 
     def mask_forecast(self, site: Message) -> None:
-        """Past the end of its data, `scan` draws an observed site. Those steps are no part of the density."""
+        """Mask the steps of an observed site that lie past the end of its data, where `scan` draws it."""
         data, step = self.short_data.get(site["name"]), private.scan_step(site)
         if data is not None and step is not None and jnp.ndim(data) > len(messages.shape_of(site)):
             site["fn"] = site["fn"].mask(step < len(data))
@@ -112,7 +115,7 @@ class _Context(Messenger):
 
 
 class _Earlier(dict[str, Array | None]):
-    """The values on which the prior of `site` may depend."""
+    """The earlier sites' values by name, on which a new prior for `site` may depend."""
 
     def __init__(self, site: str, values: Mapping[str, Array | None]) -> None:
         self.site = site
@@ -200,10 +203,10 @@ def handled(
     watch: Chooser | None = None,
     see: Observer | None = None,
 ) -> settings.Model:
-    """The model with all that `spec` does to it, and `choose` giving the value of each latent site.
+    """The model with the changes in `spec` applied, and with `choose` giving each latent site's value.
 
-    `watch` is called with every sample site. `see` is called with each distribution before inline settings
-    change it, also where a reparameteriser hides it.
+    `watch` is called with every sample site. `see` is called with each site's name and distribution before
+    inline settings change it, even if a reparameteriser then replaces the site.
     """
     editor, context = _Editor(spec, see), _Context(spec.model, keys)
 
@@ -280,7 +283,8 @@ def unexpected_setting(spec: Spec) -> str:
 def log_jacobian(site: Message, free: Array, value: Array) -> Array:
     """The log Jacobian of a site's value in its unconstrained coordinates `free`, for each event.
 
-    The placeholders of an `obs_mask` site are flat in those coordinates, and have none.
+    An `obs_mask` site has unused latent values at its observed positions. These placeholders are flat in the
+    unconstrained coordinates, so their log Jacobian is 0.
     """
     log_det = dist.biject_to(site["fn"].support).log_abs_det_jacobian(free, value)
     log_det = sum_rightmost(log_det, jnp.ndim(log_det) - jnp.ndim(value) + site["fn"].event_dim)
@@ -289,7 +293,7 @@ def log_jacobian(site: Message, free: Array, value: Array) -> Array:
 
 
 def add_jacobian(site: Message, value: Array) -> None:
-    """Add the Jacobian as a factor, as the samplers do, wherever a `scale` or a `mask` might reach it."""
+    """Add a site's log Jacobian as a factor, as the samplers do, if a `scale` or a `mask` may act on it."""
     fn = site["fn"]
     # Inside `scan` or `cond`, the handlers that lie outside have not seen the site yet, and may still scale
     # or mask it.

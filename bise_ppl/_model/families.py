@@ -19,7 +19,7 @@ from bise_ppl._jaxpr.versions import is_traced
 from bise_ppl._model import supports
 from bise_ppl._types import Array
 
-# A part is a distribution, or an affine transform inside a distribution.
+# A `Part` is a distribution, or an affine transform inside a distribution.
 Part: TypeAlias = dist.Distribution | AffineTransform
 # A path leads from a distribution to a value inside it. Each step is the name of a constructor's argument, or
 # a position in a list.
@@ -118,7 +118,8 @@ def parameters(fn: dist.Distribution) -> dict[str, Parameter]:
     """The parameters of a distribution and of those inside it, by NumPyro's names for them.
 
     Where two share a name, as in the components of a mixture, each is known by its whole path, such as
-    "component_distributions.0.scale". An `AffineTransform` of a standard distribution has the short names.
+    "component_distributions.0.scale". Where an `AffineTransform` acts on a standard distribution, "loc" and
+    "scale" name the transform's parameters.
     """
     found = list(_walk(fn))
     shifted = any(isinstance(each.holder, AffineTransform) for each in found)

@@ -1,9 +1,9 @@
 """Mass that lies where a site's value rounds onto its bound, or overflows.
 
 Under Gamma(0.001, 0.001), nine tenths of the mass is below the least float32. No sampler can go there, so its
-draws stop at a wall, with a density that has not fallen away. Near a bound a density is close to a power of
-the distance, which is an exponential in its logarithm. So the draws just before the wall tell how much mass
-lies behind it.
+draws stop short while the density is still high. We call the point where they stop the *wall*. Near a bound,
+a density is close to a power of the distance to the bound, and so is exponential in the log distance.
+Extending that exponential from the draws just before the wall tells how much mass lies behind it.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,10 @@ def _behind_the_wall(log_distance: np.ndarray, weights: np.ndarray) -> np.ndarra
 
 
 def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> Iterator[np.ndarray]:
-    """For each element whose draws come near an end of the floats, the log of their distances from it."""
+    """The draws' log distances from a bound, for each element that comes within rounding of that bound.
+
+    For an element that comes near overflow, the distance is taken to be `1 / abs(value)`.
+    """
     floats = np.finfo(program.latents[name].dtype)
     values = draws[name].reshape(len(draws[name]), -1)
     # A model's arithmetic overflows well before its values do, when it squares them or sooner. So a value
@@ -74,7 +77,7 @@ def _log_distances(program: Program, name: str, draws: Draws, memory: float) -> 
 
 
 def mass_beyond(program: Program, draws: Draws, weights: np.ndarray, memory: float) -> dict[str, np.ndarray]:
-    """For each site whose draws reach an end of the floats, each target's share of mass beyond that end.
+    """For each site whose draws may have met a wall, each target's share of mass behind that wall.
 
     `weights` is `(target, draw)`. The share is that of the site's worst element.
     """

@@ -1,4 +1,4 @@
-"""Settings such as "tau.scale": a parameter of a site's distribution, where the model writes a constant."""
+"""Inline settings, such as "tau.scale": parameters of a site's distribution written as constants."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -23,7 +23,10 @@ WRITTEN = "written"
 
 
 def parameters(site: str, fn: dist.Distribution) -> dict[str, Parameter]:
-    """A site's parameters by the names of their settings. Both halves of an `obs_mask` get the same names."""
+    """A site's parameters, by the names of their inline settings.
+
+    `obs_mask` splits a site into an observed and an unobserved half. Both get the original site's names.
+    """
     if supports.is_masked(fn):
         site = site.removesuffix("_unobserved").removesuffix("_observed")
     return {f"{site}.{name}": parameter for name, parameter in families.parameters(fn).items()}
@@ -67,7 +70,10 @@ class Seen(NamedTuple):
 
 @dataclass
 class Watcher:
-    """Watches one pass of a model, and notes the parameters `wanted`, or all, as the model writes them."""
+    """Records the parameters of each site as the model writes them, during one pass of the model.
+
+    `wanted` names the inline settings to output and check. With None, all are output and none is checked.
+    """
 
     wanted: Collection[str] | None = None
     # This holds every parameter that the pass has met so far, under the name of its setting.

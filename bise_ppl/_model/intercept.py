@@ -60,7 +60,10 @@ def _as_seen_outside(handler: handlers.reparam, site: Message) -> tuple[str, Dis
 
 
 def before_reparam(edit: Edit) -> AbstractContextManager[None]:
-    """Shows `edit` each site that `handlers.reparam` is about to replace. No other handler sees it."""
+    """A context in which `edit` is called on each site that `handlers.reparam` is about to replace.
+
+    No handler outside `reparam` sees such a site's distribution.
+    """
     original = handlers.reparam.process_message
 
     def process_message(handler: handlers.reparam, msg: Message) -> None:

@@ -1,4 +1,4 @@
-"""What a site's message says of it, and the keys and sites that this package adds to a trace."""
+"""Helpers that read a site's NumPyro message, and the keys and sites that this package adds to a trace."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +39,7 @@ def is_backward(site: Message) -> bool:
 
 
 def this_step(site: Message, stacked: Array) -> Array:
-    """Inside `scan`, this step's part of a value that is stacked as `scan` stacks. Elsewhere, the value."""
+    """The current step's entry of `stacked`, whose first axis is the steps. Outside `scan`, all of it."""
     step = private.scan_step(site)
     if step is None:
         return stacked
@@ -61,25 +61,31 @@ def missing_data(site: Message) -> Array | None:
 
 
 def without_placeholders(site: Message, value: Array) -> Array:
-    """`value`, with the placeholders of an `obs_mask` site inside the support, wherever that now lies."""
+    """`value`, with the placeholders of an `obs_mask` site replaced by values inside its current support.
+
+    The placeholders are its latent values at the observed positions, which the model does not use.
+    """
     if missing_data(site) is None:
         return value
     return jnp.where(private.elements_on(site["fn"]), value, any_value(site))
 
 
 def marked(trace: Trace, role: str) -> Trace:
-    """The sites that were added under `role`, by the name of the site that each is about."""
+    """The sites that were added with the name `mark(role, name)`, by that `name`."""
     parts = ((name.split(MARK), site) for name, site in trace.items())
     return {name[2]: site for name, site in parts if len(name) == 3 and name[1] == role}
 
 
 def mark(role: str, name: str) -> str:
-    """The name for an added site, which passes through the model's handlers and out of `scan`."""
+    """The name for an extra site that records the `role` of the site `name`.
+
+    As a site, the record passes through the model's handlers and out of `scan`.
+    """
     return MARK.join(["", role, name])
 
 
 def element_mask(site: Message, name: str, shape: Shape) -> np.ndarray:
-    """Where the element `name` is among those of a site, which have `shape`."""
+    """A mask of `shape` that is true only at the site's element `name`, such as "b[1]"."""
     if is_backward(site):
         raise BiseError(f"{name!r} is in a reverse scan, whose order is ambiguous. Use a setting, or model=")
     chosen = np.zeros(shape, bool)
@@ -88,7 +94,7 @@ def element_mask(site: Message, name: str, shape: Shape) -> np.ndarray:
 
 
 def shown_value(site: Message) -> Array:
-    """A site's value as the model sees it, with fixed elements in the place of their placeholders."""
+    """A site's value as the model sees it, with each element that a `Delta` fixes at its fixed value."""
     value = site["value"]
     for chosen, fixed in site.get(FIXED, ()):
         value = jnp.where(chosen, fixed, value)

@@ -1,6 +1,7 @@
 """What a model's data and factors show when they are evaluated at made-up latent values.
 
-The traced graph says which sites an array depends on. It takes numbers to see which of its cells do.
+The traced graph says which sites an array depends on. Only evaluating it shows which of its cells depend on
+them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,8 @@ from bise_ppl._model.sites import Site
 # Made-up latent values have about these sizes. The first two lie inside most supports.
 _SOME_SIZE, _OTHER_SIZE = 0.3, 0.6
 _EXTREME_SIZES = (1e-3, 1e3, -1e3)
-# A factor is searched for a peak at these sizes. They crowd towards 1 from below, since a probability may.
+# A factor is searched for a peak at latent values of these sizes. Extra values lie just below 1, where the
+# peak for a probability may be.
 _SCANNED_SIZES = np.unique([*np.geomspace(1e-6, 1e9, 61), *(1 - np.geomspace(1e-4, 0.5, 12))])
 
 Point = Mapping[str, ArrayLike]
@@ -63,8 +65,9 @@ def filled_by(
     before, after = _at(graph, ("observed", name), [examples, {**examples, latent: level}])
     moved = (before != after) & ~(np.isnan(before) & np.isnan(after))
     if not is_merged and moved.any():
-        # Filled cells hold no data, so they are all alike when the latent values are. A cell also says
-        # nothing about the model if it has a flat latent value to itself.
+        # The cells that changed count as filled in two cases. Either they hold no data, which shows in their
+        # being all equal when the latent values are. Or each can have its own latent value with a flat prior,
+        # and so says nothing about the model.
         held = after[moved]
         hold_no_data = np.all(held == held[0]) if held.size > 1 else np.isclose(held[0], level)
         have_own_values = source.flat and held.size <= np.prod(source.shape)
@@ -84,7 +87,10 @@ def has_peak(graph: Graph, factor: str, latent: str, examples: Point) -> bool:
 
 
 def is_never_negative(graph: Graph, factor: str, examples: Point) -> bool:
-    """Whether a factor is like minus the log of a probability, as the constant of a truncated density is."""
+    """Whether a factor is never negative, and sometimes positive, at a few made-up latent values.
+
+    It may then be minus the log of a probability, as the normalising term of a truncated density is.
+    """
     key = "log factor", factor
     points = [{**_made_up(graph, key, size), **examples} for size in (_SOME_SIZE, *_EXTREME_SIZES)]
     values = _at(graph, key, points)
@@ -97,7 +103,7 @@ def value_of(graph: Graph, key: Key, examples: Point) -> np.ndarray:
 
 
 def multipliers(graph: Graph, name: str, site: Site) -> np.ndarray:
-    """What the model multiplies each element of a site by: its `scale`, or 0 if it is masked or imputed."""
+    """The number that multiplies each element's log density: its `scale`, or 0 if masked or imputed."""
     key = "multiplier", name
     # A mask that depends on latent values does not hide an element at every draw, so it is ignored.
     is_known = key in graph.ids and not graph.depends_on(key)

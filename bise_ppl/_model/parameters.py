@@ -62,13 +62,13 @@ def are_valid(fn: Distribution) -> Array:
 
 
 def fractional_counts(fn: Distribution) -> list[Array]:
-    """The traced parameters that should be whole, and may not be. A sampler takes them as they are."""
+    """The traced parameters that should be whole numbers but are floats. A sampler does not round them."""
     values = [each.value for each in _parameters(fn) if each.constraint.is_discrete and is_traced(each.value)]
     return [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
 
 
 def _breaches(constraint: Constraint, value: Array) -> Iterator[Array]:
-    """The ways in which `value` may break `constraint` by more than rounding, each along the value's axes.
+    """A mask for each way to break `constraint`, true where `value` breaks it by more than rounding.
 
     A matrix that is not positive definite needs no test: its Cholesky factor, and so the density, is NaN.
     """
@@ -92,7 +92,8 @@ def _breaches(constraint: Constraint, value: Array) -> Iterator[Array]:
 def check(name: str, fn: Distribution, shape: Shape, *, masked: bool) -> Mask:
     """Which of a site's elements, of `shape`, have a parameter out of range. Plain False if none can.
 
-    A known parameter that is out of range is refused, unless it may be the padding of `masked` elements.
+    A parameter that is not traced raises an error if it is out of range. The exception is an array at a
+    `masked` site, whose bad values may only be padding for the masked elements.
     """
     invalid: Mask = False
     for description, constraint, value, aligned in _parameters(fn):

@@ -50,9 +50,9 @@ class Parts:
     roles
         The role of each site that has a density, in the model's order.
     hosts
-        For each `ROW_TERM`, the site to whose rows it belongs.
+        For each `ROW_TERM` factor, its *host*: the site to whose rows it belongs.
     lookalikes
-        For each factor that was taken for rows of its own, a site whose rows it could be part of instead.
+        For each factor that counts as separate rows but has the shape of another site's rows, that site.
     subjects
         For each observed site or factor that may be supplying the prior of just one latent site, that site.
     imputed
@@ -87,12 +87,12 @@ class Parts:
         return [name for name, host in self.hosts.items() if host == site]
 
     def with_row_terms(self, by_site: Mapping[str, Value]) -> dict[str, Value]:
-        """Extend each site's power or weights to its rows' factors, unless those have their own."""
+        """`by_site`, with each site's power or weights copied to its `row_terms` that have none given."""
         inherited = {name: by_site[host] for name, host in self.hosts.items() if host in by_site}
         return inherited | dict(by_site)
 
     def refuse_ambiguous(self, way_out: str, settled: Collection[str] = ()) -> None:
-        """Refuse if a site that is not `settled` could be a prior or a likelihood, and give a `way_out`."""
+        """Raise if an `AMBIGUOUS` site is not among those `settled`. The message ends with `way_out`."""
         for name in self.named(Role.AMBIGUOUS):
             if name not in settled:
                 raise BiseError(
@@ -112,6 +112,9 @@ class Parts:
 
 
 def rows_key(graph: Graph, site: str) -> Key:
-    """The output that holds a site's rows. Where `to_event` makes it one event, those are its elements."""
+    """The key of the output that holds a site's log density by row.
+
+    If `to_event` makes the whole site one event, its elements count as the rows.
+    """
     is_one_event = graph.shapes["term", site].size == 1 and ("elements", site) in graph.ids
     return "elements" if is_one_event else "term", site

@@ -1,4 +1,4 @@
-"""A distribution of independent values, some of which have been given another."""
+"""A distribution of independent values, in which some elements follow a different distribution."""
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ dist.biject_to.register(_Bounds, _IntoBounds)
 
 
 class Patched(dist.Distribution):
-    """`rest`, with `patch` in its place at the elements that are `chosen`. Both have scalar events."""
+    """The `chosen` elements follow `patch`, and the others follow `rest`. Both have scalar events."""
 
     pytree_data_fields = ("rest", "patch", "chosen", "support")
     # `Distribution.support` is a read-only property. It is overridden here so that `__init__` can set it.

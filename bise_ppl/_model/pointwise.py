@@ -1,4 +1,4 @@
-"""The log likelihood of each row at many draws, a window of rows at a time."""
+"""The log likelihood of each row at many draws, computed for a limited *window* of rows at a time."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ def _added_up(graph: Graph, inputs: Arrays, keys: Sequence[Key]) -> Array:
 
 
 def _window(graph: Graph, sums: Sequence[Sequence[Key]], width: int) -> Graph:
-    """A graph that gives a draw's values at `width` positions in the `sums`, laid end to end."""
+    """A graph that gives a draw's values at `width` cells. `sums` and cells are as in `windows`."""
     sizes = np.array([graph.shapes[keys[0]].size for keys in sums])
     starts, is_large = np.cumsum(sizes) - sizes, sizes > width
 
@@ -66,10 +66,11 @@ def windows(
     cells: np.ndarray | None = None,
     width: int | None = None,
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """Windows `(draw, cell)` within `width` and an eighth of `memory`, each with its place in `cells`.
+    """Yield the values of `cells` in windows: a slice of `cells`, and its values as `(draw, cell)`.
 
-    Each of `sums` is some outputs that add up to one array. Cells are numbered through those arrays in C
-    order, and the default is all of them.
+    Each entry of `sums` lists outputs that add up to one array. Cells are numbered through those arrays in C
+    order, and the default is all of them. A window has at most `width` cells, and takes at most an eighth of
+    `memory`.
     """
     count, total = len(next(iter(draws.values()))), sum(graph.shapes[keys[0]].size for keys in sums)
     cells = np.arange(total) if cells is None else cells

@@ -36,8 +36,8 @@ _CALL_BYTES, _MOST_SLOTS = 2**19, 64
 # One probe takes about this many gradients. We choose how XLA compiles the program as if every job took at
 # least this many, so that all the small jobs on one model share one compilation.
 _USUAL_GRADIENTS = 1e5
-# A job with this much work runs for about twice as long as a small program takes to compile. Only such a job
-# gets a separate program for the log density without its gradient.
+# A job with this much work runs for about twice as long as a small program takes to compile. Only a job at
+# least this large gets a separate program for the log density without its gradient.
 _WORTH_A_PROGRAM = 4e9
 
 
@@ -117,8 +117,9 @@ def _over_slots(one_slot: Callable[[_Constants, _Slots], list[Array]], shapes: l
 class _Programs(NamedTuple):
     """Three programs for one log density. Each returns more than the one before, and compiles more slowly.
 
-    Their last output holds the partial sums of the log density. Before it come the gradients, and before
-    those the points and momenta. Where JAX has no gradient for the formula, there is only the first.
+    `values` returns the partial sums of the log density. `gradients` returns the gradients and those sums.
+    `leapfrog` returns the new points, momenta, gradients and sums. Where JAX cannot differentiate the log
+    density, there is only `values`.
     """
 
     values: _Program
@@ -127,7 +128,7 @@ class _Programs(NamedTuple):
 
     @classmethod
     def of(cls, log_density: _LogDensity, data: _Constants, like: _Slots) -> "_Programs":
-        """The programs for `log_density`, for slots that are each `like` this one."""
+        """The programs for `log_density`. `like` gives the shapes and types of one slot."""
         over_points = (0, 0, None, None)
 
         def values(data: _Constants, slot: _Slots) -> list[Array]:
@@ -166,7 +167,7 @@ class _Programs(NamedTuple):
 
 @dataclass(frozen=True)
 class _Compiled:
-    """The programs for one formula, with the data that they read."""
+    """The compiled programs for one log density, with the data that they read."""
 
     programs: _Programs
     constants: _Constants
@@ -219,7 +220,10 @@ def _slot_shapes(
 
 
 def by_row(term: Term, extra_weights: Mapping[str, np.ndarray | sparse.sparray]) -> Term:
-    """The term by element, if its site's weights are by element, as when `to_event` makes it one row."""
+    """`term`, or its version by element if the site's `extra_weights` have a column for each element.
+
+    They do where `to_event` makes the whole site one event.
+    """
     role, site = term.key
     if (
         role == "term"
@@ -253,7 +257,7 @@ def _parameters(
 
 
 def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: float) -> _Compiled:
-    """The programs for the sum of `terms`, which other data of the same shapes may have traced already."""
+    """The programs for the sum of `terms`. They are shared with terms that differ only in their data."""
     graph = terms[0].graph
     forward = space.forward.slice((JACOBIAN, *(("value", name) for name in space.free)))
     target = graph.slice(tuple(term.key for term in terms))
@@ -280,9 +284,9 @@ def _compile(space: Space, terms: list[Term], parameters: Parameters, memory: fl
 class Potential:
     """Each target's log density at points `(target, point, coordinate)` of a space, Jacobian included.
 
-    `gradients` is about how many the whole job will take, if that is known. `others` holds, for each point,
-    the random keys and the sites that the space does not move. Where JAX has no gradient, `differences` holds
-    each coordinate's step for a central difference.
+    `gradients` is about how many gradient evaluations the whole job will take, or 0 if that is unknown.
+    `others` holds, for each point, the random keys and the values of the sites that have no coordinates in
+    the space. Where JAX has no gradient, `differences` holds each coordinate's step for a central difference.
     """
 
     _compiled: _Compiled
@@ -319,7 +323,7 @@ class Potential:
         return cls(made, parameters) if made.programs.leapfrog or not needs_gradient else None
 
     def over(self, space: Space, inputs: Mapping[str, np.ndarray]) -> "Potential":
-        """The same targets on another space, whose map reads each target's row of `inputs`."""
+        """The same targets on another space. `inputs` holds, by target, the extra inputs of its map."""
         cast = {name: values.astype(space.point.dtype) for name, values in inputs.items()}
         parameters = self.parameters._replace(inputs={**self.parameters.inputs, **cast})
         made = _compile(space, self._compiled.terms, parameters, self._compiled.memory)
@@ -351,7 +355,7 @@ class Potential:
         return replace(self, parameters=parameters, others=others)
 
     def given(self, others: Draws) -> "Potential":
-        """The potential for points that each go with a row of `others`, `(target, point, ...)`."""
+        """The potential with `others` set. Its arrays `(target, point, ...)` line up with the points."""
         return replace(self, others={name: others[name] for name in self._compiled.still.others})
 
     def expecting(self, gradients: float) -> "Potential":
@@ -360,7 +364,7 @@ class Potential:
 
     @cached_property
     def _shared_parameters(self) -> Parameters:
-        """A lone target's parameters in every slot, kept on the device between calls."""
+        """The only target's parameters, repeated for every slot and kept on the device between calls."""
         slots = np.zeros(len(self._compiled.still.points), int)
         with enable_x64(self._compiled.x64):
             return jax.device_put(self.take(slots).parameters)

@@ -47,7 +47,7 @@ def reparameteriser_for(prior: dist.Distribution, old: Reparam) -> Reparam | Non
 
 
 def _fitted(site: Message, prior: dist.Distribution) -> dist.Distribution:
-    """`prior` with the site's plates and event."""
+    """`prior`, expanded to the site's shape, and with at least as many event axes as the site has."""
     old, shape = site["fn"], site["fn"].shape()
     try:
         new = prior.expand(shape[: len(shape) - prior.event_dim])
@@ -84,8 +84,8 @@ def _fixed_value(site: Message, name: str, delta: dist.Distribution) -> jax.Arra
 def replace_element(site: Message, name: str, prior: dist.Distribution) -> None:
     """Give one element of a latent site another prior.
 
-    A fixed element stays as a placeholder with its old prior, which integrates to one, and the model is shown
-    the fixed value in its place.
+    With a `Delta` prior, the model is given the fixed value. The element's draws stay in the density as an
+    unused placeholder under its old prior, which integrates to one.
     """
     if site["type"] != "sample":
         raise BiseError(f"the site {site['name']!r} is fixed whole, so {name!r} cannot have a prior")

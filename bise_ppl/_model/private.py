@@ -92,7 +92,7 @@ def is_markov_copy(name: str) -> bool:
 
 
 def mask_of(fn: dist.Distribution) -> Array:
-    """Which events of a distribution count, by its outermost layer alone."""
+    """The mask of a `MaskedDistribution`, or True for any other. Masks further inside are ignored."""
     return jnp.asarray(fn._mask if isinstance(fn, dist.MaskedDistribution) else True)
 
 
@@ -115,7 +115,7 @@ def array_mask(fn: dist.Distribution) -> Array | None:
 
 
 def elements_on(fn: dist.Distribution, event_dim: int = 0) -> Any:
-    """Which parts of a distribution's value count: a bool, or an array that broadcasts against the value.
+    """Where a distribution's value is not masked: a bool, or an array that broadcasts against the value.
 
     The array leaves out the value's last `event_dim` axes.
     """

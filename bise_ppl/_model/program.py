@@ -87,11 +87,11 @@ class Program:
         return [name for name in self.sites if ("term", name) in self.graph.ids]
 
     def is_baked(self, name: str) -> bool:
-        """Whether a power called `name` is for one element, and so is a constant of the graph."""
+        """Whether `name` is one element, such as "b[1]", whose power is a constant inside the graph."""
         return name not in self.sites and elements.whole(name) != name
 
     def position(self, name: str) -> tuple[int, ...]:
-        """Where the element `name` is in its site's output `elements`."""
+        """The index of the element `name` in the graph's output `("elements", site)`."""
         site = elements.whole(name)
         if site not in self.terms:
             raise unknown_name("site", site, self.terms)
@@ -102,7 +102,10 @@ class Program:
         return elements.position(name, np.broadcast_to(False, shape))
 
     def component(self, name: str) -> list[str]:
-        """What a power called `name` applies to: a site or an element, the "prior" or the "likelihood"."""
+        """The sites, or the one element, to which a power called `name` applies.
+
+        `name` is a site, an element, "prior" or "likelihood".
+        """
         if name in self.terms:
             return [name]
         if self.is_baked(name):
@@ -171,8 +174,9 @@ def trace(
 ) -> Program:
     """Trace `spec` for draws with the shapes of `latents`.
 
-    `source` is the program that made the draws, if this one may have other latent values. `traced` gives
-    example values of the settings that become inputs of the graph. `plain` is as in `sites.outputs`.
+    `source` is the program that made the draws, and is needed if `spec` may have other latent sites or
+    shapes. `traced` gives example values of the settings that become inputs of the graph. With `plain`, the
+    density is that of drawing the latent sites from their priors in turn.
     """
     tracer = Tracer(spec, latents, x64, traced or {}, plain)
     if source is not None:
@@ -204,7 +208,10 @@ def trace(
 
 
 def _with_whole_rows(program: Program, tracer: Tracer) -> Program:
-    """The program with imputed values set apart from the data, and each row's weight on its factors too."""
+    """The program, traced again if it has imputed data, or factors that must take their rows' weights.
+
+    Imputed elements get a term of their own, apart from the data.
+    """
     graph = program.graph
     if any(not graph.reads(key).isdisjoint(program.latents) for key in graph.keys("observed")):
         tracer.imputed = program.parts.imputed
@@ -255,7 +262,10 @@ def _failed_checks(checks: Graph | None, passed: Collection[str] = ()) -> list[s
 
 
 def overrun_shapes(graph: Graph, source: Graph) -> list[str]:
-    """The shapes of the arrays that are indexed out of bounds, unless the runs' own model does so too."""
+    """The shapes of the arrays that `graph` indexes out of bounds.
+
+    The list is empty if `source`, the graph of the runs' own model, also has an index out of bounds.
+    """
     shapes = _failed_checks(graph.overruns, set(source.overruns.ids.values()) if source.overruns else ())
     return shapes if shapes and not _failed_checks(source.overruns) else []
 
@@ -271,7 +281,10 @@ def check_indices(graph: Graph, source: Graph) -> None:
 
 
 def _check_served(tracer: Tracer) -> None:
-    """Refuse a site that had another name or shape when it ran than the trace shows."""
+    """Refuse a latent site that has draws, but was not given them when the model ran.
+
+    That happens if its name or shape at that moment differed from the one in the finished trace.
+    """
     for name, site in tracer.sites.items():
         drawn = name in tracer.latents and tracer.latents[name].shape == site.shape
         if site.kind == "latent" and (drawn or name in tracer.resized) and name not in tracer.served:

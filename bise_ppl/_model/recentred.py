@@ -1,10 +1,11 @@
 """Coordinates in which a centred hierarchy has no funnel.
 
-Under a prior of location `m` and precision `p`, and with other terms that look like a normal of precision `h`
-and mean `y`, a value is normal with precision `p + h` and mean `(p m + h y) / (p + h)`. Its standard score
-under that normal is its new coordinate (Kleppe, 2019). Where the prior is narrow, that is the non-centred
-form, and where the data are strong it is the centred one. That is `Recentred`, which reads `m` and `p` from
-the model's distributions. `Widened` serves any other funnel, from a table of its widths.
+Suppose that a value has a prior of location `m` and precision `p`, and that the other terms look like a
+normal of precision `h` and mean `y`, the *pseudo-data*. The value is then normal with precision `p + h` and
+mean `(p m + h y) / (p + h)`. Its standard score under that normal is its new coordinate (Kleppe, 2019). This
+gives the non-centred form where the prior is narrow, and the centred form where the data are strong.
+`Recentred` makes this change, and reads `m` and `p` from the model's distributions. `Widened` removes any
+other funnel, using a table of its widths.
 
 Both maps are bijections with their Jacobians, so a poor fit slows the chains and biases nothing.
 """
@@ -41,7 +42,7 @@ class Priors(NamedTuple):
 
 
 def _normal_like(site: Message, shape: tuple[int, ...]) -> tuple[Array, Array] | None:
-    """About the location and the precision of a site's prior, in its unconstrained coordinates."""
+    """A prior's approximate location and precision in unconstrained coordinates, or None if unknown."""
     fn = supports.base(site["fn"])
     if isinstance(fn, _LOCATION_SCALE):
         location, precision = fn.loc, 1 / jnp.square(fn.scale)
@@ -64,7 +65,7 @@ def hierarchical_sites(program: Program) -> list[str]:
 
 
 def priors_graph(space: Space) -> Graph:
-    """From a point to the fields of `Priors`. They are 0 for a site that cannot be recentred."""
+    """A graph from a point to the fields of `Priors`, which are 0 for a site that cannot be recentred."""
     hierarchical = hierarchical_sites(space.program)
 
     def step(site: Message, free: Array) -> tuple[Array, Array]:
@@ -102,7 +103,7 @@ def _conditional(location: Array, precision: Array, pseudo_data: Array) -> tuple
 
 
 def recentre(points: np.ndarray, priors: Priors, pseudo_data: np.ndarray) -> np.ndarray:
-    """Points of the plain space as points of the `Recentred` one."""
+    """Convert points from the coordinates of an ordinary `Space` to those of the `Recentred` space."""
     mean, precision = _conditional(priors.location, priors.precision, pseudo_data)
     return (points - mean) * np.sqrt(precision)
 
@@ -137,12 +138,11 @@ class Recentred(Space):
 
 
 class Taper(NamedTuple):
-    """How a funnel's section changes along its scale, at evenly spaced values from `first` to `last`.
+    """A table of how a funnel's centre and widths change along the coordinate numbered `scale`.
 
-    A *section* is the posterior of the other coordinates, given the coordinate `scale`.
-
-    The rows of `axes` are directions in the coordinates `fitted`. At each value of the scale, the section has
-    a row of `means`, and a row of `log_widths` along the `axes`. `origin` is the mean where those are 0.
+    The table has a row for each of some evenly spaced values of that coordinate, from `first` to `last`. A
+    row describes the posterior of the coordinates `fitted` given that value: its `means`, and its
+    `log_widths` along the directions in `axes`. `origin` is the mean where the log widths are 0.
     """
 
     scale: int
@@ -176,7 +176,8 @@ class Widened(Space):
             log_widths = dot(shares, taper.log_widths)
             along_axes = dot(point[taper.fitted] - taper.origin, np.linalg.inv(taper.axes))
             scaled = dot(along_axes * jnp.exp(log_widths), taper.axes)
-            # The means are interpolated as offsets from the last, so that float32 does not blur the neck.
+            # The means are interpolated as offsets from the last mean, so that float32 rounding stays small
+            # beside the width of the funnel's neck.
             offset = dot(shares, taper.means - taper.means[-1]) + scaled
             point = point.at[taper.fitted].set(taper.means[-1] + offset)
             values = inner.call({**inputs, POINT: point}, inner.ids)

@@ -1,4 +1,4 @@
-"""The priors that `handlers.reparam` hides, recovered so that a power means the same with it or without.
+"""Recovers the priors that `handlers.reparam` hides, so that reparameterising does not alter a power.
 
 A reparameteriser makes its site deterministic, and adds latent sites or factors of its own. Those hold the
 site's prior mixed with a Jacobian, or in other coordinates, so they are neither prior nor likelihood.
@@ -19,7 +19,7 @@ from bise_ppl._types import Array
 
 @dataclass
 class Originals:
-    """Watches one pass of a model, and notes which site each site of a reparameteriser replaces."""
+    """Records, during one pass of a model, the original site behind each site that `reparam` adds."""
 
     # We keep the replaced site's message and not its name, because the name is complete only after the
     # message has passed through every `scope`.
@@ -44,7 +44,10 @@ class Originals:
         }
 
     def outputs(self, trace: Trace, spec: Spec) -> Outputs:
-        """Each replaced site's prior as a `term`, marked `counted` because the other terms include it."""
+        """The graph's outputs for each replaced site's prior.
+
+        Its `term` is marked `counted`, because the terms of the added sites already include that prior.
+        """
         priors = messages.marked(trace, "prior")
         outputs: Outputs = {}
         # A reparameteriser may add several sites for one original. We use the last, which carries any `scale`

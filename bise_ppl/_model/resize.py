@@ -1,8 +1,9 @@
 """Latent sites that gain or lose values when rows come and go.
 
-A new value is drawn from its conditional prior. A lost one stays in the draws, and the target is given the
-run's conditional prior for it, which integrates to one. Any pairing of old values with new ones is then
-correct. Pairing those whose data rows are equal is what keeps the weights even.
+A new value is drawn from its conditional prior. A value that the target lacks stays in the draws, and the
+target gives it the run's conditional prior, which integrates to one. So the result is correct however old
+values are paired with new positions. We pair those whose rows of data are equal, which keeps the weights
+even.
 """
 
 import difflib
@@ -27,7 +28,11 @@ def needs_fresh_draws(cause: str) -> NeedsFreshDraws:
 def data_rows(
     old: settings.Settings, new: settings.Settings, had: int, has: int
 ) -> tuple[list[Hashable], list[Hashable]]:
-    """The rows, before and after, of the settings whose length goes from `had` to `has`, if any."""
+    """Keys by which to compare the `had` rows of data in `old` with the `has` rows in `new`.
+
+    A row's key joins its entries in all the settings whose length goes from `had` to `has`. Both lists are
+    empty if there is no such setting.
+    """
     before, after = (
         dict(settings.leaves(settings.unlabelled(old))),
         dict(settings.leaves(settings.unlabelled(new))),
@@ -82,7 +87,7 @@ class Resize:
         old: settings.Settings,
         new: settings.Settings,
     ) -> "Resize":
-        """The resizing of a site whose shape goes from `had` to `has` with the settings."""
+        """The resizing of a site whose shape is `had` under the settings `old`, and `has` under `new`."""
         if len(had) != len(has):
             raise needs_fresh_draws(f"the latent site {name!r} has shape {has}, but {had} in the runs")
         return cls(
@@ -114,7 +119,7 @@ class Resize:
 
 
 def conditional_log_prob(site: Message, which: np.ndarray) -> Array:
-    """The log density of drawing `which` of a site's values from its prior, given the sites before it."""
+    """The log prior density, given the earlier sites, of a site's values where the mask `which` is true."""
     fn = supports.base(site["fn"])
     event = tuple(range(which.ndim - fn.event_dim, which.ndim))
     if (which.any(axis=event) != which.all(axis=event)).any():

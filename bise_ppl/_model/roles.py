@@ -19,7 +19,8 @@ from bise_ppl._model.sites import Site
 from bise_ppl._model.tracer import ABSENT, KEY
 from bise_ppl._types import Shape
 
-# Where nothing that a site reads tells whether it is a prior or a likelihood, these words in its name do.
+# If a site's density does not show whether it is a prior or a likelihood, these words in the site's name
+# decide.
 _PRIOR_WORDS = re.compile("prior|penalty|constraint", re.IGNORECASE)
 _LIKELIHOOD_WORDS = re.compile("likelihood|log_?lik", re.IGNORECASE)
 
@@ -29,7 +30,7 @@ def _stem(name: str) -> str:
 
 
 def _is_same_rows(factor: Site, factor_shape: Shape, host: Site, host_shape: Shape) -> bool:
-    """Whether a factor has a term for each row of `host`, or for each value in those rows."""
+    """Whether a factor has a term for each row of the site `host`, or for each value in those rows."""
     if math.prod(factor_shape) < 2 or factor_shape not in (host_shape, host.shape):
         return False
     own, other = (set(filter(None, site.plates)) for site in (factor, host))
@@ -49,7 +50,7 @@ class Reading:
     examples: Mapping[str, ArrayLike]
 
     def parts(self) -> Parts:
-        """The account of the model. Latent sites are decided first, then observed sites, then factors."""
+        """The model's `Parts`. Latent sites get their roles first, then observed sites, then factors."""
         roles = {name: self._role_of_latent(name) for name in self._terms if self._has_prior(name)}
         roles |= {name: self._role_of_observed(name, roles) for name in self._of_kind("observed")}
         roles |= {name: self._role_of_joint(name) for name in self._terms if self.sites[name].summed_out}
@@ -135,8 +136,8 @@ class Reading:
     @cached_property
     def _origins(self) -> dict[Key, Origin]:
         # To detect a non-centred site, we record the size of the largest array that can count as its scale. A
-        # normal site may have a scale for each of its values, as in a horseshoe prior. For a site of positive
-        # values the multiplier must be a smaller array, since otherwise the site itself is the scale.
+        # normal site may have a scale for each of its values, as in a horseshoe prior. A site of positive
+        # values must be multiplied by a smaller array, since otherwise the site itself is the scale.
         largest_scale = {
             name: self._size(name) - self.sites[name].constrained
             for name in self._latents
@@ -146,7 +147,10 @@ class Reading:
         return self.graph.follow(Origins(largest_scale), inputs)
 
     def _may_be_standard(self, name: str) -> bool:
-        """Whether a site could hold standard draws: as an array, or as one of a loop's `z_1`, `z_2`, ..."""
+        """Whether a site could hold *standard draws*, the `z` of a non-centred `mu + tau * z`.
+
+        It must be an array, or one of several sites that a loop names like `z_1`, `z_2`, ...
+        """
         if not self.sites[name].scale_family:
             return False
         return self._size(name) > 1 or self._stems[_stem(name)] > 1
@@ -200,7 +204,7 @@ class Reading:
         return [added for added, site in self.sites.items() if site.stands_for == name]
 
     def _is_non_centred(self, name: str) -> bool:
-        """Whether a site holds standard draws that are used only times a latent scale."""
+        """Whether a site holds standard draws, which the model always multiplies by a latent scale."""
         site = self.sites[name]
         if name not in self._latents or not self._may_be_standard(name) or not self._location(name).zero:
             return False
@@ -229,7 +233,7 @@ class Reading:
 
     @cached_property
     def _flat(self) -> frozenset[str]:
-        """The latent sites that have no density of their own, and are no missing data."""
+        """The latent sites that have flat priors, except missing data and sites added by `reparam`."""
         flat = (name for name in self._latents if self.sites[name].flat and not self.sites[name].stands_for)
         return frozenset(flat).difference(*self._imputed.values())
 
@@ -279,7 +283,8 @@ class Reading:
                 for latent in sorted(self._in_value(name))
             }
             filled = {latent: cells for latent, cells in filled.items() if cells.any()}
-            # A filled value may be computed from parameters too. The missing data are then the flat sites.
+            # An imputed value may depend on parameters too. So if some of its latent sites have flat priors,
+            # only those count as the missing data.
             flat = {latent: cells for latent, cells in filled.items() if self.sites[latent].flat}
             if filled:
                 imputed[name] = flat or filled
@@ -297,7 +302,7 @@ class Reading:
         return self._origins[key].zero or bool(np.all(self.graph.constant(key) == 1))
 
     def _may_be_prior(self, name: str) -> bool:
-        """Whether the constants that an observed site holds could be those of a prior, and no data."""
+        """Whether the constants in an observed site's value could belong to a prior, and not be data."""
         latents = self._in_value(name)
         if not latents or name in self._imputed:
             return self._is_pinned(name)
@@ -324,17 +329,19 @@ class Reading:
         return self._role_of_pinned(name, data, roles)
 
     def _role_of_pinned(self, name: str, data: list[str], roles: Mapping[str, Role]) -> Role:
-        """The role of a site that observes a constant 0 or 1, in a model whose other `data` are certain."""
+        """The role of a site that observes only zeros or only ones. The sites `data` surely hold data."""
         location, latents = self._location(name), self._subjects(name)
         is_zero, is_array = self._origins["observed", name].zero, self._row_count(name) > 1
         noise = self._reads(name) - latents
         if any(noise & self._reads(other) for other in data) or location.data > self._values_in(latents):
-            # The site has the noise of other data, or its location is a residual such as `y - mu`.
+            # The site shares a parameter such as `sigma` with other data, or its location is a residual such
+            # as `y - mu`.
             return Role.ROWS
         is_plain_sum = location.summed and not location.tables
         if is_zero and self._has_array(latents) and not location.data and (is_array or is_plain_sum):
-            # Continuous data are never all exactly 0, and a plain sum of effects is no measurement. These
-            # are the differences of a random walk or a spatial field, and a soft constraint on their sum.
+            # Continuous data are never all exactly 0, and a plain sum of effects is no measurement. So the
+            # site states a prior: on the differences of a random walk or a spatial field, or as a soft
+            # constraint on a sum of effects.
             return self._level(name, roles)
         if all(self.sites[other].kind == "observed" and self._row_count(other) == 1 for other in data):
             # The model observes its data one by one, and this datum happens to be 0 or 1.
@@ -343,7 +350,7 @@ class Reading:
         return self._by_name(name, roles) if is_doubtful else Role.ROWS
 
     def _by_name(self, name: str, roles: Mapping[str, Role]) -> Role:
-        """The role of a site that could be a prior or a likelihood, if its author's name for it tells."""
+        """The role that a site's name suggests, or `AMBIGUOUS` if it suggests neither role or both."""
         is_prior, is_likelihood = (bool(words.search(name)) for words in (_PRIOR_WORDS, _LIKELIHOOD_WORDS))
         if is_prior == is_likelihood:
             return Role.AMBIGUOUS
@@ -358,7 +365,7 @@ class Reading:
         return Role.ROWS if self.graph.shapes["term", name].size > 1 else Role.SUMMED
 
     def _level(self, name: str, roles: Mapping[str, Role]) -> Role:
-        """Whether an observed site or a factor that is no likelihood is a top-level prior, or hierarchy."""
+        """`PRIOR` or `HIERARCHY`, for an observed site or a factor that is known not to be a likelihood."""
         reads = self._reads(name)
         if any(roles.get(site) is Role.HIERARCHY for site in self._subjects(name)):
             return Role.HIERARCHY
@@ -375,7 +382,7 @@ class Reading:
         lookalikes: dict[str, str] = {}
 
         def join_rows(name: str) -> bool:
-            """Give a factor its role, if its terms line up with some site's rows."""
+            """Give a factor its role if its terms line up with some site's rows, and say whether they do."""
             host = self._host(name, roles)
             if host is not None and self._could_be_more_rows(name, host):
                 roles[name], lookalikes[name] = Role.ROWS, host
@@ -420,7 +427,7 @@ class Reading:
         return not (share_a_plate or share_a_scan or is_transformed)
 
     def _reads_many_constants(self, name: str) -> bool:
-        """Whether a factor reads an array of more constants than latent values, which no prior does."""
+        """Whether a factor reads an array of constants that outnumber its latent values. No prior does."""
         return self._origin(name).data > self._values_in(self._reads(name))
 
     def _as_likelihood(self, name: str) -> Role:
@@ -445,7 +452,7 @@ class Reading:
         return None
 
     def _role_of_factor(self, name: str, data: list[str], roles: Mapping[str, Role]) -> Role:
-        """The role of a factor that reads few constants or none, where the sites `data` hold data."""
+        """The role of a factor that reads few constants or none. `data` are the sites that hold data."""
         origin, reads = self._origin(name), self._reads(name)
         flat = reads & self._flat
         if not origin.varies and not origin.data and reads:
@@ -483,8 +490,8 @@ class Reading:
     def _favours_a_value(self, name: str) -> bool:
         """Whether a factor peaks at some value of a latent site, other than 0 or a bound.
 
-        The likelihood of a summary statistic does, and so does an informative prior. They are the same
-        function, so only a factor with no such peak is sure to be a prior.
+        The likelihood of a summary statistic has such a peak, but so does an informative prior, and the two
+        cannot be told apart. So only a factor with no such peak is sure to be a prior.
         """
         sites = sorted(self._reads(name) & self._flat or self._reads(name))
         return any(observations.has_peak(self.graph, name, site, self.examples) for site in sites)

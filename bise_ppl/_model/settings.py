@@ -42,7 +42,7 @@ def _names_its_arguments(function: object) -> bool:
 
 
 def _undecorated(model: Model) -> Model:
-    """What takes the model's arguments, under any handlers and decorators that only pass them on."""
+    """The model inside any handlers and decorators that only pass their arguments on."""
     if isinstance(model, functools.partial):
         return functools.partial(_undecorated(model.func), *model.args, **model.keywords)
     if inspect.ismethod(model) or _names_its_arguments(model):
@@ -87,7 +87,10 @@ def _has_parameter(family: type[Distribution], name: str) -> bool:
 
 
 def _ends_in_parameter(name: str) -> bool:
-    """Whether a name is like "tau.scale". One like "Sepal.Length" may be a key of the model's `**kwargs`."""
+    """Whether a name ends in a distribution's parameter, as "tau.scale" does.
+
+    Another dotted name, such as "Sepal.Length", may be a key of the model's `**kwargs`.
+    """
     site, _, parameter = name.rpartition(".")
     return bool(site) and _has_parameter(Distribution, parameter)
 
@@ -175,7 +178,7 @@ def unlabelled(value: Any, *, frames: bool = True) -> Any:
 
 
 def widened(values: Settings, x64: bool) -> Settings:
-    """Settings with JAX's arrays in the draws' precision.
+    """The settings, with JAX's float32 arrays converted to float64 if `x64`.
 
     The carry of a `scan` must keep its type, so float32 data can fail beside float64 draws.
     """
@@ -187,7 +190,10 @@ def widened(values: Settings, x64: bool) -> Settings:
 
 
 def plain_form(values: Settings, x64: bool) -> Settings:
-    """Settings for a second try, with columns as plain arrays, and JAX's arrays in the draws' precision."""
+    """The settings in the form that is tried after a `WRONG_FORM` error.
+
+    Labelled columns become plain arrays, and JAX's float32 arrays become float64 if `x64`.
+    """
     return widened(unlabelled(values, frames=False), x64)
 
 
@@ -204,7 +210,7 @@ def _survives_float32(array: np.ndarray) -> bool:
 
 
 def as_pandas(value: Any) -> Any:
-    """A table or a column of Polars, Arrow or the like as pandas has it. Anything else stays as it is."""
+    """Convert a table or a column of Polars, Arrow or the like to pandas. Anything else stays as it is."""
     if isinstance(value, _LABELLED):
         return value
     table = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)

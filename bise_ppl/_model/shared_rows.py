@@ -1,7 +1,8 @@
 """Rows of data that two log densities share, which cancel as whole terms do.
 
 A row's log likelihood is a formula in the latent values and in that row's own numbers. Rows with the same
-formula and the same numbers are equal at every draw. So new or corrected rows cost only themselves.
+formula and the same numbers are equal at every draw. So when rows are added or corrected, only those rows
+need to be evaluated.
 """
 
 from functools import partial
@@ -44,7 +45,10 @@ def _bytes_by_row(numbers: Graph, count: int, memory: float) -> np.ndarray:
 
 
 def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each side, the positions of values that it has more often than the other, and the excess counts."""
+    """For each of two arrays, the values that it holds more often than the other does.
+
+    Each result is a pair: one position for each such value, and how many more times the value occurs.
+    """
     both = min(len(ours), len(theirs))
     # Most rows are usually at the same position on both sides. Those are matched directly, so that only the
     # rest need sorting.
@@ -59,7 +63,7 @@ def _surplus(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[np.ndarray, np.
 
 
 def _only(term: Term, rows: np.ndarray, times: np.ndarray) -> list[Term]:
-    """A list with one term, which counts each of `rows` so many `times`. It is empty if `rows` is."""
+    """`term` cut down to `rows`, each multiplied by its entry in `times`, in a list. No rows give []."""
     if not len(rows):
         return []
     graph = term.graph

@@ -62,7 +62,7 @@ class Site:
     stacked, backward
         Whether the site is in a `scan`, whose steps make its first axis, and whether that runs in reverse.
     flipped
-        Whether the draws hold the steps of a reverse `scan` last first, as the samplers may hand them over.
+        Whether the draws hold the last step of a reverse `scan` first, as the samplers' output may.
     fixed
         Whether a `Delta` fixes all or some of its values.
     stands_for
@@ -82,10 +82,11 @@ class Site:
     elements
         The shape of the density's independent factors.
     bundled, joint_axes
-        How many of the elements' last axes lie within one row, and how many axes of values make one element.
+        `bundled` counts the last axes of `elements` that `to_event` joins into one row. `joint_axes` counts
+        the axes of the value that are drawn jointly as one element, such as 1 for a multivariate normal.
     summed_out, members
         Where discrete sites are summed out, one joint term replaces every site that depends on them. For that
-        term, these are the discrete sites, and the observed sites and factors that it replaces.
+        term, `summed_out` are the discrete sites, and `members` the observed sites and factors it replaces.
     """
 
     kind: str
@@ -325,7 +326,9 @@ def outputs(
     *,
     plain: bool = False,
 ) -> Outputs:
-    """A trace as arrays, by role. With `plain`, the density is that of drawing the latent sites in turn.
+    """A trace as the outputs of a graph, keyed by role and site.
+
+    With `plain`, the density is that of drawing the latent sites from their priors in turn. The roles are:
 
     - `term`: a sample site's log density by row, and `elements` by element, with its `weights`.
     - `extra`: a part of the density that no power applies to.
@@ -335,8 +338,9 @@ def outputs(
     - `lower`, `upper`: a latent site's bounds. `possible`: the chance of each of its values, if they are
       few. `form`: the parameters of a support that bounds do not describe.
     - `room below`, `room above`: the least distance from an observed site's data to a computed bound.
-    - `counts`: reads the parameters that must be whole numbers, and are computed as floats.
-    - `peaks`: where a latent site's prior may have a spike.
+    - `counts`: the sum of the parameters that must be whole numbers but are computed as floats. It serves
+      only to show which inputs they depend on.
+    - `peaks`: the means of the components of a mixture prior, where it may have a spike.
     - `used`: which values of an `obs_mask` site stand for missing data. The rest are placeholders.
     """
     arrays: Outputs = {}

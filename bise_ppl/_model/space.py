@@ -24,7 +24,7 @@ JACOBIAN = ("extra", "(Jacobian)")
 
 
 def _by_coordinate(events: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A mask that is constant over each of a site's events, in the site's unconstrained `shape`."""
+    """Convert a mask of a site's values, constant within each event, to its unconstrained `shape`."""
     while events.shape != shape[: events.ndim]:
         events = events.any(axis=-1)
     return np.broadcast_to(events[(..., *[None] * (len(shape) - events.ndim))], shape)
@@ -41,7 +41,8 @@ class Space:
     def walk(self, inputs: Arrays, step: Callable[[Message, Array], tuple[Array, Array]]) -> Outputs:
         """Run the model with `step(site, input)` giving each free site's value and an extra output.
 
-        The inputs and the extra outputs are in the order of the model's trace, and the values in the draws'.
+        For a site in a reverse `scan`, the inputs and the extra outputs have their steps in the order of the
+        model's trace. The returned values have them in the order of the draws.
         """
         program, extras = self.program, {}
 
@@ -103,7 +104,7 @@ class Space:
 
     @cached_property
     def moving(self) -> np.ndarray:
-        """The coordinates that have a posterior. The rest are placeholders, as `obs_mask` makes."""
+        """A mask of the coordinates that have a posterior. The rest are unused, as under `obs_mask`."""
         return self._marked(coverage.used_values(self.program), True)
 
     @cached_property
@@ -131,7 +132,7 @@ class Space:
         return jax.ShapeDtypeStruct((self.size,), np.float64 if self.program.graph.x64 else np.float32)
 
     def by_site(self, values: Array) -> dict[str, Array]:
-        """`values` `(coordinate, ...)` as the free sites' inputs to `walk`."""
+        """Split `values` `(coordinate, ...)` into an array for each free site, as `walk` takes them."""
         ends, sites = np.cumsum([math.prod(shape) for shape in self.shapes.values()]), {}
         for (name, shape), part in zip(self.shapes.items(), jnp.split(values, ends[:-1]), strict=True):
             own = part.reshape((*shape, *values.shape[1:])).astype(self.program.latents[name].dtype)
@@ -178,6 +179,9 @@ class Space:
     def constrain(
         self, points: np.ndarray, others: Draws, memory: float
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Points as draws, with the held sites and the keys of `others`, and the log Jacobian."""
+        """Convert points to draws, and return those with the log Jacobian.
+
+        `others` supplies the draws' discrete sites and random keys.
+        """
         sites = evaluate(self.forward, self.forward.ids, {**others, POINT: points}, memory)
         return {**others, **{name: sites["value", name] for name in self.free}}, sites[JACOBIAN]

@@ -87,7 +87,10 @@ def base(fn: Distribution) -> Distribution:
 
 
 def by_element(fn: Distribution) -> Distribution:
-    """The distribution of `fn`'s independent factors. A flat prior between bounds has one for each value."""
+    """The distribution of `fn`'s independent elements, without any `expand`, `to_event` or `mask`.
+
+    An `ImproperUniform` whose support bounds each value separately is split into single values.
+    """
     inner = base(fn)
     if (
         isinstance(inner, dist.ImproperUniform)
@@ -129,7 +132,10 @@ def _true_support(fn: Distribution) -> Support:
 
 
 def support_of(fn: Distribution, value: Array, stacked: bool) -> Support:
-    """A site's support, with bounds that broadcast against its value. `scan` stacks them on a first axis."""
+    """A site's support, with bounds that broadcast against its value.
+
+    `stacked` says that the site came out of `scan`, so its bounds have a first axis for the steps.
+    """
     if not stacked:
         return _true_support(fn)
     kind, *bounds = _true_support(fn) if isinstance(base(fn), _CENSORED) else describe(fn.support)
@@ -149,7 +155,10 @@ def past_bounds(support: Support, value: Array, slack: float = 0.0) -> Mask:
 
 
 def is_outside(fn: Distribution, value: Array, stacked: bool, where: Mask = True) -> Mask:
-    """Which of a site's events have an element `where` outside the support. Plain False if none can."""
+    """Which of a site's events have an element outside the support. Plain False if none can.
+
+    Only the elements at which `where` is true are checked.
+    """
     support, value = support_of(fn, value, stacked), jnp.asarray(value)
     outside = past_bounds(support, value)
     if support.kind == "ordered":
@@ -162,7 +171,8 @@ def is_outside(fn: Distribution, value: Array, stacked: bool, where: Mask = True
 def onto_support(fn: Distribution, value: Array) -> Array:
     """Project `value` back onto a support with an equality constraint, such as a simplex, after rounding.
 
-    NumPyro's validation calls a float32 or six-digit draw of such a site impossible once it is in float64.
+    A draw that was kept in float32, or to six digits, misses the constraint by enough that NumPyro's
+    validation would reject it in float64.
     """
     support = _unwrapped(fn.support)
     kind, axes = describe(support).kind, tuple(range(-getattr(support, "event_dim", 0), 0))

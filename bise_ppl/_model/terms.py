@@ -19,7 +19,7 @@ _KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile,
 
 
 def bundled(site: Message) -> int:
-    """How many axes of elements make one row."""
+    """How many of the elements' last axes `to_event` joins into one row."""
     return site["fn"].event_dim - supports.by_element(site["fn"]).event_dim
 
 

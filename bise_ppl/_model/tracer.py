@@ -45,7 +45,7 @@ def spec_at(spec: Spec, inputs: Inputs) -> Spec:
 
 
 def site_key(data: Array, name: str) -> jax.Array:
-    """A random key of a site's own, from the raw key of a draw."""
+    """A separate random key for the site `name`, derived from a draw's raw key `data`."""
     key = jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
     return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
 
@@ -54,8 +54,8 @@ def site_key(data: Array, name: str) -> jax.Array:
 class Tracer:
     """Traces a model at draws with the shapes of `latents`.
 
-    The first `graph()` finds the model's `sites`. The fields after those say how the model differs from the
-    one that made the draws, and once they are set `graph()` is called again.
+    The first call of `graph()` finds the model's `sites`. The caller then sets the fields after `sites` that
+    say how the model differs from the one that made the draws, and calls `graph()` again.
     """
 
     spec: Spec
@@ -132,7 +132,7 @@ class Tracer:
         return execute.execute(spec, choose, keys, originals.watch, watcher if watcher.wanted else None)
 
     def _whole_sites(self) -> list[str]:
-        """The latent sites that are the draw's own, unchanged."""
+        """The latent sites that have the same shape in the draws, and so take their values unchanged."""
         own = {name: site.shape for name, site in self.sites.items() if site.kind == "latent"}
         return [name for name, value in self.latents.items() if own.get(name) == value.shape]
 

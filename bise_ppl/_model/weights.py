@@ -52,7 +52,10 @@ def of_traced_rows(name: str, site: Message, given: ArrayLike) -> np.ndarray:
 
 
 def check_independent(name: str, shape: tuple[int, ...], value_shape: tuple[int, ...]) -> None:
-    """Refuse `name` if it is one of some values that are drawn jointly. Its site's elements have `shape`."""
+    """Refuse the element `name` if it is drawn jointly with other values.
+
+    `shape` is that of the site's independent elements, and `value_shape` that of its value.
+    """
     if len(shape) < name.rpartition("[")[2].count(",") + 1 <= len(value_shape):
         raise BiseError(
             f"{name!r} has no density of its own, since its distribution draws several values jointly. "
@@ -66,9 +69,10 @@ def _of_power(name: str, site: Message, power: float) -> np.ndarray:
 
 
 def of_site(name: str, site: Message, spec: Spec) -> Array | None:
-    """All that multiplies the log density of a site's elements, or None if nothing does.
+    """The weight on each element's log density, or None if the site has no weights.
 
-    It is one constant of the graph, so other weights of the same shape reuse the compiled code.
+    It is the product of the row weights, the powers on single elements, and a 0 at each fixed element. It
+    enters the graph as one constant, so other weights of the same shape reuse the compiled code.
     """
     factors = [of_traced_rows(name, site, spec.row_weights[name])] if name in spec.row_weights else []
     factors += [_of_power(key, site, power) for key, power in elements.of(name, spec.powers).items()]

@@ -22,9 +22,11 @@ from bise_ppl._types import Arrays
 
 @dataclass(frozen=True)
 class InlineSetting:
-    """The `parameter` of a `family` in the `distribution` of a `site`, which may be built from several.
+    """One parameter of the distribution at a `site`.
 
-    Its `value` is None where it has no single one, since it depends on a latent value or on a scan's step.
+    `distribution` is the name of the site's whole distribution. `family` is the class that takes the
+    `parameter`, which may lie inside that distribution. `value` is None if the parameter depends on a latent
+    value, or differs between the steps of a `scan`.
     """
 
     site: str
