@@ -16,7 +16,8 @@ from bise_ppl._runs.run import Run
 
 T = TypeVar("T")
 
-# How many times tasks are sent in all, if workers die holding the only copy of their data. It is a judgement.
+# If a worker dies with the only copy of some data, the data and the unfinished tasks are sent again. This is
+# the most attempts in all, and is a judgement.
 ATTEMPTS = 3
 # Seconds to wait for a worker when the cluster is not known to be starting any. An adaptive cluster decides
 # every second whether to start workers.
@@ -78,9 +79,9 @@ class Workers:
                     ) from None
 
     def _send(self, value: object) -> tuple[str, list[str]]:
-        """Put an object on the cluster, once. Returns its token, and the tokens that it needs to be loaded.
+        """Put an object on the cluster, once. Returns its token, and every token needed to unpickle it.
 
-        The runs inside it are sent by themselves, so that objects which share a run share one copy of it.
+        Each `Run` inside it is sent separately, so that objects which hold the same run share one copy of it.
         """
         import cloudpickle
 

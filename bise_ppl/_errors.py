@@ -17,7 +17,7 @@ class BiseError(ValueError):
 
 
 class RequestError(BiseError):
-    """A mistake that stops the whole request, such as an unknown name. Other errors fail one target."""
+    """A mistake that stops the whole request, such as an unknown name. Other errors fail only one target."""
 
 
 class NeedsFreshDraws(BiseError):
@@ -40,7 +40,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> BiseError:
 
 
 def refuses_loose_settings(function: Callable[P, R]) -> Callable[P, R]:
-    """Explain the likeliest first mistake: settings as keywords, which is how `mcmc.run` takes them."""
+    """Make `function` refuse an unknown keyword, with the advice that the model's settings go in a dict.
+
+    Settings as keywords are the likeliest first mistake, since `mcmc.run` takes them that way.
+    """
     options = inspect.signature(function).parameters
 
     @functools.wraps(function)
@@ -63,6 +66,6 @@ def warn_unreliable(message: str) -> None:
 
 
 def first_line(error: Exception, culprit: str) -> str:
-    """What went wrong, in one clause. An error that is not ours is put down to the `culprit`."""
+    """The first line of an error's message. If it is not a `BiseError`, say that `culprit` raised it."""
     line = str(error).strip().partition("\n")[0].rstrip(".")
     return line if isinstance(error, BiseError) else f"{culprit} raised {type(error).__name__}: {line}"

@@ -7,9 +7,10 @@ _FRESH = "Leave out transport=False, so that fresh draws are made there"
 
 
 class Fault(Enum):
-    """A failed rule, the most basic first. Its `code` is part of results and files, and never changes.
+    """A way in which a target can fail. The members are in order, from the most basic.
 
-    `mendable` says whether other draws could pass where these failed, so that the ladder should go on.
+    Each has a `message` and a `remedy` for the user. `mendable` says whether other draws could pass, so that
+    the next route is worth trying. Its `code` is stored in results and files, and must never change.
     """
 
     INVALID = "the target is invalid", "Correct its settings", False
@@ -154,7 +155,7 @@ def from_codes(codes: str) -> list[Fault]:
 
 
 def describe(faults: Faults) -> str:
-    """What is wrong, as a clause."""
+    """The faults in words, each with its details, joined by semicolons."""
     clauses = [
         f"{fault.message} ({faults[fault]})" if faults[fault] else fault.message
         for fault in Fault
@@ -164,5 +165,5 @@ def describe(faults: Faults) -> str:
 
 
 def heavy_tail_note(site: str) -> str:
-    """The note on a site with a heavy tail, which says nothing against the target's other sites."""
+    """The note for a site with a heavy tail. It is not a fault, as the other sites can still be trusted."""
     return f"{site!r} has a heavy tail: quote its quantiles, not its mean"

@@ -37,7 +37,7 @@ def progress(label: str, total: int | None, unit: str, shown: bool) -> Iterator[
 
 
 def _tick(bar: tqdm, finished: threading.Event) -> None:
-    """Redraw a bar until its work is `finished`. One long unit, such as a compilation, would not show it."""
+    """Redraw a bar until `finished`, so that it appears even during one long step, such as compiling."""
     while not finished.wait(TICK):
         bar.update(0)
 

@@ -1,4 +1,4 @@
-"""The weighted sample: what every route gives for a target, and all that is read to judge or summarise it."""
+"""The weighted sample that every route gives for its targets. Verdicts and summaries are made from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ Remark = TypeVar("Remark", Failed, Note)
 
 
 def about(index: np.ndarray, remarks: Iterable[Remark]) -> tuple[Remark, ...]:
-    """The faults or notes that concern the targets `index`, and no other target."""
+    """The faults or notes, each narrowed to the targets in `index`. Any with no target left is dropped."""
     narrowed = (
         each._replace(targets=np.intersect1d(each.targets, index)) for each in remarks if len(each.targets)
     )
@@ -55,11 +55,11 @@ class WeightedSample:
     route
         The name of the route that made it.
     rows
-        The row of `problem.pooled` from which each draw came.
+        For each draw, the position in `problem.pooled` of the draw from which it came.
     mixture
-        The runs whose own draws these are, or None if the route moved them or made them.
+        The runs whose draws are weighed, or None if the route moved the draws or made new ones.
     log_evidence
-        Each target's log constant, on the scale of the `leading_run`'s.
+        Each target's log normalising constant, on the same scale as that of the `leading_run`.
     share, log_kappa
         Each pooled run's share of the weight, and the log of the paper's κ for that run, `(target, run)`.
     probed
@@ -67,8 +67,8 @@ class WeightedSample:
     sketch
         The targets' log ratios at a few draws of each run, as `NoSample` describes.
     own_draws
-        Whether each target has fresh draws of its own. `draws` then holds them target after target, and
-        `rows` serves only to assign each fresh draw to a batch of the leading run, for the standard errors.
+        Whether each target has fresh draws of its own. `draws` then holds them target after target.
+        Standard errors come from batches of draws, and `rows` then only assigns each fresh draw to a batch.
     """
 
     problem: Problem
@@ -94,7 +94,11 @@ class WeightedSample:
 
     @property
     def leading_run(self) -> int:
-        """The run with the most weight for the first target. Overlap links it to the sample's other runs."""
+        """The run that carries the most weight for the first target.
+
+        Any other runs in the sample overlap it, directly or through each other, so their normalising
+        constants are on one scale.
+        """
         return int(self.share[0].argmax())
 
     @property
@@ -135,7 +139,10 @@ class WeightedSample:
         return self.take(slice(row, row + 1))
 
     def log_evidence_ratio(self) -> tuple[np.ndarray, np.ndarray]:
-        """The log evidence over the first run's, and its error. NaN where no overlap links the two."""
+        """Each target's log evidence minus that of the user's first run, and its standard error.
+
+        Both are NaN unless the sample's runs overlap the first run, directly or through other runs.
+        """
         pooled = self.problem.pooled
         if not self.problem.holds_origin or not pooled.are_linked(0, self.leading_run):
             return np.full(len(self.index), np.nan), np.full(len(self.index), np.nan)
@@ -147,8 +154,8 @@ class WeightedSample:
 class NoSample:
     """Targets for which a route has no weights at all, and why.
 
-    A `sketch` `(target, run, draw)` holds their log ratios to each run, at a few of that run's draws. It is
-    enough to tell which run is nearest, and where a new one would help most.
+    A `sketch` `(target, run, draw)` holds the log ratio of each target's density to each run's, at a few of
+    that run's draws. It is enough to tell which run is nearest, and where a new run would help most.
     """
 
     index: np.ndarray
@@ -191,10 +198,12 @@ def of_own_draws(
     chains: int | None = None,
     ess: np.ndarray | None = None,
 ) -> WeightedSample:
-    """Fresh `draws` `(target, draw, ...)`, with their normalised `ratios` `(target, draw)`.
+    """The sample for targets that each have fresh `draws` `(target, draw, ...)`.
 
-    `log_constant` holds each target's log constant over the run's, and then its error apart from that of the
-    ratios. The draws are independent, unless they lie in so many `chains`, which are then worth `ess`.
+    `ratios` `(target, draw)` are the normalised importance ratios. The first row of `log_constant` is each
+    target's log normalising constant minus that of the pool's run number `run`. The second is its standard
+    error, without the part that is due to the ratios. For MCMC draws, give the number of `chains` and each
+    target's effective size `ess`. Otherwise the draws are taken as independent.
     """
     pooled, (targets, count) = problem.pooled, ratios.shape
     # Each independent unit, a draw or a whole chain, is assigned to one batch of the run. The sample's error

@@ -54,11 +54,11 @@ def cross_validate(
     ----------
     folds
         None or `"rows"` for leave-one-out, a number of random folds, or a label for each row. With several
-        sites, the labels are for all their rows end to end, or for each site alike, or in a dict by site.
+        sites, give one list for all their rows end to end, one list for every site, or a dict by site.
     future
         For leave-future-out: how many steps come before the first prediction.
     horizon
-        How many steps are predicted together from each origin.
+        How many steps are predicted together from each origin, which is the step where a forecast starts.
     time
         The plate, dim or axis that `future` follows. It is needed only where the rows have several axes and
         no `scan`.
@@ -69,8 +69,8 @@ def cross_validate(
     probe
         Whether to look for mass that no draw reached, such as a mode that only one row rules out.
     seed
-        Also seeds the random folds. They depend on nothing else but the number of rows, so models can be
-        compared.
+        Also seeds the random folds. They depend only on the seed and the number of rows, so different models
+        get the same folds.
 
     Returns
     -------

@@ -21,7 +21,10 @@ from bise_ppl._verdict import wording
 
 
 def _aligned(pool: Pool) -> tuple[Pool, list[str]]:
-    """A pool in which each run's chains have one labelling, and a note on each run that was relabelled."""
+    """Relabel chains that disagree only in labels, such as the order of a mixture's components.
+
+    Returns the pool, and a note for each run that was relabelled.
+    """
     found = [with_aligned_chains(run, pool.memory) for run in pool]
     notes = [
         f"the chains of run {number} took different labellings of {', '.join(map(repr, sites))}, and were "
@@ -50,8 +53,9 @@ def evidence(
     """The log marginal likelihood of the runs' model, or of a changed one, by bridge sampling.
 
     The parameters are those of `reweight`. Every term of the model counts, a `factor` too, so a constant
-    that the model leaves out is missing here. The labellings of a mixture and the signs of factors that the
-    chains never took are counted, and so is mass that rounds onto a bound.
+    that the model leaves out is missing here. Equivalent modes that the chains never visited are counted,
+    such as other orders of a mixture's components, or other signs in a factor model. So is mass where a value
+    rounds onto its bound.
 
     Returns
     -------

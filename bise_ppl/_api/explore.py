@@ -57,7 +57,7 @@ def explore(
 
     A refit uses the kernel and options of the first run that came from an `MCMC`, or else NUTS, and starts
     from the nearest run's draws. One that raises an error or does not converge is left out, with a warning.
-    After an interrupt, or when the budget ends, what is finished comes back with the rest marked.
+    After an interrupt, or at `max_runs`, the result so far is returned, with the unfinished targets marked.
 
     The parameters that are not listed here are those of `sweep`.
 
@@ -66,10 +66,10 @@ def explore(
     max_runs
         The most runs in all, counting those given and any refit that is left out.
     moment_match
-        Whether to try a fitted proposal before paying for a run.
+        Whether to try draws from a fitted proposal before making a new run.
     transport
-        Whether all new runs are made by transport, in the place of refits. Those for a change of anything but
-        the model's arguments always are.
+        Whether to make all new runs by transport, in place of refits. Transport is always used if the change
+        involves anything but the model's arguments.
     mcse
         The largest standard error to accept for a mean: a number, or a dict of them by site.
     fit

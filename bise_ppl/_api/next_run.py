@@ -32,14 +32,14 @@ def next_run(
 ) -> dict[str, object]:
     """The point of a grid at which one more run would help most.
 
-    That is where it would lift the most unreliable targets to a good effective size, the paper's `Σ 1/κ`. If
-    every target is reliable, it is the one with the smallest effective size. The parameters are those of
-    `sweep`.
+    A run there would bring the largest number of unreliable targets up to a good effective size, as measured
+    by the paper's `Σ 1/κ`. If every target is reliable, the point is the target with the smallest effective
+    size. The parameters are those of `sweep`.
 
     Returns
     -------
     dict
-        A value for each setting of the grid, and for a swept power under its dim's name.
+        A value for each setting of the grid. A swept power appears under its dim's name, as `prior_power`.
 
     Examples
     --------

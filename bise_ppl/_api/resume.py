@@ -14,7 +14,10 @@ from bise_ppl._targets.change import Change
 
 
 def _code_of(first: Spec, changes: Iterable[Change]) -> list[Spec]:
-    """The code that a stored run may need, which no file holds: a spec for each distinct set of it."""
+    """A `Spec` for each distinct model, priors and settings among `changes`, ignoring plain numbers.
+
+    A file holds no code, so a stored run must get its functions from one of these specs.
+    """
     specs = {}
     for change in changes:
         model, priors = change.model or first.model, {**first.priors, **change.priors}
@@ -27,7 +30,7 @@ def _code_of(first: Spec, changes: Iterable[Change]) -> list[Spec]:
 
 
 def _restored(stored: dict[str, Any], specs: list[Spec]) -> Run:
-    """A stored run, with the code of the first of `specs` that gives the log densities that it gave."""
+    """A stored run, restored with the first of `specs` that reproduces its stored log densities."""
     errors = []
     for spec in specs:
         try:
@@ -38,7 +41,10 @@ def _restored(stored: dict[str, Any], specs: list[Spec]) -> Run:
 
 
 def resumed(pool: Pool, path: Path, changes: Iterable[Change]) -> Pool:
-    """`pool` with the runs that were made from it, at some of the `changes`, and saved to `path`."""
+    """`pool`, plus the runs that an earlier exploration of it saved to `path`.
+
+    `changes` are the targets at which those runs may have been made.
+    """
     kind, contents = files.read(path)
     stored = contents["runs"] if kind == "pool" else []
     if len(stored) < len(pool) or not all(

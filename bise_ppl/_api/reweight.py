@@ -86,13 +86,13 @@ def reweight(
     ci_prob
         The probability of an equal-tailed interval to add to `summary`. 0.95 adds `q2.5` and `q97.5`.
     mcse
-        The largest standard error to accept for a mean: a number, or a dict of them by name. A target over
-        it gets as many fresh draws as it needs. One that stays over it is unreliable, and `reason` says what
-        it reached and what more would take.
+        The largest standard error to accept for a mean: a number, or a dict of them by name. A target with a
+        larger error gets as many fresh draws as it needs. If its error stays too large, it is unreliable, and
+        `reason` gives the error and the number of draws that it would need.
     threshold
         A value that a mean will be compared with, such as 0.975 for a probability, or a dict of them by name.
-        Only the targets within three errors of it get more draws: until they are clear of it, or meet `mcse`,
-        or else have 40,000 effective draws.
+        A target gets more draws only while its mean is within three standard errors of the threshold. They
+        stop once it meets `mcse`, or if no `mcse` is given, at 40,000 effective draws.
     var_names
         The sites to summarise. An element, such as `"theta[0]"`, brings its whole site. The default is every
         latent and deterministic site.
@@ -186,7 +186,7 @@ def sweep(
         `"priors"`, `"model"`, `"powers"` and `"row_weights"`.
     folds
         `"rows"`, or a label for each row as in `cross_validate`. It adds the dim `fold`, whose targets each
-        lack one row or group. An effect of that group alone is then the effect of a new group.
+        lack one row or group. A latent effect that belongs only to that group is then that of a new group.
     likelihood_sites
         The sites whose rows `folds` leave out. The default is all that hold data.
     datasets

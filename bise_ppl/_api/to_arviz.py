@@ -27,9 +27,9 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
         A result of `reweight`, `sweep` or `expect`, or a run, which stands for its own posterior. Or a result
         of `cross_validate`, which becomes an `ELPDData` that `arviz.compare` takes beside ArviZ's own. There,
         an unreliable fold has a Pareto k of infinity, and the comparison warns of it. With a `horizon` over
-        1, a comparison of our results alone widens their differences until `dse` allows for the overlap of
-        the origins. That also draws the stacking weights towards equal ones. Beside a score of ArviZ's own,
-        it cannot allow for the overlap, and warns.
+        1, neighbouring forecasts share rows, so their scores are correlated. If all the compared results come
+        from `cross_validate`, their pointwise differences are spread out until `dse` allows for that, which
+        also makes the stacking weights more equal. If any is ArviZ's own, the comparison warns instead.
     joint
         For a cross-validation: whether the observations are the folds, each scored by the joint density of
         its rows. That asks how well a whole new group is predicted.
@@ -56,7 +56,8 @@ def to_arviz(result: xr.DataTree | xr.Dataset | Run | MCMC, *, joint: bool = Fal
             "Expected a run, or a result of reweight, sweep, expect or cross_validate, not a "
             f"{type(result).__name__}."
         )
-    # A result that an earlier release stored has not been guarded yet.
+    # Keep `arviz.loo` from repeated draws. New results have this guard, but those that an earlier release
+    # stored do not.
     result = guarded(result)
     if not arviz.__version__.startswith("0."):
         return result

@@ -61,7 +61,7 @@ class Dim:
             )
 
     def position(self, word: str, name: str) -> int | None:
-        """The position that one `word` of the element's `name` means, or None."""
+        """The position on this axis that `word` means, or None. Errors quote the element's full `name`."""
         if word.isdecimal():
             self.check_position(word, name)
             return int(word) if int(word) < len(self.labels) else None

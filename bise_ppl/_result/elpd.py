@@ -1,10 +1,10 @@
 """A cross-validation as ArviZ's `ELPDData`, in a form from which `arviz.compare` gets right answers.
 
 `arviz.compare` subtracts pointwise scores without flattening them, exponentiates them without an offset, and
-takes them for independent. How to allow for each depends on the other models in the comparison. It works on
-deep copies of its arguments, so our scores adapt to those models at the moment when it copies them.
+treats them as independent. The remedy for each depends on the other models in the comparison. `compare` makes
+deep copies of its arguments, so `_Scores.__deepcopy__` looks up those models, and returns adjusted scores.
 
-ArviZ promises none of that, and offers no other hook. So a small comparison with a known answer checks it.
+ArviZ promises none of that, and offers no other hook. So `_compare_adapts` checks it against a known answer.
 """
 
 import functools
@@ -66,7 +66,7 @@ def _arguments_of_compare() -> Mapping[str, Any]:
 
 
 def _scores_of(model: Any, size: int) -> xr.DataArray:
-    """A compared model's `size` pointwise scores, or for a fit an array in the shape that they will have."""
+    """A compared model's `size` pointwise scores. For a fit not yet scored, an array of the same shape."""
     if hasattr(model, "log_likelihood"):
         sites = model.log_likelihood.data_vars.values()
         arrays = [site.isel(chain=0, draw=0, missing_dims="ignore") for site in sites]
@@ -81,7 +81,10 @@ def _scores_of(model: Any, size: int) -> xr.DataArray:
 def _among_ours(
     own: _Scores, everyone: Mapping[str, np.ndarray], arguments: Mapping[str, Any]
 ) -> xr.DataArray:
-    """Scores whose differences from those of `everyone` give the right sum, error and stacking weights."""
+    """`own`, adjusted for a comparison in which the scores of `everyone` come from `cross_validate`.
+
+    ArviZ then gets the right differences, errors and stacking weights. `arguments` are those of `compare`.
+    """
     values, scores = own.values, list(everyone.values())
     if own.attrs.get("horizon", 1) > 1:
         reference = everyone.get(arguments.get("reference", ""), max(scores, key=np.sum))
@@ -106,11 +109,12 @@ def _with_overlap(scores: np.ndarray, reference: np.ndarray, horizon: int) -> np
 
 @functools.cache
 def _compare_adapts() -> bool:
-    """Whether the installed `arviz.compare` takes the scores that adapt to it, for its weights and errors."""
+    """Whether the installed `arviz.compare` gets a known stacking weight and `dse` from our `_Scores`."""
     import arviz
 
-    # The first model is far better at three quarters of these origins, so stacking gives it that weight. The
-    # scores underflow unless they are shifted, and their differences are so persistent that overlap shows.
+    # The first model is far better at three quarters of these forecasts, so its stacking weight is 3/4. The
+    # scores underflow unless they are shifted. Their differences are strongly autocorrelated, so `dse` is too
+    # small unless it allows for overlapping forecasts.
     differences = np.repeat([50.0, -50.0], [30, 10])
     origins = np.arange(len(differences))
     models = {}
@@ -133,7 +137,7 @@ def _compare_adapts() -> bool:
 
 
 def elpd_data(result: xr.Dataset, *, joint: bool) -> Any:
-    """A cross-validation as the installed ArviZ has one. With `joint`, each fold is one observation."""
+    """A cross-validation as the installed ArviZ's `ELPDData`. With `joint`, each fold is one observation."""
     if not _compare_adapts():
         warn_unreliable(
             "This version of ArviZ's compare() may give wrong differences, errors and weights for the scores "

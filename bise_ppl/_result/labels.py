@@ -11,7 +11,7 @@ from bise_ppl._errors import BiseError, unknown_name
 
 
 def legal(name: str) -> str:
-    """A name as a tree and netCDF accept it. The "/" that `scope` puts in becomes "."."""
+    """A name that `DataTree` and netCDF accept: each "/", as from NumPyro's `scope`, becomes "."."""
     return name.replace("/", ".")
 
 
@@ -63,7 +63,7 @@ class Labels:
     def dataset(
         self, arrays: Mapping[str, np.ndarray], leading: Mapping[str, Any] | None = None
     ) -> xr.Dataset:
-        """Arrays `(target, *leading, ...)` with the targets unfolded into the grid.
+        """Label arrays `(target, *leading, ...)`, reshaping their first axis into the dims of the grid.
 
         A dim whose name is taken, by a variable or by another dim, gains a trailing underscore.
         """

@@ -43,7 +43,7 @@ def stacked(group: xr.Dataset, quantities: Sequence[Quantity]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sites:
-    """The variables of `group`, whose own dims follow `leading` others."""
+    """Finds quantities by name in a result's `group`. Each variable has `leading` dims before its own."""
 
     group: xr.Dataset
     leading: int

@@ -1,7 +1,7 @@
-"""Keeps `arviz.loo` from a resample that repeats draws.
+"""Stops `arviz.loo` from being used on a resample that repeats draws.
 
-It takes the draws for independent ones in the tail of its weights. Even at a Kish size of 80%, repeats
-doubled the spread of its Pareto k, and at 4% they gave -1.2 where 0.44 is right.
+`loo` fits the tail of its weights as if the draws were independent. Even when the Kish effective size was 80%
+of the draws, repeats doubled the spread of its Pareto k. At 4%, k came out as -1.2 where 0.44 is right.
 """
 
 import numpy as np

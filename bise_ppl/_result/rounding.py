@@ -6,7 +6,7 @@ MISSING = "-"
 
 
 def _last_place(error: float) -> int:
-    """The power of ten of the last digit worth printing: the error's first, or its second after a 1."""
+    """The power of ten of the last digit to print: the error's first digit, or its second after a 1."""
     first, exponent = f"{error:.1e}".split("e")
     return int(exponent) - 1 if first.startswith("1") else int(exponent)
 
