@@ -1,1 +1,1 @@
-"""One request: its budget, the ladder of routes, and the findings. Also its folds, evidence or exploring."""
+"""Answers a request: checks that it fits in memory, tries the routes in turn, and collects what they find."""

@@ -1,4 +1,4 @@
-"""Findings as the tree that users get."""
+"""Turns findings into the labelled `DataTree` that users get."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,7 +27,7 @@ from bise_ppl.core.summaries import statistic_names
 
 
 def verdicts(findings: Findings[R]) -> dict[str, np.ndarray]:
-    """Each target's verdict, for people and for programs."""
+    """Each target's verdict as arrays by name: text for people to read, and codes for scripts to test."""
     names = ("reason", "note", "note_codes", "faults", "remedy")
     text = {name: np.full(len(findings.index), "", object) for name in names}
     noted = findings.rows(np.fromiter(findings.notes, int))

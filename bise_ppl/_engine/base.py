@@ -1,4 +1,4 @@
-"""The target that others are compared with: shifts of means from it, and Bayes factors against it."""
+"""The base is the target that others are compared with, by shifts of their means and by Bayes factors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,11 +24,11 @@ class Base:
     Attributes
     ----------
     pooled
-        The pool that served the base.
+        The pool from which the base's sample came.
     statistics
         Each site's summary. It is empty if the base has no sample, and so is `moments`.
     moments
-        Along a first axis: each site's `MOMENTS`, and then the error terms of its mean.
+        An array for each site. Its first axis holds the `MOMENTS`, and then the error terms of the mean.
     """
 
     faults: Faults
@@ -50,10 +50,13 @@ class Base:
         return np.concatenate(parts, axis=1)
 
     def shifts(self, sample: WeightedSample, means: Estimate, moments: np.ndarray) -> np.ndarray:
-        """`SHIFTS` as `(target, statistic, quantity)`, given some of the `columns` of the base."""
+        """How far a sample's `means` lie from the base's: `SHIFTS`, as `(target, statistic, quantity)`.
+
+        `moments` holds the base's `columns` for the same quantities.
+        """
         mean, sd, mcse_mean, mcse_sd = moments[: len(MOMENTS)]
         if sample.problem.pooled is self.pooled:
-            # The errors of draws that the target shares with the base cancel in the shift.
+            # Both means come from the same draws, so their error terms are subtracted, and partly cancel.
             error = sample.weights.error(means.error_terms - moments[len(MOMENTS) :, None])
         else:
             error = np.hypot(sample.weights.error(means.error_terms), mcse_mean)

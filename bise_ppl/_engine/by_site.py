@@ -1,4 +1,4 @@
-"""Arrays by site for many targets, each at its own size. Alternatives may differ in their sites and sizes."""
+"""Holds each site's values for many targets, which may differ in the sites they have and in their sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,10 +9,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class _Site:
-    """One site's values. Nearly always all targets have the same shape, and share the array `shared`.
+    """One site's values for all the targets. Nearly always they have one shape, and fit the array `shared`.
 
-    `is_shared` marks the rows of that array that hold values. `apart` holds, by row, the values that have
-    another shape or kind of number. A target that is in neither lacks the site.
+    `shared` has a row for each target, and `is_shared` marks the rows that are filled. Values of another
+    shape or kind of number go in `apart`, under their row's number. A target that is in neither lacks the
+    site.
     """
 
     shared: np.ndarray
@@ -47,8 +48,8 @@ class _Site:
         shape = [max(sizes) for sizes in zip_longest(*map(np.shape, by_row.values()), fillvalue=1)]
         padded = np.full((len(self.is_shared), *shape), missing, dtype)
         for row, values in by_row.items():
-            # A site that has fewer axes under this target, as a scalar beside a vector, takes the first place
-            # along the others.
+            # If this target's values have fewer axes, as when it has a scalar where others have a vector,
+            # they go at position 0 of the missing axes.
             index: list[int | slice] = [row, *map(slice, values.shape), *[0] * (len(shape) - values.ndim)]
             padded[tuple(index)] = values
         return padded
@@ -70,7 +71,7 @@ class BySite:
             self._sites[name].fill(rows, values)
 
     def put(self, rows: np.ndarray, other: "BySite", other_rows: np.ndarray) -> None:
-        """Replace all that some targets have by the rows of `other`."""
+        """Replace every site of the targets at `rows` by what `other` holds at `other_rows`."""
         for name, site in list(self._sites.items()):
             site.clear(rows)
             if not site.apart and not site.is_shared.any():
@@ -91,9 +92,9 @@ class BySite:
         }
 
     def padded(self, *, are_codes: bool = False) -> dict[str, np.ndarray]:
-        """Each site as one array `(target, ...)` that fits its largest size, as a labelled result needs it.
+        """Each site as one array `(target, ...)`, padded to the largest size that any target gives it.
 
-        What a target lacks is NaN, so with several targets integers become floats. Integers that `are_codes`
-        keep their type, and are padded with -1.
+        The padding is NaN, so with several targets integers become floats. With `are_codes`, integers keep
+        their type, and are padded with -1.
         """
         return {name: site.padded(are_codes) for name, site in self._sites.items()}

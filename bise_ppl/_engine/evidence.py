@@ -1,8 +1,12 @@
 """The evidence of targets: by itself, against the first run's, and against the base's.
 
-Weights give a target's normalising constant as a multiple of that of its leading run, which supplies most of
-its weight. Where no overlap links the leading runs of two targets, or a target has fresh draws, bridge
-sampling finds the constants themselves.
+Weights give a target's normalising constant as a multiple of that of its *leading run*, which carries most of
+its weight. Two runs are *linked* if their draws overlap, directly or through other runs, so that the ratio of
+their constants is known. Where the leading runs of two targets are not linked, or a target has fresh draws,
+bridge sampling finds the constants themselves.
+
+A *labelling* is one of several equivalent modes, such as one order of a mixture's components. The evidence
+must count those that no draw visited.
 """
 
 import math
@@ -29,7 +33,7 @@ from bise_ppl.core.weights import Estimate
 
 
 def _posterior(sample: WeightedSample) -> Posterior:
-    """A sample's one target at its concrete settings, with a resample of its draws."""
+    """A sample of one target, resampled to equal weights, with the model traced at that target's settings."""
     problem, size = sample.problem, len(sample.rows)
     block = problem.one(int(sample.index[0]))
     assert isinstance(block, Block)
@@ -59,10 +63,10 @@ def _ignore_labels(sample: WeightedSample, of_run: Labellings) -> np.ndarray:
 
 
 def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evidence]:
-    """What unvisited labellings add to each target's log ratio to its run.
+    """For each target, what the labellings that no draw visited add to its log evidence over its run's.
 
-    A search takes time. Unless it is to be `thorough`, it is made only where the run has such labellings, or
-    where the model may have some and its draws are not those of a posterior run.
+    Searching for them takes time. So unless `thorough`, only reliable targets are searched, and only if the
+    run has unvisited labellings, or the model may have some and the draws are not those of a posterior run.
     """
     pooled, count = sample.problem.pooled, len(sample.index)
     run = pooled.runs[sample.leading_run]
@@ -81,7 +85,7 @@ def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evide
 
 
 class Anchored(NamedTuple):
-    """A log evidence as an `offset` from the log constant of a `run`, or from 0 if there is no run."""
+    """A log evidence, held as an `offset` from that of `run`. With no run, `offset` is the whole value."""
 
     run: Run | None
     offset: Evidence
@@ -108,14 +112,14 @@ class Anchored(NamedTuple):
         return self.offset + log_evidence(self.run, seed, memory) + other_labellings(self.run, memory).add
 
     def over(self, other: "Anchored", seed: int, memory: float) -> Evidence:
-        """The log ratio to another evidence."""
+        """The log of this evidence over `other`. If both have the same run, its evidence is not needed."""
         if self.run is other.run:
             return self.offset - other.offset
         return self.total(seed, memory) - other.total(seed, memory)
 
 
 def _notes_on_constant(block: Block) -> tuple[str, ...]:
-    """Which terms may lack a constant, so that the evidence compares only with that of a model like it."""
+    """Notes that name the priors and likelihood factors whose normalising constants may be missing."""
     program, notes = block.program, []
     priors = comparable.unnormalised_priors(program, program.site_powers())
     if priors:
@@ -133,9 +137,10 @@ def _notes_on_constant(block: Block) -> tuple[str, ...]:
 
 
 def of_sample(sample: WeightedSample, seed: int) -> Evidence:
-    """The log evidence of a sample's one target, with the mass that its draws could not hold.
+    """The log evidence of a sample's one target, including unvisited labellings and mass beyond floats.
 
-    Of the sample's own faults it has only `BEYOND_FLOATS`, and that only if the mass could not be found.
+    Mass is beyond floats where a value rounds onto its bound or overflows. If that mass cannot be estimated,
+    the result keeps any `BEYOND_FLOATS` fault of the sample. It inherits no other fault from the sample.
     """
     posterior = _posterior(sample)
     behind_walls = posterior.behind_walls()
@@ -170,9 +175,9 @@ class Reference:
         return cls(key, pooled, sample.leading_run, sample.log_evidence, unvisited, anchored)
 
     def by_weights(self, sample: WeightedSample) -> tuple[np.ndarray, np.ndarray]:
-        """A sample's log ratios to the base, and their errors, in which shared draws cancel.
+        """Each target's log Bayes factor against the base, from the weights alone, and its standard error.
 
-        They are NaN unless overlap links the two.
+        The error allows for draws that the two share. Both are NaN unless the leading runs are linked.
         """
         pooled = sample.problem.pooled
         if pooled is not self.pooled or not pooled.are_linked(self.leading_run, sample.leading_run):
@@ -183,10 +188,11 @@ class Reference:
 
 @dataclass(frozen=True)
 class Comparisons:
-    """For each target, its `comparable` key, and its log evidence over the base's and the first run's.
+    """Each target's log Bayes factor against the base, and its log evidence ratio to the first run.
 
-    `has_ratio` marks the targets whose ratio to the first run replaces the one that their weights give, since
-    it took bridge sampling or counts labellings. What is not known is NaN.
+    Two evidences can be compared only if their `key`s agree, as `_targets/comparable.py` defines. Where
+    `has_ratio` is set, the result reports `log_ratio` in place of the ratio from the weights, which lacks
+    bridge sampling and unvisited labellings. What is not known is NaN.
     """
 
     key: np.ndarray
@@ -209,7 +215,7 @@ class Comparisons:
 
 
 def _if_sound(evidence: Evidence, name: str, targets: np.ndarray, notes: list[Note]) -> tuple[float, float]:
-    """An estimate and its error. One that has faults is NaN, and a note is added that says why."""
+    """The value and error of `evidence`. If it has faults both are NaN, and the reason goes in `notes`."""
     if not evidence.faults:
         return evidence.value, evidence.mcse
     notes.append(Note(targets, f"there is no {name}, as {describe(evidence.faults)}", "no_evidence"))
@@ -240,9 +246,10 @@ def _against_the_base(sample: WeightedSample, base: Reference, found: Comparison
 
 
 def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[Note]:
-    """Fill in the evidence ratios that weights alone cannot give: for unlinked targets and mixtures.
+    """Fill in the evidence ratios to the first run that weights alone cannot give, and return any notes.
 
-    That takes time, so it is done only for reliable targets whose evidence compares with the first run's.
+    They are those of targets that are not linked to that run, or that may have several labellings. That takes
+    time, so it is done only for reliable targets whose evidence can be compared with the first run's.
     """
     problem, memory = sample.problem, sample.problem.pooled.memory
     first = problem.origin.runs[0]
@@ -268,7 +275,7 @@ def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[N
 
 
 def compare(sample: WeightedSample, base: Reference | None, found: Comparisons) -> list[Note]:
-    """Fill in what is `found` for a sample's targets, and return the notes on it."""
+    """Fill `found` with the Bayes factors and evidence ratios of a sample's targets. Returns any notes."""
     is_sweep = sample.problem.targets.size > 1
     if base is None and not is_sweep:
         return []

@@ -1,4 +1,4 @@
-"""The paper's loop: run where that would help most, let the run serve what it can, and repeat."""
+"""The paper's loop: refit where a run would help most, reweight it for the other targets, and repeat."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ from bise_ppl._targets.problem import Problem
 
 @dataclass
 class Explorer:
-    """Grows the pool of `question` by `refits`, and gives each larger pool to `keep`."""
+    """Adds runs to the pool of `question`, up to `max_runs`. After each, it calls `keep` to save the pool."""
 
     question: Question
     refits: Refits
@@ -50,14 +50,20 @@ class Explorer:
     def _reuse(
         self, problem: Problem, index: np.ndarray | None, known: Findings[Summaries] | None = None
     ) -> Findings[Summaries]:
-        """The findings from a pool with no new run. No more draws are asked for: only runs add precision."""
+        """The findings for the targets `index`, from the runs that `problem` already has.
+
+        An imprecise target gets no more draws here, because in `explore` only a new run adds precision.
+        """
         question = self.question.with_options(transport=False)
         reader = replace(question.summarizer(self.base), most_ess=0.0)
         ladder = replace(question.request, problem=problem).ladder(reader)
         return ladder.climb(index, known, give_up_early=self._can_refit)
 
     def assess(self, known: Findings[Summaries] | None = None) -> Findings[Summaries]:
-        """Every target's findings for the current pool. What costly routes settled in `known` is reused."""
+        """Every target's findings from the current pool.
+
+        A target that has passed by a costly route in the earlier findings `known` does not take it again.
+        """
         self.base = self.question.base()
         findings = refuse_if_all_invalid(self._reuse(self.question.request.problem, None, known))
         findings.tried["refit"].update(findings.faults)
@@ -69,7 +75,10 @@ class Explorer:
         return np.setdiff1d(wanting, list(self.failures))
 
     def _add_run(self, place: Prospects) -> bool:
-        """Refit at a target. A run that fails or cannot be trusted is left out, and that is recorded."""
+        """Refit at the one target of `place`, and return whether the new run joined the pool.
+
+        If the refit fails or cannot be trusted, the reason goes in `failures`.
+        """
         request, target = self.question.request, int(place.index[0])
         entropy = [request.options.seed, len(self.pooled.runs), len(self.failures)]
         seed = int(np.random.default_rng(entropy).integers(2**31))
@@ -87,7 +96,10 @@ class Explorer:
         return True
 
     def _serve(self, findings: Findings[Summaries]) -> Findings[Summaries]:
-        """Add runs until they serve the targets that are left. Returns `findings` with what they settled."""
+        """Add runs until no target needs one, or no more may be made.
+
+        Returns a copy of `findings`, updated for the targets that the new runs have settled.
+        """
         request, parts = self.question.request, [(findings, findings.index)]
         waiting = Waiting(
             request.problem,
@@ -119,7 +131,8 @@ class Explorer:
         while self._can_refit and len(self._left(findings)):
             # The new runs help the other targets too, so all are weighed again.
             findings = self.assess(self._serve(findings))
-        # A run of other latent sites cannot join the pool, so such targets are transported as in a sweep.
+        # A run cannot join the pool if its latent sites differ from the pool's. So targets with other latent
+        # sites get fresh draws by transport, as in a sweep.
         has_other_sites = any(Fault.OTHER_SITES in faults for faults in findings.faults.values())
         if has_other_sites and self.question.request.options.transport:
             return self.question.findings(self.base)

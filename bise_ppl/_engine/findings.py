@@ -22,9 +22,10 @@ _MARGIN = 1.4
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """One row for each target. `route` is empty, and the numbers are NaN, where there is no sample.
+    """The diagnostics, with a row for each target. With no sample, `route` is empty and numbers are NaN.
 
-    `share` and `log_kappa` are `(target, run)`, as in a sample. `shortfall` is as in a `Reading`.
+    `served_by` is the run that carries most of a target's weight. `share` and `log_kappa` are `(target,
+    run)`, as in `WeightedSample`, and `shortfall` is as in `Reading`.
     """
 
     route: np.ndarray
@@ -56,7 +57,10 @@ class Diagnostics:
 
     @classmethod
     def of(cls, sample: WeightedSample) -> "Diagnostics":
-        """The diagnostics of a sample's targets. Shares are given only if its pool has the user's runs."""
+        """The diagnostics of a sample's targets.
+
+        `share` and `log_kappa` have no columns if the sample's pool does not hold the user's runs.
+        """
         count = len(sample.index)
         ratio, ratio_error = sample.log_evidence_ratio()
         runs = slice(None if sample.problem.holds_origin else 0)
@@ -100,7 +104,7 @@ class Findings(Generic[R]):
     tried
         The targets that each route has been tried on, by its name.
     sample
-        The sample itself, kept only where a request has one target and runs in this process.
+        The sample itself. It is kept only if the request has one target, and no worker made it.
     """
 
     index: np.ndarray
@@ -121,7 +125,7 @@ class Findings(Generic[R]):
 
     @classmethod
     def of(cls, outcome: Outcome, reader: Reader[R], *, read: bool = True) -> "Findings[R]":
-        """What one outcome of a route says. Its results stay blank unless it is to be `read`."""
+        """The findings from one outcome of a route. With `read=False`, the results are left blank."""
         order = np.argsort(outcome.index)
         runs = outcome.share.shape[1] if isinstance(outcome, WeightedSample) else 0
         findings = cls.blank(outcome.index[order], runs, reader)
@@ -153,7 +157,7 @@ class Findings(Generic[R]):
 
     @property
     def imprecise(self) -> np.ndarray:
-        """Which targets are reliable, with errors over those that were asked for."""
+        """Which targets are reliable, but have larger standard errors than were asked for."""
         return self.reliable & (self.diagnostics.shortfall > 1)
 
     def prospects(self, targets: np.ndarray, *, with_goals: bool = False) -> Prospects:
@@ -204,7 +208,10 @@ class Findings(Generic[R]):
             diagnostics.shortfall[rows] = reading.shortfall
 
     def take_over(self, other: "Findings[R]", targets: np.ndarray, sources: np.ndarray | None = None) -> None:
-        """Replace what is known of `targets` by what `other` has found for them, or for `sources`."""
+        """Replace the findings of `targets` by those in `other`.
+
+        If `sources` is given, each target copies the findings of the corresponding target in `sources`.
+        """
         if not len(targets):
             return
         sources = targets if sources is None else sources

@@ -32,7 +32,10 @@ def rows_of(
     option: str = "site",
     summed: bool = False,
 ) -> Rows:
-    """The rows of a request's targets, under the user's `dims` and `coords`, and then the run's."""
+    """The rows of data at the observed `site`, or at every likelihood site if it is None.
+
+    The user's `dims` and `coords` label the rows, and the first run's labels fill any gaps.
+    """
     program, given = request.first, request.labels
     plates = {name: each.plates for name, each in program.sites.items()}
     shapes = {name: each.shape for name, each in program.sites.items()}
@@ -51,7 +54,10 @@ def is_by_row(folds: object) -> bool:
 
 
 def folds_of(request: Request, rows: Rows, folds: object) -> Folds:
-    """The request's targets without each of the user's `folds` in turn. Single rows go by their names."""
+    """The targets that leave out each of the user's `folds` in turn.
+
+    With `folds` of None or "rows", each fold is labelled by the name of its row.
+    """
     grid = request.problem.targets
     assert isinstance(grid, Grid)
     partition = Partition.of(rows, folds, request.options.seed)
@@ -76,9 +82,10 @@ def with_folds(request: Request, folds: object, likelihood_sites: str | Sequence
 
 @dataclass(frozen=True)
 class FullFit(Generic[R]):
-    """The `findings` for a request's one target, which has all its rows.
+    """The fit to the full data: the `findings` and the `sample` of a request's one target.
 
-    Its `sample` has the weights of the mixture of the runs, as its folds will, so that shared errors cancel.
+    The sample is weighed by the method "mixture", as the folds will be, so that Monte Carlo error partly
+    cancels when a fold is compared with it.
     """
 
     request: Request
@@ -128,7 +135,7 @@ class FullFit(Generic[R]):
         return self.findings.notes.get(0, ())
 
     def without(self, folds: Folds) -> Request:
-        """The request for some folds of this target, over the pool that served it.
+        """The request for some `folds` of this target, over the pool from which its sample came.
 
         If the full-data target is unreliable, so is every fold, and no fold gets fresh draws.
         """
@@ -190,11 +197,14 @@ class Verdicts:
 
     @property
     def codes(self) -> np.ndarray:
-        """Each fold's faults, for programs."""
+        """Each fold's faults as codes, with commas between."""
         return self._texts(to_codes)
 
     def warning(self, what: str, consequence: str = "") -> str:
-        """One message for all the unreliable folds, which the user knows as `what`."""
+        """One message for all the unreliable folds.
+
+        `what` is the user's word for the folds, and `consequence` is a clause such as "and so is elpd".
+        """
         verb = "is" if len(self.faults) == 1 else "are"
         start = ", ".join(
             filter(None, [f"{len(self.faults)} of {self.count} {what} {verb} unreliable", consequence])

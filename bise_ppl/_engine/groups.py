@@ -1,4 +1,4 @@
-"""The groups of a result that hold draws: the resample that ArviZ reads, and what goes with it."""
+"""The groups of a result that ArviZ reads, such as `posterior`, which is an equally weighted resample."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -65,7 +65,7 @@ def _data(site: Message, is_datum: Array | None) -> Array:
 
 
 def model_graph(program: Program, groups: Sequence[str]) -> Graph:
-    """From a draw to the variables of `groups`, with each group as a role."""
+    """A graph that computes the variables of `groups` from one draw, under the keys `(group, site)`."""
     summed_out = program.named("enumerated")
     if summed_out:
         raise BiseError(f"{groups[0]} needs a value for every site, and {summed_out[0]!r} is summed out.")
@@ -87,7 +87,7 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
         trace = execute.execute(program.spec, lambda site: execute.this_step(site, values[site["name"]]))
 
         def is_datum(name: str) -> Array | None:
-            """Which elements of a site are data, if latent values fill some of them."""
+            """Which elements of a site are data and not imputed. None if the site has no such mask."""
             key = ("multiplier", name)
             has_imputed = name in parts.imputed and key in program.graph.ids
             return program.graph.call(inputs, [key])[key] > 0 if has_imputed else None
@@ -110,7 +110,10 @@ def model_graph(program: Program, groups: Sequence[str]) -> Graph:
 def _of_the_model(
     program: Program, groups: Sequence[str], draws: Draws, memory: float, rng: np.random.Generator
 ) -> Mapping[str, dict[str, np.ndarray]]:
-    """`groups` at resampled `draws`, by group and site, each `(draw, ...)`. Observed data have one row."""
+    """The variables of `groups` at resampled `draws`, by group and then site, each as `(draw, ...)`.
+
+    "observed_data" does not vary, so it is evaluated at only one draw.
+    """
     graph = model_graph(program, groups)
     draws = {**draws, _NOISE: rng.integers(2**32, size=(len(next(iter(draws.values()))), 2), dtype=np.uint32)}
     arrays = evaluate(graph, graph.keys(*AT_EACH_DRAW), draws, memory)
@@ -129,7 +132,10 @@ def resample_shape(pooled: PooledDraws) -> tuple[int, int]:
 
 
 def _quantities_by_group(sample: WeightedSample, wanted: Quantities) -> dict[str, Quantities]:
-    """What `posterior` holds, and `predictions` if there are any. The posterior is the fitted model's."""
+    """Which quantities go in the group `posterior`, and with `predict=` which go in `predictions`.
+
+    `posterior` then holds sites of the model as it was fitted, and not as it is run for predictions.
+    """
     if not sample.problem.predict:
         return {"posterior": wanted}
     fitted = sample.block.program
@@ -148,8 +154,8 @@ def _log_weights(sample: WeightedSample) -> np.ndarray:
     """The log weights `(1, draw)` of the pool's draws."""
     problem = sample.problem
     log_weight = np.full((1, max(problem.pooled.num_draws, problem.origin.num_draws)), -np.inf)
-    # All the user's draws keep a weight of 0 if the target was served by a pool with other latent sites, or
-    # by fresh draws of its own.
+    # The weights stay 0 if the target's sample does not use the user's runs: it has fresh draws of its own,
+    # or comes from a pool with other latent sites.
     if problem.holds_origin and not sample.own_draws:
         with np.errstate(divide="ignore"):
             log_weight[0, sample.rows] = np.log(sample.weights.values[0])

@@ -1,4 +1,4 @@
-"""The ladder: routes in turn, the cheapest first, each on the targets that those before it did not settle."""
+"""The ladder tries the routes in turn, the cheapest first. Each gets the targets that have not yet passed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ from bise_ppl._verdict.probe import Probe
 
 # The constants below are judgements that affect only the running time. None can make a wrong answer pass.
 
-# Where a refit could follow, a costly route is first tried on only this many targets.
+# In `explore`, which can refit instead, a costly route is first tried on only this many targets.
 TRIALS = 4
 # A route is asked for more draws at most `MOST_ROUNDS` times. It is asked again only if it reached at least
 # the share `DELIVERED` of the effective size that it was asked for.
@@ -50,7 +50,7 @@ def routes_for(options: Options) -> list[Route]:
 
 
 def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.ndarray:
-    """Take over those of the targets in `found` that `route` has served better, and return them."""
+    """Copy into `findings` the targets for which `found` is better, and return those targets."""
     rows = findings.rows(found.index)
     had_sample = findings.diagnostics.route[rows] != ""
     had_faults = np.array([target in findings.faults for target in found.index.tolist()], bool)
@@ -69,7 +69,7 @@ def _keep_better(findings: Findings[R], found: Findings[R], route: Route) -> np.
 
 
 def _keep_more_precise(findings: Findings[R], found: Findings[R], route: Route) -> np.ndarray:
-    """Take over those of the targets in `found` that are reliable from more draws, and return them."""
+    """Copy into `findings` the reliable targets of `found` that gained effective draws, and return them."""
     # Choose by effective size, and not by the new standard errors. Choosing by those would favour samples
     # whose errors are underestimated by chance.
     larger = found.diagnostics.ess > findings.diagnostics.ess[findings.rows(found.index)]
@@ -119,7 +119,7 @@ class Ladder(Generic[R]):
     ) -> Findings[R]:
         """The best that the routes can do for the targets `index`, which are all of them by default.
 
-        `known` and `give_up_early` are for `explore`, as in `_left_for_costly`.
+        Only `explore` passes `known` and `give_up_early`, which `_left_for_costly` explains.
         """
         if index is None:
             return self._climb_all(known, give_up_early)
@@ -149,8 +149,9 @@ class Ladder(Generic[R]):
     ) -> np.ndarray:
         """The `pending` targets that a costly route still has to try.
 
-        What the route has settled in `known` is copied into `findings`. With `give_up_early`, the route is
-        tried on a few targets, and on no more if any of them fails, since a refit is then needed anyway.
+        Targets that passed by this route in the earlier findings `known` are copied into `findings`. With
+        `give_up_early`, the route is tried here on a few targets. If any of them fails, no target is
+        returned, since a refit is then needed anyway.
         """
         if known is not None:
             settled = known.index[known.reliable & (known.diagnostics.route == route.name)]
@@ -199,7 +200,10 @@ class Ladder(Generic[R]):
             index = index[(after > before) & (after >= DELIVERED * goal)]
 
     def _is_read_last(self, outcome: Outcome) -> bool:
-        """Whether to put off reading a lone target's failed sample, since the final route may replace it."""
+        """Whether to put off reading a sample until all the routes have been tried.
+
+        That is done when a request's only target has failed, since the last route may replace its sample.
+        """
         is_local_and_lone = self.problem.targets.size == 1 and self.workers is None
         return is_local_and_lone and bool(outcome.faults) and self.routes[-1].final
 
@@ -208,7 +212,8 @@ class Ladder(Generic[R]):
         suited = np.full(len(findings.index), route.suits({}))
         failed = findings.rows(np.fromiter(findings.faults, int))
         suited[failed] = [route.suits(faults) for faults in findings.faults.values()]
-        # Choosing may be slow too, since `Integration` must first find the effects that the folds free.
+        # Choosing the targets gets a progress bar too. It can be slow, since `Integration` must first find
+        # the latent effects that lose their data in each fold.
         with progress(route.label, None, "target", self.progress_bar and bool(suited.any())):
             chosen = route.worth_trying(self.problem, findings.index[suited])
         # `worth_trying` may add targets that have already passed. The intersection keeps it from adding any
@@ -251,7 +256,7 @@ class Ladder(Generic[R]):
                 bar.update(len(targets))
 
     def _attempts(self, route: Route, prospects: Prospects) -> Iterator[Findings[R]]:
-        """What a route finds for some targets, part by part, here or on the workers."""
+        """Yield a route's findings for some targets as each task ends, in this process or on the workers."""
         index = prospects.index
         neighbourhoods = self.problem.targets.neighbourhoods(index) if route.reused_by() else []
         neighbourhoods = [each for each in neighbourhoods if len(each) > 1]
@@ -274,11 +279,14 @@ class Ladder(Generic[R]):
 
     @cached_property
     def _for_workers(self) -> "Ladder[R]":
-        """One object for all the tasks, so that each worker gets it and traces it once."""
+        """The copy of the ladder that workers get. It is cached, so that each receives and traces it once."""
         return replace(self, routes=self.routes[:1], progress_bar=False, workers=None)
 
     def task(self, route: Route, prospects: Prospects, are_neighbours: bool) -> Iterator[Findings[R]]:
-        """What a route finds for some targets, in this process. Neighbours share its new runs."""
+        """A route's findings for some targets, computed in this process.
+
+        If the targets `are_neighbours`, a run that the route makes at one is reweighted for the others.
+        """
         if not are_neighbours:
             return map(self._read, route.outcomes(self.problem, prospects))
 

@@ -1,4 +1,4 @@
-"""What fits the memory budget. A request that cannot is refused before any work is done."""
+"""Checks against the memory budget. A request that will not fit is refused before any work is done."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,15 +32,16 @@ _BYTES_PER_VALUE = 64
 
 
 def _against(size: float, pooled: PooledDraws) -> str:
-    """A size in bytes against the budget, in words."""
+    """Words such as "needs 3 GB, and the budget is 2 GB", for a `size` in bytes."""
     need, have = (f"{float(f'{each / 1e9:.3g}'):,g} GB" for each in (size, pooled.memory))
     return f"needs {need}, and the budget is {have}"
 
 
 def too_large(pooled: PooledDraws, program: Program, names: Sequence[str]) -> dict[str, str]:
-    """The sites among `names` that exceed the budget once the smaller ones are counted, and by how much.
+    """The sites among `names` that do not fit the budget, each with words for how much it needs.
 
-    A site whose values are the draws themselves is not counted, because the draws are already in memory.
+    The budget goes to the smallest sites first. A site whose values are the draws themselves is not counted,
+    because the draws are already in memory.
     """
     sizes = {
         # The factor of 4 allows for the site's values, their sorted order, a resample, and working space.
@@ -105,13 +106,13 @@ def _latent_values(program: Program) -> int:
 
 
 def most_ess(pooled: PooledDraws, program: Program, elements: int) -> float:
-    """The largest sample of fresh draws from `program` that fits, with `elements` quantities at each."""
+    """The most fresh draws of `program` that fit in memory, if each has `elements` values to summarise."""
     values = max(_latent_values(program), elements, 1)
     return min(MOST_ESS, pooled.memory / (_BYTES_PER_VALUE * values))
 
 
 def _may_grow(pooled: PooledDraws, change: Change) -> bool:
-    """Whether a change could make a site larger. Most set real numbers, or arrays of the runs' shapes."""
+    """Whether a change could make a site larger: it sets a new model, an integer, or a new shape of array."""
     old = dict(settings.leaves(pooled.program.spec.settings))
     return change.model is not None or any(
         isinstance(value, Integral) or getattr(value, "shape", ()) != getattr(old.get(name), "shape", ())
@@ -152,7 +153,7 @@ def check_predictions(pooled: PooledDraws, grid: Grid, predict: Mapping[str, obj
 
 
 def _largest_targets(grid: Grid) -> set[int]:
-    """The targets whose sites are likeliest to be the largest: the ends, and the largest whole numbers."""
+    """The targets likeliest to have the largest sites: first, last, and at the largest integer settings."""
     largest = 0
     for axis in grid.axes:
         counts = [int(value) if isinstance(value, Integral) else 0 for value in axis.values]
@@ -166,8 +167,8 @@ def _largest_targets(grid: Grid) -> set[int]:
 def check_growth(pooled: PooledDraws, grid: Grid, fresh_draws: int = 0) -> None:
     """Refuse a grid with a target whose sites are too large for the budget, before it is traced.
 
-    Every new latent value needs room at each of the pool's draws. Where a new run is certain to be made, all
-    the values need room at each of its `fresh_draws`.
+    Each latent value that the target adds needs memory at every draw of the pool. If the call is sure to make
+    some `fresh_draws`, all the target's latent values need memory at each of those.
     """
     had = _latent_values(pooled.program)
     for target in _largest_targets(grid):

@@ -38,7 +38,10 @@ def _flag(value: object, option: str) -> bool:
 
 
 def _as_written(value: object) -> object:
-    """A NumPy or JAX scalar as the Python number that it prints as: 0.9 in float32 is 0.9."""
+    """Convert a NumPy or JAX scalar to the Python number that it prints as. Other values are unchanged.
+
+    So a float32 0.9 becomes 0.9, and not 0.8999999762.
+    """
     if getattr(value, "shape", None) != () or not isinstance(getattr(value, "dtype", None), np.dtype):
         return value
     scalar = np.asarray(value)[()]
@@ -142,7 +145,7 @@ class Options:
         return prob
 
     def baselines(self, shapes: Mapping[str, Shape]) -> np.ndarray:
-        """The baseline of every element of quantities of these shapes, end to end."""
+        """The `baseline` option as one flat array, with a value for each element of each quantity."""
         given = self.baseline if isinstance(self.baseline, Mapping) else dict.fromkeys(shapes, self.baseline)
         parts = [np.zeros(0)]
         for name, shape in shapes.items():

@@ -12,8 +12,8 @@ from bise_ppl.core.summaries import STATISTICS
 # A mean counts as clear of its threshold at this many standard errors. It is then on the wrong side of the
 # threshold about once in 700 times.
 CLEAR = 3.0
-# If no `mcse` is given, a mean that is too close to its threshold to call gets more draws only up to this
-# effective size. A probability of 0.975 then has an error under 0.001. `benchmarks.design` counts the wrong
+# A mean that is not clear of its threshold gets more draws. If no `mcse` is given, they stop at this
+# effective size, where a probability of 0.975 has an error under 0.001. `benchmarks.design` counts the wrong
 # decisions that remain.
 DECISION_ESS = 40_000
 
@@ -33,7 +33,7 @@ def _rounded(number: float) -> str:
 
 @dataclass(frozen=True)
 class Precision:
-    """By quantity: the largest error to accept for a mean, and any threshold that decides on it.
+    """For each quantity, the largest `mcse` to accept for its mean, and any `threshold` to compare it with.
 
     A mean that is clear of its threshold needs no more precision, whatever its `mcse`.
     """
@@ -57,9 +57,10 @@ class Precision:
         return np.where(np.isnan(ratio), 0.0, ratio).reshape(len(statistics), -1)
 
     def shortfall(self, statistics: Mapping[str, np.ndarray], ess: np.ndarray, most_ess: float) -> np.ndarray:
-        """How many times its effective size `ess` each target needs, given its `statistics` by quantity.
+        """The factor by which each target's effective size `ess` must grow, for its least precise quantity.
 
-        A threshold with no `mcse` asks for at most half of `most_ess`, the largest sample that fits.
+        `most_ess` is the largest sample that fits in memory. A quantity with a threshold and no `mcse` asks
+        for at most half of that, and for at most `DECISION_ESS`.
         """
         worst = np.zeros(len(ess))
         for name in statistics.keys() & {*self.mcse, *self.threshold}:
@@ -70,7 +71,10 @@ class Precision:
         return worst
 
     def miss(self, statistics: Mapping[str, np.ndarray], ess: float) -> str:
-        """The worst `mcse` that one target misses, in words, with what it would take. Empty if none."""
+        """Describe the standard error of one target that most exceeds its `mcse`, and the draws it needs.
+
+        The text is empty if every `mcse` is met.
+        """
         misses = []
         for name in statistics.keys() & self.mcse.keys():
             shortfall = self._shortfall(name, statistics[name][None])[0]

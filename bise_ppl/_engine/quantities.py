@@ -23,7 +23,10 @@ Function = Callable[[dict[str, Any]], Any]
 
 
 def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[str]:
-    """The sites that `var_names` picks, by their own names, their names in a result, or an element's."""
+    """The sites among `known` that `var_names` picks, or all of them for None.
+
+    A site "a/b" may be spelt "a.b", as in a result. An element such as "theta[0]" picks its whole site.
+    """
     if var_names is None:
         return list(known)
     spellings = {legal(name): name for name in known} | {name: name for name in known}
@@ -39,8 +42,9 @@ def chosen(known: Sequence[str], var_names: str | Sequence[str] | None) -> list[
 class Quantities:
     """The quantities `names`, which are "value" outputs of `graph`.
 
-    `used` marks the elements that count, for a site that has some that do not, such as the placeholders of an
-    imputed site. The others are NaN. `errors` collects what a user's function raises inside compiled code.
+    Some sites have elements that the model never uses, such as the placeholders of an imputed site. For those
+    sites, `used` marks the other elements, and the unused ones are reported as NaN. `errors` collects what a
+    user's function raises inside compiled code.
     """
 
     graph: Graph
@@ -78,7 +82,7 @@ class Quantities:
 
 
 def of_sites(program: Program, names: Sequence[str] | None) -> Quantities:
-    """Those of `names` that the program has, or else all its latent and deterministic sites."""
+    """The program's latent and deterministic sites that are among `names`, or all of them for None."""
     known = program.quantities
     return Quantities(
         program.graph,
@@ -142,7 +146,10 @@ def _traced(program: Program, fn: Function) -> Quantities | None:
 def of_function(
     program: Program, fn: Function, example: Draws, memory: float, inputs: Mapping[str, np.ndarray]
 ) -> Quantities:
-    """What `fn` returns for a draw. One that JAX cannot trace is called draw by draw, on NumPy arrays."""
+    """The quantities that `fn` returns. If JAX cannot trace `fn`, it is called draw by draw, on NumPy arrays.
+
+    It is then first called on the draw `example`, to learn the shapes that it returns.
+    """
     if (traced := _traced(program, fn)) is not None:
         return traced
     graph = program.graph
@@ -178,10 +185,10 @@ def of_function(
 
 
 def _host_call(function: Callable[[Arrays], Outputs], example: Outputs, draw: Arrays) -> Outputs:
-    """Call `function(draw)` from compiled code, where `example` has the shapes of what it returns.
+    """Call the Python `function(draw)` from compiled code. `example` has the shapes of what it returns.
 
-    Values cross as bytes, because JAX's callback threads would narrow float64 to float32. A whole batch of
-    draws crosses at once, because a crossing costs far more than most functions do.
+    Values are passed as bytes, because JAX's callback threads would narrow float64 to float32. One callback
+    handles a whole batch of draws, because a callback costs far more than most functions do.
     """
 
     def on_bytes(data: Arrays) -> Outputs:

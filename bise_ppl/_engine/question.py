@@ -109,7 +109,7 @@ class Question:
         return replace(self, request=replace(self.request, options=options))
 
     def base(self) -> Base | None:
-        """Take the base target up the ladder by itself, and keep what shifts and Bayes factors need."""
+        """Find the base target's sample, and keep what shifts and Bayes factors need. None with no base."""
         if self.base_grid is None:
             return None
         question = self.with_options(groups=())
@@ -177,7 +177,10 @@ class Question:
 def _sites(
     pooled: PooledDraws, program: Program, others: Sequence[str], var_names: str | Sequence[str] | None
 ) -> tuple[list[str] | None, list[str]]:
-    """The sites that `var_names` picks, or None for all, and notes on any that cannot fit the budget."""
+    """The sites to summarise, or None for all, and a note on each that is left out as too large for memory.
+
+    A site that is too large is an error if `var_names` asks for it.
+    """
     known = list(dict.fromkeys([*program.quantities, *others]))
     names = quantities.chosen(known, var_names)
     left_out = limits.too_large(pooled, program, names)

@@ -1,4 +1,4 @@
-"""What a call reads from each weighted sample. Calls differ in this, and in their targets."""
+"""Readers compute a call's results from each weighted sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,9 +30,9 @@ class Reading(Generic[R]):
     remarks
         Faults and notes that only the quantities show.
     pareto_k
-        The shape of the quantities' own tail, where the verdict covers that.
+        The Pareto k of the quantities themselves, or None if the verdict does not depend on their tails.
     shortfall
-        How many times its effective size each target needs for the precision that was asked for.
+        The factor by which each target's effective size must grow to reach the precision asked for.
     """
 
     results: R
@@ -42,7 +42,7 @@ class Reading(Generic[R]):
 
 
 class Reader(ABC, Generic[R]):
-    """Turns samples into results. It may be sent to a worker, so it returns all that it finds."""
+    """Turns samples into results. It may run on a worker, so it must return its results, not store them."""
 
     # Whether the reader can take a whole block of targets that each have their own draws. If not, it is given
     # those targets one by one.
@@ -77,7 +77,7 @@ class PerTarget(Generic[T]):
 
 
 class VerdictOnly(Reader[PerTarget[None]]):
-    """For a call that wants the verdicts alone, or takes a lone target's sample from the findings."""
+    """A reader that computes nothing, for calls that need only the verdicts or `Findings.sample`."""
 
     reads_own_draws = True
 

@@ -1,4 +1,4 @@
-"""The one way in. Every public call makes a `Request`, which checks what all calls share."""
+"""Every public call starts by making a `Request`, which checks the arguments that all calls share."""
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -28,14 +28,14 @@ from bise_ppl._targets.problem import Problem, Targets
 
 @dataclass(frozen=True)
 class Request:
-    """Targets that have passed the checks, set against the runs.
+    """The runs, targets and options of one call, once they have passed the checks.
 
-    A request whose options may hold a `client` is used in a `with` block, whose end frees the workers.
+    If the call takes a Dask `client`, use the request in a `with` block, which frees the workers' memory.
 
     Attributes
     ----------
     first
-        The program of the first target at which the model runs.
+        The program of the first target at which the model can be traced without an error.
     labels
         The `dims` and `coords` that the user gave.
     """
@@ -116,7 +116,7 @@ class Request:
 
 
 def refuse_if_all_invalid(findings: Findings[R]) -> Findings[R]:
-    """One invalid target among others is a result, but a request with no valid target is an error."""
+    """Raise if every target is invalid. If only some are, their verdicts say so, and nothing is raised."""
     invalid = [faults[Fault.INVALID] for faults in findings.faults.values() if Fault.INVALID in faults]
     if invalid and len(invalid) == len(findings.index):
         raise BiseError(f"The target is invalid: {invalid[0]}.")

@@ -1,4 +1,7 @@
-"""The readers of `cross_validate`, which turn a fold's sample into scores, whichever route made it."""
+"""The readers of `cross_validate`, which turn a fold's sample into scores, whichever route made it.
+
+A *score* is the log predictive density of some left-out rows. A *constant* is a normalising constant.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,10 +20,10 @@ from bise_ppl._targets.row_terms import RowTerms, Spans, Terms
 from bise_ppl.core.scores import Scorer, Scores, bridged
 from bise_ppl.core.weights import Estimate, Weights
 
-# With at most `_FEW_FOLDS` folds of several rows, each fold is a large part of the error of the total score.
-# Fresh draws for such a fold then aim at the effective size `_LARGE_FOLD_ESS`. Its weights are kept only if
-# they have half of that, or the share `_LARGE_FOLD_SHARE` of the full-data effective size. These judgements
-# trade time for precision, and the 10-fold studies of `benchmarks/validation.py` check them.
+# If there are at most `_FEW_FOLDS` folds, with several rows each, every fold adds much to the error of the
+# total score. Fresh draws for such a fold aim at the effective size `_LARGE_FOLD_ESS`. The fold does without
+# them only if its weights reach half of that size, or `_LARGE_FOLD_SHARE` of the full-data effective size.
+# These judgements trade time for precision, and the 10-fold studies of `benchmarks/validation.py` check them.
 _FEW_FOLDS, _LARGE_FOLD_ESS, _LARGE_FOLD_SHARE = 20, 2000, 1 / 3
 
 
@@ -38,7 +41,7 @@ def is_weighed(sample: WeightedSample) -> bool:
 class ConstantReader(Reader[Scores]):
     """Reads the log ratio of each fold's normalising constant to the full-data constant.
 
-    It may be sent to a worker, so it holds only arrays of the full-data sample, and the folds' `problem`.
+    It may be sent to a worker, so it holds the arrays of the full-data sample, and not the sample itself.
     """
 
     problem: Problem
@@ -67,11 +70,11 @@ class ConstantReader(Reader[Scores]):
 
     @cached_property
     def full_scorer(self) -> Scorer:
-        """Scores under the full-data weights."""
+        """The `Scorer` for the full-data weights."""
         return Scorer(self.weights, self.problem.pooled.batches, shares=True)
 
     def scorer(self, sample: WeightedSample) -> Scorer:
-        """Scores under the weights of a sample of folds."""
+        """The `Scorer` for the weights of a sample of folds."""
         batches = self.problem.pooled.batches
         return Scorer(sample.weights, batches, shares=sample.weights.error_model.batches is batches)
 
@@ -80,7 +83,10 @@ class ConstantReader(Reader[Scores]):
         return Scores.blank(count, self.problem.pooled.batches)
 
     def is_linked(self, sample: WeightedSample) -> bool:
-        """Whether a sample weighs the runs that gave the full-data constant, or runs linked to them."""
+        """Whether weights alone give the ratio of a sample's constants to the full-data constant.
+
+        They do if both samples weigh the same runs, or runs that overlap, directly or through others.
+        """
         pooled = self.problem.pooled
         is_of_pool = is_weighed(sample) and sample.problem.pooled is pooled
         return is_of_pool and pooled.are_linked(self.leading_run, sample.leading_run)
@@ -131,7 +137,7 @@ class FoldScores:
 
 
 class _AtSample(RowTerms):
-    """Terms at all of a pool's draws, narrowed to the `rows` of the pool that a sample holds."""
+    """Row terms that were computed at all of a pool's draws, read only at the draws numbered `rows`."""
 
     def __init__(self, terms: RowTerms, rows: np.ndarray, memory: float) -> None:
         super().__init__(len(rows), memory)
@@ -143,7 +149,7 @@ class _AtSample(RowTerms):
 
 @dataclass(frozen=True)
 class ScoreReader(Reader[FoldScores]):
-    """Reads how well each fold's posterior predicts the fold's rows, which are its span of `predicted`.
+    """Reads how well each fold's posterior predicts its left-out rows. `predicted` says which rows those are.
 
     The rows are scored jointly, and with `by_row` also one by one.
     """
@@ -173,17 +179,19 @@ class ScoreReader(Reader[FoldScores]):
 
     @property
     def first_goal(self) -> float:
-        """Few large folds get more fresh draws than targets in a block usually do."""
+        """The effective size for a fold's fresh draws: higher if folds are few and large, else 0 (usual)."""
         return _LARGE_FOLD_ESS if self.by_row and self.constants.folds.size <= _FEW_FOLDS else 0.0
 
     def _shortfall(self, sample: WeightedSample) -> np.ndarray | None:
         """The factor by which each fold's effective size should grow. Over 1, the fold gets fresh draws.
 
-        Weights pass more often when the draws missed the fold's tail, so a narrow pass is biased. That
-        matters for forecast origins, where a long stretch of them passes narrowly, and for few large folds.
+        Weights pass more often when the draws missed the fold's tail, so a fold that only just passes has a
+        biased score. That matters in leave-future-out, where many origins in a row only just pass, and where
+        folds are few and large. In other cases the result is None.
         """
         ess = np.maximum(sample.weights.ess, 1.0)
-        # Any shortfall over 1 mends a heavy tail, because fresh draws do not have that tail.
+        # A Pareto k over `FINITE_K` gives a shortfall over 1. Any such value is enough, because fresh draws
+        # do not have the weights' heavy tail.
         tail = sample.weights.pareto_k / thresholds.FINITE_K if is_weighed(sample) else 0.0
         if self.constants.folds.deletions.are_nested:
             return np.maximum(thresholds.AMPLE_ESS / ess, tail)
@@ -221,20 +229,20 @@ class ScoreReader(Reader[FoldScores]):
         return found
 
     def _is_better(self, new: Scores, old: Scores) -> np.ndarray:
-        """Where `new` alone rests on enough effective draws, or if that is a tie, has the smaller error."""
+        """Where `new` is the better score: by resting on enough effective draws, then by a smaller error."""
         batches = self.constants.problem.pooled.batches
         smaller = new.error(batches) < np.nan_to_num(old.error(batches), nan=np.inf)
         return np.where(is_reached(new) == is_reached(old), smaller, is_reached(new))
 
     def _terms(self, sample: WeightedSample) -> RowTerms:
-        """The terms of the predicted rows at a sample's draws."""
+        """The log likelihood terms of the predicted rows, at a sample's draws."""
         problem, folds, block = self.constants.problem, self.constants.folds, sample.block
         if is_weighed(sample) and isinstance(block, FoldBlock) and sample.problem.pooled is problem.pooled:
             is_all = np.array_equal(sample.rows, np.arange(block.terms.count))
             return block.terms if is_all else _AtSample(block.terms, sample.rows, problem.pooled.memory)
         predicted = Deletions(folds.deletions.order, self.predicted[sample.index])
-        # A single draw of a group's effect from its prior seldom lands where a sharp likelihood is high, so
-        # the effect is integrated out.
+        # If a fold leaves out a whole group, the group's latent effect follows its prior. One draw from that
+        # prior seldom lands where a sharp likelihood is high, so the effect is integrated out.
         freed = freed_effects(problem, folds, 0)
         if freed is not None and predicted.out.count(freed.has_effect[predicted.order]).any():
             return freed.terms(predicted, sample.draws, problem.seed, follow="prior")

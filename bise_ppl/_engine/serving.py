@@ -1,4 +1,7 @@
-"""A new run serves the targets that are left. Transport and `explore` differ only in how they make it."""
+"""Makes a new run where it helps most, and reweights it for the targets that have not yet passed.
+
+Transport and `explore` both do this, and differ only in how they make the run.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -28,16 +31,16 @@ _OF_THE_QUANTITY = {Fault.HEAVY_QUANTITY, Fault.INFINITE_VARIANCE}
 
 @dataclass
 class Waiting(Generic[R]):
-    """The targets `pending`, which wait for a run near them in the pool of `problem`.
+    """The `pending` targets, which need a new run near them to be added to the pool of `problem`.
 
     Attributes
     ----------
     reuse
-        What a pool's draws can do for some targets, with no new run.
+        A function that gives some targets' findings from the runs that a problem already has.
     needs_precision
         Whether a target waits until its errors are those asked for, or only until it is reliable.
     urgent
-        Targets for which nothing but a run will do, since moving the draws has failed.
+        Targets that only a new run can help, since moment matching has failed for them.
     """
 
     problem: Problem
@@ -50,7 +53,7 @@ class Waiting(Generic[R]):
         return len(self.pending.index)
 
     def best(self) -> Prospects:
-        """The one target at which a run would serve the most."""
+        """The pending target at which a new run would help the most targets."""
         goal = np.maximum(self.pending.goal, placement.GOAL)
         target = placement.best_target(self.problem.pooled, self.pending, goal, self.urgent)
         return self.pending.of(np.array([target]))
@@ -60,7 +63,10 @@ class Waiting(Generic[R]):
         self.pending = self.pending.of(np.setdiff1d(self.pending.index, targets))
 
     def serve(self, problem: Problem) -> tuple[Findings[R], np.ndarray]:
-        """Try a pool that has gained a run. Returns what it finds, and the targets that it settles."""
+        """Try the pending targets on `problem`, whose pool has gained a run.
+
+        Returns their findings, and the targets that are now settled. Those stop waiting.
+        """
         self.problem = problem
         found = self.reuse(problem, self.pending.index)
         sound = [found.faults.get(each, {}).keys() <= _OF_THE_QUANTITY for each in found.index.tolist()]
@@ -90,10 +96,10 @@ def _part(findings: Findings[R], targets: np.ndarray, problem: Problem, reader: 
 def serve_neighbours(
     waiting: Waiting[R], route: Route, reader: Reader[R], read: Callable[[Outcome], Findings[R]]
 ) -> Iterator[Findings[R]]:
-    """Make a run by `route` where it helps the most targets, serve those that it reaches, and repeat."""
+    """Make a run by `route` where it helps most, reweight it for the other waiting targets, and repeat."""
     failures = idle_runs = 0
-    # A target at the edge of a run's reach is reliable but imprecise. Its findings are held back, and it is
-    # weighed again at the end, when a later run may lie nearer.
+    # A target that passes with an effective size under `placement.GOAL` is marginal. Its findings are held
+    # back, and it is weighed again at the end, when a later run may lie nearer.
     marginal = Findings.blank(waiting.pending.index, len(waiting.problem.pooled.runs), reader)
     while len(waiting) and idle_runs < MOST_IDLE_RUNS:
         place = waiting.best()

@@ -1,7 +1,8 @@
-"""The group `batches` of a sweep with resamples, from which `combine` learns how the targets' errors covary.
+"""The result's group `batches`, which tells `combine` how the errors of a sweep's targets covary.
 
-Every run is cut into the same number of batches. So a batch holds an equal part of each run, and means the
-same for every target, whether its route weighed the runs' draws, moved them or made its own.
+Every run is cut into the same number of batches, and batch b is the b-th piece of all the runs together. Each
+resampled draw records its batch. The batches are the same for every target, whether its route weighed the
+runs' draws, moved them or made its own.
 """
 
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ def _batch_of_draw(pooled: PooledDraws) -> np.ndarray:
 
 
 def of_sample(sample: WeightedSample, resampled: np.ndarray, shape: tuple[int, int]) -> dict[str, np.ndarray]:
-    """The batch of each `resampled` draw of one target, and each batch's part in its evidence's error."""
+    """For one target, each `resampled` draw's batch, and each batch's error term for the log evidence."""
     pooled, log_evidence = sample.problem.pooled, sample.log_evidence
     if pooled.are_linked(0, sample.leading_run):
         log_evidence = log_evidence - pooled.log_constant(0)

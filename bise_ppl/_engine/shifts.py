@@ -1,8 +1,9 @@
 """How far each fold moves the means of some quantities, for `influence` and `tipping_rows`.
 
-With many rows nearly every fold is *mild*: its density is nowhere much over the full-data one. It then has
-the full-data verdict, and its shift is exactly the covariance of the quantity with the ratio of the two
-densities. That costs what a derivative does, so only the other folds climb the ladder.
+A fold is *mild* if its posterior density is at most `MILD_RATIO` times the full-data density at every draw.
+With many rows, nearly every fold is. A mild fold shares the full-data verdict, and its shift is exactly the
+covariance of the quantity with the ratio of the two densities. That is as cheap as a derivative, so only the
+other folds climb the ladder.
 """
 
 from collections.abc import Callable, Iterator
@@ -44,7 +45,10 @@ def _weighted(values: np.ndarray, weights: Weights) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ShiftReader(Reader[Shifts]):
-    """`values_at` gives the quantities `(draw, quantity)` at the draws of `full`, or of a fold's sample."""
+    """Reads how far each fold's means lie from those of the full-data sample `full`.
+
+    `values_at(sample)` gives the quantities `(draw, quantity)` at the draws of any sample.
+    """
 
     full: WeightedSample
     values_at: Callable[[WeightedSample], np.ndarray]
@@ -110,8 +114,8 @@ class ShiftReader(Reader[Shifts]):
         difference = terms - full_terms
         if same_draws:
             # The last error term is for the mass beyond the draws. That mass moves the fold's mean and the
-            # full-data mean alike, so it cancels in the shift, except to the extent that the fold's weights
-            # have the heavier tail.
+            # full-data mean alike, so most of it cancels. Only the share `added` is kept: the part of the
+            # weight on the fold's heaviest draws that those draws lack under the full data.
             own = np.take_along_axis(weights.values, weights.heaviest, axis=1).sum(axis=1)
             added = 1 - full.values[0, weights.heaviest].sum(axis=1) / own
             difference[-1] = terms[-1] * np.clip(added, 0, 1)[:, None]
@@ -154,7 +158,11 @@ def find_shifts(
 def _log_ratios(
     request: Request, sample: WeightedSample, index: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Chunks of folds, their log ratios at the full-data draws, and which folds need no new trace."""
+    """Yield `(folds, log_ratios, are_exact)` for the folds `index`, a chunk at a time.
+
+    `log_ratios` compare each fold's density with the full-data density, at the draws of `sample`. They hold
+    only where `are_exact`. For the other folds, the model must be traced again.
+    """
     folds = request.problem.targets
     assert isinstance(folds, Folds)
     full = folds.full_data(request.problem, 0)

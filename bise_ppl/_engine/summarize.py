@@ -1,4 +1,4 @@
-"""Quantities under a sample's weights: evaluated, sorted once, and summarised in chunks of columns."""
+"""Summarises quantities under a sample's weights. Each element is a column, and columns go in chunks."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ ArraysBySite = dict[str, np.ndarray]
 
 
 class SiteSummaries(NamedTuple):
-    """Arrays `(target, ...)` by site: the statistics, each element's own k, and any shifts."""
+    """Arrays `(target, ...)` by site: the statistics, each element's Pareto k, and any shifts."""
 
     statistics: ArraysBySite
     pareto_k: ArraysBySite
@@ -42,7 +42,7 @@ def _chunks(arrays: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
 
 
 def _own_columns(sample: WeightedSample, wanted: Quantities) -> Iterator[OwnColumns]:
-    """`wanted` in chunks, for targets that have their own draws. No quantity reads their settings."""
+    """`wanted` in chunks, for targets with their own draws. No quantity may depend on a traced setting."""
     (targets, count), memory = sample.weights.values.shape, sample.problem.pooled.memory
     values = wanted.at(wanted.names, sample.draws, memory, sample.block.inputs)
     arrays = [value.reshape(targets * count, -1) for value in values.values()]
@@ -87,7 +87,7 @@ def _by_site(chunks: list[np.ndarray], shapes: Mapping[str, tuple[int, ...]]) ->
 
 
 def _may_vary(program: Program, name: str) -> bool:
-    """Whether a site that has one value at every draw could have another beyond them."""
+    """Whether a site that is constant over the draws could still take another value where no draw went."""
     site = program.sites[name]
     return (site.discrete or site.kind == "deterministic") and bool(program.graph.reads(("value", name)))
 

@@ -59,7 +59,7 @@ class Summaries:
 
 @dataclass
 class Summarizer(Reader[Summaries]):
-    """The reader for `options`. With a `base`, it also takes shifts and Bayes factors."""
+    """The reader that summarises quantities. With a `base`, it also gives shifts and Bayes factors."""
 
     options: Options
     base: Base | None = None
@@ -137,7 +137,8 @@ class Summarizer(Reader[Summaries]):
         if self.options.evidence:
             return compare(sample, None if self.base is None else self.base.evidence, found)
         found.key[:] = comparable.keys_of(sample.block)
-        # The weights' own ratio would miss the labellings of a mixture that no draw took, so it is left NaN.
+        # If a model may have equivalent modes, as a mixture does, the evidence ratio from the weights would
+        # miss those that no draw visited. Setting `has_ratio` makes the result report NaN instead.
         found.has_ratio[:] = may_have_labellings(sample.block.program)
         return []
 
@@ -147,7 +148,8 @@ class Summarizer(Reader[Summaries]):
         """Fill in the statistics and groups. Returns each quantity's largest Pareto k, by target."""
         count, names = len(sample.index), wanted.filled().names
         tails = {name: np.full(count, np.nan) for name in names}
-        # The probe finds the heavy tails that no draw shows. Those of a function are judged by the routes.
+        # Probe the sites for heavy tails that lie beyond the draws. For a user's `fn`, the routes have
+        # already done so.
         probe = Probe(self.options.probe, self.options.seed)
         unbounded = probe.sites_without_variance(sample, program, names) if self.options.fn is None else {}
 

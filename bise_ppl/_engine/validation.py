@@ -21,16 +21,17 @@ from bise_ppl.core.scores import Scores
 
 @dataclass(frozen=True)
 class Scheme:
-    """The `folds`, each with the span of its left-out rows that it has `predicted`.
+    """The plan of a cross-validation: its `folds`, and which of each fold's left-out rows are `predicted`.
 
-    An *observation* is what gets a score of its own: a row, or all that one origin predicts.
+    In leave-future-out, each fold is an *origin*: the time step at which a forecast starts. An *observation*
+    is what gets a score of its own: a row, or all the rows that one origin predicts.
 
     Attributes
     ----------
     names, fold_of
         Each observation's name, and the number of its fold.
     attrs
-        The result's account of the scheme.
+        The result's attrs that describe the scheme, such as its `kind`.
     """
 
     folds: Folds
@@ -51,7 +52,7 @@ class Scheme:
 
     @classmethod
     def by_origins(cls, request: Request, rows: Rows, future: int, horizon: int) -> "Scheme":
-        """From each origin on all steps are left out, and the next `horizon` of them are predicted."""
+        """Leave-future-out: a fold drops every step from its origin on, and predicts the first `horizon`."""
         steps = Partition.in_time(rows, future, horizon)
         origins = np.arange(future, len(steps) - horizon + 1)
         # An origin whose next steps are all masked has nothing to predict.
@@ -126,10 +127,11 @@ class Validation:
 def _rescore_surprises(
     full: FullFit, folds: Folds, scores: Scores, fold_of: np.ndarray, predicted: Spans, reliable: np.ndarray
 ) -> None:
-    """Replace the `scores` of rows that are so surprising that few of their fold's draws predict them.
+    """Estimate again the `scores` of rows so surprising that few of their fold's draws predict them.
 
-    Such a score is also a ratio of two normalising constants: the fold's with those rows put back, over the
-    fold's own. Both are made targets, and climb the ladder.
+    A score is also the log ratio of two normalising constants: that of the fold with those rows put back,
+    over that of the fold itself. Both posteriors climb the ladder as targets, and `scores` is changed in
+    place.
     """
     missed = np.flatnonzero(reliable[fold_of] & ~is_reached(scores))
     options = full.without(folds).options
@@ -151,7 +153,10 @@ def _rescore_surprises(
 
 
 def _add_evidence(full: FullFit, tables: list[Scores]) -> float:
-    """Add the full-data log evidence to the scores that lack it, and give its error."""
+    """Complete the scores that still lack a multiple of the full-data log evidence (see `Scores.evidence`).
+
+    Returns the standard error of that log evidence, or 0 if no score needed it.
+    """
     if not any(scores.evidence.any() for scores in tables):
         return 0.0
     found = evidence.of_sample(full.sample, full.request.options.seed)

@@ -15,7 +15,7 @@ from bise_ppl.core.scores import sampling_error
 
 
 def _unreached(validation: Validation) -> dict[int, Faults]:
-    """The folds whose posterior is reliable, and yet has too few draws that predict its rows well."""
+    """Faults for the folds whose posterior is reliable, but whose scores rest on too few effective draws."""
     scheme, reliable = validation.scheme, validation.findings.reliable
     faults: dict[int, Faults] = {}
 
@@ -31,12 +31,14 @@ def _unreached(validation: Validation) -> dict[int, Faults]:
 
 
 def _bias(validation: Validation) -> float:
-    """About how much too high the sum of the scores may be.
+    """An estimate of how much too high the sum of the scores may be.
 
-    Weights pass more often when the draws missed the fold's tail, which is where its rows fit worst. So the
-    errors of the folds that pass add up, and do not cancel. The bias shows once Pareto k is over 1/4, where
-    the weights have no fourth moment. A fold of one row is too high by at most its missed mass, a fold of
-    many rows by up to 5 times that, and a typical fold by a third of its bound. The 5 and the third were
+    A fold's weights pass the verdict more often when the draws missed the tail of its posterior, where its
+    rows fit worst. So the folds that pass tend to score too high, and these errors add up. The bias shows
+    once Pareto k is over 1/4, where the weights have no fourth moment.
+
+    The bias of a fold of one row is at most the share of its posterior that the draws missed. For many rows
+    the bound is up to 5 times that, and a typical bias is a third of its bound. The 5 and the third were
     measured on the closed forms in `benchmarks/validation.py`.
     """
     # In leave-future-out, mass that is missing from one origin's normalising constant raises that origin's
