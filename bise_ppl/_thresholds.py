@@ -147,6 +147,9 @@ FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
 # A funnel's neck is where the posterior is under this fraction of its usual width. Leapfrog steps are
 # unstable at over twice the width, so steps of the usual half an sd or more cannot enter it.
 NECK_WIDTH = 0.2
+# A neck is followed up if losing all of it would move its scale's variance by this many standard errors. The
+# value is a judgement. At 1, most folds of NumPyro's example `ucbadmit` had one, and took 20 times as long.
+NECK_BIAS = 2.0
 
 
 # Deletion

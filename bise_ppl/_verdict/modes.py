@@ -114,7 +114,11 @@ class Search:
         height = np.where(is_far, summits.log_density, -np.inf)
         # A mode that is wider than the draws' in many coordinates may be far lower and still hold the mass.
         # So the summits are ranked by their height, and again with their volume added.
-        with_volume = height + ascent.log_volume(self.potential, self.metric, summits, rng)
+        with_volume = height + ascent.log_volume(self.potential, self.metric, summits)
+        # A climb that ends out of reach has mostly run up a funnel's neck, which is high but has no volume,
+        # or into rounding noise, which is flat but low. So it needs both height and volume to count.
+        is_in_reach = (within_reach(self.space, summits.points, mean) == summits.points).all(axis=-1)
+        height, with_volume = np.where(is_in_reach, [height, with_volume], np.minimum(height, with_volume))
         ranked = [(each, np.argsort(-each, axis=1)[:, :PLACES]) for each in (height, with_volume)]
         places = summits.of_chains(np.concatenate([best for _, best in ranked], axis=1)).points
         levels = np.concatenate([np.take_along_axis(each, best, axis=1) for each, best in ranked], axis=1)

@@ -53,15 +53,13 @@ def climb(
     return state
 
 
-def log_volume(
-    target: hmc.Hamiltonian, metric: fisher.Normal, summits: hmc.State, rng: np.random.Generator
-) -> np.ndarray:
+def log_volume(target: hmc.Hamiltonian, metric: fisher.Normal, summits: hmc.State) -> np.ndarray:
     """Roughly the log ratio of each mode's volume to that of the normal `metric`.
 
     `summits` are where some climbs ended, and one that is not inside a mode gets `-inf`. The curvature in
     each coordinate is the change in its gradient over one random step of the metric's size.
     """
-    step = rng.choice([-1.0, 1.0], summits.points.shape) * metric.moving
+    step = np.random.default_rng(0).choice([-1.0, 1.0], summits.points.shape) * metric.moving
     force = metric.force(summits.gradients)[..., metric.moving]
     moved = hmc.state_at(target, summits.points + metric.step(step))
     with np.errstate(all="ignore"):

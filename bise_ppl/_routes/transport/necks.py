@@ -228,7 +228,7 @@ def find(
     """The funnels whose necks matter, given equally weighted `points` `(target, point, coordinate)`.
 
     Yields the rows of the targets that have a funnel, the funnel, and by how many standard errors the loss of
-    its neck would move the scale's variance, at an effective size of `ess`. That number is over 1.
+    its neck would move the scale's variance, at an effective size of `ess`. That is over `NECK_BIAS`.
     """
     potential, sd = posteriors.potential, points.std(axis=1, dtype=float)
     movable = np.flatnonzero(posteriors.space.moving & ~posteriors.space.angles)
@@ -252,6 +252,6 @@ def find(
         white, signed_sd = _design(len(fitted), len(sd)), (2 * side - 1) * sd[rows, scale]
         funnel = Funnel(own, scale, fitted, white, signed_sd, _fit(own, fitted, white, start))
         errors = funnel.neck_variance() * np.sqrt(np.broadcast_to(ess, len(sd))[rows] / 2)
-        matters = np.flatnonzero(errors > 1)
+        matters = np.flatnonzero(errors > thresholds.NECK_BIAS)
         if len(matters):
             yield rows[matters], funnel.take(matters), errors[matters]

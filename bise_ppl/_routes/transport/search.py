@@ -21,6 +21,8 @@ FEWEST_CLIMBS, MOST_CLIMBS = 32, 256
 # The scan lays this many lines in each direction for a lone target. A target in a large block gets a single
 # line in each direction.
 MOST_LINES = 8
+# A spike is confirmed on this many lines, the fewest of which `Lines.typical` leaves out the largest.
+_CONFIRMING_LINES = 3
 
 
 class Found(NamedTuple):
@@ -40,6 +42,28 @@ def repeated(chosen: np.ndarray, count: int) -> np.ndarray:
     return np.take_along_axis(np.argsort(~chosen, axis=1, kind="stable"), turn, axis=1)
 
 
+def _scanned(
+    posteriors: Posteriors,
+    points: np.ndarray,
+    ess: np.ndarray,
+    scales: np.ndarray,
+    repeats: int,
+    rng: np.random.Generator,
+) -> scan.Found:
+    """The line scan, with `repeats` lines in each direction. It stays near the points along the `scales`."""
+    mean, reach = points.mean(axis=1, keepdims=True), np.full((len(points), 1, points.shape[-1]), np.inf)
+    limits = modes.FAR * np.take_along_axis(points.std(axis=1), scales, axis=1)
+    np.put_along_axis(reach[:, 0], scales, limits, axis=1)
+
+    def at_nodes(nodes: np.ndarray) -> np.ndarray:
+        is_too_far = (np.abs(nodes - mean) > reach).any(axis=-1)
+        return np.where(is_too_far, -np.inf, posteriors.potential.log_density(nodes))
+
+    return scan.of_fresh_draws(
+        posteriors.space, at_nodes, points, ess, rng, posteriors.memory, repeats=repeats
+    )
+
+
 def look(
     posteriors: Posteriors,
     metric: fisher.Normal,
@@ -55,24 +79,14 @@ def look(
     mass is tolerated. `scales` `(target, scale)` are coordinates that the chains already explore by jumps, so
     the scan goes only a few sds along them.
     """
-    potential = posteriors.potential
-    mean, reach = points.mean(axis=1, keepdims=True), np.full((len(points), 1, potential.size), np.inf)
-    if scales is not None:
-        limits = modes.FAR * np.take_along_axis(points.std(axis=1), scales, axis=1)
-        np.put_along_axis(reach[:, 0], scales, limits, axis=1)
-
-    def at_nodes(nodes: np.ndarray) -> np.ndarray:
-        return np.where((np.abs(nodes - mean) > reach).any(axis=-1), -np.inf, potential.log_density(nodes))
-
-    scanned = scan.of_fresh_draws(
-        posteriors.space,
-        at_nodes,
-        points,
-        ess,
-        rng,
-        posteriors.memory,
-        repeats=max(1, MOST_LINES // len(points)),
-    )
+    potential, repeats = posteriors.potential, max(1, MOST_LINES // len(points))
+    scales = np.zeros((len(points), 0), int) if scales is None else scales
+    scanned = _scanned(posteriors, points, ess, scales, repeats, rng)
+    # A single line may cross a thin ridge, which looks like a spike. So a spike must show on several lines.
+    rows = np.flatnonzero(scanned.spike >= 0)
+    if len(rows) and repeats < _CONFIRMING_LINES:
+        again = _scanned(posteriors.take(rows), points[rows], ess[rows], scales[rows], _CONFIRMING_LINES, rng)
+        scanned.spike[rows] = again.spike
     search = modes.Search(posteriors.space, potential, metric, points)
     climbs = max(FEWEST_CLIMBS, MOST_CLIMBS // len(points))
     places, found = search.other_modes(log_density, posteriors.old[posteriors.outlying], climbs, rng)
