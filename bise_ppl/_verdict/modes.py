@@ -28,9 +28,9 @@ FAR = 4.0
 # For each target, the search follows up this many of the highest summits, and as many of those with the most
 # estimated mass.
 PLACES = 4
-# A normal is fitted to a mode in this many rounds of this many points. Two rounds bring it to the mode's
-# width, and the last round's points estimate the mode's mass.
-_ROUNDS, _ROUND_POINTS = 3, 64
+# A normal is fitted to a mode in this many rounds of this many points. One round is exact for a normal mode,
+# and the second corrects for a start at the wrong width.
+_ROUNDS, _ROUND_POINTS = 2, 64
 
 
 def within_reach(space: Space, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -131,32 +131,36 @@ class Search:
             centre = np.broadcast_to(highest[:, None], places[rows].shape)
             potential, metric = self.potential.take(rows), self.metric.take(rows)
             high[rows] &= ascent.has_valley(potential, metric, places[rows], centre)
+        # A summit's volume is only a rough guess, so a mode of the second ranking is also weighed.
+        for row, place in np.argwhere(high[:, PLACES:]) + np.array([0, PLACES]):
+            _, log_odds = self.weigh(row, places[row, place], log_density[row])
+            high[row, place] = logsumexp(log_odds) > -NEGLIGIBLE
         return places, high
 
+    def weigh(self, row: int, summit: np.ndarray, log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An importance sample of the mode at `summit` of the target `row`: points and their log weights.
 
-def _log_ratios(state: hmc.State, normal: fisher.Normal) -> np.ndarray:
-    """One target's log density over the normal's at the points of `state`, up to a factor of 2π."""
-    squares = np.square(normal.whiten(state.points)).sum(axis=-1)
-    return (state.log_density + squares / 2)[0] + normal.log_volume[0]
+        The weights sum to the mode's mass over that of the target's own points, which have `log_density`.
+        Both masses are estimated so as to err towards a smaller ratio.
+        """
+        potential, metric = self.potential.take(np.array([row])), self.metric.take(np.array([row]))
+        white = np.random.default_rng(0).standard_normal((1, _ROUND_POINTS, len(summit)))
+        # A normal is fitted to the mode. It starts narrow, in case the mode is narrower than the metric.
+        normal = replace(metric, mean=summit[None], scale=metric.scale / 10)
+        state = hmc.state_at(potential, normal.colour(white))
+        for _ in range(_ROUNDS):
+            if np.isfinite(state.log_density).all():
+                normal = replace(fisher.fit(state.points, state.gradients, normal.scale), mean=summit[None])
+                state = hmc.state_at(potential, normal.colour(white))
+        points = state.points[0]
+        log_own_mass = _log_ratios(self.points[row], log_density, metric).mean()
+        return points, _log_ratios(points, state.log_density[0], normal) - np.log(len(points)) - log_own_mass
 
 
-def _around(
-    summit: np.ndarray, potential: Potential, metric: fisher.Normal, rng: np.random.Generator
-) -> tuple[hmc.State, fisher.Normal]:
-    """Draws from a normal that is fitted to one target's mode at `summit`, and that normal."""
-
-    def draws_from(normal: fisher.Normal) -> hmc.State:
-        white = rng.standard_normal((1, _ROUND_POINTS, len(summit)))
-        return hmc.state_at(potential, normal.colour(white))
-
-    # The fit starts narrow, so that its first points stay inside a mode that is narrower than the draws'.
-    normal = replace(metric, mean=summit[None], scale=metric.scale / 10)
-    for _ in range(_ROUNDS - 1):
-        state = draws_from(normal)
-        if not np.isfinite(state.log_density).all():
-            break
-        normal = replace(fisher.fit(state.points, state.gradients, normal.scale), mean=summit[None])
-    return draws_from(normal), normal
+def _log_ratios(points: np.ndarray, log_density: np.ndarray, normal: fisher.Normal) -> np.ndarray:
+    """The log ratio of one target's density to a normal's at `points`, without the normal's factor of 2π."""
+    squares = np.square(normal.whiten(points[None])[0]).sum(axis=-1)
+    return log_density + squares / 2 + normal.log_volume[0]
 
 
 def has_unseen_mode(
@@ -167,21 +171,17 @@ def has_unseen_mode(
     As in the line scan, mass counts only where the ratio of target to runs is larger than at any draw. So a
     mirror-image mode that the runs' posterior also has is no fault, unless the change favours it.
     """
-    metric, points = fisher.of_points(spread[None]), particles.points[None]
-    own = hmc.state_at(potential, points)
-    search = Search(particles.space, potential, metric, points)
-    (places,), (found,) = search.other_modes(own.log_density, points[0], len(points[0]), rng)
+    metric, own = fisher.of_points(spread[None]), particles.points
+    log_density = hmc.state_at(potential, own[None]).log_density
+    search = Search(particles.space, potential, metric, own[None])
+    (places,), (found,) = search.other_modes(log_density, own, len(own), rng)
     if not found.any():
         return False
     found &= ascent.is_smooth(potential, places[None], metric.scale)[0]
-    # The estimate of the mass around the draws tends to be too high, and that of another mode too low, so
-    # chance seldom fails a target.
-    log_own_mass = _log_ratios(own, metric).mean()
     for summit in places[found]:
-        state, normal = _around(summit, potential, metric, rng)
-        is_unseen = particles.excess(state.points[0], np.zeros(_ROUND_POINTS, int)) > thresholds.SCAN_MARGIN
-        log_mass = logsumexp(np.where(is_unseen, _log_ratios(state, normal), -np.inf)) - np.log(_ROUND_POINTS)
-        share = expit(log_mass - log_own_mass)
+        points, log_odds = search.weigh(0, summit, log_density[0])
+        is_unseen = particles.excess(points, np.zeros(len(points), int)) > thresholds.SCAN_MARGIN
+        share = expit(logsumexp(np.where(is_unseen, log_odds, -np.inf)))
         distance = np.nanmax(np.abs(summit - metric.mean[0]) / metric.scale[0])
         severity = max(share / thresholds.MOST_MISSED_MASS, share * distance / thresholds.MOST_BIAS)
         if severity * np.sqrt(particles.sample.weights.ess[0]) > 1:
