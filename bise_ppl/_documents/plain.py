@@ -16,7 +16,8 @@ from bise_ppl._report.kinds import Kind
 from bise_ppl._report.page import Page
 from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
-from bise_ppl._result.quantities import Names, Quantity, shortlist
+from bise_ppl._result.quantities import Quantity, shortlist
+from bise_ppl._types import Names
 
 # These limits keep a report to a few pages.
 MOST_FIGURES, MOST_ROWS = 4, 25
@@ -103,8 +104,8 @@ def of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None) -> Docum
             curve = figure(
                 f"The share of targets in which {rates.success(result)}.", partial(plot_sweep, result)
             )
-            lines = result["rate"].size // max(result["rate"].shape, default=1)
-            fits = result["rate"].size > 1 and lines <= curves.MOST_CURVES
+            is_several = result["rate"].size > 1
+            fits = is_several and len(studies.layout_of_rates(result).members) <= curves.MOST_CURVES
             return _document("Success rate", rates.page(result), [curve] if fits else [])
         case Kind.STEPS:
             return _document("The data on which a conclusion rests", steps.page(result), of_steps(result))

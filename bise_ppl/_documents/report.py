@@ -10,8 +10,8 @@ from bise_ppl._documents.document import Document
 from bise_ppl._report import kinds
 from bise_ppl._report.appendix.reading import Checks
 from bise_ppl._report.kinds import Kind, Result
-from bise_ppl._result.quantities import Names
 from bise_ppl._runs.run import Run
+from bise_ppl._types import Names
 
 
 def _document(result: Result, var_names: Names | None) -> Document:

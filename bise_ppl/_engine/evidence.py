@@ -46,10 +46,6 @@ def _posterior(sample: WeightedSample) -> Posterior:
     return Posterior(block.program, draws, Layout(1, size, time, False), r_eff, problem.pooled.memory)
 
 
-def _one(sample: WeightedSample, row: int) -> WeightedSample:
-    return sample.take(slice(row, row + 1))
-
-
 def _ignore_labels(sample: WeightedSample, of_run: Labellings) -> np.ndarray:
     """Which targets have a density ratio to their run that is unchanged by swapping mixture labels."""
     pooled, block = sample.problem.pooled, sample.block
@@ -79,7 +75,7 @@ def _labellings(sample: WeightedSample, *, thorough: bool = False) -> list[Evide
     if due.any() and is_weighed and of_run.relabellings and not of_run.add.mcse:
         due &= ~_ignore_labels(sample, of_run)
     return [
-        _posterior(_one(sample, row)).other_labellings().add - of_run.add if due[row] else Evidence()
+        _posterior(sample.one(row)).other_labellings().add - of_run.add if due[row] else Evidence()
         for row in range(count)
     ]
 
@@ -237,7 +233,7 @@ def _against_the_base(sample: WeightedSample, base: Reference, found: Comparison
     for row in np.flatnonzero(compares):
         factor = Evidence(values[row], errors[row]) + unvisited[row] - base.unvisited
         if np.isnan(factor.value):
-            own = Anchored.of(_one(sample, int(row)), unvisited[row])
+            own = Anchored.of(sample.one(int(row)), unvisited[row])
             factor = own.over(base.anchored, sample.problem.seed, base.pooled.memory)
         found.log_bayes_factor[row], found.mcse_log_bayes_factor[row] = _if_sound(
             factor, "Bayes factor", sample.index[[row]], notes
@@ -265,7 +261,7 @@ def _against_the_first_run(sample: WeightedSample, found: Comparisons) -> list[N
     for row in np.flatnonzero(due):
         ratio = Evidence(values[row], errors[row]) + unvisited[row]
         if np.isnan(ratio.value):
-            own = Anchored.of(_one(sample, int(row)), unvisited[row])
+            own = Anchored.of(sample.one(int(row)), unvisited[row])
             ratio = own.over(Anchored(first, Evidence()), problem.seed, memory)
         found.has_ratio[row] = True
         found.log_ratio[row], found.mcse_log_ratio[row] = _if_sound(

@@ -197,7 +197,7 @@ class Findings(Generic[R]):
         count = len(sample.index)
         if sample.own_draws and count > 1 and not reader.reads_own_draws:
             for row in range(count):
-                self.read(sample.take(slice(row, row + 1)), reader)
+                self.read(sample.one(row), reader)
             return
         rows, reading, diagnostics = self.rows(sample.index), reader.read(sample), self.diagnostics
         self.results.put(rows, reading.results, np.arange(len(rows)))

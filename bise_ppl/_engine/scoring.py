@@ -98,7 +98,7 @@ class ConstantReader(Reader[Scores]):
             return Reading(self.scorer(sample).of_estimate(ratio, self.weights.ess[0]))
         constants = self.blank(len(sample.index))
         for row in range(len(sample.index)):
-            constants.put([row], self._of_fresh_draws(sample.take(slice(row, row + 1))))
+            constants.put([row], self._of_fresh_draws(sample.one(row)))
         return Reading(constants)
 
     def _of_fresh_draws(self, sample: WeightedSample) -> Scores:

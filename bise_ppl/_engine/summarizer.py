@@ -173,7 +173,7 @@ class Summarizer(Reader[Summaries]):
         add(sample, np.arange(count), [name for name in names if name not in varying])
         if varying or self.options.groups:
             for row in range(count):
-                one, rows = sample.take(slice(row, row + 1)), np.array([row])
+                one, rows = sample.one(row), np.array([row])
                 add(one, rows, varying)
                 for group, arrays in groups.of_sample(one, wanted, self.options.groups).items():
                     results.group(group).fill(rows, arrays)

@@ -18,12 +18,17 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+def layout_of_rates(result: xr.Dataset) -> curves.Curves:
+    """How two or more success rates fall into curves."""
+    return curves.Curves.of([GridDim(str(dim), result[dim].values) for dim in result["rate"].dims])
+
+
 def of_rates(result: xr.Dataset) -> curves.Figure:
     """A curve of success rates along the longest numeric dim, for each combination of the other dims."""
     rate = result["rate"]
     if rate.size < 2:
         raise BiseError("A curve needs rates along a dim, such as the true effect. For one, use report().")
-    layout = curves.Curves.of([GridDim(str(dim), result[dim].values) for dim in rate.dims])
+    layout = layout_of_rates(result)
     every = Estimates.bare(rate.values, result["mcse_rate"].values, result["reliable"].values.astype(bool))
     lines = layout.split(every._replace(band=np.clip(every.band, 0, 1)))
     title = f"share in which\n{rates.success(result)}"

@@ -9,7 +9,8 @@ from bise_ppl._report import columns, frames, text
 from bise_ppl._report.columns import Table
 from bise_ppl._report.page import Page
 from bise_ppl._report.study import Study
-from bise_ppl._result.quantities import Names, Quantity, shortlist
+from bise_ppl._result.quantities import Quantity, shortlist
+from bise_ppl._types import Names
 
 MOST_QUANTITIES = 20
 # Sensitivities have no Monte Carlo error to round by. They are rounded to this precision instead, which is

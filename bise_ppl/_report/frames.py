@@ -7,7 +7,7 @@ import pandas as pd
 
 from bise_ppl._report import text
 from bise_ppl._report.tree import ResultTree, is_event
-from bise_ppl._result.quantities import Names
+from bise_ppl._types import Names
 
 # These diagnostics are codes meant for programs, so the table of results leaves them out.
 FOR_PROGRAMS = ("note_codes", "evidence_key")

@@ -8,8 +8,8 @@ from numpyro.infer import MCMC
 
 from bise_ppl._api.reweight import reweight
 from bise_ppl._errors import BiseError
-from bise_ppl._result.quantities import Names
 from bise_ppl._runs.run import Run
+from bise_ppl._types import Names
 
 Result: TypeAlias = xr.DataTree | xr.Dataset
 

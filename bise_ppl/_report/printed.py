@@ -9,7 +9,8 @@ from bise_ppl._report import advice, columns, selection, text
 from bise_ppl._report.columns import Column, Table
 from bise_ppl._report.page import Page
 from bise_ppl._report.tree import ResultTree, Statistics, is_event
-from bise_ppl._result.quantities import Names, Quantity, shortlist
+from bise_ppl._result.quantities import Quantity, shortlist
+from bise_ppl._types import Names
 
 # These limits keep a report within one screen. If a sweep has more than `MOST_TARGETS` targets, about
 # `FEW_TARGETS` of them are shown.

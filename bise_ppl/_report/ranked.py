@@ -7,7 +7,7 @@ from bise_ppl._report import columns, frames, text
 from bise_ppl._report.columns import Column
 from bise_ppl._report.page import Page
 from bise_ppl._report.study import Ranking, Study
-from bise_ppl._result.quantities import Names
+from bise_ppl._types import Names
 
 MOST_ROWS = 10
 

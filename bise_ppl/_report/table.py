@@ -14,8 +14,8 @@ from bise_ppl._report.exports import Frame, TextFrame
 from bise_ppl._report.kinds import Kind, Result
 from bise_ppl._report.study import Study
 from bise_ppl._report.tree import ResultTree
-from bise_ppl._result.quantities import Names
 from bise_ppl._runs.run import Run
+from bise_ppl._types import Names
 
 
 def _of_dataset(kind: Kind, result: xr.Dataset, var_names: Names | None, formatted: bool) -> pd.DataFrame:

@@ -12,8 +12,7 @@ import xarray as xr
 from bise_ppl._errors import BiseError, RequestError, unknown_name
 from bise_ppl._result.elements import Dim, position_of
 from bise_ppl._result.labels import legal
-
-Names = str | Sequence[str]
+from bise_ppl._types import Names
 
 
 @dataclass(frozen=True)

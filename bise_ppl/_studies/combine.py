@@ -14,11 +14,10 @@ from scipy.special import logsumexp
 
 from bise_ppl import _thresholds as thresholds
 from bise_ppl._engine import shared_draws
-from bise_ppl._errors import BiseError, unknown_name, warn_unreliable
+from bise_ppl._errors import BiseError, warn_unreliable
 from bise_ppl._faults import Fault, Faults, describe, from_codes, to_codes
-from bise_ppl._result.labels import legal
 from bise_ppl._studies.evidence_of_sweep import UNRECORDED, check_comparable
-from bise_ppl._studies.grids import grid_of
+from bise_ppl._studies.grids import axis_of, grid_of
 from bise_ppl._targets import comparable
 from bise_ppl._verdict import wording
 from bise_ppl.core.combination import Combination, Shares, interleave
@@ -234,14 +233,6 @@ def _labelled(like: xr.Dataset, mixtures: Sequence[Group], dim: str, shape: tupl
     return xr.Dataset(variables, like.drop_vars(f"run_{dim}", errors="ignore").coords)
 
 
-def _axis(grid: xr.DataArray, dim: str) -> int:
-    dims = list(map(str, grid.dims))
-    for name in (legal(str(dim)), legal(str(dim)) + "_"):
-        if name in dims:
-            return dims.index(name)
-    raise unknown_name("grid dim", str(dim), dims)
-
-
 def _check_groups(result: xr.DataTree, grid: xr.DataArray) -> None:
     if not set(_NEEDED) <= result.children.keys():
         raise BiseError(
@@ -311,7 +302,7 @@ def combine(result: xr.DataTree, dim: str, *, weights: Literal["equal", "evidenc
     array([0.4, 0.3, 0.3])
     """
     grid = grid_of(result, "combine")
-    axis = _axis(grid, dim)
+    axis = axis_of(grid, dim, list(map(str, grid.dims)), "grid dim")
     if not isinstance(weights, str) or weights not in ("equal", "evidence"):
         raise BiseError(f'weights must be "equal" or "evidence", not {weights!r}.')
     _check_groups(result, grid)

@@ -7,12 +7,22 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from bise_ppl._errors import BiseError
+from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._result.labels import legal
 from bise_ppl._result.quantities import Sites, unknown_statistic
 from bise_ppl.core.curves import is_geometric
 
 # The messages of `tipping_point` and `empirical_bayes` end with this if they use unprobed targets.
 NOT_PROBED = "Not probed: the probe did not look for mass that no draw reached."
+
+
+def axis_of(grid: xr.DataArray, dim: str, among: Sequence[str], kind: str) -> int:
+    """The position in `grid` of the dim that the user calls `dim`. It must be `among` those of a `kind`."""
+    # If a variable has the same name as a dim, the result adds an underscore to the dim. So try both.
+    for name in (legal(str(dim)), f"{legal(str(dim))}_"):
+        if name in among:
+            return grid.dims.index(name)
+    raise unknown_name(kind, str(dim), among)
 
 
 def grid_of(result: object, caller: str) -> xr.DataArray:

@@ -8,12 +8,11 @@ import numpy as np
 import xarray as xr
 from scipy.special import ndtri
 
-from bise_ppl._errors import BiseError, unknown_name
+from bise_ppl._errors import BiseError
 from bise_ppl._model.settings import show
-from bise_ppl._result.labels import legal
 from bise_ppl._result.rounding import rounded
 from bise_ppl._studies.arguments import finite_threshold
-from bise_ppl._studies.grids import NOT_PROBED, Scale, SweptStatistic, grid_of, is_numeric
+from bise_ppl._studies.grids import NOT_PROBED, Scale, SweptStatistic, axis_of, grid_of, is_numeric
 from bise_ppl.core import curves
 from bise_ppl.core.curves import Crossing
 
@@ -121,11 +120,7 @@ class _Finder:
 def _axis(grid: xr.DataArray, dim: str | None) -> int:
     numeric = [str(name) for name in grid.dims if is_numeric(grid[name])]
     if dim is not None:
-        # If a variable has the same name as a dim, the result adds an underscore to the dim. So try both.
-        for name in (legal(str(dim)), f"{legal(str(dim))}_"):
-            if name in numeric:
-                return grid.dims.index(name)
-        raise unknown_name("numeric grid dim", dim, numeric)
+        return axis_of(grid, dim, numeric, "numeric grid dim")
     if not numeric:
         raise BiseError("A tipping point needs a grid of numbers, and this one has only labels.")
     if len(numeric) > 1:

@@ -154,7 +154,7 @@ class Problem:
         """A target's model run forward at `predict`. Its sites are the target's quantities."""
         known = self.cache.forward
         if program.graph not in known:
-            if len(known) > _MOST_PROGRAMS:
+            if len(known) >= _MOST_PROGRAMS:
                 del known[next(iter(known))]
             known[program.graph] = forward.run(program, self.predict)
         return known[program.graph]
@@ -164,7 +164,7 @@ class Problem:
         key, change = self.targets.model_key(target), self.targets.change(target)
         index = np.array([target])
         if key not in self.cache.programs:
-            if len(self.cache.programs) > _MOST_PROGRAMS:
+            if len(self.cache.programs) >= _MOST_PROGRAMS:
                 del self.cache.programs[next(iter(self.cache.programs))]
             try:
                 self.cache.programs[key] = self.trace(change)

@@ -26,9 +26,11 @@ from bise_ppl.core.lines import Nodes
 MOST_DIRECTIONS, MOST_COMPONENTS = 64, 4
 # A bounded site's coordinate is a logarithm or a logit. A line moves it by at most this much, a factor of
 # 160,000 in the value, since much farther out float32 turns many densities into noise.
-MOST_LOG_STEP = 12.0
+LONGEST_LOG_LINE = 12.0
 # A site whose first axis is at most this long may hold a mixture's components, whose labels could be swapped.
 FEW_COMPONENTS = 4
+# A block's density is evaluated at this many points for each target at a time, so that it compiles once.
+_PER_CALL = 64
 # This number replaces an sd or a length of 0, to avoid dividing by zero.
 _TINY = 1e-100
 
@@ -172,8 +174,8 @@ def _towards(images: np.ndarray, mean: np.ndarray, sd: np.ndarray, shape: tuple[
 
 
 def _reach(space: Space, direction: np.ndarray) -> np.ndarray:
-    """How far each direction may go before it moves a bounded site by `MOST_LOG_STEP`."""
-    return MOST_LOG_STEP / np.abs(direction[..., space.logarithms]).max(axis=-1, initial=_TINY)
+    """How far each direction may go before it moves a bounded site by `LONGEST_LOG_LINE`."""
+    return LONGEST_LOG_LINE / np.abs(direction[..., space.logarithms]).max(axis=-1, initial=_TINY)
 
 
 def _movable(space: Space, points: np.ndarray, fixed: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -281,16 +283,16 @@ class Found(NamedTuple):
     spike: np.ndarray
 
 
-def _by_target(log_density: BlockDensity, lines: Lines, width: int) -> quadrature.LogDensity:
-    """Adapt `log_density` to take flat arrays of nodes, by calling it with `width` points per target."""
+def _by_target(log_density: BlockDensity, lines: Lines) -> quadrature.LogDensity:
+    """Adapt `log_density` to take flat arrays of nodes, by calling it with `_PER_CALL` points per target."""
     targets, per_target = lines.shape[0], math.prod(lines.shape[1:])
 
     def at_nodes(line: np.ndarray, position: np.ndarray) -> np.ndarray:
         target, values = line // per_target, np.empty(len(line))
-        call, slot = np.divmod(np.arange(len(line)) - np.searchsorted(target, target), width)
+        call, slot = np.divmod(np.arange(len(line)) - np.searchsorted(target, target), _PER_CALL)
         for number in range(call.max() + 1):
             own = np.flatnonzero(call == number)
-            packed = np.repeat(lines.origin[::per_target].reshape(targets, 1, -1), width, axis=1)
+            packed = np.repeat(lines.origin[::per_target].reshape(targets, 1, -1), _PER_CALL, axis=1)
             packed[target[own], slot[own]] = lines.points(line[own], position[own])
             values[own] = np.asarray(log_density(packed))[target[own], slot[own]]
         return values
@@ -306,13 +308,12 @@ def of_fresh_draws(
     rng: np.random.Generator,
     memory: float,
     *,
-    width: int = 64,
     repeats: int = 1,
 ) -> Found:
     """Scan a block of targets, each with its own equally weighted `points` `(target, draw, coordinate)`.
 
     Such draws have no other density to be compared with, so mass is unseen where it lies outside their range.
-    Each direction gets `repeats` lines, and `log_density` always gets `width` points for each target.
+    Each direction gets `repeats` lines, and `log_density` always gets `_PER_CALL` points for each target.
     """
     targets, points = len(points), np.asarray(points, float)
     peaks = None
@@ -322,7 +323,7 @@ def of_fresh_draws(
     if lines is None:
         return Found(np.zeros(targets, bool), points[:, 0], np.full(targets, -1))
     with np.errstate(all="ignore"):
-        nodes, values = quadrature.refine(lines.first_nodes(rng), _by_target(log_density, lines, width))
+        nodes, values = quadrature.refine(lines.first_nodes(rng), _by_target(log_density, lines))
         share = quadrature.shares(nodes, values + np.log(nodes.widths))
     outside, target = share * lines.is_outside(nodes), nodes.line // math.prod(lines.shape[1:])
     narrow = share * (nodes.widths < thresholds.SPIKE_WIDTH * nodes.widths[nodes.draws])

@@ -13,7 +13,7 @@ from scipy.special import log_expit
 from bise_ppl.core.batches import Batches
 from bise_ppl.core.estimators import kish_size
 from bise_ppl.core.normalizers import bennett
-from bise_ppl.core.weights import Estimate, Weights, normalize, widening
+from bise_ppl.core.weights import Estimate, Weights, normalize, tail_shape, widening
 
 Index = np.ndarray | slice | list[int]
 
@@ -122,7 +122,7 @@ class Scorer:
 
         Under a Pareto tail of shape k, the weights account for a share `1 - k` of the mass beyond the draws.
         """
-        return self.weights.unseen * np.clip(np.nan_to_num(self.weights.pareto_k), 0.0, 0.7)
+        return self.weights.unseen * tail_shape(self.weights.pareto_k)
 
     def _error_terms(self, weights: np.ndarray) -> np.ndarray:
         """The error terms `(row, batch)` of the log of a sum of ratios, given the normalised ratios."""

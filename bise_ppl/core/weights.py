@@ -109,7 +109,8 @@ def widening(ess: np.ndarray) -> np.ndarray:
     return 1 + 3 / np.sqrt(np.maximum(ess, 1.0))
 
 
-def _tail_shape(pareto_k: np.ndarray) -> np.ndarray:
+def tail_shape(pareto_k: np.ndarray) -> np.ndarray:
+    """Pareto k, clipped to the range in which the error bars use it."""
     return np.clip(np.nan_to_num(pareto_k), 0.0, USABLE_K)
 
 
@@ -121,7 +122,7 @@ def unseen_mass(weights: np.ndarray, pareto_k: np.ndarray, r_eff: float) -> np.n
     largest, and `1 - k` is raised to the power 1.5. That power and the allowance for autocorrelation are from
     the calibration study.
     """
-    rank, shape = min(4, weights.shape[1]), _tail_shape(pareto_k)
+    rank, shape = min(4, weights.shape[1]), tail_shape(pareto_k)
     largest = np.partition(weights, -rank, axis=1)[:, -rank] * rank**shape
     return np.minimum(largest / (1 - shape) ** 1.5 / r_eff**0.25, 1.0)
 
@@ -135,7 +136,7 @@ def missed_evidence(unseen: np.ndarray, pareto_k: np.ndarray) -> np.ndarray:
     rows left out. For true k up to 0.83, it covers the error in 95% or more of the cases that pass without a
     probe.
     """
-    return unseen * 14 * np.square(_tail_shape(pareto_k))
+    return unseen * 14 * np.square(tail_shape(pareto_k))
 
 
 def _by_run(rows: np.ndarray, parts: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -69,6 +69,14 @@ def test_it_is_reported_and_stored(trials, tmp_path, capsys):
     assert "0.975" in capsys.readouterr().out
 
 
+def test_a_page_leaves_out_a_figure_of_too_many_curves(trials, tmp_path):
+    found = bise.success_rate(trials[1], "positive", 0.975).expand_dims(design=list("abcdefghijkl"))
+    bise.report(found, path=tmp_path / "rates.html")
+    assert "<figure" not in (tmp_path / "rates.html").read_text()
+    bise.report(found.isel(design=[0, 1]), path=tmp_path / "rates.html")
+    assert "<figure" in (tmp_path / "rates.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [

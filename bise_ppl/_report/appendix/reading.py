@@ -9,8 +9,9 @@ import xarray as xr
 from bise_ppl._errors import BiseError
 from bise_ppl._report import text
 from bise_ppl._report.tree import ResultTree
-from bise_ppl._result.quantities import Names, Quantity
+from bise_ppl._result.quantities import Quantity
 from bise_ppl._studies.conclusion import Conclusion, Outcome, Values, quantities_of, was_made
+from bise_ppl._types import Names
 
 CHECKS = ("fit", "powers", "priors", "folds", "tipping")
 

@@ -123,6 +123,6 @@ class Integration(Route):
 def _with_new_effects(sample: WeightedSample, terms: IntegratedTerms) -> Iterator[WeightedSample]:
     """One sample for each fold, in which the effects that it frees are drawn again without their data."""
     for row in range(len(sample.index)):
-        one = sample.take(slice(row, row + 1))
+        one = sample.one(row)
         assert isinstance(one.block, FoldBlock)
         yield replace(one, draws=terms.redrawn(sample.draws, sample.rows, one.block.deletions.out.extent))
