@@ -30,8 +30,8 @@ def _forest(checks: Checks, targets: ResultTree, quantities: list[Quantity], sho
     If the checked statistic is an end of the credible interval, it draws the median with the whole interval.
     """
     statistic = "q50" if checks.statistic in targets.interval.ends else checks.statistic
-    options = {"statistic": statistic, "threshold": checks.attrs.get("threshold")}
-    return partial(forest.draw, targets=targets, quantities=quantities, shown=shown, **options)
+    draw = partial(forest.draw, targets=targets, quantities=quantities, shown=shown)
+    return partial(draw, statistic=statistic, threshold=checks.attrs.get("threshold"))
 
 
 def _of_fit(checks: Checks) -> Figure:

@@ -484,7 +484,7 @@ class Reading:
         # the data.
         is_like_data = origin.coupled and any(reads <= self._reads(site) for site in data)
         is_like_jacobian = any(reads <= self._in_value(site) for site in data)
-        is_prior = flat and not (is_like_data or is_like_jacobian or self._favours_a_value(name))
+        is_prior = bool(flat) and not (is_like_data or is_like_jacobian or self._favours_a_value(name))
         return self._level(name, roles) if is_prior else self._by_name(name, roles)
 
     def _favours_a_value(self, name: str) -> bool:

@@ -47,8 +47,8 @@ class Estimates(NamedTuple):
 
     def take(self, targets: np.ndarray) -> "Estimates":
         """The estimates of some targets."""
-        *arrays, level = self
-        return self._make([*(np.asarray(each)[targets] for each in arrays), level])
+        value, trusted, band, interval = (np.asarray(each)[targets] for each in self[:-1])
+        return Estimates(value, trusted, band, interval, self.level)
 
     @property
     def interval_label(self) -> str:

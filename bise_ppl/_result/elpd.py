@@ -31,7 +31,8 @@ class _Scores(xr.DataArray):
 
     __slots__ = ()
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> xr.DataArray:
+    # The copy that `az.compare` gets is a plain DataArray, which breaks the base class's promise of `Self`.
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> xr.DataArray:  # type: ignore[override]
         arguments = _arguments_of_compare()
         if "compare_dict" not in arguments:
             return super().__deepcopy__(memo)

@@ -82,8 +82,8 @@ class Checker:
 
     def powers(self) -> xr.DataTree:
         """Power scaling."""
-        study = partial(sensitivity, var_names=self.var_names, prior_sites=self.prior_sites, **self._keywords)
-        return _attempt(lambda: xr.DataTree(study(self.pool)))
+        study = partial(sensitivity, self.pool, var_names=self.var_names, prior_sites=self.prior_sites)
+        return _attempt(lambda: xr.DataTree(study(**self._keywords)))
 
     def _settled(
         self, sweep: Callable[["Checker"], xr.DataTree], conclusion: Conclusion | None
@@ -195,7 +195,7 @@ class Checker:
 
         def search() -> xr.DataTree:
             # `tipping_rows` refuses transport="always", which would refit at every step.
-            options = self._keywords | {"transport": bool(self.options.transport)}
+            options: dict[str, Any] = self._keywords | {"transport": bool(self.options.transport)}
             options |= {"statistic": statistic, "folds": self.folds, "max_share": max_share}
             return xr.DataTree(tipping_rows(self.pool, name, threshold, **options))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bise_ppl._engine.findings import Findings
 from bise_ppl._engine.options import Options
@@ -114,7 +115,7 @@ class Focus:
         names: np.ndarray,
         statistics: Sequence[str],
         by: str,
-        coords: Given,
+        coords: Mapping[str, ArrayLike],
     ) -> xr.Dataset:
         """A Dataset of one array `(change, statistic, element)` for each quantity, sorted by importance.
 

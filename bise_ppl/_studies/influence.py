@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bise_ppl._engine.base import SHIFTS
 from bise_ppl._engine.folds import FullFit, Verdicts, folds_of, is_by_row, rows_of
@@ -126,7 +127,7 @@ def influence(
 
     ends = np.cumsum([each.shape[1] for each in focus.values.values()])
     by_quantity = np.split(np.concatenate([derivatives, shifts], axis=1), ends[:-1], axis=2)
-    coordinates = {
+    coordinates: dict[str, ArrayLike] = {
         "reliable": not focus.reason,
         "reason": focus.reason,
         "shift_reliable": verdicts.reliable,

@@ -110,7 +110,8 @@ def _values(own: Mapping[str, InlineSetting]) -> Values:
 
 def _is_flat(own: Mapping[str, InlineSetting]) -> bool:
     """Whether a prior is uniform over one of the `_WHOLE_RANGES`."""
-    bounds = {each.parameter: each.value for each in own.values() if each.family is dist.Uniform}
+    uniform = [each for each in own.values() if each.family is dist.Uniform]
+    bounds = {each.parameter: np.asarray(each.value) for each in uniform}
     return len(bounds) == len(own) and any(
         np.allclose(bounds["low"], low) and np.allclose(bounds["high"], high) for low, high in _WHOLE_RANGES
     )

@@ -274,7 +274,7 @@ class _Keys:
             data.append(own)
             counts.append(weight[counted])
             if self._program.sites[name].support in ("integer", "multinomial"):
-                discrete += np.count_nonzero(counted)
+                discrete += int(counted.sum())
             in_place.append(weight.ravel())
             layout.append((name, values.shape, own is None))
         shown = _joined(each for each in data if each is not None)

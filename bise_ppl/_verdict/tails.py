@@ -195,7 +195,7 @@ def in_order(sample: WeightedSample, quantity: Quantity) -> np.ndarray:
     if not sample.own_draws or len(rows) <= _STRETCHES + 1:
         return rows
     kurtosis: list[float] = []
-    for row in rows:
+    for row in rows.tolist():
         one = sample.one(row)
         values, weights = quantity(one, one.draws).astype(float), one.weights.values[0]
         if not kurtosis and are_events(values).all():

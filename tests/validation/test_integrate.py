@@ -111,6 +111,17 @@ def test_the_states_of_a_random_walk_take_turns():
     assert_exact(result, *by_folds(problem, steps), within=0.05)
 
 
+@pytest.mark.study
+def test_a_sweep_of_folds_gives_the_evidence_without_each_group():
+    problem = Regression.random(300, 1, groups=40, centred=False)
+    group = problem.settings["group"]
+    result = bise.sweep(problem.run(), folds=group, var_names="tau")
+    truth = [problem.log_evidence(group != each) - problem.log_evidence() for each in np.unique(group)]
+    error = diagnostic(result, "mcse_log_evidence_ratio")
+    assert_less(np.abs(diagnostic(result, "log_evidence_ratio") - truth), 4 * error)
+    assert_less(error[np.unique(group) == np.bincount(group).argmax()], 0.02)
+
+
 @pytest.mark.parametrize("how", ["weights", "rows"])
 def test_reweight_drops_a_group(how):
     problem = Regression.random(300, 1, groups=40, centred=False)

@@ -98,7 +98,7 @@ def _best(trials: Trials, names: Sequence[str]) -> Relabelling | None:
         # mixtures in one model are found and counted separately.
         return np.ptp(gains[at]), gains[at].any(), len(exchanges[at][0].sites)
 
-    for at in sorted(heavy, key=rank)[:_MOST_PURSUED]:
+    for at in sorted(heavy.tolist(), key=rank)[:_MOST_PURSUED]:
         relabelling, pair = exchanges[at]
         if trials.is_unvisited(relabelling, pair, gains[at]):
             return relabelling

@@ -164,7 +164,8 @@ class Trials:
         sign before it comes any nearer.
         """
         names = [name for name in draws if any(name in each.sites for each, _ in exchanges)]
-        some, wanted = spaced(draws, _MEAN_DRAWS), self.columns(goal, names).mean(axis=0)
+        some: Draws = spaced(draws, _MEAN_DRAWS)
+        wanted = self.columns(goal, names).mean(axis=0)
 
         def after(start: Draws, steps: Iterable[tuple[Relabelling, Pair]]) -> Draws:
             return functools.reduce(lambda moved, step: step[0].swap(moved, step[1]), steps, start)
