@@ -1,7 +1,8 @@
 """The constants that decide a verdict, each with its source.
 
-"The calibration study" is `benchmarks/calibration.py`. What it set was set on its seeds 0 and 1, and the
-manual reports seed 2. Where a value is a judgement, its comment says what it trades.
+"The calibration study" is `benchmarks/calibration.py`. Values that come from it were chosen on its seeds 0
+and 1, and the manual reports seed 2. Where a value is a judgement, its comment gives the trade-off. A draw's
+"log ratio" is the log of the target's density over the runs' density there.
 """
 
 # The weights
@@ -10,9 +11,10 @@ manual reports seed 2. Where a value is a judgement, its comment says what it tr
 FINITE_K = 0.5
 # Vehtari et al. (2024), "Pareto smoothed importance sampling", find weights usable up to this k.
 USABLE_K = 0.7
-# A tail is not Pareto if k, fitted again to its top quarter, falls by more than STEP_IN_TAIL. With at least
-# SHORTEST_UPPER_TAIL draws in that quarter, the fall is about three standard errors for a true k of 1. The
-# calibration study's two-mode family has such tails, though its weights are bounded.
+# The weights' tail is taken not to be Pareto if k falls by more than STEP_IN_TAIL when it is fitted again to
+# the tail's top quarter. That quarter must have at least SHORTEST_UPPER_TAIL draws, so that such a fall is
+# about three standard errors for a true k of 1. The calibration study's two-mode family has such tails,
+# though its weights are bounded.
 STEP_IN_TAIL, SHORTEST_UPPER_TAIL = 0.75, 40
 # A target needs at least this effective sample size. It puts a mean's error under a tenth of a posterior sd,
 # and the calibration study's stratum "ess from 100 to 200" checks that the error bars hold at this size.
@@ -20,9 +22,9 @@ LEAST_ESS = 100
 # Above this effective size, k may be as high as USABLE_K instead of FINITE_K. The calibration study's stratum
 # "k from 0.5 to 0.7" checks that the error bars hold there.
 AMPLE_ESS = 400
-# If two groups of runs do not overlap, and each gives a target more than this effective size, the target has
-# mass in both regions. The value is a judgement: a group that misses the target gives an effective size near
-# 1, and a group that covers part of the target gives more than LEAST_ESS.
+# A target fails if two groups of runs cover separate regions, and each gives it more than this effective
+# size, since it then has mass in both. The value is a judgement: a group that misses the target gives an
+# effective size near 1, and a group that covers part of the target gives more than LEAST_ESS.
 RIVAL_ESS = 30
 # The most rounding error allowed in a log density, in nats. It changes each weight by a tenth, which starts
 # to show beside the Monte Carlo error of a few thousand draws. The value is a judgement.
@@ -67,9 +69,9 @@ MOST_BIAS = 4.0
 # the draws.
 MOST_MISSED_MASS = 1.5
 # The probe's walk moves some draws (its particles) by short chains on the target. For each of these margins,
-# in nats, it counts the particles whose log ratio ends that far above the draws' largest. The first margin
-# only excludes rounding error. The others let a few particles that went far weigh more than many that barely
-# passed. `benchmarks/unseen_mass.py` checks the margins.
+# in nats, it counts the particles whose final log ratio exceeds the largest among the draws by that margin.
+# The first margin only excludes rounding error. With the others, a few particles that went far are stronger
+# evidence than many that barely passed. `benchmarks/unseen_mass.py` checks the margins.
 WALK_MARGINS = (0.05, 1.0, 3.0, 8.0)
 # The nominal rate of false alarms in the test of the count at each of the WALK_MARGINS. The real rate is
 # lower: the four tests together fail about 0.1% of the sound targets in the calibration study.
@@ -78,9 +80,9 @@ WALK_FALSE_ALARM = 0.004
 # draws is over MOST_OVER_ALLOWED times what the error bars allow for. Both values come from the calibration
 # study.
 WALK_SIGNIFICANCE, MOST_OVER_ALLOWED = 0.01, 1.5
-# That rule tolerates a mass of this many times 1 / √ess in any case, which moves a probability of a half by
-# one standard error. On the study's families, with exact draws in place of the particles, it cut the walk's
-# false alarms from 0.38% to 0.12% and left the coverage as it was.
+# The test at WALK_SIGNIFICANCE always allows a mass of this many times 1 / √ess, which moves a probability of
+# a half by one standard error. On the calibration study's families, with exact draws in place of the
+# particles, this allowance cut the walk's false alarms from 0.38% to 0.12% and left the coverage as it was.
 HARMLESS_MASS = 0.5
 # The target's support counts as wider than the runs' if more than this share of the walk's particles end
 # where the runs have no density. The value is a judgement: one or two particles may get there by rounding at
@@ -90,9 +92,9 @@ MOST_OUTSIDE_SUPPORT = 0.01
 # draws' largest. The scan's quadrature is too coarse for the smooth tail just beyond the draws, which the
 # walk measures instead. `benchmarks/hidden_mass.py` checks the value.
 SCAN_MARGIN = 1.0
-# When fresh draws are probed, a peak counts as a spike if the scan's cells there are under this fraction of
-# their width in the bulk. The value is a judgement: chains whose steps suit the bulk enter wider peaks by
-# themselves.
+# The scan's quadrature refines its cells around a peak. When fresh draws are probed, the peak counts as a
+# spike if its cells are under this fraction of the width of those in the bulk. The value is a judgement:
+# chains whose steps suit the bulk enter wider peaks by themselves.
 SPIKE_WIDTH = 0.05
 
 # A quantity beyond the draws: a site, or a function that `expect` is given
@@ -101,8 +103,9 @@ SPIKE_WIDTH = 0.05
 # at the draws. Its error bar is then under half of what it should be. For comparison, a lognormal whose k is
 # near 0.5 has a share of 0.1.
 MOST_UNSEEN_VARIANCE = 0.8
-# That holds only if less than this share of the mass lies there. The value is a judgement: a tail that 1,000
-# draws did not reach holds about 0.1%, and a mirror image of the posterior holds half.
+# MOST_UNSEEN_VARIANCE applies only if less than this share of the mass lies beyond that range, since more
+# mass is a second mode and not a tail. The value is a judgement: a tail that 1,000 draws did not reach holds
+# about 0.1%, and a mirror image of the posterior holds half.
 MOST_TAIL_MASS = 0.05
 # The quantity's values are capped at this many sds beyond their range at the draws. So events with a chance
 # under 1e-12 never decide the verdict, and a ratio passes once its denominator is 5.5 sds from 0. The
@@ -114,17 +117,18 @@ FARTHEST_VALUE = 1e6
 # Bridge sampling needs at least this many effective draws in the overlap of the posterior and the proposal.
 # On funnels and curved ridges, its standard errors held down to this size, where they are 0.25 nats.
 LEAST_BRIDGE_OVERLAP = 25
-# These two limits apply to the share of draws in which two components of a mixture are in their more common
-# order. Under LABELS_MIXED, the chains swap the two labels freely: 0.7 is a half plus four standard errors at
-# 100 effective draws. Over LABELS_APART, the chains are taken never to swap them, since the remaining draws
-# move the log evidence by at most 0.01 nats. In between, the labellings cannot be counted.
+# These two limits detect label switching. They apply to the share of draws in which two components of a
+# mixture are in their more common order. Under LABELS_MIXED, the chains swap the two labels freely: 0.7 is a
+# half plus four standard errors at 100 effective draws. Over LABELS_APART, the chains are taken never to swap
+# them, since the remaining draws move the log evidence by at most 0.01 nats. In between, we cannot tell how
+# many labellings the draws cover.
 LABELS_MIXED, LABELS_APART = 0.7, 0.99
 # Near a bound, a density counts as a power of the distance to the bound if its exponent changes by less than
 # this fraction. The mass behind the bound is then known to about the same fraction, which is under the error
 # of bridge sampling there.
 POWER_LAW_BEND = 0.02
-# Parts of a mixture of targets may be ignored if their total weight is under this value, because they move a
-# 2.5% quantile by under half of its usual standard error.
+# In a mixture of targets, some targets may be ignored if their total weight is under this value, because they
+# move a 2.5% quantile by under half of its usual standard error.
 NEGLIGIBLE_PARTS = 1e-3
 
 # Transport's chains
@@ -144,11 +148,12 @@ LEAST_MODE_SHARE = 0.01
 # over 10 nats less likely than the best scale, for normal data in two or more groups, so the funnel's neck
 # holds no mass.
 FUNNEL_SCALE_SD, FUNNEL_PRIOR_SHARE = 0.15, 0.05
-# A funnel's neck is where the posterior is under this fraction of its usual width. Leapfrog steps are
-# unstable at over twice the width, so steps of the usual half an sd or more cannot enter it.
+# A funnel's neck is where the posterior is under this fraction of its usual width. A leapfrog step is
+# unstable if it is over twice the local width, so the usual steps of half an sd or more cannot enter a neck.
 NECK_WIDTH = 0.2
-# A neck is followed up if losing all of it would move its scale's variance by this many standard errors. The
-# value is a judgement. At 1, most folds of NumPyro's example `ucbadmit` had one, and took 20 times as long.
+# A neck is acted on if missing all of it would move the variance of the funnel's scale by this many standard
+# errors. The value is a judgement. With a limit of 1, most folds of NumPyro's example `ucbadmit` had such a
+# neck, and took 20 times as long.
 NECK_BIAS = 2.0
 
 
@@ -169,6 +174,6 @@ MILD_RATIO = 1.25
 # average over the draws. The value is a judgement: it is under the Monte Carlo error of a derivative from
 # 4,000 draws, which is 2% or more.
 SLOPE_TOLERANCE = 0.01
-# The tail of the slopes is fitted only where a single draw holds this share of their sum of squares. The
-# value is a judgement: among 1,000 draws with a normal tail, the largest holds about 1%.
+# A Pareto k is fitted to the draws' slopes only if a single draw holds this share of their sum of squares.
+# The value is a judgement: among 1,000 draws with a normal tail, the largest holds about 1%.
 DOMINANT_SLOPE_SHARE = 0.1

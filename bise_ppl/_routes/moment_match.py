@@ -1,8 +1,9 @@
 """Importance sampling from a Student-t that is fitted to each target, for a block of targets at once.
 
-The fit starts from the nearest run's mean and covariance. It matches moments of a few points and of the
-target's gradients there, which takes one round for a normal target however far away it is. The draws that are
-then weighed are new, so the fit cannot flatter them.
+The fit starts from the nearest run's mean and covariance. Each round draws a few points, and refits a normal
+to the moments of the points and of the target's gradients at them. One round is enough for a normal target,
+however far away it is. The final importance sample is drawn afresh, so overfitting cannot make its weights
+look better than they are.
 """
 
 from collections.abc import Iterator
@@ -48,7 +49,10 @@ _BYTES_PER_VALUE = 96
 
 
 def _with_a_gradient(far: FarBlock) -> FarBlock:
-    """The block, with central differences if JAX has no gradient. They only shape the proposal."""
+    """The block, set to use central differences if JAX cannot differentiate its density.
+
+    The gradients only shape the proposal, so their error cannot bias the answer.
+    """
     posteriors = far.posteriors
     if posteriors.potential.has_gradient:
         return far
@@ -61,10 +65,11 @@ def _with_a_gradient(far: FarBlock) -> FarBlock:
 
 
 def _newton_step(potential: Potential, normal: fisher.Normal, force: np.ndarray) -> np.ndarray:
-    """The whitened step to each target's centre, given the mean `force` `(target, 1, coordinate)`.
+    """The step to each target's centre, in the coordinates in which `normal` is standard.
 
-    For a normal target that is the force itself. A long one may overshoot or fall short, so the highest of
-    some multiples of it is taken.
+    `force` `(target, 1, coordinate)` is the mean gradient in those coordinates, which is the exact step for a
+    normal target. A long step may overshoot or fall short, so we try several multiples of it, and take the
+    one with the highest density.
     """
     is_long = np.linalg.norm(force[:, 0], axis=-1) > 2 * np.sqrt(potential.size)
     if not is_long.any():
@@ -77,9 +82,11 @@ def _newton_step(potential: Potential, normal: fisher.Normal, force: np.ndarray)
 def _fit(
     posteriors: Posteriors, rng: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, fisher.Normal, np.ndarray]]:
-    """Groups of targets as their fits settle: their rows, their normals, and the variances of log ratios.
+    """Fit a normal to each target, and yield groups of targets as their fits converge.
 
-    A target that is impossible at most of a round's points is left out.
+    Each group is the targets' positions in the block, their normals, and the variances of the log ratios of
+    target to normal. A target is dropped if its density is zero at three quarters or more of a round's
+    points.
     """
     potential, rows = posteriors.potential, np.arange(posteriors.potential.count)
     start = fisher.of_points(posteriors.old[None, posteriors.weights > 0])
@@ -127,16 +134,17 @@ def _student_t(normal: fisher.Normal, count: int, rng: np.random.Generator) -> t
 
 
 def _resampled(weights: np.ndarray, count: int) -> np.ndarray:
-    """For each row of `weights`, `count` evenly spaced draws of its distribution."""
+    """For each row of `weights`, the indices of `count` draws chosen by systematic resampling."""
     levels = (np.arange(count) + 0.5) / count
     return np.array([np.searchsorted(mass, levels * mass[-1]) for mass in np.cumsum(weights, axis=1)])
 
 
 @dataclass(frozen=True)
 class MomentMatching(Route):
-    """For a posterior that is not far from a normal, in the coordinates in which NumPyro samples.
+    """The route for a posterior that is not far from a normal, in the coordinates in which NumPyro samples.
 
-    With `a_step`, transport follows this route, and gets the targets that would be slow or poor here.
+    `a_step` says that transport comes next in the ladder. Targets that would be slow or poorly served here
+    are then left to transport.
     """
 
     a_step: bool = False
@@ -148,13 +156,17 @@ class MomentMatching(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Whether the target only lies too far away. A quantity's heavy tail may be due to that alone."""
+        """Whether the target failed only because it is too far from the runs.
+
+        A quantity's heavy tail is allowed beside such a fault, since the distance may have caused it.
+        """
         others = faults.keys() - {Fault.HEAVY_QUANTITY}
         return bool(others) and others <= TOO_FAR
 
     def worth_trying(self, problem: Problem, index: np.ndarray) -> np.ndarray:
         """The targets in `index`, less any large group of neighbours if transport can follow."""
-        # A block of folds makes no run that could serve the neighbours.
+        # Folds are never left to transport for being many, since it makes no run that neighbouring folds
+        # could reweight.
         if not self.a_step or isinstance(problem.targets, Folds):
             return index
         few = [each for each in problem.targets.neighbourhoods(index) if len(each) <= CROWD]
@@ -181,11 +193,14 @@ class MomentMatching(Route):
         return is_small or (posteriors.potential.has_gradient and not self.a_step)
 
     def _has_a_next(self, far: FarBlock) -> bool:
-        """Whether transport could take over what is left here."""
+        """Whether transport can take the targets that this route gives up on."""
         return self.a_step and far.posteriors.potential.has_gradient
 
     def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[WeightedSample]:
-        """The samples of a block, unless a few of its targets show that chains will be needed for most."""
+        """The samples of a block. If transport can follow, a few trial targets go first.
+
+        If under a quarter of the trials prove reliable, the other targets are left to transport.
+        """
         split = far.trials() if self._has_a_next(far) else None
         if split is not None:
             samples = list(self._of_block(split[0], prospects))

@@ -18,15 +18,16 @@ from bise_ppl.core import ascent, fisher, hmc
 # No far start or jump moves the log or logit of a bounded site by more than this, a factor of 22,000. Much
 # farther out, float32 turns many densities into noise. Chains themselves may go anywhere.
 MOST_LOG_STEP = 10.0
-# A climb with one coordinate held takes this many steps, which is enough for a regression's coefficients.
+# A climb that holds one coordinate fixed takes this many steps, which is enough for a regression's
+# coefficients to adapt.
 HELD_STEPS = 6
 # A mode is ignored if its log density is this many nats below another mode's. At equal widths it would have
 # 0.005% of the mass.
 NEGLIGIBLE = 10.0
 # A summit is another mode only if it is this many sds from the draws' mean in some coordinate.
 FAR = 4.0
-# For each target, the search follows up this many of the highest summits, and as many of those with the most
-# estimated mass.
+# For each target, the search examines this many of the highest summits, and the same number of the summits
+# with the most estimated mass.
 PLACES = 4
 # A normal is fitted to a mode in this many rounds of this many points. One round is exact for a normal mode,
 # and the second corrects for a start at the wrong width.
@@ -40,7 +41,7 @@ def within_reach(space: Space, points: np.ndarray, centre: np.ndarray) -> np.nda
 
 
 def _axes(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
-    """`count` coordinates, one from each site in turn, so that a large site does not crowd out a scale."""
+    """Choose `count` coordinates, from each site in turn, so that large sites do not crowd out scalars."""
     movable = space.moving & ~space.angles
     sites = [own[movable[own]] for own in space.coordinates.values()]
     sites = sorted((own for own in sites if len(own)), key=len) or [np.zeros(1, int)]
@@ -86,7 +87,11 @@ class Search:
         return np.take_along_axis(lines, best[..., None, None], axis=2)[:, :, 0]
 
     def _far_starts(self, outlying: np.ndarray, climbs: int, rng: np.random.Generator) -> np.ndarray:
-        """Starts far out in all coordinates or in one, with signs flipped, near 0, and at `outlying`."""
+        """The starting points of each target's `climbs` climbs, which are of five kinds.
+
+        They lie far out in every coordinate, far out in one coordinate, at the mean with random signs, near
+        0, and at the points `outlying`.
+        """
         (targets, _, size), (mean, sd), count = self.points.shape, self._mean_and_sd, climbs // 8
         # The first starts lie 5 to 150 sds away.
         lengths = 5 * 30 ** rng.uniform(size=(targets, 3 * count, 1))
@@ -103,20 +108,23 @@ class Search:
     def other_modes(
         self, log_density: np.ndarray, outlying: np.ndarray, climbs: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The best summits, and a mask of those that are other modes: far, high enough, and across a valley.
+        """The best summits, and a mask of those that are other modes.
 
-        `log_density` holds the log density at the points. Of the `climbs` climbs, some start at the old draws
-        `outlying`.
+        Another mode is far from `self.points`, is not much lower than they are, and has a valley between it
+        and them. `log_density` holds the log density at those points. Of the `climbs` climbs, some start at
+        the old draws `outlying`.
         """
         summits = ascent.climb(self.potential, self.metric, self._far_starts(outlying, climbs, rng))
         mean, sd = self._mean_and_sd
         is_far = (np.abs(summits.points - mean) > FAR * sd)[..., self.space.moving].any(axis=-1)
         height = np.where(is_far, summits.log_density, -np.inf)
-        # A mode that is wider than the draws' in many coordinates may be far lower and still hold the mass.
-        # So the summits are ranked by their height, and again with their volume added.
+        # If a mode is wider in many coordinates than the mode that the draws are in, it may be far lower and
+        # still hold most of the mass. So the summits are ranked by height, and again by height plus log
+        # volume.
         with_volume = height + ascent.log_volume(self.potential, self.metric, summits)
-        # A climb that ends out of reach has mostly run up a funnel's neck, which is high but has no volume,
-        # or into rounding noise, which is flat but low. So it needs both height and volume to count.
+        # A summit beyond the limits of `within_reach` gets the lower of its two scores in both rankings. Such
+        # a climb has usually run up a funnel's neck, which is high but has no volume, or into rounding noise,
+        # which is flat but low.
         is_in_reach = (within_reach(self.space, summits.points, mean) == summits.points).all(axis=-1)
         height, with_volume = np.where(is_in_reach, [height, with_volume], np.minimum(height, with_volume))
         ranked = [(each, np.argsort(-each, axis=1)[:, :PLACES]) for each in (height, with_volume)]
@@ -131,17 +139,19 @@ class Search:
             centre = np.broadcast_to(highest[:, None], places[rows].shape)
             potential, metric = self.potential.take(rows), self.metric.take(rows)
             high[rows] &= ascent.has_valley(potential, metric, places[rows], centre)
-        # A summit's volume is only a rough guess, so a mode of the second ranking is also weighed.
+        # A summit's volume is only a rough guess. So a summit that was chosen for its volume is kept only if
+        # importance sampling confirms its mass.
         for row, place in np.argwhere(high[:, PLACES:]) + np.array([0, PLACES]):
             _, log_odds = self.weigh(row, places[row, place], log_density[row])
             high[row, place] = logsumexp(log_odds) > -NEGLIGIBLE
         return places, high
 
     def weigh(self, row: int, summit: np.ndarray, log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """An importance sample of the mode at `summit` of the target `row`: points and their log weights.
+        """An importance sample of the mode at `summit`, for the target `row`: points and log weights.
 
-        The weights sum to the mode's mass over that of the target's own points, which have `log_density`.
-        Both masses are estimated so as to err towards a smaller ratio.
+        The weights sum to the ratio of two masses: this mode's, over that of the region which `self.points`
+        cover. `log_density` is the target's log density at `self.points`. Both masses are estimated so as to
+        err towards a smaller ratio.
         """
         potential, metric = self.potential.take(np.array([row])), self.metric.take(np.array([row]))
         white = np.random.default_rng(0).standard_normal((1, _ROUND_POINTS, len(summit)))
@@ -166,10 +176,11 @@ def _log_ratios(points: np.ndarray, log_density: np.ndarray, normal: fisher.Norm
 def has_unseen_mode(
     particles: Particles, spread: np.ndarray, potential: Potential, rng: np.random.Generator
 ) -> bool:
-    """Whether another mode of one weighted target holds enough mass to move a mean or a probability.
+    """Whether a target's weighted draws missed a mode with enough mass to move a mean or a probability.
 
-    As in the line scan, mass counts only where the ratio of target to runs is larger than at any draw. So a
-    mirror-image mode that the runs' posterior also has is no fault, unless the change favours it.
+    The covariance of the points `spread` sets the scale of the climbs. As in the line scan, mass counts only
+    where the ratio of target to runs is larger than at any draw. So a mirror-image mode that the runs'
+    posterior also has is no fault, unless the change favours it.
     """
     metric, own = fisher.of_points(spread[None]), particles.points
     log_density = hmc.state_at(potential, own[None]).log_density

@@ -1,9 +1,9 @@
 """Chains in a centred hierarchy, moved to coordinates in which it has no funnel.
 
-Chains seldom enter a funnel's neck, and need not diverge at its mouth, so they can miss mass and show no sign
-of it. Whether a neck may hold mass is therefore read from the model, and not from how the chains fare.
-`recentre` reads it from the distributions of scalar hierarchies, and serves any number of scales and targets
-at once. `widen` serves any other funnel, which `necks` finds in the log density, one scale at a time.
+Chains seldom enter a funnel's narrow neck, and may never diverge, so they can miss mass and show no sign of
+it. We therefore decide from the model, and not from the chains' diagnostics, whether a neck may hold mass.
+`recentre` decides from the priors of scalar hierarchies, and handles any number of scales and targets at
+once. `widen` handles any other funnel, one scale at a time, after `necks` has found it in the log density.
 """
 
 from dataclasses import replace
@@ -26,12 +26,16 @@ from bise_ppl.core import fisher, hmc
 # location. The new coordinates assume that a narrower prior pulls a value in, which is false for an outlier,
 # so an outlier keeps its original coordinate. The number is a judgement.
 _OUTLIER = 4.0
-# Every table of a funnel's sections has this many rows, so that the targets of a block compile only once.
+# The table that `_taper` makes always has this length, so that the targets of a block compile only once.
 _TABLE_ROWS = 64
 
 
 def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> np.ndarray:
-    """`PSEUDO_DATA` for each target, with a coordinate marked as changed if it lies in a funnel."""
+    """Approximate each coordinate's likelihood by one normal observation `y` with precision `h`.
+
+    The result is `(target, coordinate, 3)`. It holds `(1, h, h y)` for a coordinate that lies in a funnel and
+    is to be recentred, and `(0, 1, 0)` for any other.
+    """
     rest = gradients - priors.gradient
     spread, pull = map(fisher.spread_of, fisher.tamed(points, rest))
     # Without its prior, a value's gradient is about `h (y - value)`, as if the data were one normal
@@ -51,7 +55,10 @@ def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> n
 
 
 def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.ndarray:
-    """For each target and each group of coordinates, the coordinate that its prior's scale follows most."""
+    """Find the coordinate that acts as the scale of each group of coordinates, `(target, group)`.
+
+    It is the one most correlated with the log precision of the group's prior.
+    """
     centred = points - points.mean(axis=1, keepdims=True)
     log_precision = np.stack([np.log(priors.precision[..., group]).mean(axis=-1) for group in groups], axis=1)
     slopes = np.abs(log_precision @ centred) / fisher.spread_of(centred)[:, None]
@@ -61,7 +68,10 @@ def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.
 def _restarted(
     posteriors: Posteriors, chains: Chains, potential: Potential, points: np.ndarray, scales: np.ndarray
 ) -> Chains | None:
-    """`chains` under another potential, at the latest of `points`. None if a target allows none of them."""
+    """Restart `chains` under another potential, at the last of `points` that have a positive density.
+
+    Returns None if some target has no such point.
+    """
     state = hmc.state_at(potential, points)
     usable = state.log_density > -np.inf
     if not usable.any(axis=1).all():
@@ -96,12 +106,13 @@ def recentre(posteriors: Posteriors, chains: Chains, history: History) -> tuple[
 
 
 def _taper(funnel: Funnel) -> Taper:
-    """The table of one target's sections, from the funnel's mouth to its neck."""
+    """Tabulate the mean and widths of one target's funnel along its scale, from the wide end to the neck."""
     mouth, neck = ([section for _, section, *_ in funnel.descend(sign)] for sign in (-1, 1))
     sections = [each for each in [*mouth[::-1], funnel.centre, *neck] if each.log_mass[0] > -np.inf]
     means, roots, _ = (np.concatenate(field) for field in zip(*sections, strict=True))
-    # The axes are the directions along which both the centre's section and the narrowest are uncorrelated.
-    # If the sections are normal, so are all the others.
+    # A section is the normal that `necks` fits at one value of the scale. We choose axes along which the
+    # central section and the narrowest are both uncorrelated. If the true sections are normal, the other
+    # sections are uncorrelated along these axes too.
     centre = funnel.centre.root[0]
     axes = np.linalg.svd(roots[-1] @ np.linalg.inv(centre)).Vh @ centre
     log_widths = -np.log(np.linalg.norm(axes @ np.linalg.inv(roots), axis=-1))
@@ -117,9 +128,13 @@ def _taper(funnel: Funnel) -> Taper:
 def widen(
     posteriors: Posteriors, space: Space, chains: Chains, history: History, funnel: Funnel
 ) -> tuple[Space, Chains | None]:
-    """The space in which one target's `funnel` has no neck, and its chains restarted there if they can be."""
+    """The space in which one target's `funnel` has no neck, and the chains restarted there.
+
+    The chains are None if none of their points has a positive density in the new space.
+    """
     new_space = Widened(space, _taper(funnel))
-    # The map changes little in the bulk of the posterior, so the old points serve as starts.
+    # In the bulk of the posterior the new coordinates are close to the old, so the old points serve as
+    # starts.
     scales = np.c_[chains.scales, [funnel.scale]]
     potential = chains.potential.over(new_space, {})
     return new_space, _restarted(posteriors, chains, potential, history.cloud()[0], scales)

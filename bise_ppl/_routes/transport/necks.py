@@ -18,28 +18,30 @@ from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl.core import fisher, hmc
 
-# These limits bound the cost. Scales are looked for among `_MOST_TRIED` coordinates of the sites that have at
-# most `_LONGEST_SCALE` elements, or else of the smallest site. At most `_MOST_SCALES` are followed for a
-# target. A section spans the `_MOST_FITTED` coordinates that respond most to the scale.
+# These limits bound the cost. At most `_MOST_TRIED` coordinates are tested as scales. They come from the
+# sites with at most `_LONGEST_SCALE` elements, or from the smallest sites if all are larger. At most
+# `_MOST_SCALES` scales are followed for a target. A section covers only the `_MOST_FITTED` coordinates whose
+# curvature changes most with the scale.
 _MOST_TRIED, _LONGEST_SCALE, _MOST_SCALES, _MOST_FITTED = 32, 6, 3, 512
-# A coordinate is followed if a move of `_SHIFT` sds multiplies the curvature in other coordinates by over
-# `_STIFFER`. In a normal hierarchy of 2 to 500 groups, the factor is over 4 unless a scale of 0 is 10 nats
-# less likely than the best scale.
+# A coordinate counts as a scale if moving it by `_SHIFT` sds multiplies the curvature in other coordinates by
+# over `_STIFFER`. In a normal hierarchy of 2 to 500 groups, the factor is over 4 unless a scale of 0 is 10
+# nats less likely than the best scale.
 _SHIFT, _STIFFER = 6.0, 3.0
 # Each step aims to halve the width of the section. The steps end where the scale's log density has fallen by
 # `_NEGLIGIBLE` nats, or where the section is so narrow that float32 would soon fail to resolve it.
 _MOST_STEPS, _NEGLIGIBLE, _NARROWEST = 24, 12.0, 1e-4
 # A section is fitted for at most `_MOST_ROUNDS` rounds, and only while a round gains over `_SMALL_GAIN` nats.
-# A round has a pair of points for each coordinate, or `_LONE_PAIRS` shared among the targets if that is more.
+# A round evaluates about one pair of opposite points for each fitted coordinate. With few targets it
+# evaluates more, so that they have about `_LONE_PAIRS` pairs between them.
 _MOST_ROUNDS, _SMALL_GAIN, _LONE_PAIRS = 10, 0.15, 96
 
 
 class Section(NamedTuple):
     """For each target, a normal approximation to its posterior at one value of the scale.
 
-    `mean` `(target, coordinate)` includes that value. A point of the section is `mean` plus a standard normal
-    row times `root` `(target, fitted, fitted)`, in the fitted coordinates. `log_mass` is the scale's log
-    marginal density up to a constant, by importance sampling from the normal.
+    `mean` `(target, coordinate)` includes that value. In the fitted coordinates, a draw is `mean + z @ root`,
+    where `z` is standard normal and `root` is `(target, fitted, fitted)`. `log_mass` is the scale's log
+    marginal density up to a constant, estimated by importance sampling from the normal.
     """
 
     mean: np.ndarray
@@ -64,9 +66,14 @@ def _design(size: int, targets: int) -> np.ndarray:
 def _newton_step(
     section: Section, fitted: np.ndarray, white: np.ndarray, force: np.ndarray, rate: np.ndarray
 ) -> Section:
-    """The fraction `rate` of a Newton step, given the whitened gradients `force` at the points `white`."""
-    # By Stein's lemma, the regression of the gradients on the points is the mean curvature. A step may widen
-    # a direction only a little, since a density that is not log-concave can show no curvature.
+    """The sections after the fraction `rate` of a Newton step on their means and covariances.
+
+    `force` holds the gradients at the points `white`. Both are in the coordinates in which the section is
+    standard normal.
+    """
+    # By Stein's lemma, the regression of the gradients on the points gives the mean curvature. It is floored
+    # below, so that a step at most doubles a variance: a density that is not log-concave can show no
+    # curvature at all.
     curvature = -white.T @ force / len(white)
     precisions, axes = np.linalg.eigh((curvature + curvature.mT) / 2)
     precisions = np.maximum(precisions, 0.5)[:, None]
@@ -85,9 +92,10 @@ def _fit(
     start: Section,
     floor: np.ndarray | float = -np.inf,
 ) -> Section:
-    """Improve the sections `start` by Newton steps on their variational bounds. One step fits a normal.
+    """Improve the sections `start` by Newton steps on their variational lower bounds.
 
-    A section whose log mass is bound to stay under `floor` is not worth improving.
+    One step is exact if the true section is normal. We stop early on a section whose log mass cannot be
+    expected to rise above `floor`.
     """
     rows, floor = np.arange(potential.count), np.broadcast_to(floor, potential.count)
     bound, rate = np.full(len(rows), -np.inf), np.ones(len(rows))
@@ -122,10 +130,10 @@ def _fit(
 
 @dataclass(frozen=True)
 class Funnel:
-    """The sections of some targets along the coordinate `scale`, which span the coordinates `fitted`.
+    """A funnel that some targets share: the coordinate `scale` sets the width of the coordinates `fitted`.
 
     `sd` is each target's sd of the scale, signed to point into the neck. `centre` is the section at the
-    scale's mean. `white` holds the standard normal points to which every section is fitted.
+    scale's mean. `white` holds the standard normal points that are used to fit every section.
     """
 
     potential: Potential
@@ -143,14 +151,14 @@ class Funnel:
 
     @property
     def _first_step(self) -> np.ndarray:
-        """Two sds, but no more than would nearly halve the widths if the scale is their logarithm."""
+        """Two sds of the scale, but at most 0.5, which nearly halves the widths if the scale is their log."""
         return np.clip(2 * self.sd, -0.5, 0.5)
 
     def descend(self, sign: int = 1) -> Iterator[tuple[np.ndarray, Section, np.ndarray, np.ndarray]]:
-        """Step away from the centre: into the neck, or with a `sign` of -1 out through the mouth.
+        """Move the scale in steps from the centre into the neck, or towards the wide end if `sign` is -1.
 
-        Each step yields the rows of the targets that took it, their sections, the steps' lengths, and each
-        section's least width as a fraction of the centre's.
+        Each step yields the indices of the targets that took it, their sections, the steps' lengths, and each
+        section's width relative to the centre's, in the direction where that ratio is least.
         """
         rows = np.flatnonzero(self.centre.log_mass > -np.inf)
         section, width = self.centre.take(rows), np.ones(len(rows))
@@ -195,8 +203,9 @@ def _stiffening(
 ) -> tuple[np.ndarray, np.ndarray]:
     """How the curvature in other coordinates grows when a `tried` coordinate moves down or up.
 
-    Returns the growth in the trace of the whitened curvature, `(target, tried, side)`, or 0 where no
-    direction became `_STIFFER`. It also returns how much each coordinate responds, on one more axis.
+    The first result, `(target, tried, side)`, is the growth in the trace of the whitened curvature. It is 0
+    unless the curvature grew by a factor of over `_STIFFER`. The second, `(target, tried, side, coordinate)`,
+    is the mean squared change of the curvature in each coordinate.
     """
     targets, size = metric.mean.shape
     # In whitened coordinates, moving along `along` changes the tried coordinate, and the others follow their
@@ -210,14 +219,15 @@ def _stiffening(
     white = np.stack([shifts - across, shifts + across], axis=1)
     _, gradients = potential.at(metric.colour(white.reshape(targets, -1, size)))
     forces = metric.force(gradients).reshape(white.shape)
-    # This is the curvature times `across`, with the axes (target, tried, shift, direction, coordinate).
+    # A central difference of the gradients gives the curvature matrix times `across`. The axes are (target,
+    # tried, shift, direction, coordinate).
     bend = (forces[:, 0] - forces[:, 1]) / 2
     growth = bend[:, :, 1:] - bend[:, :, :1]
     growth = growth - np.sum(growth * along, axis=-1, keepdims=True) * along
-    # If the curvature grows by a factor of 1 + g in n directions, the trace is n g and the square is n g².
+    # If the curvature grows by a factor of 1 + g in n directions, `trace` is n g and `squares` sums to n g².
     trace, squares = np.sum(growth * across, axis=-1).mean(axis=-1), np.square(growth).mean(axis=-2)
     factor = 1 + squares.sum(axis=-1) / trace
-    # Where that gives an n far under 1, the directions have only turned, and are no stiffer.
+    # If the implied n is far under 1, the curvature's axes have only rotated, and it has not grown.
     is_stiffer = (factor > _STIFFER) & (trace / (factor - 1) > 0.4)
     return np.where(is_stiffer, np.nan_to_num(trace), 0), squares
 
@@ -227,8 +237,9 @@ def find(
 ) -> Iterator[tuple[np.ndarray, Funnel, np.ndarray]]:
     """The funnels whose necks matter, given equally weighted `points` `(target, point, coordinate)`.
 
-    Yields the rows of the targets that have a funnel, the funnel, and by how many standard errors the loss of
-    its neck would move the scale's variance, at an effective size of `ess`. That is over `NECK_BIAS`.
+    Yields the indices of the targets that have a funnel, the funnel, and each target's bias. The bias is the
+    change in the scale's variance if the neck were missed, in standard errors at an effective size of `ess`.
+    A neck matters if its bias is over `NECK_BIAS`.
     """
     potential, sd = posteriors.potential, points.std(axis=1, dtype=float)
     movable = np.flatnonzero(posteriors.space.moving & ~posteriors.space.angles)

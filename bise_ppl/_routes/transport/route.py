@@ -39,9 +39,9 @@ def draw_at(
 ) -> Transported:
     """Fresh draws at a target, from chains that start at the draws that serve it best.
 
-    `goal` is the effective size to reach, and `num_draws` the number to keep, rounded up to whole transitions
-    of all the chains. With 0, the sampler chooses. `as_refit` lets the chains start from a faulty run, as the
-    refits of `explore` do.
+    `goal` is the effective size to reach. `num_draws` is the number of draws to keep, rounded up to a
+    multiple of the number of chains. If either is 0, the sampler chooses it. `as_refit` lets the chains start
+    from a faulty run, as the refits of `explore` do.
     """
     pooled, block = problem.pooled, problem.one(target)
     weighed = next(Weighing(Probe(False, seed), "mixture", a_step=True).weigh(problem, block))
@@ -80,7 +80,7 @@ def draw_at(
 
 
 def can_join(problem: Problem, target: int, run: Run) -> bool:
-    """Whether a run at a target has its density over the same values, and the same measure, as the pool's."""
+    """Whether a target's `run` can join the pool: it needs the same latent sites, shapes and supports."""
     first = problem.pooled.runs[0]
     return (
         isinstance(problem.one(target), Block)
@@ -105,12 +105,15 @@ def _own_sample(problem: Problem, target: int) -> WeightedSample:
 
 
 def _needs_a_run(block: Block) -> bool:
-    """Whether the block is one target whose run could serve others. A data set's or a fold's cannot."""
+    """Whether the block is a single target whose draws should become a run, to be reweighted for others.
+
+    A fold or a target with a new data set does not qualify, since its run could serve no other target.
+    """
     return len(block.index) == 1 and not block.extra_weights and not block.of_data_sets
 
 
 def _outcome(far: FarBlock, made: Sampled) -> Outcome:
-    """What the sampler made for all the targets of `far`."""
+    """The sampler's result for the targets of `far`, as an equally weighted sample or else a `NoSample`."""
     index, faults = far.block.index, far.failed(made.faults)
     if made.draws is None or made.diverging is None:
         return NoSample(index, faults)
@@ -125,7 +128,7 @@ def _outcome(far: FarBlock, made: Sampled) -> Outcome:
 
 @dataclass(frozen=True)
 class Transport(Route):
-    """With `always`, every target gets fresh draws of its own, even one that passes without them."""
+    """The route that draws afresh by HMC. With `always`, it does so even for targets that have passed."""
 
     weighing: Weighing
     always: bool
@@ -137,16 +140,19 @@ class Transport(Route):
     refines = True
 
     def suits(self, faults: Faults) -> bool:
-        """Whether fresh draws could mend the faults. A quantity's heavy tail may be due to the weights."""
+        """Whether fresh draws could mend the faults.
+
+        A quantity's heavy tail counts as mendable, since the weights may have caused it.
+        """
         mendable = all(fault.mendable or fault is Fault.HEAVY_QUANTITY for fault in faults)
         return mendable and (bool(faults) or self.always)
 
     def reused_by(self) -> Sequence[Route]:
-        """A target's run serves its neighbours by weights."""
+        """The route that reweights a target's new run for its neighbours. With `always` there is none."""
         return () if self.always else (self.weighing,)
 
     def tasks(self, problem: Problem, index: np.ndarray) -> list[np.ndarray]:
-        """With few targets, each is traced separately anyway, so each becomes its own task."""
+        """Split the targets into tasks. If they are few, each is traced separately, so each is a task."""
         return list(index[:, None]) if problem.targets.size <= FEW else super().tasks(problem, index)
 
     def outcomes(self, problem: Problem, prospects: Prospects) -> Iterator[Outcome]:
@@ -163,7 +169,7 @@ class Transport(Route):
                     yield self._alone(problem, prospects.of(np.array([target])))
 
     def _together(self, far: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
-        """The outcomes of a block, whose costly folds first try to share one set of chains."""
+        """The outcomes of a block. Folds that are costly to sample first try to share one set of chains."""
         rows, left = together.near_folds(far, prospects), far.block.index
         for sample in together.samples(far.take(rows), self.name, prospects.attempt) if len(rows) else ():
             left = np.setdiff1d(left, sample.index)
@@ -172,7 +178,7 @@ class Transport(Route):
             yield from self._after_trials(far.take(np.flatnonzero(np.isin(far.block.index, left))), prospects)
 
     def _after_trials(self, far: FarBlock, prospects: Prospects) -> Iterator[Outcome]:
-        """The outcomes of a block. If a few of its targets all fail to mix, the rest are not tried."""
+        """The outcomes of a block. A few trial targets go first, and if none mixes, the rest fail untried."""
         split = far.trials()
         if split is not None:
             trials, far = split

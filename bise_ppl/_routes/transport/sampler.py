@@ -26,16 +26,18 @@ from bise_ppl._runs.run import Run
 FEWEST_KEPT, MOST_KEPT, BYTES_PER_VALUE = 64, 256, 64
 # At most this many funnels of a target are widened, since each takes a compilation and a new warm-up.
 _MOST_WIDENED = 3
-# Such a target is sampled to this effective size. A neck with 0.5% of the mass can hold a third of the
-# scale's variance, and the error of that variance is known only if the chains visit the neck some 20 times.
+# A target with a widened funnel is sampled to this effective size. A neck with 0.5% of the mass can hold a
+# third of the scale's variance, and the error of that variance is known only if the chains visit the neck
+# some 20 times.
 _NECK_ESS = 4000
 
 
 class Sampled(NamedTuple):
-    """Targets that finished together, by their `rows` in the block, each with the rules that it fails.
+    """The results of targets that finished sampling together. `rows` are their positions in the block.
 
-    `draws` is `(target, draw, ...)` by site, chain after chain, and `diverging` is `(target, chain, draw)`.
-    Both are None if there are no draws. `ess` is the least effective size of a coordinate.
+    `draws` holds an array `(target, draw, ...)` for each site, with the chains laid end to end. `diverging`
+    is `(target, chain, draw)`. Both are None if there are no draws. For each target, `gradients` counts the
+    gradient evaluations, and `ess` is the least effective size of a coordinate.
     """
 
     rows: np.ndarray
@@ -55,7 +57,7 @@ class Transported(NamedTuple):
 
 
 def goal_of(size: int, memory: float, max_divergences: float, ess: float, num_draws: int = 0) -> Goal:
-    """The goal for `size` coordinates, with as many draws kept as it needs and the memory allows."""
+    """The sampling goal for a target with `size` coordinates. It keeps no more draws than `memory` allows."""
     per_chain, each = -(-num_draws // CHAINS), CHAINS * size * BYTES_PER_VALUE
     # Thinning drops every second draw, so there must be room for twice as many draws as have to remain.
     fewest = max(FEWEST_KEPT, 2 * per_chain)
@@ -75,7 +77,7 @@ def _failed(rows: np.ndarray, faults: list[dict[Fault, str]]) -> Sampled:
 
 
 def _finished(posteriors: Posteriors, stretch: collect.Stretch, goal: Goal) -> Iterator[Sampled]:
-    """The draws of a stretch as values of the sites, with their verdicts."""
+    """Turn the chains' points in `stretch` into values of the sites, and find each target's faults."""
     chains, history = stretch.chains, stretch.history
     if 0 < goal.num_draws < history.length:
         history = history.during(np.linspace(0, history.length - 1, goal.num_draws).round().astype(int))
@@ -116,7 +118,10 @@ def _sample_settled(
     goal: Goal,
     rng: np.random.Generator,
 ) -> Iterator[Sampled]:
-    """The draws of chains that have settled in `space`. Chains first visit any mass that they missed."""
+    """Sample with chains that have settled in `space`, after a search for mass that they missed.
+
+    Chains first explore any mass that the search finds. A target fails if it has a peak too narrow to enter.
+    """
     found = _look(posteriors, chains, history, goal, rng)
     spiked, groups = found.spike >= 0, []
     complete, partial = ~spiked & ~found.unseen, ~spiked & found.unseen
@@ -144,9 +149,10 @@ def _sample_funnels(
     rng: np.random.Generator,
     widened: tuple[int, ...] = (),
 ) -> Iterator[Sampled]:
-    """The draws of settled chains. A target with a funnel goes on alone, in a space that widens it.
+    """Sample with settled chains. A target with a funnel goes on alone, in coordinates that widen the neck.
 
-    The target fails if much of its mass stays in a neck. `widened` holds the scales that `space` has mended.
+    If a neck cannot be widened and holds much mass, the target fails. `widened` lists the scale coordinates
+    of the funnels that `space` has already widened.
     """
     own, plain = replace(posteriors, potential=chains.potential), np.ones(len(chains.rows), bool)
     for rows, funnel, errors in necks.find(own, chains.metric, history.cloud()[0], goal.ess):
@@ -185,7 +191,7 @@ def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) 
 
 
 def sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) -> list[Sampled]:
-    """Every target's draws, by chains that begin at the old draws. Each target takes only what it needs."""
+    """Sample every target, by chains that begin at the old draws. Each target stops once it meets `goal`."""
     # Chains pass through places where a density overflows or is NaN. Such proposals are rejected.
     with np.errstate(all="ignore"):
         return list(_sample_block(posteriors, goal, rng))
@@ -203,10 +209,11 @@ def sample(
     ess: float = 0,
     num_draws: int = 0,
 ) -> Transported:
-    """A run at `spec`, as a block of one, on its own latent sites.
+    """Make a new run of the model `spec`, whose latent sites may differ from those of the run `start`.
 
-    The chains begin at flat `draws` of the sites of `start`. `log_weights` lead from those towards the
-    target, if they are known, and only choose the starts. The sampler chooses an `ess` or `num_draws` of 0.
+    The chains begin at some of `draws`, which have the sites of `start` and no chain axis. `log_weights`, if
+    known, reweight these draws to the target, and are used only to choose the starts. If `ess` or `num_draws`
+    is 0, the sampler chooses it.
     """
     try:
         space = Space(starting.trace_target(spec, start))

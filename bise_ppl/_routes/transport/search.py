@@ -14,21 +14,23 @@ from bise_ppl.core import ascent, fisher
 
 # The search starts from this many of a target's draws, which extend to about 3 sds from their mean.
 POINTS = 256
-# The number of uphill climbs for each target: the fewest in a large block, and the most for a lone target.
-# More climbs are likelier to find a small basin, but take time. In a block, the climbs cost half as much as
+# The targets of a block share `MOST_CLIMBS` uphill climbs, but each gets at least `FEWEST_CLIMBS`. More
+# climbs are likelier to find a small basin, but take time. In a block, the climbs cost half as much as
 # drawing from a fitted proposal.
 FEWEST_CLIMBS, MOST_CLIMBS = 32, 256
 # The scan lays this many lines in each direction for a lone target. A target in a large block gets a single
 # line in each direction.
 MOST_LINES = 8
-# A spike is confirmed on this many lines, the fewest of which `Lines.typical` leaves out the largest.
+# A spike (a peak too narrow for chains to enter) is confirmed on this many lines in each direction. With
+# fewer, `Lines.typical` would not discard the most extreme line, so a single line could decide.
 _CONFIRMING_LINES = 3
 
 
 class Found(NamedTuple):
     """Whether each target has `unseen` mass, and if so some `places` `(target, place, coordinate)` in it.
 
-    `spike` is the coordinate along which the density has a peak too narrow for the chains to enter, or -1.
+    `spike` is the coordinate along which the density has a peak too narrow for the chains to enter, or -1 if
+    there is no such peak.
     """
 
     unseen: np.ndarray
@@ -50,7 +52,10 @@ def _scanned(
     repeats: int,
     rng: np.random.Generator,
 ) -> scan.Found:
-    """The line scan, with `repeats` lines in each direction. It stays near the points along the `scales`."""
+    """The line scan, with `repeats` lines in each direction.
+
+    In the coordinates `scales`, it ignores anything over `modes.FAR` sds from the mean of `points`.
+    """
     mean, reach = points.mean(axis=1, keepdims=True), np.full((len(points), 1, points.shape[-1]), np.inf)
     limits = modes.FAR * np.take_along_axis(points.std(axis=1), scales, axis=1)
     np.put_along_axis(reach[:, 0], scales, limits, axis=1)
