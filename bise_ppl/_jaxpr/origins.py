@@ -145,6 +145,9 @@ class Origins(Analysis[Origin]):
             # The Cholesky factor of an n × n covariance counts as n scales, one for each element of the
             # vector that it multiplies.
             return replace(origin, scale_size=shape[-1])
+        if name in _SUMS and origin.data:
+            # A residual such as `y - mu` is no scale, so an autoregression's coefficients stay unscaled.
+            return replace(origin, scale_size=math.inf)
         is_of_a_scale = any(operand.scale_size < math.inf for operand in operands)
         if is_of_a_scale or (origin.latents and name in _TO_POSITIVE):
             return replace(origin, scale_size=min(origin.scale_size, math.prod(shape)))

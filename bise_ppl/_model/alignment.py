@@ -6,6 +6,7 @@ otherwise.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from bise_ppl._errors import BiseError
 from bise_ppl._model import observations
 from bise_ppl._model.program import Program
-from bise_ppl._model.settings import leaves, same
+from bise_ppl._model.settings import leaves
 
 
 def _axes(value: object) -> list[pd.Index | None]:
@@ -47,6 +48,25 @@ def data_indexes(settings: Mapping[str, object], size: int) -> list[pd.Index]:
     return _distinct([index for value in values for index in _labelled(value) if len(index) == size])
 
 
+def _standardized(values: np.ndarray) -> np.ndarray:
+    """`values` less their mean and over their sd. Constant values, or any that are infinite, give NaN."""
+    known = values[~np.isnan(values)] if not np.isnan(values).all() else values
+    return (values - known.mean()) / known.std()
+
+
+def _is_reordered(observed: np.ndarray, columns: list[np.ndarray]) -> bool:
+    """Whether `observed` holds one of the `columns` in another order, even if it was rescaled or logged."""
+    with np.errstate(all="ignore"):
+        own = _standardized(observed.astype(float))
+        forms = [_standardized(form) for column in columns for form in (column, np.log(column))]
+    # The tolerance allows for data that the model rounds to float32.
+    is_close = partial(np.allclose, atol=1e-3, equal_nan=True)
+    if np.isnan(own).all() or any(is_close(form, own) for form in forms):
+        return False
+    in_order = np.sort(own)
+    return any(is_close(np.sort(form), in_order) for form in forms)
+
+
 def reorders_data(program: Program) -> bool:
     """Whether a model observes a labelled column in another order than it was given, as after a sort.
 
@@ -55,15 +75,13 @@ def reorders_data(program: Program) -> bool:
     values = [value for _, value in leaves(program.spec.settings)]
     columns = [value for value in values if isinstance(value, pd.Series | xr.DataArray) and value.ndim == 1]
     columns += [column for value in values if isinstance(value, pd.DataFrame) for _, column in value.items()]
-    numeric = [array for array in map(np.asarray, columns) if array.dtype.kind in "fiub"]
+    numeric = [array.astype(float) for array in map(np.asarray, columns) if array.dtype.kind in "fiub"]
     graph = program.graph
     for key in graph.keys("observed"):
         alike = [column for column in numeric if column.shape == graph.shapes[key].shape]
-        if alike and not graph.depends_on(key):
-            observed = observations.value_of(graph, key, {})
-            matches = [column for column in alike if same(np.sort(column), np.sort(observed))]
-            if matches and not any(same(column, observed) for column in matches):
-                return True
+        is_data = alike and not graph.depends_on(key)
+        if is_data and _is_reordered(observations.value_of(graph, key, {}), alike):
+            return True
     return False
 
 

@@ -54,7 +54,7 @@ class Parts:
     lookalikes
         For each factor that counts as separate rows but has the shape of another site's rows, that site.
     subjects
-        For each observed site or factor that may be supplying the prior of just one latent site, that site.
+        For each observed site or factor that is no likelihood, the latent sites whose prior it may supply.
     imputed
         For each observed site that has imputed elements, a mask of those elements.
     improper
@@ -64,7 +64,7 @@ class Parts:
     roles: Mapping[str, Role]
     hosts: Mapping[str, str]
     lookalikes: Mapping[str, str]
-    subjects: Mapping[str, str]
+    subjects: Mapping[str, frozenset[str]]
     imputed: Mapping[str, np.ndarray] = field(compare=False)
     improper: tuple[str, ...]
 

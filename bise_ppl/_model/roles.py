@@ -23,6 +23,9 @@ from bise_ppl._types import Shape
 # decide.
 _PRIOR_WORDS = re.compile("prior|penalty|constraint", re.IGNORECASE)
 _LIKELIHOOD_WORDS = re.compile("likelihood|log_?lik", re.IGNORECASE)
+# Scalar sites such as `z_1`, `z_2`, ... count as one array if there are at least this many. The number is a
+# judgement: fewer are mostly coefficients that were named by hand, as `phi1` and `phi2` are.
+_FEWEST_IN_A_LOOP = 5
 
 
 def _stem(name: str) -> str:
@@ -69,11 +72,9 @@ class Reading:
         roles = {name: roles[name] for name in self._terms}
         imputed = {name: np.any(list(cells.values()), axis=0) for name, cells in self._imputed.items()}
         subjects = {
-            name: min(self._subjects(name))
+            name: self._supplied_by(name, role)
             for name, role in roles.items()
-            if role in (Role.PRIOR, Role.HIERARCHY, Role.AMBIGUOUS)
-            and not self._has_prior(name)
-            and len(self._subjects(name)) == 1
+            if role in (Role.PRIOR, Role.HIERARCHY, Role.AMBIGUOUS) and not self._has_prior(name)
         }
         return Parts(roles, hosts, lookalikes, subjects, imputed, self._improper(roles))
 
@@ -133,6 +134,15 @@ class Reading:
             return self._reads(name)
         return self._in_value(name) or self._location(name).latents & self._latents
 
+    def _supplied_by(self, name: str, role: Role) -> frozenset[str]:
+        """The latent sites whose prior may be the observed site or factor `name`, which has that `role`.
+
+        A hierarchy's term is the prior of the arrays that it reads, and not of their location and scale.
+        """
+        subjects = self._subjects(name)
+        arrays = frozenset(site for site in subjects if self._size(site) > 1)
+        return arrays if role is Role.HIERARCHY and arrays else subjects
+
     @cached_property
     def _origins(self) -> dict[Key, Origin]:
         # To detect a non-centred site, we record the size of the largest array that can count as its scale. A
@@ -149,11 +159,11 @@ class Reading:
     def _may_be_standard(self, name: str) -> bool:
         """Whether a site could hold *standard draws*, the `z` of a non-centred `mu + tau * z`.
 
-        It must be an array, or one of several sites that a loop names like `z_1`, `z_2`, ...
+        It must be an array, or one of many sites that a loop names like `z_1`, `z_2`, ...
         """
         if not self.sites[name].scale_family:
             return False
-        return self._size(name) > 1 or self._stems[_stem(name)] > 1
+        return self._size(name) > 1 or self._stems[_stem(name)] >= _FEWEST_IN_A_LOOP
 
     @cached_property
     def _stems(self) -> Counter[str]:

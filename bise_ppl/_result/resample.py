@@ -22,10 +22,8 @@ def _has_resampled_repeats(result: xr.DataTree) -> bool:
     if "diagnostics" in result:
         # A run's own posterior is not resampled, so its repeats are the proposals that its sampler rejected.
         diagnostics = result["diagnostics"]
-        log_kappa = diagnostics["log_kappa"]
-        is_a_run = (log_kappa < _SAME_POSTERIOR).any(log_kappa.dims[-1:]) & (
-            diagnostics["route"] == "weights"
-        )
+        is_near = diagnostics["log_kappa"] < _SAME_POSTERIOR
+        is_a_run = is_near.any(list(is_near.dims)[-1:]) & (diagnostics["route"] == "weights")
         has_equal_weights = diagnostics["pareto_k"] == -np.inf
         has_repeats = has_repeats & ~(is_a_run & has_equal_weights)
     return bool(has_repeats.any())

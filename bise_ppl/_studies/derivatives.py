@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -255,7 +256,7 @@ def derivatives(
     shape = (size, len(response.STATISTICS))
     arrays = {name: np.full((*shape, values.shape[1]), np.nan) for name, values in focus.values.items()}
     names, troubles = list[str](), dict[str, str]()
-    columns = defaultdict[str, list[object]](list)
+    columns = defaultdict[str, list[Any]](list)
     for numeric, attempt in _differentiate(focus, chosen, wrt is not None, progress_bar):
         count = numeric.value.size
         _fill(focus, arrays, slice(len(names), len(names) + count), attempt)

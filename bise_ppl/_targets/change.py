@@ -51,7 +51,7 @@ def _as_weights(site: str, given: Any) -> Any:
     """The user's weights as floats. Labelled weights keep their labels until `Naming` aligns them."""
     try:
         if isinstance(given, list | tuple) and given and all(isinstance(each, pd.Series) for each in given):
-            given = pd.DataFrame(list(given)).reset_index(drop=True)
+            given = pd.concat(given, axis=1, ignore_index=True).T
         weights = np.asarray(given, float)
     except (TypeError, ValueError):
         raise BiseError(

@@ -178,7 +178,7 @@ def _without_supplied_priors(spec: Spec, source: Program, change: Change) -> Spe
     powers = dict(spec.powers)
     for name, prior in change.priors.items():
         site = elements.whole(name)
-        for term in (term for term, subject in source.parts.subjects.items() if subject == site):
+        for term in (term for term, subjects in source.parts.subjects.items() if site in subjects):
             key = "observed", term
             is_whole_prior = key in source.graph.ids and source.graph.copied_input(key) == name
             if prior is None and is_whole_prior and powers.get(term) == 0:

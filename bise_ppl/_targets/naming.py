@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -160,11 +161,15 @@ class Naming:
             renamed[position] = value
         return renamed
 
+    @cached_property
+    def _reorders_data(self) -> bool:
+        return alignment.reorders_data(self.pooled.program)
+
     def weights(self, row_weights: Mapping[str, np.ndarray], context: Change) -> dict[str, np.ndarray]:
         """Row weights as plain arrays, in the order of the target's rows."""
         values: Settings = {**self.pooled.program.spec.settings, **context.settings}
         has_labels = not all(isinstance(weights, np.ndarray) for weights in row_weights.values())
-        is_reordered = has_labels and alignment.reorders_data(self.pooled.program)
+        is_reordered = has_labels and self._reorders_data
         return {
             site: alignment.aligned(
                 weights, values, f"row_weights[{site!r}]", self.labels.coords, is_reordered=is_reordered

@@ -134,10 +134,23 @@ def reparameterised():
         observe(normal("theta", 4, scale=tau)[GROUP])
 
 
-@roles(z0="hierarchy", z1="hierarchy", y="rows")
+@roles(**{f"z{group}": "hierarchy" for group in range(6)}, y="rows")
 def standard_draws_in_a_loop():
     mu, tau = normal("mu"), positive("tau")
-    observe(jnp.stack([mu + tau * normal(f"z{group}") for group in range(2)])[GROUP % 2])
+    observe(jnp.stack([mu + tau * normal(f"z{group}") for group in range(6)]).repeat(2))
+
+
+@roles(y="rows")
+def autoregression_with_numbered_coefficients():
+    mu, phi1, phi2 = normal("mu"), normal("phi1"), normal("phi2")
+    means = [mu + phi1 * (Y[step - 1] - mu) + phi2 * (Y[step - 2] - mu) for step in range(12)]
+    observe(jnp.stack(means))
+
+
+@roles(y="rows")
+def autoregression_with_an_array_of_coefficients():
+    mu, phi = normal("mu"), normal("phi", 3)
+    observe(jnp.stack([mu + phi @ (lags - mu) for lags in X]))
 
 
 @roles(y="rows")

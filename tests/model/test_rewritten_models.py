@@ -276,6 +276,17 @@ def test_another_form_gets_the_same_answers_from_the_other_calls(model):
         np.testing.assert_allclose(more_answers(model)[call], numbers, rtol=1e-3, err_msg=call)
 
 
+def test_a_new_prior_is_not_multiplied_by_a_joint_prior_in_silence():
+    def model():
+        a, b = (sample(name, dist.ImproperUniform(constraints.positive, (), ())) for name in "ab")
+        factor("prior", -2.5 * jnp.log(a + b))
+        sample("k", dist.BetaBinomial(a, b, 10), obs=np.array([3, 5, 4]))
+
+    draws = dict(zip("ab", np.random.default_rng(0).gamma(3, size=(2, *SHAPE)), strict=True))
+    with pytest.raises(bise.BiseError, match="'prior' may hold its real prior"):
+        bise.reweight(bise.Run.from_draws(model, draws, check=False), priors={"a": dist.Gamma(2.0, 1.0)})
+
+
 def test_a_new_prior_replaces_the_prior_wherever_it_is_written():
     observed, factors = run_of(priors_as_observed_sites), run_of(all_in_factors)
     change = {"priors": {"mu": dist.Normal(0.0, 0.7)}, "var_names": "mu", "probe": False}

@@ -227,6 +227,24 @@ def test_an_index_does_not_label_rows_that_the_model_reorders():
         Partition.of(rows, pd.Series([0, 0, 1, 1, 2], list("abcde")), 0)
 
 
+@pytest.mark.parametrize("transform", [np.log, lambda y: (y - y.mean()) / y.std()])
+def test_a_sort_is_seen_through_a_transform(transform):
+    def first_name(by):
+        def likelihood(mu, y):
+            sample("y", dist.Normal(mu), obs=transform(y.sort_values(by)["y"].to_numpy()))
+
+        data = pd.DataFrame({"y": [3.0, 1, 8, 2, 5], "day": range(5)}, list("abcde"))
+        return rows_of(likelihood, {"y": data}).names()[0]
+
+    assert first_name(by="day") == "y[a]"
+    assert first_name(by="y") == "y[0]"
+
+
+def test_a_list_of_series_may_repeat_labels():
+    weights = pd.Series([1.0, 2, 3], [0, 0, 1])
+    assert Change.of(row_weights={"y": [weights, 2 * weights]}).row_weights["y"].values[1, 2] == 6
+
+
 def test_a_list_of_series_keeps_its_labels():
     weights = pd.Series({7: 1.0, 5: 2.0, 6: 3.0})
     given = Change.of(row_weights={"y": [weights.sort_index(), weights]}).row_weights["y"]
