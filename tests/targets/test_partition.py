@@ -230,10 +230,11 @@ def test_an_index_does_not_label_rows_that_the_model_reorders():
 @pytest.mark.parametrize("transform", [np.log, lambda y: (y - y.mean()) / y.std()])
 def test_a_sort_is_seen_through_a_transform(transform):
     def first_name(by):
-        def likelihood(mu, y):
-            sample("y", dist.Normal(mu), obs=transform(y.sort_values(by)["y"].to_numpy()))
-
         data = pd.DataFrame({"y": [3.0, 1, 8, 2, 5], "day": range(5)}, list("abcde"))
+
+        def likelihood(mu):
+            sample("y", dist.Normal(mu), obs=transform(data.sort_values(by)["y"].to_numpy()))
+
         return rows_of(likelihood, {"y": data}).names()[0]
 
     assert first_name(by="day") == "y[a]"

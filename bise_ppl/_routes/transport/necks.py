@@ -227,7 +227,8 @@ def _stiffening(
     # If the curvature grows by a factor of 1 + g in n directions, `trace` is n g and `squares` sums to n g².
     trace, squares = np.sum(growth * across, axis=-1).mean(axis=-1), np.square(growth).mean(axis=-2)
     factor = 1 + squares.sum(axis=-1) / trace
-    # If the implied n is far under 1, the curvature's axes have only rotated, and it has not grown.
+    # If the implied n is far under 1, the curvature's axes have only rotated, and it has not grown. The limit
+    # of 0.4 is a judgement, which leaves room for the noise of a few random directions when n is 1.
     is_stiffer = (factor > _STIFFER) & (trace / (factor - 1) > 0.4)
     return np.where(is_stiffer, np.nan_to_num(trace), 0), squares
 

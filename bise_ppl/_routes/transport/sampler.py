@@ -164,7 +164,7 @@ def _sample_funnels(
                 )
             if moved is not None:
                 plain[row] = False
-                (settled,) = warmup.settle(moved, 0, 3, rng)
+                (settled,) = warmup.settle(moved, 0, rng)
                 yield from _sample_funnels(posteriors, wide, *settled, goal, rng, (*widened, funnel.scale))
             elif errors[at] > thresholds.MOST_BIAS:
                 plain[row] = False
@@ -184,9 +184,9 @@ def _sample_block(posteriors: Posteriors, goal: Goal, rng: np.random.Generator) 
         yield _failed(impossible, [fault] * len(impossible))
     if begun is None:
         return
-    for settled in warmup.settle(begun, warmup.EXPLORERS, 3, rng):
+    for settled in warmup.settle(begun, warmup.EXPLORERS, rng):
         space, moved = funnels.recentre(posteriors, *settled)
-        for group in [settled] if moved is None else warmup.settle(moved, 0, 3, rng):
+        for group in [settled] if moved is None else warmup.settle(moved, 0, rng):
             yield from _sample_funnels(posteriors, space, *group, goal, rng)
 
 

@@ -180,7 +180,7 @@ def _without_laggards(
 
 
 def settle(
-    chains: Chains, num_explorers: int, fewest: int, rng: np.random.Generator
+    chains: Chains, num_explorers: int, rng: np.random.Generator, *, fewest: int = 3
 ) -> Iterator[tuple[Chains, History]]:
     """Adapt for at least `fewest` windows, and until the chains stop climbing.
 
@@ -241,7 +241,7 @@ def explore(
     count = points.shape[1]
     state = hmc.state_at(chains.potential, np.concatenate([chains.state.points[:, :-count], points], axis=1))
     state = state.where(state.log_density > -np.inf, chains.state)
-    return settle(replace(chains, state=state), count, 2, rng)
+    return settle(replace(chains, state=state), count, rng, fewest=2)
 
 
 def _by_modes(chains: Chains, history: History) -> Iterator[tuple[Chains, History]]:
