@@ -32,14 +32,20 @@ def progress(label: str, total: int | None, unit: str, shown: bool) -> Iterator[
         finally:
             finished.set()
             if shown:
-                clock.join()
+                # An interrupt during a redraw leaves tqdm's lock held, so the clock may never finish.
+                clock.join(TICK)
             _innermost.reset(token)
 
 
 def _tick(bar: tqdm, finished: threading.Event) -> None:
     """Redraw a bar until `finished`, so that it appears even during one long step, such as compiling."""
     while not finished.wait(TICK):
-        bar.update(0)
+        try:
+            bar.update(0)
+        except OSError:
+            # The output was closed. tqdm has left its lock held, which would block the call's next redraw.
+            bar.get_lock().release()
+            return
 
 
 def report(done: float | None, text: str) -> None:

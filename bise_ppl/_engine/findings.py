@@ -1,7 +1,7 @@
 """All that is known so far about some targets, before it has labels."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Generic
 
@@ -206,6 +206,12 @@ class Findings(Generic[R]):
             diagnostics.pareto_k[rows] = np.fmax(diagnostics.pareto_k[rows], reading.pareto_k)
         if reading.shortfall is not None:
             diagnostics.shortfall[rows] = reading.shortfall
+
+    def signs_of_more_mass(self) -> Iterator[Failed]:
+        """The faults that show mass beyond the draws, and so hold against any other sample of the target."""
+        kinds = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE, Fault.FUNNEL}
+        for target, faults in self.faults.items():
+            yield from (Failed(np.array([target]), each, faults[each]) for each in faults.keys() & kinds)
 
     def take_over(self, other: "Findings[R]", targets: np.ndarray, sources: np.ndarray | None = None) -> None:
         """Replace the findings of `targets` by those in `other`.

@@ -13,7 +13,6 @@ from bise_ppl._engine.options import Options
 from bise_ppl._engine.reader import R, Reader
 from bise_ppl._engine.serving import Waiting, serve_neighbours
 from bise_ppl._engine.summarizer import Summarizer
-from bise_ppl._faults import Fault
 from bise_ppl._progress import progress
 from bise_ppl._routes import placement
 from bise_ppl._routes.integrate.route import Integration
@@ -21,7 +20,7 @@ from bise_ppl._routes.moment_match import MomentMatching
 from bise_ppl._routes.route import Prospects, Route
 from bise_ppl._routes.transport.route import Transport
 from bise_ppl._routes.weights import MixtureWeighing, Weighing
-from bise_ppl._sample import Failed, NoSample, Outcome
+from bise_ppl._sample import NoSample, Outcome
 from bise_ppl._targets.problem import Problem
 from bise_ppl._verdict.probe import Probe
 
@@ -32,7 +31,6 @@ TRIALS = 4
 # A route is asked for more draws at most `MOST_ROUNDS` times. It is asked again only if it reached at least
 # the share `DELIVERED` of the effective size that it was asked for.
 MOST_ROUNDS, DELIVERED = 4, 0.5
-_MORE_MASS = {Fault.UNSEEN_MASS, Fault.UNKNOWN_SHARES, Fault.SPIKE, Fault.FUNNEL}
 
 
 def routes_for(options: Options) -> list[Route]:
@@ -79,10 +77,7 @@ def _keep_more_precise(findings: Findings[R], found: Findings[R], route: Route) 
         # If the new chains failed, for instance by not converging, the earlier sample is still trusted. But
         # if they found signs of more posterior mass, the earlier sample has missed it too, and gets that
         # fault.
-        for target, faults in found.faults.items():
-            findings.remark(
-                Failed(np.array([target]), each, faults[each]) for each in faults.keys() & _MORE_MASS
-            )
+        findings.remark(found.signs_of_more_mass())
     return taken
 
 

@@ -131,6 +131,7 @@ def serve_neighbours(
     if len(held):
         again = waiting.reuse(waiting.problem, held)
         marginal.take_over(again, held[again.reliable])
+        marginal.remark(again.signs_of_more_mass())
         yield _part(marginal, held, waiting.problem, reader)
     if len(waiting):
         yield from map(read, route.outcomes(waiting.problem, waiting.pending))

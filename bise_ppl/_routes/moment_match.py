@@ -15,7 +15,7 @@ from scipy.special import gammaln
 from bise_ppl._faults import TOO_FAR, Fault, Faults
 from bise_ppl._model.potential import SLOT_WIDTH, Potential
 from bise_ppl._routes.route import Prospects, Route
-from bise_ppl._routes.transport import blocks, necks, search
+from bise_ppl._routes.transport import blocks, funnels, necks, search
 from bise_ppl._routes.transport.blocks import FarBlock
 from bise_ppl._routes.transport.posteriors import Posteriors
 from bise_ppl._sample import Failed, Outcome, WeightedSample, of_own_draws
@@ -261,7 +261,7 @@ class MomentMatching(Route):
             found = search.look(far.posteriors, normal, points[chosen], level, sample.weights.ess, rng)
             # A Student-t proposal does not reach into the neck of a funnel, so a target with a funnel is also
             # taken to have unseen mass.
-            missed = found.unseen | (found.spike >= 0)
+            missed = found.unseen | (found.spike >= 0) | funnels.are_funnels(far.posteriors, points[chosen])
             for with_a_neck, *_ in necks.find(far.posteriors, normal, points[chosen], sample.weights.ess):
                 missed[with_a_neck] = True
             faults.append(Failed(sample.index[missed], Fault.UNSEEN_MASS))

@@ -29,9 +29,12 @@ FAR = 4.0
 # For each target, the search examines this many of the highest summits, and the same number of the summits
 # with the most estimated mass.
 PLACES = 4
-# A normal is fitted to a mode in this many rounds of this many points. One round is exact for a normal mode,
-# and the second corrects for a start at the wrong width.
-_ROUNDS, _ROUND_POINTS = 2, 64
+# A normal is fitted to a mode in this many rounds. One round is exact for a normal mode, and the second
+# corrects for a start at the wrong width. A round has two points for each coordinate, within these limits.
+_ROUNDS, _ROUND_POINTS = 2, (64, 512)
+# A normal fits some points badly if their log ratios to it have an sd over this. Their mean is then too high
+# by half of its square, 4.5 nats, which would hide a mode with 1% of the mass.
+_POOR_FIT = 3.0
 
 
 def within_reach(space: Space, points: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -150,21 +153,35 @@ class Search:
         """An importance sample of the mode at `summit`, for the target `row`: points and log weights.
 
         The weights sum to the ratio of two masses: this mode's, over that of the region which `self.points`
-        cover. `log_density` is the target's log density at `self.points`. Both masses are estimated so as to
-        err towards a smaller ratio.
+        cover. `log_density` is the target's log density at `self.points`.
         """
         potential, metric = self.potential.take(np.array([row])), self.metric.take(np.array([row]))
-        white = np.random.default_rng(0).standard_normal((1, _ROUND_POINTS, len(summit)))
-        # A normal is fitted to the mode. It starts narrow, in case the mode is narrower than the metric.
-        normal = replace(metric, mean=summit[None], scale=metric.scale / 10)
-        state = hmc.state_at(potential, normal.colour(white))
-        for _ in range(_ROUNDS):
-            if np.isfinite(state.log_density).all():
-                normal = replace(fisher.fit(state.points, state.gradients, normal.scale), mean=summit[None])
-                state = hmc.state_at(potential, normal.colour(white))
-        points = state.points[0]
-        log_own_mass = _log_ratios(self.points[row], log_density, metric).mean()
-        return points, _log_ratios(points, state.log_density[0], normal) - np.log(len(points)) - log_own_mass
+        # The mean of these log ratios overestimates the log mass, and an importance sample underestimates it,
+        # so chance seldom fails a target. But if the metric fits the points badly, that mean is far too high.
+        # Both masses are then sampled alike, so that their biases largely cancel.
+        own = _log_ratios(self.points[row], log_density, metric)
+        log_own_mass = own.mean()
+        if own.std() > _POOR_FIT:
+            _, own = _importance_sample(potential, metric, self.points[row].mean(axis=0))
+            log_own_mass = logsumexp(own)
+        points, log_weights = _importance_sample(potential, metric, summit)
+        return points, log_weights - log_own_mass
+
+
+def _importance_sample(
+    potential: Potential, metric: fisher.Normal, centre: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draws from a normal fitted to one target's mode at `centre`, and log weights that sum to its mass."""
+    count = int(np.clip(2 * len(centre), *_ROUND_POINTS))
+    white = np.random.default_rng(0).standard_normal((1, count, len(centre)))
+    # The normal starts narrow, in case the mode is narrower than the metric.
+    normal = replace(metric, mean=centre[None], scale=metric.scale / 10)
+    state = hmc.state_at(potential, normal.colour(white))
+    for _ in range(_ROUNDS):
+        if np.isfinite(state.log_density).all():
+            normal = replace(fisher.fit(state.points, state.gradients, normal.scale), mean=centre[None])
+            state = hmc.state_at(potential, normal.colour(white))
+    return state.points[0], _log_ratios(state.points[0], state.log_density[0], normal) - np.log(count)
 
 
 def _log_ratios(points: np.ndarray, log_density: np.ndarray, normal: fisher.Normal) -> np.ndarray:

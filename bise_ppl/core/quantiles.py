@@ -6,6 +6,7 @@ that holds a quantile is summed draw by draw.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -78,7 +79,7 @@ def _read_off(mass: np.ndarray, table: np.ndarray, level: np.ndarray) -> np.ndar
 
 
 def _through_constants(
-    ranked: Ranked, weights: np.ndarray, model: ErrorModel, mass: np.ndarray, level: np.ndarray
+    ranked: Ranked, weights: Factored, model: ErrorModel, mass: np.ndarray, level: np.ndarray
 ) -> np.ndarray | float:
     """The error that the runs' estimated constants give the distribution function at each `level`.
 
@@ -86,10 +87,14 @@ def _through_constants(
     """
     if model.constants is None:
         return 0.0
+
+    def in_part(part: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return ranked.cumulative(np.multiply(columns, part[:, None], dtype=columns.dtype))
+
     slopes = []
     # The first run's constant is held fixed, so it has no error.
     for part in model.constants.parts[1:]:
-        cumulative = ranked.cumulative(np.multiply(weights, part[:, None], dtype=np.float32))
+        cumulative = weights.through(partial(in_part, part))
         slopes.append(_read_off(mass, cumulative, level) - level * cumulative[-1])
     return model.batches.error(np.tensordot(model.constants.error_terms[:, 1:], slopes, 1))
 
@@ -122,7 +127,7 @@ def quantiles(
     points = ranked.values[ranked.order.take(np.minimum(first + short, last)), quantity]
 
     squares = factored[1].through(ranked.cumulative)
-    inherited = _through_constants(ranked, weights, model, mass, level)
+    inherited = _through_constants(ranked, factored[0], model, mass, level)
     return points.swapaxes(1, 2), _errors(mass, squares, ranked.edges.T[..., None], level, stretch, inherited)
 
 

@@ -54,6 +54,14 @@ def _pseudo_data(points: np.ndarray, gradients: np.ndarray, priors: Priors) -> n
     )
 
 
+def are_funnels(posteriors: Posteriors, points: np.ndarray) -> np.ndarray:
+    """Whether `recentre` would change each target, given its `points` `(target, point, coordinate)`."""
+    if not recentred.hierarchical_sites(posteriors.space.program):
+        return np.zeros(len(points), bool)
+    priors = recentred.priors_at(posteriors.space, points, posteriors.memory)
+    return _pseudo_data(points, posteriors.potential.at(points)[1], priors)[..., 0].any(axis=1)
+
+
 def _scales(points: np.ndarray, priors: Priors, groups: list[np.ndarray]) -> np.ndarray:
     """Find the coordinate that acts as the scale of each group of coordinates, `(target, group)`.
 

@@ -107,18 +107,20 @@ def _fit(
         state = hmc.state_at(potential.take(rows), points)
         log_ratio = state.log_density + np.square(white).sum(axis=1) / 2
         log_ratio += np.linalg.slogdet(trial.root).logabsdet[:, None]
-        gain = log_ratio.mean(axis=1) - bound[rows]
+        # Points that a hard constraint rules out count for no mass, and pull the fit in no direction.
+        possible = state.log_density > -np.inf
+        mean = np.sum(log_ratio, axis=1, where=possible) / possible.sum(axis=1)
+        level = mean + np.log(possible.mean(axis=1))
+        gain = level - bound[rows]
         better, kept = gain > 0, rows[gain > 0]
-        bound[kept], best.log_mass[kept] = (
-            log_ratio[better].mean(axis=1),
-            logsumexp(log_ratio, axis=1)[better],
-        )
+        bound[kept], best.log_mass[kept] = level[better], logsumexp(log_ratio, axis=1)[better]
         best.mean[kept], best.root[kept] = trial.mean[better], trial.root[better]
-        force[kept] = state.gradients[better][..., fitted] @ trial.root[better].mT
+        pull = state.gradients[better][..., fitted] @ trial.root[better].mT
+        force[kept] = np.where(possible[better][..., None], pull, -white)
         # A step that lowered the bound is tried again, shorter.
         rate[rows] = np.where(better, np.minimum(2 * rate[rows], 1), rate[rows] / 3)
         # Half the variance of the log ratios is about the most that the bound could still gain.
-        room = log_ratio.var(axis=1) / 2
+        room = np.where(possible, log_ratio, mean[:, None]).var(axis=1) / 2
         rows = rows[
             (np.minimum(np.abs(gain), room) > _SMALL_GAIN) & (best.log_mass[rows] + room > floor[rows])
         ]
