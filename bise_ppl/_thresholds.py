@@ -163,8 +163,8 @@ NECK_BIAS = 2.0
 # interval excludes the threshold.
 CROSSING = 1.96
 # A fold inherits the verdict of the full-data target if its posterior density is at most this many times the
-# full-data density at every draw. Its weights then have no heavier a tail than the full-data weights, and it
-# cannot raise the weight of divergent draws by more than the factor `LEANING`.
+# full-data density at every draw. The fold's weights then have no heavier a tail than the full-data weights.
+# The limit is no larger than `LEANING`, so such a fold cannot fail for favouring divergent draws.
 MILD_RATIO = 1.25
 
 

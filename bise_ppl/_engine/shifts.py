@@ -114,8 +114,8 @@ class ShiftReader(Reader[Shifts]):
         difference = terms - full_terms
         if same_draws:
             # The last error term is for the mass beyond the draws. That mass moves the fold's mean and the
-            # full-data mean alike, so most of it cancels. Only the share `added` is kept: the part of the
-            # weight on the fold's heaviest draws that those draws lack under the full data.
+            # full-data mean alike, so most of it cancels. The share `added` does not. It is
+            # 1 - (full-data weight) / (fold's weight), with both summed over the fold's heaviest draws.
             own = np.take_along_axis(weights.values, weights.heaviest, axis=1).sum(axis=1)
             added = 1 - full.values[0, weights.heaviest].sum(axis=1) / own
             difference[-1] = terms[-1] * np.clip(added, 0, 1)[:, None]

@@ -26,9 +26,9 @@ SUMMED = ("term", "extra")
 # The device sums only this many elements at a time, in the model's own precision, which loses about one
 # digit. NumPy then adds those partial sums in float64.
 _PARTIAL = 128
-# The constants below only size batches and choose builds. They were set by timing `benchmarks`, and change no
-# answer. On a CPU a batch is limited to this many bytes, however much memory there is, because a CPU is
-# fastest when a batch stays near its cache.
+# The constants below set the sizes of batches and of the cache, and how much XLA optimises (see `builds.py`).
+# They were set by timing `benchmarks`, and change an answer only by rounding.
+# A CPU is fastest when a batch stays near its cache, so a batch there is limited to this many bytes.
 _CPU_BATCH_BYTES = 2**27
 _MOST_DRAWS, _MOST_TARGETS, _MOST_EXECUTABLES = 1024, 32, 256
 # If a graph needs fewer bytes than this for one draw, the overhead of a call exceeds its work, so each batch

@@ -70,8 +70,8 @@ def _of_parameter(value: object) -> str:
         return f"({','.join(map(_of_parameter, value))})"
     if isinstance(value, np.ndarray | jax.Array):
         return of_array(value)
-    # The `repr` of any other object, such as a Python callback, need not show what the object does. So it
-    # gets a random fingerprint, which matches no other.
+    # A plain value, such as a number or a string, is named by its `repr`. The `repr` of anything else, such
+    # as a Python callback, need not show what it does, so it gets a random fingerprint that matches no other.
     return repr(value) if isinstance(value, _PLAIN) else UNREADABLE + uuid.uuid4().hex
 
 

@@ -293,7 +293,10 @@ def log_jacobian(site: Message, free: Array, value: Array) -> Array:
 
 
 def add_jacobian(site: Message, value: Array) -> None:
-    """Add a site's log Jacobian as a factor, as the samplers do, if a `scale` or a `mask` may act on it."""
+    """Add a site's log Jacobian as a factor, if a `scale` or a `mask` may act on the site.
+
+    NumPyro's samplers scale or mask the Jacobian together with the site, which changes the posterior.
+    """
     fn = site["fn"]
     # Inside `scan` or `cond`, the handlers that lie outside have not seen the site yet, and may still scale
     # or mask it.

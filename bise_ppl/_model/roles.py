@@ -282,7 +282,10 @@ class Reading:
 
     @cached_property
     def _imputed(self) -> dict[str, dict[str, np.ndarray]]:
-        """By observed site and then by latent site, the elements that the latent site's values fill."""
+        """Which elements of the data are missing, and are filled in by a latent site.
+
+        `result[observed][latent]` is a mask of the elements of `observed` that hold values of `latent`.
+        """
         imputed = {}
         for name in filter(self._holds_data, self._of_kind("observed")):
             merged = self._origins["observed", name].fillers

@@ -72,7 +72,8 @@ def _inside(ax: "Axes", entries: Entries, title: str) -> None:
     """The legend in a clear corner, or else in a strip that is added at the top."""
     from matplotlib.transforms import Bbox, TransformedBbox
 
-    # A legend's text cannot be read on hatching, so it then gets a frame, whatever the user's style says.
+    # An "unreliable" entry means that the plot may have hatched regions, over which text cannot be read. The
+    # legend therefore gets a frame, whatever the user's style says.
     options = {"title": title} | ({"frameon": True} if canvas.UNRELIABLE in entries else {})
     bottom, top = ax.get_ylim()
     if not _hides_data(ax, _draw(ax, entries, loc="best", **options)):

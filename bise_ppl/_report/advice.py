@@ -107,7 +107,7 @@ def notes(targets: ResultTree) -> list[str]:
 
 def _routes(targets: ResultTree) -> list[str]:
     """Sentences on which route served which targets, unless plain weights served them all."""
-    # A combined target has the routes of all its parts.
+    # A result of `combine` mixes several targets into one, and lists all their routes with commas between.
     holders = _holders(routes.split(",") for routes in targets.texts("route"))
     if holders.keys() <= {"weights"}:
         return []

@@ -112,7 +112,11 @@ class Review:
         return np.concatenate([targets[:0], *(targets[places] for places, result in scanned if result.fault)])
 
     def _of_folds(self, folds: Folds, fixed: Fixed) -> Stretches:
-        """Probe the full-data targets as in a sweep. Then scan the folds of each in one shared scan."""
+        """Probe folds. A sweep with `folds=` has one full-data target at each point of its grid.
+
+        Those targets are probed first, unless that is done already. The folds of each one that passes then
+        share one line scan. The folds of one that fails get its fault.
+        """
         cells, count = folds.cells(self.passed.index), len(folds.deletions)
         of_full: dict[int, ProbeResult] = {}
         if not folds.full_is_judged:

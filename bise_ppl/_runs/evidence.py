@@ -217,7 +217,7 @@ def log_evidence(run: Run, seed: int, memory: float) -> Evidence:
 
 
 def other_labellings(run: Run, memory: float) -> Labellings:
-    """What the labellings that a run never visited add to its log normalising constant.
+    """What to add to a run's log normalising constant for the label-switched modes that it never visited.
 
     They add nothing for a prior or a guide, whose constant already covers every labelling.
     """

@@ -17,8 +17,8 @@ from bise_ppl._targets.checks import check_unambiguous
 from bise_ppl._targets.naming import dims_of_setting
 from bise_ppl._types import Names
 
-# By default, an array with more elements than this is taken for data. The limit is a judgement: it is enough
-# for the prior scales of most regressions, and each element adds a line to the result.
+# An array with more elements than this is assumed to be data, and is differentiated only if `wrt` names it.
+# The limit is a judgement: most regressions have fewer prior scales, and each adds a line to the result.
 LARGEST = 64
 # In a dict of slopes by quantity, this is the key for the slopes of the log density.
 DENSITY = "\0density"

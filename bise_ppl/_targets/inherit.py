@@ -98,9 +98,10 @@ def _with_inline(spec: Spec, source: Program, name: str, value: object) -> Setti
 
 
 def with_settings(spec: Spec, source: Program, given: Mapping[str, object], *, fill: bool = False) -> Spec:
-    """`spec` with some settings changed. With `fill`, a dict inherits the keys that it leaves out.
+    """`spec` with the settings `given` changed. `source` is the runs' program.
 
-    `source` is the runs' program. The name of a constant in a prior is checked when the model is traced.
+    With `fill`, a setting that is given as a dict keeps the old values of the keys that it leaves out. A name
+    such as "tau.scale" may not be fully checked here. That happens later, when the model is traced.
     """
     # Settings are applied shortest name first. A whole dict or array then comes before its parts, and does
     # not overwrite them.

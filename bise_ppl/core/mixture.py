@@ -85,7 +85,10 @@ class Mixture:
         return np.nan_to_num(np.exp(log_size))
 
     def joint_ess(self, ratios: np.ndarray) -> np.ndarray:
-        """The effective size of the mixture's own weights. It can far exceed the paper's."""
+        """Kish's effective size of the weights `target / mixture`, allowing for autocorrelation.
+
+        It can far exceed the paper's effective size, which the method `ess` computes from each run's κ.
+        """
         return estimators.kish_size(ratios, self.r_eff[self.owner])
 
     def share(self, weights: np.ndarray) -> np.ndarray:

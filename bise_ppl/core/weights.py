@@ -263,7 +263,10 @@ class Weights:
         return Estimate(baseline + total * excess, error_terms)
 
     def batch_error(self, error_terms: np.ndarray) -> np.ndarray:
-        """The standard error by batch means, widened. Unlike `error`, it leaves out the unseen mass."""
+        """The batch-means standard error, times the factor `widening` that allows for few effective draws.
+
+        Unlike `error`, it leaves out the error from mass that no draw reached.
+        """
         return (self.error_model.batches.error(error_terms).T * self.widening).T
 
     def error(self, error_terms: np.ndarray) -> np.ndarray:
