@@ -108,6 +108,15 @@ class Search:
         near = within_reach(self.space, np.concatenate(starts, axis=1), mean)
         return np.where(self.space.moving & ~self.space.angles, near, mean)
 
+    def _where(self, summits: hmc.State) -> tuple[np.ndarray, np.ndarray]:
+        """Which summits are far from `self.points`, and which are inside the limits of `within_reach`.
+
+        A climb that ends beyond those limits has usually run up a funnel's neck, or into rounding noise.
+        """
+        mean, sd = self._mean_and_sd
+        is_far = (np.abs(summits.points - mean) > FAR * sd)[..., self.space.moving].any(axis=-1)
+        return is_far, (within_reach(self.space, summits.points, mean) == summits.points).all(axis=-1)
+
     def other_modes(
         self, log_density: np.ndarray, outlying: np.ndarray, climbs: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -118,21 +127,19 @@ class Search:
         the old draws `outlying`.
         """
         summits = ascent.climb(self.potential, self.metric, self._far_starts(outlying, climbs, rng))
-        mean, sd = self._mean_and_sd
-        is_far = (np.abs(summits.points - mean) > FAR * sd)[..., self.space.moving].any(axis=-1)
-        height = np.where(is_far, summits.log_density, -np.inf)
+        is_far, is_in_reach = self._where(summits)
+        height = np.where(is_far & is_in_reach, summits.log_density, -np.inf)
         # If a mode is wider in many coordinates than the mode that the draws are in, it may be far lower and
-        # still hold most of the mass. So the summits are ranked by height, and again by height plus log
-        # volume.
-        with_volume = height + ascent.log_volume(self.potential, self.metric, summits)
-        # A summit beyond the limits of `within_reach` gets the lower of its two scores in both rankings. Such
-        # a climb has usually run up a funnel's neck, which is high but has no volume, or into rounding noise,
-        # which is flat but low.
-        is_in_reach = (within_reach(self.space, summits.points, mean) == summits.points).all(axis=-1)
-        height, with_volume = np.where(is_in_reach, [height, with_volume], np.minimum(height, with_volume))
-        ranked = [(each, np.argsort(-each, axis=1)[:, :PLACES]) for each in (height, with_volume)]
-        places = summits.of_chains(np.concatenate([best for _, best in ranked], axis=1)).points
-        levels = np.concatenate([np.take_along_axis(each, best, axis=1) for each, best in ranked], axis=1)
+        # still hold most of the mass. So the climbs that began far out in one coordinate go on at widths of
+        # their own, and are ranked a second time, by height plus log volume.
+        along_axes = np.tile(np.arange(3 * (climbs // 8), 5 * (climbs // 8)), (len(height), 1))
+        tops, volume = ascent.rescaled_climb(self.potential, self.metric, summits.of_chains(along_axes))
+        is_far, is_in_reach = self._where(tops)
+        # Out of reach, rounding can make the density flat, so a large volume is not believed there.
+        volume = np.where(is_in_reach, volume, np.minimum(volume, 0))
+        mass = np.where(is_far, tops.log_density + volume, -np.inf)
+        (places, levels), (wide_places, wide_levels) = _best(summits, height), _best(tops, mass)
+        places, levels = np.concatenate([places, wide_places], axis=1), np.c_[levels, wide_levels]
         high = levels > log_density.mean(axis=1, keepdims=True) - NEGLIGIBLE
         rows = np.flatnonzero(high.any(axis=1))
         if len(rows):
@@ -166,6 +173,12 @@ class Search:
             log_own_mass = logsumexp(own)
         points, log_weights = _importance_sample(potential, metric, summit)
         return points, log_weights - log_own_mass
+
+
+def _best(summits: hmc.State, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The points of each target's `PLACES` summits with the highest `scores`, and those scores."""
+    best = np.argsort(-scores, axis=1)[:, :PLACES]
+    return summits.of_chains(best).points, np.take_along_axis(scores, best, axis=1)
 
 
 def _importance_sample(

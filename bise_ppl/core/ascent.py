@@ -11,6 +11,10 @@ from bise_ppl.core import fisher, hmc
 # Two points lie in separate modes if the log density between them falls `VALLEY` nats below its value at the
 # lower of the two points.
 STEPS, VALLEY = 10, 0.5
+# A rescaled climb takes this many steps, and each changes a width by at most this factor. That finds the wide
+# mode of a regression whose prior conflicts with its data, from the narrow one, with 15 coefficients. With
+# 40 it does so about half of the time.
+RESCALED_STEPS, MOST_RESCALING = 8, 4.0
 
 
 def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -53,21 +57,34 @@ def climb(
     return state
 
 
-def log_volume(target: hmc.Hamiltonian, metric: fisher.Normal, summits: hmc.State) -> np.ndarray:
-    """Roughly the log ratio of each mode's volume to that of the normal `metric`.
+def rescaled_climb(
+    target: hmc.Hamiltonian, metric: fisher.Normal, state: hmc.State
+) -> tuple[hmc.State, np.ndarray]:
+    """Climb on from `state` by Newton steps, each with its own width in every coordinate.
 
-    `summits` are where some climbs ended, and one that is not inside a mode gets `-inf`. The curvature in
-    each coordinate is the change in its gradient over one random step of the metric's size.
+    This reaches the top of a mode whose widths are far from the metric's, where `climb` stalls. It also gives
+    roughly the log ratio of each mode's volume to the metric's, or `-inf` for a climb that is in no mode.
     """
-    step = np.random.default_rng(0).choice([-1.0, 1.0], summits.points.shape) * metric.moving
-    force = metric.force(summits.gradients)[..., metric.moving]
-    moved = hmc.state_at(target, summits.points + metric.step(step))
-    with np.errstate(all="ignore"):
-        curvature = np.abs(metric.force(moved.gradients)[..., metric.moving] - force)
-        # A point counts as inside a mode if its Newton step is under one of the mode's sds, as a root mean
-        # square over the coordinates.
-        is_summit = np.mean(force**2 / curvature, axis=-1) < 1
-        return np.where(is_summit, -np.log(curvature).sum(axis=-1) / 2, -np.inf)
+    rng, widths = np.random.default_rng(0), np.ones(state.points.shape)
+    for _ in range(RESCALED_STEPS):
+        force = metric.force(state.gradients)
+        # The curvature in each coordinate is the change in its gradient over a random step of one width.
+        step = rng.choice([-1.0, 1.0], widths.shape) * widths
+        moved = metric.force(hmc.state_at(target, state.points + metric.step(step)).gradients)
+        curvature = np.nan_to_num(np.abs(moved - force) / widths, nan=np.inf)
+        # That estimate is noisy, so a width moves only halfway to it, on the log scale.
+        change = np.clip((curvature**-0.5 / widths) ** 0.5, 1 / MOST_RESCALING, MOST_RESCALING)
+        widths = np.where(metric.moving, widths * change, 1.0)
+        newton = widths * np.clip(np.nan_to_num(force * widths), -4, 4)
+        # The coordinates ignore each other, and may overshoot together, so a shorter step is tried too.
+        start = state.points
+        for share in (1.0, 0.3):
+            trial = hmc.state_at(target, start + metric.step(share * newton))
+            state = trial.where(trial.log_density > state.log_density, state)
+    # A point counts as inside a mode if its Newton step is under one of the mode's sds, as a root mean square
+    # over the coordinates.
+    is_inside = np.mean(np.square(metric.force(state.gradients) * widths), axis=-1) < 1
+    return state, np.where(is_inside, np.log(widths).sum(axis=-1), -np.inf)
 
 
 def is_smooth(target: hmc.Hamiltonian, points: np.ndarray, sd: np.ndarray) -> np.ndarray:
