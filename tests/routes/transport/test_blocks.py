@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 import bise_ppl as bise
-from bise_ppl._routes.transport import sampler
+from bise_ppl._routes.transport import sampler, together
 from problems import assert_less, assert_matches, diagnostic, stat
 
 ROWS = 6
@@ -181,6 +181,8 @@ def test_hard_folds_of_a_wide_regression_share_one_set_of_chains(monkeypatch):
         "sample_block",
         lambda own, *rest: sizes.append(own.potential.count) or sample_block(own, *rest),
     )
+    # More draws than usual keep even the least precise fold's error small enough to test its score.
+    monkeypatch.setattr(together, "DRAWS_EACH", 400)
     found = bise.cross_validate(bise.Run.from_draws(wide, {"b": draws}, {"y": y}))
     fresh = (found["route"] == "transport").values
     assert found["reliable"].all()
